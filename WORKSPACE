@@ -1,0 +1,20 @@
+workspace(name = "ckptd")
+
+load("//tools/bazel:system.bzl", "system_libraries")
+
+system_libraries(name = "system")
+
+# Bazel's built-in packages load these, and would download them. A C++ build uses none.
+[
+    local_repository(
+        name = name,
+        path = "tools/bazel/placeholders/" + name,
+    )
+    for name in [
+        "bazel_skylib",
+        "remote_coverage_tools",
+        "rules_cc",
+        "rules_java",
+        "rules_python",
+    ]
+]

@@ -1,0 +1,81 @@
+#include "common/address.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <array>
+#include <cstring>
+#include <string>
+
+namespace ckptd {
+namespace {
+
+socklen_t LengthOf(const sockaddr* address) {
+  return address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+}
+
+const sockaddr_in& V4(const sockaddr* address) {
+  return *reinterpret_cast<const sockaddr_in*>(address);
+}
+
+const sockaddr_in6& V6(const sockaddr* address) {
+  return *reinterpret_cast<const sockaddr_in6*>(address);
+}
+
+}  // namespace
+
+Address::Address(const sockaddr* address) { std::memcpy(&storage_, address, LengthOf(address)); }
+
+socklen_t Address::length() const { return LengthOf(get()); }
+
+bool Address::IsLoopback() const {
+  if (storage_.ss_family == AF_INET) return ntohl(V4(get()).sin_addr.s_addr) >> 24 == 127;
+  return IN6_IS_ADDR_LOOPBACK(&V6(get()).sin6_addr);
+}
+
+bool Address::IsWildcard() const {
+  if (storage_.ss_family == AF_INET) return V4(get()).sin_addr.s_addr == INADDR_ANY;
+  return IN6_IS_ADDR_UNSPECIFIED(&V6(get()).sin6_addr);
+}
+
+HostPort Address::Numeric() const {
+  std::array<char, NI_MAXHOST> host{};
+  getnameinfo(get(), length(), host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  const in_port_t port = storage_.ss_family == AF_INET ? V4(get()).sin_port : V6(get()).sin6_port;
+  return {.host = host.data(), .port = ntohs(port)};
+}
+
+absl::StatusOr<std::vector<Address>> Resolve(const HostPort& where) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  const std::string port = std::to_string(where.port);
+  if (const int error = getaddrinfo(where.host.c_str(), port.c_str(), &hints, &list)) {
+    return Error(Code::kUnavailable, "cannot resolve ", where.host, ": ", gai_strerror(error));
+  }
+  std::vector<Address> addresses;
+  for (const addrinfo* at = list; at != nullptr; at = at->ai_next) {
+    addresses.emplace_back(at->ai_addr);
+  }
+  freeaddrinfo(list);
+  return addresses;
+}
+
+std::vector<Address> InterfaceAddresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return {};
+  std::vector<Address> addresses;
+  for (const ifaddrs* at = list; at != nullptr; at = at->ifa_next) {
+    const sockaddr* address = at->ifa_addr;
+    if (address == nullptr || (at->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
+    if (address->sa_family == AF_INET ||
+        (address->sa_family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&V6(address).sin6_addr))) {
+      addresses.emplace_back(address);
+    }
+  }
+  freeifaddrs(list);
+  return addresses;
+}
+
+}  // namespace ckptd

@@ -1,0 +1,39 @@
+// IPv4 and IPv6 socket addresses.
+#ifndef CKPTD_COMMON_ADDRESS_H_
+#define CKPTD_COMMON_ADDRESS_H_
+
+#include <sys/socket.h>
+
+#include <vector>
+
+#include "common/names.h"
+#include "common/status.h"
+
+namespace ckptd {
+
+class Address {
+ public:
+  // `address` must be of the family AF_INET or AF_INET6.
+  explicit Address(const sockaddr* address);
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage_); }
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage_); }
+  socklen_t length() const;
+
+  bool IsLoopback() const;
+  bool IsWildcard() const;
+  HostPort Numeric() const;
+
+ private:
+  sockaddr_storage storage_{};
+};
+
+// Never empty. An unknown name is Unavailable.
+absl::StatusOr<std::vector<Address>> Resolve(const HostPort& where);
+
+// The addresses of this host's interfaces that are up, less loopback and link-local ones.
+std::vector<Address> InterfaceAddresses();
+
+}  // namespace ckptd
+
+#endif  // CKPTD_COMMON_ADDRESS_H_

@@ -1,0 +1,48 @@
+// XXH3-128 digests of blocks, on the CPU.
+#ifndef CKPTD_COMMON_DIGEST_H_
+#define CKPTD_COMMON_DIGEST_H_
+
+#include <bit>
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+
+namespace ckptd {
+
+static_assert(std::endian::native == std::endian::little, "digests are stored as they lie");
+
+struct Digest {
+  uint64_t low = 0;
+  uint64_t high = 0;
+
+  auto operator<=>(const Digest&) const = default;
+};
+
+Digest Hash(const void* data, size_t length);
+inline Digest Hash(absl::string_view text) { return Hash(text.data(), text.size()); }
+
+// Appends the digest of each block of the bytes.
+void HashBlocks(std::span<const std::byte> bytes, std::vector<Digest>& digests);
+
+// The key material that XXH3 mixes in, for the kernel that computes the same digests.
+void CopyDefaultSecret(std::span<uint8_t, 192> secret);
+
+// Digests as they are sent and stored.
+inline absl::string_view AsBytes(std::span<const Digest> digests) {
+  return {reinterpret_cast<const char*>(digests.data()), digests.size_bytes()};
+}
+inline std::string AsBytes(const Digest& digest) { return std::string(AsBytes({&digest, 1})); }
+
+// What identifies a shard's content: the digest of its block digests.
+inline std::string ShardDigest(std::span<const Digest> blocks) {
+  return AsBytes(Hash(AsBytes(blocks)));
+}
+
+}  // namespace ckptd
+
+#endif  // CKPTD_COMMON_DIGEST_H_

@@ -1,0 +1,49 @@
+// Sizes that the format and the protocol fix, and the limits on what users may bring.
+#ifndef CKPTD_COMMON_LIMITS_H_
+#define CKPTD_COMMON_LIMITS_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ckptd {
+
+inline constexpr char kVersion[] = "0.1.0";
+inline constexpr uint32_t kProtocolVersion = 1;
+// The details of every failed call that ckptd itself answers.
+inline constexpr char kAnsweredByServer[] = "ckptd";
+inline constexpr uint16_t kDefaultPort = 7470;
+
+inline constexpr uint64_t kKiB = uint64_t{1} << 10;
+inline constexpr uint64_t kMiB = uint64_t{1} << 20;
+inline constexpr uint64_t kGiB = uint64_t{1} << 30;
+
+// Each block of a shard, counted from the shard's start, has one digest.
+inline constexpr uint64_t kBlockBytes = 64 * kKiB;
+// Disk reads and writes start and end on multiples of this, as O_DIRECT needs.
+inline constexpr uint64_t kDiskAlignment = 4 * kKiB;
+// Pieces that share a slot start on multiples of this.
+inline constexpr uint64_t kPieceAlignment = 64;
+
+inline constexpr uint64_t kSlotBytes = 4 * kMiB;
+inline constexpr uint32_t kSlotsPerLane = 4;
+inline constexpr size_t kMaxPiecesPerSlot = 512;
+inline constexpr size_t kMaxLinkMessageBytes = 48 * kKiB;
+inline constexpr int kMaxControlMessageBytes = 64 * kMiB;
+// A page of a manifest or a listing is closed once it has this many bytes.
+inline constexpr size_t kPageBytes = 1 * kMiB;
+
+inline constexpr size_t kMaxRunNameBytes = 512;
+inline constexpr size_t kMaxNameBytes = 16 * kKiB;
+inline constexpr size_t kMaxDimensions = 64;
+inline constexpr int32_t kMaxWorldSize = 1 << 20;
+inline constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 50;
+
+constexpr uint64_t RoundDown(uint64_t value, uint64_t unit) { return value / unit * unit; }
+constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {
+  return RoundDown(value + unit - 1, unit);
+}
+constexpr uint64_t BlockCount(uint64_t bytes) { return (bytes + kBlockBytes - 1) / kBlockBytes; }
+
+}  // namespace ckptd
+
+#endif  // CKPTD_COMMON_LIMITS_H_

@@ -1,0 +1,125 @@
+#include "common/names.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/text.h"
+
+namespace ckptd {
+namespace {
+
+constexpr absl::string_view kScheme = "ckpt://";
+
+// Digits only: no sign and no spaces.
+std::optional<int64_t> ParseCount(absl::string_view text) {
+  int64_t value = 0;
+  if (!std::ranges::all_of(text, absl::ascii_isdigit) || !absl::SimpleAtoi(text, &value)) {
+    return std::nullopt;
+  }
+  return value;
+}
+
+absl::StatusOr<Url> ParseAfterScheme(absl::string_view text) {
+  const size_t slash = std::min(text.find('/'), text.size());
+  if (absl::StrContains(text.substr(0, slash), '@')) {
+    return absl::InvalidArgumentError("a step needs a run before it");
+  }
+  Url url;
+  ASSIGN_OR_RETURN(url.server, ParseHostPort(text.substr(0, slash)));
+  if (url.server.port == 0) return absl::InvalidArgumentError("the port cannot be 0");
+  absl::string_view path = text.substr(std::min(slash + 1, text.size()));
+  if (path.empty()) return url;
+
+  if (const size_t at = path.find('@'); at != absl::string_view::npos) {
+    url.step = ParseCount(path.substr(at + 1));
+    if (!url.step) {
+      return Error(Code::kInvalidArgument, "the step ", Quote(path.substr(at + 1)),
+                   " is not a whole number from 0 to 2^63-1; leave it out for the latest");
+    }
+    path = path.substr(0, at);
+  }
+  url.run = std::string(absl::StripSuffix(path, "/"));
+  RETURN_IF_ERROR(CheckRunName(url.run));
+  return url;
+}
+
+}  // namespace
+
+absl::Status CheckRunName(absl::string_view run) {
+  const auto bad = [&](absl::string_view why) {
+    return Error(Code::kInvalidArgument, "the run name ", Quote(run), " ", why);
+  };
+  if (run.empty()) return bad("is empty");
+  if (run.size() > kMaxRunNameBytes) {
+    return bad(absl::StrCat("is longer than ", kMaxRunNameBytes, " bytes"));
+  }
+  if (Printable(run) != run) return bad("has a control character or is not UTF-8");
+  if (const size_t at = run.find_first_of(" @?#\\"); at != absl::string_view::npos) {
+    return bad(absl::StrCat("may not contain ", Quote(run.substr(at, 1))));
+  }
+  for (const absl::string_view part : absl::StrSplit(run, '/')) {
+    if (part.empty() || part == "." || part == "..") {
+      return bad(R"(has a part that is empty, "." or "..")");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckEntryName(absl::string_view name) {
+  if (name.size() > kMaxNameBytes) {
+    return Error(Code::kInvalidArgument, "the name is longer than ", kMaxNameBytes, " bytes");
+  }
+  return IsUtf8(name) ? absl::OkStatus() : absl::InvalidArgumentError("the name is not UTF-8");
+}
+
+std::string HostPort::ToString() const {
+  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
+                                      : absl::StrCat(host, ":", port);
+}
+
+absl::StatusOr<HostPort> ParseHostPort(absl::string_view text) {
+  const bool bracketed = absl::ConsumePrefix(&text, "[");
+  const size_t end = std::min(text.find(bracketed ? ']' : ':'), text.size());
+  const absl::string_view host = text.substr(0, end);
+  absl::string_view rest = text.substr(end);
+  if (bracketed ? !absl::ConsumePrefix(&rest, "]") : std::ranges::count(rest, ':') > 1) {
+    return absl::InvalidArgumentError("write an IPv6 address as [ADDRESS] or [ADDRESS]:PORT");
+  }
+  if (host.empty()) return absl::InvalidArgumentError("the host is missing");
+  const absl::string_view marks = bracketed ? ".-_:%" : ".-_";
+  if (!std::ranges::all_of(
+          host, [&](char c) { return absl::ascii_isalnum(c) || absl::StrContains(marks, c); })) {
+    return Error(Code::kInvalidArgument, Quote(host), " is not a host name or address");
+  }
+  HostPort result{.host = std::string(host)};
+  if (rest.empty()) return result;
+  const int64_t port = absl::ConsumePrefix(&rest, ":") ? ParseCount(rest).value_or(-1) : -1;
+  if (port < 0 || port > UINT16_MAX) {
+    return Error(Code::kInvalidArgument, "the port ", Quote(rest), " is not a number up to 65535");
+  }
+  result.port = static_cast<uint16_t>(port);
+  return result;
+}
+
+std::string Url::ToString() const {
+  std::string text = absl::StrCat(kScheme, server.ToString());
+  if (!run.empty()) absl::StrAppend(&text, "/", run);
+  if (step) absl::StrAppend(&text, "@", *step);
+  return text;
+}
+
+absl::StatusOr<Url> ParseUrl(absl::string_view text) {
+  // A URL that came from a file or a variable often ends in a line break.
+  text = absl::StripAsciiWhitespace(text);
+  absl::StatusOr<Url> url = absl::StartsWithIgnoreCase(text, kScheme)
+                                ? ParseAfterScheme(text.substr(kScheme.size()))
+                                : absl::InvalidArgumentError("expected ckpt://HOST[:PORT]/RUN");
+  if (!url.ok()) return Annotate(url.status(), absl::StrCat("bad URL ", Quote(text)));
+  return url;
+}
+
+}  // namespace ckptd

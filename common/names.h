@@ -1,0 +1,44 @@
+// The rules for run names, tensor names, addresses and URLs.
+#ifndef CKPTD_COMMON_NAMES_H_
+#define CKPTD_COMMON_NAMES_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace ckptd {
+
+// Parts joined by "/". Each is UTF-8 without spaces, control characters, "@", "?", "#" or "\",
+// and is neither empty, "." nor "..".
+absl::Status CheckRunName(absl::string_view run);
+
+// A tensor or blob may have any UTF-8 name within the length limit, the empty one too.
+absl::Status CheckEntryName(absl::string_view name);
+
+struct HostPort {
+  std::string host;  // An IPv6 address has no brackets here.
+  uint16_t port = kDefaultPort;
+
+  std::string ToString() const;
+};
+
+// HOST, HOST:PORT, [IPV6] or [IPV6]:PORT.
+absl::StatusOr<HostPort> ParseHostPort(absl::string_view text);
+
+// ckpt://HOST[:PORT][/RUN[@STEP]]
+struct Url {
+  HostPort server;
+  std::string run;  // Empty if the URL names only the server.
+  std::optional<int64_t> step;
+
+  std::string ToString() const;
+};
+
+absl::StatusOr<Url> ParseUrl(absl::string_view text);
+
+}  // namespace ckptd
+
+#endif  // CKPTD_COMMON_NAMES_H_

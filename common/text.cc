@@ -1,0 +1,83 @@
+#include "common/text.h"
+
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+
+namespace ckptd {
+namespace {
+
+struct Character {
+  size_t length = 0;  // 0: not valid UTF-8.
+  uint32_t code = 0;
+};
+
+Character FirstCharacter(absl::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return {1, lead};
+  const auto length = static_cast<size_t>(__builtin_clz(~(uint32_t{lead} << 24)));
+  if (length < 2 || length > 4 || length > text.size()) return {};
+  uint32_t code = lead & (0x7fU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<uint8_t>(text[i]);
+    if ((next & 0xc0) != 0x80) return {};
+    code = code << 6 | (next & 0x3fU);
+  }
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  if (code < kSmallest[length] || code > 0x10ffff || surrogate) return {};
+  return {length, code};
+}
+
+}  // namespace
+
+bool IsUtf8(absl::string_view text) {
+  while (!text.empty()) {
+    const size_t length = FirstCharacter(text).length;
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
+std::string Printable(absl::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const auto [length, code] = FirstCharacter(text);
+    if (length == 0 || code < 0x20 || (code >= 0x7f && code < 0xa0)) {
+      absl::StrAppendFormat(&out, "\\x%02x", static_cast<uint8_t>(text[0]));
+      text.remove_prefix(1);
+    } else {
+      out.append(text.data(), length);
+      text.remove_prefix(length);
+    }
+  }
+  return out;
+}
+
+std::string Quote(absl::string_view text) {
+  constexpr size_t kLongest = 300;
+  return absl::StrCat("\"", Printable(text.substr(0, kLongest)),
+                      text.size() > kLongest ? "...\"" : "\"");
+}
+
+std::string ListSome(std::span<const std::string> items, size_t total) {
+  items = items.first(std::min(items.size(), kListed));
+  std::string text = absl::StrJoin(items, ", ");
+  if (total > items.size()) absl::StrAppend(&text, " and ", total - items.size(), " more");
+  return text;
+}
+
+std::string FormatBytes(uint64_t bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  auto value = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; value >= 1024; ++unit) value /= 1024;
+  const std::string number = absl::StrFormat("%.1f", value);
+  return absl::StrCat(absl::StripSuffix(number, ".0"), " ", kUnits[unit]);
+}
+
+}  // namespace ckptd

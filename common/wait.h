@@ -1,0 +1,50 @@
+// Waiting on descriptors, always with a deadline and a way to be interrupted.
+#ifndef CKPTD_COMMON_WAIT_H_
+#define CKPTD_COMMON_WAIT_H_
+
+#include <poll.h>
+
+#include <atomic>
+#include <memory>
+#include <span>
+
+#include "absl/time/time.h"
+#include "common/fd.h"
+#include "common/status.h"
+
+namespace ckptd {
+
+// A flag that poll can wait for. Thread-safe.
+class Event {
+ public:
+  static absl::StatusOr<std::unique_ptr<Event>> Create();
+
+  void Set();
+  void Clear();
+  bool is_set() const { return set_; }
+  int fd() const { return fd_.get(); }
+
+ private:
+  explicit Event(Fd fd) : fd_(std::move(fd)) {}
+
+  Fd fd_;
+  std::atomic<bool> set_ = false;
+};
+
+// How long to wait for the next sign of life from a peer, and what ends the wait early.
+struct Patience {
+  absl::Duration timeout;
+  const Event* cancel = nullptr;
+};
+
+// Returns whether any descriptor became ready in time, or Cancelled.
+absl::StatusOr<bool> Poll(std::span<pollfd> fds, const Patience& patience);
+
+// As Poll, for one descriptor; running out of time is Unavailable.
+absl::Status Await(int fd, int16_t events, const Patience& patience);
+
+absl::Status Silence(const Patience& patience);
+
+}  // namespace ckptd
+
+#endif  // CKPTD_COMMON_WAIT_H_

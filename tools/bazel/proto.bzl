@@ -1,0 +1,29 @@
+"""C++ from .proto files, with the distribution's protoc."""
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@system//:tools.bzl", "GRPC_PLUGIN", "PROTOC")
+
+def _generate(name, stem, flags, imports, deps):
+    source = stem.split(".")[0] + ".proto"
+    native.genrule(
+        name = name + "_sources",
+        srcs = [source] + imports,
+        outs = [stem + ".h", stem + ".cc"],
+        cmd = "%s -I. %s $(location %s)" % (PROTOC, flags, source),
+    )
+    cc_library(name = name, srcs = [stem + ".cc"], hdrs = [stem + ".h"], copts = ["-w"], deps = deps)
+
+def cc_proto(name, imports = [], grpc = False):
+    """Makes the library NAME from NAME.proto, and NAME_grpc if it has a service.
+
+    Args:
+      name: the file's name, less `.proto`.
+      imports: the names of the files in this package that it imports.
+      grpc: whether to generate the service too.
+    """
+    files = [other + ".proto" for other in imports]
+    deps = [":" + other for other in imports] + ["@system//:protobuf"]
+    _generate(name, name + ".pb", "--cpp_out=$(GENDIR)", files, deps)
+    if grpc:
+        flags = "--plugin=protoc-gen-grpc=%s --grpc_out=$(GENDIR)" % GRPC_PLUGIN
+        _generate(name + "_grpc", name + ".grpc.pb", flags, files, [":" + name, "@system//:grpc"])
