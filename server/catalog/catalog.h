@@ -1,0 +1,103 @@
+// The committed checkpoints: commit, look-up, pins, removal and retention.
+//
+// A commit follows packs that are already durable:
+//
+//  1. Write and sync the manifest under a temporary name. A failure here leaves nothing.
+//  2. Rename it, and sync the directory. It is now durable, and only now can be found.
+//  3. Unlink the manifest that it replaces and those that retention drops, and sync again.
+//  4. Let go of their packs. No pack is deleted while a manifest that names it could come back.
+//
+// After a failed sync of the directory, nobody knows what a restart will find there. So the catalog
+// then changes nothing, frees nothing, and gives no answer that a restart could contradict.
+#ifndef CKPTD_SERVER_CATALOG_CATALOG_H_
+#define CKPTD_SERVER_CATALOG_CATALOG_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "common/clock.h"
+#include "proto/control.pb.h"
+#include "server/catalog/draft.h"
+#include "server/catalog/reader.h"
+#include "server/catalog/records.h"
+
+namespace ckptd::server {
+
+// Thread-safe.
+class Catalog {
+ public:
+  // Where a save will go.
+  struct Target {
+    int64_t step = 0;
+    std::string replaces;  // The id of the checkpoint to overwrite, or empty.
+  };
+  struct Found {
+    v1::Checkpoint checkpoint;
+    std::shared_ptr<Reader> reader;
+  };
+
+  // Recovers the directory. Retention spares what is there for `grace`, so that readers from
+  // before a restart can come back.
+  static absl::StatusOr<std::unique_ptr<Catalog>> Open(Disk& disk, std::string directory,
+                                                       Packs& packs, Clock clock,
+                                                       absl::Duration grace);
+
+  // With no step, one above the latest.
+  absl::StatusOr<Target> Prepare(const std::string& run, std::optional<int64_t> step,
+                                 bool overwrite);
+  // The summary must have its run, step and id. Unknown if a restart may yet find it committed.
+  absl::Status Commit(Draft::Finished finished, const std::string& replaces);
+
+  absl::StatusOr<Found> Find(const v1::FindRequest& request);
+  void List(const v1::ListRequest& request, v1::ListReply& reply);
+  // With no step, all of the run. Returns how many.
+  absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step);
+  absl::Status Pin(const std::string& run, int64_t step, bool pinned);
+
+  // Retries what retention had to skip, and deletes the packs that nobody holds.
+  void Tidy();
+
+ private:
+  Catalog(Disk& disk, std::string directory, Packs& packs, Clock clock)
+      : disk_(disk), directory_(std::move(directory)), packs_(packs), clock_(std::move(clock)) {}
+
+  std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
+  absl::Status Recover(absl::Duration grace);
+  absl::Status Publish(Record record, const std::string& replaces);
+
+  // The rest need `mutex_`.
+  absl::Status CheckTarget(const std::string& run, const Target& target) const;
+  absl::StatusOr<Record*> Lookup(const v1::FindRequest& request);
+  absl::StatusOr<Record*> Lookup(const std::string& run, std::optional<int64_t> step);
+  void Freeze(const std::string& key, const absl::Status& cause);
+  absl::Status Sync(const std::string& key);
+  absl::Status DropReplaced(const std::string& key, Record& record);
+  absl::Status Drop(const std::string& key, const std::vector<int64_t>& steps);
+  void Retain(const std::string& key);
+  bool AnyDamaged() const;
+
+  Disk& disk_;
+  const std::string directory_;
+  Packs& packs_;
+  const Clock clock_;
+
+  absl::Mutex mutex_;
+  Runs runs_ ABSL_GUARDED_BY(mutex_);                   // None is empty.
+  std::set<std::string> owed_ ABSL_GUARDED_BY(mutex_);  // Runs whose retention is unfinished.
+  absl::Status frozen_ ABSL_GUARDED_BY(mutex_);         // Set by a failed sync or rename,
+  std::string uncertain_ ABSL_GUARDED_BY(mutex_);       // of a change to this run.
+  PackHolds frozen_packs_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_CATALOG_H_

@@ -1,0 +1,195 @@
+#include "server/catalog/draft.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <iterator>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/box.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/shard.h"
+#include "common/slot_layout.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::server {
+namespace {
+
+absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
+
+absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, int32_t rank_b) {
+  if (a.name() != b.name()) return absl::OkStatus();
+  if (a.has_rank() != b.has_rank()) {
+    return Error(Code::kFailedPrecondition, Quote(a.name()), " is per-rank on rank ",
+                 a.has_rank() ? rank_a : rank_b, " and shared on rank ",
+                 a.has_rank() ? rank_b : rank_a);
+  }
+  if (RankOf(a) != RankOf(b) || SameType(a, b)) return absl::OkStatus();
+  return Error(Code::kFailedPrecondition, NameOf(a), " is ", TypeOf(a), " on rank ", rank_a,
+               " and ", TypeOf(b), " on rank ", rank_b);
+}
+
+}  // namespace
+
+absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
+                            v1::DeclareReply& reply) {
+  const absl::MutexLock lock(&mutex_);
+  if (finished_) return Closed();
+  ++activity_;
+  for (int index = 0; index < request.shards_size(); ++index) {
+    ASSIGN_OR_RETURN(const bool needed, Add(rank, request.shards(index)));
+    if (!needed) continue;
+    v1::DeclareReply::Need& need = *reply.add_needed();
+    need.set_index(index);
+    need.set_shard(contents_.size() - 1);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Draft::Add(int32_t rank, const v1::Shard& shard) {
+  RETURN_IF_ERROR(CheckShard(shard));
+  if (shard.digest().size() != sizeof(Digest) || (shard.has_rank() && shard.rank() != rank)) {
+    return Error(Code::kInvalidArgument, "rank ", rank, " declared ", NameOf(shard), " wrongly");
+  }
+  Box box = BoxOf(shard);
+  const auto [at, added] = shards_.try_emplace(
+      {KeyOf(shard), std::move(box.offset), std::move(box.size)}, Declared{shard, rank, 0});
+  Declared& declared = at->second;
+  // Shards of one name are neighbours, and those already there agree with each other.
+  for (const auto other : {at == shards_.begin() ? at : std::prev(at), at, std::next(at)}) {
+    if (other == shards_.end()) continue;
+    RETURN_IF_ERROR(CheckAgree(other->second.shard, other->second.rank, shard, rank));
+  }
+  if (!added) {
+    if (declared.shard.digest() == shard.digest()) return false;
+    return Error(Code::kFailedPrecondition, NameOf(shard), " differs between rank ", declared.rank,
+                 " and rank ", rank, "; mark it as per-rank if it should");
+  }
+
+  const uint64_t bytes = ShardBytes(shard);
+  const auto [content, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
+  declared.content = content->second;
+  if (!fresh) return false;
+  contents_.push_back({.first = &declared.shard, .sender = rank});
+  unplaced_ += bytes;
+  return bytes > 0;
+}
+
+absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& put,
+                                               uint64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  if (finished_) return Closed();
+  for (const v1::Piece& piece : put.pieces()) {
+    const bool owed = piece.shard() < contents_.size() && contents_[piece.shard()].sender == rank;
+    const uint64_t size = owed ? ShardBytes(*contents_[piece.shard()].first) : 0;
+    if (piece.offset() >= size || piece.offset() % kBlockBytes != 0 ||
+        piece.length() > size - piece.offset() ||
+        (piece.length() % kBlockBytes != 0 && piece.offset() + piece.length() != size)) {
+      return Error(Code::kInvalidArgument, "rank ", rank,
+                   " put bytes that are not whole blocks of a shard that it owes");
+    }
+    unplaced_ -= std::min<uint64_t>(unplaced_, piece.length());
+  }
+  // More may yet be declared, so packs at least double.
+  placed_ += bytes;
+  return writer_.Allocate(bytes, std::max(unplaced_, placed_ - bytes));
+}
+
+void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {
+  const absl::MutexLock lock(&mutex_);
+  if (finished_) return;
+  ++activity_;
+  const char* next_digest = put.digests().data();
+  uint64_t at = 0;
+  for (const v1::Piece& piece : put.pieces()) {
+    std::vector<Digest> digests(BlockCount(piece.length()));
+    const size_t digest_bytes = std::span(digests).size_bytes();
+    std::memcpy(digests.data(), next_digest, digest_bytes);
+    next_digest += digest_bytes;
+    contents_[piece.shard()].landings.try_emplace(
+        piece.offset(), Landing{place.pack, place.offset + at, piece.length(), std::move(digests)});
+    at = NextPieceOffset(at + piece.length());
+  }
+}
+
+absl::StatusOr<v1::Shard> Draft::Locate(const Content& content, std::vector<Digest>& digests) {
+  v1::Shard located;
+  located.set_first_block(digests.size());
+  uint64_t end = 0;
+  v1::Extent* extent = nullptr;
+  for (const auto& [offset, landing] : content.landings) {
+    if (offset != end) break;
+    end += landing.length;
+    digests.insert(digests.end(), landing.digests.begin(), landing.digests.end());
+    if (extent == nullptr || extent->pack() != landing.pack ||
+        extent->offset() + extent->length() != landing.pack_offset) {
+      extent = located.add_extents();
+      extent->set_pack(landing.pack);
+      extent->set_offset(landing.pack_offset);
+    }
+    extent->set_length(extent->length() + landing.length);
+  }
+  if (end != ShardBytes(*content.first) ||
+      ShardDigest(std::span(digests).subspan(located.first_block())) != content.first->digest()) {
+    return Error(Code::kAborted, "rank ", content.sender, " did not send ", NameOf(*content.first),
+                 " as it declared it");
+  }
+  return located;
+}
+
+absl::Status Draft::CheckEntries(v1::Summary& summary) const {
+  for (auto at = shards_.begin(); at != shards_.end();) {
+    const EntryKey& key = std::get<EntryKey>(at->first);
+    const v1::Shard& entry = at->second.shard;
+    std::vector<Box> boxes;
+    for (; at != shards_.end() && std::get<EntryKey>(at->first) == key; ++at) {
+      boxes.push_back(BoxOf(at->second.shard));
+    }
+    if (const absl::Status cover = CheckCover(std::move(boxes), ShapeOf(entry)); !cover.ok()) {
+      return Annotate(cover, NameOf(entry));
+    }
+    summary.set_bytes(summary.bytes() + EntryBytes(entry));
+    summary.set_blobs(summary.blobs() + (entry.blob() ? 1 : 0));
+    summary.set_tensors(summary.tensors() + (entry.blob() ? 0 : 1));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Draft::Finished> Draft::Finish() {
+  const absl::MutexLock lock(&mutex_);
+  finished_ = true;
+  Finished finished;
+  ManifestContent& manifest = finished.manifest;
+  v1::Summary& summary = *manifest.root.mutable_summary();
+  RETURN_IF_ERROR(CheckEntries(summary));
+
+  std::vector<v1::Shard> located;
+  for (const Content& content : contents_) {
+    ASSIGN_OR_RETURN(located.emplace_back(), Locate(content, manifest.digests));
+    summary.set_stored_bytes(summary.stored_bytes() + ShardBytes(*content.first));
+  }
+  for (auto& [key, declared] : shards_) {
+    v1::Shard& shard = manifest.shards.emplace_back(std::move(declared.shard));
+    shard.DiscardUnknownFields();
+    *shard.mutable_extents() = located[declared.content].extents();
+    shard.set_first_block(located[declared.content].first_block());
+  }
+
+  ASSIGN_OR_RETURN(std::vector<PackWriter::Written> packs, writer_.Finish());
+  for (PackWriter::Written& pack : packs) {
+    v1::PackRef& ref = *manifest.root.add_packs();
+    ref.set_id(pack.hold->id.Bytes());
+    ref.set_length(pack.length);
+    finished.packs.push_back(std::move(pack.hold));
+  }
+  return finished;
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,90 @@
+// A checkpoint while it is being saved: what the ranks declared, and what has reached the disks.
+#ifndef CKPTD_SERVER_CATALOG_DRAFT_H_
+#define CKPTD_SERVER_CATALOG_DRAFT_H_
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/digest.h"
+#include "common/shard.h"
+#include "proto/control.pb.h"
+#include "proto/link.pb.h"
+#include "server/catalog/manifest.h"
+#include "server/catalog/reader.h"
+#include "server/store/pack_writer.h"
+
+namespace ckptd::server {
+
+// Shards with equal bytes are one content, which the first rank to declare it sends. Dropping a
+// draft frees its packs, unless they were committed. Thread-safe.
+class Draft {
+ public:
+  struct Finished {
+    ManifestContent manifest;  // Its summary has the sizes and counts.
+    PackHolds packs;
+  };
+
+  explicit Draft(Packs& packs) : writer_(packs) {}
+
+  absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
+
+  // Checks that the rank owes the put's pieces, and finds room for a slot of `bytes`.
+  absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put, uint64_t bytes);
+  // The put was written to its place. A piece may land twice, when a link broke before its reply.
+  void Landed(const v1::Request& put, const PackWriter::Place& place);
+
+  // Changes whenever a rank gets something done.
+  uint64_t activity() const { return activity_; }
+
+  // Checks that the shards are whole and cover their tensors, then makes the packs durable.
+  // Nothing can be added afterwards.
+  absl::StatusOr<Finished> Finish();
+
+ private:
+  struct Landing {
+    uint32_t pack;
+    uint64_t pack_offset;
+    uint64_t length;
+    std::vector<Digest> digests;
+  };
+  struct Content {
+    const v1::Shard* first;  // The shard that was first declared with these bytes.
+    int32_t sender;
+    std::map<uint64_t, Landing> landings;  // By offset in the shard.
+  };
+  struct Declared {
+    v1::Shard shard;
+    int32_t rank;
+    size_t content;
+  };
+  using Shards = std::map<std::tuple<EntryKey, Shape, Shape>, Declared>;
+
+  // Returns whether the rank has to send the shard.
+  absl::StatusOr<bool> Add(int32_t rank, const v1::Shard& shard)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Appends the content's digests, and returns a shard that has only its extents and first block.
+  static absl::StatusOr<v1::Shard> Locate(const Content& content, std::vector<Digest>& digests);
+
+  std::atomic<uint64_t> activity_ = 0;
+  absl::Mutex mutex_;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  PackWriter writer_ ABSL_GUARDED_BY(mutex_);
+  Shards shards_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Content> contents_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<std::string, uint64_t>, size_t> by_digest_ ABSL_GUARDED_BY(mutex_);
+  uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t unplaced_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_DRAFT_H_

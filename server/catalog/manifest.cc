@@ -1,0 +1,131 @@
+#include "server/catalog/manifest.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/store/directories.h"
+
+namespace ckptd::server {
+namespace {
+
+constexpr std::array<char, 8> kMagic = {'c', 'k', 'p', 't', 'd', 'M', 'A', 'N'};
+constexpr char kHash[] = "xxh3-128";
+constexpr size_t kPartBytes = 256 * kKiB;
+
+// Every format version ends with this, so that an older ckptd can tell newer from damaged.
+struct Footer {
+  uint64_t root_length = 0;
+  Digest root_digest;
+  std::array<char, 8> magic = kMagic;
+};
+static_assert(sizeof(Footer) == 32);
+
+absl::Status CheckReadable(const v1::Root& root) {
+  std::string lacking;
+  if (root.format_version() > kFormatVersion) {
+    lacking = absl::StrCat("format version ", root.format_version());
+  } else if (!root.required_features().empty()) {
+    lacking = absl::StrCat("the feature ", Quote(root.required_features(0)));
+  } else if (root.hash() != kHash || root.block_bytes() != kBlockBytes) {
+    lacking = absl::StrCat("the hash ", Quote(root.hash()), " over ", root.block_bytes(), " bytes");
+  } else {
+    return absl::OkStatus();
+  }
+  return Error(Code::kUnimplemented, "it needs ", lacking, "; use a newer ckptd");
+}
+
+}  // namespace
+
+absl::Status WriteManifest(File& file, ManifestContent content) {
+  uint64_t end = 0;
+  const auto append = [&](absl::string_view bytes) {
+    end += bytes.size();
+    return WriteString(file, end - bytes.size(), bytes);
+  };
+  RETURN_IF_ERROR(append({kMagic.data(), kMagic.size()}));
+
+  v1::Root& root = content.root;
+  for (auto shard = content.shards.begin(); shard != content.shards.end();) {
+    v1::Part part;
+    for (size_t size = 0; shard != content.shards.end() && size < kPartBytes; ++shard) {
+      size += shard->ByteSizeLong();
+      *part.add_shards() = std::move(*shard);
+    }
+    const std::string bytes = part.SerializeAsString();
+    v1::PartRef& ref = *root.add_parts();
+    ref.set_offset(end);
+    ref.set_length(bytes.size());
+    ref.set_digest(AsBytes(Hash(bytes)));
+    ref.set_shards(part.shards_size());
+    ref.set_first_name(part.shards().begin()->name());
+    ref.set_last_name(part.shards().rbegin()->name());
+    RETURN_IF_ERROR(append(bytes));
+  }
+
+  root.set_digests_offset(end);
+  root.set_blocks(content.digests.size());
+  RETURN_IF_ERROR(append(AsBytes(content.digests)));
+
+  root.set_format_version(kFormatVersion);
+  root.set_hash(kHash);
+  root.set_block_bytes(kBlockBytes);
+  std::string tail = root.SerializeAsString();
+  const Footer footer{.root_length = tail.size(), .root_digest = Hash(tail)};
+  tail.append(reinterpret_cast<const char*>(&footer), sizeof(footer));
+  return append(tail);
+}
+
+absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file) {
+  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+  if (size < kMagic.size() + sizeof(Footer)) return absl::DataLossError("it is cut short");
+  const uint64_t root_end = size - sizeof(Footer);
+  Footer footer;
+  RETURN_IF_ERROR(file->Read(root_end, std::as_writable_bytes(std::span(&footer, 1))));
+  if (footer.magic != kMagic || footer.root_length > std::min(root_end, kGiB)) {
+    return absl::DataLossError("it does not end as a manifest does");
+  }
+  ASSIGN_OR_RETURN(const std::string bytes,
+                   ReadString(*file, root_end - footer.root_length, footer.root_length));
+  Manifest manifest;
+  if (Hash(bytes) != footer.root_digest || !manifest.root_.ParseFromString(bytes)) {
+    return absl::DataLossError("its root does not match its digest");
+  }
+  RETURN_IF_ERROR(CheckReadable(manifest.root_));
+  manifest.file_ = std::move(file);
+  return manifest;
+}
+
+absl::StatusOr<v1::Part> Manifest::ReadPart(int index) const {
+  const v1::PartRef& ref = root_.parts(index);
+  ASSIGN_OR_RETURN(const std::string bytes, ReadString(*file_, ref.offset(), ref.length()));
+  v1::Part part;
+  if (AsBytes(Hash(bytes)) != ref.digest() || !part.ParseFromString(bytes) ||
+      std::cmp_not_equal(part.shards_size(), ref.shards())) {
+    return Error(Code::kDataLoss, "the manifest is damaged where it describes ",
+                 Quote(ref.first_name()), " to ", Quote(ref.last_name()));
+  }
+  return part;
+}
+
+absl::StatusOr<std::vector<Digest>> Manifest::ReadDigests(uint64_t first, uint64_t count) const {
+  std::vector<Digest> digests(count);
+  RETURN_IF_ERROR(file_->Read(root_.digests_offset() + first * sizeof(Digest),
+                              std::as_writable_bytes(std::span(digests))));
+  return digests;
+}
+
+}  // namespace ckptd::server

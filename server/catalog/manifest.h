@@ -1,0 +1,44 @@
+// A checkpoint's manifest file. docs/format.md describes the layout.
+#ifndef CKPTD_SERVER_CATALOG_MANIFEST_H_
+#define CKPTD_SERVER_CATALOG_MANIFEST_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/digest.h"
+#include "proto/manifest.pb.h"
+#include "server/store/disk.h"
+
+namespace ckptd::server {
+
+struct ManifestContent {
+  v1::Root root;                  // With the summary, the generation, the retention and the packs.
+  std::vector<v1::Shard> shards;  // Ordered by name, rank and offset.
+  std::vector<Digest> digests;
+};
+
+// Does not sync the file.
+absl::Status WriteManifest(File& file, ManifestContent content);
+
+// Keeps only the root in memory. Thread-safe.
+class Manifest {
+ public:
+  // DataLoss if the file is damaged; Unimplemented if it needs a newer ckptd.
+  static absl::StatusOr<Manifest> Open(std::shared_ptr<File> file);
+
+  const v1::Root& root() const { return root_; }
+  absl::StatusOr<v1::Part> ReadPart(int index) const;
+  // These have no checksum of their own: a damaged one matches no block.
+  absl::StatusOr<std::vector<Digest>> ReadDigests(uint64_t first, uint64_t count) const;
+
+ private:
+  std::shared_ptr<File> file_;
+  v1::Root root_;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_MANIFEST_H_

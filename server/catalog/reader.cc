@@ -1,0 +1,103 @@
+#include "server/catalog/reader.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/limits.h"
+#include "common/shard.h"
+#include "common/status.h"
+
+namespace ckptd::server {
+namespace {
+
+// Readers go through a checkpoint in order, so a full cache is simply emptied.
+constexpr size_t kCachedParts = 16;
+constexpr size_t kCachedFiles = 32;
+
+v1::Shard AsEntry(const v1::Shard& shard) {
+  v1::Shard entry;
+  entry.set_name(shard.name());
+  if (shard.has_rank()) entry.set_rank(shard.rank());
+  entry.set_blob(shard.blob());
+  entry.set_dtype(shard.dtype());
+  *entry.mutable_shape() = shard.shape();
+  return entry;
+}
+
+}  // namespace
+
+Reader::Reader(Manifest manifest, Packs& packs, std::shared_ptr<const PackHolds> holds)
+    : manifest_(std::move(manifest)), packs_(packs), holds_(std::move(holds)) {
+  for (const v1::PartRef& part : manifest_.root().parts()) {
+    part_starts_.push_back(part_starts_.back() + part.shards());
+  }
+}
+
+int Reader::PartOf(uint64_t number) const {
+  return static_cast<int>(std::ranges::upper_bound(part_starts_, number) - part_starts_.begin()) -
+         1;
+}
+
+absl::Status Reader::ReadPage(const v1::ReadManifestRequest& request,
+                              v1::ReadManifestReply& reply) {
+  const auto& names = request.names();
+  std::shared_ptr<const v1::Shard> previous;
+  size_t size = 0;
+  for (uint64_t number = request.cursor(); number < part_starts_.back();) {
+    const int part = PartOf(number);
+    const v1::PartRef& ref = manifest_.root().parts(part);
+    const auto wanted = std::lower_bound(names.begin(), names.end(), ref.first_name());
+    if (!names.empty() && (wanted == names.end() || *wanted > ref.last_name())) {
+      number = part_starts_[part + 1];
+      continue;
+    }
+    ASSIGN_OR_RETURN(std::shared_ptr<const v1::Shard> shard, ShardAt(number));
+    const bool repeat = request.entries_only() && previous && KeyOf(*previous) == KeyOf(*shard);
+    if (!repeat && (names.empty() || std::binary_search(wanted, names.end(), shard->name()))) {
+      if (size >= kPageBytes) {
+        reply.set_next(number);
+        break;
+      }
+      *reply.add_shards() = request.entries_only() ? AsEntry(*shard) : *shard;
+      reply.add_numbers(number);
+      size += reply.shards().rbegin()->ByteSizeLong();
+    }
+    previous = std::move(shard);
+    ++number;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number) {
+  if (number >= part_starts_.back()) {
+    return Error(Code::kInvalidArgument, "the checkpoint has no shard ", number);
+  }
+  const int index = PartOf(number);
+  const absl::MutexLock lock(&mutex_);
+  if (!parts_.contains(index)) {
+    ASSIGN_OR_RETURN(v1::Part part, manifest_.ReadPart(index));
+    if (parts_.size() == kCachedParts) parts_.clear();
+    parts_[index] = std::make_shared<v1::Part>(std::move(part));
+  }
+  const std::shared_ptr<const v1::Part>& part = parts_[index];
+  return std::shared_ptr<const v1::Shard>(
+      part, &part->shards(static_cast<int>(number - part_starts_[index])));
+}
+
+absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index) {
+  if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
+  const absl::MutexLock lock(&mutex_);
+  if (!files_.contains(index)) {
+    ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.OpenForReading(*(*holds_)[index]));
+    if (files_.size() == kCachedFiles) files_.clear();
+    files_[index] = std::move(file);
+  }
+  return files_[index];
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,50 @@
+// One reader's view of a committed checkpoint.
+#ifndef CKPTD_SERVER_CATALOG_READER_H_
+#define CKPTD_SERVER_CATALOG_READER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "proto/control.pb.h"
+#include "server/catalog/manifest.h"
+#include "server/store/packs.h"
+
+namespace ckptd::server {
+
+using PackHolds = std::vector<PackHold>;
+
+// Holds the manifest open and the packs in place, so it outlasts the checkpoint's removal. Its
+// caches are bounded. Thread-safe.
+class Reader {
+ public:
+  // `holds` has the packs in the order of the manifest's root.
+  Reader(Manifest manifest, Packs& packs, std::shared_ptr<const PackHolds> holds);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
+  // By its place in the manifest.
+  absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
+  absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index);
+
+ private:
+  int PartOf(uint64_t number) const;
+
+  const Manifest manifest_;
+  Packs& packs_;
+  const std::shared_ptr<const PackHolds> holds_;
+  std::vector<uint64_t> part_starts_ = {0};  // Ends with the number of shards.
+
+  absl::Mutex mutex_;
+  std::map<int, std::shared_ptr<const v1::Part>> parts_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_READER_H_

@@ -1,0 +1,56 @@
+// The files of the manifest directory: their names, and reading them all at start-up.
+#ifndef CKPTD_SERVER_CATALOG_RECORDS_H_
+#define CKPTD_SERVER_CATALOG_RECORDS_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "proto/manifest.pb.h"
+#include "server/catalog/reader.h"
+#include "server/store/disk.h"
+#include "server/store/packs.h"
+
+namespace ckptd::server {
+
+// What the catalog keeps in memory of a checkpoint.
+struct Record {
+  v1::Summary summary;  // Of a damaged manifest, only the step and the id.
+  uint64_t generation = 0;
+  int64_t keep_last = 0;
+  std::string file;
+  std::vector<std::string> replaced_files;  // Older manifests of this step that are still there.
+  std::shared_ptr<const PackHolds> packs;   // Each reader shares this.
+  bool pinned = false;
+  std::string damage;
+  absl::Time retain_until = absl::InfinitePast();
+};
+
+using Steps = std::map<int64_t, Record>;
+using Runs = std::map<std::string, Steps>;  // By RunKey.
+
+// Stands for a run in file names, which a run's own name may be too long for.
+std::string RunKey(absl::string_view run);
+
+// A manifest's name tells its run, step and id, so that a damaged one is still known to exist.
+std::string ManifestName(const v1::Summary& summary);
+std::string TemporaryName(const v1::Summary& summary);
+std::string PinName(const v1::Summary& summary);
+
+struct Recovered {
+  Runs runs;
+  std::vector<std::string> leftovers;  // Temporary files, and pins of nothing.
+};
+
+// Changes nothing. A damaged manifest holds every pack, since any could be its own. Fails if a
+// manifest needs a newer ckptd.
+absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs);
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_RECORDS_H_

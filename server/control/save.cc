@@ -1,0 +1,132 @@
+#include "server/control/save.h"
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "common/log.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::server {
+
+Save::Save(v1::BeginSaveRequest first, Catalog::Target target, Packs& packs, absl::Time now)
+    : first_(std::move(first)),
+      target_(std::move(target)),
+      timeout_(absl::Milliseconds(first_.timeout_ms())),
+      draft_(std::make_shared<Draft>(packs)),
+      last_join_(now),
+      last_progress_(now) {}
+
+absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
+  if (joined_.contains(request.rank())) {
+    return Error(Code::kAborted, "rank ", request.rank(),
+                 " joined the save twice; every start of a job needs a new attempt id");
+  }
+  const auto differ = [&](absl::string_view what, int64_t ours, int64_t theirs) {
+    if (ours == theirs) return absl::OkStatus();
+    return Error(Code::kFailedPrecondition, what, " is ", ours, " on rank ", first_.rank(), " and ",
+                 theirs, " on rank ", request.rank());
+  };
+  RETURN_IF_ERROR(differ("the step", step(), request.has_step() ? request.step() : step()));
+  RETURN_IF_ERROR(differ("world_size", first_.world_size(), request.world_size()));
+  RETURN_IF_ERROR(differ("keep_last", first_.keep_last(), request.keep_last()));
+  return differ("overwrite", first_.overwrite() ? 1 : 0, request.overwrite() ? 1 : 0);
+}
+
+absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
+  if (const absl::Status checked = Check(request); !checked.ok()) Abort(checked);
+  if (outcome_ && !outcome_->ok()) {
+    if (request.rank() < first_.world_size()) joined_.insert(request.rank());
+    return *outcome_;
+  }
+  if (draft_ == nullptr) return Check(request);
+  joined_.insert(request.rank());
+  last_join_ = last_progress_ = now;
+  return absl::OkStatus();
+}
+
+void Save::Progressed(absl::Time now) {
+  if (draft_ != nullptr) last_progress_ = now;
+}
+
+bool Save::Seal(int32_t rank, Waiter waiter) {
+  if (outcome_) {
+    waiter(*outcome_);
+    return false;
+  }
+  waiters_.push_back(std::move(waiter));
+  return sealed_.insert(rank).second && std::cmp_equal(sealed_.size(), first_.world_size());
+}
+
+void Save::Abort(const absl::Status& why) {
+  if (draft_ != nullptr) Finish(why);
+}
+
+std::string Save::RanksNotIn(const std::set<int32_t>& ranks) const {
+  std::vector<std::string> absent;
+  for (int32_t rank = 0; rank < first_.world_size() && absent.size() < kListed; ++rank) {
+    if (!ranks.contains(rank)) absent.push_back(std::to_string(rank));
+  }
+  return (absent.size() == 1 ? "rank " : "ranks ") +
+         ListSome(absent, first_.world_size() - ranks.size());
+}
+
+void Save::CheckDeadlines(absl::Time now) {
+  if (outcome_) return;
+  if (draft_ != nullptr && std::exchange(activity_, draft_->activity()) != activity_) {
+    last_progress_ = now;
+  }
+  const std::string limit = absl::FormatDuration(timeout_);
+  if (std::cmp_less(joined_.size(), first_.world_size())) {
+    if (now - last_join_ <= timeout_) return;
+    Abort(Error(Code::kAborted, RanksNotIn(joined_), " did not join the save within ", limit));
+  } else if (now - last_progress_ > timeout_ && committing()) {
+    Tell(Error(Code::kUnknown, "the server's disks have not finished the commit after ", limit));
+  } else if (now - last_progress_ > timeout_) {
+    Abort(Error(Code::kAborted, RanksNotIn(sealed_), " made no progress for ", limit));
+  }
+}
+
+bool Save::Expects(absl::Time now) const {
+  return std::cmp_less(joined_.size(), first_.world_size()) && now - last_join_ <= 2 * timeout_;
+}
+
+std::function<absl::Status()> Save::StartCommit(Catalog& catalog, absl::Time now) {
+  last_progress_ = now;
+  return [&catalog, draft = std::move(draft_), first = first_, target = target_, id = id_] {
+    ASSIGN_OR_RETURN(Draft::Finished finished, draft->Finish());
+    v1::Root& root = finished.manifest.root;
+    root.set_keep_last(first.keep_last());
+    v1::Summary& summary = *root.mutable_summary();
+    summary.set_run(first.run());
+    summary.set_step(target.step);
+    summary.set_id(id.Bytes());
+    summary.set_created_unix_ms(absl::ToUnixMillis(absl::Now()));
+    summary.set_world_size(first.world_size());
+    return catalog.Commit(std::move(finished), target.replaces);
+  };
+}
+
+void Save::Finish(const absl::Status& outcome) {
+  draft_.reset();
+  outcome_ = outcome;
+  Log(outcome.ok() ? Level::kInfo : Level::kWarning, "save ", id_.Hex(), " of ", first_.run(), "@",
+      step(), outcome.ok() ? " is durable" : " failed: ", outcome.message());
+  Tell(outcome);
+}
+
+void Save::Tell(const absl::Status& status) {
+  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter(status);
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,73 @@
+// One save across its ranks: who has joined and sealed, and how it ended.
+#ifndef CKPTD_SERVER_CONTROL_SAVE_H_
+#define CKPTD_SERVER_CONTROL_SAVE_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/id.h"
+#include "proto/control.pb.h"
+#include "server/catalog/catalog.h"
+#include "server/catalog/draft.h"
+
+namespace ckptd::server {
+
+// A save is open, then either fails or starts to commit. From then on only the commit can end it,
+// so committing and aborting exclude each other. Not thread-safe.
+class Save {
+ public:
+  using Waiter = std::function<void(const absl::Status&)>;
+
+  Save(v1::BeginSaveRequest first, Catalog::Target target, Packs& packs, absl::Time now);
+
+  const Id& id() const { return id_; }
+  int64_t step() const { return target_.step; }
+  const std::shared_ptr<Draft>& draft() const { return draft_; }  // Null unless open.
+  const std::optional<absl::Status>& outcome() const { return outcome_; }
+  bool committing() const { return draft_ == nullptr && !outcome_; }
+
+  // A rank that disagrees with the first, or comes twice, fails the save.
+  absl::Status Join(const v1::BeginSaveRequest& request, absl::Time now);
+  void Progressed(absl::Time now);
+  // The waiter is called once, with the outcome. Returns whether all ranks have now sealed.
+  bool Seal(int32_t rank, Waiter waiter);
+  // Does nothing unless the save is open.
+  void Abort(const absl::Status& why);
+  void CheckDeadlines(absl::Time now);
+  // Whether a rank may yet come, and would need to be told how the save ended.
+  bool Expects(absl::Time now) const;
+
+  // Closes the save. The result does the slow work, on any thread; give what it returns to Finish.
+  std::function<absl::Status()> StartCommit(Catalog& catalog, absl::Time now);
+  void Finish(const absl::Status& outcome);
+
+ private:
+  absl::Status Check(const v1::BeginSaveRequest& request) const;
+  // Such as "ranks 2, 3".
+  std::string RanksNotIn(const std::set<int32_t>& ranks) const;
+  void Tell(const absl::Status& status);
+
+  const v1::BeginSaveRequest first_;
+  const Catalog::Target target_;
+  const Id id_ = Id::Random();
+  const absl::Duration timeout_;
+  std::shared_ptr<Draft> draft_;
+  std::optional<absl::Status> outcome_;
+  std::set<int32_t> joined_;
+  std::set<int32_t> sealed_;
+  std::vector<Waiter> waiters_;
+  absl::Time last_join_;
+  absl::Time last_progress_;
+  uint64_t activity_ = 0;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CONTROL_SAVE_H_

@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/link_messages.h"
+#include "common/shard.h"
+#include "common/slot_layout.h"
+#include "common/status.h"
+#include "server/data/slot_job.h"
+
+namespace ckptd::server {
+namespace {
+
+class GetJob final : public SlotJob {
+ public:
+  GetJob(std::shared_ptr<Reader> reader, v1::Request request, std::span<std::byte> slot)
+      : reader_(std::move(reader)), request_(std::move(request)), slot_(slot) {}
+
+  absl::StatusOr<std::vector<IoQueue::Request>> Start() override {
+    ReadLayout layout;
+    for (const v1::Piece& piece : request_.pieces()) {
+      ASSIGN_OR_RETURN(plans_.emplace_back(), PlanPiece(piece, layout));
+    }
+    std::vector<IoQueue::Request> requests;
+    for (const ReadLayout::Read& read : layout.reads()) {
+      absl::StatusOr<std::shared_ptr<File>> file = reader_->OpenPack(read.pack);
+      unopened_.push_back(file.status());
+      if (!file.ok()) continue;
+      requests.push_back({.write = false,
+                          .file = *std::move(file),
+                          .offset = read.offset,
+                          .bytes = slot_.subspan(read.slot_offset, read.length)});
+    }
+    return requests;
+  }
+
+  absl::StatusOr<Pieces> Finish(const std::vector<absl::Status>& outcomes,
+                                v1::Reply& reply) override {
+    std::vector<absl::Status> reads = unopened_;
+    auto outcome = outcomes.begin();
+    for (absl::Status& read : reads) {
+      if (read.ok()) read = *outcome++;
+    }
+    std::vector<std::vector<Digest>> digests(plans_.size());
+    for (size_t index = 0; index < plans_.size(); ++index) {
+      absl::Status status = reads[plans_[index].read];
+      if (status.ok()) status = Check(plans_[index], digests[index]);
+      if (status.ok()) continue;
+      if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
+      reply.add_bad_pieces(index);
+    }
+
+    Pieces pieces;
+    if (!reply.bad_pieces().empty() || request_.kind() == v1::Request::CHECK) return pieces;
+    for (size_t index = 0; index < plans_.size(); ++index) {
+      const Plan& plan = plans_[index];
+      const std::span<std::byte> piece = Cut(request_.pieces(static_cast<int>(index)), plan);
+      if (piece.data() != plan.blocks.data() || piece.size() != plan.blocks.size()) {
+        digests[index].clear();
+        HashBlocks(piece, digests[index]);
+      }
+      absl::StrAppend(reply.mutable_digests(), AsBytes(digests[index]));
+      reply.add_slot_offsets(piece.data() - slot_.data());
+      pieces.push_back(piece);
+    }
+    return pieces;
+  }
+
+ private:
+  struct Plan {
+    std::span<std::byte> blocks;    // The whole blocks around the piece, in the slot.
+    std::span<std::byte> gathered;  // Where its runs are joined, if it has several.
+    uint64_t first_block;           // In the manifest's digests.
+    size_t read;                    // The disk read that brings them.
+  };
+
+  absl::StatusOr<Plan> PlanPiece(const v1::Piece& piece, ReadLayout& layout) const {
+    ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Shard> shard, reader_->ShardAt(piece.shard()));
+    const uint64_t reach = uint64_t{piece.repeats()} * piece.stride() + piece.length();
+    uint64_t start = 0;
+    for (const v1::Extent& extent : shard->extents()) {
+      const uint64_t within = piece.offset() - start;
+      start += extent.length();
+      if (within >= extent.length()) continue;
+      if (piece.length() == 0 || reach > extent.length() - within) break;
+
+      const uint64_t begin = RoundDown(within, kBlockBytes);
+      const uint64_t end = std::min(RoundUp(within + reach, kBlockBytes), extent.length());
+      const uint64_t joined = piece.repeats() > 0 ? PieceBytes(piece) : 0;
+      const std::optional<uint64_t> gathered = layout.Reserve(joined);
+      const std::optional<uint64_t> landing =
+          layout.Add(extent.pack(), extent.offset() + begin, extent.offset() + end);
+      if (!gathered || !landing) break;
+      return Plan{.blocks = slot_.subspan(*landing, end - begin),
+                  .gathered = slot_.subspan(*gathered, joined),
+                  .first_block = shard->first_block() + piece.offset() / kBlockBytes,
+                  .read = layout.reads().size() - 1};
+    }
+    return Error(Code::kInvalidArgument, "a piece of ", NameOf(*shard),
+                 " does not lie within one extent, or does not fit its slot");
+  }
+
+  absl::Status Check(const Plan& plan, std::vector<Digest>& digests) const {
+    HashBlocks(plan.blocks, digests);
+    ASSIGN_OR_RETURN(const std::vector<Digest> stored,
+                     reader_->manifest().ReadDigests(plan.first_block, digests.size()));
+    if (stored == digests) return absl::OkStatus();
+    return absl::DataLossError("the bytes on the server's disk do not match their digests");
+  }
+
+  static std::span<std::byte> Cut(const v1::Piece& piece, const Plan& plan) {
+    const std::span<std::byte> from = plan.blocks.subspan(piece.offset() % kBlockBytes);
+    if (piece.repeats() == 0) return from.first(piece.length());
+    for (uint64_t run = 0; run <= piece.repeats(); ++run) {
+      std::memcpy(&plan.gathered[run * piece.length()], &from[run * piece.stride()],
+                  piece.length());
+    }
+    return plan.gathered;
+  }
+
+  const std::shared_ptr<Reader> reader_;
+  const v1::Request request_;
+  const std::span<std::byte> slot_;
+  std::vector<Plan> plans_;
+  std::vector<absl::Status> unopened_;  // For each disk read, why its pack could not be opened.
+};
+
+}  // namespace
+
+std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<Reader> reader, v1::Request request,
+                                   std::span<std::byte> slot) {
+  return std::make_unique<GetJob>(std::move(reader), std::move(request), slot);
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,28 @@
+// What a ticket lets a data link do.
+#ifndef CKPTD_SERVER_DATA_GRANT_H_
+#define CKPTD_SERVER_DATA_GRANT_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "proto/link.pb.h"
+#include "server/catalog/draft.h"
+#include "server/catalog/reader.h"
+
+namespace ckptd::server {
+
+// Has either a draft to put into, or a reader to get from.
+struct Grant {
+  std::shared_ptr<Draft> draft;
+  int32_t rank = 0;
+  std::shared_ptr<Reader> reader;
+};
+
+// The session owns its grant, and revokes it by letting go.
+using Admit = std::function<absl::StatusOr<std::weak_ptr<const Grant>>(const v1::Hello& hello)>;
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_DATA_GRANT_H_

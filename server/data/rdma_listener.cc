@@ -1,0 +1,190 @@
+// Links over RDMA: the client writes and reads the slots itself, and the server only answers.
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/address.h"
+#include "common/limits.h"
+#include "common/link_messages.h"
+#include "common/log.h"
+#include "common/names.h"
+#include "common/queue_pair.h"
+#include "common/status.h"
+#include "common/verbs.h"
+#include "common/wait.h"
+#include "server/data/listener.h"
+
+namespace ckptd::server {
+namespace {
+
+// Each lane's slots, registered once with each device that a link has come by. A key works from
+// every queue pair of its protection domain, so no two lanes share a domain.
+class LaneRegions {
+ public:
+  struct Region {
+    ProtectionDomain domain;
+    MemoryRegion memory;
+  };
+
+  absl::StatusOr<const Region*> Get(ibv_context* device, std::span<std::byte> slots) {
+    const std::pair key(device, slots.data());
+    const absl::MutexLock lock(&mutex_);
+    if (!regions_.contains(key)) {
+      Region region;
+      ASSIGN_OR_RETURN(region.domain, AllocateDomain(device));
+      ASSIGN_OR_RETURN(region.memory,
+                       RegisterMemory(region.domain.get(), slots,
+                                      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
+                                          IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING));
+      regions_[key] = std::move(region);
+    }
+    return &regions_[key];
+  }
+
+ private:
+  absl::Mutex mutex_;
+  std::map<std::pair<ibv_context*, std::byte*>, Region> regions_ ABSL_GUARDED_BY(mutex_);
+};
+
+void Reject(rdma_cm_id* id, const absl::Status& why) {
+  const std::string data = AsPrivateData(Refusal(why));
+  rdma_reject(id, data.data(), static_cast<uint8_t>(data.size()));
+}
+
+class RdmaLink final : public Link {
+ public:
+  RdmaLink(std::shared_ptr<LaneRegions> regions, EventChannel channel, CmId id, uint8_t reads_in)
+      : regions_(std::move(regions)),
+        channel_(std::move(channel)),
+        id_(std::move(id)),
+        reads_in_(reads_in) {}
+
+  absl::Status Welcome(std::span<std::byte> slots, const Patience& patience) override {
+    const absl::StatusOr<const LaneRegions::Region*> region = regions_->Get(id_->verbs, slots);
+    if (!region.ok()) {
+      Log(Level::kError, region.status().message());
+      Reject(id_.get(), Annotate(region.status(), "ckptd"));
+      return region.status();
+    }
+    ASSIGN_OR_RETURN(
+        pair_, QueuePair::Create(std::move(channel_), std::move(id_), (*region)->domain.get()));
+    v1::Welcome welcome;
+    welcome.set_slots(slots.size() / kSlotBytes);
+    welcome.set_address(reinterpret_cast<uintptr_t>(slots.data()));
+    welcome.set_rkey((*region)->memory->rkey);
+    return pair_->Accept(welcome.SerializeAsString(), reads_in_, patience);
+  }
+
+  absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
+                                                     int wake_fd) override {
+    return pair_->Receive(patience, wake_fd);
+  }
+
+  // The client's WRITEs came before its request, on the same queue pair.
+  absl::Status Fill(const Pieces& /*pieces*/, const Patience& /*patience*/) override {
+    return absl::OkStatus();
+  }
+
+  absl::Status Send(const v1::Reply& reply, const Pieces& /*pieces*/,
+                    const Patience& patience) override {
+    return pair_->Send(reply.SerializeAsString(), patience);
+  }
+
+ private:
+  const std::shared_ptr<LaneRegions> regions_;
+  EventChannel channel_;  // These two go to the queue pair.
+  CmId id_;
+  const uint8_t reads_in_;
+  std::unique_ptr<QueuePair> pair_;
+};
+
+class RdmaListener final : public Listener {
+ public:
+  RdmaListener(EventChannel channel, std::vector<CmId> ids, std::unique_ptr<Event> stop,
+               Admit admit, Lanes& lanes)
+      : channel_(std::move(channel)),
+        ids_(std::move(ids)),
+        stop_(std::move(stop)),
+        admit_(std::move(admit)),
+        lanes_(lanes),
+        thread_([this] { Run(); }) {}
+  ~RdmaListener() override { stop_->Set(); }
+
+  std::vector<v1::Endpoint> endpoints() const override {
+    std::vector<v1::Endpoint> endpoints;
+    for (const CmId& id : ids_) {
+      const HostPort where = Address(rdma_get_local_addr(id.get())).Numeric();
+      v1::Endpoint& endpoint = endpoints.emplace_back();
+      endpoint.set_transport(kRdma);
+      endpoint.set_host(where.host);
+      endpoint.set_port(where.port);
+    }
+    return endpoints;
+  }
+
+ private:
+  void Run() {
+    while (!stop_->is_set()) {
+      const absl::StatusOr<CmEvent> event =
+          AwaitCmEvent(channel_.get(), {absl::Hours(1), stop_.get()});
+      if (!event.ok() || event->type != RDMA_CM_EVENT_CONNECT_REQUEST) continue;
+      CmId id(event->id);
+      if (const absl::Status heard = Hear(*event, id); !heard.ok()) Reject(id.get(), heard);
+    }
+  }
+
+  absl::Status Hear(const CmEvent& event, CmId& id) {
+    ASSIGN_OR_RETURN(std::weak_ptr<const Grant> grant, Greet(event.message, admit_));
+    ASSIGN_OR_RETURN(EventChannel own, OpenEventChannel());
+    if (rdma_migrate_id(id.get(), own.get()) != 0) {
+      return VerbsError(errno, "hand a connection over", id->verbs);
+    }
+    lanes_.Enqueue(
+        std::make_unique<RdmaLink>(regions_, std::move(own), std::move(id), event.reads_in),
+        std::move(grant));
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<LaneRegions> regions_ = std::make_shared<LaneRegions>();
+  const EventChannel channel_;
+  const std::vector<CmId> ids_;
+  const std::unique_ptr<Event> stop_;
+  const Admit admit_;
+  Lanes& lanes_;
+  std::jthread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<Address>& addresses,
+                                                     Admit admit, Lanes& lanes) {
+  ASSIGN_OR_RETURN(EventChannel channel, OpenEventChannel());
+  std::vector<CmId> ids;
+  for (Address address : addresses) {
+    ASSIGN_OR_RETURN(CmId id, CreateCmId(channel.get()));
+    if (rdma_bind_addr(id.get(), address.get()) != 0 || id->verbs == nullptr) continue;
+    if (rdma_listen(id.get(), SOMAXCONN) != 0) return VerbsError(errno, "listen", id->verbs);
+    ids.push_back(std::move(id));
+  }
+  if (ids.empty()) return absl::UnavailableError("no RDMA device has an IP address");
+  ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
+  return std::make_unique<RdmaListener>(std::move(channel), std::move(ids), std::move(stop),
+                                        std::move(admit), lanes);
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,165 @@
+// A store is made in three rounds, so that a crash in between can be told from a missing disk:
+//
+//  1. Every directory gets ckptd.json.new. Until all have, they still count as empty.
+//  2. The first directory gets manifests/, and every directory packs/.
+//  3. Each ckptd.json.new is renamed to ckptd.json. Once one is, start-up finishes the others.
+#include "server/store/directories.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include <algorithm>
+
+#include "common/id.h"
+#include "common/limits.h"
+#include "common/text.h"
+#include "proto/manifest.pb.h"
+
+namespace ckptd::server {
+namespace {
+
+constexpr char kIdentity[] = "ckptd.json";
+constexpr char kNewIdentity[] = "ckptd.json.new";
+constexpr char kManifests[] = "manifests";
+constexpr char kPacks[] = "packs";
+
+struct Directory {
+  std::string path;
+  std::vector<std::string> names;
+
+  bool Has(const char* name) const { return std::ranges::count(names, name) > 0; }
+  std::string Join(const std::string& name) const { return absl::StrCat(path, "/", name); }
+};
+
+absl::Status CheckEmpty(Disk& disk, const Directory& directory) {
+  for (const std::string& name : directory.names) {
+    if (name == "lost+found" || name == kNewIdentity) continue;
+    if (directory.Has(kNewIdentity) && (name == kManifests || name == kPacks)) {
+      ASSIGN_OR_RETURN(const std::vector<std::string> inside, disk.List(directory.Join(name)));
+      if (inside.empty()) continue;
+    }
+    return Error(Code::kInvalidArgument, directory.path,
+                 " is neither empty nor part of a store: it holds ", Quote(name), " and no ",
+                 kIdentity);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteIdentity(Disk& disk, const Directory& directory,
+                           const v1::DirectoryIdentity& identity) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (!google::protobuf::util::MessageToJsonString(identity, &json, options).ok()) {
+    return absl::InternalError("cannot encode the store's identity");
+  }
+  const std::string path = directory.Join(kNewIdentity);
+  RETURN_IF_ERROR(disk.Remove(path));
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Create(path, Disk::Mode::kBuffered));
+  RETURN_IF_ERROR(WriteString(*file, 0, json));
+  RETURN_IF_ERROR(file->Sync());
+  return disk.SyncDirectory(directory.path);
+}
+
+// Rounds 1 and 2.
+absl::Status Initialise(Disk& disk, std::vector<Directory>& directories) {
+  v1::DirectoryIdentity identity;
+  identity.set_format_version(kFormatVersion);
+  identity.set_store(Id::Random().Hex());
+  for (const Directory& directory : directories) {
+    RETURN_IF_ERROR(CheckEmpty(disk, directory));
+    identity.add_siblings(Printable(directory.path));
+  }
+  for (Directory& directory : directories) {
+    RETURN_IF_ERROR(WriteIdentity(disk, directory, identity));
+    directory.names = {kNewIdentity};
+    identity.set_index(identity.index() + 1);
+  }
+  RETURN_IF_ERROR(disk.MakeDirectory(directories[0].Join(kManifests)));
+  for (const Directory& directory : directories) {
+    RETURN_IF_ERROR(disk.MakeDirectory(directory.Join(kPacks)));
+    RETURN_IF_ERROR(disk.SyncDirectory(directory.path));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::DirectoryIdentity> ReadIdentity(Disk& disk, const Directory& directory) {
+  if (!directory.Has(kIdentity) && !directory.Has(kNewIdentity)) {
+    return Error(Code::kInvalidArgument, directory.path, " has no ", kIdentity,
+                 " while other data directories have; is its disk mounted? Directories cannot be "
+                 "added to a store");
+  }
+  const std::string path = directory.Join(directory.Has(kIdentity) ? kIdentity : kNewIdentity);
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
+  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+  ASSIGN_OR_RETURN(const std::string json, ReadString(*file, 0, std::min(size, kMiB)));
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  v1::DirectoryIdentity identity;
+  const bool parsed = google::protobuf::util::JsonStringToMessage(json, &identity, options).ok();
+  if (parsed && identity.format_version() > kFormatVersion) {
+    return Error(Code::kUnimplemented, directory.path, " has format version ",
+                 identity.format_version(), " and this ckptd reads up to ", kFormatVersion,
+                 "; use a newer ckptd");
+  }
+  if (!parsed || identity.format_version() == 0 ||
+      std::cmp_greater_equal(identity.index(), identity.siblings_size())) {
+    return Error(Code::kDataLoss, path, " is damaged");
+  }
+  return identity;
+}
+
+// Returns them by their index in the store.
+absl::StatusOr<std::vector<Directory>> Arrange(Disk& disk, const std::vector<Directory>& given) {
+  ASSIGN_OR_RETURN(const v1::DirectoryIdentity first, ReadIdentity(disk, given[0]));
+  std::vector<Directory> arranged(first.siblings_size());
+  for (const Directory& directory : given) {
+    ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity, ReadIdentity(disk, directory));
+    if (identity.store() != first.store() || identity.siblings_size() != first.siblings_size()) {
+      return Error(Code::kInvalidArgument, directory.path, " and ", given[0].path,
+                   " belong to different stores");
+    }
+    Directory& place = arranged[identity.index()];
+    if (!place.path.empty()) {
+      return Error(Code::kInvalidArgument, directory.path, " is a copy of ", place.path);
+    }
+    place = directory;
+  }
+  for (int index = 0; index < first.siblings_size(); ++index) {
+    if (arranged[index].path.empty()) {
+      return Error(Code::kInvalidArgument, "the store has ", first.siblings_size(),
+                   " data directories, and the one made as ", first.siblings(index),
+                   " is not among those given");
+    }
+  }
+  return arranged;
+}
+
+}  // namespace
+
+absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std::string>& paths) {
+  if (paths.empty()) return absl::InvalidArgumentError("no data directory was given");
+  Directories opened;
+  std::vector<Directory> given;
+  for (const std::string& path : paths) {
+    ASSIGN_OR_RETURN(opened.locks_.emplace_back(), disk.LockDirectory(path));
+    ASSIGN_OR_RETURN(std::vector<std::string> names, disk.List(path));
+    given.push_back({path, std::move(names)});
+  }
+  if (std::ranges::none_of(given, [](const Directory& one) { return one.Has(kIdentity); })) {
+    RETURN_IF_ERROR(Initialise(disk, given));
+  }
+  ASSIGN_OR_RETURN(const std::vector<Directory> arranged, Arrange(disk, given));
+  for (const Directory& directory : arranged) {
+    if (!directory.Has(kIdentity)) {
+      RETURN_IF_ERROR(disk.Rename(directory.Join(kNewIdentity), directory.Join(kIdentity)));
+    }
+    RETURN_IF_ERROR(disk.SyncDirectory(directory.path));
+    opened.packs_.push_back(directory.Join(kPacks));
+  }
+  opened.manifests_ = arranged[0].Join(kManifests);
+  return opened;
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,34 @@
+// The data directories of one store: locked, and checked to belong together.
+#ifndef CKPTD_SERVER_STORE_DIRECTORIES_H_
+#define CKPTD_SERVER_STORE_DIRECTORIES_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/store/disk.h"
+
+namespace ckptd::server {
+
+inline constexpr uint32_t kFormatVersion = 1;
+
+class Directories {
+ public:
+  // Makes a new store only if every directory is empty. A directory that is missing, foreign,
+  // listed twice or of a newer format is an error, and nothing is changed: were a disk left out,
+  // its checkpoints would look like garbage. The order of `paths` does not matter.
+  static absl::StatusOr<Directories> Open(Disk& disk, const std::vector<std::string>& paths);
+
+  const std::string& manifests() const { return manifests_; }
+  const std::vector<std::string>& packs() const { return packs_; }
+
+ private:
+  std::vector<std::unique_ptr<Disk::Lock>> locks_;
+  std::string manifests_;
+  std::vector<std::string> packs_;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_DIRECTORIES_H_

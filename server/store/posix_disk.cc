@@ -1,0 +1,121 @@
+#include "server/store/posix_disk.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "common/limits.h"
+#include "server/store/posix_file.h"
+#include "server/store/thread_queue.h"
+#include "server/store/uring_queue.h"
+
+namespace ckptd::server {
+namespace {
+
+absl::Status Failed(absl::string_view verb, const std::string& path) {
+  const int error = errno;
+  return ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
+}
+
+// Leaves the file buffered if its file system has no O_DIRECT, or none at our alignment.
+void TryDirect(int fd) {
+#ifdef STATX_DIOALIGN
+  struct statx facts{};
+  if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &facts) == 0 &&
+      (facts.stx_mask & STATX_DIOALIGN) != 0 && facts.stx_dio_offset_align > kDiskAlignment) {
+    return;
+  }
+#endif
+  fcntl(fd, F_SETFL, O_DIRECT);
+}
+
+absl::StatusOr<std::shared_ptr<File>> OpenFile(const std::string& path, int flags,
+                                               Disk::Mode mode) {
+  Fd fd(open(path.c_str(), flags | O_CLOEXEC, 0600));
+  if (!fd.valid()) return Failed((flags & O_CREAT) != 0 ? "create" : "open", path);
+  if (mode == Disk::Mode::kDirect) TryDirect(fd.get());
+  return std::make_shared<PosixFile>(std::move(fd), path);
+}
+
+absl::StatusOr<Fd> OpenDirectory(const std::string& path) {
+  Fd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!fd.valid()) return Failed("open the directory", path);
+  return fd;
+}
+
+class PosixDisk final : public Disk {
+ public:
+  explicit PosixDisk(IoEngine engine) : engine_(engine) {}
+
+  absl::StatusOr<std::shared_ptr<File>> Create(const std::string& path, Mode mode) override {
+    return OpenFile(path, O_RDWR | O_CREAT | O_EXCL, mode);
+  }
+
+  absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, Mode mode) override {
+    return OpenFile(path, O_RDONLY, mode);
+  }
+
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : Failed("rename", from);
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    return unlink(path.c_str()) == 0 || errno == ENOENT ? absl::OkStatus() : Failed("remove", path);
+  }
+
+  absl::Status MakeDirectory(const std::string& path) override {
+    return mkdir(path.c_str(), 0700) == 0 || errno == EEXIST ? absl::OkStatus()
+                                                             : Failed("create", path);
+  }
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& directory) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (std::filesystem::directory_iterator at(directory, error), end; !error && at != end;
+         at.increment(error)) {
+      names.push_back(at->path().filename());
+    }
+    if (error) return ErrnoError(error.value(), absl::StrCat("cannot list ", directory));
+    return names;
+  }
+
+  absl::Status SyncDirectory(const std::string& directory) override {
+    ASSIGN_OR_RETURN(const Fd fd, OpenDirectory(directory));
+    return fsync(fd.get()) == 0 ? absl::OkStatus() : Failed("sync", directory);
+  }
+
+  absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) override {
+    struct statvfs facts{};
+    if (statvfs(directory.c_str(), &facts) != 0) return Failed("measure", directory);
+    // A file system with no fixed size reports no blocks at all.
+    return facts.f_blocks == 0 ? UINT64_MAX : facts.f_bavail * facts.f_frsize;
+  }
+
+  absl::StatusOr<std::unique_ptr<Lock>> LockDirectory(const std::string& directory) override {
+    struct Held final : Lock {
+      Fd fd;
+    };
+    auto held = std::make_unique<Held>();
+    ASSIGN_OR_RETURN(held->fd, OpenDirectory(directory));
+    if (flock(held->fd.get(), LOCK_EX | LOCK_NB) == 0) return held;
+    if (errno != EWOULDBLOCK) return Failed("lock", directory);
+    return Error(Code::kInternal, directory, " is in use by another ckptd, or is listed twice");
+  }
+
+  absl::StatusOr<std::unique_ptr<IoQueue>> NewQueue() override {
+    return engine_ == IoEngine::kUring ? NewUringQueue() : NewThreadQueue();
+  }
+
+ private:
+  IoEngine engine_;
+};
+
+}  // namespace
+
+std::unique_ptr<Disk> NewPosixDisk(IoEngine engine) { return std::make_unique<PosixDisk>(engine); }
+
+}  // namespace ckptd::server

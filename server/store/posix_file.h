@@ -1,0 +1,37 @@
+// A File over a descriptor.
+#ifndef CKPTD_SERVER_STORE_POSIX_FILE_H_
+#define CKPTD_SERVER_STORE_POSIX_FILE_H_
+
+#include <string>
+
+#include "common/fd.h"
+#include "server/store/disk.h"
+
+namespace ckptd::server {
+
+class PosixFile final : public File {
+ public:
+  PosixFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+
+  absl::Status Read(uint64_t offset, std::span<std::byte> bytes) override;
+  absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) override;
+  absl::Status Allocate(uint64_t length) override;
+  absl::Status Truncate(uint64_t length) override;
+  absl::Status Sync() override;
+  absl::StatusOr<uint64_t> Size() override;
+
+  int fd() const { return fd_.get(); }
+
+  // The status of a read or write that moved nothing. `error` is 0 at the end of the file.
+  absl::Status Stalled(bool write, int error) const;
+
+ private:
+  absl::Status Check(int result, absl::string_view verb) const;
+
+  Fd fd_;
+  std::string path_;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_POSIX_FILE_H_
