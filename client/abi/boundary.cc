@@ -1,0 +1,155 @@
+// NOLINTNEXTLINE(readability-identifier-naming): the C name.
+
+#include "client/abi/boundary.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+
+struct ckpt_error {
+  ckpt_code code;
+  std::string message;
+};
+
+namespace ckptd::client {
+namespace {
+
+struct CodeRow {
+  ckpt_code code;
+  const char* name;
+  Code inside;
+};
+
+constexpr auto kCodes = std::to_array<CodeRow>({
+    {CKPT_OK, "ok", Code::kOk},
+    {CKPT_FAILED, "failed", Code::kInternal},
+    {CKPT_INVALID_ARGUMENT, "invalid_argument", Code::kInvalidArgument},
+    {CKPT_NOT_FOUND, "not_found", Code::kNotFound},
+    {CKPT_UNAVAILABLE, "unavailable", Code::kUnavailable},
+    {CKPT_MISMATCH, "mismatch", Code::kFailedPrecondition},
+    {CKPT_CORRUPT, "corrupt", Code::kDataLoss},
+    {CKPT_CONFLICT, "conflict", Code::kAlreadyExists},
+    {CKPT_NO_SPACE, "no_space", Code::kResourceExhausted},
+    {CKPT_ABORTED, "aborted", Code::kAborted},
+    {CKPT_CANCELLED, "cancelled", Code::kCancelled},
+    {CKPT_OUTCOME_UNKNOWN, "outcome_unknown", Code::kUnknown},
+    {CKPT_PENDING, "pending", Code::kDeadlineExceeded},
+});
+
+struct OwnedReport : ckpt_report {
+  Report source;
+  std::vector<ckpt_name> names;  // The missing, then the unread.
+};
+
+ckpt_id ToId(const std::string& bytes) {
+  ckpt_id id{};
+  bytes.copy(reinterpret_cast<char*>(id.bytes), sizeof(id.bytes));
+  return id;
+}
+
+}  // namespace
+
+ckpt_error* ToError(const absl::Status& status) {
+  if (status.ok()) return nullptr;
+  const auto* row = std::ranges::find(kCodes, status.code(), &CodeRow::inside);
+  return new ckpt_error{row == kCodes.end() ? CKPT_FAILED : row->code, Printable(status.message())};
+}
+
+absl::Status ReadSized(const void* given, void* ours, size_t our_size) {
+  size_t size = 0;
+  std::memcpy(&size, given, sizeof(size));
+  if (size < sizeof(size) || size > kDiskAlignment) {
+    return absl::InvalidArgumentError("a struct's struct_size is not set");
+  }
+  const std::span bytes(static_cast<const char*>(given), size);
+  if (size > our_size && !std::ranges::all_of(bytes.subspan(our_size), std::logical_not())) {
+    return Error(Code::kInvalidArgument, "an option is set that libckpt ", kVersion,
+                 " does not have; use a newer library");
+  }
+  std::memcpy(ours, given, std::min(size, our_size));
+  return absl::OkStatus();
+}
+
+Progress ToProgress(ckpt_progress_fn function, void* context) {
+  if (function == nullptr) return {};
+  return [=](uint64_t done, uint64_t total) { return function(context, done, total) == 0; };
+}
+
+ckpt_info ToInfo(const v1::Checkpoint& checkpoint) {
+  const v1::Summary& summary = checkpoint.summary();
+  return {.struct_size = sizeof(ckpt_info),
+          .run = summary.run().c_str(),
+          .step = summary.step(),
+          .id = ToId(summary.id()),
+          .created_unix_ms = summary.created_unix_ms(),
+          .bytes = summary.bytes(),
+          .stored_bytes = summary.stored_bytes(),
+          .tensors = summary.tensors(),
+          .blobs = summary.blobs(),
+          .world_size = summary.world_size(),
+          .pinned = checkpoint.pinned() ? 1 : 0,
+          .damage = checkpoint.damage().c_str()};
+}
+
+absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
+  if (!report.ok() || out == nullptr) return report.status();
+  auto owned = std::make_unique<OwnedReport>();
+  const Report& source = owned->source = *std::move(report);
+  for (const auto* list : {&source.missing, &source.unread}) {
+    for (const std::string& name : *list) owned->names.push_back({name.c_str(), name.size()});
+  }
+  static_cast<ckpt_report&>(*owned) = {
+      .struct_size = sizeof(ckpt_report),
+      .step = source.step,
+      .id = ToId(source.id),
+      .bytes = source.bytes,
+      .bytes_sent = source.bytes_sent,
+      .bytes_staged = source.bytes_staged,
+      .seconds = absl::ToDoubleSeconds(source.duration),
+      .seconds_to_capture = absl::ToDoubleSeconds(source.duration_to_capture),
+      .transport = source.transport.c_str(),
+      .registration = source.registration.c_str(),
+      .fallback = source.fallback.c_str(),
+      .missing_count = source.missing.size(),
+      .missing = owned->names.data(),
+      .unread_count = source.unread.size(),
+      .unread = owned->names.data() + source.missing.size()};
+  *out = owned.release();
+  return absl::OkStatus();
+}
+
+}  // namespace ckptd::client
+
+using ckptd::client::CodeRow;
+using ckptd::client::kCodes;
+
+ckpt_code ckpt_error_code(const ckpt_error* error) {
+  return error == nullptr ? CKPT_OK : error->code;
+}
+
+const char* ckpt_error_message(const ckpt_error* error) {
+  return error == nullptr ? "" : error->message.c_str();
+}
+
+void ckpt_error_free(ckpt_error* error) { delete error; }
+
+const char* ckpt_code_name(ckpt_code code) {
+  const auto* row = std::ranges::find(kCodes, code, &CodeRow::code);
+  return row == kCodes.end() ? "failed" : row->name;
+}
+
+void ckpt_report_free(ckpt_report* report) {
+  delete static_cast<ckptd::client::OwnedReport*>(report);
+}

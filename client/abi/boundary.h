@@ -1,0 +1,97 @@
+// What every function of the C ABI does at the boundary: errors, sized structs and handles.
+#ifndef CKPTD_CLIENT_ABI_BOUNDARY_H_
+#define CKPTD_CLIENT_ABI_BOUNDARY_H_
+
+#include <unistd.h>
+
+#include <exception>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "ckpt/ckpt.h"
+#include "client/core/checkpoint.h"
+#include "client/core/run.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+// Remembers the process that made it.
+template <typename T>
+struct Handle {
+  T value;
+  pid_t process = getpid();
+};
+
+}  // namespace ckptd::client
+
+// NOLINTBEGIN(readability-identifier-naming): the C names.
+struct ckpt_state {
+  ckptd::client::State views;
+};
+struct ckpt_run : ckptd::client::Handle<std::unique_ptr<ckptd::client::Run>> {};
+struct ckpt_save : ckptd::client::Handle<std::shared_ptr<ckptd::client::Save>> {};
+struct ckpt_checkpoint : ckptd::client::Handle<std::unique_ptr<ckptd::client::Checkpoint>> {
+  ckpt_info info;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace ckptd::client {
+
+// Null for OK.
+ckpt_error* ToError(const absl::Status& status);
+
+// Runs the body of a C function, which no exception may leave.
+template <typename Body>
+ckpt_error* Guarded(const Body& body) {
+  try {
+    return ToError(body());
+  } catch (const std::exception& error) {
+    return ToError(absl::InternalError(error.what()));
+  }
+}
+
+template <typename... Pointers>
+absl::Status NotNull(const Pointers&... pointers) {
+  if ((... && (pointers != nullptr))) return absl::OkStatus();
+  return absl::InvalidArgumentError("a required argument is null");
+}
+
+// A forked child has none of the handle's threads, and shares its sockets with the parent.
+template <typename T>
+bool IsOurs(const Handle<T>* handle) {
+  return handle != nullptr && handle->process == getpid();
+}
+
+template <typename T>
+absl::Status Usable(const Handle<T>* handle) {
+  RETURN_IF_ERROR(NotNull(handle));
+  if (IsOurs(handle)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the handle belongs to the process that this one was forked from");
+}
+
+absl::Status ReadSized(const void* given, void* ours, size_t our_size);
+
+// A caller's struct, from any version of the header. Null gives all zeroes.
+template <typename Struct>
+absl::StatusOr<Struct> ReadSized(const Struct* given) {
+  Struct ours{};
+  if (given != nullptr) RETURN_IF_ERROR(ReadSized(given, &ours, sizeof(ours)));
+  return ours;
+}
+
+inline absl::Status CheckStep(int64_t step) {
+  if (step >= 0) return absl::OkStatus();
+  return Error(Code::kInvalidArgument, "the step is ", step, "; steps count from 0");
+}
+
+Progress ToProgress(ckpt_progress_fn function, void* context);
+// Points into `checkpoint`.
+ckpt_info ToInfo(const v1::Checkpoint& checkpoint);
+// `out` may be null.
+absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_ABI_BOUNDARY_H_

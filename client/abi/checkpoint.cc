@@ -1,0 +1,108 @@
+// The C functions that find and read checkpoints.
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "client/abi/boundary.h"
+#include "common/dtype.h"
+#include "common/shard.h"
+#include "common/status.h"
+
+using namespace ckptd;          // NOLINT(google-build-using-namespace): C functions are global.
+using namespace ckptd::client;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+absl::Status Find(ckpt_run* run, v1::FindRequest request, ckpt_checkpoint** checkpoint) {
+  RETURN_IF_ERROR(Usable(run));
+  RETURN_IF_ERROR(NotNull(checkpoint));
+  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> found,
+                   Checkpoint::Find(run->value->context(), std::move(request)));
+  const ckpt_info info = ToInfo(found->info());
+  *checkpoint = new ckpt_checkpoint{{std::move(found)}, info};
+  return absl::OkStatus();
+}
+
+ckpt_entry ToEntry(const v1::Shard& shard) {
+  return {
+      .struct_size = sizeof(ckpt_entry),
+      .name = shard.name().c_str(),
+      .name_length = shard.name().size(),
+      .dtype = static_cast<ckpt_dtype>(DTypeIndex(shard.dtype())),
+      .flags = (shard.blob() ? CKPT_VIEW_BLOB : 0) | (shard.has_rank() ? CKPT_VIEW_PER_RANK : 0),
+      .ndim = static_cast<size_t>(shard.shape_size()),
+      .shape = shard.shape().data(),
+      .bytes = EntryBytes(shard),
+      .rank = RankOf(shard)};
+}
+
+}  // namespace
+
+ckpt_error* ckpt_find(ckpt_run* run, int64_t step, ckpt_checkpoint** checkpoint) {
+  return Guarded([&] {
+    v1::FindRequest request;
+    if (step != CKPT_STEP_LATEST) {
+      RETURN_IF_ERROR(CheckStep(step));
+      request.set_step(step);
+    }
+    return Find(run, std::move(request), checkpoint);
+  });
+}
+
+ckpt_error* ckpt_find_id(ckpt_run* run, const ckpt_id* id, ckpt_checkpoint** checkpoint) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(NotNull(id));
+    v1::FindRequest request;
+    request.set_id(id->bytes, sizeof(id->bytes));
+    return Find(run, std::move(request), checkpoint);
+  });
+}
+
+const ckpt_info* ckpt_checkpoint_info(const ckpt_checkpoint* checkpoint) {
+  return checkpoint == nullptr ? nullptr : &checkpoint->info;
+}
+
+ckpt_error* ckpt_checkpoint_entries(ckpt_checkpoint* checkpoint,
+                                    void (*visit)(void* context, const ckpt_entry* entry),
+                                    void* context) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(checkpoint));
+    RETURN_IF_ERROR(NotNull(visit));
+    ASSIGN_OR_RETURN(const std::vector<v1::Shard>* entries, checkpoint->value->Entries());
+    for (const v1::Shard& shard : *entries) {
+      const ckpt_entry entry = ToEntry(shard);
+      visit(context, &entry);
+    }
+    return absl::OkStatus();
+  });
+}
+
+void ckpt_checkpoint_free(ckpt_checkpoint* checkpoint) {
+  if (IsOurs(checkpoint)) delete checkpoint;
+}
+
+ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const ckpt_state* state,
+                                    const ckpt_restore_options* options, ckpt_report** report) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(checkpoint));
+    RETURN_IF_ERROR(NotNull(state));
+    ASSIGN_OR_RETURN(const ckpt_restore_options given, ReadSized(options));
+    const RestoreOptions read{.stream = given.stream,
+                              .strict = given.relaxed == 0,
+                              .progress = ToProgress(given.progress, given.progress_context)};
+    return GiveReport(checkpoint->value->Restore(state->views, read), report);
+  });
+}
+
+ckpt_error* ckpt_checkpoint_verify(ckpt_checkpoint* checkpoint, const ckpt_restore_options* options,
+                                   ckpt_report** report) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(checkpoint));
+    ASSIGN_OR_RETURN(const ckpt_restore_options given, ReadSized(options));
+    return GiveReport(checkpoint->value->Verify(ToProgress(given.progress, given.progress_context)),
+                      report);
+  });
+}

@@ -1,0 +1,4 @@
+CKPT_0.1 {
+  global: ckpt_*;
+  local: *;
+};

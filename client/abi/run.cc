@@ -1,0 +1,166 @@
+// The C functions of runs and their saves.
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/abi/boundary.h"
+#include "client/transport/routes.h"
+#include "common/log.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+namespace {
+
+constexpr absl::Duration kDefaultTimeout = absl::Seconds(60);
+// Far beyond any real wait, and short enough for sums of times not to overflow.
+constexpr absl::Duration kLongestTimeout = absl::Hours(24 * 365);
+
+absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
+  // gRPC's threads and connections do not survive a fork.
+  static const pid_t first_user = getpid();
+  if (first_user != getpid()) {
+    return absl::InvalidArgumentError(
+        "libckpt cannot be used in a forked child of a process that has used it; exec first");
+  }
+  ASSIGN_OR_RETURN(const ckpt_run_options given, ReadSized(sized));
+  RunOptions options{
+      .rank = given.rank,
+      .world_size = given.world_size == 0 ? 1 : given.world_size,
+      .keep_last = given.keep_last,
+      .transport = given.transport == nullptr ? kAuto : given.transport,
+      .timeout = given.timeout_ms == 0
+                     ? kDefaultTimeout
+                     : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout)};
+  std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
+  return options;
+}
+
+absl::Duration WaitLimit(int64_t milliseconds) {
+  return milliseconds < 0 ? absl::InfiniteDuration() : absl::Milliseconds(milliseconds);
+}
+
+absl::Status Visit(Context& context, bool under, ckpt_info_fn visit, void* visitor) {
+  RETURN_IF_ERROR(NotNull(visit));
+  return List(context, under, [&](const v1::Checkpoint& checkpoint) {
+    const ckpt_info info = ToInfo(checkpoint);
+    visit(visitor, &info);
+  });
+}
+
+}  // namespace
+}  // namespace ckptd::client
+
+using namespace ckptd;          // NOLINT(google-build-using-namespace): C functions are global.
+using namespace ckptd::client;  // NOLINT(google-build-using-namespace)
+
+ckpt_error* ckpt_run_open(const char* url, const ckpt_run_options* options, ckpt_run** run) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(NotNull(url, run));
+    ASSIGN_OR_RETURN(RunOptions read, ReadOptions(options));
+    ASSIGN_OR_RETURN(std::unique_ptr<Run> opened, Run::Open(url, std::move(read)));
+    *run = new ckpt_run{{std::move(opened)}};
+    return absl::OkStatus();
+  });
+}
+
+ckpt_error* ckpt_run_wait(ckpt_run* run) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    return run->value->Wait();
+  });
+}
+
+void ckpt_run_free(ckpt_run* run) {
+  if (IsOurs(run)) delete run;
+}
+
+ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state,
+                            const ckpt_save_options* options, ckpt_save** save) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    RETURN_IF_ERROR(NotNull(state, save));
+    if (step != CKPT_STEP_NEXT) RETURN_IF_ERROR(CheckStep(step));
+    ASSIGN_OR_RETURN(const ckpt_save_options given, ReadSized(options));
+    SaveOptions read{.step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
+                     .overwrite = given.overwrite != 0,
+                     .stream = given.stream,
+                     .progress = ToProgress(given.progress, given.progress_context)};
+    ASSIGN_OR_RETURN(std::shared_ptr<Save> started,
+                     run->value->StartSave(state->views, std::move(read)));
+    *save = new ckpt_save{{std::move(started)}};
+    return absl::OkStatus();
+  });
+}
+
+ckpt_error* ckpt_save_wait_captured(ckpt_save* save, int64_t wait_ms) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(save));
+    return save->value->AwaitCaptured(WaitLimit(wait_ms));
+  });
+}
+
+ckpt_error* ckpt_save_wait_durable(ckpt_save* save, int64_t wait_ms, ckpt_report** report) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(save));
+    return GiveReport(save->value->AwaitDurable(WaitLimit(wait_ms)), report);
+  });
+}
+
+void ckpt_save_cancel(ckpt_save* save) {
+  if (IsOurs(save)) save->value->Cancel();
+}
+
+void ckpt_save_free(ckpt_save* save) {
+  if (!IsOurs(save)) return;
+  const absl::Status failure = save->value->AwaitUnseenFailure();
+  if (!failure.ok()) Log(Level::kError, "ckpt: ", failure.message());
+  delete save;
+}
+
+ckpt_error* ckpt_run_list(ckpt_run* run, ckpt_info_fn visit, void* context) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    return Visit(*run->value->context(), false, visit, context);
+  });
+}
+
+ckpt_error* ckpt_list(const char* url, const ckpt_run_options* options, ckpt_info_fn visit,
+                      void* context) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(NotNull(url));
+    ASSIGN_OR_RETURN(RunOptions read, ReadOptions(options));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Context> server, Connect(url, std::move(read)));
+    return Visit(*server, true, visit, context);
+  });
+}
+
+ckpt_error* ckpt_run_remove(ckpt_run* run, int64_t step) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    RETURN_IF_ERROR(CheckStep(step));
+    return run->value->Remove(step).status();
+  });
+}
+
+ckpt_error* ckpt_run_remove_all(ckpt_run* run, uint64_t* removed) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    ASSIGN_OR_RETURN(const uint64_t count, run->value->Remove(std::nullopt));
+    if (removed != nullptr) *removed = count;
+    return absl::OkStatus();
+  });
+}
+
+ckpt_error* ckpt_run_set_pinned(ckpt_run* run, int64_t step, int pinned) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    RETURN_IF_ERROR(CheckStep(step));
+    return run->value->Pin(step, pinned != 0);
+  });
+}

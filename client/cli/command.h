@@ -1,0 +1,95 @@
+// What the commands of ckpt take, give and throw.
+#ifndef CKPTD_CLIENT_CLI_COMMAND_H_
+#define CKPTD_CLIENT_CLI_COMMAND_H_
+
+#include <nlohmann/json.hpp>
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "ckpt/ckpt.hpp"
+#include "common/limits.h"
+#include "common/names.h"
+
+namespace ckptd::cli {
+
+struct Arguments {
+  Url url;
+  std::string path;
+  ckpt::RunOptions run;
+  bool json = false;
+  bool overwrite = false;
+  bool all = false;
+  uint64_t size = kGiB;
+  int repeat = 3;
+};
+
+using Fields = nlohmann::ordered_json;
+
+// The same result in both forms.
+struct Output {
+  Fields json;
+  std::string text;
+};
+
+// Ends the command. Code::kInvalidArgument means that it was typed wrongly.
+class Failure : public std::runtime_error {
+ public:
+  Failure(ckpt::Code code, const std::string& message) : runtime_error(message), code_(code) {}
+  ckpt::Code code() const { return code_; }
+
+ private:
+  ckpt::Code code_;
+};
+
+inline void Must(const ckpt::Status& status) {
+  if (!status.ok()) throw Failure(status.code(), status.message());
+}
+
+// For trouble with local files.
+inline void Must(const absl::Status& status) {
+  if (status.ok()) return;
+  throw Failure(absl::IsResourceExhausted(status) ? ckpt::Code::kNoSpace : ckpt::Code::kFailed,
+                std::string(status.message()));
+}
+
+template <template <typename> typename Result, typename T>
+T Must(Result<T> result) {
+  Must(result.status());
+  return *std::move(result);
+}
+
+inline std::string UrlAt(Url url, std::optional<int64_t> step) {
+  url.step = step;
+  return url.ToString();
+}
+
+inline ckpt::Run OpenRun(const Arguments& arguments) {
+  return Must(ckpt::Run::Open(UrlAt(arguments.url, std::nullopt), arguments.run));
+}
+
+inline ckpt::Checkpoint FindCheckpoint(const Arguments& arguments) {
+  return Must(OpenRun(arguments).Find(arguments.url.step.value_or(ckpt::kLatest)));
+}
+
+inline double GigabytesPerSecond(uint64_t bytes, double seconds) {
+  return seconds > 0 ? static_cast<double>(bytes) / seconds / 1e9 : 0;
+}
+
+Output Push(const Arguments& arguments);
+Output Pull(const Arguments& arguments);
+Output Verify(const Arguments& arguments);
+Output List(const Arguments& arguments);
+Output Show(const Arguments& arguments);
+Output Remove(const Arguments& arguments);
+Output Pin(const Arguments& arguments);
+Output Unpin(const Arguments& arguments);
+Output Bench(const Arguments& arguments);
+
+}  // namespace ckptd::cli
+
+#endif  // CKPTD_CLIENT_CLI_COMMAND_H_

@@ -1,0 +1,200 @@
+// ckpt's command line: parsing it, printing the result, and the exit status.
+
+#include <unistd.h>
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstdint>
+#include <cstdio>
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "client/cli/command.h"
+#include "client/transport/routes.h"
+#include "common/box.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::cli {
+namespace {
+
+constexpr char kFooter[] =
+    R"(URL is ckpt://HOST[:PORT]/RUN[@STEP]. With no step it means the latest, and for push the next.
+
+Examples:
+  ckpt push ./gpt2 ckpt://store/models/gpt2
+  ckpt ls ckpt://store/models/gpt2
+  ckpt pull ckpt://store/models/gpt2@0 ./gpt2-copy
+  ckpt bench ckpt://store --transport rdma --size 8GiB
+
+Exit status: 0 done, 1 failed, 2 usage, 3 no such checkpoint, 4 unavailable (try again).)";
+
+struct Command {
+  const char* name;
+  Output (*run)(const Arguments&);
+  const char* summary;
+  const char* example;
+};
+
+constexpr auto kCommands = std::to_array<Command>({
+    {"push", Push, "Store a safetensors file or a model folder", "./gpt2 ckpt://store/gpt2"},
+    {"pull", Pull, "Write a checkpoint to a new or empty folder", "ckpt://store/gpt2 ./gpt2"},
+    {"ls", List, "List a run's checkpoints, or a server's runs", "ckpt://store/llama"},
+    {"show", Show, "List a checkpoint's tensors and blobs", "ckpt://store/llama@100"},
+    {"verify", Verify, "Have the server read and check every byte", "ckpt://store/llama@100"},
+    {"rm", Remove, "Remove a checkpoint, or all of a run", "ckpt://store/llama@100"},
+    {"pin", Pin, "Protect a checkpoint from retention and removal", "ckpt://store/llama@100"},
+    {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
+    {"bench", Bench, "Measure saves and restores of random data", "ckpt://store --size 8GiB"},
+});
+
+int ExitStatus(ckpt::Code code) {
+  switch (code) {
+    case ckpt::Code::kInvalidArgument:
+      return 2;
+    case ckpt::Code::kNotFound:
+      return 3;
+    case ckpt::Code::kUnavailable:
+    case ckpt::Code::kOutcomeUnknown:
+      return 4;
+    default:
+      return 1;
+  }
+}
+
+std::string Dump(const Fields& fields) {
+  return fields.dump(-1, ' ', true, Fields::error_handler_t::replace) + "\n";
+}
+
+std::string ErrorJson(ckpt::Code code, const std::string& message) {
+  return Dump({{"error", {{"code", ckpt::CodeName(code)}, {"message", message}}}});
+}
+
+int Fail(bool json, ckpt::Code code, const std::string& message) {
+  absl::FPrintF(stderr, "ckpt: %s\n", Printable(message));
+  if (json) absl::PrintF("%s", ErrorJson(code, message));
+  return ExitStatus(code);
+}
+
+// Files are mapped, so one that shrinks, or a disk that fails, raises SIGBUS.
+void ExplainBusErrors(bool json) {
+  static constexpr char kWhy[] = "a file shrank, or its disk failed, while it was in use";
+  static const auto* const line = new std::string(absl::StrCat("ckpt: ", kWhy, "\n"));
+  static const auto* const object =
+      new std::string(json ? ErrorJson(ckpt::Code::kFailed, kWhy) : "");
+  std::signal(SIGBUS, [](int /*signal*/) {
+    static std::atomic_flag once;
+    while (once.test_and_set()) pause();
+    std::ignore = write(STDERR_FILENO, line->data(), line->size());
+    std::ignore = write(STDOUT_FILENO, object->data(), object->size());
+    _exit(1);
+  });
+}
+
+std::chrono::milliseconds ParseTimeout(const std::string& text) {
+  absl::Duration timeout;
+  if ((absl::ParseDuration(text, &timeout) || absl::ParseDuration(text + "s", &timeout)) &&
+      timeout >= absl::Milliseconds(1)) {
+    return absl::ToChronoMilliseconds(timeout);
+  }
+  throw Failure(
+      ckpt::Code::kInvalidArgument,
+      absl::StrCat("--timeout: ", Quote(text), " is not a time such as 500ms, 60s or 5m"));
+}
+
+void Define(CLI::App& app, const Command& command, Arguments& arguments, std::string& url) {
+  CLI::App& sub = *app.add_subcommand(command.name, command.summary);
+  sub.footer(absl::StrCat("Example:\n  ckpt ", command.name, " ", command.example,
+                          "\n\nEvery command also takes --transport, --timeout and --json."));
+  if (command.run == Push) {
+    sub.add_option("PATH", arguments.path, "A safetensors file or a model folder")->required();
+    sub.add_flag("--overwrite", arguments.overwrite, "Replace the step if it exists");
+    sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
+        ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+  }
+  sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP]")->required();
+  if (command.run == Pull) sub.add_option("DIR", arguments.path, "Where to write")->required();
+  if (command.run == Remove) sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
+  if (command.run == Bench) {
+    sub.add_option("--size", arguments.size, "How much to save, such as 512MiB (default 1GiB)")
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->check(CLI::Range(uint64_t{1}, kMaxTensorBytes).description(""))
+        ->type_name("SIZE");
+    sub.add_option("--repeat", arguments.repeat, "How often (default 3)")
+        ->check(CLI::Range(1, 1000));
+  }
+}
+
+void MustBeTypedRight(const absl::Status& status) {
+  if (!status.ok()) throw Failure(ckpt::Code::kInvalidArgument, std::string(status.message()));
+}
+
+int Main(int argc, char** argv) {
+  Arguments arguments;
+  std::string url;
+  std::string timeout = "60s";
+  CLI::App app("Stores and fetches checkpoints on a ckptd server.", "ckpt");
+  app.fallthrough();
+  app.require_subcommand(0, 1);
+  app.footer(kFooter);
+  app.set_version_flag("--version", ckpt_version());
+  app.add_option("--transport", arguments.run.transport,
+                 "auto, rdma or tcp. One given by name never falls back")
+      ->capture_default_str();
+  app.add_option("--timeout", timeout, "How long anything may go without progress")
+      ->capture_default_str();
+  app.add_flag("--json", arguments.json, "Print one JSON object, for failures too");
+  for (const Command& command : kCommands) Define(app, command, arguments, url);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    throw Failure(ckpt::Code::kInvalidArgument, absl::StrCat(error.what(), "; see ckpt --help"));
+  }
+
+  const Command& command =
+      *std::ranges::find(kCommands, app.get_subcommands()[0]->get_name(), &Command::name);
+  const absl::StatusOr<Url> parsed = ParseUrl(url);
+  MustBeTypedRight(parsed.status());
+  MustBeTypedRight(client::CheckTransportName(arguments.run.transport));
+  arguments.url = *parsed;
+  arguments.run.timeout = ParseTimeout(timeout);
+
+  ExplainBusErrors(arguments.json);
+  std::signal(SIGXFSZ, SIG_IGN);
+  const Output output = command.run(arguments);
+  if (absl::PrintF("%s", arguments.json ? Dump(output.json) : output.text) >= 0 &&
+      std::fflush(stdout) == 0) {
+    return 0;
+  }
+  const absl::Status unwritten = ErrnoError(errno, "done, but cannot write to standard output");
+  return Fail(false, ckpt::Code::kFailed, std::string(unwritten.message()));
+}
+
+}  // namespace
+}  // namespace ckptd::cli
+
+int main(int argc, char** argv) {
+  // Known before the parse, so that a usage error is JSON too.
+  const bool json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
+  try {
+    return ckptd::cli::Main(argc, argv);
+  } catch (const ckptd::cli::Failure& failure) {
+    return ckptd::cli::Fail(json, failure.code(), failure.what());
+  } catch (const std::exception& error) {
+    return ckptd::cli::Fail(json, ckpt::Code::kFailed, error.what());
+  }
+}

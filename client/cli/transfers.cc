@@ -1,0 +1,140 @@
+// push, pull and verify: the commands that read every byte.
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "client/cli/command.h"
+#include "client/cli/progress_bar.h"
+#include "client/formats/folder_plan.h"
+#include "client/formats/model_reader.h"
+#include "client/formats/new_folder.h"
+#include "common/clock.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::cli {
+namespace {
+
+using client::Item;
+
+void AddTo(ckpt::State& state, const Item& item, std::byte* data) {
+  if (item.blob) return state.AddBlob(item.name, data, item.bytes, {.of_rank = item.rank});
+  state.Add(item.name, {.data = data,
+                        .dtype = ckpt::DTypeFromName(item.dtype),
+                        .shape = item.shape,
+                        .of_rank = item.rank});
+}
+
+std::vector<Item> ItemsOf(const ckpt::Checkpoint& checkpoint) {
+  std::vector<Item> items;
+  for (const bool blob : {false, true}) {
+    for (const ckpt::Entry& entry : Must(blob ? checkpoint.Blobs() : checkpoint.Tensors())) {
+      items.push_back(
+          {entry.name, blob, ckpt::DTypeName(entry.dtype), entry.shape, entry.bytes, entry.rank});
+    }
+  }
+  return items;
+}
+
+std::vector<client::LaidOutFile> LayoutOf(const ckpt::Checkpoint& checkpoint,
+                                          const std::vector<Item>& items) {
+  const auto found = std::ranges::find(items, client::kLayoutBlob, &Item::name);
+  if (found == items.end() || !found->blob || found->rank) return {};
+  std::string blob;
+  ckpt::State state;
+  state.AddBlob(client::kLayoutBlob, &blob);
+  Must(checkpoint.Restore(state, {.strict = false}));
+  absl::StatusOr<std::vector<client::LaidOutFile>> layout = client::DecodeLayout(blob);
+  Must(Annotate(layout.status(), client::kLayoutBlob));
+  return *std::move(layout);
+}
+
+// `start` is the command's, so that the time includes its work on files.
+Output Describe(const char* verb, const Url& run, const ckpt::Report& report, absl::Time start,
+                const std::vector<std::string>& notes) {
+  const std::string url = UrlAt(run, report.step);
+  const double seconds = absl::ToDoubleSeconds(SteadyNow() - start);
+  Output output{.json = {{"url", url},
+                         {"step", report.step},
+                         {"id", report.id.ToString()},
+                         {"bytes", report.bytes},
+                         {"bytes_sent", report.bytes_sent},
+                         {"bytes_staged", report.bytes_staged},
+                         {"seconds", seconds},
+                         {"transport", report.transport},
+                         {"fallback", report.fallback},
+                         {"notes", notes}}};
+  output.text = absl::StrFormat(
+      "%s %s: %s in %.2f s, %.2f GB/s over %s%s\n", verb, url, FormatBytes(report.bytes), seconds,
+      GigabytesPerSecond(report.bytes, seconds), report.transport,
+      report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")");
+  for (const std::string& note : notes) absl::StrAppend(&output.text, "note: ", note, "\n");
+  return output;
+}
+
+}  // namespace
+
+Output Push(const Arguments& arguments) {
+  const absl::Time start = SteadyNow();
+  const client::Model model = Must(client::ReadModel(arguments.path));
+  ckpt::State state;
+  for (const client::Model::Part& part : model.parts) AddTo(state, part.item, part.data);
+  ckpt::Run run = OpenRun(arguments);
+  const ProgressBar bar("push");
+  ckpt::Save save =
+      Must(run.StartSave(arguments.url.step.value_or(ckpt::kNext), state,
+                         {.overwrite = arguments.overwrite, .progress = bar.callback()}));
+  return Describe("pushed", arguments.url, Must(save.WaitDurable()), start, model.notes);
+}
+
+Output Pull(const Arguments& arguments) {
+  const absl::Time start = SteadyNow();
+  const ckpt::Checkpoint checkpoint = FindCheckpoint(arguments);
+  const std::vector<Item> items = ItemsOf(checkpoint);
+  const client::FolderPlan plan = client::PlanFolder(items, LayoutOf(checkpoint, items));
+
+  const ProgressBar bar("pull");
+  const std::unique_ptr<client::NewFolder> folder = Must(client::NewFolder::Create(arguments.path));
+  ckpt::State state;
+  for (const client::FolderPlan::File& file : plan.files) {
+    const std::span<std::byte> bytes = Must(folder->Add(file.path, file.size));
+    std::ranges::copy(std::as_bytes(std::span(file.preamble)), bytes.begin());
+    for (const auto& [item, offset] : file.items) AddTo(state, item, bytes.data() + offset);
+  }
+  ckpt::Report report =
+      Must(checkpoint.Restore(state, {.strict = false, .progress = bar.callback()}));
+  if (!report.missing.empty()) {
+    throw Failure(ckpt::Code::kMismatch,
+                  absl::StrCat(client::kLayoutBlob, " lists ", Quote(report.missing[0]),
+                               ", which the checkpoint lacks"));
+  }
+  Must(folder->Publish());
+  report.bytes = checkpoint.info().bytes;  // With the layout, as push counts.
+  return Describe("pulled", arguments.url, report, start, plan.notes);
+}
+
+Output Verify(const Arguments& arguments) {
+  const ckpt::Checkpoint checkpoint = FindCheckpoint(arguments);
+  const ProgressBar bar("verify");
+  const ckpt::Report report = Must(checkpoint.Verify(bar.callback()));
+  const std::string url = UrlAt(arguments.url, report.step);
+  return {{{"url", url},
+           {"step", report.step},
+           {"id", report.id.ToString()},
+           {"bytes", report.bytes},
+           {"seconds", report.seconds}},
+          absl::StrFormat("%s is whole: %s read and checked in %.2f s\n", url,
+                          FormatBytes(report.bytes), report.seconds)};
+}
+
+}  // namespace ckptd::cli

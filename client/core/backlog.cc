@@ -1,0 +1,95 @@
+#include "client/core/backlog.h"
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+
+namespace ckptd::client {
+namespace {
+
+constexpr size_t kMaxWaiting = 256;
+constexpr size_t kMaxReasons = 4;
+
+}  // namespace
+
+void Backlog::Stop(const absl::Status& outcome) {
+  const absl::MutexLock lock(&mutex_);
+  if (stop_->is_set()) return;
+  outcome_ = outcome;
+  stop_->Set();
+}
+
+absl::Status Backlog::outcome() const {
+  const absl::MutexLock lock(&mutex_);
+  return outcome_;
+}
+
+template <typename Ready>
+bool Backlog::Await(const Ready& ready, absl::Duration limit) {
+  const auto over = [&] { return stop_->is_set() || ready(); };
+  const absl::MutexLock lock(&mutex_);
+  return mutex_.AwaitWithTimeout(absl::Condition(&over), limit) && !stop_->is_set();
+}
+
+bool Backlog::AwaitRoom(absl::Duration limit) {
+  return Await([this] { return waiting_.size() < kMaxWaiting; }, limit);
+}
+
+bool Backlog::AwaitAllDone(absl::Duration limit) {
+  return Await([this] { return open_ == 0; }, limit);
+}
+
+bool Backlog::AwaitWork(absl::Duration limit) {
+  return Await([this] { return !waiting_.empty(); }, limit);
+}
+
+size_t Backlog::Push(Batch batch) {
+  const absl::MutexLock lock(&mutex_);
+  waiting_.push_back(std::move(batch));
+  return ++open_;
+}
+
+std::optional<Batch> Backlog::Take() {
+  const absl::MutexLock lock(&mutex_);
+  if (waiting_.empty() || stop_->is_set()) return std::nullopt;
+  Batch batch = std::move(waiting_.front());
+  waiting_.pop_front();
+  return batch;
+}
+
+void Backlog::PutBack(Batch batch) {
+  const absl::MutexLock lock(&mutex_);
+  waiting_.push_front(std::move(batch));
+}
+
+void Backlog::Done(const Batch& batch, uint64_t staged, const std::string& why) {
+  const absl::MutexLock lock(&mutex_);
+  --open_;
+  bytes_done_ = totals_.bytes += batch.bytes;
+  totals_.staged += staged;
+  if (!why.empty() && totals_.why_staged.size() < kMaxReasons) totals_.why_staged.insert(why);
+  if (batch.must_stage) distrusted_.insert(batch.memory);
+}
+
+void Backlog::Damaged(const std::string& name, const std::string& cause) {
+  const absl::MutexLock lock(&mutex_);
+  totals_.damaged.insert(name);
+  if (totals_.damage.empty()) totals_.damage = cause;
+}
+
+bool Backlog::Distrusts(const Memory* memory) const {
+  const absl::MutexLock lock(&mutex_);
+  return distrusted_.contains(memory);
+}
+
+Backlog::Totals Backlog::totals() const {
+  const absl::MutexLock lock(&mutex_);
+  return totals_;
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,159 @@
+#include "client/core/checkpoint.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "client/core/match.h"
+#include "client/core/plan.h"
+#include "client/core/transfer.h"
+#include "common/box.h"
+#include "common/clock.h"
+#include "common/limits.h"
+#include "common/shard.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+struct Checkpoint::Want {
+  const Stored* stored;
+  Pattern from;
+  Memory* memory = nullptr;
+  Region to;
+};
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Context> context,
+                                                             v1::FindRequest request) {
+  request.set_run(context->url.run);
+  v1::FindReply reply;
+  RETURN_IF_ERROR(context->control.Call(request, reply));
+  return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), reply));
+}
+
+absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request,
+                                      std::vector<Stored>& shards) {
+  request.set_session(session_.id());
+  v1::ReadManifestReply reply;
+  do {
+    request.set_cursor(reply.next());
+    RETURN_IF_ERROR(context_->control.Call(request, reply));
+    if (reply.numbers_size() != reply.shards_size()) {
+      return absl::InternalError("the server sent a malformed manifest");
+    }
+    for (int i = 0; i < reply.shards_size(); ++i) {
+      if (!request.entries_only()) RETURN_IF_ERROR(CheckShard(reply.shards(i)));
+      shards.push_back({std::move(*reply.mutable_shards(i)), reply.numbers(i)});
+    }
+  } while (reply.has_next());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const std::vector<v1::Shard>*> Checkpoint::Entries() {
+  const absl::MutexLock lock(&mutex_);
+  if (!entries_) {
+    v1::ReadManifestRequest request;
+    request.set_entries_only(true);
+    std::vector<Stored> shards;
+    RETURN_IF_ERROR(ReadManifest(std::move(request), shards));
+    entries_.emplace();
+    for (Stored& stored : shards) entries_->push_back(std::move(stored.shard));
+  }
+  return &*entries_;
+}
+
+absl::StatusOr<std::vector<Checkpoint::Stored>> Checkpoint::ShardsOf(const State& state) {
+  std::set<std::string> names;
+  for (const View& view : state) names.insert(view.shard.name());
+  std::vector<Stored> shards;
+  for (auto name = names.begin(); name != names.end();) {
+    v1::ReadManifestRequest request;
+    for (size_t page = 0; name != names.end() && page < kPageBytes / 4; ++name) {
+      request.add_names(*name);
+      page += name->size() + 1;
+    }
+    RETURN_IF_ERROR(ReadManifest(std::move(request), shards));
+  }
+  return shards;
+}
+
+absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
+  const absl::Time start = SteadyNow();
+  const State views = ForRank(state, context_->options.rank);
+  Report report;
+  ASSIGN_OR_RETURN(const std::vector<v1::Shard>* entries, Entries());
+  RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
+  ASSIGN_OR_RETURN(const std::vector<Stored> shards, ShardsOf(views));
+
+  std::vector<Want> wants;
+  Footprint footprint{.written = true};
+  std::set<Memory*> memories;
+  for (const View& view : views) {
+    const Box box = BoxOf(view.shard);
+    for (const Stored& stored : std::ranges::equal_range(
+             shards, KeyOf(view.shard), {}, [](const Stored& one) { return KeyOf(one.shard); })) {
+      const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
+      if (!both) continue;
+      Want& want = wants.emplace_back(Want{.stored = &stored,
+                                           .from = PatternOf(*both, stored.shard, {}),
+                                           .to = view.RegionOf(*both)});
+      ASSIGN_OR_RETURN(want.memory, Locate(view, want.to, context_->memories, footprint));
+      memories.insert(want.memory);
+    }
+  }
+  for (Memory* memory : memories) {
+    RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
+  }
+  const absl::Status moved =
+      Move(v1::Request::GET, wants, std::move(footprint), options.progress, report);
+  if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
+  report.duration = SteadyNow() - start;
+  return report;
+}
+
+absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
+  const absl::Time start = SteadyNow();
+  std::vector<Stored> shards;
+  RETURN_IF_ERROR(ReadManifest({}, shards));
+  std::vector<Want> wants;
+  for (const Stored& stored : shards) {
+    const uint64_t bytes = ShardBytes(stored.shard);
+    if (bytes > 0) wants.push_back({.stored = &stored, .from = {.run = bytes}});
+  }
+  Report report;
+  RETURN_IF_ERROR(Move(v1::Request::CHECK, wants, {}, progress, report));
+  report.bytes_sent = 0;
+  report.duration = SteadyNow() - start;
+  return report;
+}
+
+absl::Status Checkpoint::Move(v1::Request::Kind kind, std::vector<Want>& wants, Footprint footprint,
+                              const Progress& progress, Report& report) {
+  report.step = info_.summary().step();
+  report.id = info_.summary().id();
+  for (const Want& want : wants) report.bytes += want.from.bytes();
+  // In the order they were saved in, so that neighbours on disk share a read.
+  std::ranges::stable_sort(wants, {}, [](const Want& want) {
+    return std::pair(want.memory, want.stored->shard.first_block());
+  });
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<Transfer> transfer,
+      Transfer::Create(*context_, session_, std::move(footprint), report.bytes, progress));
+  GetPlanner planner(kind, [&](Batch batch) { return transfer->Push(std::move(batch)); });
+  for (const Want& want : wants) {
+    RETURN_IF_ERROR(
+        planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, &want.to));
+  }
+  RETURN_IF_ERROR(planner.Flush());
+  return transfer->Finish(report);
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,69 @@
+// A checkpoint that has been found: its entries, and restoring or verifying its bytes.
+#ifndef CKPTD_CLIENT_CORE_CHECKPOINT_H_
+#define CKPTD_CLIENT_CORE_CHECKPOINT_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/core/context.h"
+#include "client/core/report.h"
+#include "client/core/session.h"
+#include "client/core/view.h"
+#include "proto/control.pb.h"
+
+namespace ckptd::client {
+
+struct RestoreOptions {
+  void* stream = nullptr;
+  bool strict = true;
+  Progress progress;
+};
+
+// Its session holds the checkpoint's bytes on the server. Thread-safe.
+class Checkpoint {
+ public:
+  // Fills in the request's run.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> Find(std::shared_ptr<Context> context,
+                                                          v1::FindRequest request);
+
+  const v1::Checkpoint& info() const { return info_; }
+  // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
+  absl::StatusOr<const std::vector<v1::Shard>*> Entries();
+
+  absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
+  absl::StatusOr<Report> Verify(const Progress& progress);
+
+ private:
+  struct Stored {
+    v1::Shard shard;
+    uint64_t number;
+  };
+  // The part of a stored shard that one view wants.
+  struct Want;
+
+  Checkpoint(std::shared_ptr<Context> context, const v1::FindReply& found)
+      : context_(std::move(context)),
+        info_(found.checkpoint()),
+        session_(context_->control, found.lease()) {}
+
+  absl::Status ReadManifest(v1::ReadManifestRequest request, std::vector<Stored>& shards);
+  absl::StatusOr<std::vector<Stored>> ShardsOf(const State& state);
+  absl::Status Move(v1::Request::Kind kind, std::vector<Want>& wants, Footprint footprint,
+                    const Progress& progress, Report& report);
+
+  const std::shared_ptr<Context> context_;
+  const v1::Checkpoint info_;
+  Session session_;
+  absl::Mutex mutex_;
+  std::optional<std::vector<v1::Shard>> entries_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_CHECKPOINT_H_

@@ -1,0 +1,38 @@
+// What a run's handle shares with its saves and checkpoints, any of which may outlive it.
+#ifndef CKPTD_CLIENT_CORE_CONTEXT_H_
+#define CKPTD_CLIENT_CORE_CONTEXT_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "absl/time/time.h"
+#include "client/core/control.h"
+#include "client/memory/memory_map.h"
+#include "common/id.h"
+#include "common/names.h"
+
+namespace ckptd::client {
+
+struct RunOptions {
+  int32_t rank = 0;
+  int32_t world_size = 1;
+  Id attempt;
+  int64_t keep_last = 0;
+  std::string transport;
+  absl::Duration timeout;
+};
+
+struct Context {
+  Context(Url where, RunOptions how)
+      : url(std::move(where)), options(std::move(how)), control(url.server, options.timeout) {}
+
+  const Url url;
+  const RunOptions options;
+  Control control;
+  MemoryMap memories;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_CONTEXT_H_

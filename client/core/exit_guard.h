@@ -1,0 +1,16 @@
+// A normal exit waits for the saves in flight, and has status 1 if one failed unseen.
+#ifndef CKPTD_CLIENT_CORE_EXIT_GUARD_H_
+#define CKPTD_CLIENT_CORE_EXIT_GUARD_H_
+
+#include <memory>
+
+#include "client/core/save.h"
+
+namespace ckptd::client {
+
+void AwaitAtExit(std::shared_ptr<Save> save);
+void ForgetAtExit(const std::shared_ptr<Save>& save);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_EXIT_GUARD_H_

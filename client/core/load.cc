@@ -1,0 +1,108 @@
+#include "client/core/load.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/slot_layout.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+Load::Load(Batch batch, bool distrusted, Transport& transport, MemoryMap& memories)
+    : batch_(std::move(batch)),
+      distrusted_(distrusted || batch_.must_stage),
+      transport_(transport),
+      memories_(memories) {}
+
+absl::Status Load::BorrowQueue() {
+  if (queue_ == nullptr) {
+    ASSIGN_OR_RETURN(queue_, memories_.Borrow(*batch_.memory));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Load::Route(const Span& span, uint64_t slot_offset) {
+  if (distrusted_) {
+    why_staged_ =
+        "a direct transfer failed where a staged one worked (check PCIe ACS and the IOMMU)";
+  } else if (!span.region->pattern.dense()) {
+    why_staged_ = "strided views have to be packed";
+  } else if (const absl::StatusOr<std::vector<Part>> direct =
+                 transport_.Reach(*batch_.memory, span.bytes(), slot_offset);
+             direct.ok()) {
+    parts_.insert(parts_.end(), direct->begin(), direct->end());
+    return absl::OkStatus();
+  } else {
+    why_staged_ = std::string(direct.status().message());
+  }
+
+  if (!buffer_) {
+    RETURN_IF_ERROR(BorrowQueue());
+    ASSIGN_OR_RETURN(const std::span<std::byte> bytes, queue_->Buffer());
+    ASSIGN_OR_RETURN(const std::vector<Part> whole, transport_.Reach(memories_.host(), bytes, 0));
+    buffer_ = whole[0];
+  }
+  // The buffer mirrors the slot.
+  Part& part = parts_.emplace_back(*buffer_);
+  part.bytes = part.bytes.subspan(slot_offset, span.length);
+  part.slot_offset = slot_offset;
+  staged_.push_back({span, part.bytes.data()});
+  staged_bytes_ += span.length;
+  return absl::OkStatus();
+}
+
+absl::Status Load::StartPut() {
+  uint64_t at = 0;
+  for (const Span& span : batch_.spans) {
+    RETURN_IF_ERROR(Route(span, at));
+    at = NextPieceOffset(at + span.length);
+  }
+  for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyOut(piece.span, piece.buffer));
+  return absl::OkStatus();
+}
+
+absl::Status Load::AwaitPut() { return staged_.empty() ? absl::OkStatus() : queue_->Wait(); }
+
+absl::Status Load::StartGet(const v1::Reply& reply) {
+  const auto malformed = [] {
+    return absl::InternalError("the server's reply does not fit the get");
+  };
+  if (std::cmp_not_equal(reply.slot_offsets_size(), batch_.spans.size()) ||
+      reply.digests().size() != CountBlocks(batch_.spans) * sizeof(Digest)) {
+    return malformed();
+  }
+  auto offset = reply.slot_offsets().begin();
+  for (const Span& span : batch_.spans) {
+    if (*offset + span.length > kSlotBytes) return malformed();
+    RETURN_IF_ERROR(Route(span, *offset++));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<size_t>> Load::FinishGet(const v1::Reply& reply) {
+  RETURN_IF_ERROR(BorrowQueue());
+  for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyIn(piece.buffer, piece.span));
+  ASSIGN_OR_RETURN(const std::vector<Digest> landed, queue_->Hash(batch_.spans));
+  const absl::string_view bytes = AsBytes(landed);
+  const uint64_t block =
+      (std::ranges::mismatch(bytes, reply.digests()).in1 - bytes.begin()) / sizeof(Digest);
+  uint64_t end = 0;
+  for (size_t piece = 0; piece < batch_.spans.size(); ++piece) {
+    end += BlockCount(batch_.spans[piece].length);
+    if (block < end) return piece;
+  }
+  return std::nullopt;
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,63 @@
+// One batch on its way through a slot: how each of its pieces gets to or from the link.
+#ifndef CKPTD_CLIENT_CORE_LOAD_H_
+#define CKPTD_CLIENT_CORE_LOAD_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/core/plan.h"
+#include "client/memory/memory_map.h"
+#include "client/transport/transport.h"
+
+namespace ckptd::client {
+
+// A piece moves in place where the transport can reach it, and is otherwise staged through the
+// queue's buffer. Nothing of a load is in flight on a GPU once it is destroyed.
+class Load {
+ public:
+  // `distrusted` stages every piece.
+  Load(Batch batch, bool distrusted, Transport& transport, MemoryMap& memories);
+
+  Batch& batch() { return batch_; }
+  const std::vector<Part>& parts() const { return parts_; }
+  uint64_t staged_bytes() const { return staged_bytes_; }
+  const std::string& why_staged() const { return why_staged_; }
+
+  // Starts the copies of a put's staged pieces, and then waits for them.
+  absl::Status StartPut();
+  absl::Status AwaitPut();
+
+  // Finds the parts that a get's pieces are to be fetched into.
+  absl::Status StartGet(const v1::Reply& reply);
+  // Puts fetched pieces in their places, and checks them there. Returns one that is wrong, if any.
+  absl::StatusOr<std::optional<size_t>> FinishGet(const v1::Reply& reply);
+
+ private:
+  struct Staged {
+    Span span;
+    std::byte* buffer;
+  };
+
+  absl::Status Route(const Span& span, uint64_t slot_offset);
+  absl::Status BorrowQueue();
+
+  Batch batch_;
+  const bool distrusted_;
+  Transport& transport_;
+  MemoryMap& memories_;
+  MemoryMap::BorrowedQueue queue_;
+  std::optional<Part> buffer_;
+  std::vector<Part> parts_;
+  std::vector<Staged> staged_;
+  uint64_t staged_bytes_ = 0;
+  std::string why_staged_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_LOAD_H_

@@ -1,0 +1,139 @@
+#include "client/core/plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/link_messages.h"
+#include "common/shard.h"
+#include "common/slot_layout.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+namespace {
+
+bool HasRoomFor(const Batch& batch, const Memory* memory) {
+  return batch.spans.empty() || (batch.memory == memory && batch.spans.size() < kMaxPiecesPerSlot);
+}
+
+void Append(Batch& batch, v1::Piece piece, const v1::Shard& shard, Memory* memory, Span span) {
+  *batch.request.add_pieces() = std::move(piece);
+  batch.memory = memory;
+  batch.spans.push_back(span);
+  batch.shards.push_back(&shard);
+  batch.bytes += span.length;
+}
+
+absl::Status EmitAs(v1::Request::Kind kind, Batch& batch, const Emit& emit) {
+  if (batch.spans.empty()) return absl::OkStatus();
+  batch.request.set_kind(kind);
+  return emit(std::exchange(batch, {}));
+}
+
+// How many whole runs from `position` on can be one piece, within `reach` bytes of the shard and
+// `room` bytes of the slot. Runs that are far apart are not joined, or the gaps would be read too.
+uint64_t RunsToJoin(const Pattern& from, uint64_t position, uint64_t reach, uint64_t room) {
+  // The blocks around the runs, and the alignment of the disk read.
+  constexpr uint64_t kSlack = 2 * kBlockBytes + kDiskAlignment;
+  if (from.dense() || position % from.run != 0 || reach < from.run || room < kSlack) return 0;
+  const Pattern::Axis& axis = from.axes[0];
+  const auto stride = static_cast<uint64_t>(axis.stride);
+  if (stride - from.run > 2 * kBlockBytes || from.run > 4 * kBlockBytes) return 0;
+  return std::min({axis.count - position / from.run % axis.count, (reach - from.run) / stride + 1,
+                   (room - kSlack) / (stride + from.run)});
+}
+
+}  // namespace
+
+absl::Status PutPlanner::Add(const v1::Shard& shard, uint64_t number, Memory* memory,
+                             const Region& region, std::span<const Digest> digests) {
+  const uint64_t bytes = region.pattern.bytes();
+  for (uint64_t at = 0; at < bytes;) {
+    const uint64_t room = kSlotBytes - used_;
+    const uint64_t length = bytes - at <= room ? bytes - at : RoundDown(room, kBlockBytes);
+    if (length == 0 || !HasRoomFor(batch_, memory)) {
+      RETURN_IF_ERROR(Flush());
+      continue;
+    }
+    v1::Piece piece;
+    piece.set_shard(number);
+    piece.set_offset(at);
+    piece.set_length(length);
+    Append(batch_, std::move(piece), shard, memory, {&region, at, length});
+    absl::StrAppend(batch_.request.mutable_digests(),
+                    AsBytes(digests.subspan(at / kBlockBytes, BlockCount(length))));
+    used_ = NextPieceOffset(used_ + length);
+    at += length;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PutPlanner::Flush() {
+  used_ = 0;
+  return EmitAs(v1::Request::PUT, batch_, emit_);
+}
+
+absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pattern& from,
+                             Memory* memory, const Region* to) {
+  auto extent = stored.extents().begin();
+  uint64_t start = 0;
+  for (uint64_t position = 0; position < from.bytes();) {
+    const auto offset = static_cast<uint64_t>(from.OffsetOf(position));
+    for (; extent != stored.extents().end() && offset >= start + extent->length(); ++extent) {
+      start += extent->length();
+    }
+    if (extent == stored.extents().end()) {
+      return Error(Code::kDataLoss, "the manifest lacks extents of ", NameOf(stored));
+    }
+    std::optional<v1::Piece> piece;
+    if (HasRoomFor(batch_, memory)) piece = Take(from, position, *extent, start);
+    if (!piece) {
+      RETURN_IF_ERROR(Flush());
+      continue;
+    }
+    piece->set_shard(number);
+    const uint64_t length = PieceBytes(*piece);
+    Append(batch_, *std::move(piece), stored, memory, {to, position, length});
+    position += length;
+  }
+  return absl::OkStatus();
+}
+
+std::optional<v1::Piece> GetPlanner::Take(const Pattern& from, uint64_t position,
+                                          const v1::Extent& extent, uint64_t start) {
+  const uint64_t within = from.OffsetOf(position) - start;
+  const uint64_t begin = RoundDown(within, kBlockBytes);
+  const uint64_t room = layout_.Room(extent.pack(), extent.offset() + begin);
+  v1::Piece piece;
+  piece.set_offset(start + within);
+  uint64_t end = 0;
+  if (const uint64_t runs = RunsToJoin(from, position, extent.length() - within, room); runs > 1) {
+    piece.set_length(from.run);
+    piece.set_repeats(runs - 1);
+    piece.set_stride(from.axes[0].stride);
+    end = within + (runs - 1) * piece.stride() + from.run;
+    layout_.Reserve(PieceBytes(piece));
+  } else {
+    const uint64_t fits =
+        extent.length() - begin <= room ? extent.length() : begin + RoundDown(room, kBlockBytes);
+    if (fits <= within) return std::nullopt;
+    end = std::min(fits, within + from.run - position % from.run);
+    piece.set_length(end - within);
+  }
+  layout_.Add(extent.pack(), extent.offset() + begin,
+              extent.offset() + std::min(RoundUp(end, kBlockBytes), extent.length()));
+  return piece;
+}
+
+absl::Status GetPlanner::Flush() {
+  layout_ = {};
+  return EmitAs(kind_, batch_, emit_);
+}
+
+}  // namespace ckptd::client

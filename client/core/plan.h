@@ -1,0 +1,78 @@
+// Which bytes go into which slot. Plain values in, plain values out: nothing here moves a byte.
+#ifndef CKPTD_CLIENT_CORE_PLAN_H_
+#define CKPTD_CLIENT_CORE_PLAN_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "client/memory/memory.h"
+#include "common/digest.h"
+#include "common/slot_layout.h"
+#include "proto/link.pb.h"
+#include "proto/manifest.pb.h"
+
+namespace ckptd::client {
+
+// One slot's worth of a transfer, all in one Memory. What it points to must outlive it.
+struct Batch {
+  v1::Request request;  // Without its slot.
+  Memory* memory = nullptr;
+  std::vector<Span> spans;               // For each piece, its place at this end.
+  std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
+  uint64_t bytes = 0;
+
+  // The pipeline's notes on earlier tries.
+  int broken_links = 0;
+  bool must_stage = false;
+};
+
+// Takes each batch as it fills up. A failure ends the planning.
+using Emit = std::function<absl::Status(Batch batch)>;
+
+// Cuts shards at block boundaries, and packs small ones together.
+class PutPlanner {
+ public:
+  explicit PutPlanner(Emit emit) : emit_(std::move(emit)) {}
+
+  // `number` is what the server calls the shard, and `digests` are those of its blocks.
+  absl::Status Add(const v1::Shard& shard, uint64_t number, Memory* memory, const Region& region,
+                   std::span<const Digest> digests);
+  absl::Status Flush();
+
+ private:
+  const Emit emit_;
+  Batch batch_;
+  uint64_t used_ = 0;
+};
+
+// Asks for just the bytes that are wanted, in pieces whose blocks fit a slot on the server.
+class GetPlanner {
+ public:
+  // `kind` is GET or CHECK.
+  GetPlanner(v1::Request::Kind kind, Emit emit) : kind_(kind), emit_(std::move(emit)) {}
+
+  // The bytes at `from` in a stored shard go to `to`, which has as many. A CHECK has no `to`.
+  absl::Status Add(const v1::Shard& stored, uint64_t number, const Pattern& from, Memory* memory,
+                   const Region* to);
+  absl::Status Flush();
+
+ private:
+  // The largest piece from `position` on that the slot has room for, which is then taken. `start`
+  // is where the extent begins in its shard.
+  std::optional<v1::Piece> Take(const Pattern& from, uint64_t position, const v1::Extent& extent,
+                                uint64_t start);
+
+  const v1::Request::Kind kind_;
+  const Emit emit_;
+  Batch batch_;
+  ReadLayout layout_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_PLAN_H_

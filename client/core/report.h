@@ -1,0 +1,34 @@
+// What an operation tells its caller. ckpt.h describes each field.
+#ifndef CKPTD_CLIENT_CORE_REPORT_H_
+#define CKPTD_CLIENT_CORE_REPORT_H_
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+
+namespace ckptd::client {
+
+struct Report {
+  int64_t step = 0;
+  std::string id;
+  uint64_t bytes = 0;
+  uint64_t bytes_sent = 0;
+  uint64_t bytes_staged = 0;
+  absl::Duration duration;
+  absl::Duration duration_to_capture;
+  std::string transport;
+  std::string registration;
+  std::string fallback;
+  std::vector<std::string> missing;
+  std::vector<std::string> unread;
+};
+
+// Returns whether to go on.
+using Progress = std::function<bool(uint64_t bytes_done, uint64_t bytes_total)>;
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_REPORT_H_

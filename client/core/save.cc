@@ -1,0 +1,146 @@
+#include "client/core/save.h"
+
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "common/clock.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+namespace {
+
+absl::Status Pending() { return absl::DeadlineExceededError("the save is still going on"); }
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> context,
+                                                  uint64_t sequence, const State& state,
+                                                  SaveOptions options) {
+  std::unique_ptr<Save> save(new Save(std::move(context), std::move(options.progress)));
+  absl::StatusOr<std::shared_ptr<Upload>> upload = Upload::Prepare(*save->context_, state);
+  // A rank with a bad state still begins, to tell the others rather than keep them waiting.
+  if (!upload.ok() && save->context_->options.world_size == 1) return upload.status();
+  absl::Status status = upload.status();
+  status.Update(save->Begin(sequence, options));
+  if (status.ok()) status = (*upload)->StartHashing(options.stream);
+  if (!status.ok()) {
+    if (save->session_ != nullptr) save->session_->End(status.message());
+    return status;
+  }
+  // The upload is the thread's, which must not let go of the caller's memory under this one.
+  const std::shared_ptr<Upload> shared = *std::move(upload);
+  save->thread_ = std::jthread(&Save::Run, save.get(), shared);
+  shared->AwaitHostDigests();
+  return save;
+}
+
+absl::Status Save::Begin(uint64_t sequence, const SaveOptions& options) {
+  const RunOptions& run = context_->options;
+  v1::BeginSaveRequest request;
+  request.set_run(context_->url.run);
+  if (options.step) request.set_step(*options.step);
+  request.set_attempt(run.attempt.Bytes());
+  request.set_sequence(sequence);
+  request.set_rank(run.rank);
+  request.set_world_size(run.world_size);
+  request.set_overwrite(options.overwrite);
+  request.set_keep_last(run.keep_last);
+  request.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
+  v1::BeginSaveReply reply;
+  RETURN_IF_ERROR(context_->control.Call(request, reply));
+  session_ = std::make_unique<Session>(context_->control, reply.lease());
+  report_.step = reply.step();
+  report_.id = reply.checkpoint();
+  return absl::OkStatus();
+}
+
+bool Save::KeepGoing(uint64_t done, uint64_t total) {
+  if (progress_ && !progress_(done, total)) Cancel();
+  return !cancelled_;
+}
+
+void Save::Run(std::shared_ptr<Upload> upload) {
+  absl::Status status = upload->Send(
+      *session_, [this](uint64_t done, uint64_t total) { return KeepGoing(done, total); }, report_);
+  upload.reset();
+  if (status.ok()) {
+    report_.duration_to_capture = SteadyNow() - start_;
+    {
+      const absl::MutexLock lock(&mutex_);
+      captured_ = true;
+    }
+    status = Seal();
+  }
+  report_.duration = SteadyNow() - start_;
+  session_->End(status.message());
+  session_.reset();
+  const absl::MutexLock lock(&mutex_);
+  outcome_ = Annotate(status, absl::StrCat("saving step ", report_.step));
+  seen_ = absl::IsCancelled(status);
+  ended_ = true;
+}
+
+absl::Status Save::Seal() {
+  if (cancelled_) return absl::CancelledError("cancelled");
+  v1::SealRequest request;
+  request.set_session(session_->id());
+  request.set_run(context_->url.run);
+  request.set_checkpoint(report_.id);
+  // Only the seal's answer tells the outcome, so a cancellation asks and then waits for it.
+  const Tick tick = [this] {
+    if (!KeepGoing(report_.bytes, report_.bytes)) session_->End("cancelled");
+    return session_->contact();
+  };
+  while (true) {
+    v1::Empty reply;
+    const Control::Answer answer =
+        context_->control.Try(request, reply, absl::InfiniteDuration(), tick);
+    if (answer.from_server) {
+      return cancelled_ && absl::IsAborted(answer.status) ? absl::CancelledError("cancelled")
+                                                          : answer.status;
+    }
+    if (!tick().ok() || cancelled_) {
+      return Error(Code::kUnknown,
+                   "it may have been committed; look it up when the server is back: ",
+                   answer.status.message());
+    }
+    absl::SleepFor(kTickInterval);
+  }
+}
+
+absl::Status Save::AwaitCaptured(absl::Duration limit) {
+  const auto over = [this] { return captured_ || ended_; };
+  const absl::MutexLock lock(&mutex_);
+  if (!mutex_.AwaitWithTimeout(absl::Condition(&over), limit)) return Pending();
+  if (captured_) return absl::OkStatus();
+  seen_ = true;
+  return outcome_;
+}
+
+absl::StatusOr<Report> Save::AwaitDurable(absl::Duration limit) {
+  const absl::MutexLock lock(&mutex_);
+  if (!mutex_.AwaitWithTimeout(absl::Condition(&ended_), limit)) return Pending();
+  seen_ = true;
+  RETURN_IF_ERROR(outcome_);
+  return report_;
+}
+
+absl::Status Save::AwaitUnseenFailure() {
+  const absl::MutexLock lock(&mutex_, absl::Condition(&ended_));
+  return seen_ ? absl::OkStatus() : outcome_;
+}
+
+absl::Status Save::TakeUnseenFailure() {
+  const absl::MutexLock lock(&mutex_, absl::Condition(&ended_));
+  return std::exchange(seen_, true) ? absl::OkStatus() : outcome_;
+}
+
+}  // namespace ckptd::client

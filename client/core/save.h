@@ -1,0 +1,81 @@
+// One rank's save, from the call to the commit.
+//
+//  1. In the call: the state is checked, the session begun, and the hashing started, on the
+//     caller's stream for a GPU. Those digests define the checkpoint.
+//  2. In the background: shards are declared as their digests come, and those that the server
+//     needs are put. It checks every block, so memory that has changed fails the save.
+//  3. When all puts are acknowledged the state is captured. The links close, and the rank seals.
+#ifndef CKPTD_CLIENT_CORE_SAVE_H_
+#define CKPTD_CLIENT_CORE_SAVE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "client/core/context.h"
+#include "client/core/report.h"
+#include "client/core/session.h"
+#include "client/core/upload.h"
+#include "client/core/view.h"
+#include "common/clock.h"
+
+namespace ckptd::client {
+
+struct SaveOptions {
+  std::optional<int64_t> step;  // None: one above the latest.
+  bool overwrite = false;
+  void* stream = nullptr;
+  Progress progress;
+};
+
+// The destructor waits for the save. Thread-safe.
+class Save {
+ public:
+  static absl::StatusOr<std::unique_ptr<Save>> Start(std::shared_ptr<Context> context,
+                                                     uint64_t sequence, const State& state,
+                                                     SaveOptions options);
+
+  // Both are DeadlineExceeded if the limit comes first. A failure that they return has been seen.
+  absl::Status AwaitCaptured(absl::Duration limit);
+  absl::StatusOr<Report> AwaitDurable(absl::Duration limit);
+  void Cancel() { cancelled_ = true; }
+
+  // Waits for the end, and returns the failure unless it has been seen. It still has not been.
+  absl::Status AwaitUnseenFailure();
+  // As above, but now it has.
+  absl::Status TakeUnseenFailure();
+
+ private:
+  Save(std::shared_ptr<Context> context, Progress progress)
+      : context_(std::move(context)), progress_(std::move(progress)) {}
+
+  absl::Status Begin(uint64_t sequence, const SaveOptions& options);
+  void Run(std::shared_ptr<Upload> upload);
+  absl::Status Seal();
+  bool KeepGoing(uint64_t done, uint64_t total);
+
+  const std::shared_ptr<Context> context_;
+  const Progress progress_;
+  const absl::Time start_ = SteadyNow();
+  std::unique_ptr<Session> session_;
+  Report report_;  // The background thread's, until the end.
+  std::atomic<bool> cancelled_ = false;
+
+  absl::Mutex mutex_;
+  bool captured_ ABSL_GUARDED_BY(mutex_) = false;
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
+  bool seen_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status outcome_ ABSL_GUARDED_BY(mutex_);
+  std::jthread thread_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_SAVE_H_

@@ -1,0 +1,88 @@
+#include "client/core/session.h"
+
+#include <algorithm>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "common/clock.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+namespace {
+
+// For calls whose answer is not needed: a lease lapses by itself.
+constexpr absl::Duration kCourtesy = absl::Seconds(2);
+
+}  // namespace
+
+Session::Session(Control& control, v1::Lease lease) : control_(control), lease_(std::move(lease)) {
+  // Renewals also bring the news that another rank has failed, so they are never rare.
+  const absl::Duration interval = std::min(
+      {absl::Seconds(1), absl::Milliseconds(lease_.milliseconds()) / 4, control_.timeout() / 4});
+  heartbeat_ = std::thread([this, interval] {
+    while (!closing_.WaitForNotificationWithTimeout(interval)) Renew().IgnoreError();
+  });
+}
+
+Session::~Session() {
+  closing_.Notify();
+  heartbeat_.join();
+  End("its handle was closed");
+}
+
+std::vector<v1::Endpoint> Session::endpoints() const {
+  std::vector<v1::Endpoint> endpoints(lease_.endpoints().begin(), lease_.endpoints().end());
+  for (v1::Endpoint& endpoint : endpoints) {
+    if (endpoint.host().empty()) endpoint.set_host(control_.server().host);
+  }
+  return endpoints;
+}
+
+absl::Status Session::Renew() {
+  v1::RenewRequest request;
+  request.set_session(id());
+  request.set_progress(progress_);
+  v1::Empty reply;
+  const Control::Answer answer = control_.Try(request, reply, control_.timeout(), [this] {
+    return closing_.HasBeenNotified() ? absl::CancelledError("closing") : absl::OkStatus();
+  });
+  const absl::MutexLock lock(&mutex_);
+  silence_ = answer.from_server ? absl::OkStatus() : answer.status;
+  if (answer.from_server) {
+    verdict_.Update(answer.status);
+    last_heard_ = SteadyNow();
+  }
+  return verdict_;
+}
+
+absl::Status Session::verdict() const {
+  const absl::MutexLock lock(&mutex_);
+  return verdict_;
+}
+
+absl::Status Session::contact() const {
+  const absl::MutexLock lock(&mutex_);
+  return SteadyNow() - last_heard_ > control_.timeout() ? silence_ : absl::OkStatus();
+}
+
+absl::Status Session::Check() const {
+  RETURN_IF_ERROR(verdict());
+  return contact();
+}
+
+void Session::End(absl::string_view reason) {
+  if (ended_.exchange(true)) return;
+  v1::EndRequest request;
+  request.set_session(id());
+  request.set_reason(std::string(reason));
+  v1::Empty reply;
+  control_.Try(request, reply, std::min(kCourtesy, control_.timeout()), {});
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,63 @@
+// The client's side of a lease: kept alive from a thread, and given back at the end.
+#ifndef CKPTD_CLIENT_CORE_SESSION_H_
+#define CKPTD_CLIENT_CORE_SESSION_H_
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "absl/time/time.h"
+#include "client/core/control.h"
+#include "common/clock.h"
+#include "proto/control.pb.h"
+
+namespace ckptd::client {
+
+// Thread-safe.
+class Session {
+ public:
+  // `control` must outlive the session.
+  Session(Control& control, v1::Lease lease);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  const std::string& id() const { return lease_.session(); }
+  // Each has its host.
+  std::vector<v1::Endpoint> endpoints() const;
+
+  // Fails once the server has said that the session, or its save, is over.
+  absl::Status verdict() const;
+  // Fails while the server has not been heard from for the timeout.
+  absl::Status contact() const;
+  absl::Status Check() const;
+  // Asks the server now, and returns the verdict.
+  absl::Status Renew();
+
+  // Counts towards a save's deadline for progress.
+  void Progressed() { ++progress_; }
+  // Fails an open save, on every rank. The destructor does this too.
+  void End(absl::string_view reason);
+
+ private:
+  Control& control_;
+  const v1::Lease lease_;
+  std::atomic<uint64_t> progress_ = 0;
+  std::atomic<bool> ended_ = false;
+  absl::Notification closing_;
+  mutable absl::Mutex mutex_;
+  absl::Status verdict_ ABSL_GUARDED_BY(mutex_);
+  absl::Status silence_ ABSL_GUARDED_BY(mutex_);  // Why the last renewal got no answer.
+  absl::Time last_heard_ ABSL_GUARDED_BY(mutex_) = SteadyNow();
+  std::thread heartbeat_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_SESSION_H_

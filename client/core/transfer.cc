@@ -1,0 +1,131 @@
+#include "client/core/transfer.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/time.h"
+#include "client/core/pump.h"
+#include "common/clock.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/wait.h"
+
+namespace ckptd::client {
+namespace {
+
+// In a row, with no batch done by any link meanwhile. The last is made with the batches staged.
+constexpr int kTriesPerEndpoint = 3;
+
+absl::Status DamageIn(const Backlog::Totals& totals) {
+  if (totals.damaged.empty()) return absl::OkStatus();
+  const std::vector<std::string> names(totals.damaged.begin(), totals.damaged.end());
+  return Error(Code::kDataLoss, "damaged: ", ListSome(names, names.size()), ": ", totals.damage);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Session& session,
+                                                           Footprint footprint, uint64_t total,
+                                                           Progress progress) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
+  std::unique_ptr<Transfer> transfer(new Transfer(context, session, std::move(footprint), total,
+                                                  std::move(progress), std::move(stop)));
+  ASSIGN_OR_RETURN(const Transport* transport, transfer->routes_.Current(transfer->patience_));
+  transfer->links_wanted_ = transport->links();
+  return transfer;
+}
+
+Transfer::Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
+                   Progress progress, std::unique_ptr<Event> stop)
+    : context_(context),
+      session_(session),
+      total_(total),
+      progress_(std::move(progress)),
+      backlog_(std::move(stop)),
+      patience_{context.options.timeout, &backlog_.stop()},
+      routes_(session.endpoints(), context.options.transport, std::move(footprint)) {}
+
+Transfer::~Transfer() { backlog_.Stop(absl::CancelledError("the transfer was given up")); }
+
+absl::Status Transfer::Tick() {
+  absl::Status status = backlog_.outcome();
+  // A link that the server closed does not say why. The session does.
+  if (absl::IsUnavailable(status) || absl::IsAborted(status)) {
+    if (session_.contact().ok()) RETURN_IF_ERROR(session_.Renew());
+  }
+  RETURN_IF_ERROR(status);
+  if (SteadyNow() - last_report_ < kTickInterval / 2) return absl::OkStatus();
+  last_report_ = SteadyNow();
+  if (progress_ && !progress_(skipped_ + backlog_.bytes_done(), total_)) {
+    return absl::CancelledError("cancelled");
+  }
+  return session_.Check();
+}
+
+absl::Status Transfer::Push(Batch batch) {
+  do {
+    RETURN_IF_ERROR(Tick());
+  } while (!backlog_.AwaitRoom(kTickInterval));
+  const size_t open = backlog_.Push(std::move(batch));
+  if (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_) {
+    workers_.emplace_back([this] { Work(); });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Transfer::Finish(Report& report) {
+  while (!backlog_.AwaitAllDone(kTickInterval)) RETURN_IF_ERROR(Tick());
+  backlog_.Stop(absl::OkStatus());
+  workers_.clear();
+  if (progress_ && !progress_(total_, total_)) return absl::CancelledError("cancelled");
+
+  const Backlog::Totals totals = backlog_.totals();
+  std::vector<std::string> reasons = routes_.reasons();
+  reasons.insert(reasons.end(), totals.why_staged.begin(), totals.why_staged.end());
+  report.bytes_sent = totals.bytes;
+  report.bytes_staged = totals.staged;
+  report.transport = routes_.name();
+  report.registration = absl::StrJoin(routes_.registrations(), "+");
+  report.fallback = absl::StrJoin(reasons, "; ");
+  return DamageIn(totals);
+}
+
+absl::Status Transfer::UseOneLink(Transport& transport) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Link> link, transport.Connect(patience_));
+  return Pump(std::move(link), transport, backlog_, context_.memories).Run();
+}
+
+void Transfer::Work() {
+  int tries = 0;
+  const Transport* tried = nullptr;
+  absl::Time moved_at;
+  while (backlog_.AwaitWork(absl::InfiniteDuration())) {
+    const absl::StatusOr<Transport*> transport = routes_.Current(patience_);
+    if (!transport.ok()) return backlog_.Stop(transport.status());
+    links_wanted_ = (*transport)->links();
+    if (std::exchange(tried, *transport) != *transport) tries = 0;
+    if (tries == 0) moved_at = SteadyNow();
+
+    const uint64_t before = backlog_.bytes_done();
+    const absl::Status status = UseOneLink(**transport);
+    if (!status.ok() && !absl::IsUnavailable(status)) return backlog_.Stop(status);
+    tries = status.ok() || backlog_.bytes_done() != before ? 0 : tries + 1;
+    if (tries == kTriesPerEndpoint || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout)) {
+      routes_.Abandon(*transport, status);
+    } else if (!status.ok()) {
+      Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
+    }
+  }
+}
+
+}  // namespace ckptd::client

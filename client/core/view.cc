@@ -1,0 +1,80 @@
+#include "client/core/view.h"
+
+#include <cstdint>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/box.h"
+#include "common/dtype.h"
+#include "common/shard.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::client {
+
+Pattern PatternOf(const Box& box, const v1::Shard& shard, const Shape& strides) {
+  const Box own = BoxOf(shard);
+  Box within = box;
+  for (size_t axis = 0; axis < own.offset.size(); ++axis) within.offset[axis] -= own.offset[axis];
+  return Pattern::Of(within, own.size, strides, DTypeBits(shard.dtype()));
+}
+
+absl::Status CheckView(const View& view) {
+  RETURN_IF_ERROR(CheckShard(view.shard));
+  absl::Status status =
+      CheckStrides(BoxOf(view.shard).size, view.strides, DTypeBits(view.shard.dtype()));
+  if (view.data == nullptr && ShardBytes(view.shard) > 0) {
+    status = absl::InvalidArgumentError("its data pointer is null");
+  }
+  return status.ok() ? status : Annotate(status, Quote(view.shard.name()));
+}
+
+absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap& memories,
+                               Footprint& footprint) {
+  const Span whole = Span::Whole(region);
+  if (whole.length == 0) return &memories.host();
+  absl::StatusOr<Memory*> memory = memories.Find(region.At(0));
+  if (!memory.ok()) return Annotate(memory.status(), NameOf(view.shard));
+  // A kernel that read past an allocation would take the caller's whole context down.
+  if (memories.Find(region.At(whole.length - 1)) != memory) {
+    return Error(Code::kInvalidArgument, NameOf(view.shard),
+                 " does not end in the memory that it starts in; check its shape and dtype");
+  }
+  if (region.pattern.dense()) footprint.ranges[*memory].push_back(whole.bytes());
+  return memory;
+}
+
+State ForRank(State state, int32_t rank) {
+  for (View& view : state) {
+    if (view.shard.has_rank()) view.shard.set_rank(view.of_rank.value_or(rank));
+  }
+  return state;
+}
+
+absl::Status CheckState(const State& state, bool whole) {
+  std::map<EntryKey, std::vector<const v1::Shard*>> entries;
+  for (const View& view : state) entries[KeyOf(view.shard)].push_back(&view.shard);
+  for (const auto& [key, shards] : entries) {
+    const v1::Shard& first = *shards[0];
+    std::vector<Box> boxes;
+    for (const v1::Shard* shard : shards) {
+      if (!SameType(first, *shard)) {
+        return Error(Code::kInvalidArgument, NameOf(first), " was added as ", TypeOf(first),
+                     " and as ", TypeOf(*shard));
+      }
+      boxes.push_back(BoxOf(*shard));
+    }
+    if (!whole) continue;
+    if (shards.size() > 1 && boxes[0] == boxes[1] && boxes[0].Elements() > 0) {
+      return Error(Code::kInvalidArgument, NameOf(first), " was added twice");
+    }
+    if (const absl::Status cover = CheckCover(std::move(boxes), ShapeOf(first)); !cover.ok()) {
+      return Annotate(cover, NameOf(first));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ckptd::client

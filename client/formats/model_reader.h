@@ -1,0 +1,32 @@
+// A safetensors file or a Hugging Face model folder, as the tensors and blobs of a checkpoint.
+#ifndef CKPTD_CLIENT_FORMATS_MODEL_READER_H_
+#define CKPTD_CLIENT_FORMATS_MODEL_READER_H_
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/formats/layout.h"
+
+namespace ckptd::client {
+
+struct Model {
+  struct Part {
+    Item item;
+    std::byte* data;  // Read-only.
+  };
+
+  std::vector<Part> parts;
+  std::vector<std::string> notes;  // What the user may not expect.
+  std::vector<std::shared_ptr<const void>> owners;
+};
+
+// Checks every safetensors file that counts. docs/cli.md gives the rules.
+absl::StatusOr<Model> ReadModel(const std::filesystem::path& path);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_FORMATS_MODEL_READER_H_

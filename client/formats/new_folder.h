@@ -1,0 +1,45 @@
+// A folder that is filled with files, none of which has its name until all are whole.
+#ifndef CKPTD_CLIENT_FORMATS_NEW_FOLDER_H_
+#define CKPTD_CLIENT_FORMATS_NEW_FOLDER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/formats/file_bytes.h"
+
+namespace ckptd::client {
+
+// The files grow in a hidden subfolder. Without Publish, the destructor takes away all it made.
+class NewFolder {
+ public:
+  // The folder must be new or empty.
+  static absl::StatusOr<std::unique_ptr<NewFolder>> Create(const std::filesystem::path& path);
+  NewFolder(const NewFolder&) = delete;
+  NewFolder& operator=(const NewFolder&) = delete;
+  ~NewFolder();
+
+  // `name` is a path from a FolderPlan.
+  absl::StatusOr<std::span<std::byte>> Add(const std::string& name, uint64_t size);
+  absl::Status Publish();
+
+ private:
+  NewFolder() = default;
+
+  std::filesystem::path path_;
+  std::filesystem::path partial_;
+  std::vector<std::filesystem::path> made_;  // The folder and those above it, innermost first.
+  std::vector<std::shared_ptr<FileBytes>> files_;
+  std::set<std::filesystem::path> top_names_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_FORMATS_NEW_FOLDER_H_

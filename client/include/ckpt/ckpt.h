@@ -1,0 +1,318 @@
+/* The C ABI of libckpt. The C++ API in ckpt.hpp is a header over these functions.
+ *
+ * Conventions
+ *  - A function that can fail returns a ckpt_error, which the caller frees, or NULL on success.
+ *    After a failure its out-parameters are untouched.
+ *  - Every struct starts with its own size, and only ever grows at the end. Start from zeroes and
+ *    set `struct_size`; zero means the default for every field. A NULL options pointer means all
+ *    defaults. The library refuses a larger struct whose unknown fields are not zero.
+ *  - Names of tensors and blobs are UTF-8, and are passed with their length.
+ *  - Handles may be used from any thread, and freed in any order. A ckpt_state must not be changed
+ *    while a call reads it.
+ *  - Handles belong to the process that made them. In a forked child, calls on them fail and
+ *    freeing them does nothing.
+ */
+#ifndef CKPT_CKPT_H_
+#define CKPT_CKPT_H_
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming,performance-enum-size): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CKPT_API __attribute__((visibility("default")))
+
+/* The library's version, such as "0.1.0". */
+CKPT_API const char* ckpt_version(void);
+/* Whether this build can save and restore GPU memory. */
+CKPT_API int ckpt_has_gpu_support(void);
+
+/* ---- Errors ---- */
+
+typedef enum ckpt_code {
+  CKPT_OK = 0,
+  CKPT_FAILED = 1,           /* Anything that has no code of its own, such as an I/O error. */
+  CKPT_INVALID_ARGUMENT = 2, /* A bad URL, name, shape or option. */
+  CKPT_NOT_FOUND = 3,        /* The server answered that there is no such checkpoint. */
+  CKPT_UNAVAILABLE = 4,      /* No answer from the server, or none in time. Try again. */
+  CKPT_MISMATCH = 5,         /* The state does not fit the checkpoint, or ranks disagree. */
+  CKPT_CORRUPT = 6,          /* Stored or delivered bytes do not match their digests. */
+  CKPT_CONFLICT = 7,         /* The step exists, is below the latest, or is pinned. */
+  CKPT_NO_SPACE = 8,         /* The server's disks are full. */
+  CKPT_ABORTED = 9,          /* Memory changed before it was captured, or a rank was lost. */
+  CKPT_CANCELLED = 10,       /* The caller cancelled. */
+  CKPT_OUTCOME_UNKNOWN = 11, /* The save may have been committed, whole; look it up. */
+  CKPT_PENDING = 12          /* A wait's own time ran out. The save goes on. */
+} ckpt_code;
+
+typedef struct ckpt_error ckpt_error;
+
+CKPT_API ckpt_code ckpt_error_code(const ckpt_error* error);
+CKPT_API const char* ckpt_error_message(const ckpt_error* error);
+CKPT_API void ckpt_error_free(ckpt_error* error);
+/* The code in lower case, such as "not_found". */
+CKPT_API const char* ckpt_code_name(ckpt_code code);
+
+/* ---- Data types: those of safetensors, little-endian ---- */
+
+typedef enum ckpt_dtype {
+  CKPT_DTYPE_UNKNOWN = 0,
+  CKPT_DTYPE_BOOL = 1,
+  CKPT_DTYPE_U8 = 2,
+  CKPT_DTYPE_I8 = 3,
+  CKPT_DTYPE_U16 = 4,
+  CKPT_DTYPE_I16 = 5,
+  CKPT_DTYPE_U32 = 6,
+  CKPT_DTYPE_I32 = 7,
+  CKPT_DTYPE_U64 = 8,
+  CKPT_DTYPE_I64 = 9,
+  CKPT_DTYPE_F16 = 10,
+  CKPT_DTYPE_BF16 = 11,
+  CKPT_DTYPE_F32 = 12,
+  CKPT_DTYPE_F64 = 13,
+  CKPT_DTYPE_C64 = 14,
+  CKPT_DTYPE_F8_E4M3 = 15,
+  CKPT_DTYPE_F8_E5M2 = 16,
+  CKPT_DTYPE_F8_E8M0 = 17,
+  CKPT_DTYPE_F8_E4M3FNUZ = 18,
+  CKPT_DTYPE_F8_E5M2FNUZ = 19,
+  CKPT_DTYPE_F6_E2M3 = 20,
+  CKPT_DTYPE_F6_E3M2 = 21,
+  CKPT_DTYPE_F4 = 22
+} ckpt_dtype;
+
+/* The safetensors name, such as "BF16"; "" for an unknown dtype. */
+CKPT_API const char* ckpt_dtype_name(ckpt_dtype dtype);
+/* CKPT_DTYPE_UNKNOWN if no dtype has this name. */
+CKPT_API ckpt_dtype ckpt_dtype_from_name(const char* name);
+/* Bits an element; 0 for an unknown dtype. */
+CKPT_API uint32_t ckpt_dtype_bits(ckpt_dtype dtype);
+
+/* ---- Ids: of checkpoints, and of attempts ---- */
+
+typedef struct ckpt_id {
+  uint8_t bytes[16];
+} ckpt_id;
+
+/* A random id for one start of a job. Make it on one rank and send it to the others. */
+CKPT_API void ckpt_new_attempt(ckpt_id* attempt);
+
+/* ---- State: named views of the caller's memory, on the host or on a GPU ---- */
+
+/* The view is plain bytes: `dtype` is CKPT_DTYPE_U8 and `shape` is its one length. */
+#define CKPT_VIEW_BLOB 1u
+/* Each rank has its own value under this name. */
+#define CKPT_VIEW_PER_RANK 2u
+/* With CKPT_VIEW_PER_RANK, in a restore: read the value of `of_rank`, not the caller's. */
+#define CKPT_VIEW_OF_RANK 4u
+
+typedef struct ckpt_view {
+  size_t struct_size;
+  const char* name;
+  size_t name_length;
+  void* data; /* The first element. A save only reads it. */
+  ckpt_dtype dtype;
+  uint32_t flags; /* CKPT_VIEW_* */
+  size_t ndim;
+  const int64_t* shape;        /* Of the part that `data` holds. */
+  const int64_t* strides;      /* In elements. NULL: dense, row-major. */
+  const int64_t* global_shape; /* Of the whole tensor. NULL: `shape`. */
+  const int64_t* offset;       /* Of this part in the whole. NULL: zeroes. */
+  /* Keeps `data` alive: called once, from any thread, when neither the state nor a save needs the
+   * memory any more. Also called if ckpt_state_add fails. */
+  void (*release)(void* release_context);
+  void* release_context;
+  int64_t of_rank;
+} ckpt_view;
+
+typedef struct ckpt_state ckpt_state;
+
+CKPT_API ckpt_state* ckpt_state_new(void);
+/* Copies the description, not the data. A name may be added again for another part of a tensor. */
+CKPT_API ckpt_error* ckpt_state_add(ckpt_state* state, const ckpt_view* view);
+CKPT_API void ckpt_state_free(ckpt_state* state);
+
+/* ---- Runs ---- */
+
+typedef struct ckpt_run_options {
+  size_t struct_size;
+  int32_t rank;
+  int32_t world_size; /* 0 means 1. */
+  ckpt_id attempt;    /* Required with several ranks. */
+  int64_t keep_last;  /* After a save, remove all but this many checkpoints. 0 keeps all. */
+  /* "auto" (NULL), "rdma" or "tcp". A transport asked for by name never falls back. */
+  const char* transport;
+  /* How long anything may go without progress. 0 means 60,000. */
+  int64_t timeout_ms;
+} ckpt_run_options;
+
+typedef struct ckpt_run ckpt_run;
+
+/* Opens ckpt://HOST[:PORT]/RUN, and checks that the server answers. The run need not exist. */
+CKPT_API ckpt_error* ckpt_run_open(const char* url, const ckpt_run_options* options,
+                                   ckpt_run** run);
+/* Waits for the last save, and returns its failure if nobody has seen that yet. */
+CKPT_API ckpt_error* ckpt_run_wait(ckpt_run* run);
+/* Waits for the last save. If that failed unseen, the process's exit status will be 1. */
+CKPT_API void ckpt_run_free(ckpt_run* run);
+
+/* ---- Reports ---- */
+
+typedef struct ckpt_name {
+  const char* data;
+  size_t length;
+} ckpt_name;
+
+/* Made by the library; free it with ckpt_report_free. */
+typedef struct ckpt_report {
+  size_t struct_size;
+  int64_t step;
+  ckpt_id id;
+  uint64_t bytes;        /* In this rank's views. */
+  uint64_t bytes_sent;   /* That crossed a link, either way. Equal shards are saved once. */
+  uint64_t bytes_staged; /* Of those, copied through the library's buffers in host memory. */
+  double seconds;        /* From the call until durable, or until restored. */
+  double seconds_to_capture;
+  const char* transport;    /* "rdma" or "tcp". */
+  const char* registration; /* Over rdma, those used of "dma-buf", "peermem", "host", with "+". */
+  const char* fallback;     /* Why a faster path was not taken, or "". */
+  size_t missing_count;     /* Names in the state and not in the checkpoint. */
+  const ckpt_name* missing;
+  size_t unread_count; /* Names in the checkpoint and not in the state. */
+  const ckpt_name* unread;
+} ckpt_report;
+
+CKPT_API void ckpt_report_free(ckpt_report* report);
+
+/* Called about ten times a second, one call at a time. Return non-zero to cancel. It must not
+ * wait for the operation that it reports on. */
+typedef int (*ckpt_progress_fn)(void* context, uint64_t bytes_done, uint64_t bytes_total);
+
+/* ---- Saving ---- */
+
+/* As a step to save: one above the latest, or 0 in a new run. */
+#define CKPT_STEP_NEXT (-2)
+
+typedef struct ckpt_save_options {
+  size_t struct_size;
+  /* The CUDA stream whose work produces the state. NULL is the legacy default stream, which also
+   * stands in on every other GPU that the state is on. */
+  void* stream;
+  ckpt_progress_fn progress; /* Called from a thread of the library. */
+  void* progress_context;
+  int64_t overwrite; /* Non-zero: replace the step if it exists. */
+} ckpt_save_options;
+
+typedef struct ckpt_save ckpt_save;
+
+/* Starts saving the state as it is now: host memory as of this call, GPU memory as of this point
+ * in the stream. Changing it before it is captured fails the save with CKPT_ABORTED.
+ *
+ * Waits first for the run's previous save, and returns its failure if nobody has seen that. Every
+ * rank must start the same saves in the same order. */
+CKPT_API ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state,
+                                     const ckpt_save_options* options, ckpt_save** save);
+/* Returns once the memory may be changed or freed, which also holds after any failure but
+ * CKPT_PENDING. A negative `wait_ms` waits as long as the save makes progress. */
+CKPT_API ckpt_error* ckpt_save_wait_captured(ckpt_save* save, int64_t wait_ms);
+/* Returns once the checkpoint, from all ranks, would survive a power cut. `report` may be NULL. */
+CKPT_API ckpt_error* ckpt_save_wait_durable(ckpt_save* save, int64_t wait_ms, ckpt_report** report);
+/* Asks the save to stop, on every rank. A commit that has begun still finishes; a wait tells. */
+CKPT_API void ckpt_save_cancel(ckpt_save* save);
+/* Waits for the save. A failure that nobody has seen is logged, and kept for the run to return. */
+CKPT_API void ckpt_save_free(ckpt_save* save);
+
+/* ---- Finding and restoring ---- */
+
+/* As a step to find: the highest committed one. */
+#define CKPT_STEP_LATEST (-1)
+
+typedef struct ckpt_info {
+  size_t struct_size;
+  const char* run;
+  int64_t step;
+  ckpt_id id;
+  int64_t created_unix_ms;
+  uint64_t bytes;        /* Of all tensors and blobs. */
+  uint64_t stored_bytes; /* With equal shards counted once. */
+  uint64_t tensors;
+  uint64_t blobs;
+  int32_t world_size;
+  int32_t pinned;
+  const char* damage; /* Why its manifest is unreadable, or "". Then only step and id are known. */
+} ckpt_info;
+
+/* A tensor or blob in a checkpoint. A per-rank name has one entry for each rank that saved it. */
+typedef struct ckpt_entry {
+  size_t struct_size;
+  const char* name;
+  size_t name_length;
+  ckpt_dtype dtype;
+  uint32_t flags; /* CKPT_VIEW_BLOB, CKPT_VIEW_PER_RANK */
+  size_t ndim;
+  const int64_t* shape; /* Of the whole tensor. */
+  uint64_t bytes;
+  int64_t rank; /* -1 unless per-rank. */
+} ckpt_entry;
+
+typedef struct ckpt_checkpoint ckpt_checkpoint;
+
+/* Finds a checkpoint, and keeps its bytes on the server until the handle is freed. These two are
+ * the only calls on the way to a restore that return CKPT_NOT_FOUND. */
+CKPT_API ckpt_error* ckpt_find(ckpt_run* run, int64_t step, ckpt_checkpoint** checkpoint);
+CKPT_API ckpt_error* ckpt_find_id(ckpt_run* run, const ckpt_id* id, ckpt_checkpoint** checkpoint);
+/* Valid while the handle lives. */
+CKPT_API const ckpt_info* ckpt_checkpoint_info(const ckpt_checkpoint* checkpoint);
+/* Visits every entry, ordered by name and rank. An entry is valid during its visit. */
+CKPT_API ckpt_error* ckpt_checkpoint_entries(ckpt_checkpoint* checkpoint,
+                                             void (*visit)(void* context, const ckpt_entry* entry),
+                                             void* context);
+CKPT_API void ckpt_checkpoint_free(ckpt_checkpoint* checkpoint);
+
+typedef struct ckpt_restore_options {
+  size_t struct_size;
+  /* The restore waits for the work queued on this CUDA stream before it writes; see the save. */
+  void* stream;
+  ckpt_progress_fn progress; /* Called from the caller's thread. */
+  void* progress_context;
+  int64_t relaxed; /* Non-zero: missing and unread names go into the report, not into an error. */
+} ckpt_restore_options;
+
+/* Fills the state's memory and checks it there. Names, dtypes and shapes are compared first: after
+ * CKPT_MISMATCH nothing was written. Nothing is in flight once the call has returned. */
+CKPT_API ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const ckpt_state* state,
+                                             const ckpt_restore_options* options,
+                                             ckpt_report** report);
+/* Has the server read every byte from its disks and check it. CKPT_CORRUPT names what is damaged.
+ * Only `progress` is used of the options. */
+CKPT_API ckpt_error* ckpt_checkpoint_verify(ckpt_checkpoint* checkpoint,
+                                            const ckpt_restore_options* options,
+                                            ckpt_report** report);
+
+/* ---- Managing checkpoints ---- */
+
+/* An info is valid during its visit. */
+typedef void (*ckpt_info_fn)(void* context, const ckpt_info* info);
+
+/* Visits the run's checkpoints by ascending step; none, if there is no such run. */
+CKPT_API ckpt_error* ckpt_run_list(ckpt_run* run, ckpt_info_fn visit, void* context);
+/* Visits, by run and step, the checkpoints of all runs on ckpt://HOST[:PORT], or with
+ * ckpt://HOST[:PORT]/PREFIX those of the run PREFIX and of the runs under PREFIX/. */
+CKPT_API ckpt_error* ckpt_list(const char* url, const ckpt_run_options* options, ckpt_info_fn visit,
+                               void* context);
+/* Removing a pinned checkpoint is a CKPT_CONFLICT. Restores that are under way finish. */
+CKPT_API ckpt_error* ckpt_run_remove(ckpt_run* run, int64_t step);
+/* Removes nothing if any checkpoint of the run is pinned. `removed` may be NULL. */
+CKPT_API ckpt_error* ckpt_run_remove_all(ckpt_run* run, uint64_t* removed);
+/* A pinned checkpoint is safe from retention, removal and overwriting. */
+CKPT_API ckpt_error* ckpt_run_set_pinned(ckpt_run* run, int64_t step, int pinned);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming,performance-enum-size) */
+
+#endif /* CKPT_CKPT_H_ */

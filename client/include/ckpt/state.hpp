@@ -1,0 +1,164 @@
+// What to save, or where to restore it: named views of the caller's memory.
+#ifndef CKPT_STATE_HPP_
+#define CKPT_STATE_HPP_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ckpt/ckpt.h"
+#include "ckpt/result.hpp"
+
+namespace ckpt {
+
+enum class DType {
+  kUnknown = CKPT_DTYPE_UNKNOWN,
+  kBool = CKPT_DTYPE_BOOL,
+  kU8 = CKPT_DTYPE_U8,
+  kI8 = CKPT_DTYPE_I8,
+  kU16 = CKPT_DTYPE_U16,
+  kI16 = CKPT_DTYPE_I16,
+  kU32 = CKPT_DTYPE_U32,
+  kI32 = CKPT_DTYPE_I32,
+  kU64 = CKPT_DTYPE_U64,
+  kI64 = CKPT_DTYPE_I64,
+  kF16 = CKPT_DTYPE_F16,
+  kBF16 = CKPT_DTYPE_BF16,
+  kF32 = CKPT_DTYPE_F32,
+  kF64 = CKPT_DTYPE_F64,
+  kC64 = CKPT_DTYPE_C64,
+  kF8E4M3 = CKPT_DTYPE_F8_E4M3,
+  kF8E5M2 = CKPT_DTYPE_F8_E5M2,
+  kF8E8M0 = CKPT_DTYPE_F8_E8M0,
+  kF8E4M3Fnuz = CKPT_DTYPE_F8_E4M3FNUZ,
+  kF8E5M2Fnuz = CKPT_DTYPE_F8_E5M2FNUZ,
+  kF6E2M3 = CKPT_DTYPE_F6_E2M3,
+  kF6E3M2 = CKPT_DTYPE_F6_E3M2,
+  kF4 = CKPT_DTYPE_F4,
+};
+
+inline const char* DTypeName(DType dtype) {
+  return ckpt_dtype_name(static_cast<ckpt_dtype>(dtype));
+}
+inline DType DTypeFromName(const std::string& name) {
+  if (name.find('\0') != std::string::npos) return DType::kUnknown;
+  return static_cast<DType>(ckpt_dtype_from_name(name.c_str()));
+}
+inline uint32_t DTypeBits(DType dtype) { return ckpt_dtype_bits(static_cast<ckpt_dtype>(dtype)); }
+
+// A tensor, or this rank's part of one, in host or GPU memory.
+struct TensorView {
+  void* data = nullptr;  // A save only reads it.
+  DType dtype = DType::kUnknown;
+  std::vector<int64_t> shape{};         // Of this part. Empty: a scalar.
+  std::vector<int64_t> strides{};       // In elements. Empty: dense, row-major.
+  std::vector<int64_t> global_shape{};  // Empty: `shape`.
+  std::vector<int64_t> offset{};        // Of this part in the whole. Empty: zeroes.
+  bool per_rank = false;
+  std::optional<int> of_rank{};  // In a restore: read that rank's value. Implies per_rank.
+  std::shared_ptr<const void> keep_alive{};  // Held until a save has captured the memory.
+};
+
+struct BlobOptions {
+  bool per_rank = false;
+  std::optional<int> of_rank{};
+  std::shared_ptr<const void> keep_alive{};
+};
+
+// Holds no data, so one State serves every save of a job. Views are checked by the call that uses
+// them, which names the bad one.
+class State {
+ public:
+  void Add(std::string name, TensorView view) {
+    items_.push_back({.name = std::move(name), .view = std::move(view)});
+  }
+
+  // A save copies the string at the call. A restore resizes it.
+  void AddBlob(std::string name, std::string* bytes, BlobOptions options = {}) {
+    AddBlob(std::move(name), nullptr, 0, std::move(options));
+    items_.back().string = bytes;
+  }
+
+  // Bytes that are read or filled in place, like a tensor's. A restore needs the stored size.
+  void AddBlob(std::string name, void* data, size_t size, BlobOptions options = {}) {
+    Add(std::move(name), {.data = data,
+                          .dtype = DType::kU8,
+                          .shape = {static_cast<int64_t>(size)},
+                          .per_rank = options.per_rank,
+                          .of_rank = options.of_rank,
+                          .keep_alive = std::move(options.keep_alive)});
+    items_.back().blob = true;
+  }
+
+ private:
+  friend class Checkpoint;
+  friend class Run;
+
+  struct Item {
+    std::string name;
+    TensorView view;
+    bool blob = false;
+    std::string* string = nullptr;
+  };
+  using Handle = std::unique_ptr<ckpt_state, decltype(&ckpt_state_free)>;
+
+  // Makes the C state. `stand_in(item)` gives the string to use in place of the caller's.
+  template <typename StandIn>
+  Result<Handle> Build(const StandIn& stand_in) const {
+    Handle state(ckpt_state_new(), ckpt_state_free);
+    for (const Item& item : items_) {
+      TensorView view = item.view;
+      if (item.string != nullptr) {
+        const std::shared_ptr<std::string> bytes = stand_in(item);
+        view.data = bytes->data();
+        view.shape = {static_cast<int64_t>(bytes->size())};
+        view.keep_alive = bytes;
+      }
+      if (Status added = AddTo(state.get(), item, view); !added.ok()) return added;
+    }
+    return state;
+  }
+
+  static Status AddTo(ckpt_state* state, const Item& item, const TensorView& view) {
+    for (const auto* list : {&view.strides, &view.global_shape, &view.offset}) {
+      if (!list->empty() && list->size() != view.shape.size()) {
+        return {Code::kInvalidArgument, "\"" + item.name +
+                                            "\": strides, global_shape and offset must each be "
+                                            "empty or as long as shape"};
+      }
+    }
+    const auto or_null = [](const std::vector<int64_t>& list) {
+      return list.empty() ? nullptr : list.data();
+    };
+    using Owner = std::shared_ptr<const void>;
+    ckpt_view c{};
+    c.struct_size = sizeof(c);
+    c.name = item.name.data();
+    c.name_length = item.name.size();
+    c.data = view.data;
+    c.dtype = static_cast<ckpt_dtype>(view.dtype);
+    c.flags = (item.blob ? CKPT_VIEW_BLOB : 0) | (view.per_rank ? CKPT_VIEW_PER_RANK : 0) |
+              (view.of_rank ? CKPT_VIEW_PER_RANK | CKPT_VIEW_OF_RANK : 0);
+    c.ndim = view.shape.size();
+    c.shape = view.shape.data();
+    c.strides = or_null(view.strides);
+    c.global_shape = or_null(view.global_shape);
+    c.offset = or_null(view.offset);
+    c.of_rank = view.of_rank.value_or(0);
+    if (view.keep_alive != nullptr) {
+      c.release = [](void* owner) { delete static_cast<Owner*>(owner); };
+      c.release_context = new Owner(view.keep_alive);
+    }
+    return Status::From(ckpt_state_add(state, &c));
+  }
+
+  std::vector<Item> items_;
+};
+
+}  // namespace ckpt
+
+#endif  // CKPT_STATE_HPP_

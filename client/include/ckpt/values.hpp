@@ -1,0 +1,195 @@
+// The plain values that the C++ API takes and returns. ckpt.h describes each field.
+#ifndef CKPT_VALUES_HPP_
+#define CKPT_VALUES_HPP_
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/ckpt.h"
+#include "ckpt/state.hpp"
+
+namespace ckpt {
+
+inline constexpr int64_t kLatest = CKPT_STEP_LATEST;
+inline constexpr int64_t kNext = CKPT_STEP_NEXT;
+
+// Trivially copyable, so it can be sent to other ranks as 16 bytes.
+struct Id {
+  std::array<uint8_t, 16> bytes{};
+
+  bool operator==(const Id&) const = default;
+
+  std::string ToString() const {
+    std::string hex;
+    for (const uint8_t byte : bytes) {
+      hex += "0123456789abcdef"[byte >> 4];
+      hex += "0123456789abcdef"[byte & 15];
+    }
+    return hex;
+  }
+};
+
+struct RunOptions {
+  int rank = 0;
+  int world_size = 1;
+  Id attempt{};
+  int64_t keep_last = 0;
+  std::string transport = "auto";
+  std::chrono::milliseconds timeout = std::chrono::seconds(60);
+};
+
+// Return false to cancel. Must not throw.
+using Progress = std::function<bool(uint64_t bytes_done, uint64_t bytes_total)>;
+
+struct SaveOptions {
+  void* stream = nullptr;  // A cudaStream_t.
+  bool overwrite = false;
+  Progress progress{};
+};
+
+struct RestoreOptions {
+  void* stream = nullptr;  // A cudaStream_t.
+  bool strict = true;      // False: missing and unread names go into the report.
+  Progress progress{};
+};
+
+struct Report {
+  int64_t step = 0;
+  Id id;
+  uint64_t bytes = 0;
+  uint64_t bytes_sent = 0;
+  uint64_t bytes_staged = 0;
+  double seconds = 0;
+  double seconds_to_capture = 0;
+  std::string transport;
+  std::string registration;
+  std::string fallback;
+  std::vector<std::string> missing;
+  std::vector<std::string> unread;
+};
+
+struct CheckpointInfo {
+  std::string run;
+  int64_t step = 0;
+  Id id;
+  int64_t created_unix_ms = 0;
+  uint64_t bytes = 0;
+  uint64_t stored_bytes = 0;
+  uint64_t tensors = 0;
+  uint64_t blobs = 0;
+  int world_size = 0;
+  bool pinned = false;
+  std::string damage;
+};
+
+// A stored tensor or blob.
+struct Entry {
+  std::string name;
+  DType dtype = DType::kUnknown;
+  std::vector<int64_t> shape;
+  uint64_t bytes = 0;
+  std::optional<int> rank;  // Set for a per-rank value.
+};
+
+// Conversions to and from the C structs. Not part of the API.
+namespace internal {
+
+inline Id FromC(const ckpt_id& c) {
+  Id id;
+  std::copy_n(c.bytes, id.bytes.size(), id.bytes.begin());
+  return id;
+}
+
+inline ckpt_id ToC(const Id& id) {
+  ckpt_id c{};
+  std::copy_n(id.bytes.begin(), id.bytes.size(), c.bytes);
+  return c;
+}
+
+inline ckpt_run_options ToC(const RunOptions& options) {
+  ckpt_run_options c{};
+  c.struct_size = sizeof(c);
+  c.rank = options.rank;
+  c.world_size = options.world_size;
+  c.attempt = ToC(options.attempt);
+  c.keep_last = options.keep_last;
+  c.transport = options.transport.c_str();
+  c.timeout_ms = options.timeout.count();
+  return c;
+}
+
+// The options that saves and restores share. `progress` must outlive the operation.
+template <typename COptions>
+COptions TransferOptions(void* stream, const Progress& progress) {
+  COptions c{};
+  c.struct_size = sizeof(c);
+  c.stream = stream;
+  if (progress) {
+    c.progress = [](void* function, uint64_t done, uint64_t total) {
+      return (*static_cast<const Progress*>(function))(done, total) ? 0 : 1;
+    };
+    c.progress_context = const_cast<Progress*>(&progress);
+  }
+  return c;
+}
+
+inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
+  if (error != nullptr) return Status::From(error);
+  const auto names = [](const ckpt_name* list, size_t count) {
+    std::vector<std::string> strings;
+    strings.reserve(count);
+    for (size_t i = 0; i < count; ++i) strings.emplace_back(list[i].data, list[i].length);
+    return strings;
+  };
+  Report report{.step = c->step,
+                .id = FromC(c->id),
+                .bytes = c->bytes,
+                .bytes_sent = c->bytes_sent,
+                .bytes_staged = c->bytes_staged,
+                .seconds = c->seconds,
+                .seconds_to_capture = c->seconds_to_capture,
+                .transport = c->transport,
+                .registration = c->registration,
+                .fallback = c->fallback,
+                .missing = names(c->missing, c->missing_count),
+                .unread = names(c->unread, c->unread_count)};
+  ckpt_report_free(c);
+  return report;
+}
+
+inline CheckpointInfo FromC(const ckpt_info& c) {
+  return {.run = c.run,
+          .step = c.step,
+          .id = FromC(c.id),
+          .created_unix_ms = c.created_unix_ms,
+          .bytes = c.bytes,
+          .stored_bytes = c.stored_bytes,
+          .tensors = c.tensors,
+          .blobs = c.blobs,
+          .world_size = c.world_size,
+          .pinned = c.pinned != 0,
+          .damage = c.damage};
+}
+
+inline void AppendInfo(void* list, const ckpt_info* info) {
+  static_cast<std::vector<CheckpointInfo>*>(list)->push_back(FromC(*info));
+}
+
+inline Entry FromC(const ckpt_entry& c) {
+  return {.name = std::string(c.name, c.name_length),
+          .dtype = static_cast<DType>(c.dtype),
+          .shape = std::vector<int64_t>(c.shape, c.shape + c.ndim),
+          .bytes = c.bytes,
+          .rank = c.rank < 0 ? std::nullopt : std::optional<int>(static_cast<int>(c.rank))};
+}
+
+}  // namespace internal
+}  // namespace ckpt
+
+#endif  // CKPT_VALUES_HPP_

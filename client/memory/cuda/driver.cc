@@ -1,0 +1,76 @@
+#include "client/memory/cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "common/pages.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::client {
+namespace {
+
+absl::StatusOr<Driver> Bind(void* library) {
+  Driver driver;
+  const char* missing = nullptr;
+  const auto bind = [&]<typename Function>(Function& function, const char* symbol) {
+    function = reinterpret_cast<Function>(dlsym(library, symbol));
+    if (function == nullptr) missing = symbol;
+  };
+// In two steps, so that the symbol has the version suffix that cuda.h gives the name.
+#define CKPTD_SYMBOL(name) #name
+#define CKPTD_BIND(name) bind(driver.name, CKPTD_SYMBOL(name));
+  CKPTD_CUDA_FUNCTIONS(CKPTD_BIND)
+#undef CKPTD_BIND
+#undef CKPTD_SYMBOL
+  if (missing == nullptr) return driver;
+  return Error(Code::kInternal, "the CUDA driver is too old: it lacks ", missing);
+}
+
+}  // namespace
+
+absl::StatusOr<const Driver*> Driver::Find() {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (library == nullptr) return nullptr;
+  static const auto* driver = new absl::StatusOr<Driver>(Bind(library));
+  if (!driver->ok()) return driver->status();
+  return &**driver;
+}
+
+absl::Status Driver::Check(CUresult result, absl::string_view doing) const {
+  if (result == CUDA_SUCCESS) return absl::OkStatus();
+  const char* text = nullptr;
+  cuGetErrorString(result, &text);
+  return Error(Code::kInternal, "CUDA cannot ", doing, ": ", text != nullptr ? text : "error", " (",
+               result, ")");
+}
+
+Current::Current(const Gpu& gpu)
+    : cu_(gpu.cu), pushed_(cu_.cuCtxPushCurrent(gpu.context) == CUDA_SUCCESS) {
+  cu_.cuThreadExchangeStreamCaptureMode(&mode_);
+}
+
+Current::~Current() {
+  cu_.cuThreadExchangeStreamCaptureMode(&mode_);
+  CUcontext popped = nullptr;
+  if (pushed_) cu_.cuCtxPopCurrent(&popped);
+}
+
+absl::StatusOr<std::unique_ptr<PinnedBuffer>> PinnedBuffer::Allocate(const Gpu& gpu, size_t bytes) {
+  ASSIGN_OR_RETURN(Pages pages, Pages::Allocate(bytes));
+  std::unique_ptr<PinnedBuffer> buffer(new PinnedBuffer(std::move(pages)));
+  void* start = buffer->bytes().data();
+  RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuMemHostRegister(start, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
+                               "pin " + FormatBytes(bytes)));
+  buffer->pin_ = Own(gpu, start, gpu.cu.cuMemHostUnregister);
+  RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuMemHostGetDevicePointer(&buffer->device_, start, 0),
+                               "map a pinned buffer"));
+  return buffer;
+}
+
+}  // namespace ckptd::client

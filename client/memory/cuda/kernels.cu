@@ -1,0 +1,140 @@
+// The kernels: hashing blocks, and copying strided memory. None touches a byte outside its spans.
+
+#include <cstdint>
+
+#include "client/memory/cuda/kernel_args.h"
+#include "client/memory/cuda/xxh3.cuh"
+#include "common/limits.h"
+
+namespace ckptd::client {
+namespace {
+
+using xxh3::Words;
+
+template <typename T>
+__device__ T& At(uint64_t address) {
+  return *reinterpret_cast<T*>(address);
+}
+
+__device__ uint64_t Load(uint64_t address, uint32_t unit) {
+  if (unit == 8) return At<uint64_t>(address);
+  if (unit == 4) return At<uint32_t>(address);
+  return unit == 2 ? At<uint16_t>(address) : At<uint8_t>(address);
+}
+
+// Contiguous bytes. `Aligned` says that they start on a multiple of 16.
+template <bool Aligned>
+struct DenseSource {
+  uint64_t address;
+  uint32_t length;
+
+  __device__ uint32_t Byte(uint32_t at) const { return At<uint8_t>(address + at); }
+
+  __device__ uint64_t Word(uint32_t at) const {
+    uint64_t word = 0;
+    for (uint32_t i = 0; i < 8; ++i) word |= uint64_t{Byte(at + i)} << 8 * i;
+    return word;
+  }
+
+  __device__ Words Pair(uint32_t at) const {
+    if (Aligned) {
+      const ulonglong2 pair = __ldcs(&At<ulonglong2>(address + at));
+      return {pair.x, pair.y};
+    }
+    // From the three aligned words around it, where those lie within the block.
+    if (at == 0 || at + 24 > length) return {Word(at), Word(at + 8)};
+    const uint32_t shift = address % 8 * 8;
+    const uint64_t* words = &At<uint64_t>(address + at - address % 8);
+    if (shift == 0) return {words[0], words[1]};
+    return {words[0] >> shift | words[1] << (64 - shift),
+            words[1] >> shift | words[2] << (64 - shift)};
+  }
+};
+
+__device__ uint64_t AddressOf(const StridedSpan& span, uint64_t at) {
+  uint64_t index = (span.offset + at) / span.run;
+  uint64_t address = span.address + (span.offset + at - index * span.run);
+  for (uint32_t axis = 0; axis < span.axes; ++axis) {
+    const uint64_t outer = axis + 1 < span.axes ? index / span.counts[axis] : 0;
+    address += (index - outer * span.counts[axis]) * span.strides[axis];
+    index = outer;
+  }
+  return address;
+}
+
+struct StridedSource {
+  const StridedSpan& span;
+  uint64_t start;
+
+  __device__ uint32_t Byte(uint32_t at) const { return At<uint8_t>(AddressOf(span, start + at)); }
+
+  __device__ __noinline__ uint64_t Word(uint32_t at) const {
+    const uint32_t unit = at % span.unit == 0 ? span.unit : 1;
+    uint64_t word = 0;
+    for (uint32_t i = 0; i < 8; i += unit) {
+      word |= Load(AddressOf(span, start + at + i), unit) << 8 * i;
+    }
+    return word;
+  }
+
+  __device__ Words Pair(uint32_t at) const { return {Word(at), Word(at + 8)}; }
+};
+
+__device__ uint64_t BlockOfWarp() {
+  return uint64_t{blockIdx.x} * kWarpsPerGroup + threadIdx.x / 32;
+}
+
+__device__ uint32_t BlockLength(uint64_t left) { return left < kBlockBytes ? left : kBlockBytes; }
+
+__device__ void Store(Words digest, ulonglong2& to) {
+  if (threadIdx.x % 32 == 0) to = {digest.low, digest.high};
+}
+
+template <typename T>
+__device__ void Copy(uint64_t strided, uint64_t dense, bool gather) {
+  At<T>(gather ? dense : strided) = At<T>(gather ? strided : dense);
+}
+
+}  // namespace
+
+// A warp for each block.
+extern "C" __global__ void __launch_bounds__(kThreadsPerGroup)
+    HashDense(const __grid_constant__ DenseSpans all, const __grid_constant__ Secret secret,
+              ulonglong2* digests) {
+  const uint64_t block = BlockOfWarp();
+  if (block >= all.blocks) return;
+  uint32_t index = 0;
+  for (uint32_t step = DenseSpans::kMax / 2; step > 0; step /= 2) {
+    if (index + step < all.count && all.spans[index + step].first_block <= block) index += step;
+  }
+  const DenseSpans::One& span = all.spans[index];
+  const uint64_t start = (block - span.first_block) * kBlockBytes;
+  const uint64_t address = span.address + start;
+  const uint32_t length = BlockLength(span.length - start);
+  Store(address % 16 == 0 ? xxh3::Hash(DenseSource<true>{address, length}, length, secret)
+                          : xxh3::Hash(DenseSource<false>{address, length}, length, secret),
+        digests[block]);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreadsPerGroup)
+    HashStrided(const __grid_constant__ StridedSpan span, const __grid_constant__ Secret secret,
+                ulonglong2* digests) {
+  const uint64_t start = BlockOfWarp() * kBlockBytes;
+  if (start >= span.length) return;
+  Store(xxh3::Hash(StridedSource{span, start}, BlockLength(span.length - start), secret),
+        digests[BlockOfWarp()]);
+}
+
+// A thread for each unit. The unit must divide `dense` and the span's length too.
+extern "C" __global__ void CopyStrided(const __grid_constant__ StridedSpan span, uint64_t dense,
+                                       bool gather) {
+  const uint64_t at = (uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) * span.unit;
+  if (at >= span.length) return;
+  const uint64_t strided = AddressOf(span, at);
+  if (span.unit == 8) Copy<uint64_t>(strided, dense + at, gather);
+  if (span.unit == 4) Copy<uint32_t>(strided, dense + at, gather);
+  if (span.unit == 2) Copy<uint16_t>(strided, dense + at, gather);
+  if (span.unit == 1) Copy<uint8_t>(strided, dense + at, gather);
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,98 @@
+#include "client/memory/cuda/launcher.h"
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+// The fat binary of kernels.cu.
+extern "C" unsigned long long ckptd_kernels[];  // NOLINT: as bin2c declares it.
+
+namespace ckptd::client {
+namespace {
+
+constexpr uint64_t kWarp = 32;
+
+// The unit also divides `also`.
+StridedSpan Describe(const Span& span, uint64_t also) {
+  const Pattern& pattern = span.region->pattern;
+  StridedSpan described{.address = AsDevice(span.region->At(0)),
+                        .run = pattern.run,
+                        .offset = span.offset,
+                        .length = span.length};
+  uint64_t multiples = sizeof(uint64_t) | also | described.address | pattern.run | span.offset;
+  for (const Pattern::Axis& axis : pattern.axes) {
+    described.counts[described.axes] = axis.count;
+    described.strides[described.axes++] = axis.stride;
+    multiples |= static_cast<uint64_t>(axis.stride);
+  }
+  described.unit = 1U << std::countr_zero(multiples);
+  return described;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(const Gpu& gpu) {
+  const Driver& cu = gpu.cu;
+  std::unique_ptr<Launcher> launcher(new Launcher(cu));
+  CUmodule module = nullptr;
+  RETURN_IF_ERROR(cu.Check(cu.cuModuleLoadData(&module, ckptd_kernels),
+                           absl::StrCat("load kernels built with CUDA ", CUDA_VERSION / 1000)));
+  launcher->module_ = Own(gpu, module, cu.cuModuleUnload);
+  for (const auto& [kernel, name] : {std::pair(&launcher->hash_dense_, "HashDense"),
+                                     std::pair(&launcher->hash_strided_, "HashStrided"),
+                                     std::pair(&launcher->copy_strided_, "CopyStrided")}) {
+    RETURN_IF_ERROR(cu.Check(cu.cuModuleGetFunction(kernel, module, name), "find a kernel"));
+  }
+  CopyDefaultSecret(launcher->secret_.bytes);
+  return launcher;
+}
+
+template <typename... Arguments>
+absl::Status Launcher::Launch(CUfunction kernel, uint64_t threads, CUstream stream,
+                              const Arguments&... arguments) const {
+  std::array<void*, sizeof...(arguments)> pointers = {const_cast<Arguments*>(&arguments)...};
+  const auto groups = static_cast<unsigned>(RoundUp(threads, kThreadsPerGroup) / kThreadsPerGroup);
+  return cu_.Check(cu_.cuLaunchKernel(kernel, groups, 1, 1, kThreadsPerGroup, 1, 1, 0, stream,
+                                      pointers.data(), nullptr),
+                   "launch a kernel");
+}
+
+absl::Status Launcher::Hash(std::span<const Span> spans, CUdeviceptr digests,
+                            CUstream stream) const {
+  for (auto span = spans.begin(); span != spans.end();) {
+    uint64_t blocks = 0;
+    if (span->contiguous()) {
+      DenseSpans all{};
+      for (; span != spans.end() && span->contiguous() && all.count < DenseSpans::kMax; ++span) {
+        all.spans[all.count++] = {AsDevice(span->bytes().data()), span->length, all.blocks};
+        all.blocks += BlockCount(span->length);
+      }
+      blocks = all.blocks;
+      RETURN_IF_ERROR(Launch(hash_dense_, blocks * kWarp, stream, all, secret_, digests));
+    } else {
+      blocks = BlockCount(span->length);
+      RETURN_IF_ERROR(
+          Launch(hash_strided_, blocks * kWarp, stream, Describe(*span++, 0), secret_, digests));
+    }
+    digests += blocks * sizeof(Digest);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::Copy(const Span& span, CUdeviceptr dense, bool gather,
+                            CUstream stream) const {
+  const StridedSpan described = Describe(span, dense | span.length);
+  return Launch(copy_strided_, span.length / described.unit, stream, described, dense, gather);
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,45 @@
+// Loading the embedded kernels into a context, and launching them on spans.
+#ifndef CKPTD_CLIENT_MEMORY_CUDA_LAUNCHER_H_
+#define CKPTD_CLIENT_MEMORY_CUDA_LAUNCHER_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/memory/cuda/driver.h"
+#include "client/memory/cuda/kernel_args.h"
+#include "client/memory/region.h"
+#include "common/digest.h"
+
+namespace ckptd::client {
+
+// The context must be current in every call. Thread-safe.
+class Launcher {
+ public:
+  static absl::StatusOr<std::unique_ptr<Launcher>> Load(const Gpu& gpu);
+
+  // Writes the spans' digests, one after another.
+  absl::Status Hash(std::span<const Span> spans, CUdeviceptr digests, CUstream stream) const;
+  // Between a span and dense bytes, towards the latter if `gather`.
+  absl::Status Copy(const Span& span, CUdeviceptr dense, bool gather, CUstream stream) const;
+
+ private:
+  explicit Launcher(const Driver& cu) : cu_(cu) {}
+
+  template <typename... Arguments>
+  absl::Status Launch(CUfunction kernel, uint64_t threads, CUstream stream,
+                      const Arguments&... arguments) const;
+
+  const Driver& cu_;
+  CudaOwned<CUmodule> module_;
+  CUfunction hash_dense_ = nullptr;
+  CUfunction hash_strided_ = nullptr;
+  CUfunction copy_strided_ = nullptr;
+  Secret secret_{};
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_MEMORY_CUDA_LAUNCHER_H_

@@ -1,0 +1,91 @@
+// The seam between the pipelines and where the caller's bytes live: the host, or a GPU.
+#ifndef CKPTD_CLIENT_MEMORY_MEMORY_H_
+#define CKPTD_CLIENT_MEMORY_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/memory/region.h"
+#include "common/digest.h"
+#include "common/fd.h"
+
+namespace ckptd::client {
+
+// The digests of some spans, while they are being made. It must not outlive its Memory.
+class Hashing {
+ public:
+  virtual ~Hashing() = default;
+
+  // Waits until the first `blocks` digests are ready, for at most `limit`. Returns all that are.
+  virtual absl::StatusOr<std::span<const Digest>> Await(uint64_t blocks, absl::Duration limit) = 0;
+};
+
+// Work on the spans of one slot, carried out in order. For one thread at a time.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  // kSlotBytes of host memory, made at the first call. Copies go from and to it.
+  virtual absl::StatusOr<std::span<std::byte>> Buffer() = 0;
+  // These two may return before they are done.
+  virtual absl::Status CopyOut(const Span& from, std::byte* to) = 0;
+  virtual absl::Status CopyIn(const std::byte* from, const Span& to) = 0;
+  virtual absl::Status Wait() = 0;
+  // Sees the copies before it, and what a NIC has finished writing. Waits for the result.
+  virtual absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) = 0;
+};
+
+struct DmaBuf {
+  Fd fd;
+  uint64_t offset;  // Of the first byte that was asked for.
+};
+
+// Spans given to it are not empty. Thread-safe.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+
+  // Whether the CPU can touch the bytes.
+  virtual bool on_host() const = 0;
+
+  // A GPU hashes its bytes as they are at this point in `stream`. The host has no such order, so
+  // its bytes must be left alone until their digests are ready.
+  virtual absl::StatusOr<std::unique_ptr<Hashing>> StartHashing(std::vector<Span> spans,
+                                                                void* stream) = 0;
+  // Waits for the work now queued on `stream`.
+  virtual absl::Status AwaitStream(void* stream, absl::Duration limit) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;
+
+  // The rest is for a NIC. This gives the allocations or pages that hold the bytes.
+  virtual std::span<std::byte> Enclose(std::span<std::byte> bytes) = 0;
+  virtual absl::StatusOr<DmaBuf> Export(std::span<std::byte> bytes) = 0;
+  // Whether the bytes may be registered by their address, or why not.
+  virtual absl::Status CheckPinnable(std::span<std::byte> bytes, bool writable) = 0;
+};
+
+// Knows the addresses of one kind of device, and owns their Memories. Not thread-safe.
+class DeviceFinder {
+ public:
+  virtual ~DeviceFinder() = default;
+
+  // Null if the address is not on such a device.
+  virtual absl::StatusOr<Memory*> Find(const std::byte* address) = 0;
+};
+
+// Widened to the host's page boundaries.
+std::span<std::byte> WholePages(std::span<std::byte> bytes);
+
+std::unique_ptr<Memory> NewHostMemory();
+// In a build without CUDA, a GPU address is an error that says so.
+std::unique_ptr<DeviceFinder> NewCudaFinder();
+bool HasCudaSupport();
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_MEMORY_MEMORY_H_

@@ -1,0 +1,41 @@
+// Which Memory an address is in, and the queues that are kept from one operation to the next.
+#ifndef CKPTD_CLIENT_MEMORY_MEMORY_MAP_H_
+#define CKPTD_CLIENT_MEMORY_MEMORY_MAP_H_
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/memory/memory.h"
+
+namespace ckptd::client {
+
+// Pinning a buffer is slow, so queues are pooled. Thread-safe.
+class MemoryMap {
+ public:
+  // Goes back to the pool, once its work is done. It must not outlive the map.
+  using BorrowedQueue = std::unique_ptr<Queue, std::function<void(Queue*)>>;
+
+  // Adds a kind of device to all maps that are made from now on.
+  static void AddDeviceKind(std::function<std::unique_ptr<DeviceFinder>()> make_finder);
+
+  MemoryMap();
+
+  Memory& host() const { return *host_; }
+  absl::StatusOr<Memory*> Find(const std::byte* address);
+  absl::StatusOr<BorrowedQueue> Borrow(Memory& memory);
+
+ private:
+  const std::unique_ptr<Memory> host_ = NewHostMemory();
+  absl::Mutex mutex_;
+  std::vector<std::unique_ptr<DeviceFinder>> finders_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<Memory*, std::unique_ptr<Queue>> idle_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_MEMORY_MEMORY_MAP_H_

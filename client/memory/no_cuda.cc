@@ -1,0 +1,43 @@
+// A build without the CUDA Toolkit: it refuses GPU memory, rather than crash on it.
+
+#include <dlfcn.h>
+
+#include <cstddef>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/memory/memory.h"
+
+namespace ckptd::client {
+namespace {
+
+class RefusingFinder final : public DeviceFinder {
+ public:
+  absl::StatusOr<Memory*> Find(const std::byte* address) override {
+    // From cuda.h: CU_POINTER_ATTRIBUTE_MEMORY_TYPE and CU_MEMORYTYPE_DEVICE.
+    constexpr int kMemoryType = 2;
+    constexpr unsigned kDevice = 2;
+    if (attribute_ == nullptr) {
+      void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+      if (driver == nullptr) return nullptr;
+      attribute_ = reinterpret_cast<GetAttribute>(dlsym(driver, "cuPointerGetAttribute"));
+    }
+    unsigned type = 0;
+    if (attribute_(&type, kMemoryType, address) != 0 || type != kDevice) return nullptr;
+    return absl::InvalidArgumentError(
+        "it is in GPU memory, and libckpt was built without GPU support; build it with nvcc on "
+        "PATH");
+  }
+
+ private:
+  using GetAttribute = int (*)(void* value, int attribute, const void* address);
+  GetAttribute attribute_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<DeviceFinder> NewCudaFinder() { return std::make_unique<RefusingFinder>(); }
+
+bool HasCudaSupport() { return false; }
+
+}  // namespace ckptd::client

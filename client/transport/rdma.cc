@@ -1,0 +1,156 @@
+// Links over RDMA: one-sided WRITEs from, and READs into, the caller's own memory.
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/transport/registrar.h"
+#include "client/transport/transport.h"
+#include "common/address.h"
+#include "common/limits.h"
+#include "common/link_messages.h"
+#include "common/queue_pair.h"
+#include "common/status.h"
+#include "common/verbs.h"
+#include "common/wait.h"
+
+namespace ckptd::client {
+namespace {
+
+constexpr int kResolveMilliseconds = 2000;
+
+struct Route {
+  EventChannel channel;
+  CmId id;
+};
+
+// Finds the local device that reaches the endpoint, and the path to it.
+absl::StatusOr<Route> FindRoute(const v1::Endpoint& endpoint, const Patience& patience) {
+  Route route;
+  ASSIGN_OR_RETURN(route.channel, OpenEventChannel());
+  ASSIGN_OR_RETURN(route.id, CreateCmId(route.channel.get()));
+  ASSIGN_OR_RETURN(std::vector<Address> addresses, Resolve(AddressOf(endpoint)));
+  const auto finish = [&](int started, rdma_cm_event_type wanted) {
+    if (started != 0) return VerbsError(errno, "find an RDMA route", nullptr);
+    ASSIGN_OR_RETURN(const CmEvent event, AwaitCmEvent(route.channel.get(), patience));
+    if (event.type == wanted) return absl::OkStatus();
+    return VerbsError(-event.status, "find an RDMA route", nullptr);
+  };
+  rdma_cm_id* id = route.id.get();
+  RETURN_IF_ERROR(finish(rdma_resolve_addr(id, nullptr, addresses[0].get(), kResolveMilliseconds),
+                         RDMA_CM_EVENT_ADDR_RESOLVED));
+  RETURN_IF_ERROR(
+      finish(rdma_resolve_route(id, kResolveMilliseconds), RDMA_CM_EVENT_ROUTE_RESOLVED));
+  return route;
+}
+
+class RdmaLink final : public Link {
+ public:
+  RdmaLink(std::unique_ptr<QueuePair> pair, v1::Welcome lane, const Patience& patience)
+      : pair_(std::move(pair)), lane_(std::move(lane)), patience_(patience) {}
+
+  uint32_t slots() const override { return lane_.slots(); }
+
+  absl::Status Send(const v1::Request& request, std::span<const Part> parts) override {
+    RETURN_IF_ERROR(pair_->Write(Transfers(request.slot(), parts), patience_));
+    return pair_->Send(request.SerializeAsString(), patience_);
+  }
+
+  absl::StatusOr<v1::Reply> Receive() override {
+    ASSIGN_OR_RETURN(const std::optional<std::string> message, pair_->Receive(patience_));
+    if (!message) return Silence(patience_);
+    return ParseLinkMessage<v1::Reply>(*message);
+  }
+
+  absl::Status Fetch(uint32_t slot, std::span<const Part> parts) override {
+    return pair_->Read(Transfers(slot, parts), patience_);
+  }
+
+ private:
+  // Parts that follow each other at both ends become one transfer.
+  std::vector<QueuePair::Transfer> Transfers(uint32_t slot, std::span<const Part> parts) const {
+    std::vector<QueuePair::Transfer> transfers;
+    for (const Part& part : parts) {
+      const uint64_t remote = lane_.address() + slot * kSlotBytes + part.slot_offset;
+      QueuePair::Transfer* last = transfers.empty() ? nullptr : &transfers.back();
+      if (last != nullptr && last->lkey == part.key &&
+          last->remote + last->local.size() == remote &&
+          last->local.data() + last->local.size() == part.bytes.data()) {
+        last->local = {last->local.data(), last->local.size() + part.bytes.size()};
+      } else {
+        transfers.push_back({part.bytes, part.key, remote, lane_.rkey()});
+      }
+    }
+    return transfers;
+  }
+
+  const std::unique_ptr<QueuePair> pair_;
+  const v1::Welcome lane_;
+  const Patience patience_;
+};
+
+class RdmaTransport final : public Transport {
+ public:
+  RdmaTransport(v1::Endpoint endpoint, ProtectionDomain domain, uint64_t max_region_bytes,
+                const Footprint& footprint)
+      : endpoint_(std::move(endpoint)),
+        domain_(std::move(domain)),
+        registrar_(domain_.get(), max_region_bytes, footprint) {}
+
+  const char* name() const override { return kRdma; }
+
+  // The NIC needs only one, but each lane checks its digests on one core.
+  size_t links() const override { return 4; }
+
+  absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
+    ASSIGN_OR_RETURN(Route route, FindRoute(endpoint_, patience));
+    if (route.id->verbs != domain_->context) {
+      return absl::UnavailableError("the route has moved to another RDMA device");
+    }
+    ASSIGN_OR_RETURN(
+        std::unique_ptr<QueuePair> pair,
+        QueuePair::Create(std::move(route.channel), std::move(route.id), domain_.get()));
+    ASSIGN_OR_RETURN(const CmEvent answer, pair->Connect(HelloFor(endpoint_), patience));
+    ASSIGN_OR_RETURN(v1::Welcome lane, ParseWelcome(answer.message));
+    return std::make_unique<RdmaLink>(std::move(pair), std::move(lane), patience);
+  }
+
+  absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                          uint64_t slot_offset) override {
+    return registrar_.Reach(memory, bytes, slot_offset);
+  }
+
+  std::set<std::string> registrations() const override { return registrar_.registrations(); }
+
+ private:
+  const v1::Endpoint endpoint_;
+  const ProtectionDomain domain_;
+  Registrar registrar_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
+                                                            const Footprint& footprint,
+                                                            const Patience& patience) {
+  ASSIGN_OR_RETURN(const Route route, FindRoute(endpoint, patience));
+  ibv_context* device = route.id->verbs;
+  ibv_device_attr limits{};
+  if (const int error = ibv_query_device(device, &limits)) {
+    return VerbsError(error, "query the limits", device);
+  }
+  ASSIGN_OR_RETURN(ProtectionDomain domain, AllocateDomain(device));
+  return std::make_unique<RdmaTransport>(std::move(endpoint), std::move(domain), limits.max_mr_size,
+                                         footprint);
+}
+
+}  // namespace ckptd::client

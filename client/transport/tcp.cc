@@ -1,0 +1,94 @@
+// Links over TCP. Host memory goes straight to and from the socket.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/transport/transport.h"
+#include "common/link_messages.h"
+#include "common/socket.h"
+#include "common/status.h"
+#include "common/wait.h"
+
+namespace ckptd::client {
+namespace {
+
+Socket::Payload PayloadOf(std::span<const Part> parts) {
+  Socket::Payload payload;
+  for (const Part& part : parts) payload.push_back(part.bytes);
+  return payload;
+}
+
+class TcpLink final : public Link {
+ public:
+  TcpLink(Socket socket, uint32_t slots, const Patience& patience)
+      : socket_(std::move(socket)), slots_(slots), patience_(patience) {}
+
+  uint32_t slots() const override { return slots_; }
+
+  absl::Status Send(const v1::Request& request, std::span<const Part> parts) override {
+    return socket_.Send(request.SerializeAsString(), PayloadOf(parts), patience_);
+  }
+
+  absl::StatusOr<v1::Reply> Receive() override {
+    ASSIGN_OR_RETURN(const std::string message, socket_.ReceiveMessage(patience_));
+    return ParseLinkMessage<v1::Reply>(message);
+  }
+
+  absl::Status Fetch(uint32_t /*slot*/, std::span<const Part> parts) override {
+    return socket_.ReceivePayload(PayloadOf(parts), patience_);
+  }
+
+ private:
+  Socket socket_;
+  const uint32_t slots_;
+  const Patience patience_;
+};
+
+class TcpTransport final : public Transport {
+ public:
+  explicit TcpTransport(v1::Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
+
+  const char* name() const override { return kTcp; }
+
+  // A stream is as fast as one core can copy.
+  size_t links() const override {
+    return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
+  }
+
+  absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
+    ASSIGN_OR_RETURN(Socket socket, Socket::Connect(AddressOf(endpoint_), patience));
+    RETURN_IF_ERROR(socket.Send(HelloFor(endpoint_), {}, patience));
+    ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(patience));
+    ASSIGN_OR_RETURN(const v1::Welcome welcome, ParseWelcome(message));
+    return std::make_unique<TcpLink>(std::move(socket), welcome.slots(), patience);
+  }
+
+  absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                          uint64_t slot_offset) override {
+    if (!memory.on_host()) return absl::UnavailableError("tcp cannot reach GPU memory");
+    return std::vector<Part>{{.bytes = bytes, .slot_offset = slot_offset}};
+  }
+
+  std::set<std::string> registrations() const override { return {}; }
+
+ private:
+  const v1::Endpoint endpoint_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint) {
+  return std::make_unique<TcpTransport>(std::move(endpoint));
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,103 @@
+// The seam between the pipelines and what carries slots to the server.
+#ifndef CKPTD_CLIENT_TRANSPORT_TRANSPORT_H_
+#define CKPTD_CLIENT_TRANSPORT_TRANSPORT_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/memory/memory.h"
+#include "common/limits.h"
+#include "common/link_messages.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/wait.h"
+#include "proto/control.pb.h"
+#include "proto/link.pb.h"
+
+namespace ckptd::client {
+
+// Bytes at this end that a link can move, and their place in the slot.
+struct Part {
+  std::span<std::byte> bytes;
+  uint64_t slot_offset = 0;
+  uint32_t key = 0;
+  std::shared_ptr<const void> registration;  // Keeps the key valid.
+};
+
+// One data connection, with a lane of the server's. Whatever goes wrong with the connection is
+// Unavailable. Not thread-safe. Once the destructor has returned, it touches no Part.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  virtual uint32_t slots() const = 0;
+  // A put comes with its parts, which must stay as they are until the reply.
+  virtual absl::Status Send(const v1::Request& request, std::span<const Part> parts) = 0;
+  virtual absl::StatusOr<v1::Reply> Receive() = 0;
+  // Must follow the reply of each get that succeeded, with all its pieces in order.
+  virtual absl::Status Fetch(uint32_t slot, std::span<const Part> parts) = 0;
+};
+
+// The caller's memory that an operation will move.
+struct Footprint {
+  std::map<Memory*, std::vector<std::span<std::byte>>> ranges;
+  bool written = false;  // By a restore.
+};
+
+// One endpoint, for one operation. It must outlive its links and parts. Thread-safe.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual const char* name() const = 0;
+  // How many links it takes to fill the path.
+  virtual size_t links() const = 0;
+  // Returns once the server has a lane for the link. `patience` goes for all its waits.
+  virtual absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) = 0;
+
+  // The parts by which links reach `bytes` in place, or why they cannot. The bytes lie within the
+  // footprint, or are a buffer of the library's.
+  virtual absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                                  uint64_t slot_offset) = 0;
+  // The ways in which the footprint has been registered so far.
+  virtual std::set<std::string> registrations() const = 0;
+};
+
+// The endpoint must have its host.
+std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint);
+absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
+                                                            const Footprint& footprint,
+                                                            const Patience& patience);
+
+inline HostPort AddressOf(const v1::Endpoint& endpoint) {
+  return {endpoint.host(), static_cast<uint16_t>(endpoint.port())};
+}
+
+inline std::string HelloFor(const v1::Endpoint& endpoint) {
+  v1::Hello hello;
+  hello.set_protocol_version(kProtocolVersion);
+  hello.set_ticket(endpoint.ticket());
+  return hello.SerializeAsString();
+}
+
+// Fails with the server's reason, if it refused the link.
+inline absl::StatusOr<v1::Welcome> ParseWelcome(const std::string& message) {
+  ASSIGN_OR_RETURN(v1::Welcome welcome, ParseLinkMessage<v1::Welcome>(message));
+  RETURN_IF_ERROR(ToStatus(welcome.failure()));
+  if (welcome.slots() == 0) return absl::UnavailableError("the server refused the link");
+  welcome.set_slots(std::min(welcome.slots(), kSlotsPerLane));
+  return welcome;
+}
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_TRANSPORT_TRANSPORT_H_
