@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# run.sh COMMAND... runs the command in an emulated guest that has a Soft-RoCE device, and exits as
+# it does. The guest sees this machine's files read-only, has an NVMe disk at $TMPDIR, and has no
+# network card, so nothing leaves it. set_up_guest must have run.
+set -euo pipefail
+source tools/setup.sh
+PATH=$PATH:/usr/sbin:/sbin
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+root=$work/initramfs
+mkdir -p "$root"/{bin,dev,host,job,modules} "$work/job"
+cp /bin/busybox "$root/bin/"
+cp tools/guest/init "$root/"
+
+# Numbered, so that each is loaded after those that it needs.
+count=100
+for module in $(modprobe -d "$CACHE/guest" -S "$(basename "$CACHE"/guest/lib/modules/*)" \
+  --show-depends -a virtio_pci 9pnet_virtio 9p crc32_generic crc32c_generic rdma_rxe rdma_ucm \
+  dummy nvme ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
+  cp "$module" "$root/modules/$((count++))-${module##*/}"
+done
+(cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initramfs.cpio"
+mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=0 "$work/disk" 2G >/dev/null
+
+cat >"$work/job/script" <<END
+set -e
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/dev/scratch
+ip link set lo up
+ip link add d0 mtu 9000 type dummy
+ip address add $GUEST_ADDRESS/24 dev d0
+ip link set d0 up
+rdma link add rxe0 type rxe netdev d0
+ulimit -l unlimited
+cd $(printf %q "$PWD")
+exec $(printf '%q ' "$@")
+END
+
+# The command's output comes by the second serial port, apart from the kernel's.
+timeout --foreground "${GUEST_SECONDS:-900}" qemu-system-x86_64 \
+  -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none -no-reboot -nic none \
+  -kernel "$CACHE"/guest/boot/vmlinuz-* -initrd "$work/initramfs.cpio" \
+  -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
+  -serial "file:$work/console" -serial stdio \
+  -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
+  -virtfs "local,path=$work/job,mount_tag=job,security_model=none" \
+  -drive "file=$work/disk,if=none,id=disk,format=raw,cache=unsafe" \
+  -device nvme,drive=disk,serial=scratch </dev/null || true
+
+if [[ ! -s $work/job/status ]]; then
+  tail -n 40 "$work/console" >&2 || true
+  die "the Soft-RoCE guest did not start, or did not finish in time"
+fi
+exit "$(<"$work/job/status")"

@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Every linter on all code. Warnings are errors. With --fix, it only reformats.
+set -euo pipefail
+source tools/setup.sh
+install_packages clang-format-19 clang-tidy-19 shellcheck
+if ! buildifier=$(command -v buildifier); then
+  install_from_conda buildifier buildifier ||
+    die "lint needs buildifier, which Debian lacks: put it, or a conda client, on PATH"
+  buildifier=$CACHE/buildifier/bin/buildifier
+fi
+
+# files PATTERN... prints the project's files whose names match.
+files() {
+  local pattern tests=()
+  for pattern in "$@"; do tests+=(-o -name "$pattern"); done
+  find . \( -name .git -o -name .cache -o -name dist \) -prune -o -type f \
+    \( -false "${tests[@]}" \) -printf '%P\n' | sort
+}
+mapfile -t cpp < <(files '*.c' '*.cc' '*.h' '*.hpp' '*.cu' '*.cuh')
+mapfile -t starlark < <(files BUILD.bazel WORKSPACE '*.bzl')
+mapfile -t shell < <(files '*.sh')
+
+if [[ ${1:-} == --fix ]]; then
+  clang-format-19 -i "${cpp[@]}"
+  "$buildifier" -lint=fix "${starlark[@]}"
+  exit
+fi
+
+status=0
+say "clang-format, buildifier and shellcheck"
+clang-format-19 --dry-run -Werror "${cpp[@]}" || status=1
+"$buildifier" -mode=check -lint=warn "${starlark[@]}" || status=1
+shellcheck -x dev .ci/run tools/guest/init "${shell[@]}" || status=1
+
+say "clang-tidy"
+set_up_build
+run_bazel build //proto:{manifest,link,control,control_grpc}_sources
+read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin $(pkg-config --cflags spdlog)"
+needs_cuda='^$'
+if have_cuda; then
+  flags+=(-isystem "$(dirname "$(realpath "$(command -v nvcc)")")/../include" -DCKPT_EXAMPLE_CUDA)
+else
+  needs_cuda='/cuda/|/gpu_|\.cu$'
+  say "clang-tidy leaves out the files that need the CUDA Toolkit"
+fi
+
+tidy() {
+  local file=${*: -1} language=(-std=c++20)
+  [[ $file == *.c ]] && language=(-std=c11)
+  # Clang cannot read the headers of a toolkit that is newer than itself.
+  [[ $file == *.cu ]] &&
+    language+=(--cuda-host-only -nocudainc -nocudalib -include tools/cuda_builtins.h)
+  clang-tidy-19 --quiet "$file" -- "${language[@]}" "${@:1:$#-1}" 2> >(grep -v ' generated' >&2)
+}
+export -f tidy
+files '*.c' '*.cc' '*.cu' | grep -Ev "$needs_cuda" |
+  xargs -P "$(nproc)" -n 1 bash -c 'tidy "$@"' tidy "${flags[@]}" || status=1
+
+((status == 0)) || die "lint failed; ./dev lint --fix mends the formatting"
+say "lint is clean"

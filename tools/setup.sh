@@ -1,0 +1,118 @@
+# Installing what ./dev needs, and finding Bazel. Source it from the repository's root.
+# shellcheck shell=bash
+
+CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/ckptd
+# shellcheck disable=SC2034 # For the scripts that source this one.
+GUEST_ADDRESS=192.0.2.1
+
+say() { echo "dev: $*" >&2; }
+
+die() {
+  say "$@"
+  exit 1
+}
+
+as_root() {
+  if ((EUID == 0)); then
+    "$@"
+  elif command -v sudo >/dev/null; then
+    sudo "$@"
+  else
+    die "run this as root, then try again: $*"
+  fi
+}
+
+update_package_lists() {
+  [[ -n ${package_lists_fresh:-} ]] || as_root apt-get update -qq
+  package_lists_fresh=1
+}
+
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "this is not Debian; it needs the equivalents of: $*"
+    return
+  fi
+  local package missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  say "installing from Debian: ${missing[*]}"
+  update_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+    -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
+}
+
+# install_from_conda PROGRAM SPEC leaves $CACHE/PROGRAM/bin/PROGRAM, or fails.
+install_from_conda() {
+  local prefix=$CACHE/$1 client
+  [[ -e $prefix/installed ]] && return
+  client=$(type -P micromamba mamba conda | head -n 1) || true
+  [[ -n $client ]] || return
+  say "installing from conda-forge into $prefix: $2"
+  rm -rf "$prefix"
+  "$client" create -q -y -p "$prefix" --override-channels -c conda-forge "$2" >/dev/null &&
+    touch "$prefix/installed"
+}
+
+bazel_major() { "$@" --version 2>/dev/null | sed -En 's/^bazel ([0-9]+).*/\1/p'; }
+
+find_bazel() {
+  bazel=(bazel)
+  bazel_flags=(--noenable_bzlmod)
+  [[ $(bazel_major bazel) == 7 ]] && return
+  if install_from_conda bazel 'bazel=7'; then
+    bazel=(env "JAVA_HOME=$CACHE/bazel/lib/jvm" "$CACHE/bazel/bin/bazel")
+  else
+    say "no Bazel 7 on PATH or from conda-forge; using Debian's Bazel 4"
+    install_packages bazel-bootstrap
+    bazel=(/usr/bin/bazel)
+    bazel_flags=()
+  fi
+}
+
+have_cuda() { [[ ${CKPT_CUDA:-} != off ]] && command -v nvcc >/dev/null; }
+
+set_up_build() {
+  mkdir -p "$CACHE"
+  install_packages g++ pkgconf protobuf-compiler protobuf-compiler-grpc libabsl-dev libcli11-dev \
+    libgmock-dev libgrpc++-dev libgtest-dev libibverbs-dev libprotobuf-dev librdmacm-dev \
+    libspdlog-dev liburing-dev libxxhash-dev nlohmann-json3-dev ibverbs-providers iproute2
+  find_bazel
+  have_cuda || say "GPU support is off: nvcc is not on PATH, or CKPT_CUDA is off"
+}
+
+run_bazel() {
+  local quiet=()
+  [[ -t 2 ]] || quiet=(--show_progress_rate_limit=30)
+  "${bazel[@]}" "$1" "${bazel_flags[@]}" "${quiet[@]}" --show_result=0 "${@:2}"
+}
+
+# Debian's own kernel has Soft-RoCE. It is unpacked, not installed.
+set_up_guest() {
+  install_packages qemu-system-x86 busybox-static cpio kmod e2fsprogs iproute2 ibverbs-providers
+  local guest=$CACHE/guest package
+  [[ -e $guest/unpacked ]] && return
+  update_package_lists
+  package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
+  say "unpacking Debian's $package into $guest, for the Soft-RoCE guest"
+  rm -rf "$guest"
+  mkdir -p "$guest"
+  (cd "$guest" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package")
+  dpkg -x "$guest"/*.deb "$guest"
+  rm "$guest"/*.deb
+  PATH=$PATH:/usr/sbin:/sbin depmod -b "$guest" "$(basename "$guest"/lib/modules/*)"
+  touch "$guest/unpacked"
+}
+
+# Prints the IPv4 address of an interface of an RDMA device, or fails.
+rdma_address() {
+  local interface
+  for interface in $(ls /sys/class/infiniband/*/device/net 2>/dev/null || true) \
+    $(cat /sys/class/infiniband/*/ports/*/gid_attrs/ndevs/0 2>/dev/null || true); do
+    ip -o -4 address show dev "$interface" up 2>/dev/null |
+      sed -En 's|.* inet ([0-9.]+)/.*|\1|p' | grep -m 1 . && return
+  done
+  return 1
+}

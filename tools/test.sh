@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Runs the tests here and in the Soft-RoCE guest, and ends with their count.
+set -euo pipefail
+source tools/setup.sh
+set_up_build
+set_up_guest
+
+passed=0 failed=0
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+
+# Counts the cases in the log. A failure that no case owns up to, such as a crash, counts as one.
+count() {
+  local status=$1 good bad
+  good=$(grep -acE '^\[       OK \]' "$log" || true)
+  bad=$(grep -acE '^\[  FAILED  \].* ms\)$' "$log" || true)
+  ((bad > 0 || (status == 0 && good > 0))) || bad=1
+  passed=$((passed + good)) failed=$((failed + bad))
+}
+
+status=0
+run_bazel test //... --keep_going || status=$?
+for target in $("${bazel[@]}" query "${bazel_flags[@]}" 'tests(//...)' 2>/dev/null); do
+  target=${target#//}
+  cat "bazel-testlogs/${target/://}/test.log" >>"$log" || status=1
+done
+count "$status"
+grep -a '^skipped: ' "$log" | sort | uniq -c || true
+
+say "running the tests that need verbs, in the Soft-RoCE guest"
+status=0
+tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" bazel-bin/tests/rdma_test \
+  --gtest_color=no >"$log" 2>&1 || status=$?
+if ((status == 0)); then tail -n 2 "$log"; else cat "$log"; fi
+count "$status"
+
+echo "$passed passed, $failed failed"
+((failed == 0))
