@@ -69,7 +69,10 @@ int Serve(const ServerOptions& options) {
 
   const std::unique_ptr<Disk> disk = NewPosixDisk(ChooseEngine());
   const absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(*disk, options);
-  if (!server.ok()) return Fail(kExitFailed, server.status().message());
+  if (!server.ok()) {
+    return Fail(absl::IsPermissionDenied(server.status()) ? kExitUsage : kExitFailed,
+                server.status().message());
+  }
   absl::PrintF("listening on %s\n", (*server)->address().ToString());
   std::fflush(stdout);
 

@@ -50,7 +50,7 @@ class Assembly final : public Server {
     const Address& data = *std::ranges::min_element(
         addresses, {}, [](const Address& address) { return address.get()->sa_family != AF_INET; });
     if (!data.IsLoopback() && !options.insecure) {
-      return Error(Code::kInvalidArgument, "anyone who can reach ", options.listen.ToString(),
+      return Error(Code::kPermissionDenied, "anyone who can reach ", options.listen.ToString(),
                    " could read and remove checkpoints; pass --insecure to allow that");
     }
 

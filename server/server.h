@@ -29,7 +29,7 @@ struct ServerOptions {
 // Serves until it is destroyed. That fails the open saves, and finishes those that are committing.
 class Server {
  public:
-  // `disk` must outlive the server.
+  // `disk` must outlive the server. PermissionDenied if the address needs `insecure`.
   static absl::StatusOr<std::unique_ptr<Server>> Start(Disk& disk, const ServerOptions& options);
 
   virtual ~Server() = default;

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -130,6 +131,8 @@ class HostQueue final : public Queue {
 };
 
 // Shared memory has a name too, but no disk behind it.
+constexpr std::array kInMemory = {"/dev/shm/", "/dev/hugepages/", "/dev/zero", "/dev/nvidia", "/memfd:", "/SYSV", "/anon_hugepage"};
+
 bool IsMappedFromDisk(std::span<std::byte> bytes) {
   const auto begin = reinterpret_cast<uintptr_t>(bytes.data());
   std::ifstream maps("/proc/self/maps");
@@ -142,10 +145,8 @@ bool IsMappedFromDisk(std::span<std::byte> bytes) {
     fields >> std::hex >> low >> dash >> high >> mode;
     if (low >= begin + bytes.size() || high <= begin || !mode.ends_with('s')) continue;
     const std::string path = line.substr(std::min(line.find('/'), line.size()));
-    if (!path.empty() && !path.starts_with("/dev/") && !path.starts_with("/memfd:") &&
-        !path.starts_with("/SYSV")) {
-      return true;
-    }
+    const auto starts = [&](const char* prefix) { return path.starts_with(prefix); };
+    if (!path.empty() && std::ranges::none_of(kInMemory, starts)) return true;
   }
   return false;
 }

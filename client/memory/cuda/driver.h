@@ -17,17 +17,18 @@
 
 namespace ckptd::client {
 
-#define CKPTD_CUDA_FUNCTIONS(X)                                                                  \
-  X(cuCtxPopCurrent)                                                                             \
-  X(cuCtxPushCurrent) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRelease)        \
-      X(cuDevicePrimaryCtxRetain) X(cuEventCreate) X(cuEventDestroy) X(cuEventQuery)             \
-          X(cuEventRecord) X(cuFlushGPUDirectRDMAWrites) X(cuGetErrorString) X(cuLaunchKernel)   \
-              X(cuMemGetAddressRange) X(cuMemGetHandleForAddressRange)                           \
-                  X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister)       \
-                      X(cuMemcpyAsync) X(cuModuleGetFunction) X(cuModuleLoadData)                \
-                          X(cuModuleUnload) X(cuPointerGetAttributes)                            \
-                              X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamGetCtx) \
-                                  X(cuStreamIsCapturing) X(cuStreamSynchronize)                  \
+#define CKPTD_CUDA_FUNCTIONS(X)                                                                   \
+  X(cuCtxPopCurrent)                                                                              \
+  X(cuCtxPushCurrent)                                                                             \
+  X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRelease) X(cuDevicePrimaryCtxRetain) \
+      X(cuEventCreate) X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord)                         \
+          X(cuFlushGPUDirectRDMAWrites) X(cuGetErrorString) X(cuLaunchKernel)                     \
+              X(cuMemGetAddressRange) X(cuMemGetHandleForAddressRange)                            \
+                  X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister)        \
+                      X(cuMemcpyAsync) X(cuModuleGetFunction) X(cuModuleLoadData)                 \
+                          X(cuModuleUnload) X(cuPointerGetAttributes)                             \
+                              X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamGetCtx)  \
+                                  X(cuStreamIsCapturing) X(cuStreamSynchronize)                   \
                                       X(cuThreadExchangeStreamCaptureMode)
 
 struct Driver {

@@ -1,0 +1,50 @@
+# Collecting rates over rounds, and comparing them with their targets.
+# shellcheck shell=bash
+
+ROUNDS=${ROUNDS:-5}
+declare -A samples
+
+# record NAME GB_PER_S
+record() {
+  if [[ ! $2 =~ ^[0-9.e-]+$ ]]; then
+    echo "no figure for $1" >&2
+    return 1
+  fi
+  samples[$1]+="$2,"
+}
+
+median() { jq -n "[${samples[$1]%,}] | sort | (.[(length - 1) / 2 | floor] + .[length / 2 | floor]) / 2"; }
+
+show() {
+  local name
+  for name in "$@"; do
+    printf '  %-26s %.3g GB/s (%.3g to %.3g)\n' "$name" "$(median "$name")" \
+      "$(jq -n "[${samples[$name]%,}] | min")" "$(jq -n "[${samples[$name]%,}] | max")"
+  done
+}
+
+# verdict WHAT VALUE OPERATOR TARGET
+verdict() {
+  printf '  %s: %.4g, target %s %s: %s\n' "$1" "$2" "$3" "$4" \
+    "$(jq -rn "if $2 $3 $4 then \"met\" else \"MISSED\" end")"
+}
+
+# compare NAME BASELINE TARGET
+compare() { verdict "$1 / $2" "$(jq -n "$(median "$1") / $(median "$2") * 100 | round / 100")" '>=' "$3"; }
+
+# record_ckpt CKPT URL TRANSPORT MIB records one save and one restore.
+record_ckpt() {
+  local result
+  result=$("$1" bench "$2" --transport "$3" --size "$4MiB" --repeat 1 --json)
+  record "durable save" "$(jq .save_gb_per_s.median <<<"$result")"
+  record "restore" "$(jq .restore_gb_per_s.median <<<"$result")"
+}
+
+# Prints a TCP port that nothing here listens on.
+free_port() {
+  local port=$((20000 + RANDOM % 10000))
+  while is_listening "$port"; do port=$((port + 1)); done
+  echo "$port"
+}
+
+is_listening() { grep -qsi ":$(printf %04x "$1") [0:]* 0A " /proc/net/tcp /proc/net/tcp6; }

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# run.sh DIR: every benchmark that this machine can run, with scratch files under DIR.
+set -euo pipefail
+source tools/setup.sh
+
+bench/tcp.sh dist/bin "$1"
+if address=$(rdma_address); then
+  bench/rdma.sh dist/bin "$1" "$address" 4096
+else
+  echo
+  echo "In the emulated Soft-RoCE guest:"
+  tools/guest/run.sh bench/rdma.sh dist/bin /dev/scratch "$GUEST_ADDRESS" 128
+fi
+if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
+  bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1"
+else
+  echo
+  echo "The GPU benchmarks were not run: they need a GPU, and a build with nvcc."
+fi

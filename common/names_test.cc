@@ -1,0 +1,54 @@
+#include "common/names.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/limits.h"
+#include "common/text.h"
+#include "gtest/gtest.h"
+#include "tests/support/checks.h"
+
+namespace ckptd {
+namespace {
+
+TEST(UrlTest, ReadsEveryForm) {
+  for (const auto& [text, expected] : std::vector<std::pair<std::string, std::string>>{
+           {"ckpt://store", "ckpt://store:7470"},
+           {"ckpt://store/", "ckpt://store:7470"},
+           {"CKPT://store:1/team/llama/", "ckpt://store:1/team/llama"},
+           {" ckpt://[::1]:9/a@007\r\n", "ckpt://[::1]:9/a@7"},
+           {"ckpt://h/模型@9223372036854775807", "ckpt://h:7470/模型@9223372036854775807"}}) {
+    EXPECT_EQ(test::Must(ParseUrl(text)).ToString(), expected);
+  }
+}
+
+TEST(UrlTest, NamesWhatIsWrong) {
+  for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"store/run", "expected ckpt://"},
+           {"ckpt:///run", "host is missing"},
+           {"ckpt://h:0/r", "cannot be 0"},
+           {"ckpt://h:65536/r", "up to 65535"},
+           {"ckpt://::1/r", "IPv6"},
+           {"ckpt://h@3", "needs a run"},
+           {"ckpt://h/r@-1", "whole number"},
+           {"ckpt://h/r@9223372036854775808", "whole number"},
+           {"ckpt://h/a/../b", R"("..")"},
+           {"ckpt://h/a b", R"(may not contain " ")"},
+           {"ckpt://h/a\x1b[0m", "control character"},
+           {"ckpt://h/\xff", "UTF-8"},
+           {"ckpt://h/" + std::string(513, 'x'), "longer than 512"}}) {
+    EXPECT_FAILS(ParseUrl(text), Code::kInvalidArgument, cause) << text;
+  }
+}
+
+TEST(TextTest, EscapesOnlyWhatATerminalWouldObey) {
+  EXPECT_EQ(Printable("é\n\x1b\xc2\x9b\xff层"), R"(é\x0a\x1b\xc2\x9b\xff层)");
+  EXPECT_FALSE(IsUtf8("\xc0\x80"));
+  EXPECT_FALSE(IsUtf8("\xed\xa0\x80"));
+  EXPECT_EQ(FormatBytes(17), "17 B");
+  EXPECT_EQ(FormatBytes(3 * kGiB / 2), "1.5 GiB");
+}
+
+}  // namespace
+}  // namespace ckptd

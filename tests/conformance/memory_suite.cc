@@ -1,0 +1,110 @@
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "client/memory/memory_map.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "gtest/gtest.h"
+#include "tests/conformance/suites.h"
+
+namespace ckptd::test {
+namespace {
+
+using client::Pattern;
+using client::Region;
+using client::Span;
+
+// By libxxhash.
+std::vector<Digest> Expected(const std::string& bytes) {
+  std::vector<Digest> digests;
+  HashBlocks(std::as_bytes(std::span(bytes)), digests);
+  return digests;
+}
+
+std::vector<Digest> HashAll(client::Memory& memory, const std::vector<Span>& spans) {
+  const std::unique_ptr<client::Hashing> hashing = Must(memory.StartHashing(spans, nullptr));
+  const auto digests = Must(hashing->Await(CountBlocks(spans), absl::Minutes(5)));
+  return {digests.begin(), digests.end()};
+}
+
+// Every length up to a block on a GPU, and on the host those around each change of algorithm.
+TEST_P(MemorySuite, HashesLikeLibxxhashAtEveryLengthAndAlignment) {
+  const std::string bytes = RandomBytes(4 * kBlockBytes, 1);
+  const auto buffer = GetParam().allocate(bytes.size());
+  buffer->Write(bytes);
+  client::MemoryMap memories;
+  client::Memory& memory = *Must(memories.Find(buffer->data()));
+  EXPECT_EQ(memory.on_host(), GetParam().on_host);
+
+  const Region region{buffer->data(), {.run = bytes.size()}};
+  const bool exhaustive =
+      std::string(GetParam().name) == "cudaMalloc" && std::getenv("CKPT_TEST_BRIEF") == nullptr;
+  for (uint64_t offset = 0; offset < 16; ++offset) {
+    std::vector<Span> spans;
+    std::vector<Digest> expected;
+    for (uint64_t length = 1; length < 3 * kBlockBytes;
+         length += length < 1100 || (exhaustive && length <= kBlockBytes + 300) ? 1 : 4099) {
+      spans.push_back({&region, offset, length});
+      HashBlocks(std::as_bytes(std::span(bytes)).subspan(offset, length), expected);
+    }
+    ASSERT_TRUE(HashAll(memory, spans) == expected) << "at offset " << offset;
+  }
+}
+
+TEST_P(MemorySuite, HashesAndCopiesStridedMemory) {
+  const std::string bytes = RandomBytes(2 * kMiB, 2);
+  client::MemoryMap memories;
+  const std::vector<Pattern> patterns = {
+      {.start = 3, .run = 1, .axes = {{400, 700}, {500, 1}}},
+      {.start = 0, .run = 2, .axes = {{300, 1000}, {500, 2}}},
+      {.start = 4, .run = 4, .axes = {{7, 8}, {50, 64}, {300, 4096}}},
+      {.start = 1 << 20, .run = 4096, .axes = {{100, -8192}}},
+      {.start = 1, .run = 70001, .axes = {{5, 100003}}},
+      {.start = 5, .run = 300000}};
+  for (const Pattern& pattern : patterns) {
+    for (const uint64_t skip : {0, 8, 13}) {
+      const auto source = GetParam().allocate(bytes.size());
+      const auto target = GetParam().allocate(bytes.size());
+      source->Write(bytes);
+      const uint64_t length = pattern.bytes() - 2 * skip;
+      std::string dense;
+      std::string scattered(bytes.size(), '\0');
+      for (uint64_t at = skip; at < skip + length; ++at) {
+        dense += scattered[pattern.OffsetOf(at)] = bytes[pattern.OffsetOf(at)];
+      }
+
+      client::Memory& memory = *Must(memories.Find(source->data()));
+      const Region from{source->data(), pattern};
+      const Region to{target->data(), pattern};
+      EXPECT_TRUE(HashAll(memory, {{&from, skip, length}}) == Expected(dense));
+
+      const auto queue = Must(memories.Borrow(memory));
+      std::byte* staging = Must(queue->Buffer()).data() + skip;
+      ASSERT_OK(queue->CopyOut({&from, skip, length}, staging));
+      ASSERT_OK(queue->Wait());
+      EXPECT_EQ(std::memcmp(staging, dense.data(), length), 0);
+      const Span landed{&to, skip, length};
+      ASSERT_OK(queue->CopyIn(staging, landed));
+      EXPECT_TRUE(Must(queue->Hash({&landed, 1})) == Expected(dense));
+      EXPECT_TRUE(target->Read() == scattered);
+    }
+  }
+}
+
+TEST_P(MemorySuite, EnclosesWhatItIsAskedAbout) {
+  const auto buffer = GetParam().allocate(9 * kMiB);
+  client::MemoryMap memories;
+  const std::span<std::byte> inner(buffer->data() + 4097, 8 * kMiB);
+  const std::span<std::byte> outer = Must(memories.Find(buffer->data()))->Enclose(inner);
+  EXPECT_LE(outer.data(), inner.data());
+  EXPECT_GE(outer.data() + outer.size(), inner.data() + inner.size());
+}
+
+}  // namespace
+}  // namespace ckptd::test

@@ -1,0 +1,138 @@
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/conformance/suites.h"
+
+namespace ckptd::test {
+namespace {
+
+// Tensors of awkward sizes, back to back from an odd address, with a byte to spare at each end.
+ckpt::State Awkward(std::byte* memory, const std::vector<int64_t>& sizes) {
+  ckpt::State state;
+  std::byte* at = memory + 1;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    state.Add(absl::StrCat("t", i), {.data = at, .dtype = ckpt::DType::kU8, .shape = {sizes[i]}});
+    at += sizes[i];
+  }
+  return state;
+}
+
+TEST_P(PathSuite, RestoresAfterARestartWhatWasSaved) {
+  std::vector<int64_t> sizes = {0, 3, 65535, 65536, 65537, 9 * kMiB + 11, 4096};
+  for (int64_t i = 0; i < 600; ++i) sizes.push_back(17 + i);
+  const auto total = static_cast<uint64_t>(std::accumulate(sizes.begin(), sizes.end(), int64_t{0}));
+  const std::string bytes = '\0' + RandomBytes(total, 1) + '\0';
+  // Managed memory is the one kind that no NIC can reach.
+  const bool direct =
+      kind().on_host || (transport() == "rdma" && std::string(kind().name) != "managed");
+  {
+    const auto source = kind().allocate(bytes.size());
+    source->Write(bytes);
+    ckpt::Run run = Open();
+    const ckpt::Report saved = Must(SaveState(run, 7, Awkward(source->data(), sizes)));
+    EXPECT_EQ(saved.transport, transport());
+    EXPECT_EQ(saved.bytes_sent, total);
+    EXPECT_EQ(saved.bytes_staged, direct ? 0 : total) << saved.fallback;
+  }
+  server().Restart();
+  const auto target = kind().allocate(bytes.size());
+  const ckpt::Report restored = Must(Must(Open().Find()).Restore(Awkward(target->data(), sizes)));
+  EXPECT_EQ(restored.step, 7);
+  EXPECT_EQ(restored.transport, transport());
+  EXPECT_EQ(restored.bytes_staged, direct ? 0 : total) << restored.fallback;
+  EXPECT_TRUE(target->Read() == bytes);
+}
+
+TEST_P(PathSuite, SavesAStridedViewAndRestoresAnyBoxOfIt) {
+  constexpr int64_t kRows = 1100;
+  constexpr int64_t kColumns = 1300;
+  const std::string bytes = RandomBytes(kRows * kColumns * 4, 2);
+  const auto source = kind().allocate(bytes.size());
+  source->Write(bytes);
+  ckpt::State transposed;
+  transposed.Add("w", {.data = source->data(),
+                       .dtype = ckpt::DType::kF32,
+                       .shape = {kRows, kColumns},
+                       .strides = {1, kRows}});
+  ckpt::Run run = Open();
+  ASSERT_OK(SaveState(run, 0, transposed));
+
+  for (const auto [row, column, rows, columns] : {std::array<int64_t, 4>{0, 0, kRows, kColumns},
+                                                  {500, 0, 600, kColumns},
+                                                  {3, 700, 1090, 33}}) {
+    std::string expected;
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      expected += bytes.substr(((column + i % columns) * kRows + row + i / columns) * 4, 4);
+    }
+    const auto target = kind().allocate(expected.size());
+    ckpt::State part;
+    part.Add("w", {.data = target->data(),
+                   .dtype = ckpt::DType::kF32,
+                   .shape = {rows, columns},
+                   .global_shape = {kRows, kColumns},
+                   .offset = {row, column}});
+    EXPECT_EQ(Must(Must(run.Find()).Restore(part)).bytes_sent, expected.size());
+    EXPECT_TRUE(target->Read() == expected);
+  }
+
+  source->Write(std::string(bytes.size(), '\0'));
+  ASSERT_OK(Must(run.Find()).Restore(transposed));
+  EXPECT_TRUE(source->Read() == bytes);
+}
+
+TEST_P(PathSuite, MemoryMayChangeOnceCapturedAndNotBefore) {
+  const std::string bytes = RandomBytes(kMiB, 3);
+  const auto memory = kind().allocate(kMiB + 1);
+  const ckpt::State state = Awkward(memory->data(), {kMiB - 1});
+  ckpt::Run run = Open();
+  memory->Write(bytes);
+  ckpt::Save first = Must(run.StartSave(1, state));
+  ASSERT_OK(first.WaitCaptured());
+  memory->Write("changed");
+  ASSERT_OK(first.WaitDurable());
+
+  Gate gate;
+  ckpt::Save second = Must(run.StartSave(2, state, {.progress = gate.progress()}));
+  memory->Write("too early");
+  gate.Open();
+  EXPECT_FAILS(second.WaitCaptured(), ckpt::Code::kAborted,
+               R"("t0" changed before it was captured)");
+
+  EXPECT_THAT(Steps(run), testing::ElementsAre(1));
+  ASSERT_OK(Must(run.Find()).Restore(state));
+  EXPECT_TRUE(memory->Read().substr(1, kMiB - 1) == bytes.substr(1));
+}
+
+TEST_P(PathSuite, MixesWithHostBlobsAndSendsTiedTensorsOnce) {
+  const std::string bytes = RandomBytes(100000, 4);
+  const auto first = kind().allocate(bytes.size());
+  const auto second = kind().allocate(bytes.size());
+  first->Write(bytes);
+  std::string blob = "position 12";
+  const auto state = [&](Buffer& head) {
+    ckpt::State made;
+    made.Add("embed", {.data = first->data(), .dtype = ckpt::DType::kBF16, .shape = {500, 100}});
+    made.Add("head", {.data = head.data(), .dtype = ckpt::DType::kBF16, .shape = {100, 500}});
+    made.AddBlob("data", &blob);
+    return made;
+  };
+  ckpt::Run run = Open();
+  const ckpt::Report saved = Must(SaveState(run, 0, state(*first)));
+  EXPECT_EQ(saved.bytes, 200011);
+  EXPECT_EQ(saved.bytes_sent, 100011);
+  blob.clear();
+  ASSERT_OK(Must(run.Find()).Restore(state(*second)));
+  EXPECT_TRUE(second->Read() == bytes);
+  EXPECT_EQ(blob, "position 12");
+}
+
+}  // namespace
+}  // namespace ckptd::test

@@ -1,0 +1,180 @@
+// What needs a GPU: the suites on each kind of allocation, the dma-buf export, and stream order.
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/memory/memory_map.h"
+#include "common/limits.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/conformance/suites.h"
+
+namespace ckptd::test {
+namespace {
+
+void Cuda(int result) {
+  if (result != 0) throw std::runtime_error(absl::StrCat("CUDA error ", result));
+}
+
+std::string WhyNoGpu() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0 ? "" : "this machine has no GPU";
+}
+
+// The test does not link the driver, so that it starts without one.
+template <typename Function>
+Function* DriverCall(const char* name) {
+  void* function = nullptr;
+  Cuda(cudaGetDriverEntryPointByVersion(name, &function, CUDA_VERSION, cudaEnableDefault, nullptr));
+  return reinterpret_cast<Function*>(function);
+}
+#define DRIVER(name) DriverCall<decltype(name)>(#name)
+
+class GpuBuffer final : public Buffer {
+ public:
+  GpuBuffer(std::shared_ptr<void> memory, size_t size) : memory_(std::move(memory)), size_(size) {
+    Cuda(cudaMemset(memory_.get(), 0, size));
+    Cuda(cudaDeviceSynchronize());
+  }
+
+  std::byte* data() override { return static_cast<std::byte*>(memory_.get()); }
+  void Write(const std::string& bytes) override {
+    Cuda(cudaMemcpy(data(), bytes.data(), bytes.size(), cudaMemcpyDefault));
+    Cuda(cudaDeviceSynchronize());
+  }
+  std::string Read() override {
+    std::string bytes(size_, '\0');
+    Cuda(cudaMemcpy(bytes.data(), data(), size_, cudaMemcpyDefault));
+    return bytes;
+  }
+
+ private:
+  const std::shared_ptr<void> memory_;
+  const size_t size_;
+};
+
+// One range over many physical allocations of 2 MiB, as PyTorch's expandable segments are.
+std::shared_ptr<void> MapRange(size_t size) {
+  constexpr size_t kGrain = 2 * kMiB;
+  size = RoundUp(size, kGrain);
+  Cuda(cudaFree(nullptr));
+  CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                 .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE}};
+  properties.allocFlags.gpuDirectRDMACapable = 1;
+  CUdeviceptr start = 0;
+  Cuda(DRIVER(cuMemAddressReserve)(&start, size, 0, 0, 0));
+  for (size_t at = 0; at < size; at += kGrain) {
+    CUmemGenericAllocationHandle handle = 0;
+    Cuda(DRIVER(cuMemCreate)(&handle, kGrain, &properties, 0));
+    Cuda(DRIVER(cuMemMap)(start + at, kGrain, 0, handle, 0));
+    Cuda(DRIVER(cuMemRelease)(handle));
+  }
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  Cuda(DRIVER(cuMemSetAccess)(start, size, &access, 1));
+  return {std::bit_cast<void*>(start), [=](void* /*memory*/) {
+            for (size_t at = 0; at < size; at += kGrain) DRIVER(cuMemUnmap)(start + at, kGrain);
+            DRIVER(cuMemAddressFree)(start, size);
+          }};
+}
+
+MemoryKind GpuKind(const char* name) {
+  const auto allocate = [kind = std::string(name)](size_t size) {
+    if (kind == "vmm") return std::make_unique<GpuBuffer>(MapRange(size), size);
+    void* memory = nullptr;
+    Cuda(kind == "pool"      ? cudaMallocAsync(&memory, size, nullptr)
+         : kind == "managed" ? cudaMallocManaged(&memory, size, cudaMemAttachGlobal)
+                             : cudaMalloc(&memory, size));
+    return std::make_unique<GpuBuffer>(std::shared_ptr<void>(memory, cudaFree), size);
+  };
+  return {name, false, allocate, WhyNoGpu};
+}
+
+auto EveryKind() {
+  return testing::Values(GpuKind("cudaMalloc"), GpuKind("vmm"), GpuKind("pool"),
+                         GpuKind("managed"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, MemorySuite, EveryKind());
+INSTANTIATE_TEST_SUITE_P(Gpu, PathSuite, testing::Combine(testing::Values("tcp"), EveryKind()));
+
+// As the registrar does it: the enclosing allocations, or a window of them.
+TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {
+  for (const size_t size : {size_t{1000}, size_t{700}, 9 * kMiB + 5, 3 * kGiB / 2}) {
+    const bool managed = std::string(GetParam().name) == "managed";
+    const auto neighbour = GetParam().allocate(300);  // Moves a small one off its page boundary.
+    const auto buffer = GetParam().allocate(managed ? 1000 : size);
+    client::MemoryMap memories;
+    client::Memory& memory = *Must(memories.Find(buffer->data()));
+    if (managed) {
+      EXPECT_FAILS(memory.Export({buffer->data(), 1000}), Code::kUnavailable, "managed memory");
+      continue;
+    }
+    const std::span<std::byte> whole = memory.Enclose({buffer->data() + 3, size - 3});
+    for (const auto window : {whole, whole.subspan(whole.size() / 3, whole.size() / 3)}) {
+      const client::DmaBuf exported = Must(memory.Export(window));
+      EXPECT_THAT(std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", exported.fd.get())),
+                  testing::HasSubstr("dmabuf"));
+      EXPECT_EQ(exported.offset, reinterpret_cast<uintptr_t>(window.data()) % getpagesize());
+      EXPECT_EQ(lseek(exported.fd.get(), 0, SEEK_END),
+                RoundUp(exported.offset + window.size(), getpagesize()));
+    }
+  }
+}
+
+class Streams : public testing::Test {
+ protected:
+  void SetUp() override {
+    SKIP_IF_MISSING(GpuKind("cudaMalloc"))
+    Cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    memory_ = GpuKind("cudaMalloc").allocate(kMiB);
+    state_.Add("w", {.data = memory_->data(), .dtype = ckpt::DType::kU8, .shape = {kMiB}});
+  }
+  void TearDown() override {
+    if (stream_ != nullptr) cudaStreamDestroy(stream_);
+  }
+
+  // Queues a pause, and then a write of `value` to every byte.
+  void FillLater(char value) {
+    Cuda(cudaLaunchHostFunc(stream_, [](void* /*unused*/) { usleep(200'000); }, nullptr));
+    Cuda(cudaMemsetAsync(memory_->data(), value, kMiB, stream_));
+  }
+
+  cudaStream_t stream_ = nullptr;
+  std::unique_ptr<Buffer> memory_;
+  ckpt::State state_;
+};
+
+TEST_F(Streams, SavesAndRestoresComeAfterTheStreamsWork) {
+  const TestServer server;
+  ckpt::Run run = server.Open();
+  ASSERT_OK(SaveState(run, 0, state_));  // Loads the kernels, which may wait for the whole GPU.
+  FillLater('a');
+  ASSERT_OK(SaveState(run, 1, state_, {.stream = stream_}));
+  FillLater('b');
+  ASSERT_OK(Must(run.Find()).Restore(state_, {.stream = stream_}));
+  Cuda(cudaDeviceSynchronize());
+  EXPECT_TRUE(memory_->Read() == std::string(kMiB, 'a'));
+}
+
+TEST_F(Streams, RefusesAViewThatRunsPastItsAllocation) {
+  const TestServer server;
+  ckpt::Run run = server.Open();
+  ckpt::State state;
+  state.Add("w", {.data = memory_->data(), .dtype = ckpt::DType::kU8, .shape = {1024 * kGiB}});
+  EXPECT_FAILS(SaveState(run, 0, state), ckpt::Code::kInvalidArgument, "check its shape");
+}
+
+}  // namespace
+}  // namespace ckptd::test

@@ -1,0 +1,198 @@
+// What needs verbs. `./dev test` runs it in the Soft-RoCE guest.
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <future>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "client/formats/file_bytes.h"
+#include "common/address.h"
+#include "common/fd.h"
+#include "common/limits.h"
+#include "common/queue_pair.h"
+#include "common/verbs.h"
+#include "common/wait.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/conformance/suites.h"
+#include "tests/support/fake_gpu.h"
+
+namespace ckptd::test {
+namespace {
+
+using testing::HasSubstr;
+using testing::Values;
+
+INSTANTIATE_TEST_SUITE_P(Rdma, LinkSuite, Values("rdma"));
+INSTANTIATE_TEST_SUITE_P(Rdma, PathSuite,
+                         testing::Combine(Values("rdma"), Values(HostKind(), FakeGpuKind())));
+
+class Registration : public testing::Test {
+ protected:
+  ~Registration() override { gpu_.Reset(); }
+
+  // Saves and restores two allocations of the fake GPU, and returns both reports.
+  std::array<ckpt::Report, 2> RoundTrip(size_t size = 5 * kMiB) {
+    const std::array bytes = {RandomBytes(size, 1), RandomBytes(size, 2)};
+    const std::array memory = {kind_.allocate(size), kind_.allocate(size)};
+    ckpt::State state;
+    for (size_t i = 0; i < 2; ++i) {
+      memory[i]->Write(bytes[i]);
+      state.AddBlob(std::to_string(i), memory[i]->data(), size);
+    }
+    gpu_.bytes_copied = 0;
+    ckpt::Run run = server_.Open();
+    const ckpt::Report saved = Must(SaveState(run, ckpt::kNext, state));
+    for (const auto& one : memory) one->Write(std::string(size, '\0'));
+    const ckpt::Report restored = Must(Must(run.Find()).Restore(state));
+    for (size_t i = 0; i < 2; ++i) EXPECT_TRUE(memory[i]->Read() == bytes[i]);
+    return {saved, restored};
+  }
+
+  FakeGpu& gpu_ = TheFakeGpu();
+  const MemoryKind kind_ = FakeGpuKind();
+  TestServer server_{"rdma"};
+};
+
+TEST_F(Registration, ByDmaBufTheCpuNeverTouchesAByte) {
+  for (const ckpt::Report& report : RoundTrip()) {
+    EXPECT_EQ(report.transport, "rdma");
+    EXPECT_EQ(report.registration, "dma-buf");
+    EXPECT_EQ(report.bytes_staged, 0);
+    EXPECT_EQ(report.fallback, "");
+  }
+  EXPECT_EQ(gpu_.bytes_copied, 0);
+  server_.Stop();
+  EXPECT_EQ(gpu_.live_regions, 0);
+}
+
+TEST_F(Registration, TheFakeGpuCannotBeTouched) {
+  const auto memory = kind_.allocate(1);
+  const Fd sink(memfd_create("sink", 0));
+  EXPECT_EQ(write(sink.get(), memory->data(), 1), -1);
+  EXPECT_EQ(errno, EFAULT);
+}
+
+TEST_F(Registration, FallsBackToPeermem) {
+  gpu_.dma_buf = false;
+  gpu_.peermem = true;
+  for (const ckpt::Report& report : RoundTrip(kMiB)) {
+    EXPECT_EQ(report.registration, "peermem");
+    EXPECT_EQ(report.bytes_staged, 0);
+  }
+}
+
+TEST_F(Registration, StagesWithNeitherAndSaysWhy) {
+  gpu_.dma_buf = false;
+  for (const ckpt::Report& report : RoundTrip(kMiB)) {
+    EXPECT_EQ(report.transport, "rdma");
+    EXPECT_EQ(report.bytes_staged, 2 * kMiB);
+    EXPECT_EQ(report.fallback, "the fake GPU has no dma-buf, and it has no peermem");
+  }
+}
+
+TEST_F(Registration, StagesOnlyTheBufferThatDoesNotFitBar1) {
+  gpu_.registrations_left = 1;
+  const ckpt::Report saved = RoundTrip(kMiB)[0];
+  EXPECT_EQ(saved.registration, "dma-buf");
+  EXPECT_EQ(saved.bytes_staged, kMiB);
+  EXPECT_THAT(saved.fallback, HasSubstr("cannot register a dma-buf with "));
+}
+
+TEST_F(Registration, StagesWhenDirectTransfersGoAstray) {
+  gpu_.misroutes = true;
+  for (const ckpt::Report& report : RoundTrip(kMiB)) {
+    EXPECT_EQ(report.bytes_staged, 2 * kMiB);
+    EXPECT_THAT(report.fallback, HasSubstr("PCIe ACS"));
+  }
+}
+
+TEST_F(Registration, SplitsBuffersBeyondTheLargestRegion) {
+  gpu_.max_region_bytes = kSlotsPerLane * kSlotBytes;
+  for (const ckpt::Report& report : RoundTrip(gpu_.max_region_bytes + 12345)) {
+    EXPECT_EQ(report.bytes_staged, 0) << report.fallback;
+  }
+}
+
+TEST_F(Registration, TheNicIsNotGivenAMappedFileToWrite) {
+  const TempDir directory;
+  const std::string bytes = RandomBytes(kMiB, 3);
+  WriteFile(directory / "in", bytes);
+  const auto in = Must(client::FileBytes::Open(directory / "in"));
+  const auto out = Must(client::FileBytes::Create(directory / "out", kMiB));
+  std::array<ckpt::State, 2> states;
+  states[0].AddBlob("file", in->bytes().data(), kMiB);
+  states[1].AddBlob("file", out->bytes().data(), kMiB);
+  ckpt::Run run = server_.Open();
+  ASSERT_OK(SaveState(run, 0, states[0]));
+  EXPECT_THAT(Must(Must(run.Find()).Restore(states[1])).fallback, HasSubstr("mapped file"));
+  EXPECT_TRUE(out->text() == bytes);
+}
+
+TEST_F(Registration, OnlyAutoFallsBackToTcp) {
+  gpu_.max_region_bytes = 4096;  // Not even a queue pair's buffers can be registered.
+  ckpt::Run automatic = server_.Open();
+  const ckpt::Report report = Must(SaveBytes(automatic, 0, "bytes"));
+  EXPECT_EQ(report.transport, "tcp");
+  EXPECT_THAT(report.fallback, HasSubstr("cannot register"));
+  ckpt::Run named = server_.Open({.transport = "rdma"});
+  EXPECT_FAILS(SaveBytes(named, 1, "bytes"), ckpt::Code::kUnavailable, "cannot register");
+  EXPECT_THAT(Steps(named), testing::ElementsAre(0));
+}
+
+// Soft-RoCE's largest message is 8 MiB. Slots are smaller, so this takes a bare queue pair.
+TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
+  const Patience patience{absl::Minutes(1)};
+  std::string local = RandomBytes(9 * kMiB, 4);
+  std::string remote(local.size(), '\0');
+  const auto bytes = [](std::string& text) { return std::as_writable_bytes(std::span(text)); };
+
+  const EventChannel listening = Must(OpenEventChannel());
+  const CmId listener = Must(CreateCmId(listening.get()));
+  Address address = Must(Resolve({RdmaAddress(), 0}))[0];
+  ASSERT_EQ(rdma_bind_addr(listener.get(), address.get()), 0);
+  ASSERT_EQ(rdma_listen(listener.get(), 1), 0);
+  const ProtectionDomain domain = Must(AllocateDomain(listener->verbs));
+  constexpr unsigned kAll =
+      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+  const MemoryRegion near = Must(RegisterMemory(domain.get(), bytes(local), kAll));
+  const MemoryRegion far = Must(RegisterMemory(domain.get(), bytes(remote), kAll));
+  auto accepted = std::async(std::launch::async, [&] {
+    const CmEvent request = Must(AwaitCmEvent(listening.get(), patience));
+    EventChannel own = Must(OpenEventChannel());
+    rdma_migrate_id(request.id, own.get());
+    auto pair = Must(QueuePair::Create(std::move(own), CmId(request.id), domain.get()));
+    EXPECT_OK(pair->Accept("", request.reads_in, patience));
+    return pair;
+  });
+
+  EventChannel channel = Must(OpenEventChannel());
+  CmId id = Must(CreateCmId(channel.get()));
+  rdma_resolve_addr(id.get(), nullptr, rdma_get_local_addr(listener.get()), 2000);
+  ASSERT_OK(AwaitCmEvent(channel.get(), patience));
+  rdma_resolve_route(id.get(), 2000);
+  ASSERT_OK(AwaitCmEvent(channel.get(), patience));
+  const auto pair = Must(QueuePair::Create(std::move(channel), std::move(id), domain.get()));
+  ASSERT_OK(pair->Connect("", patience));
+  const auto other_end = accepted.get();
+
+  const QueuePair::Transfer all{bytes(local), near->lkey,
+                                reinterpret_cast<uintptr_t>(remote.data()), far->rkey};
+  ASSERT_OK(pair->Write({&all, 1}, patience));
+  ASSERT_OK(pair->Send("written", patience));
+  EXPECT_EQ(Must(other_end->Receive(patience)), "written");
+  EXPECT_TRUE(remote == local);
+  std::ranges::reverse(remote);
+  ASSERT_OK(pair->Read({&all, 1}, patience));
+  EXPECT_TRUE(remote == local);
+}
+
+}  // namespace
+}  // namespace ckptd::test

@@ -1,0 +1,268 @@
+// What the server keeps and frees: retention, pins, damage, full disks and power cuts.
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/core/control.h"
+#include "common/id.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "proto/control.pb.h"
+#include "tests/support/test_server.h"
+
+namespace ckptd::test {
+namespace {
+
+using ckpt::Code;
+using testing::ElementsAre;
+
+class Store : public testing::Test {
+ protected:
+  // Fails the first such change to a path that ends with `suffix`.
+  void FailOnce(const std::string& change, const std::string& suffix, int error) {
+    disk_.SetHook(
+        [=, done = std::make_shared<std::atomic_flag>()](const auto& what, const auto& path) {
+          return what == change && path.ends_with(suffix) && !done->test_and_set()
+                     ? ErrnoError(error, path)
+                     : absl::OkStatus();
+        });
+  }
+
+  bool EventuallyHasPacks(size_t count) {
+    return Eventually([&] { return disk_.Paths(".pack").size() == count; });
+  }
+
+  void Restart() {
+    server_.Restart();
+    run_ = server_.Open({.keep_last = 2});
+  }
+
+  FakeDisk disk_{kFakeDirectories};
+  TestServer server_{disk_};
+  ckpt::Run run_ = server_.Open({.keep_last = 2});
+};
+
+TEST_F(Store, SpreadsASaveOverItsDirectories) {
+  ASSERT_OK(SaveBytes(run_, 0, RandomBytes(9 * kMiB, 1)));
+  EXPECT_THAT(disk_.Paths(".pack"), testing::AllOf(testing::Contains(testing::StartsWith("/a/")),
+                                                   testing::Contains(testing::StartsWith("/b/"))));
+}
+
+TEST_F(Store, RetentionSparesPinsAndReaders) {
+  for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
+  ASSERT_OK(run_.Pin(1));
+  {
+    const auto reader = run_.Find(2);
+    for (const int step : {3, 4, 5}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
+    EXPECT_THAT(Steps(run_), ElementsAre(1, 2, 4, 5));
+    EXPECT_EQ(Must(RestoreBytes(reader)), "2");
+  }
+  EXPECT_TRUE(EventuallyHasPacks(3));
+  EXPECT_THAT(Steps(run_), ElementsAre(1, 4, 5));
+}
+
+TEST_F(Store, APinOutlastsARestartAndStopsEveryRemoval) {
+  for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, "x"));
+  ASSERT_OK(run_.Pin(2));
+  Restart();
+  EXPECT_FAILS(run_.Remove(2), Code::kConflict, "unpin it first");
+  EXPECT_FAILS(run_.RemoveAll(), Code::kConflict, "unpin it first");
+  EXPECT_FAILS(SaveBytes(run_, 2, "y", {.overwrite = true}), Code::kConflict, "unpin it first");
+  EXPECT_FAILS(run_.Pin(3), Code::kNotFound, "no step 3");
+  ASSERT_OK(run_.Unpin(2));
+  EXPECT_EQ(Must(run_.RemoveAll()), 2);
+  EXPECT_TRUE(EventuallyHasPacks(0));
+}
+
+TEST_F(Store, AReaderOutlastsARemoval) {
+  ASSERT_OK(SaveBytes(run_, 0, "bytes"));
+  {
+    const auto reader = run_.Find();
+    ASSERT_OK(run_.Remove(0));
+    EXPECT_FAILS(run_.Find(), Code::kNotFound, "");
+    EXPECT_EQ(Must(RestoreBytes(reader)), "bytes");
+  }
+  EXPECT_TRUE(EventuallyHasPacks(0));
+}
+
+TEST_F(Store, AfterARestartRetentionWaitsOneLease) {
+  for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, "x"));
+  const auto reader = run_.Find(1);
+  Restart();
+  EXPECT_FAILS(RestoreBytes(reader), Code::kAborted, "the server restarted");
+  ASSERT_OK(SaveBytes(run_, 3, "x"));
+  EXPECT_THAT(Steps(run_), ElementsAre(1, 2, 3));
+  server_.Advance(absl::Minutes(1));
+  EXPECT_TRUE(Eventually([&] { return Steps(run_) == std::vector<int64_t>{2, 3}; }));
+}
+
+TEST_F(Store, RotIsFoundAndNamedAndSparesOtherTensors) {
+  std::array bytes = {RandomBytes(100000, 1), RandomBytes(100000, 2)};
+  ckpt::State good;
+  good.AddBlob("good", bytes.data());
+  ckpt::State both = good;
+  both.AddBlob("rotten", &bytes[1]);
+  ASSERT_OK(SaveState(run_, 0, both));
+  const ckpt::Checkpoint found = Must(run_.Find());
+  ASSERT_OK(found.Verify());
+  disk_.FlipBit(disk_.Paths(".pack")[0], 190000);
+  EXPECT_FAILS(found.Verify(), Code::kCorrupt, R"(damaged: "rotten":)");
+  EXPECT_FAILS(found.Restore(both), Code::kCorrupt, R"("rotten" is damaged)");
+  EXPECT_OK(found.Restore(good, {.strict = false}));
+}
+
+TEST_F(Store, AMissingPackIsCorruptionAndNeverNotFound) {
+  ASSERT_OK(SaveBytes(run_, 0, "x"));
+  ASSERT_OK(disk_.Remove(disk_.Paths(".pack")[0]));
+  EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt, "No such file");
+  Restart();
+  EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt, "no data directory has");
+}
+
+TEST_F(Store, AnyBitOfAManifestIsChecked) {
+  ASSERT_OK(SaveBytes(run_, 0, "x"));
+  const std::string path = disk_.Paths(".manifest")[0];
+  const auto size =
+      static_cast<int64_t>(Must(Must(disk_.Open(path, FakeDisk::Mode::kBuffered))->Size()));
+  for (int64_t at = 8; at < size; ++at) {  // The leading magic is only for people.
+    disk_.FlipBit(path, at);
+    EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt, "") << at;
+    disk_.FlipBit(path, at);
+  }
+}
+
+TEST_F(Store, ADamagedLatestIsAnErrorAndNothingIsDeleted) {
+  for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
+  const std::string path = disk_.Paths(".manifest")[1];
+  disk_.FlipBit(path, -40);
+  Restart();
+  EXPECT_FAILS(run_.Find(), Code::kCorrupt, R"(step 2 of the run "run" is damaged)");
+  EXPECT_THAT(Must(run_.List())[1].damage, testing::HasSubstr(path));
+  server_.Advance(absl::Minutes(1));
+  for (const int step : {3, 4}) ASSERT_OK(SaveBytes(run_, step, "x"));
+  EXPECT_THAT(Steps(run_), ElementsAre(1, 2, 3, 4));
+  EXPECT_EQ(disk_.Paths(".pack").size(), 4);
+  ASSERT_OK(run_.Remove(2));
+  EXPECT_TRUE(EventuallyHasPacks(2));
+}
+
+TEST_F(Store, AFullDiskFailsTheSaveAndARemovalMakesRoom) {
+  disk_.SetCapacity(30 * kMiB);
+  const std::string first = RandomBytes(9 * kMiB, 1);
+  ASSERT_OK(SaveBytes(run_, 0, first));
+  EXPECT_FAILS(SaveBytes(run_, 1, RandomBytes(9 * kMiB, 2)), Code::kNoSpace, "no space left");
+  EXPECT_TRUE(Must(RestoreBytes(run_.Find())) == first);
+  ASSERT_OK(run_.Remove(0));
+  ASSERT_TRUE(EventuallyHasPacks(0));
+  EXPECT_OK(SaveBytes(run_, 1, first));
+}
+
+TEST_F(Store, AFaultBeforeTheRenameLeavesNothing) {
+  ASSERT_OK(SaveBytes(run_, 0, "old"));
+  for (const auto& [change, suffix] :
+       std::vector<std::pair<std::string, std::string>>{{"create", ".pack"},
+                                                        {"allocate", ".pack"},
+                                                        {"write", ".pack"},
+                                                        {"sync", ".pack"},
+                                                        {"syncdir", "packs"},
+                                                        {"create", ".tmp"},
+                                                        {"write", ".tmp"},
+                                                        {"sync", ".tmp"}}) {
+    FailOnce(change, suffix, EIO);
+    EXPECT_FAILS(SaveBytes(run_, 1, "new"), Code::kFailed, "Input/output error")
+        << change << suffix;
+    EXPECT_EQ(Must(RestoreBytes(run_.Find())), "old");
+    EXPECT_TRUE(EventuallyHasPacks(1));
+    EXPECT_THAT(disk_.Paths(".tmp"), ElementsAre());
+  }
+}
+
+TEST_F(Store, AFaultAfterTheRenameIsUnknownAndFreesNothing) {
+  ASSERT_OK(SaveBytes(run_, 0, "old"));
+  FailOnce("syncdir", "manifests", EIO);
+  EXPECT_FAILS(SaveBytes(run_, 1, "new"), Code::kOutcomeUnknown, "Input/output error");
+  EXPECT_FAILS(run_.Find(), Code::kUnavailable, "until ckptd restarts");
+  EXPECT_FAILS(run_.Remove(0), Code::kUnavailable, "read-only");
+  EXPECT_EQ(Must(RestoreBytes(run_.Find(0))), "old");
+  Restart();
+  EXPECT_EQ(Must(RestoreBytes(run_.Find())), "new");
+}
+
+// A seal is repeated when its answer was lost, perhaps to a server that has restarted since.
+TEST_F(Store, ARepeatedSealTellsTheOutcome) {
+  std::string bytes = "x";
+  ckpt::Run waiting = server_.Open({.world_size = 2, .attempt = ckpt::NewAttempt()}, "other");
+  ckpt::Save never = Must(waiting.StartSave(0, StateOf(bytes)));
+  ASSERT_OK(never.WaitCaptured());
+  server_.Restart();
+  const ckpt::Status lost = never.WaitDurable().status();
+  EXPECT_THAT(lost.code(), testing::AnyOf(Code::kUnavailable, Code::kAborted)) << lost.message();
+
+  client::Control control(server_.address(), absl::Minutes(1));
+  run_ = server_.Open();
+  const ckpt::Id id = Must(SaveBytes(run_, 0, "x")).id;
+  server_.Restart();
+  v1::SealRequest seal;
+  seal.set_run("run");
+  seal.set_checkpoint(id.bytes.data(), id.bytes.size());
+  v1::Empty empty;
+  EXPECT_OK(control.Call(seal, empty));
+  seal.set_checkpoint(Id::Random().Bytes());
+  EXPECT_FAILS(control.Call(seal, empty), absl::StatusCode::kAborted, "the server restarted");
+}
+
+using Contents = std::map<int64_t, std::string>;
+
+Contents Recover(FakeDisk& disk) {
+  const TestServer server(disk, {.lanes = 1});
+  ckpt::Run run = server.Open();
+  Contents contents;
+  for (const int64_t step : Steps(run)) contents[step] = Must(RestoreBytes(run.Find(step)));
+  EXPECT_EQ(disk.Paths(".pack").size(), contents.size());
+  EXPECT_EQ(disk.Paths(".manifest").size(), contents.size());
+  EXPECT_THAT(disk.Paths(".tmp"), ElementsAre());
+  return contents;
+}
+
+// Cuts the power before every change that an operation makes, and after it has been acknowledged.
+TEST_F(Store, APowerCutLeavesTheStateBeforeOrAfterEachOperation) {
+  std::mutex mutex;
+  std::vector<std::unique_ptr<FakeDisk>> cuts;
+  disk_.SetHook([&](const std::string& /*change*/, const std::string& /*path*/) {
+    const std::lock_guard lock(mutex);
+    for (const bool names_survive : {false, true})
+      cuts.push_back(disk_.AfterPowerCut(names_survive));
+    return absl::OkStatus();
+  });
+  Contents before;
+  const auto check = [&](const ckpt::Status& status, const Contents& after, Contents between = {}) {
+    ASSERT_OK(status);
+    EXPECT_EQ(Recover(*disk_.AfterPowerCut(false)), after);
+    ASSERT_TRUE(EventuallyHasPacks(after.size()));
+    if (between.empty()) between = after;
+    const std::lock_guard lock(mutex);
+    EXPECT_FALSE(cuts.empty());
+    for (const auto& cut : std::exchange(cuts, {})) {
+      EXPECT_THAT(Recover(*cut), testing::AnyOf(before, between, after));
+    }
+    before = after;
+  };
+  check(SaveBytes(run_, 1, "a").status(), {{1, "a"}});
+  check(SaveBytes(run_, 2, "b").status(), {{1, "a"}, {2, "b"}});
+  check(SaveBytes(run_, 2, "B", {.overwrite = true}).status(), {{1, "a"}, {2, "B"}});
+  check(SaveBytes(run_, 3, "c").status(), {{2, "B"}, {3, "c"}}, {{1, "a"}, {2, "B"}, {3, "c"}});
+  check(run_.Remove(3), {{2, "B"}});
+  disk_.SetHook({});
+}
+
+}  // namespace
+}  // namespace ckptd::test

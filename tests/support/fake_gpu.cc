@@ -1,0 +1,265 @@
+#include "tests/support/fake_gpu.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <infiniband/verbs.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "client/memory/memory_map.h"
+#include "common/digest.h"
+#include "common/fd.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace ckptd::test {
+namespace {
+
+using client::Region;
+using client::Span;
+
+constexpr uint64_t kCapacity = 2 * kGiB;
+constexpr uint64_t kPage = 4 * kKiB;
+
+// One range of "device" addresses, and the same memory as the CPU sees it.
+struct Vram {
+  Fd fd{memfd_create("vram", MFD_CLOEXEC)};
+  std::byte* device = Map(PROT_NONE);
+  std::byte* host = Map(PROT_READ | PROT_WRITE);
+  std::mutex mutex;
+  std::map<const std::byte*, std::span<std::byte>> allocations;  // By their end.
+  uint64_t used = 0;
+
+  std::byte* Map(int protection) const {
+    if (ftruncate(fd.get(), kCapacity) != 0) std::abort();
+    return static_cast<std::byte*>(mmap(nullptr, kCapacity, protection, MAP_SHARED, fd.get(), 0));
+  }
+  bool Has(const void* address) const { return address >= device && address < device + kCapacity; }
+  std::byte* OnHost(const void* address) const {
+    return host + (static_cast<const std::byte*>(address) - device);
+  }
+};
+
+Vram& TheVram() {
+  static auto* vram = new Vram();
+  return *vram;
+}
+
+// Spans of the same bytes, at the addresses that the CPU may use.
+class Translated {
+ public:
+  explicit Translated(std::span<const Span> given) {
+    for (const Span& span : given) {
+      regions_.push_back({TheVram().OnHost(span.region->base), span.region->pattern});
+      spans_.push_back({&regions_.back(), span.offset, span.length});
+    }
+  }
+  const std::vector<Span>& spans() const { return spans_; }
+
+ private:
+  std::deque<Region> regions_;
+  std::vector<Span> spans_;
+};
+
+class FakeQueue final : public client::Queue {
+ public:
+  explicit FakeQueue(std::unique_ptr<Queue> host) : host_(std::move(host)) {}
+
+  absl::StatusOr<std::span<std::byte>> Buffer() override { return host_->Buffer(); }
+
+  // Put off until a wait, as a GPU may.
+  absl::Status CopyOut(const Span& from, std::byte* to) override {
+    TheFakeGpu().bytes_copied += from.length;
+    queued_.emplace_back(
+        [=, this] { return host_->CopyOut(Translated({&from, 1}).spans()[0], to); });
+    return absl::OkStatus();
+  }
+  absl::Status CopyIn(const std::byte* from, const Span& to) override {
+    TheFakeGpu().bytes_copied += to.length;
+    queued_.emplace_back(
+        [=, this] { return host_->CopyIn(from, Translated({&to, 1}).spans()[0]); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Wait() override {
+    for (const auto& copy : std::exchange(queued_, {})) RETURN_IF_ERROR(copy());
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) override {
+    RETURN_IF_ERROR(Wait());
+    return host_->Hash(Translated(spans).spans());
+  }
+
+ private:
+  const std::unique_ptr<Queue> host_;
+  std::vector<std::function<absl::Status()>> queued_;
+};
+
+class FakeMemory final : public client::Memory, public client::DeviceFinder {
+ public:
+  absl::StatusOr<Memory*> Find(const std::byte* address) override {
+    return TheVram().Has(address) ? this : nullptr;
+  }
+
+  bool on_host() const override { return false; }
+
+  absl::StatusOr<std::unique_ptr<client::Hashing>> StartHashing(std::vector<Span> spans,
+                                                                void* /*stream*/) override {
+    struct Done final : client::Hashing {
+      absl::StatusOr<std::span<const Digest>> Await(uint64_t /*blocks*/,
+                                                    absl::Duration /*limit*/) override {
+        return std::span(digests);
+      }
+      std::vector<Digest> digests;
+    };
+    auto done = std::make_unique<Done>();
+    ASSIGN_OR_RETURN(const std::unique_ptr<client::Queue> queue, NewQueue());
+    ASSIGN_OR_RETURN(done->digests, queue->Hash(spans));
+    return done;
+  }
+
+  absl::Status AwaitStream(void* /*stream*/, absl::Duration /*limit*/) override {
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<client::Queue>> NewQueue() override {
+    ASSIGN_OR_RETURN(std::unique_ptr<client::Queue> host, client::NewHostMemory()->NewQueue());
+    return std::make_unique<FakeQueue>(std::move(host));
+  }
+
+  std::span<std::byte> Enclose(std::span<std::byte> bytes) override {
+    const std::lock_guard lock(TheVram().mutex);
+    return TheVram().allocations.upper_bound(bytes.data())->second;
+  }
+
+  // The descriptor's position says where in the memfd the dma-buf starts.
+  absl::StatusOr<client::DmaBuf> Export(std::span<std::byte> bytes) override {
+    if (!TheFakeGpu().dma_buf) return absl::UnavailableError("the fake GPU has no dma-buf");
+    const std::byte* page = client::WholePages(bytes).data();
+    Fd fd(open(absl::StrCat("/proc/self/fd/", TheVram().fd.get()).c_str(), O_RDWR));
+    lseek(fd.get(), page - TheVram().device, SEEK_SET);
+    return client::DmaBuf{std::move(fd), static_cast<uint64_t>(bytes.data() - page)};
+  }
+
+  absl::Status CheckPinnable(std::span<std::byte> /*bytes*/, bool /*writable*/) override {
+    return TheFakeGpu().peermem ? absl::OkStatus() : absl::UnavailableError("it has no peermem");
+  }
+};
+
+class FakeBuffer final : public Buffer {
+ public:
+  explicit FakeBuffer(size_t size) {
+    Vram& vram = TheVram();
+    const std::lock_guard lock(vram.mutex);
+    bytes_ = {vram.device + vram.used + 512, size};
+    vram.used = RoundUp(vram.used + 512 + size, kPage);
+    if (vram.used > kCapacity / 2) throw std::runtime_error("the fake GPU is full");
+    vram.allocations[bytes_.data() + size] = bytes_;
+  }
+  ~FakeBuffer() override {
+    const std::span<std::byte> pages = client::WholePages(OnHost());
+    madvise(pages.data(), pages.size(), MADV_REMOVE);
+  }
+
+  std::byte* data() override { return bytes_.data(); }
+  void Write(const std::string& bytes) override {
+    std::memcpy(OnHost().data(), bytes.data(), bytes.size());
+  }
+  std::string Read() override { return {reinterpret_cast<char*>(OnHost().data()), bytes_.size()}; }
+
+ private:
+  std::span<std::byte> OnHost() const { return {TheVram().OnHost(bytes_.data()), bytes_.size()}; }
+
+  std::span<std::byte> bytes_;
+};
+
+template <typename Function>
+Function* Real(Function& /*ours*/, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+ibv_mr* Refuse(int error) {
+  errno = error;
+  return nullptr;
+}
+
+}  // namespace
+
+FakeGpu& TheFakeGpu() {
+  static FakeGpu gpu;
+  return gpu;
+}
+
+void FakeGpu::Reset() {
+  dma_buf = true;
+  peermem = misroutes = false;
+  registrations_left = -1;
+  max_region_bytes = 0;
+  bytes_copied = 0;
+}
+
+MemoryKind FakeGpuKind() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    client::MemoryMap::AddDeviceKind([] { return std::make_unique<FakeMemory>(); });
+  });
+  return {"fake_gpu", false, [](size_t size) { return std::make_unique<FakeBuffer>(size); }};
+}
+
+// NOLINTBEGIN(readability-identifier-naming): these stand in for libibverbs's own.
+
+extern "C" ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova,
+                                    unsigned access) {
+  const uint64_t limit = TheFakeGpu().max_region_bytes;
+  if (limit != 0 && length > limit) return Refuse(EINVAL);
+  if (TheVram().Has(addr) && TheFakeGpu().peermem) addr = TheVram().OnHost(addr);
+  ibv_mr* region = Real(ibv_reg_mr_iova2, "ibv_reg_mr_iova2")(pd, addr, length, iova, access);
+  if (region != nullptr) ++TheFakeGpu().live_regions;
+  return region;
+}
+
+extern "C" ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova,
+                                     int fd, int access) {
+  FakeGpu& gpu = TheFakeGpu();
+  if (offset % kPage != iova % kPage) return Refuse(EINVAL);
+  if (gpu.registrations_left == 0) return Refuse(ENOSPC);
+  if (gpu.registrations_left > 0) --gpu.registrations_left;
+  const uint64_t start = lseek(fd, 0, SEEK_CUR) + offset + (gpu.misroutes ? kCapacity / 2 : 0);
+  return ibv_reg_mr_iova2(pd, TheVram().host + start, length, iova, access);
+}
+
+extern "C" int ibv_dereg_mr(ibv_mr* mr) {
+  --TheFakeGpu().live_regions;
+  return Real(ibv_dereg_mr, "ibv_dereg_mr")(mr);
+}
+
+extern "C" int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
+  const int error = Real(ibv_query_device, "ibv_query_device")(context, device_attr);
+  if (TheFakeGpu().max_region_bytes != 0) device_attr->max_mr_size = TheFakeGpu().max_region_bytes;
+  return error;
+}
+
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace ckptd::test
