@@ -61,6 +61,14 @@ absl::StatusOr<Socket> Socket::Connect(const HostPort& where, const Patience& pa
 Socket::Socket(Fd fd) : fd_(std::move(fd)) {
   const int on = 1;
   setsockopt(fd_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  // Loopback has no congestion, and BBR's pacing would leave cores idle. Reno is always there.
+  sockaddr_storage peer{};
+  socklen_t length = sizeof(peer);
+  auto* address = reinterpret_cast<sockaddr*>(&peer);
+  if (getpeername(fd_.get(), address, &length) == 0 && Address(address).IsLoopback()) {
+    constexpr absl::string_view kReno = "reno";
+    setsockopt(fd_.get(), IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
+  }
 }
 
 absl::Status Socket::Send(const std::string& message, const Payload& payload,

@@ -4,9 +4,9 @@
 # await_line PATTERN FILE PID waits until the process has written such a line to the file.
 await_line() {
   local deadline=$((SECONDS + 300))
-  until grep -q "$1" "$2"; do
+  until grep -qs "$1" "$2"; do
     if ((SECONDS > deadline)) || ! kill -0 "$3" 2>/dev/null; then
-      grep -q "$1" "$2" && return
+      grep -qs "$1" "$2" && return
       cat "$2" >&2
       return 1
     fi

@@ -37,15 +37,17 @@ struct PointerFacts {
   CUcontext context = nullptr;  // Null for VMM and pool memory.
   int ordinal = 0;
   unsigned managed = 0;
+  CUmemoryPool pool = nullptr;
+  CUdeviceptr mapping = 0;
 };
 
 // All zeroes for an address that the driver does not know.
 PointerFacts Examine(const Driver& cu, const std::byte* address) {
   PointerFacts facts;
   std::array attributes = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_CONTEXT,
-                           CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED};
+                           CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR};
   std::array<void*, attributes.size()> values = {&facts.type, static_cast<void*>(&facts.context),
-                                                 &facts.ordinal, &facts.managed};
+                                                 &facts.ordinal, &facts.managed, static_cast<void*>(&facts.pool), &facts.mapping};
   cu.cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(), AsDevice(address));
   return facts;
 }
@@ -161,7 +163,10 @@ class CudaMemory final : public Memory {
     }
     RETURN_IF_ERROR(CheckNotManaged(bytes));
     const Current current(gpu_);
-    const std::span<std::byte> pages = WholePages(bytes);
+    // A pool is made of mappings of 32 MiB, and the driver exports one only from its start.
+    const PointerFacts facts = Examine(gpu_.cu, bytes.data());
+    const uint64_t lead = facts.pool == nullptr ? 0 : AsDevice(bytes.data()) - facts.mapping;
+    const std::span<std::byte> pages = WholePages({bytes.data() - lead, lead + bytes.size()});
     int fd = -1;
     RETURN_IF_ERROR(gpu_.cu.Check(
         gpu_.cu.cuMemGetHandleForAddressRange(&fd, AsDevice(pages.data()), pages.size(),
