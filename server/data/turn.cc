@@ -48,9 +48,15 @@ absl::Status Turn::Serve(const std::function<bool()>& others_wait) {
     }
     if (running_ == 0 && SteadyNow() > leave_by) return Silence(limits_.patience);
 
-    RETURN_IF_ERROR(ReapAndReply());
+    // Replies and requests take turns, so that the disks have work while slots are being sent.
+    Reap();
+    if (!finished_.empty()) {
+      RETURN_IF_ERROR(Reply(finished_.front(), absl::OkStatus()));
+      finished_.pop_front();
+    }
+    const absl::Duration wait = finished_.empty() ? kTick : absl::ZeroDuration();
     ASSIGN_OR_RETURN(const std::optional<std::string> message,
-                     link_->Receive({kTick, limits_.patience.cancel}, queue_.fd()));
+                     link_->Receive({wait, limits_.patience.cancel}, queue_.fd()));
     if (!message) continue;
     ASSIGN_OR_RETURN(v1::Request request, ParseLinkMessage<v1::Request>(*message));
     RETURN_IF_ERROR(Begin(std::move(request)));
@@ -90,15 +96,14 @@ absl::Status Turn::Begin(v1::Request request) {
   return absl::OkStatus();
 }
 
-absl::Status Turn::ReapAndReply() {
+void Turn::Reap() {
   std::vector<IoQueue::Completion> completions = queue_.Reap();
   running_ -= completions.size();
   for (IoQueue::Completion& done : completions) {
     const uint32_t index = done.tag % kSlotsPerLane;
     work_[index].outcomes[done.tag / kSlotsPerLane] = std::move(done.status);
-    if (--work_[index].running == 0) RETURN_IF_ERROR(Reply(index, absl::OkStatus()));
+    if (--work_[index].running == 0) finished_.push_back(index);
   }
-  return absl::OkStatus();
 }
 
 absl::Status Turn::Reply(uint32_t index, const absl::Status& started) {

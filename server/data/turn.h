@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <span>
@@ -52,7 +53,7 @@ class Turn {
   };
 
   absl::Status Begin(v1::Request request);
-  absl::Status ReapAndReply();
+  void Reap();
   absl::Status Reply(uint32_t index, const absl::Status& started);
 
   std::unique_ptr<Link> link_;
@@ -61,6 +62,7 @@ class Turn {
   IoQueue& queue_;
   const TurnLimits limits_;
   std::array<Slot, kSlotsPerLane> work_;
+  std::deque<uint32_t> finished_;  // Slots whose disk I/O is done.
   size_t running_ = 0;
   bool yield_ = false;
 };
