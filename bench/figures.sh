@@ -35,7 +35,7 @@ compare() { verdict "$1 / $2" "$(jq -n "$(median "$1") / $(median "$2") * 100 | 
 # record_ckpt CKPT URL TRANSPORT MIB records one save and one restore.
 record_ckpt() {
   local result
-  result=$("$1" bench "$2" --transport "$3" --size "$4MiB" --repeat 1 --json)
+  result=$("$1" bench "$2" --transport "$3" --size "$4MiB" --repeat 1 --json 2> >(cat >&2))
   record "durable save" "$(jq .save_gb_per_s.median <<<"$result")"
   record "restore" "$(jq .restore_gb_per_s.median <<<"$result")"
 }

@@ -127,7 +127,8 @@ TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {
       EXPECT_THAT(std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", exported.fd.get())),
                   testing::HasSubstr("dmabuf"));
       EXPECT_LT(exported.offset, 32 * kMiB);
- EXPECT_EQ(exported.offset % getpagesize(), reinterpret_cast<uintptr_t>(window.data()) % getpagesize());
+      EXPECT_EQ(exported.offset % getpagesize(),
+                reinterpret_cast<uintptr_t>(window.data()) % getpagesize());
       EXPECT_EQ(lseek(exported.fd.get(), 0, SEEK_END),
                 RoundUp(exported.offset + window.size(), getpagesize()));
     }

@@ -1,4 +1,3 @@
-// NOLINTNEXTLINE(readability-identifier-naming): the C name.
 
 #include "client/abi/boundary.h"
 

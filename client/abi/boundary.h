@@ -25,7 +25,6 @@ struct Handle {
 
 }  // namespace ckptd::client
 
-// NOLINTBEGIN(readability-identifier-naming): the C names.
 struct ckpt_state {
   ckptd::client::State views;
 };
@@ -34,7 +33,6 @@ struct ckpt_save : ckptd::client::Handle<std::shared_ptr<ckptd::client::Save>> {
 struct ckpt_checkpoint : ckptd::client::Handle<std::unique_ptr<ckptd::client::Checkpoint>> {
   ckpt_info info;
 };
-// NOLINTEND(readability-identifier-naming)
 
 namespace ckptd::client {
 

@@ -55,18 +55,18 @@ Output Bench(const Arguments& arguments) {
               {.data = &memory.bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
   }
 
-  const ProgressBar signals("bench");  // Also between the transfers.
+  const ProgressBar bar("bench");  // Also between the transfers.
   std::vector<double> saves;
   std::vector<double> restores;
   ckpt::Report report;
   for (int step = 0; step < arguments.repeat; ++step) {
     const uint64_t seed = Hash(Id::Random().Bytes()).low;
     for (size_t i = 0; i < words.size(); ++i) words[i] = RandomWord(seed, i);
-    report = Must(Must(run.StartSave(step, state, {.progress = signals.callback()})).WaitDurable());
+    report = Must(Must(run.StartSave(step, state, {.progress = bar.callback()})).WaitDurable());
     saves.push_back(GigabytesPerSecond(report.bytes, report.seconds));
 
     std::ranges::fill(words, 0);
-    report = Must(Must(run.Find(step)).Restore(state, {.progress = signals.callback()}));
+    report = Must(Must(run.Find(step)).Restore(state, {.progress = bar.callback()}));
     restores.push_back(GigabytesPerSecond(report.bytes, report.seconds));
     for (size_t i = 0; i < words.size(); ++i) {
       if (words[i] != RandomWord(seed, i))

@@ -36,7 +36,7 @@ size_t Columns() {
 }  // namespace
 
 ProgressBar::ProgressBar(std::string label)
-    : label_(std::move(label)), visible_(isatty(STDERR_FILENO) != 0), start_(SteadyNow()) {
+    : label_(std::move(label)), visible_(isatty(STDERR_FILENO) != 0) {
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, Interrupt);
 }
 
@@ -46,20 +46,20 @@ ProgressBar::~ProgressBar() {
 }
 
 std::function<bool(uint64_t, uint64_t)> ProgressBar::callback() const {
-  return [this](uint64_t done, uint64_t total) {
-    if (visible_) Draw(done, total);
+  return [this, start = SteadyNow()](uint64_t done, uint64_t total) {
+    if (visible_) Draw(done, total, SteadyNow() - start);
     return !interrupted;
   };
 }
 
-void ProgressBar::Draw(uint64_t done, uint64_t total) const {
+void ProgressBar::Draw(uint64_t done, uint64_t total, absl::Duration elapsed) const {
   constexpr size_t kWidth = 24;
   const double share = total == 0 ? 1 : static_cast<double>(done) / static_cast<double>(total);
   const auto filled = std::min(kWidth, static_cast<size_t>(share * kWidth));
   const std::string line = absl::StrFormat(
       "%s [%s%s] %3.0f%%  %s of %s  %.2f GB/s", label_, std::string(filled, '#'),
       std::string(kWidth - filled, '.'), 100 * share, FormatBytes(done), FormatBytes(total),
-      static_cast<double>(done) / absl::ToDoubleNanoseconds(SteadyNow() - start_));
+      static_cast<double>(done) / absl::ToDoubleNanoseconds(elapsed));
   absl::FPrintF(stderr, "%s%s", kEraseLine, line.substr(0, Columns() - 1));
 }
 

@@ -19,15 +19,14 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
-  // The bar must outlive the transfer that is given this.
+  // For one transfer, which the bar must outlive.
   std::function<bool(uint64_t, uint64_t)> callback() const;
 
  private:
-  void Draw(uint64_t done, uint64_t total) const;
+  void Draw(uint64_t done, uint64_t total, absl::Duration elapsed) const;
 
   const std::string label_;
   const bool visible_;
-  const absl::Time start_;
 };
 
 }  // namespace ckptd::cli

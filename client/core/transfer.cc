@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -102,6 +103,8 @@ absl::Status Transfer::Finish(Report& report) {
 
 absl::Status Transfer::UseOneLink(Transport& transport) {
   ASSIGN_OR_RETURN(std::unique_ptr<Link> link, transport.Connect(patience_));
+  ++links_up_;
+  const absl::Cleanup down = [this] { --links_up_; };
   return Pump(std::move(link), transport, backlog_, context_.memories).Run();
 }
 
@@ -121,6 +124,7 @@ void Transfer::Work() {
     if (!status.ok() && !absl::IsUnavailable(status)) return backlog_.Stop(status);
     tries = status.ok() || backlog_.bytes_done() != before ? 0 : tries + 1;
     if (tries == kTriesPerEndpoint || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout)) {
+      if (links_up_ > 0) return;  // The endpoint works, and has no room for one more.
       routes_.Abandon(*transport, status);
     } else if (!status.ok()) {
       Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();

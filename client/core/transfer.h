@@ -58,6 +58,7 @@ class Transfer {
   const Patience patience_;
   Routes routes_;
   std::atomic<size_t> links_wanted_ = 1;  // Known once there is a transport.
+  std::atomic<int> links_up_ = 0;
   std::vector<std::jthread> workers_;
 };
 

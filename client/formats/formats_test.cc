@@ -146,11 +146,11 @@ TEST_F(ModelReaderTest, FollowsACachesLinksAndNamesBadOnes) {
     fs::remove(snapshot / "odd");
     return status;
   };
-  EXPECT_FAILS(with([](auto path) { fs::create_symlink("gone", path); }), Code::kInvalidArgument,
-               "broken");
-  EXPECT_FAILS(with([](auto path) { fs::create_symlink(".", path); }), Code::kInvalidArgument,
-               "contains it");
-  EXPECT_FAILS(with([](auto path) { mkfifo(path.c_str(), 0600); }), Code::kInvalidArgument,
+  EXPECT_FAILS(with([](const auto& path) { fs::create_symlink("gone", path); }),
+               Code::kInvalidArgument, "broken");
+  EXPECT_FAILS(with([](const auto& path) { fs::create_symlink(".", path); }),
+               Code::kInvalidArgument, "contains it");
+  EXPECT_FAILS(with([](const auto& path) { mkfifo(path.c_str(), 0600); }), Code::kInvalidArgument,
                "regular file");
 }
 

@@ -131,7 +131,8 @@ class HostQueue final : public Queue {
 };
 
 // Shared memory has a name too, but no disk behind it.
-constexpr std::array kInMemory = {"/dev/shm/", "/dev/hugepages/", "/dev/zero", "/dev/nvidia", "/memfd:", "/SYSV", "/anon_hugepage"};
+constexpr std::array kInMemory = {"/dev/shm/", "/dev/hugepages/", "/dev/zero",     "/dev/nvidia",
+                                  "/memfd:",   "/SYSV",           "/anon_hugepage"};
 
 bool IsMappedFromDisk(std::span<std::byte> bytes) {
   const auto begin = reinterpret_cast<uintptr_t>(bytes.data());

@@ -98,7 +98,7 @@ absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, 
     }
 
     Record record{.file = name};
-    const absl::Status loaded = Annotate(Load(disk, path, packs, record), path);
+    absl::Status loaded = Annotate(Load(disk, path, packs, record), path);
     if (absl::IsUnimplemented(loaded)) return loaded;
     if (!loaded.ok()) {
       record.summary.set_step(step);

@@ -227,8 +227,6 @@ MemoryKind FakeGpuKind() {
   return {"fake_gpu", false, [](size_t size) { return std::make_unique<FakeBuffer>(size); }};
 }
 
-// NOLINTBEGIN(readability-identifier-naming): these stand in for libibverbs's own.
-
 extern "C" ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova,
                                     unsigned access) {
   const uint64_t limit = TheFakeGpu().max_region_bytes;
@@ -259,7 +257,5 @@ extern "C" int ibv_query_device(ibv_context* context, ibv_device_attr* device_at
   if (TheFakeGpu().max_region_bytes != 0) device_attr->max_mr_size = TheFakeGpu().max_region_bytes;
   return error;
 }
-
-// NOLINTEND(readability-identifier-naming)
 
 }  // namespace ckptd::test

@@ -15,7 +15,7 @@
 #ifndef CKPT_CKPT_H_
 #define CKPT_CKPT_H_
 
-/* NOLINTBEGIN(modernize-*,readability-identifier-naming,performance-enum-size): this is C. */
+/* NOLINTBEGIN(modernize-*): this is C. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -313,6 +313,6 @@ CKPT_API ckpt_error* ckpt_run_set_pinned(ckpt_run* run, int64_t step, int pinned
 #ifdef __cplusplus
 }
 #endif
-/* NOLINTEND(modernize-*,readability-identifier-naming,performance-enum-size) */
+/* NOLINTEND(modernize-*) */
 
 #endif /* CKPT_CKPT_H_ */

@@ -44,10 +44,13 @@ struct PointerFacts {
 // All zeroes for an address that the driver does not know.
 PointerFacts Examine(const Driver& cu, const std::byte* address) {
   PointerFacts facts;
-  std::array attributes = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_CONTEXT,
-                           CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR};
-  std::array<void*, attributes.size()> values = {&facts.type, static_cast<void*>(&facts.context),
-                                                 &facts.ordinal, &facts.managed, static_cast<void*>(&facts.pool), &facts.mapping};
+  std::array attributes = {
+      CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_CONTEXT,
+      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+      CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR};
+  std::array<void*, attributes.size()> values = {
+      &facts.type,    static_cast<void*>(&facts.context), &facts.ordinal,
+      &facts.managed, static_cast<void*>(&facts.pool),    &facts.mapping};
   cu.cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(), AsDevice(address));
   return facts;
 }

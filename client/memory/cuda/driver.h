@@ -17,19 +17,19 @@
 
 namespace ckptd::client {
 
-#define CKPTD_CUDA_FUNCTIONS(X)                                                                   \
-  X(cuCtxPopCurrent)                                                                              \
-  X(cuCtxPushCurrent)                                                                             \
-  X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRelease) X(cuDevicePrimaryCtxRetain) \
-      X(cuEventCreate) X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord)                         \
-          X(cuFlushGPUDirectRDMAWrites) X(cuGetErrorString) X(cuLaunchKernel)                     \
-              X(cuMemGetAddressRange) X(cuMemGetHandleForAddressRange)                            \
-                  X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister)        \
-                      X(cuMemcpyAsync) X(cuModuleGetFunction) X(cuModuleLoadData)                 \
-                          X(cuModuleUnload) X(cuPointerGetAttributes)                             \
-                              X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamGetCtx)  \
-                                  X(cuStreamIsCapturing) X(cuStreamSynchronize)                   \
-                                      X(cuThreadExchangeStreamCaptureMode)
+// clang-format off
+#define CKPTD_CUDA_FUNCTIONS(X) \
+  X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuDeviceGet) \
+  X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRelease) X(cuDevicePrimaryCtxRetain) \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventQuery) \
+  X(cuEventRecord) X(cuFlushGPUDirectRDMAWrites) X(cuGetErrorString) \
+  X(cuLaunchKernel) X(cuMemGetAddressRange) X(cuMemGetHandleForAddressRange) \
+  X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) \
+  X(cuMemcpyAsync) X(cuModuleGetFunction) X(cuModuleLoadData) \
+  X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamCreateWithPriority) \
+  X(cuStreamDestroy) X(cuStreamGetCtx) X(cuStreamIsCapturing) \
+  X(cuStreamSynchronize) X(cuThreadExchangeStreamCaptureMode)
+// clang-format on
 
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.

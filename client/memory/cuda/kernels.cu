@@ -13,7 +13,7 @@ using xxh3::Words;
 
 template <typename T>
 __device__ T& At(uint64_t address) {
-  return *reinterpret_cast<T*>(address);
+  return *reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): as CUDA passes it.
 }
 
 __device__ uint64_t Load(uint64_t address, uint32_t unit) {

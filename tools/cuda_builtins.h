@@ -1,0 +1,19 @@
+// What nvcc gives a .cu file without being asked, declared for clang-tidy. No build includes this.
+#ifndef CKPTD_TOOLS_CUDA_BUILTINS_H_
+#define CKPTD_TOOLS_CUDA_BUILTINS_H_
+
+#define __CUDACC__
+#define __grid_constant__
+#include <cuda_runtime_api.h>
+
+extern const __device__ uint3 threadIdx, blockIdx, blockDim;
+
+__device__ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);
+__device__ ulonglong2 __ldcs(const ulonglong2* address);
+__device__ unsigned long __shfl_xor_sync(unsigned lanes, unsigned long value, int bits);
+__device__ unsigned long __umul64hi(unsigned long a, unsigned long b);
+
+extern "C" int __cudaPushCallConfiguration(dim3 groups, dim3 threads, size_t shared = 0,
+                                           void* stream = 0);
+
+#endif  // CKPTD_TOOLS_CUDA_BUILTINS_H_
