@@ -54,6 +54,8 @@ TEST(SafetensorsTest, NamesWhatIsBroken) {
            {SafetensorsFile("[]", ""), "not a JSON object"},
            {SafetensorsFile("{\"\xff\":1}", ""), "not JSON"},
            {SafetensorsFile(std::string(100000, '['), ""), "not JSON"},
+           {SafetensorsFile(std::string("{}\0x", 4), ""), "NUL byte"},
+           {SafetensorsFile(R"({"__metadata__":{"a":1}})", ""), "not a map of strings"},
            {SafetensorsFile(R"({"w":3})", ""), "no dtype"},
            {one(R"("Q4")", "[4]", "[0,4]"), R"(unknown dtype "Q4")"},
            {one(R"("U8")", "[-4]", "[0,4]"), "not a list of sizes"},
@@ -116,6 +118,32 @@ TEST_F(ModelReaderTest, ABadIndexIsNamed) {
   }
 }
 
+TEST_F(ModelReaderTest, IndexesMayShareAFileOrBeAnotherVariants) {
+  Write("s.safetensors", SafetensorsFile({"a", "b"}, 4, 1));
+  Write("model.safetensors.index.json", R"({"weight_map": {"a": "gone.safetensors"}})");
+  Write("model.safetensors.index.fp16.json", R"({"weight_map": {"a": "s.safetensors"}})");
+  Write("x.safetensors.index.json", R"({"weight_map": {"b": "s.safetensors"}})");
+  EXPECT_THAT(Names(false), ElementsAre("a", "b"));
+  Write("x.safetensors.index.json", R"({"weight_map": {"b": "s.safetensors", "c": "gone"}})");
+  EXPECT_FAILS(ReadModel(root_.path()), Code::kInvalidArgument, R"("gone", which is missing)");
+}
+
+TEST_F(ModelReaderTest, NumberedFilesWithoutAnIndexMustAllBeThere) {
+  Write("m-00001-of-00003.safetensors", SafetensorsFile({"a"}, 4, 1));
+  Write("m-00003-of-00003.safetensors", SafetensorsFile({"c"}, 4, 1));
+  EXPECT_FAILS(ReadModel(root_.path()), Code::kInvalidArgument, "m-00002-of-00003.safetensors");
+  Write("m-00002-of-00003.safetensors", SafetensorsFile({"b"}, 4, 1));
+  EXPECT_THAT(Names(false), ElementsAre("a", "b", "c"));
+}
+
+TEST_F(ModelReaderTest, NoTensorTakesAReservedNameOrAnothers) {
+  Write("model.safetensors", SafetensorsFile({"s/a", "s/m.safetensors/a"}, 4, 1));
+  Write("r.safetensors", SafetensorsFile({kLayoutBlob}, 4, 1));
+  Write("s/m.safetensors", SafetensorsFile({"a"}, 4, 1));
+  EXPECT_THAT(Names(false), ElementsAre("s/a", "s/m.safetensors/a",
+                                        "r.safetensors/.ckpt/layout.json", "_s/m.safetensors/a"));
+}
+
 TEST_F(ModelReaderTest, KeepsEqualNamesApart) {
   for (const char* path :
        {"model.fp16.safetensors", "model.safetensors", "vae/model.safetensors"}) {
@@ -139,6 +167,10 @@ TEST_F(ModelReaderTest, FollowsACachesLinksAndNamesBadOnes) {
   fs::create_symlink("../../blobs/123", snapshot / "model.safetensors");
   EXPECT_THAT(Names(false), ElementsAre("w"));
   EXPECT_THAT(Names(false, "snapshots/abc"), ElementsAre("w"));
+  fs::remove(root_ / "refs/main");
+  EXPECT_THAT(Names(false), ElementsAre("w"));
+  fs::create_directory(root_ / "snapshots/def");
+  EXPECT_FAILS(ReadModel(root_.path()), Code::kInvalidArgument, "2 snapshots and no main branch");
 
   const auto with = [&](const std::function<void(const fs::path&)>& make) {
     make(snapshot / "odd");

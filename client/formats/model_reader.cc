@@ -16,6 +16,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "client/formats/file_bytes.h"
 #include "client/formats/json.h"
 #include "common/status.h"
@@ -49,13 +51,42 @@ bool IsIndex(const std::string& path) {
 // Empty, or with its final slash.
 std::string FolderOf(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
 
-// A repository in the Hugging Face cache stands for the snapshot that its main branch is at.
+// A repository in the Hugging Face cache stands for the snapshot that its main branch is at, or
+// else for its only one.
 absl::StatusOr<fs::path> CurrentSnapshot(const fs::path& folder) {
-  if (!fs::is_directory(folder / "snapshots") || !fs::is_regular_file(folder / "refs/main")) {
-    return folder;
+  const fs::path snapshots = folder / "snapshots";
+  if (!fs::is_directory(snapshots)) return folder;
+  if (fs::is_regular_file(folder / "refs/main")) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<FileBytes> ref, FileBytes::Open(folder / "refs/main"));
+    return snapshots / std::string(absl::StripAsciiWhitespace(ref->text()));
   }
-  ASSIGN_OR_RETURN(const std::shared_ptr<FileBytes> ref, FileBytes::Open(folder / "refs/main"));
-  return folder / "snapshots" / std::string(absl::StripAsciiWhitespace(ref->text()));
+  if (!fs::is_directory(folder / "blobs")) return folder;
+  const std::vector<fs::path> all(fs::directory_iterator(snapshots), {});
+  if (all.size() == 1) return all[0];
+  return Error(Code::kInvalidArgument, Quote(snapshots.string()), " has ", all.size(),
+               " snapshots and no main branch; push the one that you mean");
+}
+
+// A file such as model-00001-of-00003.safetensors needs all its siblings.
+absl::Status CheckSiblings(const std::string& path, const Files& files) {
+  const size_t of = path.rfind("-of-");
+  constexpr size_t kDigits = 5;
+  int own = 0;
+  int count = 0;
+  if (of == std::string::npos || of < kDigits ||
+      !absl::SimpleAtoi(path.substr(of - kDigits, kDigits), &own) || own < 0 ||
+      !absl::SimpleAtoi(path.substr(of + 4, kDigits), &count)) {
+    return absl::OkStatus();
+  }
+  const auto numbered = [&](int number) {
+    return std::string(path).replace(of - kDigits, kDigits, absl::StrFormat("%05d", number));
+  };
+  // Some count from 0.
+  for (int number = 1; number <= count - (files.contains(numbered(0)) ? 1 : 0); ++number) {
+    if (files.contains(numbered(number))) continue;
+    return Error(Code::kInvalidArgument, Quote(numbered(number)), " is missing from the folder");
+  }
+  return absl::OkStatus();
 }
 
 class FolderReader {
@@ -125,10 +156,6 @@ class FolderReader {
     for (const auto& [tensor, file] : weights.items()) {
       const std::string named = file.is_string() ? file.get<std::string>() : "";
       const std::string shard = (fs::path(FolderOf(path)) / named).lexically_normal().string();
-      if (!files_.contains(shard)) {
-        return Error(Code::kInvalidArgument, "it puts ", Quote(tensor), " in ", Quote(named),
-                     ", which is missing from the folder");
-      }
       auto& names = selection[shard];
       (names ? *names : names.emplace()).insert(tensor);
     }
@@ -138,20 +165,43 @@ class FolderReader {
   // A folder with an index has the models that its indexes list. In any other, each file is one.
   absl::Status AddModels() {
     std::vector<std::pair<std::string, Selection>> models;
-    std::set<std::string> indexed;  // Folders and files.
+    std::set<std::string> indexed;               // Folders and files.
+    std::map<std::string, absl::Status> absent;  // Indexes that have none of their files.
     for (const auto& [path, file] : files_) {
       if (!IsIndex(path)) continue;
       absl::StatusOr<Selection> selection = ReadIndex(path);
       if (!selection.ok()) return Annotate(selection.status(), Named(path));
+      const auto here = [&](const auto& shard) { return files_.contains(shard.first); };
+      if (const auto gone = std::ranges::find_if_not(*selection, here); gone != selection->end()) {
+        absent[path] = Error(Code::kInvalidArgument, Named(path), " lists ", Quote(gone->first),
+                             ", which is missing from the folder");
+        if (std::ranges::any_of(*selection, here)) return absent[path];
+        continue;
+      }
       indexed.insert(FolderOf(path));
       for (const auto& [shard, names] : *selection) indexed.insert(shard);
       models.emplace_back(path, *std::move(selection));
+    }
+    // A download of one variant often has the indexes of the others.
+    for (const auto& [path, why] : absent) {
+      if (!indexed.contains(FolderOf(path))) return why;
+      model_.notes.push_back(Quote(path) + " has none of its files, and is stored as a plain file");
+    }
+    // A file that several indexes share is laid out once, with what any of them lists.
+    for (auto& [path, selection] : models) {
+      for (auto& [shard, names] : selection) {
+        for (const auto& [other_path, other] : models) {
+          if (other_path == path || !other.contains(shard)) continue;
+          names->insert(other.at(shard)->begin(), other.at(shard)->end());
+        }
+      }
     }
     for (const auto& [path, file] : files_) {
       if (!IsSafetensors(path) || indexed.contains(path)) continue;
       if (indexed.contains(FolderOf(path))) {
         model_.notes.push_back(Quote(path) + " is not in the index, and is stored as a plain file");
       } else {
+        RETURN_IF_ERROR(CheckSiblings(path, files_));
         models.emplace_back(path, Selection{{path, std::nullopt}});
       }
     }
@@ -185,10 +235,16 @@ class FolderReader {
       if (!laid_out_.insert(shard).second) continue;  // Another index has it too.
       absl::StatusOr<LaidOutFile> file = ReadFile(shard, listed);
       if (!file.ok()) return Annotate(file.status(), Named(shard));
-      for (const TensorInFile& tensor : file->content.tensors) {
-        if (names_.contains(FolderOf(path) + tensor.name)) prefix = path + "/";
-      }
       files.push_back(*std::move(file));
+    }
+    const auto clashes = [&](const LaidOutFile& file) {
+      return std::ranges::any_of(file.content.tensors, [&](const TensorInFile& tensor) {
+        return names_.contains(prefix + tensor.name) ||
+               (prefix + tensor.name).starts_with(kReservedFolder);
+      });
+    };
+    while (std::ranges::any_of(files, clashes)) {
+      prefix = prefix == FolderOf(path) ? path + "/" : "_" + prefix;
     }
     for (LaidOutFile& file : files) {
       file.prefix = prefix;

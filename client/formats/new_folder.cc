@@ -1,5 +1,9 @@
 #include "client/formats/new_folder.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -12,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "common/fd.h"
 #include "common/id.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -59,6 +64,9 @@ absl::StatusOr<std::span<std::byte>> NewFolder::Add(const std::string& name, uin
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
   if (error) return Failed(error, "create", path.parent_path());
+  for (fs::path up = fs::path(name).parent_path(); !up.empty(); up = up.parent_path()) {
+    folders_.insert(path_ / up);
+  }
   top_names_.insert(*fs::path(name).begin());
   ASSIGN_OR_RETURN(files_.emplace_back(), FileBytes::Create(path, size));
   return files_.back()->bytes();
@@ -70,6 +78,15 @@ absl::Status NewFolder::Publish() {
     std::error_code error;
     fs::rename(partial_ / name, path_ / name, error);
     if (error) return Failed(error, "create", path_ / name);
+  }
+  folders_.insert(path_);
+  for (const fs::path& made : made_) folders_.insert(fs::absolute(made).parent_path());
+  for (const fs::path& folder : folders_) {
+    // One that may not be read cannot be synced either.
+    const Fd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (fd.valid() && fsync(fd.get()) != 0 && errno != EINVAL) {
+      return Failed({errno, std::system_category()}, "sync", folder);
+    }
   }
   made_.clear();
   return absl::OkStatus();

@@ -38,6 +38,7 @@ class NewFolder {
   std::vector<std::filesystem::path> made_;  // The folder and those above it, innermost first.
   std::vector<std::shared_ptr<FileBytes>> files_;
   std::set<std::filesystem::path> top_names_;
+  std::set<std::filesystem::path> folders_;  // That get new names, and must be synced.
 };
 
 }  // namespace ckptd::client

@@ -68,6 +68,15 @@ absl::StatusOr<Safetensors> Safetensors::FromHeader(std::string header) {
   const absl::StatusOr<Json> json = ParseJsonObject(header);
   if (!json.ok()) return Annotate(json.status(), "its header is broken");
   if (!IsUtf8(header)) return absl::InvalidArgumentError("its header is not UTF-8");
+  // The parser lets these pass, and other readers of the format do not.
+  if (absl::StartsWith(header, "\xef") || absl::StrContains(header, '\0')) {
+    return absl::InvalidArgumentError("its header has a byte-order mark or a NUL byte");
+  }
+  const Json& metadata = Member(*json, kMetadataKey);
+  if (!metadata.is_null() &&
+      !(metadata.is_object() && std::ranges::all_of(metadata, &Json::is_string))) {
+    return Error(Code::kInvalidArgument, "its ", kMetadataKey, " is not a map of strings");
+  }
   Safetensors parsed{.header = std::move(header)};
   for (const auto& [name, fields] : json->items()) {
     if (name == kMetadataKey) continue;
