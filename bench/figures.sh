@@ -3,6 +3,8 @@
 
 ROUNDS=${ROUNDS:-5}
 declare -A samples
+# shellcheck disable=SC2034 # A benchmark ends with this as its status.
+all_met=true
 
 # record NAME GB_PER_S
 record() {
@@ -25,8 +27,10 @@ show() {
 
 # verdict WHAT VALUE OPERATOR TARGET
 verdict() {
-  printf '  %s: %.4g, target %s %s: %s\n' "$1" "$2" "$3" "$4" \
-    "$(jq -rn "if $2 $3 $4 then \"met\" else \"MISSED\" end")"
+  local outcome
+  outcome=$(jq -rn "if $2 $3 $4 then \"met\" else \"MISSED\" end")
+  printf '  %s: %.4g, target %s %s: %s\n' "$1" "$2" "$3" "$4" "$outcome"
+  [[ $outcome == met ]] || all_met=false
 }
 
 # compare NAME BASELINE TARGET

@@ -26,3 +26,4 @@ verdict "host memory growth, save, MiB" "$(jq .host_growth_mib <<<"$save")" '<' 
 verdict "host memory growth, restore, MiB" "$(jq .host_growth_mib <<<"$restore")" '<' 512
 verdict "hash kernel, GB/s" "$(jq .gb_per_s <<<"$hash")" '>=' 1000
 echo "  hash kernel from an odd address, GB/s: $(jq .unaligned_gb_per_s <<<"$hash")"
+$all_met

@@ -3,17 +3,19 @@
 set -euo pipefail
 source tools/setup.sh
 
-bench/tcp.sh dist/bin "$1"
+status=0
+bench/tcp.sh dist/bin "$1" || status=1
 if address=$(rdma_address); then
-  bench/rdma.sh dist/bin "$1" "$address" 4096
+  bench/rdma.sh dist/bin "$1" "$address" 4096 || status=1
 else
   echo
   echo "In the emulated Soft-RoCE guest:"
-  tools/guest/run.sh bench/rdma.sh dist/bin /dev/scratch "$GUEST_ADDRESS" 128
+  tools/guest/run.sh bench/rdma.sh dist/bin /dev/scratch "$GUEST_ADDRESS" 128 || status=1
 fi
 if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
-  bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1"
+  bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1" || status=1
 else
   echo
   echo "The GPU benchmarks were not run: they need a GPU, and a build with nvcc."
 fi
+exit $status

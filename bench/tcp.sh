@@ -39,3 +39,4 @@ echo "$mib MiB over tcp, on $(nproc) cores, medians of $ROUNDS:"
 show "fio write" "durable save" "fio read" iperf3 restore
 compare "durable save" "fio write" 0.85
 compare restore "$(jq -rn "if $(median "fio read") < $(median iperf3) then \"fio read\" else \"iperf3\" end")" 0.7
+$all_met
