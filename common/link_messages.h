@@ -1,12 +1,12 @@
-// Helpers for the messages of proto/link.proto.
+// Helpers for the messages of link.proto.
 #ifndef CKPTD_COMMON_LINK_MESSAGES_H_
 #define CKPTD_COMMON_LINK_MESSAGES_H_
 
 #include <cstdint>
 #include <string>
 
+#include "ckptd/link.pb.h"
 #include "common/status.h"
-#include "proto/link.pb.h"
 
 namespace ckptd {
 

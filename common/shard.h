@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
+#include "ckptd/manifest.pb.h"
 #include "common/box.h"
 #include "common/status.h"
-#include "proto/manifest.pb.h"
 
 namespace ckptd {
 

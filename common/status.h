@@ -1,11 +1,11 @@
 // Errors are absl::Status. Each code has one meaning, on both ends and across the wire:
 //
-//   InvalidArgument     bad input                  NotFound            no such checkpoint, only
-//   Unavailable         no answer; try again       FailedPrecondition  states or ranks mismatch
-//   DataLoss            a digest does not match    AlreadyExists       step exists, or is pinned
-//   ResourceExhausted   the disks are full         Aborted             the save or read was given
-//   up Cancelled           by the caller              Unknown             a commit's outcome is
-//   unknown Internal            anything else
+//   InvalidArgument: bad input                 NotFound: no such checkpoint, and nothing else
+//   Unavailable: no answer; try again          FailedPrecondition: states or ranks mismatch
+//   DataLoss: a digest does not match          AlreadyExists: the step exists, or is pinned
+//   ResourceExhausted: the disks are full      Aborted: the save or read was given up
+//   Cancelled: by the caller                   Unknown: a commit's outcome is unknown
+//   Internal: anything else
 #ifndef CKPTD_COMMON_STATUS_H_
 #define CKPTD_COMMON_STATUS_H_
 

@@ -44,8 +44,13 @@ absl::StatusOr<bool> Poll(std::span<pollfd> fds, const Patience& patience) {
 
 absl::Status Await(int fd, int16_t events, const Patience& patience) {
   pollfd one{.fd = fd, .events = events};
-  ASSIGN_OR_RETURN(const bool ready, Poll({&one, 1}, patience));
-  return ready ? absl::OkStatus() : Silence(patience);
+  const auto signs = [&] { return patience.signs == nullptr ? 0 : patience.signs->load(); };
+  while (true) {
+    const uint64_t before = signs();
+    ASSIGN_OR_RETURN(const bool ready, Poll({&one, 1}, patience));
+    if (ready) return absl::OkStatus();
+    if (signs() == before) return Silence(patience);
+  }
 }
 
 absl::Status Silence(const Patience& patience) {

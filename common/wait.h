@@ -5,6 +5,7 @@
 #include <poll.h>
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -35,6 +36,7 @@ class Event {
 struct Patience {
   absl::Duration timeout;
   const Event* cancel = nullptr;
+  const std::atomic<uint64_t>* signs = nullptr;  // Of life, that came another way.
 };
 
 // Returns whether any descriptor became ready in time, or Cancelled.

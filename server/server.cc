@@ -58,8 +58,9 @@ class Assembly final : public Server {
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs()));
     ASSIGN_OR_RETURN(catalog_, Catalog::Open(disk, directories_.manifests(), *packs_, options.clock,
                                              options.lease));
-    sessions_ = std::make_unique<Sessions>(*catalog_, *packs_, options.clock, options.lease);
     ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease}));
+    sessions_ =
+        std::make_unique<Sessions>(*catalog_, *packs_, *lanes_, options.clock, options.lease);
     RETURN_IF_ERROR(Listen(data));
     ASSIGN_OR_RETURN(
         control_, ServeControl({data.Numeric().host, options.listen.port}, *sessions_, *catalog_));
@@ -103,8 +104,8 @@ class Assembly final : public Server {
   Directories directories_;
   std::unique_ptr<Packs> packs_;
   std::unique_ptr<Catalog> catalog_;
-  std::unique_ptr<Sessions> sessions_;
   std::unique_ptr<Lanes> lanes_;
+  std::unique_ptr<Sessions> sessions_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::unique_ptr<ControlServer> control_;
   HostPort address_;

@@ -132,13 +132,15 @@ TEST_F(Api, BadOptionsAreNamed) {
   EXPECT_FAILS(ckpt::Run::Open(server_.Url("")), Code::kInvalidArgument, "names no run");
   ckpt::Run ranked = Must(open({.world_size = 2}));
   EXPECT_FAILS(SaveBytes(ranked, 0, "x"), Code::kInvalidArgument, "needs an attempt id");
+  ranked = Must(open({.world_size = 2, .attempt = ckpt::NewAttempt()}));
+  EXPECT_FAILS(SaveBytes(ranked, ckpt::kNext, "x"), Code::kInvalidArgument, "needs a step");
 }
 
 TEST_F(Api, ATransportAskedForByNameNeverFallsBack) {
   EXPECT_EQ(Must(SaveBytes(run_, 0, "x")).fallback, "the server offers no rdma");
   ckpt::Run named = server_.Open({.transport = "rdma"});
-  EXPECT_FAILS(SaveBytes(named, 1, "x"), Code::kUnavailable, "the server offers no rdma");
-  EXPECT_FAILS(RestoreBytes(named.Find()), Code::kUnavailable, "the server offers no rdma");
+  EXPECT_FAILS(SaveBytes(named, 1, "x"), Code::kFailed, "the server offers no rdma");
+  EXPECT_FAILS(RestoreBytes(named.Find()), Code::kFailed, "the server offers no rdma");
 }
 
 TEST_F(Api, AnUnreachableServerIsNeverNotFound) {
@@ -147,6 +149,18 @@ TEST_F(Api, AnUnreachableServerIsNeverNotFound) {
   EXPECT_FAILS(ckpt::Run::Open(server_.Url()), Code::kUnavailable, server_.address().ToString());
   server_.Restart();
   EXPECT_FAILS(run_.Find(), Code::kNotFound, "");
+}
+
+TEST_F(Api, AReaderWhoseHoldLapsedFindsTheSameCheckpointAgain) {
+  ASSERT_OK(SaveBytes(run_, 0, "zero"));
+  const ckpt::Result<ckpt::Checkpoint> found = run_.Find();
+  server_.Restart();
+  ckpt::Run other = server_.Open();
+  ASSERT_OK(SaveBytes(other, 1, "one!"));
+  EXPECT_EQ(Must(RestoreBytes(found)), "zero");
+  server_.Restart();
+  ASSERT_OK(server_.Open().Remove(0));
+  EXPECT_FAILS(RestoreBytes(found), Code::kAborted, "step 0 was removed");
 }
 
 TEST_F(Api, ManifestsTravelInPages) {

@@ -157,7 +157,7 @@ TEST_F(Cli, EachFailureHasItsStatus) {
   ExpectFailure({"push", root_ / "none", url_}, 1, "failed", "No such file");
   ExpectFailure({"pull", url_, root_ / "in"}, 1, "failed", "not an empty folder");
   ExpectFailure({"pull", url_ + "@9", out_}, 3, "not_found", "no step 9");
-  ExpectFailure({"push", file_, url_, "--transport", "rdma"}, 4, "unavailable", "offers no rdma");
+  ExpectFailure({"push", file_, url_, "--transport", "rdma"}, 1, "failed", "offers no rdma");
   fs::resize_file(file_, kMiB);
   ExpectFailure({"push", root_ / "in", url_}, 1, "failed", "model.safetensors\": it is truncated");
   EXPECT_THAT(Steps(), testing::ElementsAre(0));

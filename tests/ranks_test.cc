@@ -9,11 +9,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "ckptd/control.pb.h"
 #include "client/core/control.h"
+#include "client/core/session.h"
+#include "client/transport/transport.h"
 #include "common/limits.h"
+#include "common/socket.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "proto/control.pb.h"
 #include "tests/support/test_server.h"
 
 namespace ckptd::test {
@@ -46,6 +49,7 @@ class Ranks : public testing::Test {
     v1::BeginSaveRequest request;
     request.set_run("run");
     request.set_attempt(attempt_.bytes.data(), attempt_.bytes.size());
+    request.set_step(0);
     request.set_rank(rank);
     request.set_world_size(2);
     request.set_timeout_ms(60'000);
@@ -133,6 +137,29 @@ TEST_F(Ranks, OneThatArrivesTwiceAbortsTheSave) {
   EXPECT_FAILS(save.WaitDurable(), Code::kAborted, "rank 0 joined the save twice");
 }
 
+TEST_F(Ranks, OneWithABadViewTellsTheOthersAndStaysInStep) {
+  std::array runs = {Open(0), Open(1)};
+  ckpt::State bad;
+  bad.Add("w", {.dtype = DType::kU8});
+  EXPECT_FAILS(runs[1].StartSave(1, bad), Code::kInvalidArgument, "null");
+  EXPECT_FAILS(SaveBytes(runs[0], 1, bytes_), Code::kAborted, R"(rank 1 gave up the save: "w")");
+  for (const int64_t step : {1, 2}) {
+    ckpt::Save save = Must(runs[0].StartSave(step, StateOf(bytes_)));
+    EXPECT_OK(SaveBytes(runs[1], step, bytes_));
+    EXPECT_OK(save.WaitDurable());
+  }
+}
+
+TEST_F(Ranks, OneThatMissesASaveIsNeverPairedWithItAndCatchesUp) {
+  std::array runs = {Open(0), Open(1)};
+  ckpt::Save missed = Must(runs[0].StartSave(1, StateOf(bytes_)));
+  EXPECT_FAILS(SaveBytes(runs[1], 2, bytes_), Code::kMismatch, "1 on rank 0 and 2 on rank 1");
+  EXPECT_FAILS(SaveBytes(runs[0], 2, bytes_), Code::kMismatch, "saving step 1");
+  ckpt::Save save = Must(runs[0].StartSave(3, StateOf(bytes_)));
+  EXPECT_OK(SaveBytes(runs[1], 3, bytes_));
+  EXPECT_THAT(Steps(runs[0]), ElementsAre(3));
+}
+
 TEST_F(Ranks, OneThatCancelsTellsTheOthers) {
   std::array runs = {Open(0), Open(1)};
   ckpt::Save save = Must(runs[0].StartSave(0, StateOf(bytes_)));
@@ -167,6 +194,26 @@ TEST_F(Ranks, AHungOneIsNamed) {
   EXPECT_FAILS(AwaitWhileTimePasses(save), Code::kAborted, "rank 1 made no progress for 1m");
   gate.Open();
   EXPECT_FAILS(hung.WaitDurable(), Code::kAborted, "");
+}
+
+// Each of the links in front holds the one lane until the server loses patience with it.
+TEST(Queue, ThatMovesIsNotADeadServer) {
+  const TestServer server("tcp", {.lanes = 1, .lease = absl::Seconds(1), .turn = {}});
+  ckpt::Run run = server.Open({.timeout = std::chrono::seconds(3)});
+  ASSERT_OK(SaveBytes(run, 0, "x"));
+  client::Control control(server.address(), absl::Minutes(1));
+  v1::FindRequest find;
+  find.set_run("run");
+  v1::FindReply found;
+  ASSERT_OK(control.Call(find, found));
+  const client::Session session(control, found.lease());
+  const v1::Endpoint endpoint = session.endpoints().back();
+  std::vector<Socket> idlers;
+  for (int i = 0; i < 5; ++i) {
+    idlers.push_back(Must(Socket::Connect(client::AddressOf(endpoint), {absl::Minutes(1)})));
+    ASSERT_OK(idlers.back().Send(client::HelloFor(endpoint), {}, {absl::Minutes(1)}));
+  }
+  EXPECT_OK(SaveBytes(run, 1, "y"));
 }
 
 TEST_F(Ranks, TakeTurnsOnOneLane) {

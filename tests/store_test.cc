@@ -10,13 +10,13 @@
 #include <utility>
 #include <vector>
 
+#include "ckptd/control.pb.h"
 #include "client/core/control.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "proto/control.pb.h"
 #include "tests/support/test_server.h"
 
 namespace ckptd::test {
@@ -96,11 +96,12 @@ TEST_F(Store, AReaderOutlastsARemoval) {
 
 TEST_F(Store, AfterARestartRetentionWaitsOneLease) {
   for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, "x"));
-  const auto reader = run_.Find(1);
+  auto reader = run_.Find(1);
   Restart();
-  EXPECT_FAILS(RestoreBytes(reader), Code::kAborted, "the server restarted");
   ASSERT_OK(SaveBytes(run_, 3, "x"));
   EXPECT_THAT(Steps(run_), ElementsAre(1, 2, 3));
+  EXPECT_OK(RestoreBytes(reader));
+  reader = run_.Find(3);
   server_.Advance(absl::Minutes(1));
   EXPECT_TRUE(Eventually([&] { return Steps(run_) == std::vector<int64_t>{2, 3}; }));
 }
@@ -191,10 +192,27 @@ TEST_F(Store, AFaultAfterTheRenameIsUnknownAndFreesNothing) {
   FailOnce("syncdir", "manifests", EIO);
   EXPECT_FAILS(SaveBytes(run_, 1, "new"), Code::kOutcomeUnknown, "Input/output error");
   EXPECT_FAILS(run_.Find(), Code::kUnavailable, "until ckptd restarts");
+  EXPECT_FAILS(run_.List(), Code::kUnavailable, "until ckptd restarts");
   EXPECT_FAILS(run_.Remove(0), Code::kUnavailable, "read-only");
   EXPECT_EQ(Must(RestoreBytes(run_.Find(0))), "old");
   Restart();
   EXPECT_EQ(Must(RestoreBytes(run_.Find())), "new");
+}
+
+TEST_F(Store, ACommitThatIsOverdueIsNeverNotFound) {
+  Gate disk;
+  disk_.SetHook([&](const std::string& change, const std::string& path) {
+    if (change == "sync" && path.ends_with(".tmp")) disk.progress()(0, 0);
+    return absl::OkStatus();
+  });
+  std::string bytes = "slow";
+  ckpt::Run run = server_.Open({.timeout = std::chrono::seconds(2)});
+  ckpt::Save save = Must(run.StartSave(3, StateOf(bytes)));
+  EXPECT_FAILS(save.WaitDurable(), Code::kOutcomeUnknown, "have not finished the commit");
+  EXPECT_FAILS(run_.Find(save.id()), Code::kUnavailable, "still committing step 3");
+  disk.Open();
+  EXPECT_TRUE(Eventually([&] { return run_.Find(save.id()).ok(); }));
+  disk_.SetHook({});
 }
 
 // A seal is repeated when its answer was lost, perhaps to a server that has restarted since.
@@ -217,7 +235,7 @@ TEST_F(Store, ARepeatedSealTellsTheOutcome) {
   v1::Empty empty;
   EXPECT_OK(control.Call(seal, empty));
   seal.set_checkpoint(Id::Random().Bytes());
-  EXPECT_FAILS(control.Call(seal, empty), absl::StatusCode::kAborted, "the server restarted");
+  EXPECT_FAILS(control.Call(seal, empty), absl::StatusCode::kUnavailable, "the server restarted");
 }
 
 using Contents = std::map<int64_t, std::string>;

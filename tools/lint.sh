@@ -35,7 +35,7 @@ shellcheck -x dev .ci/run tools/guest/init "${shell[@]}" || status=1
 say "clang-tidy"
 set_up_build
 run_bazel build //proto:{manifest,link,control,control_grpc}_sources
-read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin $(pkg-config --cflags spdlog)"
+read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin/proto $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then
   flags+=(-isystem "$(dirname "$(realpath "$(command -v nvcc)")")/../include" -DCKPT_EXAMPLE_CUDA)

@@ -86,7 +86,8 @@ set_up_build() {
 run_bazel() {
   local quiet=()
   [[ -t 2 ]] || quiet=(--show_progress_rate_limit=30)
-  "${bazel[@]}" "$1" "${bazel_flags[@]}" "${quiet[@]}" --show_result=0 "${@:2}"
+  "${bazel[@]}" "$1" "${bazel_flags[@]}" "${quiet[@]}" --show_result=0 \
+    --disk_cache="$CACHE/actions" "${@:2}"
 }
 
 # Debian's own kernel has Soft-RoCE. It is unpacked, not installed.

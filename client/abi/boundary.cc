@@ -52,12 +52,6 @@ struct OwnedReport : ckpt_report {
   std::vector<ckpt_name> names;  // The missing, then the unread.
 };
 
-ckpt_id ToId(const std::string& bytes) {
-  ckpt_id id{};
-  bytes.copy(reinterpret_cast<char*>(id.bytes), sizeof(id.bytes));
-  return id;
-}
-
 }  // namespace
 
 ckpt_error* ToError(const absl::Status& status) {
@@ -79,6 +73,12 @@ absl::Status ReadSized(const void* given, void* ours, size_t our_size) {
   }
   std::memcpy(ours, given, std::min(size, our_size));
   return absl::OkStatus();
+}
+
+ckpt_id ToId(const std::string& bytes) {
+  ckpt_id id{};
+  bytes.copy(reinterpret_cast<char*>(id.bytes), sizeof(id.bytes));
+  return id;
 }
 
 Progress ToProgress(ckpt_progress_fn function, void* context) {

@@ -6,6 +6,7 @@
 
 #include <exception>
 #include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -84,6 +85,7 @@ inline absl::Status CheckStep(int64_t step) {
   return Error(Code::kInvalidArgument, "the step is ", step, "; steps count from 0");
 }
 
+ckpt_id ToId(const std::string& bytes);
 Progress ToProgress(ckpt_progress_fn function, void* context);
 // Points into `checkpoint`.
 ckpt_info ToInfo(const v1::Checkpoint& checkpoint);

@@ -98,6 +98,19 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
   });
 }
 
+void ckpt_save_decline(ckpt_run* run, int64_t step, const char* reason) {
+  ckpt_error_free(Guarded([&] {
+    if (IsOurs(run)) run->value->Decline(step, absl::NullSafeStringView(reason));
+    return absl::OkStatus();
+  }));
+}
+
+int64_t ckpt_save_step(const ckpt_save* save) { return save == nullptr ? -1 : save->value->step(); }
+
+ckpt_id ckpt_save_id(const ckpt_save* save) {
+  return save == nullptr ? ckpt_id{} : ToId(save->value->id());
+}
+
 ckpt_error* ckpt_save_wait_captured(ckpt_save* save, int64_t wait_ms) {
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(save));

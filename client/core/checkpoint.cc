@@ -39,9 +39,29 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
   return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), reply));
 }
 
+absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold() {
+  const absl::MutexLock lock(&session_mutex_);
+  if (session_->Renew().ok()) {
+    RETURN_IF_ERROR(session_->contact());
+    return session_;
+  }
+  v1::FindRequest request;
+  request.set_run(context_->url.run);
+  request.set_id(info_.summary().id());
+  v1::FindReply reply;
+  const absl::Status found = context_->control.Call(request, reply);
+  if (absl::IsNotFound(found)) {
+    return Error(Code::kAborted, "step ", info_.summary().step(),
+                 " was removed while this process had no hold on it");
+  }
+  RETURN_IF_ERROR(found);
+  return session_ = std::make_shared<Session>(context_->control, reply.lease());
+}
+
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request,
                                       std::vector<Stored>& shards) {
-  request.set_session(session_.id());
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold());
+  request.set_session(session->id());
   v1::ReadManifestReply reply;
   do {
     request.set_cursor(reply.next());
@@ -144,9 +164,10 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, std::vector<Want>& wants, 
   std::ranges::stable_sort(wants, {}, [](const Want& want) {
     return std::pair(want.memory, want.stored->shard.first_block());
   });
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold());
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Transfer> transfer,
-      Transfer::Create(*context_, session_, std::move(footprint), report.bytes, progress));
+      Transfer::Create(*context_, *session, std::move(footprint), report.bytes, progress));
   GetPlanner planner(kind, [&](Batch batch) { return transfer->Push(std::move(batch)); });
   for (const Want& want : wants) {
     RETURN_IF_ERROR(

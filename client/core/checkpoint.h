@@ -11,11 +11,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "ckptd/control.pb.h"
 #include "client/core/context.h"
 #include "client/core/report.h"
 #include "client/core/session.h"
 #include "client/core/view.h"
-#include "proto/control.pb.h"
 
 namespace ckptd::client {
 
@@ -50,8 +50,10 @@ class Checkpoint {
   Checkpoint(std::shared_ptr<Context> context, const v1::FindReply& found)
       : context_(std::move(context)),
         info_(found.checkpoint()),
-        session_(context_->control, found.lease()) {}
+        session_(std::make_shared<Session>(context_->control, found.lease())) {}
 
+  // The session, which is a new one if the last has ended.
+  absl::StatusOr<std::shared_ptr<Session>> Hold();
   absl::Status ReadManifest(v1::ReadManifestRequest request, std::vector<Stored>& shards);
   absl::StatusOr<std::vector<Stored>> ShardsOf(const State& state);
   absl::Status Move(v1::Request::Kind kind, std::vector<Want>& wants, Footprint footprint,
@@ -59,7 +61,8 @@ class Checkpoint {
 
   const std::shared_ptr<Context> context_;
   const v1::Checkpoint info_;
-  Session session_;
+  absl::Mutex session_mutex_;
+  std::shared_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
   absl::Mutex mutex_;
   std::optional<std::vector<v1::Shard>> entries_ ABSL_GUARDED_BY(mutex_);
 };

@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "ckptd/link.pb.h"
+#include "ckptd/manifest.pb.h"
 #include "client/memory/memory.h"
 #include "common/digest.h"
 #include "common/slot_layout.h"
-#include "proto/link.pb.h"
-#include "proto/manifest.pb.h"
 
 namespace ckptd::client {
 

@@ -101,12 +101,28 @@ absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state, SaveOpt
         "saving from several ranks needs an attempt id: make one on one rank, and send it to the "
         "others");
   }
+  if (!options.step && context_->options.world_size > 1) {
+    return absl::InvalidArgumentError(
+        "saving from several ranks needs a step, which is what pairs their states");
+  }
   const absl::MutexLock lock(&mutex_);
-  const uint64_t sequence = sequence_++;  // Whatever happens, to stay in step with the other ranks.
   RETURN_IF_ERROR(WaitLocked());
+  const uint64_t sequence = CountTry(options.step);
   ASSIGN_OR_RETURN(last_, Save::Start(context_, sequence, state, std::move(options)));
   AwaitAtExit(last_);
   return last_;
+}
+
+void Run::Decline(int64_t step, absl::string_view reason) {
+  if (context_->options.world_size == 1) return;
+  const absl::MutexLock lock(&mutex_);
+  if (last_ != nullptr) last_->AwaitUnseenFailure().IgnoreError();
+  Save::Decline(context_, step, CountTry(step), reason);
+}
+
+uint64_t Run::CountTry(std::optional<int64_t> step) {
+  if (std::exchange(step_, step) != step) tries_ = 0;
+  return tries_++;
 }
 
 absl::StatusOr<uint64_t> Run::Remove(std::optional<int64_t> step) {

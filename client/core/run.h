@@ -12,10 +12,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
+#include "ckptd/control.pb.h"
 #include "client/core/context.h"
 #include "client/core/save.h"
 #include "client/core/view.h"
-#include "proto/control.pb.h"
 
 namespace ckptd::client {
 
@@ -41,6 +41,8 @@ class Run {
   // Both return the last save's failure, if nobody has seen it.
   absl::StatusOr<std::shared_ptr<Save>> StartSave(const State& state, SaveOptions options);
   absl::Status Wait();
+  // Takes the place of a save that this rank cannot start, and fails it on the others.
+  void Decline(int64_t step, absl::string_view reason);
 
   // With no step, all. Returns how many.
   absl::StatusOr<uint64_t> Remove(std::optional<int64_t> step);
@@ -50,10 +52,13 @@ class Run {
   explicit Run(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
   absl::Status WaitLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Ranks are paired by the step and this, so one that misses a save is back in step at the next.
+  uint64_t CountTry(std::optional<int64_t> step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Context> context_;
   absl::Mutex mutex_;
-  uint64_t sequence_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<int64_t> step_ ABSL_GUARDED_BY(mutex_);
+  uint64_t tries_ ABSL_GUARDED_BY(mutex_) = 0;
   std::shared_ptr<Save> last_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -42,6 +42,12 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
   return save;
 }
 
+void Save::Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
+                   absl::string_view reason) {
+  Save save(std::move(context), {});
+  if (save.Begin(sequence, {.step = step}).ok()) save.session_->End(reason);
+}
+
 absl::Status Save::Begin(uint64_t sequence, const SaveOptions& options) {
   const RunOptions& run = context_->options;
   v1::BeginSaveRequest request;

@@ -12,11 +12,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/core/context.h"
@@ -41,6 +43,12 @@ class Save {
   static absl::StatusOr<std::unique_ptr<Save>> Start(std::shared_ptr<Context> context,
                                                      uint64_t sequence, const State& state,
                                                      SaveOptions options);
+  // Begins a save only to give it up, which tells the other ranks rather than keep them waiting.
+  static void Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
+                      absl::string_view reason);
+
+  int64_t step() const { return report_.step; }
+  const std::string& id() const { return report_.id; }
 
   // Both are DeadlineExceeded if the limit comes first. A failure that they return has been seen.
   absl::Status AwaitCaptured(absl::Duration limit);
@@ -65,7 +73,7 @@ class Save {
   const Progress progress_;
   const absl::Time start_ = SteadyNow();
   std::unique_ptr<Session> session_;
-  Report report_;  // The background thread's, until the end.
+  Report report_;  // But for the step and id, the background thread's until the end.
   std::atomic<bool> cancelled_ = false;
 
   absl::Mutex mutex_;

@@ -47,11 +47,14 @@ std::vector<v1::Endpoint> Session::endpoints() const {
 absl::Status Session::Renew() {
   v1::RenewRequest request;
   request.set_session(id());
-  request.set_progress(progress_);
-  v1::Empty reply;
+  request.set_progress(progress_ + queue_moves_);
+  v1::RenewReply reply;
   const Control::Answer answer = control_.Try(request, reply, control_.timeout(), [this] {
     return closing_.HasBeenNotified() ? absl::CancelledError("closing") : absl::OkStatus();
   });
+  if (reply.has_lane_turns() && lane_turns_.exchange(reply.lane_turns()) != reply.lane_turns()) {
+    ++queue_moves_;
+  }
   const absl::MutexLock lock(&mutex_);
   silence_ = answer.from_server ? absl::OkStatus() : answer.status;
   if (answer.from_server) {

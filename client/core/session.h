@@ -13,9 +13,9 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
+#include "ckptd/control.pb.h"
 #include "client/core/control.h"
 #include "common/clock.h"
-#include "proto/control.pb.h"
 
 namespace ckptd::client {
 
@@ -42,6 +42,8 @@ class Session {
 
   // Counts towards a save's deadline for progress.
   void Progressed() { ++progress_; }
+  // Counts the times that the server's queue for lanes was seen to move, with a link of ours in it.
+  const std::atomic<uint64_t>& queue_moves() const { return queue_moves_; }
   // Fails an open save, on every rank. The destructor does this too.
   void End(absl::string_view reason);
 
@@ -49,6 +51,8 @@ class Session {
   Control& control_;
   const v1::Lease lease_;
   std::atomic<uint64_t> progress_ = 0;
+  std::atomic<uint64_t> lane_turns_ = 0;
+  std::atomic<uint64_t> queue_moves_ = 0;
   std::atomic<bool> ended_ = false;
   absl::Notification closing_;
   mutable absl::Mutex mutex_;

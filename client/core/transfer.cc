@@ -53,7 +53,7 @@ Transfer::Transfer(Context& context, Session& session, Footprint footprint, uint
       total_(total),
       progress_(std::move(progress)),
       backlog_(std::move(stop)),
-      patience_{context.options.timeout, &backlog_.stop()},
+      patience_{context.options.timeout, &backlog_.stop(), &session.queue_moves()},
       routes_(session.endpoints(), context.options.transport, std::move(footprint)) {}
 
 Transfer::~Transfer() { backlog_.Stop(absl::CancelledError("the transfer was given up")); }
@@ -102,10 +102,15 @@ absl::Status Transfer::Finish(Report& report) {
 }
 
 absl::Status Transfer::UseOneLink(Transport& transport) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Link> link, transport.Connect(patience_));
+  const uint64_t moves = session_.queue_moves();
+  absl::StatusOr<std::unique_ptr<Link>> link = transport.Connect(patience_);
+  // librdmacm gives up by itself on a link that waits long for its lane.
+  if (absl::IsUnavailable(link.status()) && session_.queue_moves() != moves)
+    return absl::OkStatus();
+  RETURN_IF_ERROR(link.status());
   ++links_up_;
   const absl::Cleanup down = [this] { --links_up_; };
-  return Pump(std::move(link), transport, backlog_, context_.memories).Run();
+  return Pump(*std::move(link), transport, backlog_, context_.memories).Run();
 }
 
 void Transfer::Work() {

@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "ckptd/manifest.pb.h"
 #include "client/memory/memory_map.h"
 #include "client/memory/region.h"
 #include "client/transport/transport.h"
 #include "common/box.h"
-#include "proto/manifest.pb.h"
 
 namespace ckptd::client {
 

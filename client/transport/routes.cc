@@ -43,12 +43,15 @@ Routes::Routes(const std::vector<v1::Endpoint>& offered, const std::string& want
                          [&](const v1::Endpoint& one) { return one.transport() == name; });
     if (left_.size() == before) reasons_.push_back(absl::StrCat("the server offers no ", name));
   }
+  offered_ = !left_.empty();
 }
 
 absl::StatusOr<Transport*> Routes::Current(const Patience& patience) {
   const absl::MutexLock lock(&mutex_);
   while (current_ == nullptr) {
-    if (left_.empty()) return absl::UnavailableError(absl::StrJoin(reasons_, "; "));
+    if (left_.empty()) {
+      return Error(offered_ ? Code::kUnavailable : Code::kInternal, absl::StrJoin(reasons_, "; "));
+    }
     absl::StatusOr<std::unique_ptr<Transport>> made =
         left_[0].transport() == kTcp ? NewTcpTransport(left_[0])
                                      : NewRdmaTransport(left_[0], footprint_, patience);

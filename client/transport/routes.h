@@ -43,6 +43,7 @@ class Routes {
   void Skip(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Footprint footprint_;
+  bool offered_;  // If not, trying again will not help.
   mutable absl::Mutex mutex_;
   std::deque<v1::Endpoint> left_ ABSL_GUARDED_BY(mutex_);  // The first is the current one's.
   Transport* current_ ABSL_GUARDED_BY(mutex_) = nullptr;

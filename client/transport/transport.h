@@ -14,14 +14,14 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ckptd/control.pb.h"
+#include "ckptd/link.pb.h"
 #include "client/memory/memory.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/wait.h"
-#include "proto/control.pb.h"
-#include "proto/link.pb.h"
 
 namespace ckptd::client {
 

@@ -296,10 +296,11 @@ absl::StatusOr<Catalog::Found> Catalog::Find(const v1::FindRequest& request) {
                std::make_shared<Reader>(*std::move(manifest), packs_, record->packs)};
 }
 
-void Catalog::List(const v1::ListRequest& request, v1::ListReply& reply) {
+absl::Status Catalog::List(const v1::ListRequest& request, v1::ListReply& reply) {
   const std::string own_key = RunKey(request.run());
   const std::string prefix = request.run().empty() ? "" : request.run() + "/";
   const absl::MutexLock lock(&mutex_);
+  if (own_key == uncertain_) return frozen_;
   std::multimap<std::string, const Steps*> listed;
   for (const auto& [key, steps] : runs_) {
     std::string name = key == own_key ? request.run() : RunName(steps);
@@ -314,10 +315,11 @@ void Catalog::List(const v1::ListRequest& request, v1::ListReply& reply) {
     for (auto at = resumed ? steps->upper_bound(after.step()) : steps->begin(); at != steps->end();
          ++at) {
       reply.set_more(reply.checkpoints_size() == kListPage);
-      if (reply.more()) return;
+      if (reply.more()) return absl::OkStatus();
       *reply.add_checkpoints() = Describe(at->second, name);
     }
   }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> Catalog::Remove(const std::string& run, std::optional<int64_t> step) {

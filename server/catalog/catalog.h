@@ -24,8 +24,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "ckptd/control.pb.h"
 #include "common/clock.h"
-#include "proto/control.pb.h"
 #include "server/catalog/draft.h"
 #include "server/catalog/reader.h"
 #include "server/catalog/records.h"
@@ -58,7 +58,7 @@ class Catalog {
   absl::Status Commit(Draft::Finished finished, const std::string& replaces);
 
   absl::StatusOr<Found> Find(const v1::FindRequest& request);
-  void List(const v1::ListRequest& request, v1::ListReply& reply);
+  absl::Status List(const v1::ListRequest& request, v1::ListReply& reply);
   // With no step, all of the run. Returns how many.
   absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step);
   absl::Status Pin(const std::string& run, int64_t step, bool pinned);

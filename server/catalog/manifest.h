@@ -8,8 +8,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ckptd/manifest.pb.h"
 #include "common/digest.h"
-#include "proto/manifest.pb.h"
 #include "server/store/disk.h"
 
 namespace ckptd::server {

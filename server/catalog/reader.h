@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "proto/control.pb.h"
+#include "ckptd/control.pb.h"
 #include "server/catalog/manifest.h"
 #include "server/store/packs.h"
 

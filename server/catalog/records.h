@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
-#include "proto/manifest.pb.h"
+#include "ckptd/manifest.pb.h"
 #include "server/catalog/reader.h"
 #include "server/store/disk.h"
 #include "server/store/packs.h"

@@ -38,6 +38,8 @@ absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
                  theirs, " on rank ", request.rank());
   };
   RETURN_IF_ERROR(differ("the step", step(), request.has_step() ? request.step() : step()));
+  RETURN_IF_ERROR(
+      differ("the number of earlier tries of the step", first_.sequence(), request.sequence()));
   RETURN_IF_ERROR(differ("world_size", first_.world_size(), request.world_size()));
   RETURN_IF_ERROR(differ("keep_last", first_.keep_last(), request.keep_last()));
   return differ("overwrite", first_.overwrite() ? 1 : 0, request.overwrite() ? 1 : 0);
@@ -53,6 +55,16 @@ absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
   joined_.insert(request.rank());
   last_join_ = last_progress_ = now;
   return absl::OkStatus();
+}
+
+void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
+  if (draft_ == nullptr || next.draft_ == nullptr) return;
+  if (joined_.contains(request.rank())) {
+    return Abort(Error(Code::kAborted, "rank ", request.rank(), " went on to another save"));
+  }
+  const absl::Status differs = Check(request);
+  Abort(differs);
+  next.Abort(differs);
 }
 
 void Save::Progressed(absl::Time now) {
@@ -91,6 +103,7 @@ void Save::CheckDeadlines(absl::Time now) {
     if (now - last_join_ <= timeout_) return;
     Abort(Error(Code::kAborted, RanksNotIn(joined_), " did not join the save within ", limit));
   } else if (now - last_progress_ > timeout_ && committing()) {
+    overdue_ = true;
     Tell(Error(Code::kUnknown, "the server's disks have not finished the commit after ", limit));
   } else if (now - last_progress_ > timeout_) {
     Abort(Error(Code::kAborted, RanksNotIn(sealed_), " made no progress for ", limit));

@@ -12,8 +12,8 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "ckptd/control.pb.h"
 #include "common/id.h"
-#include "proto/control.pb.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/draft.h"
 
@@ -33,8 +33,14 @@ class Save {
   const std::optional<absl::Status>& outcome() const { return outcome_; }
   bool committing() const { return draft_ == nullptr && !outcome_; }
 
+  // Still committing, after its ranks were told that the outcome is unknown.
+  bool overdue() const { return overdue_ && committing(); }
+
   // A rank that disagrees with the first, or comes twice, fails the save.
   absl::Status Join(const v1::BeginSaveRequest& request, absl::Time now);
+  // A rank of this job has come for `next` instead. Ranks have one save in flight, so this one is
+  // lost. So is `next`, unless the rank was here first: the ranks are out of step.
+  void Overtake(Save& next, const v1::BeginSaveRequest& request);
   void Progressed(absl::Time now);
   // The waiter is called once, with the outcome. Returns whether all ranks have now sealed.
   bool Seal(int32_t rank, Waiter waiter);
@@ -66,6 +72,7 @@ class Save {
   absl::Time last_join_;
   absl::Time last_progress_;
   uint64_t activity_ = 0;
+  bool overdue_ = false;
 };
 
 }  // namespace ckptd::server

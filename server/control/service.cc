@@ -9,13 +9,13 @@
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "ckptd/control.grpc.pb.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "proto/control.grpc.pb.h"
 
 namespace ckptd::server {
 namespace {
@@ -92,8 +92,8 @@ class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::S
   }
 
   grpc::Status Renew(Context* /*context*/, const v1::RenewRequest* request,
-                     v1::Empty* /*reply*/) override {
-    return Answer(sessions_.Renew(*request));
+                     v1::RenewReply* reply) override {
+    return Answer(sessions_.Renew(*request, *reply));
   }
 
   grpc::Status End(Context* /*context*/, const v1::EndRequest* request,
@@ -104,8 +104,7 @@ class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::S
 
   grpc::Status List(Context* /*context*/, const v1::ListRequest* request,
                     v1::ListReply* reply) override {
-    catalog_.List(*request, *reply);
-    return grpc::Status::OK;
+    return Answer(sessions_.List(*request, *reply));
   }
 
   grpc::Status Remove(Context* /*context*/, const v1::RemoveRequest* request,

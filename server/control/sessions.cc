@@ -24,7 +24,7 @@ namespace ckptd::server {
 namespace {
 
 absl::Status Gone() {
-  return absl::AbortedError("the session has ended: its lease lapsed, or the server restarted");
+  return absl::UnavailableError("the session has ended: its lease lapsed, or the server restarted");
 }
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
@@ -33,7 +33,8 @@ absl::Status CheckRequest(const v1::BeginSaveRequest& request) {
   RETURN_IF_ERROR(CheckRunName(request.run()));
   if (request.step() < 0 || request.keep_last() < 0 || request.timeout_ms() <= 0 ||
       request.rank() < 0 || request.rank() >= request.world_size() ||
-      request.world_size() > kMaxWorldSize || !Id::FromBytes(request.attempt())) {
+      request.world_size() > kMaxWorldSize || !Id::FromBytes(request.attempt()) ||
+      (request.world_size() > 1 && !request.has_step())) {
     return absl::InvalidArgumentError(
         "a save's step, rank, world size, attempt, retention or timeout is out of range");
   }
@@ -72,13 +73,13 @@ absl::StatusOr<Sessions::Session*> Sessions::Use(const std::string& id) {
 absl::Status Sessions::BeginSave(const v1::BeginSaveRequest& request, v1::BeginSaveReply& reply) {
   RETURN_IF_ERROR(CheckRequest(request));
   // Outside the lock, since a commit may hold the catalog for a while.
-  const absl::StatusOr<Catalog::Target> target = catalog_.Prepare(
-      request.run(), request.has_step() ? std::optional(request.step()) : std::nullopt,
-      request.overwrite());
+  const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
+  const absl::StatusOr<Catalog::Target> target =
+      catalog_.Prepare(request.run(), step, request.overwrite());
 
   const absl::MutexLock lock(&mutex_);
   if (closed_) return ShuttingDown();
-  const SaveKey key(request.run(), request.attempt(), request.sequence());
+  const SaveKey key(request.run(), request.attempt(), step, request.sequence());
   auto found = saves_.find(key);
   if (found == saves_.end() || (found->second->outcome() && !found->second->Expects(clock_()))) {
     RETURN_IF_ERROR(target.status());
@@ -86,8 +87,14 @@ absl::Status Sessions::BeginSave(const v1::BeginSaveRequest& request, v1::BeginS
                 .first;
   }
   const std::shared_ptr<Save>& save = found->second;
+  for (const auto& [other_key, other] : saves_) {
+    if (other != save && std::get<0>(other_key) == request.run() &&
+        std::get<1>(other_key) == request.attempt()) {
+      other->Overtake(*save, request);
+    }
+  }
   RETURN_IF_ERROR(save->Join(request, clock_()));
-  Open({.grant = std::make_shared<Grant>(Grant{.draft = save->draft(), .rank = request.rank()}),
+  Open({.grant = std::shared_ptr<Grant>(new Grant{.draft = save->draft(), .rank = request.rank()}),
         .save = save,
         .rank = request.rank()},
        *reply.mutable_lease());
@@ -142,17 +149,35 @@ absl::Status Sessions::Recall(const v1::SealRequest& request) {
   v1::FindRequest find;
   find.set_run(request.run());
   find.set_id(request.checkpoint());
-  const absl::Status found = catalog_.Find(find).status();
+  absl::Status found = CheckSettled(request.run());
+  if (found.ok()) found = catalog_.Find(find).status();
   if (absl::IsNotFound(found)) return Gone();
   return found.ok() ? found : Error(Code::kUnknown, "the outcome is unknown: ", found.message());
 }
 
+absl::Status Sessions::CheckSettled(const std::string& run) {
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [key, save] : saves_) {
+    if (std::get<0>(key) == run && save->overdue()) {
+      return Error(Code::kUnavailable, "the server's disks are still committing step ",
+                   save->step());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Sessions::List(const v1::ListRequest& request, v1::ListReply& reply) {
+  RETURN_IF_ERROR(CheckSettled(request.run()));
+  return catalog_.List(request, reply);
+}
+
 absl::Status Sessions::Find(const v1::FindRequest& request, v1::FindReply& reply) {
   RETURN_IF_ERROR(CheckRunName(request.run()));
+  RETURN_IF_ERROR(CheckSettled(request.run()));
   ASSIGN_OR_RETURN(Catalog::Found found, catalog_.Find(request));
   *reply.mutable_checkpoint() = std::move(found.checkpoint);
   const absl::MutexLock lock(&mutex_);
-  Open({.grant = std::make_shared<Grant>(Grant{.reader = std::move(found.reader)})},
+  Open({.grant = std::shared_ptr<Grant>(new Grant{.reader = std::move(found.reader)})},
        *reply.mutable_lease());
   return absl::OkStatus();
 }
@@ -169,12 +194,15 @@ absl::Status Sessions::ReadManifest(const v1::ReadManifestRequest& request,
   return reader->ReadPage(request, reply);
 }
 
-absl::Status Sessions::Renew(const v1::RenewRequest& request) {
+absl::Status Sessions::Renew(const v1::RenewRequest& request, v1::RenewReply& reply) {
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(Session* const session, Use(request.session()));
   if (session->save != nullptr && session->progress != request.progress()) {
     session->progress = request.progress();
     session->save->Progressed(clock_());
+  }
+  if (session->grant != nullptr && session->grant->waiting_links > 0) {
+    reply.set_lane_turns(lanes_.turns());
   }
   return absl::OkStatus();
 }

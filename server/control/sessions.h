@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -16,11 +17,12 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "ckptd/control.pb.h"
 #include "common/clock.h"
-#include "proto/control.pb.h"
 #include "server/catalog/catalog.h"
 #include "server/control/save.h"
 #include "server/data/grant.h"
+#include "server/data/lanes.h"
 
 namespace ckptd::server {
 
@@ -28,8 +30,8 @@ namespace ckptd::server {
 // Thread-safe.
 class Sessions {
  public:
-  Sessions(Catalog& catalog, Packs& packs, Clock clock, absl::Duration lease)
-      : catalog_(catalog), packs_(packs), clock_(std::move(clock)), lease_(lease) {}
+  Sessions(Catalog& catalog, Packs& packs, const Lanes& lanes, Clock clock, absl::Duration lease)
+      : catalog_(catalog), packs_(packs), lanes_(lanes), clock_(std::move(clock)), lease_(lease) {}
 
   // What leases offer from now on.
   void Offer(const std::vector<v1::Endpoint>& endpoints);
@@ -40,9 +42,10 @@ class Sessions {
   void Seal(const v1::SealRequest& request, const Save::Waiter& waiter);
 
   absl::Status Find(const v1::FindRequest& request, v1::FindReply& reply);
+  absl::Status List(const v1::ListRequest& request, v1::ListReply& reply);
   absl::Status ReadManifest(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
 
-  absl::Status Renew(const v1::RenewRequest& request);
+  absl::Status Renew(const v1::RenewRequest& request, v1::RenewReply& reply);
   void End(const v1::EndRequest& request);
   absl::StatusOr<std::weak_ptr<const Grant>> Admit(const v1::Hello& hello);
 
@@ -59,7 +62,8 @@ class Sessions {
     int32_t rank = 0;
     uint64_t progress = 0;
   };
-  using SaveKey = std::tuple<std::string, std::string, uint64_t>;  // Run, attempt and sequence.
+  // Run, attempt, step and sequence.
+  using SaveKey = std::tuple<std::string, std::string, std::optional<int64_t>, uint64_t>;
 
   // These need `mutex_`.
   void Open(Session session, v1::Lease& lease);
@@ -67,11 +71,14 @@ class Sessions {
   absl::StatusOr<Session*> Use(const std::string& id);
   void Commit(const std::shared_ptr<Save>& save);
 
+  // Fails while a commit to the run is going on whose ranks were told that its outcome is unknown.
+  absl::Status CheckSettled(const std::string& run);
   // How a save ended whose session is gone.
   absl::Status Recall(const v1::SealRequest& request);
 
   Catalog& catalog_;
   Packs& packs_;
+  const Lanes& lanes_;
   const Clock clock_;
   const absl::Duration lease_;
 

@@ -2,12 +2,13 @@
 #ifndef CKPTD_SERVER_DATA_GRANT_H_
 #define CKPTD_SERVER_DATA_GRANT_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "proto/link.pb.h"
+#include "ckptd/link.pb.h"
 #include "server/catalog/draft.h"
 #include "server/catalog/reader.h"
 
@@ -18,6 +19,7 @@ struct Grant {
   std::shared_ptr<Draft> draft;
   int32_t rank = 0;
   std::shared_ptr<Reader> reader;
+  mutable std::atomic<int> waiting_links = 0;
 };
 
 // The session owns its grant, and revokes it by letting go.

@@ -33,6 +33,7 @@ Lanes::~Lanes() {
 }
 
 void Lanes::Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant) {
+  if (const auto live = grant.lock()) ++live->waiting_links;
   const absl::MutexLock lock(&mutex_);
   waiting_.push_back({std::move(link), std::move(grant)});
 }
@@ -57,6 +58,8 @@ void Lanes::Work(size_t lane, const Pages& slots, IoQueue& queue) {
     return waiting_.size() > idle_.size();
   };
   for (Waiting next = Next(lane); next.link != nullptr; next = Next(lane)) {
+    ++turns_;
+    if (const auto live = next.grant.lock()) --live->waiting_links;
     const absl::Status ended =
         Turn(std::move(next.link), next.grant, slots.bytes(), queue, limits_).Serve(others_wait);
     if (absl::IsInvalidArgument(ended) || absl::IsInternal(ended)) {

@@ -2,6 +2,8 @@
 #ifndef CKPTD_SERVER_DATA_LANES_H_
 #define CKPTD_SERVER_DATA_LANES_H_
 
+#include <atomic>
+#include <cstdint>
 #include <deque>
 #include <memory>
 #include <set>
@@ -37,6 +39,8 @@ class Lanes {
 
   // Links get lanes in the order they come.
   void Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant);
+  // How many links have had one.
+  uint64_t turns() const { return turns_; }
 
  private:
   struct Waiting {
@@ -51,6 +55,7 @@ class Lanes {
 
   std::unique_ptr<Event> stop_;
   TurnLimits limits_;
+  std::atomic<uint64_t> turns_ = 0;
   absl::Mutex mutex_;
   std::deque<Waiting> waiting_ ABSL_GUARDED_BY(mutex_);
   // The lowest idle lane goes first, so that a quiet server touches few slots.

@@ -10,8 +10,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ckptd/link.pb.h"
 #include "common/wait.h"
-#include "proto/link.pb.h"
 
 namespace ckptd::server {
 

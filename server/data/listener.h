@@ -8,10 +8,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ckptd/control.pb.h"
 #include "common/address.h"
 #include "common/link_messages.h"
 #include "common/status.h"
-#include "proto/control.pb.h"
 #include "server/data/grant.h"
 #include "server/data/lanes.h"
 

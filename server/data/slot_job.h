@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "proto/link.pb.h"
+#include "ckptd/link.pb.h"
 #include "server/data/grant.h"
 #include "server/data/link.h"
 #include "server/store/disk.h"

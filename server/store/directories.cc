@@ -9,10 +9,10 @@
 
 #include <algorithm>
 
+#include "ckptd/manifest.pb.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/text.h"
-#include "proto/manifest.pb.h"
 
 namespace ckptd::server {
 namespace {

@@ -246,7 +246,7 @@ TEST_P(LinkSuite, AnEndedSessionLosesItsLaneAndItsTicket) {
   next.BeginSave();
   auto link = Must(next.Connect());
   EXPECT_FAILS(paused.Put(*stale, 0, kMiB), Code::kUnavailable, "");
-  EXPECT_FAILS(paused.Connect(), Code::kAborted, "the session has ended");
+  EXPECT_FAILS(paused.Connect(), Code::kUnavailable, "the session has ended");
   ASSERT_OK(next.Put(*link, 0, kMiB));
   ASSERT_OK(next.Seal());
   EXPECT_TRUE(Stored(server) == next.bytes());

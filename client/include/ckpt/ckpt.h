@@ -122,7 +122,7 @@ typedef struct ckpt_view {
   const int64_t* global_shape; /* Of the whole tensor. NULL: `shape`. */
   const int64_t* offset;       /* Of this part in the whole. NULL: zeroes. */
   /* Keeps `data` alive: called once, from any thread, when neither the state nor a save needs the
-   * memory any more. Also called if ckpt_state_add fails. */
+   * memory any more. Also called if ckpt_state_add refuses a view whose size it accepts. */
   void (*release)(void* release_context);
   void* release_context;
   int64_t of_rank;
@@ -193,7 +193,7 @@ typedef int (*ckpt_progress_fn)(void* context, uint64_t bytes_done, uint64_t byt
 
 /* ---- Saving ---- */
 
-/* As a step to save: one above the latest, or 0 in a new run. */
+/* As a step to save: one above the latest, or 0 in a new run. For a single rank only. */
 #define CKPT_STEP_NEXT (-2)
 
 typedef struct ckpt_save_options {
@@ -212,9 +212,15 @@ typedef struct ckpt_save ckpt_save;
  * in the stream. Changing it before it is captured fails the save with CKPT_ABORTED.
  *
  * Waits first for the run's previous save, and returns its failure if nobody has seen that. Every
- * rank must start the same saves in the same order. */
+ * rank must save the same steps, and try each equally often; a call that only returned the
+ * previous failure is no try. */
 CKPT_API ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state,
                                      const ckpt_save_options* options, ckpt_save** save);
+/* For a rank that cannot build its state: counts as its try, and fails the save on the others. */
+CKPT_API void ckpt_save_decline(ckpt_run* run, int64_t step, const char* reason);
+/* What the checkpoint will be found by, also after CKPT_OUTCOME_UNKNOWN. */
+CKPT_API int64_t ckpt_save_step(const ckpt_save* save);
+CKPT_API ckpt_id ckpt_save_id(const ckpt_save* save);
 /* Returns once the memory may be changed or freed, which also holds after any failure but
  * CKPT_PENDING. A negative `wait_ms` waits as long as the save makes progress. */
 CKPT_API ckpt_error* ckpt_save_wait_captured(ckpt_save* save, int64_t wait_ms);
@@ -260,8 +266,9 @@ typedef struct ckpt_entry {
 
 typedef struct ckpt_checkpoint ckpt_checkpoint;
 
-/* Finds a checkpoint, and keeps its bytes on the server until the handle is freed. These two are
- * the only calls on the way to a restore that return CKPT_NOT_FOUND. */
+/* Finds a checkpoint, and keeps its bytes on the server until the handle is freed. If that hold
+ * lapses, in a long pause or a restart of the server, the handle finds the same checkpoint again.
+ * These two are the only calls on the way to a restore that return CKPT_NOT_FOUND. */
 CKPT_API ckpt_error* ckpt_find(ckpt_run* run, int64_t step, ckpt_checkpoint** checkpoint);
 CKPT_API ckpt_error* ckpt_find_id(ckpt_run* run, const ckpt_id* id, ckpt_checkpoint** checkpoint);
 /* Valid while the handle lives. */

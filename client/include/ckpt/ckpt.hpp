@@ -40,6 +40,9 @@ class Save {
  public:
   static constexpr std::chrono::milliseconds kUntilDone{-1};
 
+  int64_t step() const { return ckpt_save_step(handle_.get()); }
+  Id id() const { return internal::FromC(ckpt_save_id(handle_.get())); }
+
   // With a limit, both waits answer Code::kPending when that runs out first.
   Status WaitCaptured(std::chrono::milliseconds limit = kUntilDone) {
     return Status::From(ckpt_save_wait_captured(handle_.get(), limit.count()));
@@ -157,11 +160,14 @@ class Run {
     return Run(run, options.rank);
   }
 
-  // `step` counts completed updates, or is kNext.
+  // `step` counts completed updates, or for a single rank is kNext.
   Result<Save> StartSave(int64_t step, const State& state, const SaveOptions& options = {}) {
     const Result<State::Handle> built = state.Build(
         [](const State::Item& item) { return std::make_shared<std::string>(*item.string); });
-    if (!built.ok()) return built.status();
+    if (!built.ok()) {
+      ckpt_save_decline(handle_.get(), step, built.status().message().c_str());
+      return built.status();
+    }
     auto progress = std::make_unique<Progress>(options.progress);
     auto c = internal::TransferOptions<ckpt_save_options>(options.stream, *progress);
     c.overwrite = options.overwrite ? 1 : 0;
