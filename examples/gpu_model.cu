@@ -12,10 +12,10 @@ namespace {
 
 constexpr int64_t kThreads = 256;
 
-__global__ void GradientKernel(const float* weights, float* gradients, int64_t size,
+__global__ void GradientKernel(const float* weights, float* gradients, int64_t size, int64_t first,
                                int64_t batch) {
   const int64_t i = blockIdx.x * kThreads + threadIdx.x;
-  if (i < size) gradients[i] = Gradient(weights[i], i, batch);
+  if (i < size) gradients[i] = Gradient(weights[i], first + i, batch);
 }
 
 __global__ void StepKernel(float* weights, float* momentum, const float* gradients, int64_t size) {
@@ -29,10 +29,11 @@ void Check(cudaError_t result) {
 
 class GpuModel final : public Model {
  public:
-  explicit GpuModel(int64_t size) : size_(size), groups_((size + kThreads - 1) / kThreads) {
+  explicit GpuModel(const Part& part)
+      : size_(part.size), first_(part.first), groups_((size_ + kThreads - 1) / kThreads) {
     Check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    Check(cudaMalloc(&memory_, 3 * size * sizeof(float)));
-    Check(cudaMemsetAsync(memory_, 0, 3 * size * sizeof(float), stream_));
+    Check(cudaMalloc(&memory_, 3 * size_ * sizeof(float)));
+    Check(cudaMemsetAsync(memory_, 0, 3 * size_ * sizeof(float), stream_));
   }
   ~GpuModel() override {
     cudaFree(memory_);
@@ -53,7 +54,7 @@ class GpuModel final : public Model {
   }
 
   void ComputeGradients(int64_t batch) override {
-    GradientKernel<<<groups_, kThreads, 0, stream_>>>(weights(), gradients(), size_, batch);
+    GradientKernel<<<groups_, kThreads, 0, stream_>>>(weights(), gradients(), size_, first_, batch);
   }
 
   void Update() override {
@@ -64,6 +65,7 @@ class GpuModel final : public Model {
   float* gradients() { return momentum() + size_; }
 
   const int64_t size_;
+  const int64_t first_;
   const unsigned groups_;
   cudaStream_t stream_ = nullptr;
   void* memory_ = nullptr;
@@ -71,10 +73,11 @@ class GpuModel final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> NewGpuModel(int64_t size) {
+std::unique_ptr<Model> NewGpuModel(const Part& part) {
   int count = 0;
   if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return nullptr;
-  return std::make_unique<GpuModel>(size);
+  Check(cudaSetDevice(part.rank % count));
+  return std::make_unique<GpuModel>(part);
 }
 
 }  // namespace example

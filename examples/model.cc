@@ -10,7 +10,8 @@ namespace {
 
 class CpuModel final : public Model {
  public:
-  explicit CpuModel(int64_t size) : size_(size), state_(2 * size), gradients_(size) {}
+  explicit CpuModel(const Part& part)
+      : size_(part.size), first_(part.first), state_(2 * size_), gradients_(size_) {}
 
   const char* device() const override { return "CPU"; }
   void* stream() override { return nullptr; }
@@ -25,7 +26,7 @@ class CpuModel final : public Model {
   }
 
   void ComputeGradients(int64_t batch) override {
-    for (int64_t i = 0; i < size_; ++i) gradients_[i] = Gradient(state_[i], i, batch);
+    for (int64_t i = 0; i < size_; ++i) gradients_[i] = Gradient(state_[i], first_ + i, batch);
   }
 
   void Update() override {
@@ -34,17 +35,18 @@ class CpuModel final : public Model {
 
  private:
   const int64_t size_;
+  const int64_t first_;
   std::vector<float> state_;
   std::vector<float> gradients_;
 };
 
 }  // namespace
 
-std::unique_ptr<Model> NewModel(int64_t size) {
+std::unique_ptr<Model> NewModel(const Part& part) {
 #ifdef CKPT_EXAMPLE_CUDA
-  if (std::unique_ptr<Model> model = NewGpuModel(size)) return model;
+  if (std::unique_ptr<Model> model = NewGpuModel(part)) return model;
 #endif
-  return std::make_unique<CpuModel>(size);
+  return std::make_unique<CpuModel>(part);
 }
 
 }  // namespace example

@@ -26,10 +26,17 @@ class Model {
   virtual void Update() = 0;
 };
 
-// On the GPU, if this build and this machine have one.
-std::unique_ptr<Model> NewModel(int64_t size);
+// The weights from `first` on of a larger model, which one rank trains.
+struct Part {
+  int64_t size;
+  int64_t first = 0;
+  int rank = 0;
+};
+
+// On a GPU, if this build and this machine have one. Use it from the thread that made it.
+std::unique_ptr<Model> NewModel(const Part& part);
 // Null if there is none.
-std::unique_ptr<Model> NewGpuModel(int64_t size);
+std::unique_ptr<Model> NewGpuModel(const Part& part);
 
 #ifdef __CUDACC__
 #define EXAMPLE_ANYWHERE __host__ __device__

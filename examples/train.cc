@@ -56,7 +56,7 @@ int64_t Resume(ckpt::Run& run, const ckpt::State& state, void* stream) {
 }
 
 void Train(ckpt::Run& run, int64_t size) {
-  const std::unique_ptr<example::Model> model = example::NewModel(size);
+  const std::unique_ptr<example::Model> model = example::NewModel({size});
   std::string data_position = "0";
   const ckpt::State state = StateOf(*model, data_position);
   std::printf("training on the %s\n", model->device());
@@ -86,12 +86,12 @@ void Train(ckpt::Run& run, int64_t size) {
 }
 
 void CheckLatest(ckpt::Run& run, int64_t size) {
-  const std::unique_ptr<example::Model> restored = example::NewModel(size);
+  const std::unique_ptr<example::Model> restored = example::NewModel({size});
   std::string data_position;
   const int64_t step = Resume(run, StateOf(*restored, data_position), restored->stream());
   if (step == 0) throw std::runtime_error("the run has no checkpoint");
 
-  const std::unique_ptr<example::Model> replayed = example::NewModel(size);
+  const std::unique_ptr<example::Model> replayed = example::NewModel({size});
   for (int64_t batch = 0; batch < step; ++batch) {
     replayed->ComputeGradients(batch);
     replayed->Update();

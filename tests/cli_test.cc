@@ -205,6 +205,12 @@ TEST_F(Cli, PullsWhatAProgramSavedAndStaysInItsFolder) {
                      testing::EndsWith(bytes)));
 }
 
+TEST_F(Cli, TheShardedExampleResumesOnAnotherNumberOfRanks) {
+  ExpectExit({"examples/sharded", url_, "4", "5"}, 0, "rank 3 equals an uninterrupted run");
+  ExpectExit({"examples/sharded", url_, "3", "10"}, 0,
+             "rank 0 resumed from step 5, and received 10911745 bytes");
+}
+
 TEST_F(Cli, DrawsProgressOnlyOnATerminal) {
   const Fd terminal(posix_openpt(O_RDWR | O_NOCTTY | O_NONBLOCK));
   ASSERT_EQ(unlockpt(terminal.get()), 0);

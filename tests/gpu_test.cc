@@ -135,6 +135,13 @@ TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {
   }
 }
 
+size_t FreeBytes() {
+  size_t free = 0;
+  size_t total = 0;
+  Cuda(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
 class Streams : public testing::Test {
  protected:
   void SetUp() override {
@@ -168,6 +175,46 @@ TEST_F(Streams, SavesAndRestoresComeAfterTheStreamsWork) {
   ASSERT_OK(Must(run.Find()).Restore(state_, {.stream = stream_}));
   Cuda(cudaDeviceSynchronize());
   EXPECT_TRUE(memory_->Read() == std::string(kMiB, 'a'));
+}
+
+TEST_F(Streams, WorkAfterTheCallMayChangeWhatWasCopied) {
+  const TestServer server;
+  ckpt::Run run = server.Open();
+  FillLater('a');
+  ckpt::Save save = Must(run.StartSave(1, state_, {.stream = stream_, .gpu_headroom = 0}));
+  Cuda(cudaMemsetAsync(memory_->data(), 'b', kMiB, stream_));
+  EXPECT_EQ(Must(save.WaitDurable()).bytes_copied_on_gpu, kMiB);
+  EXPECT_TRUE(Must(RestoreBytes(run.Find())) == std::string(kMiB, 'a'));
+}
+
+TEST_F(Streams, ACopyCanBeExportedAndItsMemoryGoesToWhoeverNeedsIt) {
+  const auto source = GpuKind("cudaMalloc").allocate(2 * kGiB);
+  const client::Region region{source->data(), {.run = 2 * kGiB}};
+  const client::Span whole = client::Span::Whole(region);
+  client::MemoryMap memories;
+  client::Memory& memory = *Must(memories.Find(source->data()));
+  for (const char* kind : {"cudaMalloc", "vmm"}) {
+    {
+      const auto snapshot = Must(memory.StartCopying({&whole, 1}, false, stream_));
+      ASSERT_TRUE(Must(snapshot->Await(absl::Minutes(1))));
+      EXPECT_OK(memory.Export(memory.Enclose({snapshot->data(), 2 * kGiB}).subspan(kGiB)));
+    }
+    const auto most = GpuKind("cudaMalloc").allocate(FreeBytes() - kGiB / 4);
+    EXPECT_NO_THROW(GpuKind(kind).allocate(kGiB)) << kind;
+  }
+}
+
+TEST_F(Streams, MemoryThatAStepWasSeenToNeedIsNotSpare) {
+  client::MemoryMap memories;
+  client::Memory& memory = *Must(memories.Find(memory_->data()));
+  EXPECT_EQ(memory.Spare(std::nullopt), 0);
+  EXPECT_GT(memory.Spare(std::nullopt), FreeBytes() / 2);
+  EXPECT_EQ(memory.Spare(FreeBytes()), 0);
+  {
+    const auto activations = GpuKind("cudaMalloc").allocate(FreeBytes() - kGiB);
+    usleep(200'000);
+  }
+  EXPECT_EQ(memory.Spare(std::nullopt), 0);
 }
 
 TEST_F(Streams, RefusesAViewThatRunsPastItsAllocation) {

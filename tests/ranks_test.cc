@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <future>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -110,6 +111,47 @@ TEST_F(Ranks, CommitTogetherAndRestoreOntoAnotherSharding) {
   EXPECT_TRUE(matrix.ends_with(rows));
   EXPECT_EQ(shared, bytes_);
   EXPECT_EQ(own, "rng 1");
+}
+
+TEST_F(Ranks, ShareTheUploadOfWhatTheyAllHold) {
+  std::string shared = RandomBytes(12000, 4);
+  std::vector<ckpt::Run> runs;
+  std::vector<ckpt::Save> saves;
+  for (int rank = 0; rank < 3; ++rank) {
+    ckpt::State state = rank == 0 ? StateOf(bytes_) : ckpt::State();
+    for (size_t i = 0; i < 11; ++i) state.AddBlob(std::to_string(i), &shared[i * 1000], 1000);
+    saves.push_back(Must(runs.emplace_back(Open(rank, 3)).StartSave(0, state)));
+  }
+  for (ckpt::Save& save : saves) EXPECT_EQ(Must(save.WaitDurable()).bytes_sent, 4000);
+}
+
+TEST_F(Ranks, WhoseCopiesMayDifferKeepTheLowestsEvenIfItIsLate) {
+  std::array<std::string, 3> copies = {"zero", "one!", "two!"};
+  std::vector<ckpt::Run> runs;
+  std::vector<ckpt::Save> saves;
+  for (const int rank : {1, 2, 0}) {
+    ckpt::State state;
+    state.Add("w",
+              {.data = copies[rank].data(), .dtype = DType::kU8, .shape = {4}, .may_differ = true});
+    saves.push_back(Must(runs.emplace_back(Open(rank, 3)).StartSave(0, state)));
+    ASSERT_OK(saves.back().WaitCaptured());
+  }
+  EXPECT_THAT(Must(saves[2].WaitDurable()).differing, ElementsAre("w"));
+  EXPECT_EQ(Must(RestoreBytes(runs[0].Find())), "zero");
+  EXPECT_EQ(Must(runs[0].Find()).info().stored_bytes, 4);
+}
+
+TEST_F(Ranks, OneThatHoldsTheSaveDecidesWhetherItCommits) {
+  std::array runs = {Open(0), Open(1)};
+  for (const int64_t step : {1, 2}) {
+    std::optional<ckpt::Save> held = Must(runs[0].StartSave(step, StateOf(bytes_), {.hold = true}));
+    ckpt::Save save = Must(runs[1].StartSave(step, StateOf(bytes_)));
+    ASSERT_OK(held->WaitCaptured());
+    EXPECT_FAILS(save.WaitDurable(std::chrono::milliseconds(200)), Code::kPending, "");
+    step == 1 ? held->Commit() : held.reset();
+    EXPECT_EQ(save.WaitDurable().ok(), step == 1);
+  }
+  EXPECT_THAT(Steps(runs[1]), ElementsAre(1));
 }
 
 TEST_F(Ranks, ThatDisagreeFailTheSaveByName) {

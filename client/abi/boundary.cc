@@ -49,7 +49,7 @@ constexpr auto kCodes = std::to_array<CodeRow>({
 
 struct OwnedReport : ckpt_report {
   Report source;
-  std::vector<ckpt_name> names;  // The missing, then the unread.
+  std::vector<ckpt_name> names;  // The missing, the unread, then the differing.
 };
 
 }  // namespace
@@ -106,7 +106,7 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
   if (!report.ok() || out == nullptr) return report.status();
   auto owned = std::make_unique<OwnedReport>();
   const Report& source = owned->source = *std::move(report);
-  for (const auto* list : {&source.missing, &source.unread}) {
+  for (const auto* list : {&source.missing, &source.unread, &source.differing}) {
     for (const std::string& name : *list) owned->names.push_back({name.c_str(), name.size()});
   }
   static_cast<ckpt_report&>(*owned) = {
@@ -124,7 +124,11 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
       .missing_count = source.missing.size(),
       .missing = owned->names.data(),
       .unread_count = source.unread.size(),
-      .unread = owned->names.data() + source.missing.size()};
+      .unread = owned->names.data() + source.missing.size(),
+      .bytes_copied_on_gpu = source.bytes_copied_on_gpu,
+      .bytes_copied_to_host = source.bytes_copied_to_host,
+      .differing_count = source.differing.size(),
+      .differing = owned->names.data() + source.missing.size() + source.unread.size()};
   *out = owned.release();
   return absl::OkStatus();
 }

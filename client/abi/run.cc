@@ -45,6 +45,10 @@ absl::Duration WaitLimit(int64_t milliseconds) {
   return milliseconds < 0 ? absl::InfiniteDuration() : absl::Milliseconds(milliseconds);
 }
 
+std::optional<uint64_t> UnlessDefault(int64_t bytes) {
+  return bytes == 0 ? std::nullopt : std::optional<uint64_t>(std::max<int64_t>(bytes, 0));
+}
+
 absl::Status Visit(Context& context, bool under, ckpt_info_fn visit, void* visitor) {
   RETURN_IF_ERROR(NotNull(visit));
   return List(context, under, [&](const v1::Checkpoint& checkpoint) {
@@ -90,7 +94,10 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
     SaveOptions read{.step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
                      .overwrite = given.overwrite != 0,
                      .stream = given.stream,
-                     .progress = ToProgress(given.progress, given.progress_context)};
+                     .progress = ToProgress(given.progress, given.progress_context),
+                     .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
+                                 UnlessDefault(given.gpu_headroom)},
+                     .hold = given.hold != 0};
     ASSIGN_OR_RETURN(std::shared_ptr<Save> started,
                      run->value->StartSave(state->views, std::move(read)));
     *save = new ckpt_save{{std::move(started)}};
@@ -125,12 +132,21 @@ ckpt_error* ckpt_save_wait_durable(ckpt_save* save, int64_t wait_ms, ckpt_report
   });
 }
 
+int ckpt_save_reached(ckpt_save* save, ckpt_moment moment, int64_t wait_ms) {
+  return !IsOurs(save) || save->value->Reaches(moment != CKPT_CAPTURED, WaitLimit(wait_ms)) ? 1 : 0;
+}
+
+void ckpt_save_commit(ckpt_save* save) {
+  if (IsOurs(save)) save->value->Commit();
+}
+
 void ckpt_save_cancel(ckpt_save* save) {
   if (IsOurs(save)) save->value->Cancel();
 }
 
 void ckpt_save_free(ckpt_save* save) {
   if (!IsOurs(save)) return;
+  if (save->value->held()) save->value->Cancel();
   const absl::Status failure = save->value->AwaitUnseenFailure();
   if (!failure.ok()) Log(Level::kError, "ckpt: ", failure.message());
   delete save;

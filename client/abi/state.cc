@@ -23,7 +23,8 @@ const DType& RowOf(ckpt_dtype dtype) {
 }
 
 absl::Status Describe(const ckpt_view& given, View& view) {
-  constexpr uint32_t kFlags = CKPT_VIEW_BLOB | CKPT_VIEW_PER_RANK | CKPT_VIEW_OF_RANK;
+  constexpr uint32_t kFlags = CKPT_VIEW_BLOB | CKPT_VIEW_PER_RANK | CKPT_VIEW_OF_RANK |
+                              CKPT_VIEW_MAY_DIFFER | CKPT_VIEW_COPY;
   if (given.ndim > kMaxDimensions) {
     return Error(Code::kInvalidArgument, "it has ", given.ndim, " dimensions; the limit is ",
                  kMaxDimensions);
@@ -48,6 +49,8 @@ absl::Status Describe(const ckpt_view& given, View& view) {
     shard.add_offset(given.offset != nullptr ? given.offset[axis] : 0);
     if (given.strides != nullptr) view.strides.push_back(given.strides[axis]);
   }
+  view.may_differ = (given.flags & CKPT_VIEW_MAY_DIFFER) != 0;
+  view.copy = (given.flags & CKPT_VIEW_COPY) != 0;
   view.data = static_cast<std::byte*>(given.data);
   return absl::OkStatus();
 }

@@ -47,14 +47,14 @@ ProgressBar::~ProgressBar() {
 
 std::function<bool(uint64_t, uint64_t)> ProgressBar::callback() const {
   return [this, start = SteadyNow()](uint64_t done, uint64_t total) {
-    if (visible_) Draw(done, total, SteadyNow() - start);
+    if (visible_ && total > 0) Draw(done, total, SteadyNow() - start);
     return !interrupted;
   };
 }
 
 void ProgressBar::Draw(uint64_t done, uint64_t total, absl::Duration elapsed) const {
   constexpr size_t kWidth = 24;
-  const double share = total == 0 ? 1 : static_cast<double>(done) / static_cast<double>(total);
+  const double share = static_cast<double>(done) / static_cast<double>(total);
   const auto filled = std::min(kWidth, static_cast<size_t>(share * kWidth));
   const std::string line = absl::StrFormat(
       "%s [%s%s] %3.0f%%  %s of %s  %.2f GB/s", label_, std::string(filled, '#'),

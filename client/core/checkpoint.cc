@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -24,6 +26,17 @@
 
 namespace ckptd::client {
 
+namespace {
+
+// Lets the caller cancel before any bytes move.
+Tick TickOf(const Progress& progress) {
+  return [&progress] {
+    return !progress || progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
+  };
+}
+
+}  // namespace
+
 struct Checkpoint::Want {
   const Stored* stored;
   Pattern from;
@@ -39,9 +52,9 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
   return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), reply));
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold() {
+absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
   const absl::MutexLock lock(&session_mutex_);
-  if (session_->Renew().ok()) {
+  if (session_->Renew(tick).ok()) {
     RETURN_IF_ERROR(session_->contact());
     return session_;
   }
@@ -49,7 +62,7 @@ absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold() {
   request.set_run(context_->url.run);
   request.set_id(info_.summary().id());
   v1::FindReply reply;
-  const absl::Status found = context_->control.Call(request, reply);
+  const absl::Status found = context_->control.Call(request, reply, tick);
   if (absl::IsNotFound(found)) {
     return Error(Code::kAborted, "step ", info_.summary().step(),
                  " was removed while this process had no hold on it");
@@ -58,14 +71,14 @@ absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold() {
   return session_ = std::make_shared<Session>(context_->control, reply.lease());
 }
 
-absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request,
+absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                                       std::vector<Stored>& shards) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold());
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold(TickOf(progress)));
   request.set_session(session->id());
   v1::ReadManifestReply reply;
   do {
     request.set_cursor(reply.next());
-    RETURN_IF_ERROR(context_->control.Call(request, reply));
+    RETURN_IF_ERROR(context_->control.Call(request, reply, TickOf(progress)));
     if (reply.numbers_size() != reply.shards_size()) {
       return absl::InternalError("the server sent a malformed manifest");
     }
@@ -77,20 +90,21 @@ absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<const std::vector<v1::Shard>*> Checkpoint::Entries() {
+absl::StatusOr<const std::vector<v1::Shard>*> Checkpoint::Entries(const Progress& progress) {
   const absl::MutexLock lock(&mutex_);
   if (!entries_) {
     v1::ReadManifestRequest request;
     request.set_entries_only(true);
     std::vector<Stored> shards;
-    RETURN_IF_ERROR(ReadManifest(std::move(request), shards));
+    RETURN_IF_ERROR(ReadManifest(std::move(request), progress, shards));
     entries_.emplace();
     for (Stored& stored : shards) entries_->push_back(std::move(stored.shard));
   }
   return &*entries_;
 }
 
-absl::StatusOr<std::vector<Checkpoint::Stored>> Checkpoint::ShardsOf(const State& state) {
+absl::StatusOr<std::vector<Checkpoint::Stored>> Checkpoint::ShardsOf(const State& state,
+                                                                     const Progress& progress) {
   std::set<std::string> names;
   for (const View& view : state) names.insert(view.shard.name());
   std::vector<Stored> shards;
@@ -100,18 +114,39 @@ absl::StatusOr<std::vector<Checkpoint::Stored>> Checkpoint::ShardsOf(const State
       request.add_names(*name);
       page += name->size() + 1;
     }
-    RETURN_IF_ERROR(ReadManifest(std::move(request), shards));
+    RETURN_IF_ERROR(ReadManifest(std::move(request), progress, shards));
   }
   return shards;
+}
+
+absl::StatusOr<uint64_t> Checkpoint::DropTied(std::vector<Want>& wants) {
+  std::map<std::tuple<std::byte*, Pattern, Pattern, uint64_t>, const v1::Shard*> filled;
+  std::vector<Want> kept;
+  uint64_t tied = 0;
+  for (Want& want : wants) {
+    const v1::Shard& shard = want.stored->shard;
+    const auto [first, added] =
+        filled.try_emplace({want.to.base, want.to.pattern, want.from, ShardBytes(shard)}, &shard);
+    if (!added && first->second->digest() == shard.digest()) {
+      tied += want.from.bytes();
+    } else if (!added && want.from.bytes() == ShardBytes(shard)) {
+      return Error(Code::kFailedPrecondition, NameOf(*first->second), " and ", NameOf(shard),
+                   " share their memory in the state, and differ in the checkpoint");
+    } else {
+      kept.push_back(std::move(want));
+    }
+  }
+  wants = std::move(kept);
+  return tied;
 }
 
 absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
   const absl::Time start = SteadyNow();
   const State views = ForRank(state, context_->options.rank);
   Report report;
-  ASSIGN_OR_RETURN(const std::vector<v1::Shard>* entries, Entries());
+  ASSIGN_OR_RETURN(const std::vector<v1::Shard>* entries, Entries(options.progress));
   RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
-  ASSIGN_OR_RETURN(const std::vector<Stored> shards, ShardsOf(views));
+  ASSIGN_OR_RETURN(const std::vector<Stored> shards, ShardsOf(views, options.progress));
 
   std::vector<Want> wants;
   Footprint footprint{.written = true};
@@ -125,16 +160,19 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
       Want& want = wants.emplace_back(Want{.stored = &stored,
                                            .from = PatternOf(*both, stored.shard, {}),
                                            .to = view.RegionOf(*both)});
-      ASSIGN_OR_RETURN(want.memory, Locate(view, want.to, context_->memories, footprint));
+      ASSIGN_OR_RETURN(want.memory, Locate(view, want.to, context_->memories));
+      footprint.Add(want.memory, want.to);
       memories.insert(want.memory);
     }
   }
+  ASSIGN_OR_RETURN(const uint64_t tied, DropTied(wants));
   for (Memory* memory : memories) {
     RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
   }
   const absl::Status moved =
       Move(v1::Request::GET, wants, std::move(footprint), options.progress, report);
   if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
+  report.bytes += tied;
   report.duration = SteadyNow() - start;
   return report;
 }
@@ -142,7 +180,7 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
 absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   const absl::Time start = SteadyNow();
   std::vector<Stored> shards;
-  RETURN_IF_ERROR(ReadManifest({}, shards));
+  RETURN_IF_ERROR(ReadManifest({}, progress, shards));
   std::vector<Want> wants;
   for (const Stored& stored : shards) {
     const uint64_t bytes = ShardBytes(stored.shard);
@@ -164,7 +202,7 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, std::vector<Want>& wants, 
   std::ranges::stable_sort(wants, {}, [](const Want& want) {
     return std::pair(want.memory, want.stored->shard.first_block());
   });
-  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold());
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold(TickOf(progress)));
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Transfer> transfer,
       Transfer::Create(*context_, *session, std::move(footprint), report.bytes, progress));

@@ -16,6 +16,7 @@
 #include "client/core/report.h"
 #include "client/core/session.h"
 #include "client/core/view.h"
+#include "client/transport/transport.h"
 
 namespace ckptd::client {
 
@@ -34,7 +35,7 @@ class Checkpoint {
 
   const v1::Checkpoint& info() const { return info_; }
   // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
-  absl::StatusOr<const std::vector<v1::Shard>*> Entries();
+  absl::StatusOr<const std::vector<v1::Shard>*> Entries(const Progress& progress = {});
 
   absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
   absl::StatusOr<Report> Verify(const Progress& progress);
@@ -53,9 +54,12 @@ class Checkpoint {
         session_(std::make_shared<Session>(context_->control, found.lease())) {}
 
   // The session, which is a new one if the last has ended.
-  absl::StatusOr<std::shared_ptr<Session>> Hold();
-  absl::Status ReadManifest(v1::ReadManifestRequest request, std::vector<Stored>& shards);
-  absl::StatusOr<std::vector<Stored>> ShardsOf(const State& state);
+  absl::StatusOr<std::shared_ptr<Session>> Hold(const Tick& tick);
+  absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
+                            std::vector<Stored>& shards);
+  absl::StatusOr<std::vector<Stored>> ShardsOf(const State& state, const Progress& progress);
+  // Tied tensors share their memory, which is filled once. Returns the bytes that this saves.
+  static absl::StatusOr<uint64_t> DropTied(std::vector<Want>& wants);
   absl::Status Move(v1::Request::Kind kind, std::vector<Want>& wants, Footprint footprint,
                     const Progress& progress, Report& report);
 

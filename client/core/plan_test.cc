@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "client/core/capture_plan.h"
 #include "client/transport/registrar.h"
 #include "common/box.h"
 #include "common/digest.h"
@@ -164,6 +165,20 @@ TEST(PlanWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {
   using testing::Pair;
   EXPECT_THAT(plan(false), ElementsAre(Pair(0, 20), Pair(20, 10), Pair(30, 5), Pair(50, 10)));
   EXPECT_THAT(plan(true), ElementsAre(Pair(0, 20), Pair(20, 15), Pair(50, 10)));
+}
+
+TEST(CapturePlanTest, ByDefaultTheHostIsUsedOnlyWhereThatEndsTheWait) {
+  using enum Place;
+  using testing::ElementsAre;
+  const std::vector<Candidate> state = {{kGiB, 0}, {kMiB, 0}, {64, 0, true}, {10, std::nullopt}};
+  EXPECT_THAT(PlanCapture(state, {{2 * kGiB}}), ElementsAre(kGpu, kGpu, kGpu, kHost));
+  EXPECT_THAT(PlanCapture(state, {{kGiB + 64}}), ElementsAre(kGpu, kHost, kGpu, kHost));
+  EXPECT_THAT(PlanCapture(state, {{kGiB + 64}, {}, true}),
+              ElementsAre(kGpu, kInPlace, kGpu, kInPlace));
+  EXPECT_THAT(PlanCapture(state, {{kGiB}}), ElementsAre(kInPlace, kGpu, kGpu, kInPlace));
+  EXPECT_THAT(PlanCapture(state, {{0}, 2 * kMiB}), ElementsAre(kInPlace, kHost, kHost, kHost));
+  EXPECT_THAT(PlanCapture(state, {{0}, 0}), ElementsAre(kInPlace, kInPlace, kHost, kInPlace));
+  EXPECT_THAT(PlanCapture({&state[3], 1}, {}), ElementsAre(kInPlace));
 }
 
 }  // namespace

@@ -17,6 +17,8 @@ struct Report {
   uint64_t bytes = 0;
   uint64_t bytes_sent = 0;
   uint64_t bytes_staged = 0;
+  uint64_t bytes_copied_on_gpu = 0;
+  uint64_t bytes_copied_to_host = 0;
   absl::Duration duration;
   absl::Duration duration_to_capture;
   std::string transport;
@@ -24,6 +26,7 @@ struct Report {
   std::string fallback;
   std::vector<std::string> missing;
   std::vector<std::string> unread;
+  std::vector<std::string> differing;
 };
 
 // Returns whether to go on.

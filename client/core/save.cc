@@ -1,5 +1,6 @@
 #include "client/core/save.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <thread>
@@ -30,7 +31,13 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
   if (!upload.ok() && save->context_->options.world_size == 1) return upload.status();
   absl::Status status = upload.status();
   status.Update(save->Begin(sequence, options));
-  if (status.ok()) status = (*upload)->StartHashing(options.stream);
+  // Before the first update, nothing shows how much memory training needs.
+  if (save->step() == 0 && !options.capture.gpu_budget) options.capture.gpu_budget = 0;
+  if (status.ok()) {
+    const bool direct = MayUseRdma(save->session_->endpoints(), save->context_->options.transport);
+    status = (*upload)->Start(options.capture, direct, options.stream);
+  }
+  save->free_to_seal_ = !options.hold;
   if (!status.ok()) {
     if (save->session_ != nullptr) save->session_->End(status.message());
     return status;
@@ -74,17 +81,16 @@ bool Save::KeepGoing(uint64_t done, uint64_t total) {
 }
 
 void Save::Run(std::shared_ptr<Upload> upload) {
-  absl::Status status = upload->Send(
-      *session_, [this](uint64_t done, uint64_t total) { return KeepGoing(done, total); }, report_);
-  upload.reset();
-  if (status.ok()) {
+  const auto progress = [this](uint64_t done, uint64_t total) { return KeepGoing(done, total); };
+  const auto captured = [this] {
     report_.duration_to_capture = SteadyNow() - start_;
-    {
-      const absl::MutexLock lock(&mutex_);
-      captured_ = true;
-    }
-    status = Seal();
-  }
+    const absl::MutexLock lock(&mutex_);
+    captured_ = true;
+  };
+  absl::Status status = upload->Send(*session_, progress, captured, report_);
+  upload.reset();
+  if (status.ok()) status = AwaitCommit();
+  if (status.ok()) status = Seal();
   report_.duration = SteadyNow() - start_;
   session_->End(status.message());
   session_.reset();
@@ -94,16 +100,38 @@ void Save::Run(std::shared_ptr<Upload> upload) {
   ended_ = true;
 }
 
+void Save::Commit() {
+  const absl::MutexLock lock(&mutex_);
+  free_to_seal_ = true;
+}
+
+bool Save::held() {
+  const absl::MutexLock lock(&mutex_);
+  return !free_to_seal_;
+}
+
+absl::Status Save::AwaitCommit() {
+  const absl::MutexLock lock(&mutex_);
+  while (!mutex_.AwaitWithTimeout(absl::Condition(&free_to_seal_), kTickInterval) && !cancelled_) {
+    RETURN_IF_ERROR(session_->Check());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Save::Seal() {
   if (cancelled_) return absl::CancelledError("cancelled");
   v1::SealRequest request;
   request.set_session(session_->id());
   request.set_run(context_->url.run);
   request.set_checkpoint(report_.id);
-  // Only the seal's answer tells the outcome, so a cancellation asks and then waits for it.
-  const Tick tick = [this] {
-    if (!KeepGoing(report_.bytes, report_.bytes)) session_->End("cancelled");
-    return session_->contact();
+  // Only the seal's answer tells the outcome, so a cancellation asks and then waits a little.
+  absl::Time give_up = absl::InfiniteFuture();
+  const Tick tick = [&] {
+    if (!KeepGoing(report_.bytes, report_.bytes)) {
+      give_up = std::min(give_up, SteadyNow() + Session::kCourtesy);
+      session_->End("cancelled");
+    }
+    return SteadyNow() > give_up ? absl::CancelledError("cancelled") : session_->contact();
   };
   while (true) {
     v1::Empty reply;
@@ -122,18 +150,23 @@ absl::Status Save::Seal() {
   }
 }
 
-absl::Status Save::AwaitCaptured(absl::Duration limit) {
-  const auto over = [this] { return captured_ || ended_; };
+bool Save::Reaches(bool to_the_end, absl::Duration limit) {
+  const auto there = [&] { return ended_ || (captured_ && !to_the_end); };
   const absl::MutexLock lock(&mutex_);
-  if (!mutex_.AwaitWithTimeout(absl::Condition(&over), limit)) return Pending();
+  return mutex_.AwaitWithTimeout(absl::Condition(&there), limit);
+}
+
+absl::Status Save::AwaitCaptured(absl::Duration limit) {
+  if (!Reaches(false, limit)) return Pending();
+  const absl::MutexLock lock(&mutex_);
   if (captured_) return absl::OkStatus();
   seen_ = true;
   return outcome_;
 }
 
 absl::StatusOr<Report> Save::AwaitDurable(absl::Duration limit) {
+  if (!Reaches(true, limit)) return Pending();
   const absl::MutexLock lock(&mutex_);
-  if (!mutex_.AwaitWithTimeout(absl::Condition(&ended_), limit)) return Pending();
   seen_ = true;
   RETURN_IF_ERROR(outcome_);
   return report_;

@@ -1,10 +1,11 @@
 // One rank's save, from the call to the commit.
 //
 //  1. In the call: the state is checked, the session begun, and the hashing started, on the
-//     caller's stream for a GPU. Those digests define the checkpoint.
+//     caller's stream for a GPU. Those digests define the checkpoint. Then what fits is copied.
 //  2. In the background: shards are declared as their digests come, and those that the server
 //     needs are put. It checks every block, so memory that has changed fails the save.
-//  3. When all puts are acknowledged the state is captured. The links close, and the rank seals.
+//  3. When the copies are made and the rest is acknowledged, the state is captured.
+//  4. The copies are put, the links close, and the rank seals.
 #ifndef CKPTD_CLIENT_CORE_SAVE_H_
 #define CKPTD_CLIENT_CORE_SAVE_H_
 
@@ -35,6 +36,8 @@ struct SaveOptions {
   bool overwrite = false;
   void* stream = nullptr;
   Progress progress;
+  CaptureOptions capture;
+  bool hold = false;  // Seal only after Commit.
 };
 
 // The destructor waits for the save. Thread-safe.
@@ -53,7 +56,12 @@ class Save {
   // Both are DeadlineExceeded if the limit comes first. A failure that they return has been seen.
   absl::Status AwaitCaptured(absl::Duration limit);
   absl::StatusOr<Report> AwaitDurable(absl::Duration limit);
+  // Whether it is captured, or with `to_the_end` over, in time. A failure is over, and stays
+  // unseen.
+  bool Reaches(bool to_the_end, absl::Duration limit);
   void Cancel() { cancelled_ = true; }
+  void Commit();
+  bool held();
 
   // Waits for the end, and returns the failure unless it has been seen. It still has not been.
   absl::Status AwaitUnseenFailure();
@@ -66,6 +74,7 @@ class Save {
 
   absl::Status Begin(uint64_t sequence, const SaveOptions& options);
   void Run(std::shared_ptr<Upload> upload);
+  absl::Status AwaitCommit();
   absl::Status Seal();
   bool KeepGoing(uint64_t done, uint64_t total);
 
@@ -78,6 +87,7 @@ class Save {
 
   absl::Mutex mutex_;
   bool captured_ ABSL_GUARDED_BY(mutex_) = false;
+  bool free_to_seal_ ABSL_GUARDED_BY(mutex_) = true;
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   bool seen_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status outcome_ ABSL_GUARDED_BY(mutex_);

@@ -14,12 +14,6 @@
 #include "common/status.h"
 
 namespace ckptd::client {
-namespace {
-
-// For calls whose answer is not needed: a lease lapses by itself.
-constexpr absl::Duration kCourtesy = absl::Seconds(2);
-
-}  // namespace
 
 Session::Session(Control& control, v1::Lease lease) : control_(control), lease_(std::move(lease)) {
   // Renewals also bring the news that another rank has failed, so they are never rare.
@@ -44,13 +38,14 @@ std::vector<v1::Endpoint> Session::endpoints() const {
   return endpoints;
 }
 
-absl::Status Session::Renew() {
+absl::Status Session::Renew(const Tick& tick) {
   v1::RenewRequest request;
   request.set_session(id());
   request.set_progress(progress_ + queue_moves_);
   v1::RenewReply reply;
-  const Control::Answer answer = control_.Try(request, reply, control_.timeout(), [this] {
-    return closing_.HasBeenNotified() ? absl::CancelledError("closing") : absl::OkStatus();
+  const Control::Answer answer = control_.Try(request, reply, control_.timeout(), [&] {
+    if (closing_.HasBeenNotified()) return absl::CancelledError("closing");
+    return tick ? tick() : absl::OkStatus();
   });
   if (reply.has_lane_turns() && lane_turns_.exchange(reply.lane_turns()) != reply.lane_turns()) {
     ++queue_moves_;

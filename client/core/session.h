@@ -22,6 +22,9 @@ namespace ckptd::client {
 // Thread-safe.
 class Session {
  public:
+  // For calls whose answer is not needed: a lease lapses by itself.
+  static constexpr absl::Duration kCourtesy = absl::Seconds(2);
+
   // `control` must outlive the session.
   Session(Control& control, v1::Lease lease);
   Session(const Session&) = delete;
@@ -38,7 +41,7 @@ class Session {
   absl::Status contact() const;
   absl::Status Check() const;
   // Asks the server now, and returns the verdict.
-  absl::Status Renew();
+  absl::Status Renew(const Tick& tick = {});
 
   // Counts towards a save's deadline for progress.
   void Progressed() { ++progress_; }

@@ -11,8 +11,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "client/core/pump.h"
 #include "common/clock.h"
@@ -26,6 +26,12 @@ namespace {
 
 // In a row, with no batch done by any link meanwhile. The last is made with the batches staged.
 constexpr int kTriesPerEndpoint = 3;
+
+void AddNew(std::string& list, const auto& items, const char* separator) {
+  for (const std::string& item : items) {
+    if (!absl::StrContains(list, item)) absl::StrAppend(&list, list.empty() ? "" : separator, item);
+  }
+}
 
 absl::Status DamageIn(const Backlog::Totals& totals) {
   if (totals.damaged.empty()) return absl::OkStatus();
@@ -88,16 +94,17 @@ absl::Status Transfer::Finish(Report& report) {
   while (!backlog_.AwaitAllDone(kTickInterval)) RETURN_IF_ERROR(Tick());
   backlog_.Stop(absl::OkStatus());
   workers_.clear();
-  if (progress_ && !progress_(total_, total_)) return absl::CancelledError("cancelled");
+  if (progress_ && !progress_(skipped_ + backlog_.bytes_done(), total_)) {
+    return absl::CancelledError("cancelled");
+  }
 
   const Backlog::Totals totals = backlog_.totals();
-  std::vector<std::string> reasons = routes_.reasons();
-  reasons.insert(reasons.end(), totals.why_staged.begin(), totals.why_staged.end());
-  report.bytes_sent = totals.bytes;
-  report.bytes_staged = totals.staged;
+  report.bytes_sent += totals.bytes;
+  report.bytes_staged += totals.staged;
   report.transport = routes_.name();
-  report.registration = absl::StrJoin(routes_.registrations(), "+");
-  report.fallback = absl::StrJoin(reasons, "; ");
+  AddNew(report.registration, routes_.registrations(), "+");
+  AddNew(report.fallback, routes_.reasons(), "; ");
+  AddNew(report.fallback, totals.why_staged, "; ");
   return DamageIn(totals);
 }
 

@@ -38,7 +38,7 @@ class Transfer {
   void Skip(uint64_t bytes) { skipped_ += bytes; }
   // Reports progress, and fails if the transfer has. Call it in every other wait.
   absl::Status Tick();
-  // Waits for all batches, and fills in what the report says about them.
+  // Waits for all batches, and adds them to the report.
   absl::Status Finish(Report& report);
 
  private:

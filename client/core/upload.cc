@@ -1,13 +1,10 @@
 #include "client/core/upload.h"
 
-#include <cstdint>
-#include <memory>
-#include <span>
+#include <algorithm>
 #include <utility>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/shard.h"
@@ -15,12 +12,6 @@
 #include "common/text.h"
 
 namespace ckptd::client {
-namespace {
-
-// Ranks take turns to claim the shards that they share, so one declaration must not claim them all.
-constexpr uint64_t kBytesPerDeclaration = 256 * kMiB;
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const State& state) {
   State views = ForRank(state, context.options.rank);
@@ -30,27 +21,28 @@ absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const 
     if (view.of_rank) {
       return Error(Code::kInvalidArgument, Quote(view.shard.name()), ": of_rank is for restores");
     }
-    Region region = view.RegionOf(BoxOf(view.shard));
-    const uint64_t bytes = region.pattern.bytes();
-    ASSIGN_OR_RETURN(Memory* const memory,
-                     Locate(view, region, context.memories, upload->footprint_));
-    std::vector<Item>& items = upload->groups_[memory].items;
+    Source source{.region = view.RegionOf(BoxOf(view.shard)), .must_copy = view.copy};
+    const uint64_t blocks = BlockCount(source.region.pattern.bytes());
+    ASSIGN_OR_RETURN(source.memory, Locate(view, source.region, context.memories));
+    std::vector<Item>& items = upload->groups_[source.memory].items;
     const uint64_t first = items.empty() ? 0 : items.back().end_block;
-    items.push_back({std::move(view), std::move(region), first, first + BlockCount(bytes)});
-    upload->bytes_ += bytes;
+    items.push_back({std::move(view), std::move(source), first, first + blocks});
   }
   return upload;
 }
 
-absl::Status Upload::StartHashing(void* stream) {
+absl::Status Upload::Start(const CaptureOptions& options, bool direct, void* stream) {
+  std::vector<Source*> sources;
   for (auto& [memory, group] : groups_) {
     std::vector<Span> spans;
-    for (const Item& item : group.items) {
-      if (item.end_block > item.first_block) spans.push_back(Span::Whole(item.region));
+    for (Item& item : group.items) {
+      if (item.bytes() == 0) continue;
+      spans.push_back(Span::Whole(item.source.region));
+      sources.push_back(&item.source);
     }
     ASSIGN_OR_RETURN(group.hashing, memory->StartHashing(std::move(spans), stream));
   }
-  return absl::OkStatus();
+  return capture_.Start(sources, options, direct, context_.memories.host(), stream);
 }
 
 void Upload::AwaitHostDigests() {
@@ -60,59 +52,143 @@ void Upload::AwaitHostDigests() {
   group.hashing->Await(group.items.back().end_block, absl::InfiniteDuration()).IgnoreError();
 }
 
-absl::Status Upload::Send(Session& session, const Progress& progress, Report& report) {
-  report.bytes = bytes_;
-  ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
-                   Transfer::Create(context_, session, std::move(footprint_), bytes_, progress));
-  PutPlanner planner([&](Batch batch) { return transfer->Push(std::move(batch)); });
+Footprint Upload::InPlace() const {
+  Footprint footprint;
   for (const auto& [memory, group] : groups_) {
-    RETURN_IF_ERROR(SendGroup(memory, group, session, *transfer, planner));
+    for (const Item& item : group.items) {
+      if (!item.copied()) footprint.Add(memory, item.source.region);
+    }
   }
-  RETURN_IF_ERROR(planner.Flush());
-  return transfer->Finish(report);
+  return footprint;
 }
 
-absl::Status Upload::SendGroup(Memory* memory, const Group& group, Session& session,
-                               Transfer& transfer, PutPlanner& planner) {
-  std::span<const Digest> ready;
-  const auto digests_of = [&](const Item& item) {
-    return ready.subspan(item.first_block, item.end_block - item.first_block);
-  };
-  for (std::span<const Item> left = group.items; !left.empty();) {
-    RETURN_IF_ERROR(transfer.Tick());
-    const size_t before = ready.size();
-    ASSIGN_OR_RETURN(ready, group.hashing->Await(left[0].end_block, kTickInterval));
-    if (ready.size() > before) session.Progressed();
-
-    v1::DeclareRequest request;
-    request.set_session(session.id());
-    uint64_t bytes = 0;
-    size_t page = 0;
-    for (const Item& item : left) {
-      if (item.end_block > ready.size() || bytes >= kBytesPerDeclaration || page >= kPageBytes)
-        break;
-      v1::Shard& shard = *request.add_shards() = item.view.shard;
-      shard.set_digest(ShardDigest(digests_of(item)));
-      bytes += item.region.pattern.bytes();
-      page += shard.ByteSizeLong();
-    }
-    if (request.shards().empty()) continue;
-
-    v1::DeclareReply reply;
-    RETURN_IF_ERROR(context_.control.Call(request, reply, [&] { return transfer.Tick(); }));
-    for (const v1::DeclareReply::Need& need : reply.needed()) {
-      if (std::cmp_greater_equal(need.index(), request.shards_size())) {
-        return absl::InternalError("the server needs a shard that was not declared");
-      }
-      const Item& item = left[need.index()];
-      RETURN_IF_ERROR(
-          planner.Add(item.view.shard, need.shard(), memory, item.region, digests_of(item)));
-      bytes -= item.region.pattern.bytes();
-    }
-    transfer.Skip(bytes);
-    left = left.subspan(request.shards_size());
+absl::Status Upload::Release(Session& session, const Tick& tick) {
+  AwaitHostDigests();  // A GPU makes its digests before its copies.
+  while (true) {
+    ASSIGN_OR_RETURN(const bool made, capture_.Await(kTickInterval));
+    if (made) break;
+    RETURN_IF_ERROR(tick());
+  }
+  session.Progressed();
+  for (auto& [memory, group] : groups_) {
+    for (Item& item : group.items) item.view.keep_alive.reset();
   }
   return absl::OkStatus();
+}
+
+absl::Status Upload::Send(Session& session, const Progress& progress,
+                          const std::function<void()>& captured, Report& report) {
+  for (const auto& [memory, group] : groups_) {
+    for (const Item& item : group.items) {
+      report.bytes += item.bytes();
+      if (item.source.place == Place::kGpu) report.bytes_copied_on_gpu += item.bytes();
+      if (item.source.place == Place::kHost) report.bytes_copied_to_host += item.bytes();
+    }
+  }
+  std::unique_ptr<Transfer> transfer;
+  PutPlanner planner([&](Batch batch) { return transfer->Push(std::move(batch)); });
+  const Tick tick = [&] {
+    if (transfer != nullptr) return transfer->Tick();
+    return progress(0, report.bytes) ? session.Check() : absl::CancelledError("cancelled");
+  };
+  bool in_place = report.bytes_copied_on_gpu + report.bytes_copied_to_host < report.bytes;
+  // Each part has a transfer of its own, so that no registration outlives the caller's memory.
+  const auto turn_to_copies = [&] {
+    in_place = false;
+    transfer.reset();
+    RETURN_IF_ERROR(Release(session, tick));
+    captured();
+    return absl::OkStatus();
+  };
+  const auto open = [&] {
+    ASSIGN_OR_RETURN(
+        transfer, Transfer::Create(context_, session, in_place ? InPlace() : capture_.footprint(),
+                                   report.bytes, progress));
+    return absl::OkStatus();
+  };
+  const auto finish = [&] {
+    RETURN_IF_ERROR(planner.Flush());
+    return transfer->Finish(report);
+  };
+  std::vector<std::pair<const Item*, uint64_t>> later;
+  uint64_t needed = 0;
+  const Put put = [&](const Item& item, uint64_t number) {
+    const Source& source = item.source;
+    needed += item.bytes();
+    if (!item.copied()) {
+      return planner.Add(item.view.shard, number, source.memory, source.region, item.digests);
+    }
+    if (in_place) {
+      later.emplace_back(&item, number);
+      return absl::OkStatus();
+    }
+    if (source.place == Place::kHost) report.bytes_staged += item.bytes();
+    return planner.Add(item.view.shard, number, source.copy_memory, source.copy, item.digests);
+  };
+
+  if (!in_place) RETURN_IF_ERROR(turn_to_copies());
+  RETURN_IF_ERROR(open());
+  RETURN_IF_ERROR(Declare(session, tick, put, report));
+  const uint64_t skipped = report.bytes - needed;
+  transfer->Skip(skipped);
+  RETURN_IF_ERROR(finish());
+  if (in_place) RETURN_IF_ERROR(turn_to_copies());
+  if (later.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(open());
+  transfer->Skip(skipped + report.bytes_sent);
+  for (const auto& [item, number] : later) RETURN_IF_ERROR(put(*item, number));
+  return finish();
+}
+
+absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put, Report& report) {
+  v1::DeclareRequest request;
+  request.set_session(session.id());
+  for (auto& [memory, group] : groups_) {
+    std::span<const Digest> ready;
+    for (auto item = group.items.begin(); item != group.items.end();) {
+      RETURN_IF_ERROR(tick());
+      const size_t before = ready.size();
+      ASSIGN_OR_RETURN(ready, group.hashing->Await(item->end_block, kTickInterval));
+      if (ready.size() > before) session.Progressed();
+      for (size_t page = 0;
+           item != group.items.end() && item->end_block <= ready.size() && page < kPageBytes;
+           ++item) {
+        item->digests = ready.subspan(item->first_block, item->end_block - item->first_block);
+        declared_.push_back(&*item);
+        if (item->view.may_differ) request.add_may_differ(request.shards_size());
+        v1::Shard& shard = *request.add_shards() = item->view.shard;
+        shard.set_digest(ShardDigest(item->digests));
+        page += shard.ByteSizeLong();
+      }
+      if (request.shards().empty()) continue;
+      RETURN_IF_ERROR(Call(request, tick, put, report).status());
+      request.clear_shards();
+      request.clear_may_differ();
+    }
+  }
+  request.set_last(true);
+  for (absl::Duration pause = absl::Milliseconds(1);; pause = std::min(2 * pause, kTickInterval)) {
+    ASSIGN_OR_RETURN(const bool wait, Call(request, tick, put, report));
+    if (!wait) return absl::OkStatus();
+    RETURN_IF_ERROR(tick());
+    absl::SleepFor(pause);
+  }
+}
+
+absl::StatusOr<bool> Upload::Call(const v1::DeclareRequest& request, const Tick& tick,
+                                  const Put& put, Report& report) {
+  v1::DeclareReply reply;
+  RETURN_IF_ERROR(context_.control.Call(request, reply, tick));
+  const auto stray = [] { return absl::InternalError("the server names an undeclared shard"); };
+  for (const uint32_t index : reply.differing()) {
+    if (index >= declared_.size()) return stray();
+    report.differing.push_back(declared_[index]->view.shard.name());
+  }
+  for (const v1::DeclareReply::Need& need : reply.needed()) {
+    if (need.index() >= declared_.size()) return stray();
+    RETURN_IF_ERROR(put(*declared_[need.index()], need.shard()));
+  }
+  return reply.wait();
 }
 
 }  // namespace ckptd::client

@@ -3,12 +3,15 @@
 #define CKPTD_CLIENT_CORE_UPLOAD_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/core/capture.h"
 #include "client/core/context.h"
 #include "client/core/report.h"
 #include "client/core/session.h"
@@ -17,40 +20,54 @@
 
 namespace ckptd::client {
 
-// Keeps the caller's memory alive until it is destroyed.
+// Keeps the caller's memory alive until it is captured, or the upload is destroyed.
 class Upload {
  public:
   // Checks the state, and finds where its memory is.
   static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const State& state);
 
-  absl::Status StartHashing(void* stream);
+  // Starts the hashing, and then the copies.
+  absl::Status Start(const CaptureOptions& options, bool direct, void* stream);
   // May run beside Send.
   void AwaitHostDigests();
-  // Returns once the server has acknowledged every byte, and nothing is in flight.
-  absl::Status Send(Session& session, const Progress& progress, Report& report);
+  // Sends what is read in place, calls `captured`, and sends the copies. Returns once the server
+  // has acknowledged every byte, and nothing is in flight.
+  absl::Status Send(Session& session, const Progress& progress,
+                    const std::function<void()>& captured, Report& report);
 
  private:
   struct Item {
     View view;
-    Region region;
+    Source source;
     uint64_t first_block = 0;  // Among its group's digests.
     uint64_t end_block = 0;
+    std::span<const Digest> digests;  // Once it is declared.
+
+    uint64_t bytes() const { return source.region.pattern.bytes(); }
+    bool copied() const { return source.place != Place::kInPlace; }
   };
   // The views in one Memory.
   struct Group {
     std::vector<Item> items;
     std::unique_ptr<Hashing> hashing;
   };
+  // An item that the server wants, and what it calls that.
+  using Put = std::function<absl::Status(const Item& item, uint64_t number)>;
 
   explicit Upload(Context& context) : context_(context) {}
 
-  absl::Status SendGroup(Memory* memory, const Group& group, Session& session, Transfer& transfer,
-                         PutPlanner& planner);
+  Footprint InPlace() const;
+  // Waits for the digests and the copies, and lets go of the caller's memory.
+  absl::Status Release(Session& session, const Tick& tick);
+  absl::Status Declare(Session& session, const Tick& tick, const Put& put, Report& report);
+  // Returns whether the server said to wait.
+  absl::StatusOr<bool> Call(const v1::DeclareRequest& request, const Tick& tick, const Put& put,
+                            Report& report);
 
   Context& context_;
   std::map<Memory*, Group> groups_;
-  Footprint footprint_;
-  uint64_t bytes_ = 0;
+  Capture capture_;
+  std::vector<const Item*> declared_;
 };
 
 }  // namespace ckptd::client

@@ -31,8 +31,7 @@ absl::Status CheckView(const View& view) {
   return status.ok() ? status : Annotate(status, Quote(view.shard.name()));
 }
 
-absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap& memories,
-                               Footprint& footprint) {
+absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap& memories) {
   const Span whole = Span::Whole(region);
   if (whole.length == 0) return &memories.host();
   absl::StatusOr<Memory*> memory = memories.Find(region.At(0));
@@ -42,7 +41,6 @@ absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap
     return Error(Code::kInvalidArgument, NameOf(view.shard),
                  " does not end in the memory that it starts in; check its shape and dtype");
   }
-  if (region.pattern.dense()) footprint.ranges[*memory].push_back(whole.bytes());
   return memory;
 }
 

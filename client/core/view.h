@@ -12,7 +12,6 @@
 #include "ckptd/manifest.pb.h"
 #include "client/memory/memory_map.h"
 #include "client/memory/region.h"
-#include "client/transport/transport.h"
 #include "common/box.h"
 
 namespace ckptd::client {
@@ -25,6 +24,8 @@ struct View {
   std::byte* data = nullptr;
   Shape strides;  // Empty: dense.
   std::optional<int32_t> of_rank;
+  bool may_differ = false;
+  bool copy = false;
   std::shared_ptr<const void> keep_alive;
 
   Region RegionOf(const Box& box) const { return {data, PatternOf(box, shard, strides)}; }
@@ -35,9 +36,8 @@ using State = std::vector<View>;
 // The error names the view.
 absl::Status CheckView(const View& view);
 
-// Finds the memory that a region of the view is in, and adds what links may reach to the footprint.
-absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap& memories,
-                               Footprint& footprint);
+// Finds the memory that a region of the view is in.
+absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap& memories);
 
 // Gives each per-rank view its rank.
 State ForRank(State state, int32_t rank);

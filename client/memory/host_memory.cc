@@ -92,6 +92,17 @@ class HostHashing final : public Hashing {
   std::vector<std::jthread> threads_;
 };
 
+class HostSnapshot final : public Snapshot {
+ public:
+  explicit HostSnapshot(Pages pages) : pages_(std::move(pages)) {}
+
+  std::byte* data() const override { return pages_.bytes().data(); }
+  absl::StatusOr<bool> Await(absl::Duration /*limit*/) override { return true; }
+
+ private:
+  const Pages pages_;
+};
+
 class HostQueue final : public Queue {
  public:
   absl::StatusOr<std::span<std::byte>> Buffer() override {
@@ -160,6 +171,18 @@ class HostMemory final : public Memory {
                                                         void* /*stream*/) override {
     return std::make_unique<HostHashing>(std::move(spans));
   }
+
+  absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans,
+                                                         bool /*to_host*/,
+                                                         void* /*stream*/) override {
+    const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
+    absl::StatusOr<Pages> pages = Pages::Allocate(offsets.back());
+    if (!pages.ok()) return absl::ResourceExhaustedError(pages.status().message());
+    for (size_t i = 0; i < spans.size(); ++i) Gather(spans[i], &pages->bytes()[offsets[i]]);
+    return std::make_unique<HostSnapshot>(*std::move(pages));
+  }
+
+  uint64_t Spare(std::optional<uint64_t> /*headroom*/) override { return 0; }
 
   absl::Status AwaitStream(void* /*stream*/, absl::Duration /*limit*/) override {
     return absl::OkStatus();

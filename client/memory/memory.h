@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -24,6 +25,17 @@ class Hashing {
 
   // Waits until the first `blocks` digests are ready, for at most `limit`. Returns all that are.
   virtual absl::StatusOr<std::span<const Digest>> Await(uint64_t blocks, absl::Duration limit) = 0;
+};
+
+// Copies of some spans, while they are being made. Each is dense, and starts at the next multiple
+// of kPieceAlignment. It must not outlive its Memory.
+class Snapshot {
+ public:
+  virtual ~Snapshot() = default;
+
+  virtual std::byte* data() const = 0;
+  // Whether the copies were made within `limit`.
+  virtual absl::StatusOr<bool> Await(absl::Duration limit) = 0;
 };
 
 // Work on the spans of one slot, carried out in order. For one thread at a time.
@@ -58,6 +70,13 @@ class Memory {
   // its bytes must be left alone until their digests are ready.
   virtual absl::StatusOr<std::unique_ptr<Hashing>> StartHashing(std::vector<Span> spans,
                                                                 void* stream) = 0;
+  // Like hashing, in the order of `stream`; on the host, at once. The copies are in this memory, or
+  // with `to_host` in the host's. ResourceExhausted if there is no room for them.
+  virtual absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans,
+                                                                 bool to_host, void* stream) = 0;
+  // How much of a GPU's memory copies may take without getting in the caller's way. `headroom` is
+  // how much more than now the caller will need, if it knows.
+  virtual uint64_t Spare(std::optional<uint64_t> headroom) = 0;
   // Waits for the work now queued on `stream`.
   virtual absl::Status AwaitStream(void* stream, absl::Duration limit) = 0;
   virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;
@@ -85,6 +104,8 @@ std::unique_ptr<Memory> NewHostMemory();
 // In a build without CUDA, a GPU address is an error that says so.
 std::unique_ptr<DeviceFinder> NewCudaFinder();
 bool HasCudaSupport();
+// The handle of libcuda, or null while the process has not loaded it. Cheap enough for every view.
+void* LoadedCudaDriver();
 
 }  // namespace ckptd::client
 

@@ -1,6 +1,11 @@
 #include "client/memory/memory_map.h"
 
+#include <dlfcn.h>
+#include <link.h>
+
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -24,6 +29,24 @@ DeviceKinds& Kinds() {
 }
 
 }  // namespace
+
+void* LoadedCudaDriver() {
+  static std::atomic<void*> driver = nullptr;
+  static std::atomic<uint64_t> loads_when_absent = 0;
+  if (driver != nullptr) return driver;
+  // A dlopen that fails searches the disk, so it is tried again only after something was loaded.
+  uint64_t loads = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t /*size*/, void* count) {
+        *static_cast<uint64_t*>(count) = info->dlpi_adds;
+        return 1;
+      },
+      &loads);
+  if (loads == loads_when_absent) return nullptr;
+  if (void* found = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) return driver = found;
+  loads_when_absent = loads;
+  return nullptr;
+}
 
 void MemoryMap::AddDeviceKind(std::function<std::unique_ptr<DeviceFinder>()> make_finder) {
   const absl::MutexLock lock(&Kinds().mutex);

@@ -18,7 +18,7 @@ class RefusingFinder final : public DeviceFinder {
     constexpr int kMemoryType = 2;
     constexpr unsigned kDevice = 2;
     if (attribute_ == nullptr) {
-      void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+      void* driver = LoadedCudaDriver();
       if (driver == nullptr) return nullptr;
       attribute_ = reinterpret_cast<GetAttribute>(dlsym(driver, "cuPointerGetAttribute"));
     }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "common/box.h"
@@ -88,6 +89,14 @@ uint64_t CountBlocks(std::span<const Span> spans) {
   uint64_t blocks = 0;
   for (const Span& span : spans) blocks += BlockCount(span.length);
   return blocks;
+}
+
+std::vector<uint64_t> SnapshotOffsets(std::span<const Span> spans) {
+  std::vector<uint64_t> offsets = {0};
+  for (const Span& span : spans) {
+    offsets.push_back(RoundUp(offsets.back() + span.length, kPieceAlignment));
+  }
+  return offsets;
 }
 
 }  // namespace ckptd::client

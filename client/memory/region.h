@@ -3,6 +3,7 @@
 #define CKPTD_CLIENT_MEMORY_REGION_H_
 
 #include <algorithm>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -18,6 +19,8 @@ struct Pattern {
   struct Axis {
     uint64_t count;
     int64_t stride;  // In bytes.
+
+    auto operator<=>(const Axis&) const = default;
   };
 
   int64_t start = 0;
@@ -27,6 +30,8 @@ struct Pattern {
   // Where `box` lies in an array of `shape`, whose strides are in elements, or empty if it is
   // dense. The box must have passed CheckBox, and the strides CheckStrides.
   static Pattern Of(const Box& box, const Shape& shape, const Shape& strides, uint32_t bits);
+
+  auto operator<=>(const Pattern&) const = default;
 
   bool dense() const { return axes.empty(); }
   uint64_t bytes() const;
@@ -69,6 +74,8 @@ struct Span {
 
 // Each span's blocks are counted from its own start.
 uint64_t CountBlocks(std::span<const Span> spans);
+// Where each span starts in a Snapshot, and then where the last ends.
+std::vector<uint64_t> SnapshotOffsets(std::span<const Span> spans);
 
 }  // namespace ckptd::client
 

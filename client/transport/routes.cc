@@ -33,6 +33,11 @@ absl::Status CheckTransportName(absl::string_view name) {
                absl::StrJoin(kFastestFirst, " or "));
 }
 
+bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wanted) {
+  return (wanted == kAuto || wanted == kRdma) &&
+         std::ranges::count(offered, kRdma, &v1::Endpoint::transport) > 0;
+}
+
 Routes::Routes(const std::vector<v1::Endpoint>& offered, const std::string& wanted,
                Footprint footprint)
     : footprint_(std::move(footprint)) {

@@ -22,6 +22,8 @@ inline constexpr char kAuto[] = "auto";
 // "auto", or the name of a transport.
 absl::Status CheckTransportName(absl::string_view name);
 
+bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wanted);
+
 // Thread-safe.
 class Routes {
  public:

@@ -51,6 +51,13 @@ class Link {
 struct Footprint {
   std::map<Memory*, std::vector<std::span<std::byte>>> ranges;
   bool written = false;  // By a restore.
+
+  // Links reach only dense regions in place.
+  void Add(Memory* memory, const Region& region) {
+    if (region.pattern.dense() && region.pattern.run > 0) {
+      ranges[memory].push_back(Span::Whole(region).bytes());
+    }
+  }
 };
 
 // One endpoint, for one operation. It must outlive its links and parts. Thread-safe.

@@ -31,7 +31,7 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
                  a.has_rank() ? rank_a : rank_b, " and shared on rank ",
                  a.has_rank() ? rank_b : rank_a);
   }
-  if (RankOf(a) != RankOf(b) || SameType(a, b)) return absl::OkStatus();
+  if (RankOf(a) != RankOf(b) || SameType(a, b) || (a.blob() && b.blob())) return absl::OkStatus();
   return Error(Code::kFailedPrecondition, NameOf(a), " is ", TypeOf(a), " on rank ", rank_a,
                " and ", TypeOf(b), " on rank ", rank_b);
 }
@@ -42,44 +42,64 @@ absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
                             v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
   if (finished_) return Closed();
-  ++activity_;
-  for (int index = 0; index < request.shards_size(); ++index) {
-    ASSIGN_OR_RETURN(const bool needed, Add(rank, request.shards(index)));
-    if (!needed) continue;
-    v1::DeclareReply::Need& need = *reply.add_needed();
-    need.set_index(index);
-    need.set_shard(contents_.size() - 1);
+  if (!request.shards().empty()) ++activity_;
+  for (int at = 0; at < request.shards_size(); ++at) {
+    const uint32_t index = counts_[rank]++;
+    const bool may_differ =
+        std::ranges::binary_search(request.may_differ(), static_cast<uint32_t>(at));
+    ASSIGN_OR_RETURN(const bool differs, Add({request.shards(at), rank, may_differ}, index));
+    if (differs) reply.add_differing(index);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Draft::Add(int32_t rank, const v1::Shard& shard) {
+absl::StatusOr<bool> Draft::Add(Declared given, uint32_t index) {
+  const int32_t rank = given.rank;
+  const v1::Shard& shard = given.shard;
   RETURN_IF_ERROR(CheckShard(shard));
   if (shard.digest().size() != sizeof(Digest) || (shard.has_rank() && shard.rank() != rank)) {
     return Error(Code::kInvalidArgument, "rank ", rank, " declared ", NameOf(shard), " wrongly");
   }
-  Box box = BoxOf(shard);
-  const auto [at, added] = shards_.try_emplace(
-      {KeyOf(shard), std::move(box.offset), std::move(box.size)}, Declared{shard, rank, 0});
+  Box box = shard.blob() ? Box() : BoxOf(shard);  // Blobs of any length are copies of each other.
+  const auto [at, added] =
+      shards_.try_emplace({KeyOf(shard), std::move(box.offset), std::move(box.size)}, given);
   Declared& declared = at->second;
   // Shards of one name are neighbours, and those already there agree with each other.
   for (const auto other : {at == shards_.begin() ? at : std::prev(at), at, std::next(at)}) {
     if (other == shards_.end()) continue;
     RETURN_IF_ERROR(CheckAgree(other->second.shard, other->second.rank, shard, rank));
   }
-  if (!added) {
-    if (declared.shard.digest() == shard.digest()) return false;
+  const bool differs = declared.shard.digest() != shard.digest();
+  if (differs && !(given.may_differ && declared.may_differ)) {
     return Error(Code::kFailedPrecondition, NameOf(shard), " differs between rank ", declared.rank,
                  " and rank ", rank, "; mark it as per-rank if it should");
   }
+  if (differs && rank >= declared.rank) return true;
 
   const uint64_t bytes = ShardBytes(shard);
-  const auto [content, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
-  declared.content = content->second;
-  if (!fresh) return false;
-  contents_.push_back({.first = &declared.shard, .sender = rank});
-  unplaced_ += bytes;
-  return bytes > 0;
+  if (differs) {
+    --contents_[declared.content].uses;
+    declared.shard = shard;
+  }
+  if (added || differs) {
+    const auto [content, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
+    if (fresh) contents_.push_back({&declared.shard, shard.digest(), bytes});
+    ++contents_[declared.content = content->second].uses;
+  }
+  declared.rank = std::min(declared.rank, rank);
+  declared.may_differ = declared.may_differ && given.may_differ;
+  if (bytes > 0) senders_.Offer(declared.content, bytes, rank, index);
+  return differs;
+}
+
+void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
+  const absl::MutexLock lock(&mutex_);
+  unplaced_ += senders_.Assign([this](size_t content) { return contents_[content].uses > 0; });
+  for (const Senders::Duty& duty : senders_.TakeDuties(rank)) {
+    v1::DeclareReply::Need& need = *reply.add_needed();
+    need.set_index(duty.index);
+    need.set_shard(duty.content);
+  }
 }
 
 absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& put,
@@ -87,8 +107,8 @@ absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& 
   const absl::MutexLock lock(&mutex_);
   if (finished_) return Closed();
   for (const v1::Piece& piece : put.pieces()) {
-    const bool owed = piece.shard() < contents_.size() && contents_[piece.shard()].sender == rank;
-    const uint64_t size = owed ? ShardBytes(*contents_[piece.shard()].first) : 0;
+    const bool owed = senders_.SenderOf(piece.shard()) == rank;
+    const uint64_t size = owed ? contents_[piece.shard()].bytes : 0;
     if (piece.offset() >= size || piece.offset() % kBlockBytes != 0 ||
         piece.length() > size - piece.offset() ||
         (piece.length() % kBlockBytes != 0 && piece.offset() + piece.length() != size)) {
@@ -136,10 +156,9 @@ absl::StatusOr<v1::Shard> Draft::Locate(const Content& content, std::vector<Dige
     }
     extent->set_length(extent->length() + landing.length);
   }
-  if (end != ShardBytes(*content.first) ||
-      ShardDigest(std::span(digests).subspan(located.first_block())) != content.first->digest()) {
-    return Error(Code::kAborted, "rank ", content.sender, " did not send ", NameOf(*content.first),
-                 " as it declared it");
+  if (end != content.bytes ||
+      ShardDigest(std::span(digests).subspan(located.first_block())) != content.digest) {
+    return Error(Code::kAborted, NameOf(*content.first), " was not sent as it was declared");
   }
   return located;
 }
@@ -172,8 +191,10 @@ absl::StatusOr<Draft::Finished> Draft::Finish() {
 
   std::vector<v1::Shard> located;
   for (const Content& content : contents_) {
-    ASSIGN_OR_RETURN(located.emplace_back(), Locate(content, manifest.digests));
-    summary.set_stored_bytes(summary.stored_bytes() + ShardBytes(*content.first));
+    located.emplace_back();
+    if (content.uses == 0) continue;
+    ASSIGN_OR_RETURN(located.back(), Locate(content, manifest.digests));
+    summary.set_stored_bytes(summary.stored_bytes() + content.bytes);
   }
   for (auto& [key, declared] : shards_) {
     v1::Shard& shard = manifest.shards.emplace_back(std::move(declared.shard));

@@ -19,11 +19,12 @@
 #include "common/shard.h"
 #include "server/catalog/manifest.h"
 #include "server/catalog/reader.h"
+#include "server/catalog/senders.h"
 #include "server/store/pack_writer.h"
 
 namespace ckptd::server {
 
-// Shards with equal bytes are one content, which the first rank to declare it sends. Dropping a
+// Shards with equal bytes are one content, which one of the ranks that hold it sends. Dropping a
 // draft frees its packs, unless they were committed. Thread-safe.
 class Draft {
  public:
@@ -35,6 +36,8 @@ class Draft {
   explicit Draft(Packs& packs) : writer_(packs) {}
 
   absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
+  // Shares out what has been declared so far, and adds this rank's share to the reply.
+  void Assign(int32_t rank, v1::DeclareReply& reply);
 
   // Checks that the rank owes the put's pieces, and finds room for a slot of `bytes`.
   absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put, uint64_t bytes);
@@ -56,20 +59,22 @@ class Draft {
     std::vector<Digest> digests;
   };
   struct Content {
-    const v1::Shard* first;  // The shard that was first declared with these bytes.
-    int32_t sender;
+    const v1::Shard* first;  // For its name, in messages.
+    std::string digest;
+    uint64_t bytes;
+    size_t uses = 0;                       // By shards. A lower rank's copy may displace the last.
     std::map<uint64_t, Landing> landings;  // By offset in the shard.
   };
   struct Declared {
     v1::Shard shard;
-    int32_t rank;
-    size_t content;
+    int32_t rank;  // The lowest that has declared these bytes.
+    bool may_differ;
+    size_t content = 0;
   };
   using Shards = std::map<std::tuple<EntryKey, Shape, Shape>, Declared>;
 
-  // Returns whether the rank has to send the shard.
-  absl::StatusOr<bool> Add(int32_t rank, const v1::Shard& shard)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns whether it differs from another rank's copy.
+  absl::StatusOr<bool> Add(Declared given, uint32_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Appends the content's digests, and returns a shard that has only its extents and first block.
   static absl::StatusOr<v1::Shard> Locate(const Content& content, std::vector<Digest>& digests);
@@ -81,6 +86,8 @@ class Draft {
   Shards shards_ ABSL_GUARDED_BY(mutex_);
   std::vector<Content> contents_ ABSL_GUARDED_BY(mutex_);
   std::map<std::pair<std::string, uint64_t>, size_t> by_digest_ ABSL_GUARDED_BY(mutex_);
+  Senders senders_ ABSL_GUARDED_BY(mutex_);
+  std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t unplaced_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -1,5 +1,6 @@
 #include "server/control/save.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -69,6 +70,16 @@ void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
 
 void Save::Progressed(absl::Time now) {
   if (draft_ != nullptr) last_progress_ = now;
+}
+
+bool Save::Declared(int32_t rank, bool last, absl::Time now) {
+  // A rank that is later than this gets only what the others do not have.
+  constexpr absl::Duration kGrace = absl::Seconds(2);
+  if (!last) return first_.world_size() == 1;
+  declared_.insert(rank);
+  first_declared_ = std::min(first_declared_, now);
+  return std::cmp_equal(declared_.size(), first_.world_size()) ||
+         now - first_declared_ >= std::min(kGrace, timeout_ / 4);
 }
 
 bool Save::Seal(int32_t rank, Waiter waiter) {

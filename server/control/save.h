@@ -42,6 +42,9 @@ class Save {
   // lost. So is `next`, unless the rank was here first: the ranks are out of step.
   void Overtake(Save& next, const v1::BeginSaveRequest& request);
   void Progressed(absl::Time now);
+  // Returns whether the rank, after this declaration, is to be given its share of the bytes. That
+  // waits for all ranks to have declared everything, though not for long.
+  bool Declared(int32_t rank, bool last, absl::Time now);
   // The waiter is called once, with the outcome. Returns whether all ranks have now sealed.
   bool Seal(int32_t rank, Waiter waiter);
   // Does nothing unless the save is open.
@@ -67,10 +70,12 @@ class Save {
   std::shared_ptr<Draft> draft_;
   std::optional<absl::Status> outcome_;
   std::set<int32_t> joined_;
+  std::set<int32_t> declared_;
   std::set<int32_t> sealed_;
   std::vector<Waiter> waiters_;
   absl::Time last_join_;
   absl::Time last_progress_;
+  absl::Time first_declared_ = absl::InfiniteFuture();
   uint64_t activity_ = 0;
   bool overdue_ = false;
 };

@@ -114,11 +114,18 @@ absl::Status Sessions::Declare(const v1::DeclareRequest& request, v1::DeclareRep
     return absl::InvalidArgumentError("the session has no open save");
   }
   absl::Status declared = session.grant->draft->Declare(session.rank, request, reply);
-  if (!declared.ok()) {
+  bool due = false;
+  {
     const absl::MutexLock lock(&mutex_);
-    session.save->Abort(declared);
+    if (!declared.ok()) {
+      session.save->Abort(declared);
+      return declared;
+    }
+    due = session.save->Declared(session.rank, request.last(), clock_());
   }
-  return declared;
+  if (due) session.grant->draft->Assign(session.rank, reply);
+  reply.set_wait(request.last() && !due);
+  return absl::OkStatus();
 }
 
 void Sessions::Seal(const v1::SealRequest& request, const Save::Waiter& waiter) {

@@ -188,7 +188,7 @@ TEST_P(LinkSuite, ASaveWithAPieceMissingOrSwappedIsNotCommitted) {
     if (swap) {
       ASSERT_OK(peer.Put(*link, kBlockBytes, kBlockBytes));
     }
-    EXPECT_FAILS(peer.Seal(), Code::kAborted, R"(did not send "w" as it declared it)");
+    EXPECT_FAILS(peer.Seal(), Code::kAborted, R"("w" was not sent as it was declared)");
   }
   EXPECT_FAILS(server.Open().Find(), ckpt::Code::kNotFound, "");
 }

@@ -97,6 +97,30 @@ TEST_P(MemorySuite, HashesAndCopiesStridedMemory) {
   }
 }
 
+TEST_P(MemorySuite, CopiesSpansOfAnyLengthAndAlignment) {
+  const std::string bytes = RandomBytes(kMiB, 3);
+  const auto buffer = GetParam().allocate(bytes.size());
+  buffer->Write(bytes);
+  const Region dense{buffer->data(), {.run = bytes.size()}};
+  const Region strided{buffer->data(), {.start = 2, .run = 2, .axes = {{300, 1000}, {500, 2}}}};
+  std::vector<Span> spans = {Span::Whole(dense), Span::Whole(strided)};
+  for (uint64_t i = 1; i < 300; ++i) spans.push_back({&dense, i % 19, i < 200 ? i : i * 701});
+  const std::vector<uint64_t> offsets = client::SnapshotOffsets(spans);
+
+  client::MemoryMap memories;
+  client::Memory& memory = *Must(memories.Find(buffer->data()));
+  for (const bool to_host : {false, true}) {
+    const auto snapshot = Must(memory.StartCopying(spans, to_host, nullptr));
+    ASSERT_TRUE(Must(snapshot->Await(absl::Minutes(5))));
+    const Region copy{snapshot->data(), {.run = offsets.back()}};
+    std::vector<Span> copies;
+    copies.reserve(spans.size());
+    for (size_t i = 0; i < spans.size(); ++i)
+      copies.push_back({&copy, offsets[i], spans[i].length});
+    EXPECT_TRUE(HashAll(to_host ? memories.host() : memory, copies) == HashAll(memory, spans));
+  }
+}
+
 TEST_P(MemorySuite, EnclosesWhatItIsAskedAbout) {
   const auto buffer = GetParam().allocate(9 * kMiB);
   client::MemoryMap memories;

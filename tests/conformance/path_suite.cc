@@ -37,7 +37,8 @@ TEST_P(PathSuite, RestoresAfterARestartWhatWasSaved) {
     const auto source = kind().allocate(bytes.size());
     source->Write(bytes);
     ckpt::Run run = Open();
-    const ckpt::Report saved = Must(SaveState(run, 7, Awkward(source->data(), sizes)));
+    const ckpt::Report saved = Must(
+        SaveState(run, 7, Awkward(source->data(), sizes), {.gpu_budget = 0, .host_budget = 0}));
     EXPECT_EQ(saved.transport, transport());
     EXPECT_EQ(saved.bytes_sent, total);
     EXPECT_EQ(saved.bytes_staged, direct ? 0 : total) << saved.fallback;
@@ -100,7 +101,8 @@ TEST_P(PathSuite, MemoryMayChangeOnceCapturedAndNotBefore) {
   ASSERT_OK(first.WaitDurable());
 
   Gate gate;
-  ckpt::Save second = Must(run.StartSave(2, state, {.progress = gate.progress()}));
+  ckpt::Save second = Must(
+      run.StartSave(2, state, {.progress = gate.progress(), .gpu_budget = 0, .host_budget = 0}));
   memory->Write("too early");
   gate.Open();
   EXPECT_FAILS(second.WaitCaptured(), ckpt::Code::kAborted,
@@ -109,6 +111,39 @@ TEST_P(PathSuite, MemoryMayChangeOnceCapturedAndNotBefore) {
   EXPECT_THAT(Steps(run), testing::ElementsAre(1));
   ASSERT_OK(Must(run.Find()).Restore(state));
   EXPECT_TRUE(memory->Read().substr(1, kMiB - 1) == bytes.substr(1));
+}
+
+TEST_P(PathSuite, CopiesWhatFitsAndReadsTheRestInPlace) {
+  const std::vector<int64_t> sizes = {3 * kMiB + 1, 2 * kMiB + 3, kMiB + 5};
+  const int64_t total = sizes[0] + sizes[1] + sizes[2];
+  const auto memory = kind().allocate(total + 2);
+  const ckpt::State state = Awkward(memory->data(), sizes);
+  const int64_t on_gpu = kind().on_host ? 0 : sizes[0];
+  ckpt::Run run = Open();
+  for (const int64_t step : {1, 2}) {
+    const bool all_fits = step == 2;
+    const std::string bytes = '\0' + RandomBytes(total, step) + '\0';
+    memory->Write(bytes);
+    Gate gate;
+    ckpt::Save save =
+        Must(run.StartSave(step, state,
+                           {.progress = gate.progress(),
+                            .gpu_budget = sizes[0] + 100,
+                            .host_budget = total - on_gpu - (all_fits ? 0 : sizes[2]) + 200}));
+    if (!all_fits) gate.Open();  // Otherwise it is captured with nothing sent.
+    ASSERT_OK(save.WaitCaptured());
+    memory->Write(std::string(bytes.size(), '\0'));
+    if (all_fits) gate.Open();
+    const ckpt::Report report = Must(save.WaitDurable());
+    EXPECT_EQ(report.bytes_sent, total);
+    EXPECT_EQ(report.bytes_copied_on_gpu, on_gpu);
+    EXPECT_EQ(report.bytes_copied_to_host, total - on_gpu - (all_fits ? 0 : sizes[2]));
+    if (transport() == "rdma") {
+      EXPECT_EQ(report.bytes_staged, report.bytes_copied_to_host) << report.fallback;
+    }
+    ASSERT_OK(Must(run.Find()).Restore(state));
+    EXPECT_TRUE(memory->Read() == bytes);
+  }
 }
 
 TEST_P(PathSuite, MixesWithHostBlobsAndSendsTiedTensorsOnce) {
@@ -132,6 +167,13 @@ TEST_P(PathSuite, MixesWithHostBlobsAndSendsTiedTensorsOnce) {
   ASSERT_OK(Must(run.Find()).Restore(state(*second)));
   EXPECT_TRUE(second->Read() == bytes);
   EXPECT_EQ(blob, "position 12");
+  EXPECT_EQ(Must(Must(run.Find()).Restore(state(*first))).bytes_sent, 100011);
+
+  second->Write("untied");
+  ASSERT_OK(SaveState(run, 1, state(*second)));
+  EXPECT_FAILS(Must(run.Find()).Restore(state(*first)), ckpt::Code::kMismatch,
+               "share their memory in the state");
+  EXPECT_TRUE(first->Read() == bytes);
 }
 
 }  // namespace

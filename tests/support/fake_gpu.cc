@@ -16,6 +16,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -116,6 +117,33 @@ class FakeQueue final : public client::Queue {
   std::vector<std::function<absl::Status()>> queued_;
 };
 
+class FakeBuffer final : public Buffer {
+ public:
+  explicit FakeBuffer(size_t size) {
+    Vram& vram = TheVram();
+    const std::lock_guard lock(vram.mutex);
+    bytes_ = {vram.device + vram.used + 512, size};
+    vram.used = RoundUp(vram.used + 512 + size, kPage);
+    if (vram.used > kCapacity / 2) throw std::runtime_error("the fake GPU is full");
+    vram.allocations[bytes_.data() + size] = bytes_;
+  }
+  ~FakeBuffer() override {
+    const std::span<std::byte> pages = client::WholePages(OnHost());
+    madvise(pages.data(), pages.size(), MADV_REMOVE);
+  }
+
+  std::byte* data() override { return bytes_.data(); }
+  void Write(const std::string& bytes) override {
+    std::memcpy(OnHost().data(), bytes.data(), bytes.size());
+  }
+  std::string Read() override { return {reinterpret_cast<char*>(OnHost().data()), bytes_.size()}; }
+
+ private:
+  std::span<std::byte> OnHost() const { return {TheVram().OnHost(bytes_.data()), bytes_.size()}; }
+
+  std::span<std::byte> bytes_;
+};
+
 class FakeMemory final : public client::Memory, public client::DeviceFinder {
  public:
   absl::StatusOr<Memory*> Find(const std::byte* address) override {
@@ -138,6 +166,29 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
     ASSIGN_OR_RETURN(done->digests, queue->Hash(spans));
     return done;
   }
+
+  absl::StatusOr<std::unique_ptr<client::Snapshot>> StartCopying(std::span<const Span> spans,
+                                                                 bool to_host,
+                                                                 void* stream) override {
+    struct OnGpu final : client::Snapshot {
+      explicit OnGpu(size_t size) : buffer(std::make_unique<FakeBuffer>(size)) {}
+      std::byte* data() const override { return buffer->data(); }
+      absl::StatusOr<bool> Await(absl::Duration /*limit*/) override { return true; }
+      std::unique_ptr<Buffer> buffer;
+    };
+    auto copy = client::NewHostMemory()->StartCopying(Translated(spans).spans(), true, stream);
+    const uint64_t size = client::SnapshotOffsets(spans).back();
+    if (to_host) {
+      TheFakeGpu().bytes_copied += size;
+      return copy;
+    }
+    if (TheFakeGpu().full) return absl::ResourceExhaustedError("the fake GPU is full");
+    auto snapshot = std::make_unique<OnGpu>(size);
+    std::memcpy(TheVram().OnHost(snapshot->data()), (*copy)->data(), size);
+    return snapshot;
+  }
+
+  uint64_t Spare(std::optional<uint64_t> /*headroom*/) override { return TheFakeGpu().spare_bytes; }
 
   absl::Status AwaitStream(void* /*stream*/, absl::Duration /*limit*/) override {
     return absl::OkStatus();
@@ -167,33 +218,6 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
   }
 };
 
-class FakeBuffer final : public Buffer {
- public:
-  explicit FakeBuffer(size_t size) {
-    Vram& vram = TheVram();
-    const std::lock_guard lock(vram.mutex);
-    bytes_ = {vram.device + vram.used + 512, size};
-    vram.used = RoundUp(vram.used + 512 + size, kPage);
-    if (vram.used > kCapacity / 2) throw std::runtime_error("the fake GPU is full");
-    vram.allocations[bytes_.data() + size] = bytes_;
-  }
-  ~FakeBuffer() override {
-    const std::span<std::byte> pages = client::WholePages(OnHost());
-    madvise(pages.data(), pages.size(), MADV_REMOVE);
-  }
-
-  std::byte* data() override { return bytes_.data(); }
-  void Write(const std::string& bytes) override {
-    std::memcpy(OnHost().data(), bytes.data(), bytes.size());
-  }
-  std::string Read() override { return {reinterpret_cast<char*>(OnHost().data()), bytes_.size()}; }
-
- private:
-  std::span<std::byte> OnHost() const { return {TheVram().OnHost(bytes_.data()), bytes_.size()}; }
-
-  std::span<std::byte> bytes_;
-};
-
 template <typename Function>
 Function* Real(Function& /*ours*/, const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
@@ -213,9 +237,9 @@ FakeGpu& TheFakeGpu() {
 
 void FakeGpu::Reset() {
   dma_buf = true;
-  peermem = misroutes = false;
+  peermem = misroutes = full = false;
   registrations_left = -1;
-  max_region_bytes = 0;
+  max_region_bytes = spare_bytes = 0;
   bytes_copied = 0;
 }
 

@@ -18,6 +18,8 @@ struct FakeGpu {
   bool misroutes = false;         // Registration works, and the NIC then reaches other memory.
   int registrations_left = -1;    // Before BAR1 is full. Negative: no limit.
   uint64_t max_region_bytes = 0;  // What the NIC claims. 0: the truth.
+  uint64_t spare_bytes = 0;       // What it says is spare,
+  bool full = false;              // and whether an allocation fails all the same.
 
   std::atomic<uint64_t> bytes_copied = 0;  // To or from the host.
   std::atomic<int> live_regions = 0;       // Of any memory.

@@ -108,6 +108,11 @@ CKPT_API void ckpt_new_attempt(ckpt_id* attempt);
 #define CKPT_VIEW_PER_RANK 2u
 /* With CKPT_VIEW_PER_RANK, in a restore: read the value of `of_rank`, not the caller's. */
 #define CKPT_VIEW_OF_RANK 4u
+/* In a save: if the ranks' copies differ, keep the lowest rank's rather than fail. */
+#define CKPT_VIEW_MAY_DIFFER 8u
+/* In a save: always copy it at the call, so that it may change at once; on a GPU, by later work in
+ * the save's stream. It goes to host memory, beyond the budget, if the GPU has no room. */
+#define CKPT_VIEW_COPY 16u
 
 typedef struct ckpt_view {
   size_t struct_size;
@@ -183,18 +188,26 @@ typedef struct ckpt_report {
   const ckpt_name* missing;
   size_t unread_count; /* Names in the checkpoint and not in the state. */
   const ckpt_name* unread;
+  uint64_t bytes_copied_on_gpu; /* By a save, at the call. The rest was read in place. */
+  uint64_t bytes_copied_to_host;
+  size_t
+      differing_count; /* CKPT_VIEW_MAY_DIFFER names found to differ. One of two ranks is told. */
+  const ckpt_name* differing;
 } ckpt_report;
 
 CKPT_API void ckpt_report_free(ckpt_report* report);
 
-/* Called about ten times a second, one call at a time. Return non-zero to cancel. It must not
- * wait for the operation that it reports on. */
+/* Called about ten times a second, one call at a time, with a total of 0 until that is known.
+ * Return non-zero to cancel. It must not wait for the operation that it reports on. */
 typedef int (*ckpt_progress_fn)(void* context, uint64_t bytes_done, uint64_t bytes_total);
 
 /* ---- Saving ---- */
 
 /* As a step to save: one above the latest, or 0 in a new run. For a single rank only. */
 #define CKPT_STEP_NEXT (-2)
+
+/* As a budget: copy nothing there. */
+#define CKPT_NO_BUDGET (-1)
 
 typedef struct ckpt_save_options {
   size_t struct_size;
@@ -204,6 +217,15 @@ typedef struct ckpt_save_options {
   ckpt_progress_fn progress; /* Called from a thread of the library. */
   void* progress_context;
   int64_t overwrite; /* Non-zero: replace the step if it exists. */
+  /* To be captured early, a save copies what fits into GPU memory, then into pinned host memory.
+   * These are the most bytes that it may take, of each GPU and of the host. 0 leaves it to the
+   * library: the GPU memory that training has not needed, and 256 MiB of the host's. */
+  int64_t gpu_budget;
+  int64_t host_budget;
+  /* For the default gpu_budget: how many more bytes than now the caller may allocate, from 1 up.
+   * With 0 the library finds out by watching the GPU, and the run's first save takes none. */
+  int64_t gpu_headroom;
+  int64_t hold; /* Non-zero: nothing is committed until this rank calls ckpt_save_commit. */
 } ckpt_save_options;
 
 typedef struct ckpt_save ckpt_save;
@@ -226,6 +248,11 @@ CKPT_API ckpt_id ckpt_save_id(const ckpt_save* save);
 CKPT_API ckpt_error* ckpt_save_wait_captured(ckpt_save* save, int64_t wait_ms);
 /* Returns once the checkpoint, from all ranks, would survive a power cut. `report` may be NULL. */
 CKPT_API ckpt_error* ckpt_save_wait_durable(ckpt_save* save, int64_t wait_ms, ckpt_report** report);
+typedef enum ckpt_moment { CKPT_CAPTURED = 1, CKPT_DURABLE = 2 } ckpt_moment;
+/* Whether that wait would now return, after at most `wait_ms`. A failure stays unseen. */
+CKPT_API int ckpt_save_reached(ckpt_save* save, ckpt_moment moment, int64_t wait_ms);
+/* Lets a save that is held go on. Freeing one that is still held cancels it. */
+CKPT_API void ckpt_save_commit(ckpt_save* save);
 /* Asks the save to stop, on every rank. A commit that has begun still finishes; a wait tells. */
 CKPT_API void ckpt_save_cancel(ckpt_save* save);
 /* Waits for the save. A failure that nobody has seen is logged, and kept for the run to return. */

@@ -52,6 +52,7 @@ class Save {
     ckpt_error* error = ckpt_save_wait_durable(handle_.get(), limit.count(), &report);
     return internal::TakeReport(error, report);
   }
+  void Commit() { ckpt_save_commit(handle_.get()); }
   void Cancel() { ckpt_save_cancel(handle_.get()); }
 
  private:
@@ -169,8 +170,7 @@ class Run {
       return built.status();
     }
     auto progress = std::make_unique<Progress>(options.progress);
-    auto c = internal::TransferOptions<ckpt_save_options>(options.stream, *progress);
-    c.overwrite = options.overwrite ? 1 : 0;
+    const ckpt_save_options c = internal::ToC(options, *progress);
     ckpt_save* save = nullptr;
     ckpt_error* error = ckpt_save_start(handle_.get(), step, built->get(), &c, &save);
     if (error != nullptr) return Status::From(error);

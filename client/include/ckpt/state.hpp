@@ -61,6 +61,8 @@ struct TensorView {
   bool per_rank = false;
   std::optional<int> of_rank{};  // In a restore: read that rank's value. Implies per_rank.
   std::shared_ptr<const void> keep_alive{};  // Held until a save has captured the memory.
+  bool may_differ = false;                   // Between ranks: the lowest rank's copy is saved.
+  bool copy = false;  // A save always copies it at the call, so it may change at once.
 };
 
 struct BlobOptions {
@@ -142,7 +144,8 @@ class State {
     c.data = view.data;
     c.dtype = static_cast<ckpt_dtype>(view.dtype);
     c.flags = (item.blob ? CKPT_VIEW_BLOB : 0) | (view.per_rank ? CKPT_VIEW_PER_RANK : 0) |
-              (view.of_rank ? CKPT_VIEW_PER_RANK | CKPT_VIEW_OF_RANK : 0);
+              (view.of_rank ? CKPT_VIEW_PER_RANK | CKPT_VIEW_OF_RANK : 0) |
+              (view.may_differ ? CKPT_VIEW_MAY_DIFFER : 0) | (view.copy ? CKPT_VIEW_COPY : 0);
     c.ndim = view.shape.size();
     c.shape = view.shape.data();
     c.strides = or_null(view.strides);

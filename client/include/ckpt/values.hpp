@@ -51,6 +51,11 @@ struct SaveOptions {
   void* stream = nullptr;  // A cudaStream_t.
   bool overwrite = false;
   Progress progress{};
+  // In bytes, and unless set the library's choice. With both budgets 0, all is read in place.
+  std::optional<int64_t> gpu_budget{};
+  std::optional<int64_t> host_budget{};
+  std::optional<int64_t> gpu_headroom{};
+  bool hold = false;  // Commit only after Save::Commit.
 };
 
 struct RestoreOptions {
@@ -72,6 +77,9 @@ struct Report {
   std::string fallback;
   std::vector<std::string> missing;
   std::vector<std::string> unread;
+  uint64_t bytes_copied_on_gpu = 0;
+  uint64_t bytes_copied_to_host = 0;
+  std::vector<std::string> differing;
 };
 
 struct CheckpointInfo {
@@ -139,6 +147,19 @@ COptions TransferOptions(void* stream, const Progress& progress) {
   return c;
 }
 
+inline ckpt_save_options ToC(const SaveOptions& options, const Progress& progress) {
+  auto c = TransferOptions<ckpt_save_options>(options.stream, progress);
+  const auto budget = [](std::optional<int64_t> bytes) {
+    return bytes == 0 ? CKPT_NO_BUDGET : bytes.value_or(0);
+  };
+  c.overwrite = options.overwrite ? 1 : 0;
+  c.gpu_budget = budget(options.gpu_budget);
+  c.host_budget = budget(options.host_budget);
+  c.gpu_headroom = options.gpu_headroom == 0 ? 1 : options.gpu_headroom.value_or(0);
+  c.hold = options.hold ? 1 : 0;
+  return c;
+}
+
 inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
   if (error != nullptr) return Status::From(error);
   const auto names = [](const ckpt_name* list, size_t count) {
@@ -158,7 +179,10 @@ inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
                 .registration = c->registration,
                 .fallback = c->fallback,
                 .missing = names(c->missing, c->missing_count),
-                .unread = names(c->unread, c->unread_count)};
+                .unread = names(c->unread, c->unread_count),
+                .bytes_copied_on_gpu = c->bytes_copied_on_gpu,
+                .bytes_copied_to_host = c->bytes_copied_to_host,
+                .differing = names(c->differing, c->differing_count)};
   ckpt_report_free(c);
   return report;
 }

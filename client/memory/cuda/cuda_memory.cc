@@ -2,9 +2,7 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -16,14 +14,13 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/memory/cuda/cuda_queue.h"
 #include "client/memory/cuda/driver.h"
 #include "client/memory/cuda/launcher.h"
+#include "client/memory/cuda/mark.h"
+#include "client/memory/cuda/spare_memory.h"
 #include "client/memory/memory.h"
-#include "common/clock.h"
 #include "common/digest.h"
 #include "common/fd.h"
 #include "common/limits.h"
@@ -55,47 +52,10 @@ PointerFacts Examine(const Driver& cu, const std::byte* address) {
   return facts;
 }
 
-// A point in a stream.
-class Mark {
- public:
-  static absl::StatusOr<Mark> Record(const Gpu& gpu, CUstream stream) {
-    CUevent event = nullptr;
-    RETURN_IF_ERROR(
-        gpu.cu.Check(gpu.cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event"));
-    Mark mark(gpu, Own(gpu, event, gpu.cu.cuEventDestroy));
-    RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuEventRecord(event, stream), "use the stream"));
-    return mark;
-  }
-
-  // Whether the stream got there in time. The driver has no wait with a limit.
-  absl::StatusOr<bool> Await(absl::Duration limit) const {
-    const absl::Time deadline = SteadyNow() + limit;
-    const Current current(gpu_);
-    CUresult result = CUDA_SUCCESS;
-    while ((result = gpu_.cu.cuEventQuery(event_.get())) == CUDA_ERROR_NOT_READY) {
-      if (SteadyNow() >= deadline) return false;
-      absl::SleepFor(absl::Microseconds(100));
-    }
-    RETURN_IF_ERROR(gpu_.cu.Check(result, "finish the stream's work"));
-    return true;
-  }
-
- private:
-  Mark(const Gpu& gpu, CudaOwned<CUevent> event) : gpu_(gpu), event_(std::move(event)) {}
-
-  Gpu gpu_;
-  CudaOwned<CUevent> event_;
-};
-
 // The kernel writes its digests straight into host memory.
-struct HashOutput {
-  std::unique_ptr<PinnedBuffer> buffer;
-  std::optional<Mark> written;
-};
-
 class CudaHashing final : public Hashing {
  public:
-  CudaHashing(std::shared_ptr<HashOutput> output, uint64_t blocks)
+  CudaHashing(std::shared_ptr<Outputs::Output> output, uint64_t blocks)
       : output_(std::move(output)), blocks_(blocks) {}
 
   absl::StatusOr<std::span<const Digest>> Await(uint64_t /*blocks*/,
@@ -108,9 +68,33 @@ class CudaHashing final : public Hashing {
   }
 
  private:
-  const std::shared_ptr<HashOutput> output_;
+  const std::shared_ptr<Outputs::Output> output_;
   const uint64_t blocks_;
   bool ready_ = false;
+};
+
+// Either pinned host memory, or the GPU's own.
+class CudaSnapshot final : public Snapshot {
+ public:
+  explicit CudaSnapshot(std::shared_ptr<Outputs::Output> pinned)
+      : output_(std::move(pinned)), data_(output_->buffer->bytes().data()) {}
+  CudaSnapshot(SpareMemory& lender, std::byte* data) : data_(data), lender_(&lender) {}
+  ~CudaSnapshot() override {
+    if (lender_ != nullptr) lender_->GiveBack(data_, written() ? &*written() : nullptr);
+  }
+
+  std::byte* data() const override { return data_; }
+  absl::StatusOr<bool> Await(absl::Duration limit) override { return written()->Await(limit); }
+
+  CUdeviceptr on_device() const {
+    return lender_ != nullptr ? AsDevice(data_) : output_->buffer->OnDevice(data_);
+  }
+  std::optional<Mark>& written() const { return output_->written; }
+
+ private:
+  const std::shared_ptr<Outputs::Output> output_ = std::make_shared<Outputs::Output>();
+  std::byte* const data_;
+  SpareMemory* const lender_ = nullptr;
 };
 
 class CudaMemory final : public Memory {
@@ -125,7 +109,8 @@ class CudaMemory final : public Memory {
     const Current current(gpu_);
     ASSIGN_OR_RETURN(CUstream ordered, OwnStream(stream));
     const uint64_t blocks = CountBlocks(spans);
-    ASSIGN_OR_RETURN(std::shared_ptr<HashOutput> output, Output(blocks * sizeof(Digest)));
+    ASSIGN_OR_RETURN(std::shared_ptr<Outputs::Output> output,
+                     digests_.Borrow(blocks * sizeof(Digest)));
     const PinnedBuffer& buffer = *output->buffer;
     const absl::Status launched =
         launcher_->Hash(spans, buffer.OnDevice(buffer.bytes().data()), ordered);
@@ -134,6 +119,28 @@ class CudaMemory final : public Memory {
     RETURN_IF_ERROR(launched);
     return std::make_unique<CudaHashing>(std::move(output), blocks);
   }
+
+  absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans, bool to_host,
+                                                         void* stream) override {
+    const Current current(gpu_);
+    ASSIGN_OR_RETURN(CUstream ordered, OwnStream(stream));
+    const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
+    std::unique_ptr<CudaSnapshot> snapshot;
+    if (to_host) {
+      ASSIGN_OR_RETURN(auto pinned, host_copies_.Borrow(offsets.back()));
+      snapshot = std::make_unique<CudaSnapshot>(std::move(pinned));
+    } else {
+      ASSIGN_OR_RETURN(std::byte* const memory, spare_.Borrow(offsets.back(), ordered));
+      snapshot = std::make_unique<CudaSnapshot>(spare_, memory);
+    }
+    const absl::Status launched = launcher_->Gather(spans, offsets, snapshot->on_device(), ordered);
+    ASSIGN_OR_RETURN(Mark mark, Mark::Record(gpu_, ordered));
+    snapshot->written().emplace(std::move(mark));
+    RETURN_IF_ERROR(launched);
+    return snapshot;
+  }
+
+  uint64_t Spare(std::optional<uint64_t> headroom) override { return spare_.Available(headroom); }
 
   absl::Status AwaitStream(void* stream, absl::Duration limit) override {
     const Current current(gpu_);
@@ -224,27 +231,12 @@ class CudaMemory final : public Memory {
     return context == gpu_.context ? stream : nullptr;
   }
 
-  // Outputs are kept, since unpinning waits for the whole GPU. One whose save was given up may
-  // still have a kernel on its way.
-  absl::StatusOr<std::shared_ptr<HashOutput>> Output(uint64_t bytes) {
-    const absl::MutexLock lock(&mutex_);
-    for (const std::shared_ptr<HashOutput>& output : outputs_) {
-      if (output.use_count() == 1 && output->buffer->bytes().size() >= bytes && output->written &&
-          output->written->Await(absl::ZeroDuration()).value_or(false)) {
-        return output;
-      }
-    }
-    auto output = std::make_shared<HashOutput>();
-    ASSIGN_OR_RETURN(output->buffer,
-                     PinnedBuffer::Allocate(gpu_, std::bit_ceil(std::max(bytes, kBlockBytes))));
-    return outputs_.emplace_back(std::move(output));
-  }
-
   const Gpu gpu_;
   const CUdevice device_;
   const std::unique_ptr<Launcher> launcher_;
-  absl::Mutex mutex_;
-  std::vector<std::shared_ptr<HashOutput>> outputs_ ABSL_GUARDED_BY(mutex_);
+  Outputs digests_{gpu_};
+  Outputs host_copies_{gpu_};
+  SpareMemory spare_{gpu_, device_};
 };
 
 class CudaFinder final : public DeviceFinder {

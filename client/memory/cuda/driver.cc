@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "client/memory/memory.h"
 #include "common/pages.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -35,7 +36,7 @@ absl::StatusOr<Driver> Bind(void* library) {
 }  // namespace
 
 absl::StatusOr<const Driver*> Driver::Find() {
-  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  void* library = LoadedCudaDriver();
   if (library == nullptr) return nullptr;
   static const auto* driver = new absl::StatusOr<Driver>(Bind(library));
   if (!driver->ok()) return driver->status();

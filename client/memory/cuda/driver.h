@@ -23,12 +23,15 @@ namespace ckptd::client {
   X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRelease) X(cuDevicePrimaryCtxRetain) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventQuery) \
   X(cuEventRecord) X(cuFlushGPUDirectRDMAWrites) X(cuGetErrorString) \
-  X(cuLaunchKernel) X(cuMemGetAddressRange) X(cuMemGetHandleForAddressRange) \
+  X(cuLaunchKernel) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
+  X(cuMemGetAddressRange) X(cuMemGetHandleForAddressRange) X(cuMemGetInfo) \
   X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) \
-  X(cuMemcpyAsync) X(cuModuleGetFunction) X(cuModuleLoadData) \
-  X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamCreateWithPriority) \
-  X(cuStreamDestroy) X(cuStreamGetCtx) X(cuStreamIsCapturing) \
-  X(cuStreamSynchronize) X(cuThreadExchangeStreamCaptureMode)
+  X(cuMemPoolCreate) X(cuMemPoolDestroy) X(cuMemPoolGetAttribute) \
+  X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemcpyAsync) \
+  X(cuModuleGetFunction) X(cuModuleLoadData) X(cuModuleUnload) \
+  X(cuPointerGetAttributes) X(cuStreamCreateWithPriority) X(cuStreamDestroy) \
+  X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuStreamSynchronize) \
+  X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode)
 // clang-format on
 
 struct Driver {

@@ -20,11 +20,12 @@ struct alignas(8) Secret {
 };
 
 struct DenseSpans {
-  static constexpr uint32_t kMax = 128;
+  static constexpr uint32_t kMax = 112;
   struct One {
     uint64_t address;
     uint64_t length;
     uint64_t first_block;  // Within this launch.
+    uint64_t copy;         // Where CopyDense puts it: a multiple of 16.
   };
 
   One spans[kMax];

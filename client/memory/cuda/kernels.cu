@@ -1,4 +1,4 @@
-// The kernels: hashing blocks, and copying strided memory. None touches a byte outside its spans.
+// The kernels: hashing blocks, and copying. None touches a byte outside its spans.
 
 #include <cstdint>
 
@@ -84,6 +84,16 @@ __device__ uint64_t BlockOfWarp() {
   return uint64_t{blockIdx.x} * kWarpsPerGroup + threadIdx.x / 32;
 }
 
+__device__ const DenseSpans::One& SpanOf(const DenseSpans& all, uint64_t block) {
+  constexpr uint32_t kFirstStep = 64;
+  static_assert(DenseSpans::kMax <= 2 * kFirstStep);
+  uint32_t index = 0;
+  for (uint32_t step = kFirstStep; step > 0; step /= 2) {
+    if (index + step < all.count && all.spans[index + step].first_block <= block) index += step;
+  }
+  return all.spans[index];
+}
+
 __device__ uint32_t BlockLength(uint64_t left) { return left < kBlockBytes ? left : kBlockBytes; }
 
 __device__ void Store(Words digest, ulonglong2& to) {
@@ -103,11 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreadsPerGroup)
               ulonglong2* digests) {
   const uint64_t block = BlockOfWarp();
   if (block >= all.blocks) return;
-  uint32_t index = 0;
-  for (uint32_t step = DenseSpans::kMax / 2; step > 0; step /= 2) {
-    if (index + step < all.count && all.spans[index + step].first_block <= block) index += step;
-  }
-  const DenseSpans::One& span = all.spans[index];
+  const DenseSpans::One& span = SpanOf(all, block);
   const uint64_t start = (block - span.first_block) * kBlockBytes;
   const uint64_t address = span.address + start;
   const uint32_t length = BlockLength(span.length - start);
@@ -123,6 +129,26 @@ extern "C" __global__ void __launch_bounds__(kThreadsPerGroup)
   if (start >= span.length) return;
   Store(xxh3::Hash(StridedSource{span, start}, BlockLength(span.length - start), secret),
         digests[BlockOfWarp()]);
+}
+
+// A group of threads for each block.
+extern "C" __global__ void __launch_bounds__(kThreadsPerGroup)
+    CopyDense(const __grid_constant__ DenseSpans all) {
+  const DenseSpans::One& span = SpanOf(all, blockIdx.x);
+  const uint64_t start = (blockIdx.x - span.first_block) * kBlockBytes;
+  const uint64_t from = span.address + start;
+  const uint64_t to = span.copy + start;
+  const uint32_t length = BlockLength(span.length - start);
+  const uint32_t whole = length / 16 * 16;
+  const auto copy = [&](const auto& source) {
+#pragma unroll 8
+    for (uint32_t at = threadIdx.x * 16; at < whole; at += kThreadsPerGroup * 16) {
+      const Words pair = source.Pair(at);
+      __stcs(&At<ulonglong2>(to + at), ulonglong2{pair.low, pair.high});
+    }
+  };
+  from % 16 == 0 ? copy(DenseSource<true>{from, length}) : copy(DenseSource<false>{from, length});
+  if (const uint32_t at = whole + threadIdx.x; at < length) Copy<uint8_t>(from + at, to + at, true);
 }
 
 // A thread for each unit. The unit must divide `dense` and the span's length too.

@@ -39,6 +39,17 @@ StridedSpan Describe(const Span& span, uint64_t also) {
   return described;
 }
 
+// The contiguous spans at the start, as many as one launch takes.
+DenseSpans FirstDense(std::span<const Span> spans) {
+  DenseSpans all{};
+  for (const Span& span : spans) {
+    if (!span.contiguous() || all.count == DenseSpans::kMax) break;
+    all.spans[all.count++] = {AsDevice(span.bytes().data()), span.length, all.blocks};
+    all.blocks += BlockCount(span.length);
+  }
+  return all;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(const Gpu& gpu) {
@@ -50,6 +61,7 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(const Gpu& gpu) {
   launcher->module_ = Own(gpu, module, cu.cuModuleUnload);
   for (const auto& [kernel, name] : {std::pair(&launcher->hash_dense_, "HashDense"),
                                      std::pair(&launcher->hash_strided_, "HashStrided"),
+                                     std::pair(&launcher->copy_dense_, "CopyDense"),
                                      std::pair(&launcher->copy_strided_, "CopyStrided")}) {
     RETURN_IF_ERROR(cu.Check(cu.cuModuleGetFunction(kernel, module, name), "find a kernel"));
   }
@@ -72,11 +84,8 @@ absl::Status Launcher::Hash(std::span<const Span> spans, CUdeviceptr digests,
   for (auto span = spans.begin(); span != spans.end();) {
     uint64_t blocks = 0;
     if (span->contiguous()) {
-      DenseSpans all{};
-      for (; span != spans.end() && span->contiguous() && all.count < DenseSpans::kMax; ++span) {
-        all.spans[all.count++] = {AsDevice(span->bytes().data()), span->length, all.blocks};
-        all.blocks += BlockCount(span->length);
-      }
+      const DenseSpans all = FirstDense({span, spans.end()});
+      span += all.count;
       blocks = all.blocks;
       RETURN_IF_ERROR(Launch(hash_dense_, blocks * kWarp, stream, all, secret_, digests));
     } else {
@@ -85,6 +94,21 @@ absl::Status Launcher::Hash(std::span<const Span> spans, CUdeviceptr digests,
           Launch(hash_strided_, blocks * kWarp, stream, Describe(*span++, 0), secret_, digests));
     }
     digests += blocks * sizeof(Digest);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::Gather(std::span<const Span> spans, std::span<const uint64_t> offsets,
+                              CUdeviceptr dense, CUstream stream) const {
+  for (size_t at = 0; at < spans.size();) {
+    if (!spans[at].contiguous()) {
+      RETURN_IF_ERROR(Copy(spans[at], dense + offsets[at], true, stream));
+      ++at;
+      continue;
+    }
+    DenseSpans all = FirstDense(spans.subspan(at));
+    for (DenseSpans::One& one : std::span(all.spans, all.count)) one.copy = dense + offsets[at++];
+    RETURN_IF_ERROR(Launch(copy_dense_, all.blocks * kThreadsPerGroup, stream, all));
   }
   return absl::OkStatus();
 }

@@ -24,6 +24,9 @@ class Launcher {
   absl::Status Hash(std::span<const Span> spans, CUdeviceptr digests, CUstream stream) const;
   // Between a span and dense bytes, towards the latter if `gather`.
   absl::Status Copy(const Span& span, CUdeviceptr dense, bool gather, CUstream stream) const;
+  // Copies each span to its offset from `dense`. Both are multiples of 16.
+  absl::Status Gather(std::span<const Span> spans, std::span<const uint64_t> offsets,
+                      CUdeviceptr dense, CUstream stream) const;
 
  private:
   explicit Launcher(const Driver& cu) : cu_(cu) {}
@@ -36,6 +39,7 @@ class Launcher {
   CudaOwned<CUmodule> module_;
   CUfunction hash_dense_ = nullptr;
   CUfunction hash_strided_ = nullptr;
+  CUfunction copy_dense_ = nullptr;
   CUfunction copy_strided_ = nullptr;
   Secret secret_{};
 };

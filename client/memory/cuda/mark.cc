@@ -1,0 +1,50 @@
+#include "client/memory/cuda/mark.h"
+
+#include <algorithm>
+
+#include "absl/status/status.h"
+#include "absl/time/clock.h"
+#include "common/clock.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+absl::StatusOr<Mark> Mark::Record(const Gpu& gpu, CUstream stream) {
+  CUevent event = nullptr;
+  RETURN_IF_ERROR(
+      gpu.cu.Check(gpu.cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event"));
+  Mark mark(gpu, Own(gpu, event, gpu.cu.cuEventDestroy));
+  RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuEventRecord(event, stream), "use the stream"));
+  return mark;
+}
+
+// The driver has no wait with a limit.
+absl::StatusOr<bool> Mark::Await(absl::Duration limit) const {
+  const absl::Time deadline = SteadyNow() + limit;
+  const Current current(gpu_);
+  CUresult result = CUDA_SUCCESS;
+  while ((result = gpu_.cu.cuEventQuery(event_.get())) == CUDA_ERROR_NOT_READY) {
+    if (SteadyNow() >= deadline) return false;
+    absl::SleepFor(absl::Microseconds(100));
+  }
+  RETURN_IF_ERROR(gpu_.cu.Check(result, "finish the stream's work"));
+  return true;
+}
+
+absl::StatusOr<std::shared_ptr<Outputs::Output>> Outputs::Borrow(uint64_t bytes) {
+  const auto idle = [](const std::shared_ptr<Output>& output) {
+    return output.use_count() == 1 &&
+           (!output->written || output->written->Await(absl::ZeroDuration()).value_or(false));
+  };
+  const absl::MutexLock lock(&mutex_);
+  for (const std::shared_ptr<Output>& output : outputs_) {
+    if (output->buffer->bytes().size() >= bytes && idle(output)) return output;
+  }
+  std::erase_if(outputs_, idle);
+  auto buffer = PinnedBuffer::Allocate(gpu_, RoundUp(std::max<uint64_t>(bytes, 1), 2 * kMiB));
+  if (!buffer.ok()) return absl::ResourceExhaustedError(buffer.status().message());
+  return outputs_.emplace_back(new Output{*std::move(buffer)});
+}
+
+}  // namespace ckptd::client
