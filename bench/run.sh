@@ -5,6 +5,7 @@ source tools/setup.sh
 
 status=0
 bench/tcp.sh dist/bin "$1" || status=1
+bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 if address=$(rdma_address); then
   bench/rdma.sh dist/bin "$1" "$address" 4096 || status=1
 else
@@ -14,6 +15,9 @@ else
 fi
 if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1" || status=1
+  set_up_python
+  install_wheel
+  python bench/training.py "$1" || status=1
 else
   echo
   echo "The GPU benchmarks were not run: they need a GPU, and a build with nvcc."

@@ -3,6 +3,7 @@
 set -euo pipefail
 source tools/setup.sh
 install_packages clang-format-19 clang-tidy-19 shellcheck
+set_up_python
 if ! buildifier=$(command -v buildifier); then
   install_from_conda buildifier buildifier ||
     die "lint needs buildifier, which Debian lacks: put it, or a conda client, on PATH"
@@ -23,6 +24,8 @@ mapfile -t shell < <(files '*.sh')
 if [[ ${1:-} == --fix ]]; then
   clang-format-19 -i "${cpp[@]}"
   "$buildifier" -lint=fix "${starlark[@]}"
+  ruff check -q --no-cache --fix-only .
+  ruff format -q --no-cache .
   exit
 fi
 
@@ -31,6 +34,11 @@ say "clang-format, buildifier and shellcheck"
 clang-format-19 --dry-run -Werror "${cpp[@]}" || status=1
 "$buildifier" -mode=check -lint=warn "${starlark[@]}" || status=1
 shellcheck -x dev .ci/run tools/guest/init "${shell[@]}" || status=1
+
+say "ruff and mypy"
+ruff format -q --no-cache --check . || status=1
+ruff check -q --no-cache . || status=1
+mypy --cache-dir "$CACHE/mypy" || status=1
 
 say "clang-tidy"
 set_up_build
@@ -44,17 +52,33 @@ else
   say "clang-tidy leaves out the files that need the CUDA Toolkit"
 fi
 
+# Most of the time goes into the headers, so the files of a folder are read as one: the tests, and
+# the rest. A program, and a file that is not C++, is read alone.
+batches() {
+  local file key
+  local -A joined
+  for file in $(files '*.c' '*.cc' '*.cu' | grep -Ev "$needs_cuda"); do
+    key=${file%/*}
+    [[ $file != *_test.cc ]] || key+=_test
+    if [[ $file != *.cc || $file == */no_cuda.cc ]] || grep -q '^int main' "$file"; then key=$file; fi
+    joined[$key]+=" $file"
+  done
+  printf '%s\n' "${joined[@]# }" | sort -r
+}
+
 tidy() {
-  local file=${*: -1} language=(-std=c++20)
-  [[ $file == *.c ]] && language=(-std=c11)
+  local sources language=(-std=c++20) other
+  read -ra sources <<<"${*: -1}"
+  [[ ${sources[0]} == *.c ]] && language=(-std=c11)
   # Clang cannot read the headers of a toolkit that is newer than itself.
-  [[ $file == *.cu ]] &&
+  [[ ${sources[0]} == *.cu ]] &&
     language+=(--cuda-host-only -nocudainc -nocudalib -include tools/cuda_builtins.h)
-  clang-tidy-19 --quiet "$file" -- "${language[@]}" "${@:1:$#-1}" 2> >(grep -v ' generated' >&2)
+  for other in "${sources[@]:1}"; do language+=(-include "$other"); done
+  clang-tidy-19 --quiet "${sources[0]}" -- "${language[@]}" "${@:1:$#-1}" \
+    2> >(grep -v ' generated' >&2)
 }
 export -f tidy
-files '*.c' '*.cc' '*.cu' | grep -Ev "$needs_cuda" |
-  xargs -P "$(nproc)" -n 1 bash -c 'tidy "$@"' tidy "${flags[@]}" || status=1
+batches | xargs -d '\n' -P "$(nproc)" -n 1 bash -c 'tidy "$@"' tidy "${flags[@]}" || status=1
 
 ((status == 0)) || die "lint failed; ./dev lint --fix mends the formatting"
 say "lint is clean"

@@ -80,6 +80,8 @@ set_up_build() {
     libgmock-dev libgrpc++-dev libgtest-dev libibverbs-dev libprotobuf-dev librdmacm-dev \
     libspdlog-dev liburing-dev libxxhash-dev nlohmann-json3-dev ibverbs-providers iproute2
   find_bazel
+  # For a checkout that is about to be deleted, as pip's is: leave no server or outputs behind.
+  [[ -z ${CKPT_OUTPUT_BASE:-} ]] || bazel+=(--batch "--output_base=$CKPT_OUTPUT_BASE")
   have_cuda || say "GPU support is off: nvcc is not on PATH, or CKPT_CUDA is off"
 }
 
@@ -89,6 +91,26 @@ run_bazel() {
   "${bazel[@]}" "$1" "${bazel_flags[@]}" "${quiet[@]}" --show_result=0 \
     --disk_cache="$CACHE/actions" "${@:2}"
 }
+
+# set_up_python [NAME...] puts those of tools/requirements.txt, or all, into a venv, and that on PATH.
+set_up_python() {
+  local venv=$CACHE/venv wanted stamp
+  mapfile -t wanted < <(grep -E "^($(IFS='|' && echo "${*:-[a-z]+}"))[=>]" tools/requirements.txt)
+  if [[ ! -x $venv/bin/uv ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install -q uv
+  fi
+  PATH=$venv/bin:$PATH
+  stamp=$venv/has-$(cksum <<<"${wanted[*]}" | tr ' ' -)
+  [[ -e $stamp ]] && return
+  say "installing from PyPI into $venv: ${wanted[*]}"
+  # uv is several times faster, and only pip knows the machine's pip configuration.
+  uv pip install -q --python "$venv/bin/python" "${wanted[@]}" || pip install -q "${wanted[@]}"
+  touch "$stamp"
+}
+
+install_wheel() { pip install -q --no-index --no-deps --force-reinstall dist/*.whl; }
 
 # Debian's own kernel has Soft-RoCE. It is unpacked, not installed.
 set_up_guest() {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests here and in the Soft-RoCE guest, and ends with their count.
+# Runs the C++ and Python tests here, and those in the Soft-RoCE guest, and ends with their count.
 set -euo pipefail
 source tools/setup.sh
 set_up_build
@@ -9,11 +9,12 @@ passed=0 failed=0
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 
-# Counts the cases in the log. A failure that no case owns up to, such as a crash, counts as one.
+# Counts the cases in a log of GoogleTest or pytest. A failure that no case owns up to, such as a
+# crash, counts as one.
 count() {
   local status=$1 good bad
-  good=$(grep -acE '^\[       OK \]' "$log" || true)
-  bad=$(grep -acE '^\[  FAILED  \].* ms\)$' "$log" || true)
+  good=$(grep -acE '^(\[       OK \]|PASSED )' "$log" || true)
+  bad=$(grep -acE '^(\[  FAILED  \].* ms\)$|FAILED |ERROR )' "$log" || true)
   ((bad > 0 || (status == 0 && good > 0))) || bad=1
   passed=$((passed + good)) failed=$((failed + bad))
 }
@@ -26,6 +27,15 @@ for target in $("${bazel[@]}" query "${bazel_flags[@]}" 'tests(//...)' 2>/dev/nu
 done
 count "$status"
 grep -a '^skipped: ' "$log" | sort | uniq -c || true
+
+say "running the Python tests, against the installed wheel"
+./dev package
+set_up_python
+install_wheel
+status=0
+pytest -q -rpfEs --color=no >"$log" 2>&1 || status=$?
+grep -av '^PASSED ' "$log" || true
+count "$status"
 
 say "running the tests that need verbs, in the Soft-RoCE guest"
 status=0

@@ -155,6 +155,7 @@ FolderPlan PlanFolder(const std::vector<Item>& items, const std::vector<LaidOutF
   std::vector<const Item*> files;
   for (const Item& item : items) {
     if (!item.rank && placed.contains(item.name)) continue;
+    if (item.blob && item.name.starts_with(kTreeBlobs)) continue;
     // No safetensors file can hold a tensor of that name, so it gets a raw file of its own.
     const bool raw = item.blob || item.name == Safetensors::kMetadataKey;
     (raw ? files : tensors[item.rank]).push_back(&item);

@@ -18,6 +18,8 @@ namespace ckptd::client {
 // Blobs under this are the format's own, and are not pulled as files.
 inline constexpr char kReservedFolder[] = ".ckpt/";
 inline constexpr char kLayoutBlob[] = ".ckpt/layout.json";
+// Before the names of the blobs in which the Python package records how a state was nested.
+inline constexpr char kTreeBlobs[] = ".ckpt/tree";
 // Before the path of a file whose own path is a tensor's name.
 inline constexpr char kDisplacedFiles[] = ".ckpt/files/";
 

@@ -1,0 +1,179 @@
+"""What saving costs a training loop on a GPU, beside torch.distributed.checkpoint.
+
+    training.py DIR [stall|throughput]      scratch files go under DIR
+
+Every step ends by reading its loss, so time that a save takes from the CPU is not hidden.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import ckptd.dcp
+import ckptd.torch
+
+ROUNDS = 7
+Start = Callable[[int], Any]  # Starts saving a step. Its result has done().
+
+_steps = itertools.count(1)
+
+
+class Job:
+    """GPT-2 with float32 weights, bfloat16 autocast and fused AdamW."""
+
+    def __init__(self, layers: int, width: int, batch: int) -> None:
+        config = GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, use_cache=False)
+        with torch.device("cuda"):
+            self.model = GPT2LMHeadModel(config).train()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.shape = (batch, config.n_positions)
+        self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        for _ in range(5):
+            self.step()
+
+    def step(self) -> None:
+        tokens = torch.randint(0, self.model.config.vocab_size, self.shape, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = self.model(tokens, labels=tokens).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        loss.item()
+
+    def state(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def checkpointer(self, url: str, **options: Any) -> ckptd.torch.Checkpointer:
+        return ckptd.torch.Checkpointer(
+            url, model=self.model, optimizer=self.optimizer, keep_last=1, **options
+        )
+
+    def seconds_a_step(self, count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            self.step()
+        return (time.perf_counter() - began) / count
+
+
+def added_by_one_save(job: Job, start: Start) -> float:
+    """The time of the call and of all steps until the save is durable, less their usual time."""
+    before = job.seconds_a_step(5)
+    began, count = time.perf_counter(), 0
+    save = start(next(_steps))
+    while count == 0 or not save.done():
+        job.step()
+        count += 1
+    taken = time.perf_counter() - began
+    (getattr(save, "wait", None) or save.result)()
+    return taken - count * (before + job.seconds_a_step(5)) / 2
+
+
+def stall(url: str, folder: Path) -> bool:
+    job = Job(layers=24, width=1024, batch=16)
+    print(f"Time added to training by one save of {12 * job.parameters / 2**30:.2f} GiB, in ms:")
+    print(f"  (a step takes {1000 * job.seconds_a_step(5):.0f})")
+
+    def measure(name: str, start: Start, rounds: int = ROUNDS) -> float:
+        times = [1000 * added_by_one_save(job, start) for _ in range(rounds + 1)]
+        first, *rest = times
+        median = statistics.median(rest)
+        print(f"  {name:42} {median:6.1f} ({min(rest):.1f} to {max(rest):.1f}; first {first:.0f})")
+        return median
+
+    def to_files(cached: bool) -> Start:
+        writer = dcp.FileSystemWriter(folder / "dcp", cache_staged_state_dict=cached)
+        return lambda _: dcp.async_save(job.state(), storage_writer=writer)
+
+    with job.checkpointer(url) as saver:
+        ours = measure("Checkpointer", saver.save)
+    with ckptd.open(url, keep_last=1) as run:
+        measure("async_save", lambda step: run.async_save(job.state(), step))
+    with job.checkpointer(url, gpu_budget=0, host_budget=0) as saver:
+        measure("Checkpointer, in place", saver.save, 3)
+
+    def through_dcp(step: int) -> Any:
+        return dcp.async_save(job.state(), storage_writer=ckptd.dcp.Writer(url, step, keep_last=1))
+
+    measure("dcp.async_save with ckptd.dcp.Writer", through_dcp, 3)
+    best = min(
+        measure("dcp.async_save to files", to_files(cached=False), 3),
+        measure("dcp.async_save to files, cached staging", to_files(cached=True), 3),
+    )
+    shutil.rmtree(folder / "dcp")
+    return verdict("Checkpointer / the better DCP", ours / best, 0.1)
+
+
+def throughput(url: str, _folder: Path) -> bool:
+    job = Job(layers=32, width=1536, batch=8)
+    alone, saving, saves = [], [], 0
+    with job.checkpointer(url) as saver:
+        saver.save(next(_steps)).wait()
+        for _ in range(3):
+            alone.append(job.seconds_a_step(25))
+            began, count = time.perf_counter(), 0
+            for _ in range(2):  # Each save starts at the first step after the last is durable.
+                save = saver.save(next(_steps))
+                saves += 1
+                while not save.done():
+                    job.step()
+                    count += 1
+            saving.append((time.perf_counter() - began) / count)
+        report = save.wait()
+    print(
+        f"{job.parameters / 1e9:.2f}B parameters, {saves} saves of {report.bytes / 1e9:.1f} GB,",
+        end=" ",
+    )
+    print(f"{report.seconds:.1f} s each; ms a step:")
+    for name, times in (("no saves", alone), ("saving all the time", saving)):
+        print(f"  {name:42}", *(f"{1000 * seconds:.1f}" for seconds in times))
+    return verdict("slowdown", statistics.mean(saving) / statistics.mean(alone) - 1, 0.02)
+
+
+def verdict(what: str, value: float, target: float) -> bool:
+    print(f"  {what}: {value:.4f}, target <= {target}: {'met' if value <= target else 'MISSED'}")
+    return value <= target
+
+
+@contextlib.contextmanager
+def serve(folder: Path) -> Iterator[str]:
+    folder.mkdir()
+    command = ["ckptd", "--data-dir", str(folder), "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        assert server.stdout is not None
+        try:
+            yield f"ckpt://{server.stdout.readline().split()[-1].decode()}/bench"
+        finally:
+            server.kill()
+
+
+def main(scratch: str, *names: str) -> int:
+    warnings.simplefilter("ignore", UserWarning)
+    print(f"\nOn the {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}")
+    met = True
+    for benchmark in (stall, throughput):
+        if not names or benchmark.__name__ in names:
+            with (
+                tempfile.TemporaryDirectory(dir=scratch) as folder,
+                serve(Path(folder, "store")) as url,
+            ):
+                met = benchmark(url, Path(folder)) and met
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,44 @@
+"""Checkpoints for GPU jobs: the Python client of ckptd.
+
+    with ckptd.open("ckpt://store/llama", keep_last=3) as run:
+        run.save(state, step=100)
+        run.restore(state)
+
+`ckptd.torch` has a Checkpointer for training loops, and `ckptd.dcp` plugs into
+torch.distributed.checkpoint. Only those two need PyTorch.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ._abi import version as __version__
+from ._errors import Corrupt, Error, Mismatch, NotFound, Unavailable
+from ._flatten import PerRank
+from ._native import Report
+from ._run import Run, open
+from ._save import Save
+
+__all__ = [
+    "Corrupt",
+    "Error",
+    "Mismatch",
+    "NotFound",
+    "PerRank",
+    "Report",
+    "Run",
+    "Save",
+    "Unavailable",
+    "__version__",
+    "open",
+]
+
+if TYPE_CHECKING:
+    from . import dcp as dcp
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in ("dcp", "torch"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

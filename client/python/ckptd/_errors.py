@@ -1,0 +1,62 @@
+"""The exceptions, and how messages name things."""
+
+import json
+from collections.abc import Sequence
+
+
+class Error(Exception):
+    """A failure of ckptd. `code` is its name in the C ABI, such as "conflict" or "no_space"."""
+
+    code = "failed"
+
+
+class NotFound(Error):
+    """The server answered that there is no such checkpoint. Only this means a new run."""
+
+    code = "not_found"
+
+
+class Unavailable(Error):
+    """The server did not answer in time. Try again."""
+
+    code = "unavailable"
+
+
+class Mismatch(Error):
+    """The state does not fit the checkpoint, or ranks disagree. Nothing was written."""
+
+    code = "mismatch"
+
+
+class Corrupt(Error):
+    """Stored or delivered bytes do not match their digests."""
+
+    code = "corrupt"
+
+
+class InvalidArgument(Error, ValueError):
+    """A bad URL, name or option."""
+
+    code = "invalid_argument"
+
+
+_BY_CODE = {kind.code: kind for kind in (NotFound, Unavailable, Mismatch, Corrupt, InvalidArgument)}
+
+
+def make_error(code: str, message: str) -> Error:
+    error = _BY_CODE.get(code, Error)(message)
+    error.code = code
+    return error
+
+
+def quote(name: str) -> str:
+    return json.dumps(name, ensure_ascii=not name.isprintable())
+
+
+def list_some(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(quote, names[:most])) + more
+
+
+def unsupported(path: str, what: str) -> TypeError:
+    return TypeError(f"{quote(path) if path else 'the state'} {what}, which ckptd cannot store")

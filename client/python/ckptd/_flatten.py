@@ -1,0 +1,131 @@
+"""A nested state as named views, and the tree that records how they fit together.
+
+Each array is a tensor, and each plain value a blob, under its path. Containers that hold an array
+are walked, and so are dicts of str keys; any other is one plain value. Ranks may hold different
+parts of a state, so each stores its own tree, under its digest; equal trees are then stored once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from . import _abi, _arrays
+from ._errors import InvalidArgument, unsupported
+from ._native import View, blob_view
+from ._paths import RANK_TREE, SHARED_TREES, Key, join, segment
+from ._values import check_depth, dump, encode, mapping_kind
+
+T = TypeVar("T")
+Tree = list[Any]  # A kind, its info, and for a container its [key, tree] pairs.
+
+TREE_VERSION = 1
+
+
+@dataclass
+class PerRank(Generic[T]):
+    """Marks a part of a state that differs between ranks. A restore updates `value`.
+
+    Restoring it on another number of ranks is a Mismatch, or with on_resize="keep" leaves it alone.
+    """
+
+    value: T
+    on_resize: Literal["error", "keep"] = "error"
+
+    def __post_init__(self) -> None:
+        if self.on_resize not in ("error", "keep"):
+            raise InvalidArgument(f'on_resize is {self.on_resize!r}; use "error" or "keep"')
+
+
+@dataclass
+class Flagged:
+    """Gives the arrays in `value` these view flags."""
+
+    value: Any
+    flags: int
+
+
+def holds_arrays(value: object, path: str, depth: int = 0) -> bool:
+    check_depth(path, depth)
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return any(holds_arrays(item, path, depth + 1) for item in items)
+    return isinstance(value, PerRank | Flagged) or _arrays.is_array(value)
+
+
+def children(value: Any, path: str) -> list[tuple[str, Key, Any]]:
+    """The path segment, the key and the item of each place in a container."""
+    if not isinstance(value, dict):
+        return [(str(at), at, item) for at, item in enumerate(value)]
+    for key in value:
+        if type(key) is not int and not isinstance(key, str):
+            raise unsupported(path, f"has the key {key!r} beside tensors")
+    return [(segment(key, value), key, item) for key, item in value.items()]
+
+
+def is_walked(value: object, path: str) -> bool:
+    if isinstance(value, dict) and all(type(key) is str for key in value):
+        return not isinstance(value, Counter) or holds_arrays(value, path)
+    return isinstance(value, dict | list | tuple) and holds_arrays(value, path)
+
+
+class Flat:
+    """What one rank saves."""
+
+    def __init__(self) -> None:
+        self.views: list[View] = []
+        self.gpus: set[int] = set()
+        self.replicas: set[str] = set()  # Names that should not differ between ranks, and may.
+        self._rank_trees: dict[str, Tree] = {}
+
+    def add_array(self, array: _arrays.Array, path: str, flags: int) -> Tree:
+        self.views.append(array.view(path, flags))
+        if array.gpu is not None:
+            self.gpus.add(array.gpu)
+        if array.replicated and not flags & _abi.MAY_DIFFER:
+            self.replicas.add(path)
+        return [array.kind, array.info]
+
+    def add_blob(self, path: str, data: bytes, flags: int) -> None:
+        self.views.append(blob_view(path, data, flags))
+
+    def add(self, value: Any, path: str = "", flags: int = 0, depth: int = 0) -> Tree:
+        check_depth(path, depth)
+        if _arrays.is_tensor(value) and _arrays.tensors().is_composite(value):
+            parts = self.add(_arrays.tensors().decompose(value, path), path, flags, depth)[2]
+            return ["composite", _arrays.tensors().composite_info(value), parts]
+        if _arrays.is_array(value):
+            return self.add_array(_arrays.describe(value, path), path, flags)
+        if isinstance(value, Flagged):
+            return self.add(value.value, path, flags | value.flags, depth)
+        if isinstance(value, PerRank):
+            tree = self.add(value.value, path, flags | _abi.PER_RANK, depth + 1)
+            if flags & _abi.PER_RANK:
+                return tree
+            self._rank_trees[path] = tree
+            return ["per_rank", {"on_resize": value.on_resize}]
+        if is_walked(value, path):
+            kind = "list" if isinstance(value, list) else "tuple"
+            pairs = [
+                [key, self.add(item, join(path, part), flags, depth + 1)]
+                for part, key, item in children(value, path)
+            ]
+            return [mapping_kind(value) if isinstance(value, dict) else kind, {}, pairs]
+        raw = type(value) is bytes
+        self.add_blob(path, value if raw else dump(encode(value, path, depth)), flags)
+        return ["bytes" if raw else "value", {}]
+
+    def finish(self, tree: Tree) -> None:
+        shared = dump({"version": TREE_VERSION, "tree": tree})
+        self.add_blob(SHARED_TREES + hashlib.sha256(shared).hexdigest()[:32], shared, 0)
+        if self._rank_trees:
+            own = dump({"version": TREE_VERSION, "tree": self._rank_trees})
+            self.add_blob(RANK_TREE, own, _abi.PER_RANK)
+
+
+def flatten(state: object) -> Flat:
+    flat = Flat()
+    flat.finish(flat.add(state))
+    return flat

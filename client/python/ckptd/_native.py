@@ -1,0 +1,246 @@
+"""Owners for the C handles, and calls on them that Ctrl-C can interrupt."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from . import _abi
+from ._abi import check, lib
+from ._errors import InvalidArgument, quote
+
+T = TypeVar("T")
+Shape = tuple[int, ...]
+
+_MAX_DIMENSIONS = 64
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one rank's save or restore did. ckpt.h describes each field."""
+
+    step: int
+    id: str
+    bytes: int
+    bytes_sent: int
+    bytes_staged: int
+    bytes_copied_on_gpu: int
+    bytes_copied_to_host: int
+    seconds: float
+    seconds_to_capture: float
+    transport: str
+    registration: str
+    fallback: str
+    missing: list[str]
+    unread: list[str]
+    differing: list[str]
+
+
+class View(NamedTuple):
+    """A ckpt_view. `owner` keeps its memory alive."""
+
+    name: str
+    owner: object
+    address: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+    global_shape: Shape
+    offset: Shape
+    flags: int
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+    flags: int
+
+
+class Handle:
+    """Frees a C handle once no thread refers to it."""
+
+    def __init__(self, free: Callable[[Any], None], pointer: int | None = None) -> None:
+        self._as_parameter_ = ctypes.c_void_p(pointer)
+        self._free = free
+
+    @property
+    def out(self) -> Any:
+        return ctypes.byref(self._as_parameter_)
+
+    def __del__(self) -> None:
+        self._free(self._as_parameter_)
+
+
+def interruptibly(call: Callable[[], T], interrupted: Callable[[Future[T]], object]) -> T:
+    """Runs a call that may block, while the main thread stays free to handle signals.
+
+    If a handler raises, `interrupted` gets the call, which is still going on.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    future: Future[T] = Future()
+
+    def work(future: Future[T]) -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=work, args=(future,), name="ckptd", daemon=True).start()
+    except RuntimeError:  # The interpreter is shutting down.
+        return call()
+    try:
+        # The signal may go to another thread, and then does not end a wait of this one.
+        while not wait([future], timeout=0.1).done:
+            pass
+        return future.result()
+    except BaseException:
+        if not future.done():
+            interrupted(future)
+        raise
+    finally:
+        del future  # Or its exception, and so the caller's state, would be in a cycle.
+
+
+def abandoning(call: Callable[[], T]) -> T:
+    """For a call that touches none of the caller's memory, and so can be left to itself."""
+    return interruptibly(call, lambda _: None)
+
+
+def c_string(text: str, what: str) -> bytes:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+    if "\0" in text:
+        raise InvalidArgument(f"{what} {quote(text)} has a NUL character")
+    return text.encode(errors="surrogatepass")
+
+
+@functools.cache
+def _dtype_code(name: str) -> int:
+    return int(lib.ckpt_dtype_from_name(name.encode()))
+
+
+@functools.cache
+def _dtype_name(code: int) -> str:
+    return str(lib.ckpt_dtype_name(code).decode())
+
+
+def _text(name: _abi.Name) -> str:
+    return ctypes.string_at(name.data, name.length).decode()
+
+
+def blob_view(name: str, data: bytes | bytearray, flags: int) -> View:
+    if isinstance(data, bytearray):
+        address = ctypes.addressof((ctypes.c_char * len(data)).from_buffer(data))
+    else:
+        address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+    size = (len(data),)
+    return View(name, data, address, "U8", size, (1,), size, (0,), flags | _abi.BLOB)
+
+
+def make_state(views: Iterable[View]) -> Handle:
+    state = Handle(lib.ckpt_state_free, lib.ckpt_state_new())
+    numbers = (ctypes.c_int64 * (4 * _MAX_DIMENSIONS))()
+    start = ctypes.addressof(numbers)
+    c = _abi.View(shape=start)
+    pointer = ctypes.addressof(c)
+    for view in views:
+        ndim = c.ndim = len(view.shape)
+        if ndim <= _MAX_DIMENSIONS:  # The library refuses more, by name.
+            lists = (*view.shape, *view.strides, *view.global_shape, *view.offset)
+            struct.pack_into(f"{4 * ndim}q", numbers, 0, *lists)
+        c.strides, c.global_shape, c.offset = start + 8 * ndim, start + 16 * ndim, start + 24 * ndim
+        name = c.name = view.name.encode()
+        c.name_length, c.data, c.flags = len(name), view.address, view.flags
+        c.dtype = _dtype_code(view.dtype)
+        check(lib.ckpt_state_add(state, pointer))
+    return state
+
+
+def take_report(call: Callable[[Any], int | None]) -> Report:
+    """`call` gets the place for a ckpt_report, and returns a ckpt_error."""
+    out = ctypes.POINTER(_abi.Report)()
+    check(call(ctypes.byref(out)))
+    c = out.contents
+    try:
+        return Report(
+            step=c.step,
+            id=bytes(c.id).hex(),
+            bytes=c.bytes,
+            bytes_sent=c.bytes_sent,
+            bytes_staged=c.bytes_staged,
+            bytes_copied_on_gpu=c.bytes_copied_on_gpu,
+            bytes_copied_to_host=c.bytes_copied_to_host,
+            seconds=c.seconds,
+            seconds_to_capture=c.seconds_to_capture,
+            transport=c.transport.decode(),
+            registration=c.registration.decode(),
+            fallback=c.fallback.decode(errors="replace"),
+            missing=[_text(name) for name in c.missing[: c.missing_count]],
+            unread=[_text(name) for name in c.unread[: c.unread_count]],
+            differing=[_text(name) for name in c.differing[: c.differing_count]],
+        )
+    finally:
+        lib.ckpt_report_free(out)
+
+
+def open_run(url: str, options: _abi.RunOptions) -> Handle:
+    run, address = Handle(lib.ckpt_run_free), c_string(url, "the URL")
+    abandoning(lambda: check(lib.ckpt_run_open(address, ctypes.byref(options), run.out)))
+    return run
+
+
+class Checkpoint:
+    """A checkpoint that has been found. The server keeps it while this lives."""
+
+    def __init__(self, run: Handle, which: int | bytes) -> None:
+        """`which` is a step, LATEST or an id."""
+        handle = self._handle = Handle(lib.ckpt_checkpoint_free)
+        find = lib.ckpt_find if isinstance(which, int) else lib.ckpt_find_id
+        abandoning(lambda: check(find(run, which, handle.out)))
+        info = lib.ckpt_checkpoint_info(handle).contents
+        self.step: int = info.step
+        self.id = bytes(info.id)
+        self.world_size: int = info.world_size
+
+    def entries(self, rank: int) -> dict[str, Entry]:
+        """The shared entries, and those of this rank."""
+        found = {}
+
+        def visit(_context: object, pointer: Any) -> None:
+            c = pointer.contents
+            if c.rank in (-1, rank):
+                name = _text(c.name)
+                found[name] = Entry(name, _dtype_name(c.dtype), tuple(c.shape[: c.ndim]), c.flags)
+
+        visitor = _abi.VisitEntry(visit)
+        abandoning(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
+        return found
+
+    def read(self, views: list[View], stream: int = 0) -> Report:
+        """Nothing is in flight once this has returned or raised."""
+        state = make_state(views)
+        stop = threading.Event()
+        progress = _abi.Progress(lambda *_: stop.is_set())
+        options = _abi.RestoreOptions(stream=stream, progress=progress, relaxed=1)
+
+        def restore(out: Any) -> Any:
+            _ = views  # A second Ctrl-C leaves this thread behind, and it must keep the memory.
+            return lib.ckpt_checkpoint_restore(self._handle, state, ctypes.byref(options), out)
+
+        def cancel(call: Future[Report]) -> None:
+            stop.set()
+            wait([call])
+
+        return interruptibly(lambda: take_report(restore), cancel)
+
+    def close(self) -> None:
+        del self._handle

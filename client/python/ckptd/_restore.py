@@ -1,0 +1,252 @@
+"""Planning a restore: every check comes first, then one transfer, then the plain values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from . import _abi, _arrays
+from ._errors import Corrupt, Mismatch, list_some, quote
+from ._flatten import PerRank, children, holds_arrays, is_walked
+from ._group import Group
+from ._native import Report, View, blob_view
+from ._paths import join
+from ._stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
+from ._values import decode, encode
+
+Later = Callable[[], Any]  # Gives a value, once the transfer is done.
+
+_MAKERS: dict[str, Callable[[dict[Any, Any]], Any]] = {
+    "dict": dict,
+    "ordered_dict": OrderedDict,
+    "counter": Counter,
+    "list": lambda items: [items.get(at) for at in range(max(items, default=-1) + 1)],
+    "tuple": lambda items: tuple(_MAKERS["list"](items)),
+}
+_WORDS = {
+    "torch": "a tensor",
+    "numpy": "an array",
+    "composite": "a sparse or quantized tensor",
+    "value": "a plain value",
+    "bytes": "bytes",
+    "pickle": "a pickle, which only ckptd.dcp.Reader opens,",
+    "per_rank": "per-rank",
+}
+
+
+def ready(value: object) -> Later:
+    return lambda: value
+
+
+def _differs(node: Node, stored: str, ours: str) -> Mismatch:
+    return Mismatch(f"{quote(node.path)} is {stored} in the checkpoint and {ours} in the state")
+
+
+def _other_kind(node: Node, target: object) -> Mismatch:
+    ours = "per-rank" if isinstance(target, PerRank) else f"a {type(target).__name__}"
+    return _differs(node, _WORDS.get(node.kind, f"a {node.kind}"), ours)
+
+
+class Plan:
+    """One rank's part of a restore from the subtree `root`."""
+
+    def __init__(self, stored: Stored, root: Node) -> None:
+        self._stored = stored
+        self._root = root
+        self.resized = stored.resized
+        self._views: list[View] = []
+        self._gpus: set[int] = set()
+        self._read: set[int] = set()  # The ids of nodes.
+        self._changed: set[int] = set()  # The ids of plain containers that get new contents.
+        self._missing: list[str] = []
+        self._then: list[Callable[[], object]] = []
+
+    def into(self, array: _arrays.Array, node: Node) -> None:
+        """Reads a stored array, or the box of it that `array` is."""
+        assert node.entry is not None
+        if (array.info["dtype"], array.global_shape) != (node.info["dtype"], node.shape):
+            stored = f"{node.info['dtype']} {list(node.shape)}"
+            raise _differs(node, stored, f"{array.info['dtype']} {list(array.global_shape)}")
+        self._read.add(id(node))
+        self._views.append(array.view(node.entry.name, node.entry.flags & _abi.PER_RANK))
+        if array.gpu is not None:
+            self._gpus.add(array.gpu)
+        if array.write_back:
+            self._then.append(array.write_back)
+
+    def missing(self, target: Any, path: str) -> None:
+        inner = children(target, path) if is_walked(target, path) else []
+        for part, _, item in inner:
+            self.missing(item, join(path, part))
+        if not inner:
+            self._missing.append(path)
+
+    def own(self, node: Node, on_resize: str) -> Node | None:
+        """This rank's value of a per-rank part, if it has one."""
+        self._read.add(id(node))
+        if self.resized and on_resize == "error":
+            raise Mismatch(
+                f"{quote(node.path)} is per-rank, and was saved by "
+                f"{self._stored.checkpoint.world_size} ranks, not {self._stored.world_size}; "
+                'mark it with on_resize="keep", or select another part'
+            )
+        return node.own
+
+    def _blob(self, node: Node) -> Later:
+        assert node.entry is not None
+        data = bytearray(node.entry.shape[0])
+        self._views.append(blob_view(node.entry.name, data, node.entry.flags))
+
+        def value() -> Any:
+            try:
+                return decode(json.loads(data)) if node.kind == "value" else bytes(data)
+            except (ValueError, LookupError) as error:
+                raise Corrupt(f"{quote(node.path)} is not a plain value: {error!r}") from error
+
+        return value
+
+    def load(self, node: Node, device: Any, like: Any = None) -> Later:
+        """Makes a new value. Where `like` has a tensor, that says where the new one goes."""
+        self._read.add(id(node))
+        if node.kind == "per_rank":
+            own = self.own(node, node.info["on_resize"])
+            return self.load(own, device, like) if own else ready(None)
+        if node.kind in ARRAYS:
+            if _arrays.is_tensor(like):
+                device = like.device
+            if not (_arrays.is_tensor(like) and _arrays.tensors().is_dtensor(like)):
+                like = _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
+            self.into(_arrays.describe(like, node.path, written=True), node)
+            return ready(like)
+        if node.entry is not None:
+            return self._blob(node)
+        if isinstance(like, list | tuple):
+            like = dict(enumerate(like))
+        guides = like if isinstance(like, dict) else {}
+        items = {}
+        for child in node.children.values():
+            if child.kind != "per_rank" or self.own(child, child.info["on_resize"]):
+                items[child.key] = self.load(child, device, guides.get(child.key))
+        if node.kind == "composite":
+            compose = _arrays.tensors().compose
+            return lambda: compose(node.info, {key: item() for key, item in items.items()})
+        return lambda: _MAKERS[node.kind]({key: item() for key, item in items.items()})
+
+    def peek(self, node: Node) -> Any:
+        """Loads a small part at once, for the rest of the plan to depend on."""
+        early = Plan(self._stored, node)
+        value = early.load(node, None)
+        early.transfer()
+        self._read |= early._read
+        return value()
+
+    def fill(self, target: Any, node: Node | None, path: str) -> Later | None:
+        """Restores in place. Returns what must take the target's place, if that cannot be done."""
+        if node is None:
+            self.missing(target, path)
+        elif isinstance(target, PerRank):
+            self._fill_per_rank(target, node)
+        elif node.kind in ARRAYS or node.kind == "composite":
+            return self._fill_array(target, node)
+        elif node.kind in ("value", "bytes") and not holds_arrays(target, path):
+            return self._fill_plain(target, node)
+        elif isinstance(target, dict) and node.kind in MAPPINGS:
+            self._set_later(target, self._fill_children(target, node))
+        elif isinstance(target, list | tuple) and node.kind in SEQUENCES:
+            changes = self._fill_children(target, node)
+            if isinstance(target, tuple):
+                make = getattr(target, "_make", tuple)
+                items = [changes.get(at, ready(item)) for at, item in enumerate(target)]
+                return (lambda: make(item() for item in items)) if changes else None
+            self._set_later(target, changes)
+        else:
+            raise _other_kind(node, target)
+        return None
+
+    def _fill_children(self, target: Any, node: Node) -> dict[Any, Any]:
+        changes = {
+            key: self.fill(item, node.children.get(part), join(node.path, part))
+            for part, key, item in children(target, node.path)
+        }
+        return {key: change for key, change in changes.items() if change}
+
+    def _set_later(self, target: Any, changes: dict[Any, Later]) -> None:
+        def change() -> None:
+            for key, value in changes.items():
+                target[key] = value()
+
+        self._then.append(change)
+
+    def _fill_per_rank(self, target: PerRank[Any], node: Node) -> None:
+        inner: Node | None = node
+        if node.kind == "per_rank":
+            inner = self.own(node, target.on_resize)
+        elif not all(leaf.entry and leaf.entry.flags & _abi.PER_RANK for leaf in node.units()):
+            raise _other_kind(node, target)
+        if inner or not self.resized:
+            change = self.fill(target.value, inner, node.path)
+            self._set_later(vars(target), {"value": change} if change else {})
+
+    def _fill_array(self, target: Any, node: Node) -> Later | None:
+        composite = _arrays.is_tensor(target) and _arrays.tensors().is_composite(target)
+        if not _arrays.is_array(target) or composite != (node.kind == "composite"):
+            raise _other_kind(node, target)
+        if not composite:
+            self.into(_arrays.describe(target, node.path, written=True), node)
+            return None
+        info = _arrays.tensors().composite_info(target)
+        if info != node.info:
+            raise _differs(
+                node, *("{layout} {dtype} {shape}".format(**i) for i in (node.info, info))
+            )
+        return self.load(node, target.device)
+
+    def _fill_plain(self, target: Any, node: Node) -> Later:
+        encode(target, node.path)  # An object that could not be saved is not replaced either.
+        value = self.load(node, None)
+        first = id(target) not in self._changed
+        self._changed.add(id(target))
+
+        def refill() -> Any:
+            new = value()
+            if not (first and type(new) is type(target) and isinstance(new, list | set | dict)):
+                return new
+            target.clear()
+            (target.extend if isinstance(new, list) else target.update)(new)
+            return target
+
+        return refill
+
+    def _unread(self, group: Group) -> list[str]:
+        """What no rank reads, and what this one leaves of its own parts."""
+        units = list(self._root.units())
+        read = group.any_of([id(unit) in self._read for unit in units])
+        unread = [unit for unit, by_any in zip(units, read, strict=True) if not by_any]
+        for unit in units:
+            if unit.own and id(unit) in self._read:
+                unread += [inner for inner in unit.own.units() if id(inner) not in self._read]
+        return [unit.path for unit in unread]
+
+    def carry_out(self, group: Group, strict: bool) -> Report:
+        """Collective. If any rank's state does not match, none writes anything."""
+        unread = self._unread(group)
+        with group.together():
+            faults = [
+                f"the {who} lacks {list_some(names)}"
+                for who, names in (("checkpoint", self._missing), ("state", unread))
+                if names
+            ]
+            if strict and faults:
+                raise Mismatch("; ".join(faults))
+        with group.together():
+            report = self.transfer()
+        return dataclasses.replace(report, missing=self._missing, unread=unread)
+
+    def transfer(self) -> Report:
+        report = self._stored.checkpoint.read(self._views, _arrays.stream_of(self._gpus))
+        for step in self._then:
+            step()
+        return report

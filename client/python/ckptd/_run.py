@@ -1,0 +1,275 @@
+"""A handle on a run: saving, restoring and loading nested states."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+from . import _abi, _arrays
+from ._abi import check, lib
+from ._errors import Error, InvalidArgument, NotFound
+from ._flatten import Flat, flatten
+from ._group import WORLD, Group
+from ._native import (
+    Checkpoint,
+    Handle,
+    Report,
+    abandoning,
+    c_string,
+    interruptibly,
+    make_state,
+    open_run,
+)
+from ._restore import Plan
+from ._save import Save
+from ._stored import Stored
+
+# A state with no GPU part has only the host to be copied to.
+_HOST_BUDGET_WITHOUT_GPU = 256 << 20
+
+
+def _count(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an int, not {type(value).__name__}")
+    number = operator.index(value)
+    if not 0 <= number < 2**63:
+        raise InvalidArgument(f"{what} is {number}; it must be from 0 to 2**63 - 1")
+    return number
+
+
+def _budget(value: int | None, what: str) -> int:
+    return 0 if value is None else _count(value, what) or _abi.NO_BUDGET
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keyword arguments of `open`, but for the group."""
+
+    keep_last: int | None = None
+    transport: str = "auto"
+    timeout: float | timedelta = 60.0
+    gpu_budget: int | None = None
+    host_budget: int | None = None
+
+
+class Run:
+    """One rank's handle on a named series of checkpoints. `ckptd.open` makes it."""
+
+    def __init__(self, url: str, settings: Settings, rank: int, size: int, attempt: bytes) -> None:
+        timeout = settings.timeout
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not seconds > 0:
+            raise InvalidArgument(f"timeout is {timeout}; it must be a positive number of seconds")
+        options = _abi.RunOptions(
+            rank=rank,
+            world_size=size,
+            attempt=_abi.Id(*attempt),
+            keep_last=0 if settings.keep_last is None else _count(settings.keep_last, "keep_last"),
+            transport=c_string(settings.transport, "the transport"),
+            timeout_ms=math.ceil(min(seconds, 1e9) * 1000),
+        )
+        self.url, self.rank, self.world_size = url, rank, size
+        self._gpu_budget = _budget(settings.gpu_budget, "gpu_budget")
+        self._host_budget = _budget(settings.host_budget, "host_budget")
+        self._group = Group(None)
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._last: Save | None = None
+        self._handle: Handle | None = open_run(url, options)
+
+    def save(self, state: object, step: int, *, overwrite: bool = False) -> Report:
+        """Saves the state, and returns once the checkpoint, from all ranks, is durable."""
+        save = self._start(lambda: flatten(state), step, overwrite, copy=False)
+        save._await_captured()
+        return save.wait()
+
+    def async_save(self, state: object, step: int, *, overwrite: bool = False) -> Save:
+        """Returns once the state is captured, and may change again."""
+        save = self._start(lambda: flatten(state), step, overwrite, copy=True)
+        save._await_captured()
+        return save
+
+    def restore(
+        self,
+        state: object,
+        step: int | None = None,
+        *,
+        select: str | None = None,
+        strict: bool = True,
+    ) -> Report:
+        """Fills the state in place from a step, or from the latest, however that was sharded.
+
+        Collective. With strict=False, keys that only one side has go into the report.
+        """
+        with self._find(step) as stored:
+            with self._group.together():
+                root = stored.root.select(select)
+                plan = Plan(stored, root)
+                change = plan.fill(state, root, root.path)
+                if change and not isinstance(state, dict | list | set):
+                    raise TypeError(
+                        f"a {type(state).__name__} cannot be changed in place; put it in a dict"
+                    )
+            report = plan.carry_out(self._group, strict)
+            if change and change() is not state:
+                raise TypeError("the stored value is of another type than the state; use load()")
+            return report
+
+    def load(
+        self, step: int | None = None, *, device: Any = "cpu", select: str | None = None
+    ) -> Any:
+        """Returns a new state, with whole tensors on `device`. Collective."""
+        with self._find(step) as stored:
+            with self._group.together():
+                root = stored.root.select(select)
+                plan = Plan(stored, root)
+                value = plan.load(root, device)
+            plan.carry_out(self._group, strict=False)
+            return value()
+
+    def wait(self) -> None:
+        """Waits for the last save, and raises its failure if nobody has seen that yet."""
+        self._live()
+        if last := self._last:
+            last._settle()
+
+    def close(self) -> None:
+        """As `wait`, but a save whose wait was interrupted by Ctrl-C is cancelled."""
+        if self._handle is None or self._process != os.getpid():
+            return
+        try:
+            if self._last and self._last._unwanted:
+                self._last.cancel()
+            self.wait()
+        finally:
+            self._handle = self._last = None
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _live(self) -> Handle:
+        if self._process != os.getpid():
+            raise InvalidArgument("the run belongs to the process that this one was forked from")
+        if self._handle is None:
+            raise InvalidArgument("the run is closed")
+        return self._handle
+
+    def _options(self, flat: Flat, step: int, copy: bool) -> _abi.SaveOptions:
+        options = _abi.SaveOptions(gpu_budget=_abi.NO_BUDGET, host_budget=_abi.NO_BUDGET)
+        options.stream = _arrays.stream_of(flat.gpus)
+        if copy and flat.gpus:
+            options.gpu_budget, options.host_budget = self._gpu_budget, self._host_budget
+            options.gpu_headroom = max(1, _arrays.tensors().headroom(flat.gpus))
+        elif copy:
+            options.host_budget = self._host_budget or _HOST_BUDGET_WITHOUT_GPU
+        return options
+
+    def _start(
+        self, build: Callable[[], Flat], step: int, overwrite: bool, copy: bool, hold: bool = False
+    ) -> Save:
+        run = self._live()
+        step = _count(step, "the step")
+        with self._lock:
+            self.wait()
+            try:
+                flat = build()
+                state, options = make_state(flat.views), self._options(flat, step, copy)
+            except Exception as error:
+                reason = str(error).replace("\0", "").encode(errors="replace")
+                abandoning(lambda: lib.ckpt_save_decline(run, step, reason))
+                raise
+            options.overwrite, options.hold = bool(overwrite), hold
+
+            def start() -> Save:
+                handle = Handle(lib.ckpt_save_free)
+                check(lib.ckpt_save_start(run, step, state, ctypes.byref(options), handle.out))
+                return Save(handle, run, step, flat, hold)
+
+            def cancel(call: Future[Save]) -> None:
+                if call.exception() is None:
+                    call.result().cancel()
+
+            self._last = interruptibly(start, lambda call: call.add_done_callback(cancel))
+            return self._last
+
+    def _checkpoint(self, which: int | bytes | None) -> Checkpoint:
+        """`which` is a step, or the id that another rank found."""
+        if not isinstance(which, bytes):
+            step = _abi.LATEST if which is None else _count(which, "the step")
+            return Checkpoint(self._live(), step)
+        try:
+            return Checkpoint(self._live(), which)
+        except NotFound as error:
+            raise Error(f"the checkpoint was removed as it was being opened: {error}") from None
+
+    @contextlib.contextmanager
+    def _find(self, step: int | None) -> Iterator[Stored]:
+        """One rank looks the step up, since a commit could land between the look-ups of several."""
+        self._live()
+        group = self._group
+        found = None
+        try:
+            with group.together():
+                self.wait()
+                if self.rank == 0:
+                    found = self._checkpoint(step)
+            chosen = group.share(found.id if found else b"", 16)
+            with group.together():
+                found = found or self._checkpoint(chosen)
+                stored = Stored(found, self.rank, self.world_size)
+            yield stored
+        finally:
+            if found:
+                found.close()
+
+
+def open(
+    url: str,
+    *,
+    keep_last: int | None = None,
+    group: Any = WORLD,
+    transport: str = "auto",
+    timeout: float | timedelta = 60.0,
+    gpu_budget: int | None = None,
+    host_budget: int | None = None,
+) -> Run:
+    """Opens ckpt://HOST[:PORT]/RUN. The run need not exist. Collective over `group`.
+
+    Args:
+        keep_last: after each save, remove all but this many checkpoints.
+        group: a process group; by default the world, if there is one; None to work alone.
+        transport: "auto", or "rdma" or "tcp", which then never falls back.
+        timeout: the seconds that anything may go without progress.
+        gpu_budget: the most bytes of each GPU that a background save may copy the state into. By
+            default, what training has left spare. 0 for none.
+        host_budget: likewise, of pinned host memory. By default 256 MiB.
+    """
+    return open_over(
+        Group(group), url, Settings(keep_last, transport, timeout, gpu_budget, host_budget)
+    )
+
+
+def open_over(group: Group, url: str, settings: Settings) -> Run:
+    attempt = group.share(os.urandom(16) if group.rank == 0 else b"", 16)
+    with group.together():
+        run = Run(url, settings, group.rank, group.size, attempt)
+    run._group = group
+    return run

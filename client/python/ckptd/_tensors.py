@@ -1,0 +1,201 @@
+"""PyTorch's side of _arrays: dense tensors, DTensors, and those that are made of several."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from typing import Any
+
+import torch
+
+from ._arrays import PACKED_F4, Array, Info
+from ._errors import Error, quote, unsupported
+from ._native import Shape
+
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices"),
+    torch.sparse_bsr: ("crow_indices", "col_indices"),
+    torch.sparse_csc: ("ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+}
+_peak_reserved: dict[int, int] = {}
+
+
+@functools.cache
+def _name(value: object) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _box(shape: Shape, mesh: Shape, place: Shape, placements: Any) -> tuple[Shape, Shape] | None:
+    """The size and offset of a rank's part, or None if that is not one box."""
+    size, offset = list(shape), [0] * len(shape)
+    dims = [getattr(placement, "dim", None) for placement in placements]
+    # FSDP2 over tensor parallelism marks its shards as strided: they are cut last, not first.
+    factors = [int(getattr(placement, "split_factor", 0)) for placement in placements]
+    plain = [axis for axis, factor in enumerate(factors) if not factor]
+    for axis in plain + [axis for axis in reversed(range(len(mesh))) if factors[axis]]:
+        dim = dims[axis]
+        if dim is None:
+            continue
+        cut_before = math.prod(mesh[i] for i in range(axis + 1, len(mesh)) if dims[i] == dim)
+        if factors[axis] not in (0, cut_before) and mesh[axis] > 1:
+            return None
+        chunk = -(-size[dim] // mesh[axis])
+        start = min(chunk * place[axis], size[dim])
+        offset[dim] += start
+        size[dim] = min(chunk, size[dim] - start)
+    return tuple(size), tuple(offset)
+
+
+def _describe_dtensor(value: Any, path: str) -> Array:
+    mesh, placements, shape = value.device_mesh, value.placements, tuple(value.shape)
+    if any(placement.is_partial() for placement in placements):
+        raise unsupported(path, "is a DTensor with a Partial placement, not yet reduced")
+    local, place = value._local_tensor, mesh.get_coordinate()
+    if place is None:  # This rank is not in the mesh.
+        local, box = local.new_empty((0,) * len(shape)), ((0,) * len(shape),) * 2
+        if not shape:
+            raise unsupported(path, "is a scalar DTensor on a mesh that this rank is not in")
+    else:
+        box = _box(shape, tuple(mesh.shape), tuple(place), placements) or ()
+        if box and 0 in box[0] and local.numel() == 0:
+            local = local.new_empty(box[0])
+    if not box or tuple(local.shape) != box[0]:
+        raise unsupported(path, f"is a DTensor placed as {placements}, whose part is not one box")
+    array = describe(local, path)
+    array.info["dtensor"] = True
+    array.global_shape, array.offset = shape, box[1]
+    array.replicated = any(placement.is_replicate() for placement in placements)
+    return array
+
+
+def describe(value: torch.Tensor, path: str) -> Array:
+    if type(value) is not torch.Tensor and is_dtensor(value):
+        return _describe_dtensor(value, path)
+    if value.is_meta or value.is_nested or torch.nn.parameter.is_lazy(value):
+        raise unsupported(path, "is a meta, nested or uninitialized tensor")
+    if is_composite(value):
+        raise unsupported(path, "is a sharded sparse or quantized tensor")
+    dtype, cuda = _name(value.dtype), value.is_cuda
+    memory = value
+    if value.is_conj() or value.is_neg():
+        memory = value.detach().resolve_conj().resolve_neg()
+    elif not cuda and not value.is_cpu:
+        memory = value.detach().cpu()
+    elif dtype == PACKED_F4 and not value.is_contiguous():
+        value = value.detach().view(torch.uint8)
+        memory = value.contiguous()
+    shape = tuple(memory.shape)
+    try:
+        storage, address = memory.untyped_storage(), memory.data_ptr()
+        has_data = 0 in shape or storage.data_ptr() != 0
+    except RuntimeError:
+        has_data = False
+    if not has_data:
+        raise unsupported(path, f"is a {type(value).__name__} with no memory of its own")
+    return Array(
+        "torch",
+        {"dtype": dtype, "device": "cuda" if cuda else "cpu"},
+        storage,  # The tensor could be given other memory.
+        address,
+        memory.element_size(),
+        shape,
+        memory.stride(),
+        shape,
+        (0,) * len(shape),
+        memory.get_device() if cuda else None,
+        write_back=None if memory is value else lambda: value.detach().copy_(memory),
+    )
+
+
+def dtype_of(info: Info, name: str) -> torch.dtype:
+    dtype = getattr(torch, info["dtype"], None)
+    if not isinstance(dtype, torch.dtype):
+        raise Error(f"{quote(name)} is {info['dtype']}, which PyTorch {torch.__version__} lacks")
+    return dtype
+
+
+def allocate(info: Info, shape: Shape, device: Any, name: str) -> torch.Tensor:
+    """With no device, on the kind that it was saved from."""
+    if device is None:
+        device = info.get("device", "cpu") if torch.cuda.is_available() else "cpu"
+    return torch.empty(shape, dtype=dtype_of(info, name), device=device)
+
+
+def is_composite(value: torch.Tensor) -> bool:
+    return value.layout is not torch.strided or value.is_quantized
+
+
+def composite_info(value: torch.Tensor) -> Info:
+    layout = "quantized" if value.is_quantized else _name(value.layout)
+    return {"layout": layout, "dtype": _name(value.dtype), "shape": list(value.shape)}
+
+
+def decompose(value: Any, path: str) -> dict[str, Any]:
+    """The dense tensors and plain values that a sparse or quantized tensor is made of."""
+    value = value.detach()
+    if value.layout is torch.sparse_coo:
+        value = value.coalesce()
+        return {"indices": value.indices(), "values": value.values()}
+    if value.layout in _COMPRESSED:
+        outer, inner = (getattr(value, getter)() for getter in _COMPRESSED[value.layout])
+        return {"compressed": outer, "plain": inner, "values": value.values()}
+    if value.is_mkldnn:
+        return {"values": value.to_dense()}
+    if not value.is_quantized or _name(value.dtype) not in ("qint8", "quint8", "qint32"):
+        raise unsupported(path, f"is a {value.dtype} tensor of layout {value.layout}")
+    if value.qscheme() == torch.per_tensor_affine:
+        return {"values": value.int_repr(), "scale": value.q_scale(), "zero": value.q_zero_point()}
+    return {
+        "values": value.int_repr(),
+        "scale": value.q_per_channel_scales(),
+        "zero": value.q_per_channel_zero_points(),
+        "axis": value.q_per_channel_axis(),
+    }
+
+
+def compose(info: Info, parts: dict[str, Any]) -> torch.Tensor:
+    values, shape = parts["values"], info["shape"]
+    if "indices" in parts:
+        return torch.sparse_coo_tensor(
+            parts["indices"], values, shape, check_invariants=True, is_coalesced=True
+        )
+    if "compressed" in parts:
+        layout = getattr(torch, info["layout"])
+        return torch.sparse_compressed_tensor(
+            parts["compressed"], parts["plain"], values, shape, layout=layout, check_invariants=True
+        )
+    if "axis" in parts:
+        return torch._make_per_channel_quantized_tensor(
+            values, parts["scale"], parts["zero"], parts["axis"]
+        )
+    if "scale" in parts:
+        return torch._make_per_tensor_quantized_tensor(values, parts["scale"], parts["zero"])
+    converted: torch.Tensor = values.cpu().to_mkldnn()
+    return converted
+
+
+def stream_of(gpus: set[int]) -> int:
+    """The library follows one stream, and on the other GPUs their default streams."""
+    first, *others = sorted(gpus)
+    for gpu in others:
+        torch.cuda.default_stream(gpu).wait_stream(torch.cuda.current_stream(gpu))
+    return torch.cuda.current_stream(first).cuda_stream
+
+
+def headroom(gpus: set[int]) -> int:
+    """How much more memory than it has now the allocator has ever had, on any of these GPUs."""
+    most = 0
+    for gpu in gpus:
+        reserved = torch.cuda.memory.memory_stats_as_nested_dict(gpu)["reserved_bytes"]["all"]
+        # Training loops reset the allocator's own peak.
+        _peak_reserved[gpu] = max(_peak_reserved.get(gpu, 0), reserved["peak"])
+        most = max(most, _peak_reserved[gpu] - reserved["current"])
+    return most

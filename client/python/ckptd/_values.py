@@ -1,0 +1,115 @@
+"""Plain values as JSON. Equal values give equal bytes, so that ranks can be compared.
+
+None, bools, strings, lists, finite floats and ints of up to 53 bits stand as themselves. Anything
+else is an object with one member, whose name is the type.
+"""
+
+import base64
+import enum
+import json
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ._errors import quote, unsupported
+
+MAX_DEPTH = 100
+
+
+def check_depth(path: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise unsupported(path[:200], f"contains itself, or is nested over {MAX_DEPTH} deep")
+
+
+def mapping_kind(value: object) -> str:
+    if isinstance(value, Counter):
+        return "counter"
+    return "ordered_dict" if isinstance(value, OrderedDict) else "dict"
+
+
+def dump(tree: object) -> bytes:
+    return json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def dtype_to_json(dtype: np.dtype[Any]) -> Any:
+    # An extension type, such as those of ml_dtypes, has only its name.
+    return dtype.name if dtype.isbuiltin == 2 else encode(np.lib.format.dtype_to_descr(dtype), "")
+
+
+def dtype_from_json(tree: Any) -> np.dtype[Any]:
+    try:
+        return np.lib.format.descr_to_dtype(decode(tree))
+    except TypeError:
+        raise TypeError(f"NumPy has no dtype {quote(str(tree))}; import ml_dtypes first") from None
+
+
+def encode(value: Any, path: str, depth: int = 0) -> Any:
+    check_depth(path, depth)
+
+    def each(items: Any) -> list[Any]:
+        return [encode(item, f"{path}/{at}", depth + 1) for at, item in enumerate(items)]
+
+    if isinstance(value, np.generic) and not value.dtype.hasobject:
+        array = np.asarray(value)
+        return {"numpy": [dtype_to_json(array.dtype), _base64(array.tobytes())]}
+    if isinstance(value, enum.Enum):
+        pass  # It may be an int or a str too, and would come back as only that.
+    elif value is None or isinstance(value, bool | str):
+        return value
+    elif isinstance(value, int):
+        return value if abs(value) < 2**53 else {"int": hex(value)}
+    elif isinstance(value, float):
+        return value if math.isfinite(value) else {"float": repr(float(value))}
+    elif isinstance(value, bytes):
+        return {"bytes": _base64(value)}
+    elif isinstance(value, list):
+        return each(value)
+    elif isinstance(value, tuple):
+        return {"tuple": each(value)}
+    elif isinstance(value, set | frozenset):
+        return {"set" if isinstance(value, set) else "frozenset": sorted(each(value), key=dump)}
+    elif isinstance(value, dict):
+        pairs = [
+            [encode(key, path, depth + 1), encode(item, f"{path}/{key}", depth + 1)]
+            for key, item in value.items()
+        ]
+        return {mapping_kind(value): pairs}
+    raise unsupported(path, f"is a {type(value).__module__}.{type(value).__qualname__}")
+
+
+def _scalar(body: list[Any]) -> Any:
+    return np.frombuffer(base64.b64decode(body[1]), dtype_from_json(body[0]))[0]
+
+
+def _mapping(body: list[Any]) -> dict[Any, Any]:
+    return {decode(key): decode(item) for key, item in body}
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "int": lambda body: int(body, 16),
+    "float": float,
+    "bytes": base64.b64decode,
+    "numpy": _scalar,
+    "tuple": lambda body: tuple(map(decode, body)),
+    "set": lambda body: set(map(decode, body)),
+    "frozenset": lambda body: frozenset(map(decode, body)),
+    "dict": _mapping,
+    "ordered_dict": lambda body: OrderedDict(_mapping(body)),
+    "counter": lambda body: Counter(_mapping(body)),
+}
+
+
+def decode(tree: Any) -> Any:
+    if isinstance(tree, list):
+        return [decode(item) for item in tree]
+    if isinstance(tree, dict):
+        ((kind, body),) = tree.items()
+        return _DECODERS[kind](body)
+    return tree

@@ -1,0 +1,313 @@
+"""ckptd as the storage of torch.distributed.checkpoint.
+
+    dcp.save(state, storage_writer=ckptd.dcp.Writer(url, step=100))
+    dcp.load(state, storage_reader=ckptd.dcp.Reader(url))
+
+DCP pickles what is not a tensor, so whoever can write to a run can run code in its readers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import os
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    DefaultSavePlanner,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    SavePlan,
+    SavePlanner,
+    StorageReader,
+    StorageWriter,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType, WriteItem
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from . import _abi, _tensors
+from ._errors import InvalidArgument
+from ._flatten import Flat, Tree
+from ._group import WORLD, Group
+from ._native import Checkpoint, Report
+from ._paths import Key, join, segment
+from ._restore import Plan
+from ._run import Run, Settings, open_over
+from ._save import Save
+from ._stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
+
+__all__ = ["Reader", "Writer"]
+
+# A Writer serves one save. The run behind it is kept, with its GPU buffers, for the next.
+_staging_runs: dict[tuple[str, Settings, Any], Run] = {}
+
+
+def _completed(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+def _nest(leaves: dict[tuple[Key, ...], Tree]) -> Tree:
+    """DCP's paths have str keys for mappings, and ints for lists."""
+    if () in leaves:
+        return leaves[()]
+    groups: dict[Key, dict[tuple[Key, ...], Tree]] = {}
+    for (first, *rest), leaf in leaves.items():
+        groups.setdefault(first, {})[tuple(rest)] = leaf
+    kind = "list" if any(isinstance(key, int) for key in groups) else "dict"
+    return [kind, {}, [[key, _nest(group)] for key, group in groups.items()]]
+
+
+def _flatten(plan: SavePlan, planner: SavePlanner) -> Flat:
+    """DCP keeps one copy of whatever several ranks have, without comparing them."""
+    flat, leaves = Flat(), {}
+    places = plan.planner_data if isinstance(plan.planner_data, dict) else {}
+    for item in plan.items:
+        keys = tuple(places.get(item.index.fqn, (item.index.fqn,)))
+        path = ""
+        for key in keys:
+            path = join(path, segment(key))
+        data = planner.resolve_data(item)
+        if isinstance(data, io.BytesIO):
+            flat.add_blob(path, data.getvalue(), _abi.MAY_DIFFER)
+            leaves[keys] = ["pickle", {}]
+        else:
+            assert item.tensor_data is not None
+            array = _tensors.describe(data, path)
+            array.global_shape = tuple(item.tensor_data.size)
+            array.offset = tuple(item.tensor_data.chunk.offsets)
+            leaves[keys] = flat.add_array(array, path, _abi.MAY_DIFFER)
+    flat.finish(_nest(leaves))
+    return flat
+
+
+class _OneRun:
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise InvalidArgument("leave checkpoint_id out: the URL and the step take its place")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return str(checkpoint_id).startswith("ckpt://")
+
+
+class Writer(_OneRun, StorageWriter, AsyncStager):
+    """Writes one step, for `dcp.save` or `dcp.async_save`.
+
+    Under `async_save` it is also the stager, and captures the state where it is. That happens
+    before DCP plans, so give it `async_save`'s process group and planner too, if you pass those.
+    The other arguments are those of `ckptd.open`.
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        url: str,
+        step: int,
+        *,
+        overwrite: bool = False,
+        planner: SavePlanner | None = None,
+        keep_last: int | None = None,
+        group: Any = WORLD,
+        transport: str = "auto",
+        timeout: float | timedelta = 60.0,
+        gpu_budget: int | None = None,
+        host_budget: int | None = None,
+    ) -> None:
+        self._url, self._step, self._overwrite = url, step, overwrite
+        self._settings = Settings(keep_last, transport, timeout, gpu_budget, host_budget)
+        self._group, self._planner = group, planner
+        self._save: Save | None = None
+        self._staged: tuple[Run, type, set[Any]] | None = None
+        self._finishes = True
+        self._collectives = True
+
+    @property
+    def report(self) -> Report | None:
+        """This rank's, once DCP has returned."""
+        return self._save.wait() if self._save else None
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        group = Group(self._group)
+        key = (self._url, self._settings, group.process_group)
+        if key not in _staging_runs:
+            _staging_runs[key] = open_over(group, self._url, self._settings)
+        run = _staging_runs[key]
+        planner = self._planner or DefaultSavePlanner()
+        planner.set_up_planner(state_dict, None, group.rank == 0)
+        plan = planner.create_local_plan()
+        if not plan.usable:  # It says that the plan is as before.
+            plan = planner.plan  # type: ignore[attr-defined]
+        self._start(run, plan, planner, hold=group.rank == 0, copy=True)
+        self._staged = run, type(planner), {item.index for item in plan.items}
+        return _skeleton(state_dict)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._collectives = kwargs.get("use_collectives", True)
+        self._finishes = is_coordinator or not self._collectives
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        attempt = os.urandom(16)
+        return [
+            dataclasses.replace(plan, storage_data=(rank, len(plans), attempt))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        staged, self._staged = self._staged, None
+        if staged:
+            self._check_staged(*staged, plan, planner)
+        elif self._collectives:
+            run = Run(self._url, self._settings, *plan.storage_data)
+            self._start(run, plan, planner, hold=self._finishes, copy=False)
+        else:
+            run = open_over(Group(self._group), self._url, self._settings)
+            self._start(run, plan, planner, hold=True, copy=False)
+        return _completed([WriteResult(item.index, _size(item), None) for item in plan.items])
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        assert self._save is not None
+        self._save._commit()
+        self._save.wait()
+
+    def _start(
+        self, run: Run, plan: SavePlan, planner: SavePlanner, hold: bool, copy: bool
+    ) -> None:
+        save = run._start(lambda: _flatten(plan, planner), self._step, self._overwrite, copy, hold)
+        save._await_captured()
+        save._seen = True  # DCP raises the coordinator's failure on every rank.
+        self._save = save
+        if hold:  # DCP does not say when it has given up.
+            weakref.finalize(self, save.cancel)
+
+    def _check_staged(
+        self, run: Run, kind: type, items: set[Any], plan: SavePlan, planner: SavePlanner
+    ) -> None:
+        assert self._save is not None
+        fault = None
+        if type(planner) is not kind or not items.issuperset(item.index for item in plan.items):
+            fault = "planner"
+        elif self._collectives and plan.storage_data[:2] != (run.rank, run.world_size):
+            fault = "group"
+        if fault:
+            self._save.cancel()
+            raise InvalidArgument(
+                f"async_save has another {fault} than its Writer; pass {fault}= to both"
+            )
+
+
+def _size(item: WriteItem) -> int:
+    data = item.tensor_data
+    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
+
+
+def _skeleton(state: Any) -> Any:
+    """New containers around the same leaves, for DCP to plan from while the caller's change."""
+    if isinstance(state, dict):
+        return {key: _skeleton(value) for key, value in state.items()}
+    return [_skeleton(value) for value in state] if isinstance(state, list) else state
+
+
+class Reader(_OneRun, StorageReader):
+    """Reads a step, or the latest, for `dcp.load`. Raises NotFound if there is none."""
+
+    def __init__(
+        self,
+        url: str,
+        step: int | None = None,
+        *,
+        transport: str = "auto",
+        timeout: float | timedelta = 60.0,
+    ) -> None:
+        self._run = open_over(Group(None), url, Settings(transport=transport, timeout=timeout))
+        # Here, since DCP would hide the exception of a later look-up.
+        self._adopt(self._run._checkpoint(step))
+        self.report: Report | None = None
+        """This rank's, once DCP has returned."""
+
+    @property
+    def step(self) -> int:
+        return self._stored.checkpoint.step
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        described: dict[str, Any] = {}
+        for name, (_, node) in self._leaves.items():
+            described[name] = BytesStorageMetadata()
+            if node.kind in ARRAYS:
+                size = torch.Size(node.shape)
+                whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+                properties = TensorProperties(_tensors.dtype_of(node.info, node.path))
+                described[name] = TensorStorageMetadata(properties, size, [whole])
+        return Metadata(described, {name: keys for name, (keys, _) in self._leaves.items()})
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """A commit may have landed between the ranks' look-ups."""
+        return [
+            dataclasses.replace(plan, storage_data=self._stored.checkpoint.id) for plan in plans
+        ]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if plan.storage_data not in (None, self._stored.checkpoint.id):
+            self._adopt(self._run._checkpoint(plan.storage_data))
+        reading = Plan(self._stored, self._stored.root)
+        tensors, values = [], []
+        for item in plan.items:
+            node = self._leaves[item.storage_index.fqn][1]
+            if item.type == LoadItemType.BYTE_IO:
+                values.append((item, node, reading.load(node, "cpu")))
+                continue
+            tensors.append((item, planner.resolve_tensor(item).detach()))
+            array = _tensors.describe(tensors[-1][1], node.path)
+            array.global_shape, array.offset = node.shape, tuple(item.storage_offsets)
+            reading.into(array, node)
+        self.report = reading.transfer()
+        for item, tensor in tensors:
+            planner.commit_tensor(item, tensor)
+        for item, node, value in values:
+            planner.load_bytes(
+                item, io.BytesIO(value()) if node.kind == "pickle" else _pickled(value())
+            )
+        return _completed(None)
+
+    def _adopt(self, checkpoint: Checkpoint) -> None:
+        self._stored = Stored(checkpoint, 0, 1)
+        self._leaves: dict[str, tuple[tuple[Key, ...], Node]] = {}
+        self._index(self._stored.root, ())
+
+    def _index(self, node: Node, keys: tuple[Key, ...]) -> None:
+        if node.kind in MAPPINGS + SEQUENCES:
+            for child in node.children.values():
+                self._index(child, (*keys, str(child.key) if node.kind in MAPPINGS else child.key))
+        elif node.kind != "per_rank":
+            self._leaves[".".join(map(str, keys))] = keys, node
+
+
+def _pickled(value: object) -> io.BytesIO:
+    """A value that ckptd's own API saved, in the one form that planners take."""
+    data = io.BytesIO()
+    torch.save(value, data)
+    data.seek(0)
+    return data

@@ -1,0 +1,155 @@
+"""A ckptd to test against, jobs of several ranks, and comparing states."""
+
+import io
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no GPU")
+
+# Each rank is a new process, forked from one that has only imported these.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "transformers.models.gpt2.modeling_gpt2",
+        "pytest",
+    ]
+)
+
+
+class Server:
+    def __init__(self, folder, program=None):
+        folder.mkdir(exist_ok=True)
+        launcher = [sys.executable, "-c", "import _ckptd_native as b; b.ckptd()"]
+        command = [
+            *([program] if program else launcher),
+            "--data-dir",
+            folder,
+            "--listen",
+            "127.0.0.1:0",
+        ]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        )
+        self.url = "ckpt://" + self.process.stdout.readline().split()[-1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+
+def ckpt(*arguments):
+    command = [sys.executable, "-c", "import _ckptd_native as b; b.ckpt()", *arguments, "--json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
+
+
+def steps(url):
+    return [one["step"] for one in ckpt("ls", url)["checkpoints"]]
+
+
+def _rank_main(function, arguments, rank, size, folder, backend, environment):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    try:
+        if backend:
+            store = f"file://{folder}/store"
+            dist.init_process_group(backend, store, timedelta(seconds=120), size, rank)
+        result = True, function(*arguments)
+    except BaseException:
+        result = False, traceback.format_exc()
+    data = io.BytesIO()
+    torch.save(result, data)
+    Path(folder, f"{rank}.tmp").write_bytes(data.getvalue())
+    Path(folder, f"{rank}.tmp").rename(Path(folder, str(rank)))
+    time.sleep(600)  # Others may still be reading from its sockets.
+
+
+def on_ranks(size, function, *arguments, backend="gloo", environment=(), silent=()):
+    """Returns each rank's result, or None for one that died. `silent` ranks are not waited for."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            _processes.Process(
+                target=_rank_main,
+                args=(function, arguments, rank, size, folder, backend, dict(environment)),
+            )
+            for rank in range(size)
+        ]
+        results = dict.fromkeys(silent)
+        deadline = time.monotonic() + 300
+        try:
+            for process in ranks:
+                process.start()
+            while len(results) < size:
+                assert time.monotonic() < deadline, "the ranks did not finish"
+                time.sleep(0.02)
+                for rank in set(range(size)) - set(results):
+                    if (path := Path(folder, str(rank))).exists():
+                        ok, results[rank] = torch.load(path, weights_only=False)
+                        assert ok, f"rank {rank}: {results[rank]}"
+                    elif not ranks[rank].is_alive():
+                        results[rank] = None
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        return [results[rank] for rank in range(size)]
+
+
+def bits(tensor):
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype)
+    if tensor.element_size() == 1:  # Some of these have no copy kernel.
+        dense.view(torch.uint8).copy_(tensor.detach().view(torch.uint8))
+    elif tensor.dtype == torch.bits16:
+        dense.view(torch.int16).copy_(tensor.view(torch.int16))
+    else:
+        dense.copy_(tensor.detach())
+    return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def assert_same(got, wanted, path=""):
+    """Bit for bit, with the same types and order."""
+    if isinstance(wanted, torch.Tensor):
+        assert (got.dtype, got.shape, got.layout) == (wanted.dtype, wanted.shape, wanted.layout), (
+            path
+        )
+        if wanted.is_quantized:
+            got, wanted = got.dequantize(), wanted.dequantize()
+        assert bits(got.to_dense()) == bits(wanted.to_dense()), path
+        return
+    assert type(got) is type(wanted), path
+    if isinstance(wanted, np.ndarray | np.generic):
+        assert (got.dtype, got.shape, got.tobytes()) == (
+            wanted.dtype,
+            wanted.shape,
+            wanted.tobytes(),
+        ), path
+    elif isinstance(wanted, dict):
+        assert_same(list(got), list(wanted), path)
+        for key, item in wanted.items():
+            assert_same(got[key], item, f"{path}/{key}")
+    elif isinstance(wanted, list | tuple):
+        assert len(got) == len(wanted), path
+        for at, item in enumerate(wanted):
+            assert_same(got[at], item, f"{path}/{at}")
+    elif isinstance(wanted, float):
+        assert repr(got) == repr(wanted), path
+    else:
+        assert got == wanted, path

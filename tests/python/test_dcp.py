@@ -1,0 +1,110 @@
+"""ckptd as the storage of torch.distributed.checkpoint, beside PyTorch's own files."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import ckptd
+from ckptd.dcp import Reader, Writer
+from support import assert_same, needs_gpu, on_ranks, steps
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def make_state(seed, device="cpu", dim=0):
+    torch.manual_seed(seed)
+    model = {
+        "a.weight": torch.randn(37, 50, device=device),
+        "b/c": torch.randn(2, 9, device=device).bfloat16(),
+        "strided": torch.randn(8, 6, device=device).t(),
+    }
+    if dist.is_initialized():
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
+        placements = [Shard(dim), Shard(1 - dim), Replicate()]
+        model = {
+            name: distribute_tensor(tensor, mesh, [placement])
+            for (name, tensor), placement in zip(model.items(), placements, strict=True)
+        }
+    return {
+        "model": model,
+        "optimizer": {"state": {0: {"step": torch.tensor(seed)}}, "groups": [{"lr": seed / 7}]},
+        "list": [torch.randn(3, dtype=torch.complex128), "text" * seed],
+        "object": range(seed),
+    }
+
+
+def gathered(state):
+    model = state["model"].items()
+    return state | {
+        "model": {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in model}
+    }
+
+
+def save_every_way(url, folder, device="cpu"):
+    dcp.save(make_state(1, device), storage_writer=dcp.FileSystemWriter(folder))
+    dcp.save(make_state(1, device), storage_writer=Writer(url, step=1))
+    dcp.save(make_state(1, device), storage_writer=Writer(url, step=2), use_collectives=False)
+    for step in (3, 4):
+        state, writer = make_state(1, device), Writer(url, step=step)
+        future = dcp.async_save(state, storage_writer=writer)
+        for tensor in state["model"].values():
+            tensor.zero_()
+        state["list"].append(0)
+        future.result()
+    return writer.report
+
+
+def load_both_ways(url, folder, device="cpu"):
+    wanted = make_state(2, device, dim=1)
+    dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder))
+    assert wanted["object"] == range(1)
+    for step in (1, 2, 3, None):
+        state = make_state(3, device, dim=1)
+        dcp.load(state, storage_reader=Reader(url, step))
+        assert_same(gathered(state), gathered(wanted))
+    return True
+
+
+def test_it_loads_what_the_file_writer_does_on_other_ranks(url, tmp_path):
+    on_ranks(3, save_every_way, url, tmp_path)
+    assert on_ranks(2, load_both_ways, url, tmp_path) == [True, True]
+    assert load_both_ways(url, tmp_path)
+
+
+@needs_gpu
+def test_async_save_sees_gpu_memory(url, tmp_path):
+    assert save_every_way(url, tmp_path, "cuda").bytes_copied_on_gpu == 37 * 50 * 4 + 36 + 192
+    assert load_both_ways(url, tmp_path, "cuda")
+
+
+def test_checkpoints_pass_between_dcp_and_the_run(url):
+    state = make_state(1)
+    dcp.save(state, storage_writer=Writer(url, step=1))
+    with ckptd.open(url) as run:
+        assert_same(run.load(select="model"), state["model"])
+        assert run.load(select="object").startswith(b"PK")  # Never unpickled.
+        run.save({"model": state["model"], "epoch": 3}, step=2)
+    target = {"model": make_state(2)["model"], "epoch": 0}
+    dcp.load(target, storage_reader=Reader(url))
+    assert_same(target, {"model": state["model"], "epoch": 3})
+
+
+class Renaming(dcp.DefaultSavePlanner):
+    def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+        super().set_up_planner({"new": state_dict}, storage_meta, is_coordinator)
+
+
+def test_failures_commit_nothing_and_keep_their_cause(url):
+    with pytest.raises(ckptd.NotFound):
+        Reader(url)
+    state = {"w": torch.ones(2)}
+    with pytest.raises(dcp.CheckpointException, match="pass planner= to both"):
+        dcp.async_save(state, storage_writer=Writer(url, step=1), planner=Renaming()).result()
+    assert steps(url) == []
+    writer = Writer(url, step=1, planner=Renaming())
+    dcp.async_save(state, storage_writer=writer, planner=Renaming()).result()
+    with pytest.raises(dcp.CheckpointException, match="float32 .2. in the checkpoint and float16"):
+        dcp.load({"new": {"w": torch.zeros(2).half()}}, storage_reader=Reader(url))
