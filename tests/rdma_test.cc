@@ -73,6 +73,20 @@ TEST_F(Registration, ByDmaBufTheCpuNeverTouchesAByte) {
   EXPECT_EQ(gpu_.live_regions, 0);
 }
 
+TEST_F(Registration, NoneIsLeftByAnyOfFiftySaves) {
+  TestServer server("rdma", {.lanes = 1});
+  const auto memory = kind_.allocate(kBlockBytes);
+  ckpt::State state;
+  state.AddBlob("w", memory->data(), kBlockBytes);
+  ckpt::Run run = server.Open({.keep_last = 1});
+  for (int step = 1; step <= 50; ++step) {
+    memory->Write(RandomBytes(kBlockBytes, step));
+    const ckpt::SaveOptions copied_or_not{.gpu_budget = step % 2 * kMiB};
+    ASSERT_EQ(Must(SaveState(run, step, state, copied_or_not)).registration, "dma-buf");
+    ASSERT_TRUE(Eventually([&] { return gpu_.live_regions == 1; })) << "the lane's is the one";
+  }
+}
+
 TEST_F(Registration, TheFakeGpuCannotBeTouched) {
   const auto memory = kind_.allocate(1);
   const Fd sink(memfd_create("sink", 0));
