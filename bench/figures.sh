@@ -3,8 +3,7 @@
 
 ROUNDS=${ROUNDS:-5}
 declare -A samples
-# shellcheck disable=SC2034 # A benchmark ends with this as its status.
-all_met=true
+export all_met=true # A benchmark ends with this as its status.
 
 # record NAME GB_PER_S
 record() {

@@ -56,7 +56,7 @@ double ResidentMiB(const std::string& field) {
 
 double HashRate(std::byte* start, uint64_t bytes) {
   client::MemoryMap memories;
-  client::Memory& memory = *Must(memories.Find(start));
+  client::Memory& memory = *Must(memories.Find(start)).memory;
   const client::Region region{start, {.run = bytes}};
   std::vector<double> rates;
   for (int round = 0; round < 11; ++round) {

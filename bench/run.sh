@@ -15,7 +15,7 @@ else
 fi
 if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1" || status=1
-  set_up_python
+  set_up_python all
   install_wheel
   python bench/training.py "$1" || status=1
 else

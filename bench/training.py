@@ -27,7 +27,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import ckptd.dcp
 import ckptd.torch
 
-ROUNDS = 7
+ROUNDS = 5
 Start = Callable[[int], Any]  # Starts saving a step. Its result has done().
 
 _steps = itertools.count(1)
@@ -72,7 +72,7 @@ class Job:
 
 def added_by_one_save(job: Job, start: Start) -> float:
     """The time of the call and of all steps until the save is durable, less their usual time."""
-    before = job.seconds_a_step(5)
+    before = job.seconds_a_step(3)
     began, count = time.perf_counter(), 0
     save = start(next(_steps))
     while count == 0 or not save.done():
@@ -80,11 +80,11 @@ def added_by_one_save(job: Job, start: Start) -> float:
         count += 1
     taken = time.perf_counter() - began
     (getattr(save, "wait", None) or save.result)()
-    return taken - count * (before + job.seconds_a_step(5)) / 2
+    return taken - count * (before + job.seconds_a_step(3)) / 2
 
 
 def stall(url: str, folder: Path) -> bool:
-    job = Job(layers=24, width=1024, batch=16)
+    job = Job(layers=24, width=1024, batch=8)
     print(f"Time added to training by one save of {12 * job.parameters / 2**30:.2f} GiB, in ms:")
     print(f"  (a step takes {1000 * job.seconds_a_step(5):.0f})")
 
@@ -102,7 +102,7 @@ def stall(url: str, folder: Path) -> bool:
     with job.checkpointer(url) as saver:
         ours = measure("Checkpointer", saver.save)
     with ckptd.open(url, keep_last=1) as run:
-        measure("async_save", lambda step: run.async_save(job.state(), step))
+        measure("async_save", lambda step: run.async_save(job.state(), step), 3)
     with job.checkpointer(url, gpu_budget=0, host_budget=0) as saver:
         measure("Checkpointer, in place", saver.save, 3)
 
@@ -120,22 +120,20 @@ def stall(url: str, folder: Path) -> bool:
 
 def throughput(url: str, _folder: Path) -> bool:
     job = Job(layers=32, width=1536, batch=8)
-    alone, saving, saves = [], [], 0
+    alone, saving = [], []
     with job.checkpointer(url) as saver:
         saver.save(next(_steps)).wait()
-        for _ in range(3):
-            alone.append(job.seconds_a_step(25))
+        for _ in range(4):
+            alone.append(job.seconds_a_step(15))
             began, count = time.perf_counter(), 0
-            for _ in range(2):  # Each save starts at the first step after the last is durable.
-                save = saver.save(next(_steps))
-                saves += 1
-                while not save.done():
-                    job.step()
-                    count += 1
+            save = saver.save(next(_steps))  # From the call to the step that could start the next.
+            while not save.done():
+                job.step()
+                count += 1
             saving.append((time.perf_counter() - began) / count)
         report = save.wait()
     print(
-        f"{job.parameters / 1e9:.2f}B parameters, {saves} saves of {report.bytes / 1e9:.1f} GB,",
+        f"{job.parameters / 1e9:.2f}B parameters, saves of {report.bytes / 1e9:.1f} GB,",
         end=" ",
     )
     print(f"{report.seconds:.1f} s each; ms a step:")

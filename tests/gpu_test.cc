@@ -116,7 +116,7 @@ TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {
     const auto neighbour = GetParam().allocate(300);  // Moves a small one off its page boundary.
     const auto buffer = GetParam().allocate(managed ? 1000 : size);
     client::MemoryMap memories;
-    client::Memory& memory = *Must(memories.Find(buffer->data()));
+    client::Memory& memory = *Must(memories.Find(buffer->data())).memory;
     if (managed) {
       EXPECT_FAILS(memory.Export({buffer->data(), 1000}), Code::kUnavailable, "managed memory");
       continue;
@@ -192,7 +192,7 @@ TEST_F(Streams, ACopyCanBeExportedAndItsMemoryGoesToWhoeverNeedsIt) {
   const client::Region region{source->data(), {.run = 2 * kGiB}};
   const client::Span whole = client::Span::Whole(region);
   client::MemoryMap memories;
-  client::Memory& memory = *Must(memories.Find(source->data()));
+  client::Memory& memory = *Must(memories.Find(source->data())).memory;
   for (const char* kind : {"cudaMalloc", "vmm"}) {
     {
       const auto snapshot = Must(memory.StartCopying({&whole, 1}, false, stream_));
@@ -206,7 +206,7 @@ TEST_F(Streams, ACopyCanBeExportedAndItsMemoryGoesToWhoeverNeedsIt) {
 
 TEST_F(Streams, MemoryThatAStepWasSeenToNeedIsNotSpare) {
   client::MemoryMap memories;
-  client::Memory& memory = *Must(memories.Find(memory_->data()));
+  client::Memory& memory = *Must(memories.Find(memory_->data())).memory;
   EXPECT_EQ(memory.Spare(std::nullopt), 0);
   EXPECT_GT(memory.Spare(std::nullopt), FreeBytes() / 2);
   EXPECT_EQ(memory.Spare(FreeBytes()), 0);

@@ -10,6 +10,7 @@ extern const __device__ uint3 threadIdx, blockIdx, blockDim;
 
 __device__ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);
 __device__ ulonglong2 __ldcs(const ulonglong2* address);
+__device__ void __stcs(ulonglong2* address, ulonglong2 value);
 __device__ unsigned long __shfl_xor_sync(unsigned lanes, unsigned long value, int bits);
 __device__ unsigned long __umul64hi(unsigned long a, unsigned long b);
 

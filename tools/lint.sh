@@ -3,7 +3,7 @@
 set -euo pipefail
 source tools/setup.sh
 install_packages clang-format-19 clang-tidy-19 shellcheck
-set_up_python
+set_up_python all
 if ! buildifier=$(command -v buildifier); then
   install_from_conda buildifier buildifier ||
     die "lint needs buildifier, which Debian lacks: put it, or a conda client, on PATH"

@@ -92,10 +92,10 @@ run_bazel() {
     --disk_cache="$CACHE/actions" "${@:2}"
 }
 
-# set_up_python [NAME...] puts those of tools/requirements.txt, or all, into a venv, and that on PATH.
+# set_up_python NAME... puts those of tools/requirements.txt, or all, into a venv, and that on PATH.
 set_up_python() {
   local venv=$CACHE/venv wanted stamp
-  mapfile -t wanted < <(grep -E "^($(IFS='|' && echo "${*:-[a-z]+}"))[=>]" tools/requirements.txt)
+  mapfile -t wanted < <(grep -E "^($(IFS='|' && echo "${*/#all/[a-z-]+}"))[=>]" tools/requirements.txt)
   if [[ ! -x $venv/bin/uv ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
     python3 -m venv --clear "$venv"

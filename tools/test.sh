@@ -30,7 +30,7 @@ grep -a '^skipped: ' "$log" | sort | uniq -c || true
 
 say "running the Python tests, against the installed wheel"
 ./dev package
-set_up_python
+set_up_python all
 install_wheel
 status=0
 pytest -q -rpfEs --color=no >"$log" 2>&1 || status=$?

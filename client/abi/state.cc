@@ -22,7 +22,7 @@ const DType& RowOf(ckpt_dtype dtype) {
   return kDTypes[index < kDTypes.size() ? index : 0];
 }
 
-absl::Status Describe(const ckpt_view& given, View& view) {
+absl::Status Describe(const ckpt_view& given, v1::Shard& shard, View& view) {
   constexpr uint32_t kFlags = CKPT_VIEW_BLOB | CKPT_VIEW_PER_RANK | CKPT_VIEW_OF_RANK |
                               CKPT_VIEW_MAY_DIFFER | CKPT_VIEW_COPY;
   if (given.ndim > kMaxDimensions) {
@@ -33,7 +33,6 @@ absl::Status Describe(const ckpt_view& given, View& view) {
   if (RowOf(given.dtype).bits == 0) return absl::InvalidArgumentError("it has no known dtype");
   if ((given.flags & ~kFlags) != 0) return absl::InvalidArgumentError("it has unknown flags");
 
-  v1::Shard& shard = view.shard;
   shard.set_dtype(std::string(RowOf(given.dtype).name));
   shard.set_blob((given.flags & CKPT_VIEW_BLOB) != 0);
   if ((given.flags & CKPT_VIEW_PER_RANK) != 0) shard.set_rank(0);
@@ -58,17 +57,18 @@ absl::Status Describe(const ckpt_view& given, View& view) {
 absl::Status Add(ckpt_state* state, const ckpt_view* sized) {
   RETURN_IF_ERROR(NotNull(sized));
   ASSIGN_OR_RETURN(const ckpt_view given, ReadSized(sized));
-  View view;
+  const auto shard = std::make_shared<v1::Shard>();
+  View view{.shard = shard};
   if (given.release != nullptr) {
     view.keep_alive = std::shared_ptr<void>(given.release_context, given.release);
   }
   RETURN_IF_ERROR(NotNull(state));
   if (given.name_length > 0) {
     RETURN_IF_ERROR(NotNull(given.name));
-    view.shard.set_name(given.name, given.name_length);
+    shard->set_name(given.name, given.name_length);
   }
-  if (const absl::Status described = Describe(given, view); !described.ok()) {
-    return Annotate(described, Quote(view.shard.name()));
+  if (const absl::Status described = Describe(given, *shard, view); !described.ok()) {
+    return Annotate(described, Quote(view.shard->name()));
   }
   RETURN_IF_ERROR(CheckView(view));
   state->views.push_back(std::move(view));
@@ -98,6 +98,14 @@ void ckpt_new_attempt(ckpt_id* attempt) {
 }
 
 ckpt_state* ckpt_state_new() { return new (std::nothrow) ckpt_state(); }
+
+ckpt_state* ckpt_state_copy(const ckpt_state* state) {
+  try {
+    return state == nullptr ? nullptr : new ckpt_state(*state);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
 
 ckpt_error* ckpt_state_add(ckpt_state* state, const ckpt_view* view) {
   return client::Guarded([&] { return client::Add(state, view); });

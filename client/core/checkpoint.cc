@@ -106,7 +106,7 @@ absl::StatusOr<const std::vector<v1::Shard>*> Checkpoint::Entries(const Progress
 absl::StatusOr<std::vector<Checkpoint::Stored>> Checkpoint::ShardsOf(const State& state,
                                                                      const Progress& progress) {
   std::set<std::string> names;
-  for (const View& view : state) names.insert(view.shard.name());
+  for (const View& view : state) names.insert(view.shard->name());
   std::vector<Stored> shards;
   for (auto name = names.begin(); name != names.end();) {
     v1::ReadManifestRequest request;
@@ -151,16 +151,17 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   std::vector<Want> wants;
   Footprint footprint{.written = true};
   std::set<Memory*> memories;
+  Locator locator(context_->memories);
   for (const View& view : views) {
-    const Box box = BoxOf(view.shard);
+    const Box box = BoxOf(*view.shard);
     for (const Stored& stored : std::ranges::equal_range(
-             shards, KeyOf(view.shard), {}, [](const Stored& one) { return KeyOf(one.shard); })) {
+             shards, KeyOf(*view.shard), {}, [](const Stored& one) { return KeyOf(one.shard); })) {
       const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
       if (!both) continue;
       Want& want = wants.emplace_back(Want{.stored = &stored,
                                            .from = PatternOf(*both, stored.shard, {}),
                                            .to = view.RegionOf(*both)});
-      ASSIGN_OR_RETURN(want.memory, Locate(view, want.to, context_->memories));
+      ASSIGN_OR_RETURN(want.memory, locator.Locate(view, want.to));
       footprint.Add(want.memory, want.to);
       memories.insert(want.memory);
     }

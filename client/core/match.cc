@@ -28,7 +28,7 @@ absl::Status Match(const State& state, const std::vector<v1::Shard>& entries, in
   std::set<std::string> wanted;
   std::set<std::string> missing;
   for (const View& view : state) {
-    const v1::Shard& shard = view.shard;
+    const v1::Shard& shard = *view.shard;
     wanted.insert(shard.name());
     const auto named = std::ranges::equal_range(entries, shard.name(), {}, &v1::Shard::name);
     if (!named.empty() && named.front().has_rank() != shard.has_rank()) {

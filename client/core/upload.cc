@@ -17,13 +17,14 @@ absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const 
   State views = ForRank(state, context.options.rank);
   RETURN_IF_ERROR(CheckState(views, context.options.world_size == 1));
   std::unique_ptr<Upload> upload(new Upload(context));
+  Locator locator(context.memories);
   for (View& view : views) {
     if (view.of_rank) {
-      return Error(Code::kInvalidArgument, Quote(view.shard.name()), ": of_rank is for restores");
+      return Error(Code::kInvalidArgument, Quote(view.shard->name()), ": of_rank is for restores");
     }
-    Source source{.region = view.RegionOf(BoxOf(view.shard)), .must_copy = view.copy};
+    Source source{.region = view.RegionOf(BoxOf(*view.shard)), .must_copy = view.copy};
     const uint64_t blocks = BlockCount(source.region.pattern.bytes());
-    ASSIGN_OR_RETURN(source.memory, Locate(view, source.region, context.memories));
+    ASSIGN_OR_RETURN(source.memory, locator.Locate(view, source.region));
     std::vector<Item>& items = upload->groups_[source.memory].items;
     const uint64_t first = items.empty() ? 0 : items.back().end_block;
     items.push_back({std::move(view), std::move(source), first, first + blocks});
@@ -116,14 +117,14 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
     const Source& source = item.source;
     needed += item.bytes();
     if (!item.copied()) {
-      return planner.Add(item.view.shard, number, source.memory, source.region, item.digests);
+      return planner.Add(*item.view.shard, number, source.memory, source.region, item.digests);
     }
     if (in_place) {
       later.emplace_back(&item, number);
       return absl::OkStatus();
     }
     if (source.place == Place::kHost) report.bytes_staged += item.bytes();
-    return planner.Add(item.view.shard, number, source.copy_memory, source.copy, item.digests);
+    return planner.Add(*item.view.shard, number, source.copy_memory, source.copy, item.digests);
   };
 
   if (!in_place) RETURN_IF_ERROR(turn_to_copies());
@@ -156,7 +157,7 @@ absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put,
         item->digests = ready.subspan(item->first_block, item->end_block - item->first_block);
         declared_.push_back(&*item);
         if (item->view.may_differ) request.add_may_differ(request.shards_size());
-        v1::Shard& shard = *request.add_shards() = item->view.shard;
+        v1::Shard& shard = *request.add_shards() = *item->view.shard;
         shard.set_digest(ShardDigest(item->digests));
         page += shard.ByteSizeLong();
       }
@@ -182,7 +183,7 @@ absl::StatusOr<bool> Upload::Call(const v1::DeclareRequest& request, const Tick&
   const auto stray = [] { return absl::InternalError("the server names an undeclared shard"); };
   for (const uint32_t index : reply.differing()) {
     if (index >= declared_.size()) return stray();
-    report.differing.push_back(declared_[index]->view.shard.name());
+    report.differing.push_back(declared_[index]->view.shard->name());
   }
   for (const v1::DeclareReply::Need& need : reply.needed()) {
     if (need.index() >= declared_.size()) return stray();

@@ -20,7 +20,8 @@ namespace ckptd::client {
 Pattern PatternOf(const Box& box, const v1::Shard& shard, const Shape& strides);
 
 struct View {
-  v1::Shard shard;  // What it is. A per-rank view's rank is 0 until an operation sets it.
+  // What it is. A per-rank view's rank is 0 until an operation sets it.
+  std::shared_ptr<const v1::Shard> shard;
   std::byte* data = nullptr;
   Shape strides;  // Empty: dense.
   std::optional<int32_t> of_rank;
@@ -28,7 +29,7 @@ struct View {
   bool copy = false;
   std::shared_ptr<const void> keep_alive;
 
-  Region RegionOf(const Box& box) const { return {data, PatternOf(box, shard, strides)}; }
+  Region RegionOf(const Box& box) const { return {data, PatternOf(box, *shard, strides)}; }
 };
 
 using State = std::vector<View>;
@@ -36,8 +37,20 @@ using State = std::vector<View>;
 // The error names the view.
 absl::Status CheckView(const View& view);
 
-// Finds the memory that a region of the view is in.
-absl::StatusOr<Memory*> Locate(const View& view, const Region& region, MemoryMap& memories);
+// For one operation, since it remembers what memory is mapped.
+class Locator {
+ public:
+  explicit Locator(MemoryMap& memories) : memories_(memories) {}
+
+  // Finds the memory that a region of the view is in.
+  absl::StatusOr<Memory*> Locate(const View& view, const Region& region);
+
+ private:
+  absl::StatusOr<Memory*> Find(const std::byte* address);
+
+  MemoryMap& memories_;
+  Mapping last_;
+};
 
 // Gives each per-rank view its rank.
 State ForRank(State state, int32_t rank);

@@ -244,7 +244,7 @@ class FolderReader {
       });
     };
     while (std::ranges::any_of(files, clashes)) {
-      prefix = prefix == FolderOf(path) ? path + "/" : "_" + prefix;
+      prefix = prefix == FolderOf(path) ? absl::StrCat(path, "/") : absl::StrCat("_", prefix);
     }
     for (LaidOutFile& file : files) {
       file.prefix = prefix;

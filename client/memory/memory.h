@@ -88,13 +88,18 @@ class Memory {
   virtual absl::Status CheckPinnable(std::span<std::byte> bytes, bool writable) = 0;
 };
 
+struct Mapping {
+  Memory* memory = nullptr;
+  std::span<const std::byte> bytes;  // Known to be in it. It may be empty.
+};
+
 // Knows the addresses of one kind of device, and owns their Memories. Not thread-safe.
 class DeviceFinder {
  public:
   virtual ~DeviceFinder() = default;
 
-  // Null if the address is not on such a device.
-  virtual absl::StatusOr<Memory*> Find(const std::byte* address) = 0;
+  // Has no memory if the address is not on such a device.
+  virtual absl::StatusOr<Mapping> Find(const std::byte* address) = 0;
 };
 
 // Widened to the host's page boundaries.

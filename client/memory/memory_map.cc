@@ -58,13 +58,13 @@ MemoryMap::MemoryMap() {
   for (const auto& make : Kinds().makers) finders_.push_back(make());
 }
 
-absl::StatusOr<Memory*> MemoryMap::Find(const std::byte* address) {
+absl::StatusOr<Mapping> MemoryMap::Find(const std::byte* address) {
   const absl::MutexLock lock(&mutex_);
   for (const std::unique_ptr<DeviceFinder>& finder : finders_) {
-    ASSIGN_OR_RETURN(Memory* const memory, finder->Find(address));
-    if (memory != nullptr) return memory;
+    ASSIGN_OR_RETURN(const Mapping found, finder->Find(address));
+    if (found.memory != nullptr) return found;
   }
-  return host_.get();
+  return Mapping{host_.get()};
 }
 
 absl::StatusOr<MemoryMap::BorrowedQueue> MemoryMap::Borrow(Memory& memory) {

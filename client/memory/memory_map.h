@@ -26,7 +26,7 @@ class MemoryMap {
   MemoryMap();
 
   Memory& host() const { return *host_; }
-  absl::StatusOr<Memory*> Find(const std::byte* address);
+  absl::StatusOr<Mapping> Find(const std::byte* address);
   absl::StatusOr<BorrowedQueue> Borrow(Memory& memory);
 
  private:

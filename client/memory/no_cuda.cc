@@ -13,17 +13,17 @@ namespace {
 
 class RefusingFinder final : public DeviceFinder {
  public:
-  absl::StatusOr<Memory*> Find(const std::byte* address) override {
+  absl::StatusOr<Mapping> Find(const std::byte* address) override {
     // From cuda.h: CU_POINTER_ATTRIBUTE_MEMORY_TYPE and CU_MEMORYTYPE_DEVICE.
     constexpr int kMemoryType = 2;
     constexpr unsigned kDevice = 2;
     if (attribute_ == nullptr) {
       void* driver = LoadedCudaDriver();
-      if (driver == nullptr) return nullptr;
+      if (driver == nullptr) return Mapping();
       attribute_ = reinterpret_cast<GetAttribute>(dlsym(driver, "cuPointerGetAttribute"));
     }
     unsigned type = 0;
-    if (attribute_(&type, kMemoryType, address) != 0 || type != kDevice) return nullptr;
+    if (attribute_(&type, kMemoryType, address) != 0 || type != kDevice) return Mapping();
     return absl::InvalidArgumentError(
         "it is in GPU memory, and libckpt was built without GPU support; build it with nvcc on "
         "PATH");

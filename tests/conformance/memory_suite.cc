@@ -39,7 +39,7 @@ TEST_P(MemorySuite, HashesLikeLibxxhashAtEveryLengthAndAlignment) {
   const auto buffer = GetParam().allocate(bytes.size());
   buffer->Write(bytes);
   client::MemoryMap memories;
-  client::Memory& memory = *Must(memories.Find(buffer->data()));
+  client::Memory& memory = *Must(memories.Find(buffer->data())).memory;
   EXPECT_EQ(memory.on_host(), GetParam().on_host);
 
   const Region region{buffer->data(), {.run = bytes.size()}};
@@ -79,7 +79,7 @@ TEST_P(MemorySuite, HashesAndCopiesStridedMemory) {
         dense += scattered[pattern.OffsetOf(at)] = bytes[pattern.OffsetOf(at)];
       }
 
-      client::Memory& memory = *Must(memories.Find(source->data()));
+      client::Memory& memory = *Must(memories.Find(source->data())).memory;
       const Region from{source->data(), pattern};
       const Region to{target->data(), pattern};
       EXPECT_TRUE(HashAll(memory, {{&from, skip, length}}) == Expected(dense));
@@ -108,7 +108,7 @@ TEST_P(MemorySuite, CopiesSpansOfAnyLengthAndAlignment) {
   const std::vector<uint64_t> offsets = client::SnapshotOffsets(spans);
 
   client::MemoryMap memories;
-  client::Memory& memory = *Must(memories.Find(buffer->data()));
+  client::Memory& memory = *Must(memories.Find(buffer->data())).memory;
   for (const bool to_host : {false, true}) {
     const auto snapshot = Must(memory.StartCopying(spans, to_host, nullptr));
     ASSERT_TRUE(Must(snapshot->Await(absl::Minutes(5))));
@@ -125,7 +125,7 @@ TEST_P(MemorySuite, EnclosesWhatItIsAskedAbout) {
   const auto buffer = GetParam().allocate(9 * kMiB);
   client::MemoryMap memories;
   const std::span<std::byte> inner(buffer->data() + 4097, 8 * kMiB);
-  const std::span<std::byte> outer = Must(memories.Find(buffer->data()))->Enclose(inner);
+  const std::span<std::byte> outer = Must(memories.Find(buffer->data())).memory->Enclose(inner);
   EXPECT_LE(outer.data(), inner.data());
   EXPECT_GE(outer.data() + outer.size(), inner.data() + inner.size());
 }

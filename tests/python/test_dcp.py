@@ -106,5 +106,5 @@ def test_failures_commit_nothing_and_keep_their_cause(url):
     assert steps(url) == []
     writer = Writer(url, step=1, planner=Renaming())
     dcp.async_save(state, storage_writer=writer, planner=Renaming()).result()
-    with pytest.raises(dcp.CheckpointException, match="float32 .2. in the checkpoint and float16"):
+    with pytest.raises(dcp.CheckpointException, match=r"float32 .2. in the checkpoint and float16"):
         dcp.load({"new": {"w": torch.zeros(2).half()}}, storage_reader=Reader(url))

@@ -14,7 +14,7 @@ CHECKOUT = Path(__file__).parents[2]
 JOB = """
 import ctypes, importlib.util, subprocess, sys
 
-# Another gRPC and protobuf, first in line for every symbol. Using any of them would end the process.
+# Another gRPC and protobuf, first in line for every symbol. Using one would end the process.
 ctypes.CDLL(sys.argv[2], ctypes.RTLD_GLOBAL)
 import ckptd, numpy as np
 

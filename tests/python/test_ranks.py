@@ -93,7 +93,7 @@ def save_stages(url):
         assert (state["data"].value["position"], state["seed"].value) == (rank, 100 + rank)
         assert_same(run.load(select="data"), {"position": rank, "buffer": np.arange(rank)})
         del state["layers"]
-        with pytest.raises(ckptd.Mismatch, match="the state lacks .layers/"):
+        with pytest.raises(ckptd.Mismatch, match=r"the state lacks .layers/"):
             run.restore(state)
     return sent
 
@@ -116,9 +116,9 @@ def disagree(url):
     rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
     with ckptd.open(url) as run:
         for step, value in enumerate([torch.tensor(rank), 10**rank, [rank], torch.ones(rank + 1)]):
-            with pytest.raises(ckptd.Mismatch, match='"a/b" (differs between|is F32)'):
+            with pytest.raises(ckptd.Mismatch, match=r'"a/b" (differs between|is F32)'):
                 run.save({"a": {"b": value}}, step=step)
-        with pytest.raises(TypeError if rank else ckptd.Error, match='"x" is a builtins.object'):
+        with pytest.raises(TypeError if rank else ckptd.Error, match=r'"x" is a builtins.object'):
             run.save({"x": object() if rank else 0}, step=4)
         with pytest.raises((TypeError, ckptd.Error), match="Partial"):
             run.save(DTensor.from_local(torch.ones(2), mesh, [Partial()]), step=5)
@@ -127,7 +127,7 @@ def disagree(url):
             warnings.simplefilter("always")
             run.save({"w": DTensor.from_local(torch.full((2,), rank), mesh, [Replicate()])}, step=6)
         target = {"w": distribute_tensor(torch.full((2,), 7), mesh, [Shard(0)])}
-        with pytest.raises(ckptd.Mismatch, match="int64 .3. in the state"):
+        with pytest.raises(ckptd.Mismatch, match=r"int64 .3. in the state"):
             run.restore({"w": torch.zeros(3, dtype=torch.int64)} if rank else target)
         assert target["w"].to_local() == 7
         run.restore(target)
@@ -148,7 +148,7 @@ def lose_a_rank(url, fate):
         state = {"w": ckptd.PerRank(np.random.default_rng().random(1 << 22))}
         if dist.get_rank() == 1:
             if fate != "never_comes":
-                run._start(lambda: ckptd._flatten.flatten(state), 1, False, False, hold=True)
+                run._start(lambda: run._flatten(state), 1, False, False, hold=True)
             os.kill(os.getpid(), signal.SIGKILL if fate == "dies" else signal.SIGSTOP)
         with pytest.raises(ckptd.Error) as failure:
             run.save(state, step=1)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -86,8 +87,7 @@ FAIL_UNSEEN = """
     run = ckptd.open(sys.argv[1])
     run.save({}, step=0)
     other = ckptd.open(sys.argv[1])
-    import ckptd._flatten
-    save = run._start(lambda: ckptd._flatten.flatten({}), 1, False, False, hold=True)
+    save = run._start(lambda: run._flatten({}), 1, False, False, hold=True)
     other.save({}, step=2)
     save._commit()
 """
@@ -119,13 +119,13 @@ def test_an_exit_waits_for_the_last_save_and_tells_of_its_failure(server):
 )
 def test_ctrl_c_interrupts_a_wait(server, call):
     code = f"""
-    import threading, ckptd._flatten
+    import threading
     signal.signal(signal.SIGINT, signal.default_int_handler)
     state = {{"w": np.ones(10)}}
     with ckptd.open(sys.argv[1], timeout=600) as run:
         run.save(state, 0)
         if "wait" in {call!r}:
-            save = run._start(lambda: ckptd._flatten.flatten(state), 1, False, False, hold=True)
+            save = run._start(lambda: run._flatten(state), 1, False, False, hold=True)
         os.kill(int(sys.argv[2]), signal.SIGSTOP)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         {call}
@@ -203,3 +203,36 @@ def test_fifty_saves_leave_memory_descriptors_and_threads_flat(server, device):
     # buffers that are first used late are 16 MiB each.
     assert (growth <= [2, 4, 128, 4, 4, 128, 32]).all(), growth
     assert ckpt("verify", run.url)["step"] == 60
+
+
+def test_each_save_sees_how_the_state_has_changed_since_the_last(url):
+    memory = torch.arange(16.0).reshape(4, 4)
+    states = [
+        {"w": memory, "n": 1},
+        {"w": memory, "n": 2},
+        {"w": memory, "n": b"2"},
+        {"w": memory, "n": np.ones(3)},
+        {"w": memory, "n": np.ones(4)},
+        {"w": memory.t(), "n": 2},
+        {"w": memory[1:], "n": 2},
+        {"w": memory[1:].view(torch.int32), "n": 2},
+        {"v": memory[1:].view(torch.int32), "n": 2},
+        {"n": 2, "v": memory},
+        {"n": [memory, 2]},
+        {"n": (memory, 2)},
+        {"n": (memory.view(torch.complex64), 2)},
+        {"n": (memory.view(torch.complex64).conj(), 2)},
+        {1: memory},
+    ]
+    with ckptd.open(url) as run:
+        for step, state in enumerate(states):
+            memory += 1
+            run.save(state, step)
+            assert repr(run.load()) == repr(state)
+        with pytest.raises(TypeError, match="has the key True"):
+            run.save({True: memory}, len(states))
+        run.save({"w": memory}, len(states))
+        storage = weakref.ref(memory.untyped_storage())
+        del memory, states, state
+        gc.collect()
+        assert storage() is None

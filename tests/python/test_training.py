@@ -235,7 +235,7 @@ def test_lists_wrappers_extras_and_forks(url):
     other = Stage("first")
     before = other.module.first.weight.clone()
     with Checkpointer(url, model=other) as saver:
-        with pytest.raises(ckptd.Mismatch, match="the state lacks .model/module.last.weight"):
+        with pytest.raises(ckptd.Mismatch, match=r"the state lacks .model/module.last.weight"):
             saver.resume()
         assert torch.equal(other.module.first.weight, before)
         assert saver.resume(strict=False) == 4

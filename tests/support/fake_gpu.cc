@@ -146,8 +146,9 @@ class FakeBuffer final : public Buffer {
 
 class FakeMemory final : public client::Memory, public client::DeviceFinder {
  public:
-  absl::StatusOr<Memory*> Find(const std::byte* address) override {
-    return TheVram().Has(address) ? this : nullptr;
+  absl::StatusOr<client::Mapping> Find(const std::byte* address) override {
+    return TheVram().Has(address) ? client::Mapping{this, {TheVram().device, kCapacity}}
+                                  : client::Mapping();
   }
 
   bool on_host() const override { return false; }

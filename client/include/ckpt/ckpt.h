@@ -136,6 +136,8 @@ typedef struct ckpt_view {
 typedef struct ckpt_state ckpt_state;
 
 CKPT_API ckpt_state* ckpt_state_new(void);
+/* Has the same views. It is far quicker than adding them again. */
+CKPT_API ckpt_state* ckpt_state_copy(const ckpt_state* state);
 /* Copies the description, not the data. A name may be added again for another part of a tensor. */
 CKPT_API ckpt_error* ckpt_state_add(ckpt_state* state, const ckpt_view* view);
 CKPT_API void ckpt_state_free(ckpt_state* state);
@@ -190,8 +192,8 @@ typedef struct ckpt_report {
   const ckpt_name* unread;
   uint64_t bytes_copied_on_gpu; /* By a save, at the call. The rest was read in place. */
   uint64_t bytes_copied_to_host;
-  size_t
-      differing_count; /* CKPT_VIEW_MAY_DIFFER names found to differ. One of two ranks is told. */
+  /* CKPT_VIEW_MAY_DIFFER names found to differ. One of two ranks is told. */
+  size_t differing_count;
   const ckpt_name* differing;
 } ckpt_report;
 

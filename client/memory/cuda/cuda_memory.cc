@@ -35,7 +35,8 @@ struct PointerFacts {
   int ordinal = 0;
   unsigned managed = 0;
   CUmemoryPool pool = nullptr;
-  CUdeviceptr mapping = 0;
+  const std::byte* mapping = nullptr;
+  size_t mapping_bytes = 0;
 };
 
 // All zeroes for an address that the driver does not know.
@@ -44,10 +45,12 @@ PointerFacts Examine(const Driver& cu, const std::byte* address) {
   std::array attributes = {
       CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_CONTEXT,
       CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-      CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR};
+      CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+      CU_POINTER_ATTRIBUTE_MAPPING_SIZE};
   std::array<void*, attributes.size()> values = {
-      &facts.type,    static_cast<void*>(&facts.context), &facts.ordinal,
-      &facts.managed, static_cast<void*>(&facts.pool),    &facts.mapping};
+      &facts.type,         static_cast<void*>(&facts.context), &facts.ordinal,
+      &facts.managed,      static_cast<void*>(&facts.pool),    static_cast<void*>(&facts.mapping),
+      &facts.mapping_bytes};
   cu.cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(), AsDevice(address));
   return facts;
 }
@@ -175,7 +178,7 @@ class CudaMemory final : public Memory {
     const Current current(gpu_);
     // A pool is made of mappings of 32 MiB, and the driver exports one only from its start.
     const PointerFacts facts = Examine(gpu_.cu, bytes.data());
-    const uint64_t lead = facts.pool == nullptr ? 0 : AsDevice(bytes.data()) - facts.mapping;
+    const uint64_t lead = facts.pool == nullptr ? 0 : bytes.data() - facts.mapping;
     const std::span<std::byte> pages = WholePages({bytes.data() - lead, lead + bytes.size()});
     int fd = -1;
     RETURN_IF_ERROR(gpu_.cu.Check(
@@ -246,13 +249,13 @@ class CudaFinder final : public DeviceFinder {
     for (const auto& [device, context] : primaries_) cu_->cuDevicePrimaryCtxRelease(device);
   }
 
-  absl::StatusOr<Memory*> Find(const std::byte* address) override {
+  absl::StatusOr<Mapping> Find(const std::byte* address) override {
     if (cu_ == nullptr) {
       ASSIGN_OR_RETURN(cu_, Driver::Find());
-      if (cu_ == nullptr) return nullptr;
+      if (cu_ == nullptr) return Mapping();
     }
     const PointerFacts facts = Examine(*cu_, address);
-    if (facts.type != CU_MEMORYTYPE_DEVICE && facts.managed == 0) return nullptr;
+    if (facts.type != CU_MEMORYTYPE_DEVICE && facts.managed == 0) return Mapping();
     CUdevice device = 0;
     RETURN_IF_ERROR(cu_->Check(cu_->cuDeviceGet(&device, facts.ordinal), "find the memory's GPU"));
     Gpu gpu{*cu_, facts.context};
@@ -265,7 +268,7 @@ class CudaFinder final : public DeviceFinder {
       ASSIGN_OR_RETURN(std::unique_ptr<Launcher> launcher, Launcher::Load(gpu));
       memory = std::make_unique<CudaMemory>(gpu, device, std::move(launcher));
     }
-    return memory.get();
+    return Mapping{memory.get(), {facts.mapping, facts.managed == 0 ? facts.mapping_bytes : 0}};
   }
 
  private:

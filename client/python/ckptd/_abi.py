@@ -15,9 +15,10 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
-from typing import Any
+from typing import Any, ClassVar
 
 from _ckptd_native import load_library
+
 from ._errors import make_error
 
 BLOB, PER_RANK, MAY_DIFFER, COPY = 1, 2, 8, 16
@@ -30,7 +31,7 @@ Progress = CFUNCTYPE(c_int, c_void_p, c_uint64, c_uint64)
 
 
 class Sized(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t),)
+    _fields_: ClassVar[Any] = (("struct_size", c_size_t),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **fields)
@@ -149,6 +150,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "dtype_name": (c_char_p, c_int),
     "dtype_from_name": (c_int, c_char_p),
     "state_new": (_P,),
+    "state_copy": (_P, _P),
     "state_add": (_P, _P, _P),
     "state_free": (None, _P),
     "run_open": (_P, c_char_p, _P, _P),

@@ -14,9 +14,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 from . import _abi, _arrays
 from ._errors import InvalidArgument, unsupported
-from ._native import View, blob_view
+from ._native import Handle, View, blob_view
 from ._paths import RANK_TREE, SHARED_TREES, Key, join, segment
-from ._values import check_depth, dump, encode, mapping_kind
+from ._values import SCALARS, check_depth, dump, encode, mapping_kind
 
 T = TypeVar("T")
 Tree = list[Any]  # A kind, its info, and for a container its [key, tree] pairs.
@@ -51,6 +51,8 @@ def holds_arrays(value: object, path: str, depth: int = 0) -> bool:
     check_depth(path, depth)
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
+        if SCALARS.issuperset(map(type, items)):
+            return False
         return any(holds_arrays(item, path, depth + 1) for item in items)
     return isinstance(value, PerRank | Flagged) or _arrays.is_array(value)
 
@@ -76,6 +78,8 @@ class Flat:
 
     def __init__(self) -> None:
         self.views: list[View] = []
+        self.base: Handle | None = None  # A state with more views, whose memory `owners` keep.
+        self.owners: list[object] = []
         self.gpus: set[int] = set()
         self.replicas: set[str] = set()  # Names that should not differ between ranks, and may.
         self._rank_trees: dict[str, Tree] = {}
@@ -93,11 +97,6 @@ class Flat:
 
     def add(self, value: Any, path: str = "", flags: int = 0, depth: int = 0) -> Tree:
         check_depth(path, depth)
-        if _arrays.is_tensor(value) and _arrays.tensors().is_composite(value):
-            parts = self.add(_arrays.tensors().decompose(value, path), path, flags, depth)[2]
-            return ["composite", _arrays.tensors().composite_info(value), parts]
-        if _arrays.is_array(value):
-            return self.add_array(_arrays.describe(value, path), path, flags)
         if isinstance(value, Flagged):
             return self.add(value.value, path, flags | value.flags, depth)
         if isinstance(value, PerRank):
@@ -113,6 +112,14 @@ class Flat:
                 for part, key, item in children(value, path)
             ]
             return [mapping_kind(value) if isinstance(value, dict) else kind, {}, pairs]
+        return self.add_leaf(value, path, flags, depth)
+
+    def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
+        if _arrays.is_tensor(value) and _arrays.tensors().is_composite(value):
+            parts = self.add(_arrays.tensors().decompose(value, path), path, flags, depth)[2]
+            return ["composite", _arrays.tensors().composite_info(value), parts]
+        if _arrays.is_array(value):
+            return self.add_array(_arrays.describe(value, path), path, flags)
         raw = type(value) is bytes
         self.add_blob(path, value if raw else dump(encode(value, path, depth)), flags)
         return ["bytes" if raw else "value", {}]
@@ -123,9 +130,3 @@ class Flat:
         if self._rank_trees:
             own = dump({"version": TREE_VERSION, "tree": self._rank_trees})
             self.add_blob(RANK_TREE, own, _abi.PER_RANK)
-
-
-def flatten(state: object) -> Flat:
-    flat = Flat()
-    flat.finish(flat.add(state))
-    return flat

@@ -30,7 +30,7 @@ class Group:
         self._dist: Any = sys.modules.get("torch.distributed")
         if group is WORLD:
             started = self._dist and self._dist.is_available() and self._dist.is_initialized()
-            group = self._dist.group.WORLD if started else None
+            group = self._dist.group.WORLD if self._dist and started else None
         self.process_group = group
         self.rank, self.size = 0, 1
         if group is not None:

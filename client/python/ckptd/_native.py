@@ -146,8 +146,8 @@ def blob_view(name: str, data: bytes | bytearray, flags: int) -> View:
     return View(name, data, address, "U8", size, (1,), size, (0,), flags | _abi.BLOB)
 
 
-def make_state(views: Iterable[View]) -> Handle:
-    state = Handle(lib.ckpt_state_free, lib.ckpt_state_new())
+def make_state(views: Iterable[View], base: Handle | None = None) -> Handle:
+    state = Handle(lib.ckpt_state_free, lib.ckpt_state_copy(base) if base else lib.ckpt_state_new())
     numbers = (ctypes.c_int64 * (4 * _MAX_DIMENSIONS))()
     start = ctypes.addressof(numbers)
     c = _abi.View(shape=start)

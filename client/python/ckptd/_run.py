@@ -18,7 +18,8 @@ from typing import Any
 from . import _abi, _arrays
 from ._abi import check, lib
 from ._errors import Error, InvalidArgument, NotFound
-from ._flatten import Flat, flatten
+from ._flatten import Flat
+from ._flattener import Flattener
 from ._group import WORLD, Group
 from ._native import (
     Checkpoint,
@@ -82,6 +83,7 @@ class Run:
         self._gpu_budget = _budget(settings.gpu_budget, "gpu_budget")
         self._host_budget = _budget(settings.host_budget, "host_budget")
         self._group = Group(None)
+        self._flatten = Flattener().flatten
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._last: Save | None = None
@@ -89,13 +91,13 @@ class Run:
 
     def save(self, state: object, step: int, *, overwrite: bool = False) -> Report:
         """Saves the state, and returns once the checkpoint, from all ranks, is durable."""
-        save = self._start(lambda: flatten(state), step, overwrite, copy=False)
+        save = self._start(lambda: self._flatten(state), step, overwrite, copy=False)
         save._await_captured()
         return save.wait()
 
     def async_save(self, state: object, step: int, *, overwrite: bool = False) -> Save:
         """Returns once the state is captured, and may change again."""
-        save = self._start(lambda: flatten(state), step, overwrite, copy=True)
+        save = self._start(lambda: self._flatten(state), step, overwrite, copy=True)
         save._await_captured()
         return save
 
@@ -172,7 +174,7 @@ class Run:
             raise InvalidArgument("the run is closed")
         return self._handle
 
-    def _options(self, flat: Flat, step: int, copy: bool) -> _abi.SaveOptions:
+    def _options(self, flat: Flat, copy: bool) -> _abi.SaveOptions:
         options = _abi.SaveOptions(gpu_budget=_abi.NO_BUDGET, host_budget=_abi.NO_BUDGET)
         options.stream = _arrays.stream_of(flat.gpus)
         if copy and flat.gpus:
@@ -191,7 +193,7 @@ class Run:
             self.wait()
             try:
                 flat = build()
-                state, options = make_state(flat.views), self._options(flat, step, copy)
+                state, options = make_state(flat.views, flat.base), self._options(flat, copy)
             except Exception as error:
                 reason = str(error).replace("\0", "").encode(errors="replace")
                 abandoning(lambda: lib.ckpt_save_decline(run, step, reason))

@@ -28,7 +28,7 @@ class Save:
     def __init__(self, handle: Handle, run: Handle, step: int, flat: Flat, held: bool) -> None:
         self.step = step
         self._handles: tuple[Handle, Handle] | None = (handle, run)  # Until it is collected.
-        self._views = flat.views
+        self._memory: object = flat.views, flat.owners
         self._replicas = flat.replicas
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -69,7 +69,7 @@ class Save:
         handles = self._handles
         if handles and not lib.ckpt_save_reached(handles[0], moment, milliseconds):
             return False
-        self._views = []
+        self._memory = None
         return True
 
     def _await(self, moment: int, timeout: float | None = None) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +21,14 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
+ORDINARY = frozenset((torch.Tensor, torch.nn.Parameter))
+_PROPERTIES: tuple[Callable[[torch.Tensor], Any], ...] = (
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+    *map(operator.attrgetter, ("dtype", "device", "shape")),
+    torch.Tensor.stride,
+    torch.Tensor.data_ptr,
+)
 _peak_reserved: dict[int, int] = {}
 
 
@@ -59,12 +69,13 @@ def _describe_dtensor(value: Any, path: str) -> Array:
     if any(placement.is_partial() for placement in placements):
         raise unsupported(path, "is a DTensor with a Partial placement, not yet reduced")
     local, place = value._local_tensor, mesh.get_coordinate()
+    box: tuple[Shape, Shape] | None
     if place is None:  # This rank is not in the mesh.
         local, box = local.new_empty((0,) * len(shape)), ((0,) * len(shape),) * 2
         if not shape:
             raise unsupported(path, "is a scalar DTensor on a mesh that this rank is not in")
     else:
-        box = _box(shape, tuple(mesh.shape), tuple(place), placements) or ()
+        box = _box(shape, tuple(mesh.shape), tuple(place), placements)
         if box and 0 in box[0] and local.numel() == 0:
             local = local.new_empty(box[0])
     if not box or tuple(local.shape) != box[0]:
@@ -113,6 +124,24 @@ def describe(value: torch.Tensor, path: str) -> Array:
         memory.get_device() if cuda else None,
         write_back=None if memory is value else lambda: value.detach().copy_(memory),
     )
+
+
+def marks(tensors: list[torch.Tensor]) -> list[list[Any]] | None:
+    """All that `describe` depends on, if every tensor is read where it is. It goes by property,
+    not by tensor, which is several times faster."""
+    try:
+        found = [list(map(read, tensors)) for read in _PROPERTIES]
+    except RuntimeError:  # One is sparse or nested.
+        return None
+    conjugated, negated, dtypes, devices = map(set, found[:4])
+    in_place = all(device.type in ("cpu", "cuda") for device in devices) and not any(
+        _name(dtype) == PACKED_F4 or _name(dtype).startswith("q") for dtype in dtypes
+    )
+    return found if in_place and True not in conjugated | negated else None
+
+
+def storages(tensors: list[torch.Tensor]) -> list[object]:
+    return list(map(torch.Tensor.untyped_storage, tensors))
 
 
 def dtype_of(info: Info, name: str) -> torch.dtype:

@@ -17,6 +17,7 @@ import numpy as np
 from ._errors import quote, unsupported
 
 MAX_DEPTH = 100
+SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
 def check_depth(path: str, depth: int) -> None:
@@ -54,6 +55,8 @@ def encode(value: Any, path: str, depth: int = 0) -> Any:
     check_depth(path, depth)
 
     def each(items: Any) -> list[Any]:
+        if depth < MAX_DEPTH and {str}.issuperset(map(type, items)):
+            return list(items)
         return [encode(item, f"{path}/{at}", depth + 1) for at, item in enumerate(items)]
 
     if isinstance(value, np.generic) and not value.dtype.hasobject:

@@ -152,7 +152,13 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
             plan = planner.plan  # type: ignore[attr-defined]
         self._start(run, plan, planner, hold=group.rank == 0, copy=True)
         self._staged = run, type(planner), {item.index for item in plan.items}
-        return _skeleton(state_dict)
+        return {key: _skeleton(value) for key, value in state_dict.items()}
+
+    def synchronize_staging(self) -> None:
+        """The state is captured once `stage` has returned."""
+
+    def close(self) -> None:
+        """A writer has no staging buffers of its own."""
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collectives = kwargs.get("use_collectives", True)
@@ -244,7 +250,7 @@ class Reader(_OneRun, StorageReader):
     def step(self) -> int:
         return self._stored.checkpoint.step
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         described: dict[str, Any] = {}
         for name, (_, node) in self._leaves.items():
             described[name] = BytesStorageMetadata()

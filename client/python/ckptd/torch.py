@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 
 from . import _abi, _optimizers, _rng
 from ._errors import InvalidArgument, Mismatch, NotFound, quote
-from ._flatten import Flagged, PerRank, flatten
+from ._flatten import Flagged, PerRank
 from ._group import WORLD, Group
 from ._native import Report
 from ._paths import join, segment
@@ -79,6 +79,10 @@ def _module_state(model: Module, in_place: bool) -> dict[str, Any]:
             value = Flagged(value, _abi.COPY)
         state[_plain_name(model, name)] = value
     return state
+
+
+def _bare(value: object) -> object:
+    return value.value if isinstance(value, Flagged) else value
 
 
 def _plan_module(plan: Plan, model: Module, node: Node | None, path: str) -> _Apply:
@@ -175,6 +179,7 @@ class Checkpointer:
         self._settings = Settings(keep_last, transport, timeout, gpu_budget, host_budget)
         self._run = open_over(Group(group), url, self._settings)
         self._guarded: Save | None = None
+        self._named: tuple[object, dict[int, str]] = None, {}
         self._hooks = [one.register_step_pre_hook(self._guard) for one in self._optimizers]
         self.report: Report | None = None
         """What the last `resume` restored, if it found a checkpoint."""
@@ -184,7 +189,8 @@ class Checkpointer:
 
         Training goes on meanwhile. A failure is raised by the next save, wait or close.
         """
-        save = self._run._start(lambda: flatten(self._state()), step, overwrite, copy=True)
+        run = self._run
+        save = run._start(lambda: run._flatten(self._state()), step, overwrite, copy=True)
         if self._optimizers:
             self._guarded = save
         else:  # There is no step to guard.
@@ -263,14 +269,18 @@ class Checkpointer:
         for model in self._models:
             for name, value in _module_state(model, in_place=True).items():
                 other = models.setdefault(name, value)
-                if getattr(other, "value", other) is not getattr(value, "value", value):
+                if other is not value and _bare(other) is not _bare(value):
                     raise InvalidArgument(
                         f"several models have {quote(name)}; give them as one ModuleDict"
                     )
+        # Walking the modules again would be a good part of the call.
+        known = [(name, id(one)) for name, one in models.items() if not isinstance(one, Flagged)]
+        if known != self._named[0]:
+            self._named = known, self._names()
         extra = {key: _extra_state(item) for key, item in self._extra.items()}
         return {
             "model": models,
-            "optimizer": _optimizers.state_of(self._optimizers, self._names()),
+            "optimizer": _optimizers.state_of(self._optimizers, self._named[1]),
             "extra": Flagged(extra, _abi.COPY),
             "rng": PerRank(_rng.get_state(), on_resize="keep"),
         }

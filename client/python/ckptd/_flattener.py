@@ -1,0 +1,119 @@
+"""Flattening a state again and again, as a training loop does, in a fraction of the time.
+
+From one save to the next, ordinary tensors keep their names, layouts and addresses. A quick walk
+confirms that, and the views of the last save are then used again. Only the other leaves are redone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from . import _arrays
+from ._flatten import Flagged, Flat, PerRank, Tree, is_walked
+from ._native import Handle, make_state
+from ._values import MAX_DEPTH
+
+
+def _is_steady(value: Any) -> bool:
+    tensors = _arrays.tensors() if _arrays.is_tensor(value) else None
+    if tensors and tensors.is_dtensor(value):
+        value = value._local_tensor
+    return tensors is not None and type(value) in tensors.ORDINARY
+
+
+class _Outline:
+    """Two states with equal marks differ only in `others`, and in their tensors."""
+
+    def __init__(self) -> None:
+        self.marks: list[object] = []
+        self.tensors: list[object] = []
+        self.others: list[object] = []
+
+    def walk(self, items: Iterable[Any], depth: int = 0) -> None:
+        if depth > MAX_DEPTH + 1:
+            raise TypeError("the state is nested too deep")
+        marks, ordinary = self.marks, _arrays.tensors().ORDINARY
+        for item in items:
+            kind = type(item)
+            marks.append(kind)
+            if kind in ordinary:
+                self.tensors.append(item)
+            elif kind is dict and ordinary.issuperset(kinds := [*map(type, item.values())]):
+                marks += len(item), *map(type, item), *item, *kinds  # The usual case of the next.
+                self.tensors += item.values()
+            elif is_walked(item, ""):
+                marks.append(len(item))
+                if isinstance(item, dict):
+                    marks += *map(type, item), *item
+                self.walk(item.values() if isinstance(item, dict) else item, depth + 1)
+            elif isinstance(item, Flagged | PerRank):
+                marks.append(item.flags if isinstance(item, Flagged) else item.on_resize)
+                self.walk((item.value,), depth + isinstance(item, PerRank))
+            elif _is_steady(item):
+                marks += item.shape, item.placements, item.device_mesh
+                self.tensors.append(item._local_tensor)
+            else:
+                self.others.append(item)
+
+
+class _Steady(Flat):
+    """Takes the ordinary tensors and the trees. The other leaves go to `rest`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rest = Flat()
+        self.places: list[tuple[tuple[str, int, int], Tree]] = []  # Of the other leaves.
+
+    def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
+        if _is_steady(value):
+            return super().add_leaf(value, path, flags, depth)
+        tree = self.rest.add_leaf(value, path, flags, depth)
+        self.places.append(((path, flags, depth), tree))
+        return tree
+
+
+class Flattener:
+    """Keeps none of the state's memory alive."""
+
+    def __init__(self) -> None:
+        self._marks: list[object] | None = None
+        self._steady = _Steady()
+        self._base: Handle | None = None
+
+    def flatten(self, state: object) -> Flat:
+        outline, marks = _Outline(), None
+        if "torch" in sys.modules:
+            with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
+                outline.walk((state,))
+                marks = _arrays.tensors().marks(outline.tensors)
+        if marks is None:
+            whole = Flat()
+            whole.finish(whole.add(state))
+            return whole
+        outline.marks.append(marks)
+        flat = self._again(outline) if outline.marks == self._marks else None
+        flat = flat or self._anew(state, outline)
+        flat.base = self._base
+        flat.owners = [_arrays.tensors().storages(outline.tensors), self._steady.owners]
+        flat.gpus |= self._steady.gpus
+        flat.replicas |= self._steady.replicas
+        return flat
+
+    def _again(self, outline: _Outline) -> Flat | None:
+        flat = Flat()
+        for value, (place, tree) in zip(outline.others, self._steady.places, strict=True):
+            if flat.add_leaf(value, *place) != tree:
+                return None
+        return flat
+
+    def _anew(self, state: object, outline: _Outline) -> Flat:
+        steady = _Steady()
+        steady.finish(steady.add(state))
+        self._base = make_state(steady.views)
+        self._marks, self._steady = outline.marks, steady
+        steady.owners = [view.owner for view in steady.views if isinstance(view.owner, bytes)]
+        flat, steady.rest, steady.views = steady.rest, Flat(), []
+        return flat
