@@ -97,10 +97,21 @@ class Renaming(dcp.DefaultSavePlanner):
         super().set_up_planner({"new": state_dict}, storage_meta, is_coordinator)
 
 
+class Failing(dcp.DefaultSavePlanner):
+    def create_global_plan(self, all_plans):
+        raise ValueError("no global plan")
+
+
 def test_failures_commit_nothing_and_keep_their_cause(url):
     with pytest.raises(ckptd.NotFound):
         Reader(url)
     state = {"w": torch.ones(2)}
+    failed = dcp.async_save(
+        state, storage_writer=Writer(url, 1, planner=Failing()), planner=Failing()
+    )
+    assert "no global plan" in str(failed.exception())
+    with pytest.raises(ckptd.Error, match="cancelled"):
+        ckptd.dcp._staging_runs[url, ckptd._run.Settings(), None]._last.wait(30)
     with pytest.raises(dcp.CheckpointException, match="pass planner= to both"):
         dcp.async_save(state, storage_writer=Writer(url, step=1), planner=Renaming()).result()
     assert steps(url) == []

@@ -132,6 +132,10 @@ def disagree(url):
         assert target["w"].to_local() == 7
         run.restore(target)
         assert target["w"].to_local() == 0
+        run.save({"0": {"a": 1}, "1": {"a": 2, "b": 3}}, step=7)
+        assert run.load(select=str(rank))["a"] == rank + 1
+        with pytest.raises(ckptd.Mismatch, match="rank 0 reads step 6, and rank 1 step 7"):
+            run.load(6 + rank)
     with pytest.raises(ckptd.NotFound), ckptd.open(url + "-new") as run:
         run.load()
     return [str(warning.message) for warning in caught]
@@ -140,7 +144,7 @@ def disagree(url):
 def test_ranks_that_disagree_all_hear_of_it(url):
     warned = [message for messages in on_ranks(2, disagree, url) for message in messages]
     assert warned == ["""step 6: the replicas of "w" differ; the lowest rank's are saved"""]
-    assert steps(url) == [6]
+    assert steps(url) == [6, 7]
 
 
 def lose_a_rank(url, fate):

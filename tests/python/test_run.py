@@ -214,6 +214,7 @@ def test_each_save_sees_how_the_state_has_changed_since_the_last(url):
         {"w": memory, "n": np.ones(3)},
         {"w": memory, "n": np.ones(4)},
         {"w": memory.t(), "n": 2},
+        {"w": memory[:3], "n": 2},
         {"w": memory[1:], "n": 2},
         {"w": memory[1:].view(torch.int32), "n": 2},
         {"v": memory[1:].view(torch.int32), "n": 2},
@@ -230,8 +231,10 @@ def test_each_save_sees_how_the_state_has_changed_since_the_last(url):
             run.save(state, step)
             assert repr(run.load()) == repr(state)
         with pytest.raises(TypeError, match="has the key True"):
-            run.save({True: memory}, len(states))
-        run.save({"w": memory}, len(states))
+            run.save({True: memory}, 100)
+        run.save({"w": memory}, 100)
+        run.save({"w": ckptd.PerRank(memory)}, 101)
+        assert ckpt("show", url)["tensors"][0]["rank"] == 0
         storage = weakref.ref(memory.untyped_storage())
         del memory, states, state
         gc.collect()

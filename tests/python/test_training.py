@@ -1,5 +1,6 @@
 """Real training that is killed and resumed, beside training that is not."""
 
+import collections
 import os
 import random
 import signal
@@ -279,3 +280,49 @@ def crowded(url):
 def test_memory_that_a_step_needs_is_left_to_it(url, expandable):
     environment = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
     assert on_ranks(1, crowded, url, backend=None, environment=environment) == [0]
+
+
+class Unusual(torch.optim.SGD):
+    """Has state of its own, beside its parameters'."""
+
+    def __init__(self, model, seed):
+        super().__init__(model.parameters(), lr=torch.tensor(0.5 + seed))
+        self.state["count"] = self.scale = seed
+        self.state[model.weight]["factors"] = [torch.tensor(1.2345678 + seed)]
+
+    def state_dict(self):
+        return {**super().state_dict(), "scale": self.scale}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.scale = state["scale"]
+
+
+def test_an_unusual_optimizer_and_extras_come_back_whole(url):
+    point = collections.namedtuple("Point", "x y")
+    model = torch.nn.Linear(2, 2).bfloat16()
+    extra = {"seen": collections.defaultdict(int, {3: 7}), "at": point(1, 2)}
+    with Checkpointer(url, model=model, optimizer=Unusual(model, 1), extra=extra) as saver:
+        saver.save(1)
+
+    optimizer, seen = Unusual(model, 2), collections.defaultdict(int)
+    rate, extra = optimizer.param_groups[0]["lr"], {"seen": seen, "at": point(0, 0)}
+    with Checkpointer(url, model=model, optimizer=optimizer, extra=extra) as saver:
+        saver.resume()
+    assert optimizer.state["count"] == optimizer.scale == 1
+    assert_same(optimizer.state[model.weight]["factors"], [torch.tensor(1.2345678 + 1)])
+    assert optimizer.param_groups[0]["lr"] is rate
+    assert rate == 1.5
+    assert (seen, extra["at"].y) == ({3: 7}, 2)
+
+    other = torch.nn.Linear(2, 2).bfloat16()
+    before, adam = other.weight.clone(), torch.optim.AdamW(other.parameters())
+    with Checkpointer(url, model=other, optimizer=adam, extra=extra) as saver:
+        with pytest.raises(ckptd.Mismatch, match="trained by Unusual, which lacks AdamW's"):
+            saver.resume()
+        assert torch.equal(other.weight, before)
+    with (
+        Checkpointer(url + "-new", model=model, optimizer=adam) as saver,
+        pytest.raises(ckptd.Error, match="a parameter that no model has"),
+    ):
+        saver.resume()

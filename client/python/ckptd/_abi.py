@@ -60,6 +60,7 @@ class RunOptions(Sized):
         ("keep_last", c_int64),
         ("transport", c_char_p),
         ("timeout_ms", c_int64),
+        ("full_saves", c_int64),
     )
 
 

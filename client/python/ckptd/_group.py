@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +48,11 @@ class Group:
 
         device = "cpu" if "cpu:" in self._dist.get_backend_config(self.process_group) else "cuda"
         tensor = torch.tensor(numbers, dtype=getattr(torch, dtype), device=device)
-        self._dist.all_reduce(tensor, self._dist.ReduceOp.MAX, self.process_group)
+        work = self._dist.all_reduce(tensor, self._dist.ReduceOp.MAX, self.process_group, True)
+        began = time.monotonic()
+        while not work.is_completed():  # Its own wait would not let Ctrl-C through.
+            time.sleep(min(0.02, (time.monotonic() - began) / 4))
+        work.wait()
         return tensor.tolist()
 
     def any_of(self, flags: list[bool]) -> list[int]:

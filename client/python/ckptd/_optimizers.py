@@ -2,10 +2,12 @@
 
 state/PARAMETER/KEY        such as state/wte.weight/exp_avg
 param_groups/LABEL/KEY     a group's settings, and under "params" its parameters' names
+others/LABEL               whatever else an optimizer has, by the label of its first group
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ from ._restore import Later, Plan, ready
 from ._stored import Node, Stored
 
 Names = Mapping[int, str]  # By the id of the parameter.
+
+_CLASS = "optimizer_class"  # Among a group's stored settings.
 
 
 def _groups(optimizer: Optimizer, names: Names) -> list[list[tuple[str, torch.Tensor]]]:
@@ -37,12 +41,34 @@ def _label(members: list[str]) -> str:
     return f"{members[0]}+{len(members) - 1}"
 
 
+def _others_label(optimizer: Optimizer, names: Names) -> str:
+    groups = (members for members in _groups(optimizer, names) if members)
+    return next((_label([name for name, _ in members]) for members in groups), "")
+
+
+def _others(packed: dict[str, Any]) -> dict[str, Any]:
+    """What a state dict has besides its parameters' state and its groups."""
+    indices = {index for group in packed["param_groups"] for index in group["params"]}
+    others = {key: value for key, value in packed.items() if key not in ("state", "param_groups")}
+    if state := {key: value for key, value in packed["state"].items() if key not in indices}:
+        others["state"] = state
+    return others
+
+
+def check_parameters(optimizers: Sequence[Optimizer], names: Names) -> None:
+    for optimizer in optimizers:
+        _groups(optimizer, names)
+
+
 def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
     state: dict[str, Any] = {}
     groups: dict[str, Any] = {}
+    others: dict[str, Any] = {}
     seen: set[str] = set()
     for optimizer in optimizers:
         packed = optimizer.state_dict()
+        if rest := _others(packed):
+            others[_others_label(optimizer, names)] = Flagged(rest, _abi.COPY)
         for group, members in zip(packed["param_groups"], _groups(optimizer, names), strict=True):
             own = [name for name, _ in members]
             if twice := seen.intersection(own):
@@ -53,8 +79,9 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
                     state[name] = packed["state"][index]
             if own:
                 settings = {key: value for key, value in group.items() if key != "param_names"}
-                groups[_label(own)] = Flagged({**settings, "params": own}, _abi.COPY)
-    return {"state": state, "param_groups": groups}
+                settings |= {"params": own, _CLASS: type(optimizer).__name__}
+                groups[_label(own)] = Flagged(settings, _abi.COPY)
+    return {"state": state, "param_groups": groups, "others": others}
 
 
 def _place(node: Node, key: object, parameter: Any, current: object) -> torch.Tensor | None:
@@ -86,15 +113,31 @@ def _plan_state(plan: Plan, node: Node, parameter: Any, current: dict[Any, Any])
     return plan.load(node, None) if node.entry else lambda: {k: v() for k, v in items.items()}
 
 
-def _undo_casts(loaded: dict[Any, Any], stored: dict[Any, Any]) -> None:
+def _uncast(loaded: Any, stored: Any) -> Any:
     """load_state_dict casts state to its parameter's dtype, which would round a master copy."""
-    for key, value in stored.items():
+    if isinstance(loaded, dict) and isinstance(stored, dict):
+        loaded.update({key: _uncast(loaded[key], stored[key]) for key in loaded.keys() & stored})
+    elif (
+        type(loaded) in (list, tuple)
+        and type(stored) is type(loaded)
+        and len(stored) == len(loaded)
+    ):
+        return type(loaded)(map(_uncast, loaded, stored))
+    elif torch.is_tensor(loaded) and torch.is_tensor(stored) and loaded.dtype != stored.dtype:
+        return stored
+    return loaded
+
+
+def _keep_tensors(current: dict[str, Any], loaded: dict[str, Any]) -> None:
+    """A CUDA graph may hold the address of a setting, such as a learning rate."""
+    for key, old in current.items():
+        new = loaded.get(key)
         if (
-            torch.is_tensor(value)
-            and torch.is_tensor(loaded.get(key))
-            and loaded[key].dtype != value.dtype
+            torch.is_tensor(old)
+            and torch.is_tensor(new)
+            and (old.dtype, old.shape) == (new.dtype, new.shape)
         ):
-            loaded[key] = value
+            loaded[key] = old.detach().copy_(new) if old.requires_grad else old.copy_(new)
 
 
 class Restorer:
@@ -105,6 +148,7 @@ class Restorer:
         root = stored.root.children.get("optimizer")
         parts = root.children if root else {}
         self._state = parts["state"].children if "state" in parts else {}
+        self._others = parts["others"].children if "others" in parts else {}
         self._settings: dict[str, dict[str, Any]] = {}  # By parameter.
         if groups := parts.get("param_groups"):
             for group in plan.peek(groups).values():
@@ -118,22 +162,30 @@ class Restorer:
         for group, members in zip(optimizer.param_groups, _groups(optimizer, names), strict=True):
             indices = list(range(count, count + len(members)))
             count += len(members)
-            groups.append({**self._settings_of(group, members), "params": indices})
+            groups.append({**self._settings_of(optimizer, group, members), "params": indices})
             for index, (name, parameter) in zip(indices, members, strict=True):
                 if node := self._state.get(segment(name)):
                     current = optimizer.state.get(parameter, {})
                     state[index] = parameter, _plan_state(self._plan, node, parameter, current)
+        rest = self._others.get(segment(_others_label(optimizer, names)))
+        others: Later = self._plan.load(rest, None) if rest else dict
 
         def load() -> None:
             values = {index: value() for index, (_, value) in state.items()}
-            optimizer.load_state_dict({"state": values, "param_groups": groups})
+            before, packed = list(optimizer.param_groups), others()
+            packed |= {"state": packed.get("state", {}) | values, "param_groups": groups}
+            with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
+                optimizer.load_state_dict(packed)
             for index, (parameter, _) in state.items():
-                if isinstance(values[index], dict):
-                    _undo_casts(optimizer.state[parameter], values[index])
+                _uncast(optimizer.state[parameter], values[index])
+            for old, new in zip(before, optimizer.param_groups, strict=False):
+                _keep_tensors(old, new)
 
         return load
 
-    def _settings_of(self, group: dict[str, Any], members: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _settings_of(
+        self, optimizer: Optimizer, group: dict[str, Any], members: list[tuple[str, Any]]
+    ) -> dict[str, Any]:
         known = []
         for name, _ in members:
             if name in self._settings:
@@ -150,4 +202,12 @@ class Restorer:
                     f"{quote(known[0])} and {quote(name)} are in one parameter group, and were "
                     "saved with different settings"
                 )
-        return {**first, **{key: group[key] for key in group.keys() & {"param_names"}}}
+        settings = {**first, **{key: group[key] for key in group.keys() & {"param_names"}}}
+        # A wrapper changes only the class, and a later PyTorch only adds settings.
+        stored, ours = settings.pop(_CLASS, None), type(optimizer).__name__
+        if stored != ours and (lacking := sorted(optimizer.defaults.keys() - settings.keys())):
+            raise Mismatch(
+                f"{quote(known[0])} was trained by {stored}, "
+                f"which lacks {ours}'s {list_some(lacking)}"
+            )
+        return settings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -212,7 +213,9 @@ class Plan:
 
         def refill() -> Any:
             new = value()
-            if not (first and type(new) is type(target) and isinstance(new, list | set | dict)):
+            if isinstance(new, tuple) and len(getattr(target, "_fields", ())) == len(new) > 0:
+                return target._make(new)
+            if not (first and isinstance(target, type(new)) and isinstance(new, list | set | dict)):
                 return new
             target.clear()
             (target.extend if isinstance(new, list) else target.update)(new)
@@ -222,9 +225,11 @@ class Plan:
 
     def _unread(self, group: Group) -> list[str]:
         """What no rank reads, and what this one leaves of its own parts."""
+        shared = list(self._stored.root.units())  # Ranks may have selected different parts.
+        read = group.any_of([id(unit) in self._read for unit in shared])
+        by_any = self._read.union(id(unit) for unit in itertools.compress(shared, read))
         units = list(self._root.units())
-        read = group.any_of([id(unit) in self._read for unit in units])
-        unread = [unit for unit, by_any in zip(units, read, strict=True) if not by_any]
+        unread = [unit for unit in units if id(unit) not in by_any]
         for unit in units:
             if unit.own and id(unit) in self._read:
                 unread += [inner for inner in unit.own.units() if id(inner) not in self._read]

@@ -17,7 +17,7 @@ from typing import Any
 
 from . import _abi, _arrays
 from ._abi import check, lib
-from ._errors import Error, InvalidArgument, NotFound
+from ._errors import Error, InvalidArgument, Mismatch, NotFound
 from ._flatten import Flat
 from ._flattener import Flattener
 from ._group import WORLD, Group
@@ -61,6 +61,7 @@ class Settings:
     timeout: float | timedelta = 60.0
     gpu_budget: int | None = None
     host_budget: int | None = None
+    incremental: bool = True
 
 
 class Run:
@@ -78,6 +79,7 @@ class Run:
             keep_last=0 if settings.keep_last is None else _count(settings.keep_last, "keep_last"),
             transport=c_string(settings.transport, "the transport"),
             timeout_ms=math.ceil(min(seconds, 1e9) * 1000),
+            full_saves=not settings.incremental,
         )
         self.url, self.rank, self.world_size = url, rank, size
         self._gpu_budget = _budget(settings.gpu_budget, "gpu_budget")
@@ -236,6 +238,10 @@ class Run:
             chosen = group.share(found.id if found else b"", 16)
             with group.together():
                 found = found or self._checkpoint(chosen)
+                if step is not None and found.step != step:
+                    raise Mismatch(
+                        f"rank 0 reads step {found.step}, and rank {self.rank} step {step}"
+                    )
                 stored = Stored(found, self.rank, self.world_size)
             yield stored
         finally:
@@ -252,20 +258,24 @@ def open(
     timeout: float | timedelta = 60.0,
     gpu_budget: int | None = None,
     host_budget: int | None = None,
+    incremental: bool = True,
 ) -> Run:
     """Opens ckpt://HOST[:PORT]/RUN. The run need not exist. Collective over `group`.
 
     Args:
         keep_last: after each save, remove all but this many checkpoints.
         group: a process group; by default the world, if there is one; None to work alone.
-        transport: "auto", or "rdma" or "tcp", which then never falls back.
+        transport: "auto"; or "rdma", "shm", "tcp" or "gds", which then never falls back.
         timeout: the seconds that anything may go without progress.
         gpu_budget: the most bytes of each GPU that a background save may copy the state into. By
             default, what training has left spare. 0 for none.
         host_budget: likewise, of pinned host memory. By default 256 MiB.
+        incremental: refer to the shards that the latest checkpoint has, rather than send them.
     """
     return open_over(
-        Group(group), url, Settings(keep_last, transport, timeout, gpu_budget, host_budget)
+        Group(group),
+        url,
+        Settings(keep_last, transport, timeout, gpu_budget, host_budget, incremental),
     )
 
 

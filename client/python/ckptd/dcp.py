@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
+import threading
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -125,9 +126,12 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
         timeout: float | timedelta = 60.0,
         gpu_budget: int | None = None,
         host_budget: int | None = None,
+        incremental: bool = True,
     ) -> None:
         self._url, self._step, self._overwrite = url, step, overwrite
-        self._settings = Settings(keep_last, transport, timeout, gpu_budget, host_budget)
+        self._settings = Settings(
+            keep_last, transport, timeout, gpu_budget, host_budget, incremental
+        )
         self._group, self._planner = group, planner
         self._save: Save | None = None
         self._staged: tuple[Run, type, set[Any]] | None = None
@@ -163,6 +167,9 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collectives = kwargs.get("use_collectives", True)
         self._finishes = is_coordinator or not self._collectives
+        if self._staged and self._save and self._save._held:
+            watched = self._save, threading.current_thread()
+            threading.Thread(target=_cancel_if_left, args=watched, daemon=True).start()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -215,6 +222,14 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
             raise InvalidArgument(
                 f"async_save has another {fault} than its Writer; pass {fault}= to both"
             )
+
+
+def _cancel_if_left(save: Save, thread: threading.Thread) -> None:
+    """async_save's thread ends without a word if DCP gives up."""
+    while save._held and thread.is_alive() and not save.done():
+        thread.join(0.1)
+    if save._held:
+        save.cancel()
 
 
 def _size(item: WriteItem) -> int:

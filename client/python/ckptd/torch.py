@@ -172,11 +172,17 @@ class Checkpointer:
         timeout: float | timedelta = 60.0,
         gpu_budget: int | None = None,
         host_budget: int | None = None,
+        incremental: bool = True,
     ) -> None:
         self._models: list[Module] = _listed(model, Module, "model")
         self._optimizers: list[Optimizer] = _listed(optimizer, Optimizer, "optimizer")
         self._extra = {} if extra is None else extra
-        self._settings = Settings(keep_last, transport, timeout, gpu_budget, host_budget)
+        for key, item in self._extra.items():
+            if isinstance(item, Optimizer):
+                raise InvalidArgument(f"extra has the optimizer {key!r}; give it in optimizer=")
+        self._settings = Settings(
+            keep_last, transport, timeout, gpu_budget, host_budget, incremental
+        )
         self._run = open_over(Group(group), url, self._settings)
         self._guarded: Save | None = None
         self._named: tuple[object, dict[int, str]] = None, {}
@@ -212,6 +218,8 @@ class Checkpointer:
             init: ckpt://HOST/RUN[@STEP], which a new run starts from. It must exist.
             strict: False lets keys be missing or unread, and lists them in `report`.
         """
+        with self._run._group.together():  # Now, and not hours later at the first save.
+            _optimizers.check_parameters(self._optimizers, self._names())
         with contextlib.ExitStack() as stack:
             try:
                 stored = stack.enter_context(self._run._find(step))
