@@ -38,9 +38,28 @@ compare() { verdict "$1 / $2" "$(jq -n "$(median "$1") / $(median "$2") * 100 | 
 # record_ckpt CKPT URL TRANSPORT MIB records one save and one restore.
 record_ckpt() {
   local result
-  result=$("$1" bench "$2" --transport "$3" --size "$4MiB" --repeat 1 --json 2> >(cat >&2))
+  result=$("$1" bench "$2" --transport "$3" --only store --memory host --size "$4MiB" --repeat 1 --json 2> >(cat >&2))
   record "durable save" "$(jq .save_gb_per_s.median <<<"$result")"
   record "restore" "$(jq .restore_gb_per_s.median <<<"$result")"
+}
+
+# seconds COMMAND... prints how long it took.
+seconds() {
+  local start=$EPOCHREALTIME
+  "$@" >/dev/null || return
+  jq -n "$EPOCHREALTIME - $start"
+}
+
+# make_model FILE MIB writes a safetensors file of random tensors of 32 MiB.
+make_model() {
+  local header
+  header=$(jq -cn "[range($2 / 32) | {key: \"t\(.)\", value: {dtype: \"BF16\", shape: [4096, 4096],
+    data_offsets: [. * 33554432, (. + 1) * 33554432]}}] | from_entries")
+  {
+    printf '\xf8\xff\0\0\0\0\0\0%-65528s' "$header"
+    head -c "$2M" /dev/urandom
+  } >"$1"
+  sync "$1"
 }
 
 # Prints a TCP port that nothing here listens on.

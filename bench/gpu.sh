@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# gpu.sh BIN GPU_BENCH DIR [GIB]: the hash kernel; then GPU tensors saved over tcp, and restored and
+# gpu.sh BIN GPU_BENCH DIR [GIB]: the hash kernel; then GPU tensors saved, and restored and
 # checked by a fresh process after the server has been killed.
 set -euo pipefail
 source tools/server.sh

@@ -96,7 +96,7 @@ void MeasureTransfer(bool save, const std::string& url, uint64_t total, uint64_t
   Must(cudaDeviceSynchronize());
 
   const double before = ResidentMiB("VmRSS");
-  ckpt::Run run = Must(ckpt::Run::Open(url, {.transport = "tcp"}));
+  ckpt::Run run = Must(ckpt::Run::Open(url));
   const ckpt::Report report = save ? Must(Must(run.StartSave(ckpt::kNext, state)).WaitDurable())
                                    : Must(Must(run.Find()).Restore(state));
   const double growth = ResidentMiB("VmHWM") - before;

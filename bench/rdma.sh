@@ -29,6 +29,6 @@ done
 
 echo "$mib MiB over rdma, medians of $ROUNDS:"
 show ib_write_bw "durable save" ib_read_bw restore
-compare "durable save" ib_write_bw 0.7
-compare restore ib_read_bw 0.7
+compare "durable save" ib_write_bw 0.85
+compare restore ib_read_bw 0.85
 $all_met

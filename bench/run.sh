@@ -5,6 +5,8 @@ source tools/setup.sh
 
 status=0
 bench/tcp.sh dist/bin "$1" || status=1
+bench/files.sh dist/bin "$1" || status=1
+bench/scale.sh dist/bin "$1" || status=1
 bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 if address=$(rdma_address); then
   bench/rdma.sh dist/bin "$1" "$address" 4096 || status=1
@@ -17,6 +19,9 @@ if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1" || status=1
   set_up_python all
   install_wheel
+  pip install -q -r bench/requirements.txt || say "some peers could not be installed"
+  python bench/speed.py "$1" --json dist/speed.json || status=1
+  python bench/chart.py dist/speed.json dist/speed.svg || status=1
   python bench/training.py "$1" || status=1
 else
   echo

@@ -7,16 +7,14 @@ Every step ends by reading its loss, so time that a save takes from the CPU is n
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +24,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import ckptd.dcp
 import ckptd.torch
+from harness import Figures, serve
 
 ROUNDS = 5
 Start = Callable[[int], Any]  # Starts saving a step. Its result has done().
@@ -83,7 +82,7 @@ def added_by_one_save(job: Job, start: Start) -> float:
     return taken - count * (before + job.seconds_a_step(3)) / 2
 
 
-def stall(url: str, folder: Path) -> bool:
+def stall(url: str, folder: Path, figures: Figures) -> None:
     job = Job(layers=24, width=1024, batch=8)
     print(f"Time added to training by one save of {12 * job.parameters / 2**30:.2f} GiB, in ms:")
     print(f"  (a step takes {1000 * job.seconds_a_step(5):.0f})")
@@ -115,10 +114,10 @@ def stall(url: str, folder: Path) -> bool:
         measure("dcp.async_save to files, cached staging", to_files(cached=True), 3),
     )
     shutil.rmtree(folder / "dcp")
-    return verdict("Checkpointer / the better DCP", ours / best, 0.1)
+    figures.at_most("Checkpointer / the better DCP", ours / best, 0.1)
 
 
-def throughput(url: str, _folder: Path) -> bool:
+def throughput(url: str, _folder: Path, figures: Figures) -> None:
     job = Job(layers=32, width=1536, batch=8)
     alone, saving = [], []
     with job.checkpointer(url) as saver:
@@ -139,38 +138,21 @@ def throughput(url: str, _folder: Path) -> bool:
     print(f"{report.seconds:.1f} s each; ms a step:")
     for name, times in (("no saves", alone), ("saving all the time", saving)):
         print(f"  {name:42}", *(f"{1000 * seconds:.1f}" for seconds in times))
-    return verdict("slowdown", statistics.mean(saving) / statistics.mean(alone) - 1, 0.02)
-
-
-def verdict(what: str, value: float, target: float) -> bool:
-    print(f"  {what}: {value:.4f}, target <= {target}: {'met' if value <= target else 'MISSED'}")
-    return value <= target
-
-
-@contextlib.contextmanager
-def serve(folder: Path) -> Iterator[str]:
-    folder.mkdir()
-    command = ["ckptd", "--data-dir", str(folder), "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        assert server.stdout is not None
-        try:
-            yield f"ckpt://{server.stdout.readline().split()[-1].decode()}/bench"
-        finally:
-            server.kill()
+    figures.at_most("slowdown", statistics.mean(saving) / statistics.mean(alone) - 1, 0.02)
 
 
 def main(scratch: str, *names: str) -> int:
     warnings.simplefilter("ignore", UserWarning)
     print(f"\nOn the {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}")
-    met = True
+    figures = Figures()
     for benchmark in (stall, throughput):
         if not names or benchmark.__name__ in names:
             with (
                 tempfile.TemporaryDirectory(dir=scratch) as folder,
-                serve(Path(folder, "store")) as url,
+                serve(Path(folder, "store")) as server,
             ):
-                met = benchmark(url, Path(folder)) and met
-    return 0 if met else 1
+                benchmark(server.url, Path(folder), figures)
+    return 0 if figures.all_met else 1
 
 
 if __name__ == "__main__":

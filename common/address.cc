@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstring>
+#include <span>
 #include <string>
 
 namespace ckptd {
@@ -40,6 +41,19 @@ bool Address::IsWildcard() const {
   return IN6_IS_ADDR_UNSPECIFIED(&V6(get()).sin6_addr);
 }
 
+bool Address::SharesSubnet(const Address& other, const Address& mask) const {
+  if (storage_.ss_family != other.storage_.ss_family) return false;
+  const auto bytes = [](const sockaddr* address) -> std::span<const std::byte> {
+    if (address->sa_family == AF_INET) return std::as_bytes(std::span(&V4(address).sin_addr, 1));
+    return std::as_bytes(std::span(&V6(address).sin6_addr, 1));
+  };
+  const std::span<const std::byte> bits = bytes(mask.get());
+  for (size_t at = 0; at < bits.size(); ++at) {
+    if (((bytes(get())[at] ^ bytes(other.get())[at]) & bits[at]) != std::byte{0}) return false;
+  }
+  return true;
+}
+
 HostPort Address::Numeric() const {
   std::array<char, NI_MAXHOST> host{};
   getnameinfo(get(), length(), host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
@@ -62,16 +76,16 @@ absl::StatusOr<std::vector<Address>> Resolve(const HostPort& where) {
   return addresses;
 }
 
-std::vector<Address> InterfaceAddresses() {
+std::vector<InterfaceAddress> InterfaceAddresses() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) return {};
-  std::vector<Address> addresses;
+  std::vector<InterfaceAddress> addresses;
   for (const ifaddrs* at = list; at != nullptr; at = at->ifa_next) {
     const sockaddr* address = at->ifa_addr;
     if (address == nullptr || (at->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
     if (address->sa_family == AF_INET ||
         (address->sa_family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&V6(address).sin6_addr))) {
-      addresses.emplace_back(address);
+      addresses.push_back({Address(address), Address(at->ifa_netmask)});
     }
   }
   freeifaddrs(list);

@@ -23,6 +23,8 @@ class Address {
   bool IsLoopback() const;
   bool IsWildcard() const;
   HostPort Numeric() const;
+  // Whether both are of one family, and agree wherever `mask` has a bit set.
+  bool SharesSubnet(const Address& other, const Address& mask) const;
 
  private:
   sockaddr_storage storage_{};
@@ -31,8 +33,13 @@ class Address {
 // Never empty. An unknown name is Unavailable.
 absl::StatusOr<std::vector<Address>> Resolve(const HostPort& where);
 
-// The addresses of this host's interfaces that are up, less loopback and link-local ones.
-std::vector<Address> InterfaceAddresses();
+struct InterfaceAddress {
+  Address address;
+  Address mask;
+};
+
+// Of this host's interfaces that are up, less loopback and link-local ones.
+std::vector<InterfaceAddress> InterfaceAddresses();
 
 }  // namespace ckptd
 

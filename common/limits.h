@@ -26,7 +26,9 @@ inline constexpr uint64_t kPieceAlignment = 64;
 
 inline constexpr uint64_t kSlotBytes = 4 * kMiB;
 inline constexpr uint32_t kSlotsPerLane = 4;
+inline constexpr uint64_t kLaneBytes = kSlotsPerLane * kSlotBytes;
 inline constexpr size_t kMaxPiecesPerSlot = 512;
+inline constexpr size_t kMaxDirectPieces = 64;  // In a request for places in files.
 inline constexpr size_t kMaxLinkMessageBytes = 48 * kKiB;
 inline constexpr int kMaxControlMessageBytes = 64 * kMiB;
 // A page of a manifest or a listing is closed once it has this many bytes.

@@ -10,6 +10,8 @@
 
 namespace ckptd {
 
+inline constexpr char kGds[] = "gds";
+inline constexpr char kShm[] = "shm";
 inline constexpr char kRdma[] = "rdma";
 inline constexpr char kTcp[] = "tcp";
 

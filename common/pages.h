@@ -7,7 +7,9 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <utility>
 
+#include "common/fd.h"
 #include "common/status.h"
 
 namespace ckptd {
@@ -16,6 +18,10 @@ namespace ckptd {
 class Pages {
  public:
   static absl::StatusOr<Pages> Allocate(size_t bytes);
+  // Makes a sealed memfd, for another process to map too.
+  static absl::StatusOr<std::pair<Pages, Fd>> AllocateShared(size_t bytes);
+  // Refuses a descriptor that could shrink under the mapping.
+  static absl::StatusOr<Pages> MapShared(const Fd& fd, size_t bytes);
 
   std::span<std::byte> bytes() const { return bytes_; }
 

@@ -3,13 +3,18 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <climits>
+#include <cstddef>
+#include <cstring>
 #include <span>
 
 #include "common/address.h"
+#include "common/limits.h"
 
 namespace ckptd {
 namespace {
@@ -46,7 +51,56 @@ void Advance(std::span<iovec>& parts, size_t bytes) {
   parts[0].iov_len -= bytes;
 }
 
+// Makes a socket, and connects or binds it.
+absl::StatusOr<Fd> OpenLocal(const std::string& name, decltype(&connect) attach) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t length = 1 + name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  Fd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (fd.valid() && attach(fd.get(), reinterpret_cast<sockaddr*>(&address),
+                           offsetof(sockaddr_un, sun_path) + length) == 0) {
+    return fd;
+  }
+  if (errno == ECONNREFUSED) return absl::UnavailableError("ckptd is not on this host");
+  return Broken(errno, "cannot open a local socket");
+}
+
+// Room for the descriptors of one message.
+struct alignas(cmsghdr) Rights {
+  std::array<char, CMSG_SPACE(kMaxDirectPieces * sizeof(int))> bytes;
+
+  void Attach(std::span<const int> fds, msghdr& header) {
+    header.msg_control = bytes.data();
+    header.msg_controllen = CMSG_SPACE(fds.size_bytes());
+    cmsghdr* first = CMSG_FIRSTHDR(&header);
+    *first = {CMSG_LEN(fds.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
+    std::memcpy(CMSG_DATA(first), fds.data(), fds.size_bytes());
+  }
+
+  static void Take(const msghdr& header, std::vector<Fd>& fds) {
+    const cmsghdr* first = CMSG_FIRSTHDR(&header);
+    if (first == nullptr || first->cmsg_level != SOL_SOCKET || first->cmsg_type != SCM_RIGHTS)
+      return;
+    fds.clear();
+    for (size_t at = 0; CMSG_LEN(at) < first->cmsg_len; at += sizeof(int)) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(first) + at, sizeof(fd));
+      fds.emplace_back(fd);
+    }
+  }
+};
+
 }  // namespace
+
+absl::StatusOr<Socket> Socket::ConnectLocal(const std::string& name) {
+  ASSIGN_OR_RETURN(Fd fd, OpenLocal(name, connect));
+  return Socket(std::move(fd));
+}
+
+absl::StatusOr<Fd> Socket::ListenLocal(const std::string& name) {
+  ASSIGN_OR_RETURN(Fd fd, OpenLocal(name, bind));
+  if (listen(fd.get(), SOMAXCONN) != 0) return Broken(errno, "cannot listen on a local socket");
+  return fd;
+}
 
 absl::StatusOr<Socket> Socket::Connect(const HostPort& where, const Patience& patience) {
   ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(where));
@@ -65,21 +119,28 @@ Socket::Socket(Fd fd) : fd_(std::move(fd)) {
   sockaddr_storage peer{};
   socklen_t length = sizeof(peer);
   auto* address = reinterpret_cast<sockaddr*>(&peer);
-  if (getpeername(fd_.get(), address, &length) == 0 && Address(address).IsLoopback()) {
+  if (getpeername(fd_.get(), address, &length) == 0 && peer.ss_family != AF_UNIX &&
+      Address(address).IsLoopback()) {
     constexpr absl::string_view kReno = "reno";
     setsockopt(fd_.get(), IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
   }
 }
 
+Socket::~Socket() {
+  if (fd_.valid()) shutdown(fd_.get(), SHUT_RDWR);
+}
+
 absl::Status Socket::Send(const std::string& message, const Payload& payload,
-                          const Patience& patience) {
+                          const Patience& patience, std::span<const int> fds) {
+  if (fds.size() > kMaxDirectPieces) return absl::InternalError("too many descriptors");
   auto length = static_cast<uint32_t>(message.size());
   std::vector<iovec> parts = {{&length, sizeof(length)},
                               {const_cast<char*>(message.data()), message.size()}};
-  return Move(true, WithPayload(std::move(parts), payload), patience);
+  return Move(true, WithPayload(std::move(parts), payload), patience, fds);
 }
 
 absl::StatusOr<std::string> Socket::ReceiveMessage(const Patience& patience) {
+  received_.clear();
   uint32_t length = 0;
   RETURN_IF_ERROR(Move(false, {{&length, sizeof(length)}}, patience));
   if (length > kMaxLinkMessageBytes) {
@@ -94,13 +155,23 @@ absl::Status Socket::ReceivePayload(const Payload& payload, const Patience& pati
   return Move(false, WithPayload({}, payload), patience);
 }
 
-absl::Status Socket::Move(bool sending, std::vector<iovec> parts, const Patience& patience) {
+absl::Status Socket::Move(bool sending, std::vector<iovec> parts, const Patience& patience,
+                          std::span<const int> fds) {
   std::span<iovec> left(parts);
+  Rights rights{};
   for (Advance(left, 0); !left.empty();) {
     msghdr header{.msg_iov = left.data(), .msg_iovlen = std::min<size_t>(left.size(), IOV_MAX)};
-    const ssize_t moved =
-        sending ? sendmsg(fd_.get(), &header, MSG_NOSIGNAL) : recvmsg(fd_.get(), &header, 0);
+    if (!sending) {
+      header.msg_control = rights.bytes.data();
+      header.msg_controllen = rights.bytes.size();
+    } else if (!fds.empty()) {
+      rights.Attach(fds, header);
+    }
+    const ssize_t moved = sending ? sendmsg(fd_.get(), &header, MSG_NOSIGNAL)
+                                  : recvmsg(fd_.get(), &header, MSG_CMSG_CLOEXEC);
     if (moved > 0) {
+      if (!sending) Rights::Take(header, received_);
+      fds = {};
       Advance(left, moved);
     } else if (moved == 0) {
       return absl::UnavailableError("the peer closed the connection");

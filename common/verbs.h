@@ -11,6 +11,7 @@
 #include <string>
 
 #include "common/status.h"
+#include "common/topology.h"
 
 namespace ckptd {
 
@@ -53,6 +54,11 @@ std::unique_ptr<CmEvent> TakeCmEvent(rdma_event_channel* channel);
 
 // Private data may arrive padded, so it starts with the message's length.
 std::string AsPrivateData(const std::string& message);
+
+// The id must be bound to a device.
+inline PciDevice NicOf(const rdma_cm_id& id) {
+  return Topology().Nic(ibv_get_device_name(id.verbs->device), id.port_num);
+}
 
 }  // namespace ckptd
 

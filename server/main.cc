@@ -99,6 +99,10 @@ int Main(int argc, char** argv) {
   app.add_option("--data-port", options.data_port,
                  "A fixed port for tcp links, for a firewall's sake")
       ->type_name("PORT");
+  app.add_option("--cache-size", options.cache_bytes,
+                 "The most page cache for readers of the same bytes (default: a quarter of memory)")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->type_name("SIZE");
   app.add_flag("--insecure", options.insecure, "Listen beyond loopback, with no authentication");
   try {
     app.parse(argc, argv);

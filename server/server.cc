@@ -1,5 +1,7 @@
 #include "server/server.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <functional>
 #include <memory>
@@ -15,6 +17,7 @@
 #include "common/log.h"
 #include "common/names.h"
 #include "common/status.h"
+#include "common/topology.h"
 #include "server/catalog/catalog.h"
 #include "server/control/service.h"
 #include "server/control/sessions.h"
@@ -56,14 +59,16 @@ class Assembly final : public Server {
 
     ASSIGN_OR_RETURN(directories_, Directories::Open(disk, options.data_directories));
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs()));
-    ASSIGN_OR_RETURN(catalog_, Catalog::Open(disk, directories_.manifests(), *packs_, options.clock,
-                                             options.lease));
-    ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease}));
+    ASSIGN_OR_RETURN(catalog_, Catalog::Open(disk, directories_.manifests(), *packs_,
+                                             {options.clock, options.lease, options.reference_age,
+                                              options.cache_bytes}));
+    ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease,
+                                                 Topology().Nodes()}));
     sessions_ =
         std::make_unique<Sessions>(*catalog_, *packs_, *lanes_, options.clock, options.lease);
-    RETURN_IF_ERROR(Listen(data));
-    ASSIGN_OR_RETURN(
-        control_, ServeControl({data.Numeric().host, options.listen.port}, *sessions_, *catalog_));
+    RETURN_IF_ERROR(Listen(data, options.local_links));
+    ASSIGN_OR_RETURN(control_, ServeControl({data.Numeric().host, options.listen.port}, *sessions_,
+                                            *catalog_, *packs_));
     address_ = {options.listen.host, control_->port()};
 
     // Apart, so that a slow deletion delays no deadline.
@@ -75,20 +80,22 @@ class Assembly final : public Server {
   HostPort address() const override { return address_; }
 
  private:
-  absl::Status Listen(const Address& data) {
+  absl::Status Listen(const Address& data, bool local_links) {
     const Admit admit = [this](const v1::Hello& hello) { return sessions_->Admit(hello); };
-    if (auto rdma = OfferRdma(data, admit, *lanes_); rdma.ok()) {
-      listeners_.push_back(*std::move(rdma));
-    } else {
-      Log(Level::kInfo, "no rdma links: ", rdma.status().message());
-    }
+    const auto offer = [this](const char* kind,
+                              absl::StatusOr<std::unique_ptr<Listener>> listener) {
+      if (listener.ok()) return listeners_.push_back(*std::move(listener));
+      Log(Level::kInfo, "no ", kind, " links: ", listener.status().message());
+    };
+    if (local_links) offer("shm or gds", ListenLocal(admit, *lanes_));
+    offer(kRdma, OfferRdma(data, admit, *lanes_));
     ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(data, admit, *lanes_));
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       sessions_->Offer(listener->endpoints());
       for (const v1::Endpoint& endpoint : listener->endpoints()) {
         Log(Level::kInfo, endpoint.transport(), " links on ",
-            endpoint.host().empty() ? data.Numeric().host : endpoint.host(), " port ",
-            endpoint.port());
+            endpoint.host().empty() ? data.Numeric().host : endpoint.host(),
+            endpoint.port() == 0 ? "" : absl::StrCat(" port ", endpoint.port()));
       }
     }
     return absl::OkStatus();
@@ -114,6 +121,8 @@ class Assembly final : public Server {
 };
 
 }  // namespace
+
+uint64_t QuarterOfMemory() { return sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PAGESIZE); }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Disk& disk, const ServerOptions& options) {
   auto server = std::make_unique<Assembly>();

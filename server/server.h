@@ -15,12 +15,17 @@
 
 namespace ckptd::server {
 
+uint64_t QuarterOfMemory();
+
 struct ServerOptions {
   std::vector<std::string> data_directories;
   HostPort listen = {.host = "127.0.0.1"};
   uint16_t data_port = 0;  // Of tcp links. 0 picks one.
   bool insecure = false;
+  bool local_links = true;  // shm and gds.
   size_t lanes = 16;
+  uint64_t cache_bytes = QuarterOfMemory();
+  absl::Duration reference_age = absl::Hours(24);
   absl::Duration lease = absl::Seconds(20);
   absl::Duration turn = absl::Seconds(2);
   Clock clock = SteadyNow;  // For leases, and the deadlines of saves.

@@ -127,7 +127,8 @@ TEST_F(Api, BadOptionsAreNamed) {
     return ckpt::Run::Open(server_.Url(), options);
   };
   EXPECT_FAILS(open({.rank = 1}), Code::kInvalidArgument, "rank is 1 and world_size is 1");
-  EXPECT_FAILS(open({.transport = "udp"}), Code::kInvalidArgument, "use auto, rdma or tcp");
+  EXPECT_FAILS(open({.transport = "udp"}), Code::kInvalidArgument,
+               "use auto, rdma, shm, tcp or gds");
   EXPECT_FAILS(ckpt::Run::Open(server_.Url("run@1")), Code::kInvalidArgument, "has a step");
   EXPECT_FAILS(ckpt::Run::Open(server_.Url("")), Code::kInvalidArgument, "names no run");
   ckpt::Run ranked = Must(open({.world_size = 2}));

@@ -119,7 +119,7 @@ TEST_F(Cli, AFolderComesBackByteForByteAfterAKill) {
 
   const Json pushed = Ckpt({"push", root_ / "in", url_});
   EXPECT_EQ(pushed["url"], url_ + "@0");
-  EXPECT_EQ(pushed["transport"], "tcp");
+  EXPECT_EQ(pushed["transport"], "shm");
   EXPECT_GT(pushed["bytes_sent"], 6 * kMiB);
   StartServer();
   EXPECT_EQ(Ckpt({"pull", url_, out_})["bytes"], pushed["bytes"]);
@@ -181,7 +181,7 @@ TEST_F(Cli, AFailedPullLeavesNothing) {
 TEST_F(Cli, AServerThatCannotWriteKeepsWhatItHas) {
   Ckpt({"push", file_, url_});
   StartServer({"prlimit", "--fsize=100000"});
-  ExpectFailure({"push", file_, url_}, 1, "failed", "File too large");
+  ExpectFailure({"push", file_, url_, "--full"}, 1, "failed", "File too large");
   EXPECT_THAT(Steps(), testing::ElementsAre(0));
   Ckpt({"verify", url_});
 }
@@ -229,7 +229,16 @@ TEST_F(Cli, DrawsProgressOnlyOnATerminal) {
 TEST_F(Cli, BenchMeasuresAndCleansUp) {
   const Json result = Ckpt({"bench", base_, "--size", "5MiB", "--repeat", "2"});
   EXPECT_EQ(result["bytes"], 5 * kMiB);
-  EXPECT_GT(result["restore_gb_per_s"]["median"], 0);
+  for (const std::string figure :
+       {"link_put", "link_get", "disk_write", "disk_read", "save", "restore"}) {
+    EXPECT_GT(result[figure + "_gb_per_s"]["min"], 0) << figure;
+  }
+  EXPECT_THAT(result["save_bottleneck"], testing::AnyOf("link", "disks", "processors"));
+  const Json link =
+      Ckpt({"bench", base_, "--size", "1001", "--only", "link", "--transport", "tcp"});
+  EXPECT_EQ(link["transport"], "tcp");
+  EXPECT_FALSE(link.contains("save_gb_per_s"));
+  EXPECT_TRUE(Eventually([&] { return fs::is_empty(root_ / "store/packs"); }));
   EXPECT_EQ(Ckpt({"ls", base_})["runs"].size(), 0);
 }
 

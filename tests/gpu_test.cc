@@ -107,7 +107,24 @@ auto EveryKind() {
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, MemorySuite, EveryKind());
-INSTANTIATE_TEST_SUITE_P(Gpu, PathSuite, testing::Combine(testing::Values("tcp"), EveryKind()));
+INSTANTIATE_TEST_SUITE_P(Gpu, PathSuite,
+                         testing::Combine(testing::Values("tcp", "shm"), EveryKind()));
+
+MemoryKind WithCuFile(MemoryKind kind) {
+  kind.why_missing = [] {
+    if (std::string why = WhyNoGpu(); !why.empty()) return why;
+    const auto buffer = GpuKind("cudaMalloc").allocate(1);
+    client::MemoryMap memories;
+    return std::string(
+        Must(memories.Find(buffer->data())).memory->CheckFileAccess(false).message());
+  };
+  return kind;
+}
+
+INSTANTIATE_TEST_SUITE_P(Gds, PathSuite,
+                         testing::Combine(testing::Values("gds"),
+                                          testing::Values(WithCuFile(GpuKind("cudaMalloc")),
+                                                          WithCuFile(GpuKind("vmm")))));
 
 // As the registrar does it: the enclosing allocations, or a window of them.
 TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {

@@ -83,7 +83,7 @@ TEST_F(Registration, NoneIsLeftByAnyOfFiftySaves) {
     memory->Write(RandomBytes(kBlockBytes, step));
     const ckpt::SaveOptions copied_or_not{.gpu_budget = step % 2 * kMiB};
     ASSERT_EQ(Must(SaveState(run, step, state, copied_or_not)).registration, "dma-buf");
-    ASSERT_TRUE(Eventually([&] { return gpu_.live_regions == 1; })) << "the lane's is the one";
+    ASSERT_TRUE(Eventually([&] { return gpu_.live_regions <= 2; })) << "the lane has one a NIC";
   }
 }
 
@@ -157,8 +157,43 @@ TEST_F(Registration, OnlyAutoFallsBackToTcp) {
   EXPECT_EQ(report.transport, "tcp");
   EXPECT_THAT(report.fallback, HasSubstr("cannot register"));
   ckpt::Run named = server_.Open({.transport = "rdma"});
-  EXPECT_FAILS(SaveBytes(named, 1, "bytes"), ckpt::Code::kUnavailable, "cannot register");
+  EXPECT_FAILS(SaveBytes(named, 1, "other"), ckpt::Code::kUnavailable, "cannot register");
   EXPECT_THAT(Steps(named), testing::ElementsAre(0));
+}
+
+// The guest's two devices are on subnets of their own.
+class TwoNics : public testing::Test {
+ protected:
+  static uint64_t PacketsOf(const std::string& device) {
+    return std::stoull(
+        ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/rcvd_pkts"));
+  }
+
+  const std::string bytes_ = RandomBytes(80 * kMiB, 5);
+  const TestServer server_{"rdma"};
+  ckpt::Run run_ = server_.Open({.transport = "rdma"});
+};
+
+TEST_F(TwoNics, AreStriped) {
+  const std::array before = {PacketsOf("rxe0"), PacketsOf("rxe1")};
+  EXPECT_EQ(Must(SaveBytes(run_, 0, bytes_)).fallback, "");
+  constexpr uint64_t kPacketsInASlot = kSlotBytes / 4096;
+  EXPECT_GT(PacketsOf("rxe0") - before[0], 2 * kPacketsInASlot);
+  EXPECT_GT(PacketsOf("rxe1") - before[1], 2 * kPacketsInASlot);
+}
+
+TEST_F(TwoNics, OneCarriesOnWhenTheOtherFails) {
+  const uint64_t before = PacketsOf("rxe1");
+  auto failure = std::async(std::launch::async, [&] {
+    EXPECT_TRUE(Eventually([&] { return PacketsOf("rxe1") > before + 500; }));
+    return std::system("ip address del 198.51.100.1/24 dev d1");
+  });
+  const ckpt::Report saved = Must(SaveBytes(run_, 0, bytes_));
+  EXPECT_EQ(failure.get(), 0);
+  EXPECT_EQ(saved.bytes_staged, 0) << saved.fallback;
+  EXPECT_THAT(saved.fallback, HasSubstr("rdma from 198.51.100.1"));
+  EXPECT_TRUE(Must(RestoreBytes(run_.Find())) == bytes_);
+  EXPECT_EQ(std::system("ip address add 198.51.100.1/24 dev d1"), 0);
 }
 
 // Soft-RoCE's largest message is 8 MiB. Slots are smaller, so this takes a bare queue pair.

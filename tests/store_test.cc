@@ -149,7 +149,7 @@ TEST_F(Store, ADamagedLatestIsAnErrorAndNothingIsDeleted) {
   EXPECT_FAILS(run_.Find(), Code::kCorrupt, R"(step 2 of the run "run" is damaged)");
   EXPECT_THAT(Must(run_.List())[1].damage, testing::HasSubstr(path));
   server_.Advance(absl::Minutes(1));
-  for (const int step : {3, 4}) ASSERT_OK(SaveBytes(run_, step, "x"));
+  for (const int step : {3, 4}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
   EXPECT_THAT(Steps(run_), ElementsAre(1, 2, 3, 4));
   EXPECT_EQ(disk_.Paths(".pack").size(), 4);
   ASSERT_OK(run_.Remove(2));

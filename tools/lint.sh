@@ -46,7 +46,8 @@ run_bazel build //proto:{manifest,link,control,control_grpc}_sources
 read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin/proto $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then
-  flags+=(-isystem "$(dirname "$(realpath "$(command -v nvcc)")")/../include" -DCKPT_EXAMPLE_CUDA)
+  flags+=(-isystem "$(cuda_root)/include" -DCKPT_EXAMPLE_CUDA)
+  [[ -z ${CKPT_CUFILE_HEADER:-} ]] || flags+=(-isystem "${CKPT_CUFILE_HEADER%/*}")
 else
   needs_cuda='/cuda/|/gpu_|\.cu$'
   say "clang-tidy leaves out the files that need the CUDA Toolkit"

@@ -3,7 +3,8 @@
 
 CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/ckptd
 # shellcheck disable=SC2034 # For the scripts that source this one.
-GUEST_ADDRESS=192.0.2.1
+GUEST_ADDRESS=192.0.2.1 GUEST_SECOND_ADDRESS=198.51.100.1
+CUFILE=nvidia-cufile==1.15.1.6
 
 say() { echo "dev: $*" >&2; }
 
@@ -73,6 +74,19 @@ find_bazel() {
 }
 
 have_cuda() { [[ ${CKPT_CUDA:-} != off ]] && command -v nvcc >/dev/null; }
+cuda_root() { realpath "$(dirname "$(realpath "$(command -v nvcc)")")/.."; }
+
+# Not every install of the toolkit has cuFile's header. NVIDIA's own package does.
+find_cufile() {
+  local folder=$CACHE/cufile header
+  [[ -n ${CKPT_CUFILE_HEADER:-} || -e $(cuda_root)/include/cufile.h ]] && return
+  header=$folder/nvidia/cu13/include/cufile.h
+  if [[ ! -e $header ]]; then
+    say "installing from PyPI into $folder: $CUFILE"
+    make_venv && "$CACHE/venv/bin/pip" install -q --no-deps --target "$folder" "$CUFILE" || return
+  fi
+  export CKPT_CUFILE_HEADER=$header
+}
 
 set_up_build() {
   mkdir -p "$CACHE"
@@ -82,7 +96,11 @@ set_up_build() {
   find_bazel
   # For a checkout that is about to be deleted, as pip's is: leave no server or outputs behind.
   [[ -z ${CKPT_OUTPUT_BASE:-} ]] || bazel+=(--batch "--output_base=$CKPT_OUTPUT_BASE")
-  have_cuda || say "GPU support is off: nvcc is not on PATH, or CKPT_CUDA is off"
+  if have_cuda; then
+    find_cufile || say "gds is off: neither the CUDA Toolkit nor PyPI gave a cufile.h"
+  else
+    say "GPU support is off: nvcc is not on PATH, or CKPT_CUDA is off"
+  fi
 }
 
 run_bazel() {
@@ -92,15 +110,18 @@ run_bazel() {
     --disk_cache="$CACHE/actions" "${@:2}"
 }
 
+make_venv() {
+  [[ -x $CACHE/venv/bin/uv ]] && return
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  python3 -m venv --clear "$CACHE/venv"
+  "$CACHE/venv/bin/pip" install -q uv
+}
+
 # set_up_python NAME... puts those of tools/requirements.txt, or all, into a venv, and that on PATH.
 set_up_python() {
   local venv=$CACHE/venv wanted stamp
   mapfile -t wanted < <(grep -E "^($(IFS='|' && echo "${*/#all/[a-z-]+}"))[=>]" tools/requirements.txt)
-  if [[ ! -x $venv/bin/uv ]]; then
-    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install -q uv
-  fi
+  make_venv
   PATH=$venv/bin:$PATH
   stamp=$venv/has-$(cksum <<<"${wanted[*]}" | tr ' ' -)
   [[ -e $stamp ]] && return

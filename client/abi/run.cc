@@ -36,7 +36,8 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
       .transport = given.transport == nullptr ? kAuto : given.transport,
       .timeout = given.timeout_ms == 0
                      ? kDefaultTimeout
-                     : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout)};
+                     : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout),
+      .incremental = given.full_saves == 0};
   std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
   return options;
 }

@@ -1,92 +1,182 @@
-// bench: saves and restores random host memory, under a run name of its own that it then removes.
+// bench: the link alone, the server's disks alone, and then saves and restores through both.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
-#include <span>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/abi/boundary.h"
+#include "client/cli/bench_memory.h"
 #include "client/cli/command.h"
 #include "client/cli/progress_bar.h"
-#include "common/box.h"
-#include "common/digest.h"
+#include "client/core/probe.h"
+#include "common/clock.h"
 #include "common/id.h"
 #include "common/limits.h"
-#include "common/pages.h"
-#include "common/random_words.h"
+#include "common/link_messages.h"
 #include "common/text.h"
 
 namespace ckptd::cli {
 namespace {
 
-constexpr uint64_t kTensorBytes = 32 * kMiB;
+// Below this much of the slower of the link and the disks, neither explains the rate.
+constexpr double kExplained = 0.7;
 
-Fields Spread(std::vector<double> rates) {
-  std::ranges::sort(rates);
-  const double median = (rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2;
-  return {{"median", median}, {"min", rates.front()}, {"max", rates.back()}};
+struct Figure {
+  const char* key;
+  const char* label;
+};
+
+// The link, the disks, and both.
+using Direction = std::array<Figure, 3>;
+constexpr Direction kSaving = {{{"link_put", "link, to the server"},
+                                {"disk_write", "disks, write and sync"},
+                                {"save", "durable save"}}};
+constexpr Direction kRestoring = {
+    {{"link_get", "link, from the server"}, {"disk_read", "disks, read"}, {"restore", "restore"}}};
+
+// With the code that it would have through the public API.
+template <typename T>
+T Internally(absl::StatusOr<T> result) {
+  Must(ckpt::Status::From(client::ToError(result.status())));
+  return *std::move(result);
 }
 
-std::string Line(const char* what, const Fields& spread) {
-  return absl::StrFormat("%-14s%.3g GB/s (%.3g to %.3g)\n", what, spread["median"].get<double>(),
-                         spread["min"].get<double>(), spread["max"].get<double>());
-}
+class Bencher {
+ public:
+  explicit Bencher(const Arguments& arguments)
+      : arguments_(arguments),
+        // gds has no link of its own.
+        context_(Internally(client::Connect(
+            arguments.url.ToString(),
+            {.transport = arguments.run.transport == kGds ? kShm : arguments.run.transport,
+             .timeout = absl::FromChrono(arguments.run.timeout)}))) {}
+
+  void MeasureLink(BenchMemory& memory) {
+    for (const auto kind : {v1::Request::PUT, v1::Request::GET}) {
+      const client::Report report =
+          Internally(client::ProbeLink(*context_, kind, memory.bytes(), bar_.callback()));
+      Record(kind == v1::Request::PUT ? kSaving[0] : kRestoring[0], report, report.duration);
+    }
+  }
+
+  void MeasureDisks() {
+    v1::MeasureDisksRequest request;
+    request.set_bytes(arguments_.size);
+    request.set_limit_ms(arguments_.run.timeout.count() / 4);
+    v1::MeasureDisksReply reply;
+    const client::Tick tick = [progress = bar_.callback()] {
+      return progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
+    };
+    Must(ckpt::Status::From(client::ToError(context_->control.Call(request, reply, tick))));
+    rates_[kSaving[1].key].push_back(reply.write_bytes_per_second() / 1e9);
+    rates_[kRestoring[1].key].push_back(reply.read_bytes_per_second() / 1e9);
+  }
+
+  void MeasureStore(BenchMemory& memory, ckpt::Run& run) {
+    ckpt::State state;
+    for (uint64_t at = 0; at < memory.bytes().size(); at += arguments_.tensor_size) {
+      const auto length =
+          static_cast<int64_t>(std::min(arguments_.tensor_size, memory.bytes().size() - at));
+      state.Add(absl::StrCat("tensor.", at / arguments_.tensor_size),
+                {.data = &memory.bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
+    }
+    memory.Scramble();
+    const std::vector<Digest> digests = memory.Digests();
+    const ckpt::SaveOptions in_place{
+        .progress = bar_.callback(), .gpu_budget = 0, .host_budget = 0};
+    absl::Time start = SteadyNow();
+    const ckpt::Report saved = Must(Must(run.StartSave(0, state, in_place)).WaitDurable());
+    Record(kSaving[2], saved, SteadyNow() - start);
+    memory.Clear();
+    start = SteadyNow();
+    const ckpt::Report restored =
+        Must(Must(run.Find(0)).Restore(state, {.progress = bar_.callback()}));
+    Record(kRestoring[2], restored, SteadyNow() - start);
+    if (memory.Digests() != digests) throw Failure(ckpt::Code::kCorrupt, "the restore is wrong");
+    Must(run.Remove(0));
+  }
+
+  void Describe(Output& output) const {
+    output.json.update(path_);
+    if (!path_.empty()) {
+      const std::string fallback = path_["fallback"];
+      absl::StrAppend(&output.text, " over ", path_["transport"].get<std::string>(),
+                      fallback.empty() ? "" : " (" + Printable(fallback) + ")");
+    }
+    absl::StrAppend(&output.text, ", median of ", arguments_.repeat, "\n");
+    for (const Direction& direction : {kSaving, kRestoring}) Describe(direction, output);
+  }
+
+ private:
+  void Record(const Figure& figure, const auto& report, absl::Duration taken) {
+    rates_[figure.key].push_back(GigabytesPerSecond(report.bytes, absl::ToDoubleSeconds(taken)));
+    path_ = {{"transport", report.transport},
+             {"bytes_staged", report.bytes_staged},
+             {"fallback", report.fallback}};
+  }
+
+  void Describe(const Direction& direction, Output& output) const {
+    std::vector<double> medians;
+    for (const Figure& figure : direction) {
+      if (!rates_.contains(figure.key)) continue;
+      std::vector<double> rates = rates_.at(figure.key);
+      std::ranges::sort(rates);
+      medians.push_back((rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2);
+      output.json[absl::StrCat(figure.key, "_gb_per_s")] = {{"median", medians.back()},
+                                                            {"min", rates.front()},
+                                                            {"max", rates.back()},
+                                                            {"rounds", rates_.at(figure.key)}};
+      absl::StrAppendFormat(&output.text, "%-23s%.3g GB/s (%.3g to %.3g)\n", figure.label,
+                            medians.back(), rates.front(), rates.back());
+    }
+    if (medians.size() < direction.size()) return;
+    const char* bottleneck = medians[0] < medians[1] ? "link" : "disks";
+    if (medians[2] < kExplained * std::min(medians[0], medians[1])) bottleneck = "processors";
+    output.json[absl::StrCat(direction[2].key, "_bottleneck")] = bottleneck;
+    absl::StrAppend(&output.text, "  bottleneck: the ", bottleneck, "\n");
+  }
+
+  const Arguments& arguments_;
+  const std::shared_ptr<client::Context> context_;
+  const ProgressBar bar_{"bench"};  // Also between the transfers.
+  std::map<std::string, std::vector<double>> rates_;
+  Fields path_ = Fields::object();  // That the last transfer took.
+};
 
 }  // namespace
 
 Output Bench(const Arguments& arguments) {
   if (arguments.url.step) throw Failure(ckpt::Code::kInvalidArgument, "bench takes no step");
+  const auto wanted = [&](const char* part) {
+    return arguments.only.empty() || arguments.only == part;
+  };
   Arguments scratch = arguments;
   absl::StrAppend(&scratch.url.run, scratch.url.run.empty() ? "" : "/", "bench-",
                   Id::Random().Hex().substr(0, 12));
+  BenchMemory memory(arguments.memory, arguments.only == "disks" ? 1 : arguments.size);
   ckpt::Run run = OpenRun(scratch);
   const absl::Cleanup remove = [&run] { run.RemoveAll(); };
 
-  const Pages memory = Must(Pages::Allocate(RoundUp(arguments.size, sizeof(uint64_t))));
-  const std::span words(reinterpret_cast<uint64_t*>(memory.bytes().data()),
-                        memory.bytes().size() / sizeof(uint64_t));
-  ckpt::State state;
-  for (uint64_t at = 0; at < memory.bytes().size(); at += kTensorBytes) {
-    const auto length = static_cast<int64_t>(std::min(kTensorBytes, memory.bytes().size() - at));
-    state.Add(absl::StrCat("tensor.", at / kTensorBytes),
-              {.data = &memory.bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
+  Bencher bencher(arguments);
+  memory.Scramble();
+  for (int round = 0; round < arguments.repeat; ++round) {
+    if (wanted("link")) bencher.MeasureLink(memory);
+    if (wanted("disks")) bencher.MeasureDisks();
+    if (wanted("store")) bencher.MeasureStore(memory, run);
   }
-
-  const ProgressBar bar("bench");  // Also between the transfers.
-  std::vector<double> saves;
-  std::vector<double> restores;
-  ckpt::Report report;
-  for (int step = 0; step < arguments.repeat; ++step) {
-    const uint64_t seed = Hash(Id::Random().Bytes()).low;
-    for (size_t i = 0; i < words.size(); ++i) words[i] = RandomWord(seed, i);
-    report = Must(Must(run.StartSave(step, state, {.progress = bar.callback()})).WaitDurable());
-    saves.push_back(GigabytesPerSecond(report.bytes, report.seconds));
-
-    std::ranges::fill(words, 0);
-    report = Must(Must(run.Find(step)).Restore(state, {.progress = bar.callback()}));
-    restores.push_back(GigabytesPerSecond(report.bytes, report.seconds));
-    for (size_t i = 0; i < words.size(); ++i) {
-      if (words[i] != RandomWord(seed, i))
-        throw Failure(ckpt::Code::kCorrupt, "the restore is wrong");
-    }
-    Must(run.Remove(step));
-  }
-
-  Output output{.json = {{"bytes", report.bytes},
-                         {"repeat", arguments.repeat},
-                         {"transport", report.transport},
-                         {"bytes_staged", report.bytes_staged},
-                         {"fallback", report.fallback},
-                         {"save_gb_per_s", Spread(saves)},
-                         {"restore_gb_per_s", Spread(restores)}}};
-  output.text = absl::StrCat(FormatBytes(report.bytes), " of host memory over ", report.transport,
-                             report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")",
-                             ", median of ", arguments.repeat, "\n",
-                             Line("durable save", output.json["save_gb_per_s"]),
-                             Line("restore", output.json["restore_gb_per_s"]));
+  const char* where = memory.on_host() ? "host" : "gpu";
+  Output output{{{"bytes", arguments.size}, {"repeat", arguments.repeat}, {"memory", where}},
+                FormatBytes(arguments.size)};
+  if (arguments.only != "disks")
+    output.text += memory.on_host() ? " of host memory" : " of GPU memory";
+  bencher.Describe(output);
   return output;
 }
 

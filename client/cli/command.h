@@ -25,7 +25,10 @@ struct Arguments {
   bool overwrite = false;
   bool all = false;
   uint64_t size = kGiB;
+  uint64_t tensor_size = 32 * kMiB;
   int repeat = 3;
+  std::string memory;
+  std::string only;
 };
 
 using Fields = nlohmann::ordered_json;

@@ -57,7 +57,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"rm", Remove, "Remove a checkpoint, or all of a run", "ckpt://store/llama@100"},
     {"pin", Pin, "Protect a checkpoint from retention and removal", "ckpt://store/llama@100"},
     {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
-    {"bench", Bench, "Measure saves and restores of random data", "ckpt://store --size 8GiB"},
+    {"bench", Bench, "Measure the link, the disks, and saves and restores",
+     "ckpt://store --size 8GiB"},
 });
 
 int ExitStatus(ckpt::Code code) {
@@ -121,6 +122,7 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   if (command.run == Push) {
     sub.add_option("PATH", arguments.path, "A safetensors file or a model folder")->required();
     sub.add_flag("--overwrite", arguments.overwrite, "Replace the step if it exists");
+    sub.add_flag("!--full", arguments.run.incremental, "Send even what the latest checkpoint has");
     sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   }
@@ -128,10 +130,19 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   if (command.run == Pull) sub.add_option("DIR", arguments.path, "Where to write")->required();
   if (command.run == Remove) sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
   if (command.run == Bench) {
-    sub.add_option("--size", arguments.size, "How much to save, such as 512MiB (default 1GiB)")
-        ->transform(CLI::AsSizeValue(true).description(""))
-        ->check(CLI::Range(uint64_t{1}, kMaxTensorBytes).description(""))
-        ->type_name("SIZE");
+    const auto add_size = [&](const char* flag, uint64_t& size, const char* help) {
+      sub.add_option(flag, size, help)
+          ->transform(CLI::AsSizeValue(true).description(""))
+          ->check(CLI::Range(uint64_t{1}, kMaxTensorBytes).description(""))
+          ->type_name("SIZE");
+    };
+    add_size("--size", arguments.size, "How much to save, such as 512MiB (default 1GiB)");
+    add_size("--tensor-size", arguments.tensor_size, "Of each tensor (default 32MiB)");
+    sub.add_option("--memory", arguments.memory,
+                   "Where the bytes are (default: a GPU if there is one)")
+        ->check(CLI::IsMember({"gpu", "host"}));
+    sub.add_option("--only", arguments.only, "Just one of the three measurements")
+        ->check(CLI::IsMember({"link", "disks", "store"}));
     sub.add_option("--repeat", arguments.repeat, "How often (default 3)")
         ->check(CLI::Range(1, 1000));
   }
@@ -151,7 +162,7 @@ int Main(int argc, char** argv) {
   app.footer(kFooter);
   app.set_version_flag("--version", ckpt_version());
   app.add_option("--transport", arguments.run.transport,
-                 "auto, rdma or tcp. One given by name never falls back")
+                 "auto, rdma, shm, tcp or gds. One given by name never falls back")
       ->capture_default_str();
   app.add_option("--timeout", timeout, "How long anything may go without progress")
       ->capture_default_str();

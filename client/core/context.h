@@ -21,6 +21,7 @@ struct RunOptions {
   int64_t keep_last = 0;
   std::string transport;
   absl::Duration timeout;
+  bool incremental = true;
 };
 
 struct Context {

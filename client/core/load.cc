@@ -18,12 +18,29 @@
 #include "common/status.h"
 
 namespace ckptd::client {
+namespace {
 
-Load::Load(Batch batch, bool distrusted, Transport& transport, MemoryMap& memories)
+constexpr char kDistrusted[] =
+    "a direct transfer failed where a staged one worked (check PCIe ACS and the IOMMU)";
+
+}  // namespace
+
+Load::Load(Batch batch, bool distrusted, Transport& transport, std::shared_ptr<SharedSlots> shared,
+           MemoryMap& memories)
     : batch_(std::move(batch)),
       distrusted_(distrusted || batch_.must_stage),
       transport_(transport),
-      memories_(memories) {}
+      shared_(std::move(shared)),
+      memories_(memories) {
+  const bool through_files = transport.files() != nullptr &&
+                             batch_.request.kind() != v1::Request::CHECK &&
+                             !batch_.memory->on_host();
+  if (through_files) {
+    why_staged_ =
+        distrusted_ ? kDistrusted : std::string(transport.files()->Admits(batch_.spans).message());
+  }
+  batch_.request.set_direct(through_files && why_staged_.empty());
+}
 
 absl::Status Load::BorrowQueue() {
   if (queue_ == nullptr) {
@@ -32,16 +49,28 @@ absl::Status Load::BorrowQueue() {
   return absl::OkStatus();
 }
 
+absl::Status Load::RouteThroughSlot(const Span& span, uint64_t slot_offset) {
+  RETURN_IF_ERROR(BorrowQueue());
+  ASSIGN_OR_RETURN(const std::span<std::byte> slot,
+                   shared_->SlotFor(*batch_.memory, batch_.request.slot()));
+  staged_.push_back({span, &slot[slot_offset]});
+  // The slot is the server's buffer, so this is staging only where gds would have done without one.
+  if (batch_.request.direct()) why_staged_ = "parts of blocks have to be cut out by the server";
+  if (!why_staged_.empty()) staged_bytes_ += span.length;
+  return absl::OkStatus();
+}
+
 absl::Status Load::Route(const Span& span, uint64_t slot_offset) {
+  if (shared_ != nullptr) return RouteThroughSlot(span, slot_offset);
   if (distrusted_) {
-    why_staged_ =
-        "a direct transfer failed where a staged one worked (check PCIe ACS and the IOMMU)";
+    why_staged_ = kDistrusted;
   } else if (!span.region->pattern.dense()) {
     why_staged_ = "strided views have to be packed";
   } else if (const absl::StatusOr<std::vector<Part>> direct =
                  transport_.Reach(*batch_.memory, span.bytes(), slot_offset);
              direct.ok()) {
     parts_.insert(parts_.end(), direct->begin(), direct->end());
+    any_in_place_ = true;
     return absl::OkStatus();
   } else {
     why_staged_ = std::string(direct.status().message());
@@ -63,6 +92,7 @@ absl::Status Load::Route(const Span& span, uint64_t slot_offset) {
 }
 
 absl::Status Load::StartPut() {
+  if (batch_.request.direct()) return absl::OkStatus();
   uint64_t at = 0;
   for (const Span& span : batch_.spans) {
     RETURN_IF_ERROR(Route(span, at));
@@ -74,14 +104,23 @@ absl::Status Load::StartPut() {
 
 absl::Status Load::AwaitPut() { return staged_.empty() ? absl::OkStatus() : queue_->Wait(); }
 
+absl::Status Load::UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors) {
+  if (!batch_.request.direct()) return absl::InternalError("the server sent places unasked");
+  const bool put = batch_.request.kind() == v1::Request::PUT;
+  ASSIGN_OR_RETURN(why_staged_, transport_.files()->Move(*batch_.memory, put, batch_.spans, reply,
+                                                         std::move(descriptors)));
+  any_in_place_ = true;
+  staged_bytes_ = why_staged_.empty() ? 0 : batch_.bytes;
+  return absl::OkStatus();
+}
+
 absl::Status Load::StartGet(const v1::Reply& reply) {
   const auto malformed = [] {
     return absl::InternalError("the server's reply does not fit the get");
   };
-  if (std::cmp_not_equal(reply.slot_offsets_size(), batch_.spans.size()) ||
-      reply.digests().size() != CountBlocks(batch_.spans) * sizeof(Digest)) {
-    return malformed();
-  }
+  if (reply.digests().size() != CountBlocks(batch_.spans) * sizeof(Digest)) return malformed();
+  if (!reply.places().empty()) return absl::OkStatus();
+  if (std::cmp_not_equal(reply.slot_offsets_size(), batch_.spans.size())) return malformed();
   auto offset = reply.slot_offsets().begin();
   for (const Span& span : batch_.spans) {
     if (*offset + span.length > kSlotBytes) return malformed();

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,20 +18,27 @@
 namespace ckptd::client {
 
 // A piece moves in place where the transport can reach it, and is otherwise staged through the
-// queue's buffer. Nothing of a load is in flight on a GPU once it is destroyed.
+// queue's buffer. Shared slots take the place of that buffer. Nothing of a load is in flight on a
+// GPU once it is destroyed.
 class Load {
  public:
-  // `distrusted` stages every piece.
-  Load(Batch batch, bool distrusted, Transport& transport, MemoryMap& memories);
+  // `distrusted` moves no piece in place. `shared` may be null.
+  Load(Batch batch, bool distrusted, Transport& transport, std::shared_ptr<SharedSlots> shared,
+       MemoryMap& memories);
 
   Batch& batch() { return batch_; }
   const std::vector<Part>& parts() const { return parts_; }
+  // If not, wrong bytes at the far end are not the fault of a direct path.
+  bool any_in_place() const { return any_in_place_; }
   uint64_t staged_bytes() const { return staged_bytes_; }
   const std::string& why_staged() const { return why_staged_; }
 
   // Starts the copies of a put's staged pieces, and then waits for them.
   absl::Status StartPut();
   absl::Status AwaitPut();
+
+  // For a reply with places: has the GPU write the pieces there, or read them from there.
+  absl::Status UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors);
 
   // Finds the parts that a get's pieces are to be fetched into.
   absl::Status StartGet(const v1::Reply& reply);
@@ -44,16 +52,19 @@ class Load {
   };
 
   absl::Status Route(const Span& span, uint64_t slot_offset);
+  absl::Status RouteThroughSlot(const Span& span, uint64_t slot_offset);
   absl::Status BorrowQueue();
 
   Batch batch_;
   const bool distrusted_;
   Transport& transport_;
+  const std::shared_ptr<SharedSlots> shared_;
   MemoryMap& memories_;
   MemoryMap::BorrowedQueue queue_;
   std::optional<Part> buffer_;
   std::vector<Part> parts_;
   std::vector<Staged> staged_;
+  bool any_in_place_ = false;
   uint64_t staged_bytes_ = 0;
   std::string why_staged_;
 };

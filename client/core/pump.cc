@@ -34,9 +34,9 @@ absl::Status Mismatch(const Batch& batch, size_t piece) {
 
 }  // namespace
 
-Pump::Pump(std::unique_ptr<Link> link, Transport& transport, Backlog& backlog, MemoryMap& memories)
+Pump::Pump(std::unique_ptr<Link> link, Route& route, Backlog& backlog, MemoryMap& memories)
     : link_(std::move(link)),
-      transport_(transport),
+      route_(route),
       backlog_(backlog),
       memories_(memories),
       loads_(link_->slots()) {}
@@ -47,8 +47,9 @@ Pump::~Pump() {
     if (load == nullptr) continue;
     Batch batch = std::move(load->batch());
     load.reset();
-    // A NIC that cannot reach the memory breaks the link every time.
-    if (++batch.broken_links > 1) batch.must_stage = true;
+    // A NIC that cannot reach the memory breaks the link every time. So does a file that cuFile
+    // refuses, and that is for another transport to get round.
+    if (!batch.request.direct() && ++batch.broken_links > 1) batch.must_stage = true;
     backlog_.PutBack(std::move(batch));
   }
 }
@@ -75,7 +76,8 @@ absl::Status Pump::Fill() {
     batch->request.set_slot(slot);
     const bool put = batch->request.kind() == v1::Request::PUT;
     const bool distrusted = backlog_.Distrusts(batch->memory);
-    loads_[slot] = std::make_unique<Load>(*std::move(batch), distrusted, transport_, memories_);
+    loads_[slot] = std::make_unique<Load>(*std::move(batch), distrusted, *route_.transport,
+                                          link_->shared_slots(), memories_);
     if (put) RETURN_IF_ERROR(loads_[slot]->StartPut());
     fresh.push_back(loads_[slot].get());
   }
@@ -95,13 +97,23 @@ absl::Status Pump::Settle(const v1::Reply& reply) {
     return absl::InternalError("the server answered what was not asked");
   }
   yield_ = yield_ || reply.yield();
+  if (!reply.places().empty()) {
+    RETURN_IF_ERROR(load->UseFiles(reply, link_->TakeDescriptors()));
+    if (load->batch().request.kind() == v1::Request::PUT) {
+      v1::Request written;
+      written.set_kind(v1::Request::WRITTEN);
+      written.set_slot(reply.slot());
+      return link_->Send(written, {});
+    }
+  }
   ASSIGN_OR_RETURN(const std::optional<size_t> wrong, Land(*load, reply));
 
   const std::unique_ptr<Load> settled = std::move(loads_[reply.slot()]);
   Batch& batch = settled->batch();
   if (!wrong) {
+    ++route_.batches_done;
     backlog_.Done(batch, settled->staged_bytes(), settled->why_staged());
-  } else if (settled->staged_bytes() == batch.bytes) {
+  } else if (!settled->any_in_place()) {
     return Mismatch(batch, *wrong);
   } else {
     // Either the memory changed, or the direct path does not work. Staging tells which.

@@ -10,13 +10,13 @@
 #include "absl/status/statusor.h"
 #include "client/core/backlog.h"
 #include "client/core/load.h"
-#include "client/transport/transport.h"
+#include "client/transport/routes.h"
 
 namespace ckptd::client {
 
 class Pump {
  public:
-  Pump(std::unique_ptr<Link> link, Transport& transport, Backlog& backlog, MemoryMap& memories);
+  Pump(std::unique_ptr<Link> link, Route& route, Backlog& backlog, MemoryMap& memories);
   Pump(const Pump&) = delete;
   Pump& operator=(const Pump&) = delete;
   // Closes the link, and puts back the batches that are not done.
@@ -34,7 +34,7 @@ class Pump {
   absl::StatusOr<std::optional<size_t>> Land(Load& load, const v1::Reply& reply);
 
   std::unique_ptr<Link> link_;
-  Transport& transport_;
+  Route& route_;
   Backlog& backlog_;
   MemoryMap& memories_;
   std::vector<std::unique_ptr<Load>> loads_;  // By slot.

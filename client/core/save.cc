@@ -65,6 +65,7 @@ absl::Status Save::Begin(uint64_t sequence, const SaveOptions& options) {
   request.set_rank(run.rank);
   request.set_world_size(run.world_size);
   request.set_overwrite(options.overwrite);
+  request.set_full(!run.incremental);
   request.set_keep_last(run.keep_last);
   request.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
   v1::BeginSaveReply reply;

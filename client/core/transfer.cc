@@ -24,8 +24,8 @@
 namespace ckptd::client {
 namespace {
 
-// In a row, with no batch done by any link meanwhile. The last is made with the batches staged.
-constexpr int kTriesPerEndpoint = 3;
+// In a row, with no batch done over the route meanwhile. The last is made with the batches staged.
+constexpr int kTriesPerRoute = 3;
 
 void AddNew(std::string& list, const auto& items, const char* separator) {
   for (const std::string& item : items) {
@@ -47,8 +47,8 @@ absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Ses
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
   std::unique_ptr<Transfer> transfer(new Transfer(context, session, std::move(footprint), total,
                                                   std::move(progress), std::move(stop)));
-  ASSIGN_OR_RETURN(const Transport* transport, transfer->routes_.Current(transfer->patience_));
-  transfer->links_wanted_ = transport->links();
+  RETURN_IF_ERROR(transfer->routes_.Current(transfer->patience_).status());
+  transfer->links_wanted_ = transfer->routes_.links();
   return transfer;
 }
 
@@ -60,7 +60,9 @@ Transfer::Transfer(Context& context, Session& session, Footprint footprint, uint
       progress_(std::move(progress)),
       backlog_(std::move(stop)),
       patience_{context.options.timeout, &backlog_.stop(), &session.queue_moves()},
-      routes_(session.endpoints(), context.options.transport, std::move(footprint)) {}
+      routes_(session.endpoints(), context.options.transport, std::move(footprint),
+              context.memories, uint64_t{context.options.attempt.bytes[0]} + context.options.rank) {
+}
 
 Transfer::~Transfer() { backlog_.Stop(absl::CancelledError("the transfer was given up")); }
 
@@ -85,7 +87,7 @@ absl::Status Transfer::Push(Batch batch) {
   } while (!backlog_.AwaitRoom(kTickInterval));
   const size_t open = backlog_.Push(std::move(batch));
   if (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_) {
-    workers_.emplace_back([this] { Work(); });
+    workers_.emplace_back([this, worker = workers_.size()] { Work(worker); });
   }
   return absl::OkStatus();
 }
@@ -108,36 +110,38 @@ absl::Status Transfer::Finish(Report& report) {
   return DamageIn(totals);
 }
 
-absl::Status Transfer::UseOneLink(Transport& transport) {
+absl::Status Transfer::UseOneLink(Route& route) {
   const uint64_t moves = session_.queue_moves();
-  absl::StatusOr<std::unique_ptr<Link>> link = transport.Connect(patience_);
+  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Connect(patience_);
   // librdmacm gives up by itself on a link that waits long for its lane.
   if (absl::IsUnavailable(link.status()) && session_.queue_moves() != moves)
     return absl::OkStatus();
   RETURN_IF_ERROR(link.status());
-  ++links_up_;
-  const absl::Cleanup down = [this] { --links_up_; };
-  return Pump(*std::move(link), transport, backlog_, context_.memories).Run();
+  ++route.links_up;
+  const absl::Cleanup down = [&route] { --route.links_up; };
+  return Pump(*std::move(link), route, backlog_, context_.memories).Run();
 }
 
-void Transfer::Work() {
+void Transfer::Work(size_t worker) {
   int tries = 0;
-  const Transport* tried = nullptr;
+  const Route* tried = nullptr;
   absl::Time moved_at;
   while (backlog_.AwaitWork(absl::InfiniteDuration())) {
-    const absl::StatusOr<Transport*> transport = routes_.Current(patience_);
-    if (!transport.ok()) return backlog_.Stop(transport.status());
-    links_wanted_ = (*transport)->links();
-    if (std::exchange(tried, *transport) != *transport) tries = 0;
+    const absl::StatusOr<Route*> current = routes_.Current(patience_, worker);
+    if (!current.ok()) return backlog_.Stop(current.status());
+    Route& route = **current;
+    links_wanted_ = routes_.links();
+    if (std::exchange(tried, &route) != &route) tries = 0;
     if (tries == 0) moved_at = SteadyNow();
 
-    const uint64_t before = backlog_.bytes_done();
-    const absl::Status status = UseOneLink(**transport);
+    const uint64_t before = route.batches_done;
+    const absl::Status status = UseOneLink(route);
     if (!status.ok() && !absl::IsUnavailable(status)) return backlog_.Stop(status);
-    tries = status.ok() || backlog_.bytes_done() != before ? 0 : tries + 1;
-    if (tries == kTriesPerEndpoint || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout)) {
-      if (links_up_ > 0) return;  // The endpoint works, and has no room for one more.
-      routes_.Abandon(*transport, status);
+    tries = status.ok() || route.batches_done != before ? 0 : tries + 1;
+    const bool hopeless =
+        tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout);
+    if (hopeless && route.links_up == 0) {  // Otherwise it may work, with no room for one more.
+      routes_.Abandon(&route, status);
     } else if (!status.ok()) {
       Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
     }

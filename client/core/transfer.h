@@ -45,8 +45,8 @@ class Transfer {
   Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
            Progress progress, std::unique_ptr<Event> stop);
 
-  void Work();
-  absl::Status UseOneLink(Transport& transport);
+  void Work(size_t worker);
+  absl::Status UseOneLink(Route& route);
 
   Context& context_;
   Session& session_;
@@ -57,8 +57,7 @@ class Transfer {
   Backlog backlog_;
   const Patience patience_;
   Routes routes_;
-  std::atomic<size_t> links_wanted_ = 1;  // Known once there is a transport.
-  std::atomic<int> links_up_ = 0;
+  std::atomic<size_t> links_wanted_ = 1;  // Known once there is a route.
   std::vector<std::jthread> workers_;
 };
 

@@ -192,6 +192,19 @@ class HostMemory final : public Memory {
     return std::make_unique<HostQueue>();
   }
 
+  absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> /*host*/) override {
+    return nullptr;
+  }
+
+  absl::Status CheckFileAccess(bool /*natively*/) override {
+    return absl::UnimplementedError("GPUDirect Storage is for GPU memory");
+  }
+  absl::StatusOr<std::unique_ptr<DeviceFile>> OpenFile(Fd /*fd*/) override {
+    return CheckFileAccess(false);
+  }
+
+  std::string BusAddress() override { return ""; }
+
   std::span<std::byte> Enclose(std::span<std::byte> bytes) override { return WholePages(bytes); }
 
   absl::StatusOr<DmaBuf> Export(std::span<std::byte> /*bytes*/) override {

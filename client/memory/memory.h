@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -43,14 +44,26 @@ class Queue {
  public:
   virtual ~Queue() = default;
 
-  // kSlotBytes of host memory, made at the first call. Copies go from and to it.
+  // kSlotBytes of host memory, made at the first call. Copies go from and to it, or one range
+  // that the Memory has pinned.
   virtual absl::StatusOr<std::span<std::byte>> Buffer() = 0;
-  // These two may return before they are done.
+  // These two may return before they are done, and even before they have begun.
   virtual absl::Status CopyOut(const Span& from, std::byte* to) = 0;
   virtual absl::Status CopyIn(const std::byte* from, const Span& to) = 0;
   virtual absl::Status Wait() = 0;
   // Sees the copies before it, and what a NIC has finished writing. Waits for the result.
   virtual absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) = 0;
+};
+
+// A file that a GPU reads and writes by GPUDirect Storage. Thread-safe.
+class DeviceFile {
+ public:
+  virtual ~DeviceFile() = default;
+
+  // Returns once all the bytes have moved.
+  virtual absl::Status Move(bool write, uint64_t offset, std::span<std::byte> bytes) = 0;
+  // Empty if they do not go through host memory.
+  virtual std::string why_staged() const = 0;
 };
 
 struct DmaBuf {
@@ -81,7 +94,16 @@ class Memory {
   virtual absl::Status AwaitStream(void* stream, absl::Duration limit) = 0;
   virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;
 
-  // The rest is for a NIC. This gives the allocations or pages that hold the bytes.
+  // Lets queues copy from and to host memory, while the result lives. It may be null.
+  virtual absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) = 0;
+
+  // Whether OpenFile can work, or with `natively` work without host memory, or why not.
+  virtual absl::Status CheckFileAccess(bool natively) = 0;
+  virtual absl::StatusOr<std::unique_ptr<DeviceFile>> OpenFile(Fd fd) = 0;
+
+  // The rest is for a NIC. Such as "0000:1B:00.0", or empty.
+  virtual std::string BusAddress() = 0;
+  // This gives the allocations or pages that hold the bytes.
   virtual std::span<std::byte> Enclose(std::span<std::byte> bytes) = 0;
   virtual absl::StatusOr<DmaBuf> Export(std::span<std::byte> bytes) = 0;
   // Whether the bytes may be registered by their address, or why not.
@@ -109,6 +131,8 @@ std::unique_ptr<Memory> NewHostMemory();
 // In a build without CUDA, a GPU address is an error that says so.
 std::unique_ptr<DeviceFinder> NewCudaFinder();
 bool HasCudaSupport();
+// On the first GPU, for a program that has no CUDA of its own. Unavailable if there is none.
+absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t bytes);
 // The handle of libcuda, or null while the process has not loaded it. Cheap enough for every view.
 void* LoadedCudaDriver();
 

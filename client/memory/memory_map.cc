@@ -84,4 +84,21 @@ absl::StatusOr<MemoryMap::BorrowedQueue> MemoryMap::Borrow(Memory& memory) {
   });
 }
 
+absl::StatusOr<std::shared_ptr<SharedSlots>> MemoryMap::BorrowSlots() {
+  std::unique_ptr<SharedSlots> slots;
+  if (const absl::MutexLock lock(&mutex_); !idle_slots_.empty()) {
+    slots = std::move(idle_slots_.back());
+    idle_slots_.pop_back();
+  }
+  if (slots == nullptr) {
+    ASSIGN_OR_RETURN(slots, SharedSlots::Create());
+  }
+  return std::shared_ptr<SharedSlots>(slots.release(), [this](SharedSlots* used) {
+    std::unique_ptr<SharedSlots> owned(used);
+    if (owned->retired()) return;
+    const absl::MutexLock lock(&mutex_);
+    idle_slots_.push_back(std::move(owned));
+  });
+}
+
 }  // namespace ckptd::client

@@ -40,4 +40,8 @@ std::unique_ptr<DeviceFinder> NewCudaFinder() { return std::make_unique<Refusing
 
 bool HasCudaSupport() { return false; }
 
+absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t /*bytes*/) {
+  return absl::UnavailableError("this build has no GPU support");
+}
+
 }  // namespace ckptd::client

@@ -28,14 +28,15 @@ namespace {
 
 constexpr int kResolveMilliseconds = 2000;
 
-struct Route {
+struct Path {
   EventChannel channel;
   CmId id;
 };
 
 // Finds the local device that reaches the endpoint, and the path to it.
-absl::StatusOr<Route> FindRoute(const v1::Endpoint& endpoint, const Patience& patience) {
-  Route route;
+absl::StatusOr<Path> FindRoute(const v1::Endpoint& endpoint, std::optional<Address> source,
+                               const Patience& patience) {
+  Path route;
   ASSIGN_OR_RETURN(route.channel, OpenEventChannel());
   ASSIGN_OR_RETURN(route.id, CreateCmId(route.channel.get()));
   ASSIGN_OR_RETURN(std::vector<Address> addresses, Resolve(AddressOf(endpoint)));
@@ -46,7 +47,8 @@ absl::StatusOr<Route> FindRoute(const v1::Endpoint& endpoint, const Patience& pa
     return VerbsError(-event.status, "find an RDMA route", nullptr);
   };
   rdma_cm_id* id = route.id.get();
-  RETURN_IF_ERROR(finish(rdma_resolve_addr(id, nullptr, addresses[0].get(), kResolveMilliseconds),
+  RETURN_IF_ERROR(finish(rdma_resolve_addr(id, source ? source->get() : nullptr, addresses[0].get(),
+                                           kResolveMilliseconds),
                          RDMA_CM_EVENT_ADDR_RESOLVED));
   RETURN_IF_ERROR(
       finish(rdma_resolve_route(id, kResolveMilliseconds), RDMA_CM_EVENT_ROUTE_RESOLVED));
@@ -100,19 +102,18 @@ class RdmaLink final : public Link {
 
 class RdmaTransport final : public Transport {
  public:
-  RdmaTransport(v1::Endpoint endpoint, ProtectionDomain domain, uint64_t max_region_bytes,
-                const Footprint& footprint)
+  RdmaTransport(v1::Endpoint endpoint, std::optional<Address> source, ProtectionDomain domain,
+                uint64_t max_region_bytes, const Footprint& footprint)
       : endpoint_(std::move(endpoint)),
+        source_(source),
         domain_(std::move(domain)),
         registrar_(domain_.get(), max_region_bytes, footprint) {}
-
-  const char* name() const override { return kRdma; }
 
   // The NIC needs only one, but each lane checks its digests on one core.
   size_t links() const override { return 4; }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
-    ASSIGN_OR_RETURN(Route route, FindRoute(endpoint_, patience));
+    ASSIGN_OR_RETURN(Path route, FindRoute(endpoint_, source_, patience));
     if (route.id->verbs != domain_->context) {
       return absl::UnavailableError("the route has moved to another RDMA device");
     }
@@ -133,6 +134,7 @@ class RdmaTransport final : public Transport {
 
  private:
   const v1::Endpoint endpoint_;
+  const std::optional<Address> source_;
   const ProtectionDomain domain_;
   Registrar registrar_;
 };
@@ -140,17 +142,18 @@ class RdmaTransport final : public Transport {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
+                                                            std::optional<Address> source,
                                                             const Footprint& footprint,
                                                             const Patience& patience) {
-  ASSIGN_OR_RETURN(const Route route, FindRoute(endpoint, patience));
+  ASSIGN_OR_RETURN(const Path route, FindRoute(endpoint, source, patience));
   ibv_context* device = route.id->verbs;
   ibv_device_attr limits{};
   if (const int error = ibv_query_device(device, &limits)) {
     return VerbsError(error, "query the limits", device);
   }
   ASSIGN_OR_RETURN(ProtectionDomain domain, AllocateDomain(device));
-  return std::make_unique<RdmaTransport>(std::move(endpoint), std::move(domain), limits.max_mr_size,
-                                         footprint);
+  return std::make_unique<RdmaTransport>(std::move(endpoint), source, std::move(domain),
+                                         limits.max_mr_size, footprint);
 }
 
 }  // namespace ckptd::client

@@ -23,14 +23,37 @@
 namespace ckptd::client {
 namespace {
 
-constexpr std::array<const char*, 2> kFastestFirst = {kRdma, kTcp};
+constexpr std::array<const char*, 4> kFastestFirst = {kGds, kShm, kRdma, kTcp};
+
+// The GPU that has the most of it. Empty if it is all on the host.
+PciDevice GpuOf(const Footprint& footprint) {
+  std::pair<uint64_t, Memory*> most(0, nullptr);
+  for (const auto& [memory, ranges] : footprint.ranges) {
+    uint64_t bytes = 0;
+    for (const std::span<std::byte> range : ranges) bytes += range.size();
+    if (!memory->on_host() && bytes > most.first) most = {bytes, memory};
+  }
+  const std::string address = most.second == nullptr ? "" : most.second->BusAddress();
+  return address.empty() ? PciDevice() : Topology().Gpu(address);
+}
+
+// By itself, gds is taken only for a restore onto a GPU, where it is native.
+absl::Status CheckGds(const Footprint& footprint, bool automatic) {
+  bool any_gpu = false;
+  for (const auto& [memory, ranges] : footprint.ranges) {
+    if (memory->on_host() || (automatic && !footprint.written)) continue;
+    RETURN_IF_ERROR(memory->CheckFileAccess(automatic));
+    any_gpu = true;
+  }
+  return any_gpu || !automatic ? absl::OkStatus() : absl::UnavailableError("it would not help");
+}
 
 }  // namespace
 
 absl::Status CheckTransportName(absl::string_view name) {
   if (name == kAuto || std::ranges::count(kFastestFirst, name) > 0) return absl::OkStatus();
-  return Error(Code::kInvalidArgument, "unknown transport ", Quote(name), "; use auto, ",
-               absl::StrJoin(kFastestFirst, " or "));
+  return Error(Code::kInvalidArgument, "unknown transport ", Quote(name),
+               "; use auto, rdma, shm, tcp or gds");
 }
 
 bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wanted) {
@@ -38,58 +61,98 @@ bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wan
          std::ranges::count(offered, kRdma, &v1::Endpoint::transport) > 0;
 }
 
-Routes::Routes(const std::vector<v1::Endpoint>& offered, const std::string& wanted,
-               Footprint footprint)
-    : footprint_(std::move(footprint)) {
-  for (const char* name : kFastestFirst) {
-    if (wanted != kAuto && wanted != name) continue;
-    const size_t before = left_.size();
-    std::ranges::copy_if(offered, std::back_inserter(left_),
-                         [&](const v1::Endpoint& one) { return one.transport() == name; });
-    if (left_.size() == before) reasons_.push_back(absl::StrCat("the server offers no ", name));
-  }
-  offered_ = !left_.empty();
+Routes::Routes(std::vector<v1::Endpoint> offered, const std::string& wanted, Footprint footprint,
+               MemoryMap& memories, uint64_t turn)
+    : offered_(std::move(offered)),
+      automatic_(wanted == kAuto),
+      footprint_(std::move(footprint)),
+      memories_(memories),
+      turn_(turn),
+      kinds_({wanted}) {
+  if (automatic_) kinds_.assign(kFastestFirst.begin(), kFastestFirst.end());
 }
 
-absl::StatusOr<Transport*> Routes::Current(const Patience& patience) {
+void Routes::TurnToNextKind() {
+  kind_ = kinds_.front();
+  kinds_.pop_front();
+  std::vector<v1::Endpoint> endpoints;
+  std::ranges::copy_if(offered_, std::back_inserter(endpoints),
+                       [&](const v1::Endpoint& one) { return one.transport() == kind_; });
+  striped_ = 1;
+  if (endpoints.empty()) {
+    if (!automatic_ || kind_ == kRdma) reasons_.push_back("the server offers no " + kind_);
+  } else if (kind_ == kRdma) {
+    const RailPlan plan = PlanRails(FindLocalNics(), endpoints, GpuOf(footprint_), turn_);
+    left_.assign(plan.rails.begin(), plan.rails.end());
+    striped_ = plan.striped;
+  } else {
+    for (const v1::Endpoint& endpoint : endpoints) left_.push_back({endpoint});
+  }
+  any_tried_ = any_tried_ || !left_.empty();
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
+                                                        const Patience& patience) {
+  if (kind_ == kTcp) return NewTcpTransport(rail.endpoint);
+  if (kind_ == kRdma) return NewRdmaTransport(rail.endpoint, rail.source, footprint_, patience);
+  if (kind_ == kShm) return NewLocalTransport(rail.endpoint, memories_, nullptr);
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Transport> gds,
+      NewLocalTransport(rail.endpoint, memories_, std::make_unique<PackFiles>(automatic_)));
+  RETURN_IF_ERROR(CheckGds(footprint_, automatic_));
+  return gds;
+}
+
+absl::StatusOr<Route*> Routes::Current(const Patience& patience, size_t worker) {
   const absl::MutexLock lock(&mutex_);
-  while (current_ == nullptr) {
-    if (left_.empty()) {
-      return Error(offered_ ? Code::kUnavailable : Code::kInternal, absl::StrJoin(reasons_, "; "));
+  while (in_use_.empty() || (in_use_.size() < striped_ && !left_.empty())) {
+    if (left_.empty() && kinds_.empty()) {
+      return Error(any_tried_ ? Code::kUnavailable : Code::kInternal,
+                   absl::StrJoin(reasons_, "; "));
     }
-    absl::StatusOr<std::unique_ptr<Transport>> made =
-        left_[0].transport() == kTcp ? NewTcpTransport(left_[0])
-                                     : NewRdmaTransport(left_[0], footprint_, patience);
+    if (left_.empty()) {
+      TurnToNextKind();
+      continue;
+    }
+    absl::StatusOr<std::unique_ptr<Transport>> made = Make(left_[0], patience);
     if (absl::IsCancelled(made.status())) return made.status();
     if (made.ok()) {
-      current_ = made_.emplace_back(*std::move(made)).get();
-    } else {
-      Skip(made.status());
+      in_use_.push_back(&made_.emplace_back(left_[0], *std::move(made)));
+    } else if (!automatic_ || kind_ == kRdma) {  // That ckptd is on another host is no fallback.
+      Explain(left_[0], made.status());
     }
+    left_.pop_front();
   }
-  return current_;
+  return in_use_[worker % in_use_.size()];
 }
 
-void Routes::Abandon(const Transport* transport, const absl::Status& why) {
+void Routes::Abandon(const Route* route, const absl::Status& why) {
   const absl::MutexLock lock(&mutex_);
-  if (transport == current_) Skip(why);
+  if (std::erase(in_use_, route) > 0) Explain(route->rail, why);
 }
 
-void Routes::Skip(const absl::Status& why) {
-  reasons_.push_back(absl::StrCat(left_[0].transport(), " to ", AddressOf(left_[0]).ToString(),
-                                  ": ", why.message()));
-  left_.pop_front();
-  current_ = nullptr;
+void Routes::Explain(const Rail& rail, const absl::Status& why) {
+  std::string way = kind_;
+  if (rail.source) absl::StrAppend(&way, " from ", rail.source->Numeric().host);
+  if (rail.endpoint.port() != 0) absl::StrAppend(&way, " to ", AddressOf(rail.endpoint).ToString());
+  reasons_.push_back(absl::StrCat(way, ": ", why.message()));
+}
+
+size_t Routes::links() const {
+  const absl::MutexLock lock(&mutex_);
+  return in_use_.empty() ? 1 : in_use_.size() * in_use_[0]->transport->links();
 }
 
 std::string Routes::name() const {
   const absl::MutexLock lock(&mutex_);
-  return left_.empty() ? "" : left_[0].transport();
+  return kind_;
 }
 
 std::set<std::string> Routes::registrations() const {
   const absl::MutexLock lock(&mutex_);
-  return current_ == nullptr ? std::set<std::string>() : current_->registrations();
+  std::set<std::string> all;
+  for (const Route* route : in_use_) all.merge(route->transport->registrations());
+  return all;
 }
 
 std::vector<std::string> Routes::reasons() const {

@@ -2,6 +2,8 @@
 #ifndef CKPTD_CLIENT_TRANSPORT_ROUTES_H_
 #define CKPTD_CLIENT_TRANSPORT_ROUTES_H_
 
+#include <atomic>
+#include <cstdint>
 #include <deque>
 #include <memory>
 #include <set>
@@ -12,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
+#include "client/transport/rails.h"
 #include "client/transport/transport.h"
 #include "common/wait.h"
 
@@ -24,32 +27,52 @@ absl::Status CheckTransportName(absl::string_view name);
 
 bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wanted);
 
-// Thread-safe.
+struct Route {
+  Rail rail;
+  std::unique_ptr<Transport> transport;
+  std::atomic<int> links_up = 0;
+  std::atomic<uint64_t> batches_done = 0;
+};
+
+// Several routes are in use at once where rdma is striped over several NICs. Thread-safe.
 class Routes {
  public:
-  // A transport that is asked for by name is the only one tried.
-  Routes(const std::vector<v1::Endpoint>& offered, const std::string& wanted, Footprint footprint);
+  // A transport that is asked for by name is the only one tried. `turn` is as for PlanRails.
+  Routes(std::vector<v1::Endpoint> offered, const std::string& wanted, Footprint footprint,
+         MemoryMap& memories, uint64_t turn);
 
-  // Fails once no endpoint is left. Transports live as long as the routes.
-  absl::StatusOr<Transport*> Current(const Patience& patience);
-  // Moves on from a transport that does not work, unless that has been done already.
-  void Abandon(const Transport* transport, const absl::Status& why);
+  // The one for this worker. Fails once no endpoint is left. Routes live as long as this does.
+  absl::StatusOr<Route*> Current(const Patience& patience, size_t worker = 0);
+  // Moves on from a route that does not work, unless that has been done already.
+  void Abandon(const Route* route, const absl::Status& why);
+  // How many it takes to fill the routes that are in use.
+  size_t links() const;
 
-  // Of the transport in use, or of the one that would be tried first.
+  // Of the transport in use.
   std::string name() const;
   std::set<std::string> registrations() const;
-  // Why the faster ones are not in use.
+  // Why faster ones are not in use.
   std::vector<std::string> reasons() const;
 
  private:
-  void Skip(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These need `mutex_`.
+  void TurnToNextKind();
+  absl::StatusOr<std::unique_ptr<Transport>> Make(const Rail& rail, const Patience& patience);
+  void Explain(const Rail& rail, const absl::Status& why);
 
+  const std::vector<v1::Endpoint> offered_;
+  const bool automatic_;
   const Footprint footprint_;
-  bool offered_;  // If not, trying again will not help.
+  MemoryMap& memories_;
+  const uint64_t turn_;
   mutable absl::Mutex mutex_;
-  std::deque<v1::Endpoint> left_ ABSL_GUARDED_BY(mutex_);  // The first is the current one's.
-  Transport* current_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  std::vector<std::unique_ptr<Transport>> made_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::string> kinds_ ABSL_GUARDED_BY(mutex_);  // Those yet to be tried.
+  std::string kind_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Rail> left_ ABSL_GUARDED_BY(mutex_);  // Of this kind.
+  size_t striped_ ABSL_GUARDED_BY(mutex_) = 1;
+  bool any_tried_ ABSL_GUARDED_BY(mutex_) = false;  // If not, trying again will not help.
+  std::deque<Route> made_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Route*> in_use_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> reasons_ ABSL_GUARDED_BY(mutex_);
 };
 

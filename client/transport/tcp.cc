@@ -1,13 +1,10 @@
 // Links over TCP. Host memory goes straight to and from the socket.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <set>
 #include <span>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -58,12 +55,7 @@ class TcpTransport final : public Transport {
  public:
   explicit TcpTransport(v1::Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
 
-  const char* name() const override { return kTcp; }
-
-  // A stream is as fast as one core can copy.
-  size_t links() const override {
-    return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
-  }
+  size_t links() const override { return LinksForCores(); }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
     ASSIGN_OR_RETURN(Socket socket, Socket::Connect(AddressOf(endpoint_), patience));
@@ -78,8 +70,6 @@ class TcpTransport final : public Transport {
     if (!memory.on_host()) return absl::UnavailableError("tcp cannot reach GPU memory");
     return std::vector<Part>{{.bytes = bytes, .slot_offset = slot_offset}};
   }
-
-  std::set<std::string> registrations() const override { return {}; }
 
  private:
   const v1::Endpoint endpoint_;

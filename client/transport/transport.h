@@ -7,16 +7,20 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ckptd/control.pb.h"
 #include "ckptd/link.pb.h"
-#include "client/memory/memory.h"
+#include "client/memory/memory_map.h"
+#include "client/transport/pack_files.h"
+#include "common/address.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
 #include "common/names.h"
@@ -45,6 +49,11 @@ class Link {
   virtual absl::StatusOr<v1::Reply> Receive() = 0;
   // Must follow the reply of each get that succeeded, with all its pieces in order.
   virtual absl::Status Fetch(uint32_t slot, std::span<const Part> parts) = 0;
+
+  // Where this end can touch the slots, it copies to and from them itself, and needs no parts.
+  virtual std::shared_ptr<SharedSlots> shared_slots() const { return nullptr; }
+  // Those of the last reply's packs.
+  virtual std::vector<Fd> TakeDescriptors() { return {}; }
 };
 
 // The caller's memory that an operation will move.
@@ -65,7 +74,6 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual const char* name() const = 0;
   // How many links it takes to fill the path.
   virtual size_t links() const = 0;
   // Returns once the server has a lane for the link. `patience` goes for all its waits.
@@ -76,12 +84,20 @@ class Transport {
   virtual absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
                                                   uint64_t slot_offset) = 0;
   // The ways in which the footprint has been registered so far.
-  virtual std::set<std::string> registrations() const = 0;
+  virtual std::set<std::string> registrations() const { return {}; }
+  // Null unless a GPU is to read and write the server's files itself.
+  virtual PackFiles* files() { return nullptr; }
 };
 
 // The endpoint must have its host.
 std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint);
+// For shm, and with `files` for gds.
+absl::StatusOr<std::unique_ptr<Transport>> NewLocalTransport(v1::Endpoint endpoint,
+                                                             MemoryMap& memories,
+                                                             std::unique_ptr<PackFiles> files);
+// With no source, the kernel's routes choose the NIC.
 absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
+                                                            std::optional<Address> source,
                                                             const Footprint& footprint,
                                                             const Patience& patience);
 
@@ -89,8 +105,14 @@ inline HostPort AddressOf(const v1::Endpoint& endpoint) {
   return {endpoint.host(), static_cast<uint16_t>(endpoint.port())};
 }
 
-inline std::string HelloFor(const v1::Endpoint& endpoint) {
+// A link is as fast as one core at each end can copy or hash.
+inline size_t LinksForCores() {
+  return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
+}
+
+inline std::string HelloFor(const v1::Endpoint& endpoint, int cpu = -1) {
   v1::Hello hello;
+  if (cpu >= 0) hello.set_cpu(cpu);
   hello.set_protocol_version(kProtocolVersion);
   hello.set_ticket(endpoint.ticket());
   return hello.SerializeAsString();

@@ -55,16 +55,15 @@ std::string RunName(const Steps& steps) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(Disk& disk, std::string directory,
-                                                       Packs& packs, Clock clock,
-                                                       absl::Duration grace) {
+                                                       Packs& packs, Options options) {
   std::unique_ptr<Catalog> catalog(
-      new Catalog(disk, std::move(directory), packs, std::move(clock)));
-  RETURN_IF_ERROR(catalog->Recover(grace));
+      new Catalog(disk, std::move(directory), packs, std::move(options)));
+  RETURN_IF_ERROR(catalog->Recover());
   catalog->Tidy();
   return catalog;
 }
 
-absl::Status Catalog::Recover(absl::Duration grace) {
+absl::Status Catalog::Recover() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
   ASSIGN_OR_RETURN(Recovered recovered, ReadRecords(disk_, directory_, packs_));
@@ -74,7 +73,7 @@ absl::Status Catalog::Recover(absl::Duration grace) {
   for (auto& [key, steps] : runs_) {
     owed_.insert(key);
     for (auto& [step, record] : steps) {
-      record.retain_until = clock_() + grace;
+      record.retain_until = options_.clock() + options_.grace;
       if (!record.damage.empty()) {
         Log(Level::kError, "damaged manifest ", record.damage,
             "; retention is paused until it is removed");
@@ -232,7 +231,7 @@ void Catalog::Retain(const std::string& key) {
   for (auto at = steps.begin(), kept = std::prev(steps.end(), keep); at != kept; ++at) {
     const Record& record = at->second;
     if (record.pinned) continue;
-    if (paused || record.packs.use_count() > 1 || clock_() < record.retain_until) {
+    if (paused || record.packs.use_count() > 1 || options_.clock() < record.retain_until) {
       owed_.insert(key);
     } else {
       expired.push_back(at->first);
@@ -283,17 +282,34 @@ absl::StatusOr<Record*> Catalog::Lookup(const v1::FindRequest& request) {
                "; its latest step is ", steps.rbegin()->first);
 }
 
-absl::StatusOr<Catalog::Found> Catalog::Find(const v1::FindRequest& request) {
-  const absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(const Record* record, Lookup(request));
-  const std::string damaged = Label(request.run(), record->summary.step()) + " is damaged: ";
-  if (!record->damage.empty()) return Error(Code::kDataLoss, damaged, record->damage);
-  const std::string path = PathOf(record->file);
+absl::StatusOr<Manifest> Catalog::OpenManifest(const Record& record, const std::string& run) const {
+  const std::string damaged = Label(run, record.summary.step()) + " is damaged: ";
+  if (!record.damage.empty()) return Error(Code::kDataLoss, damaged, record.damage);
+  const std::string path = PathOf(record.file);
   ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk_.Open(path, Disk::Mode::kBuffered));
   absl::StatusOr<Manifest> manifest = Manifest::Open(std::move(file));
-  if (!manifest.ok()) return Annotate(manifest.status(), damaged + path);
+  return manifest.ok() ? manifest : Annotate(manifest.status(), damaged + path);
+}
+
+absl::StatusOr<Catalog::Found> Catalog::Find(const v1::FindRequest& request) {
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(Record* const record, Lookup(request));
+  ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(*record, request.run()));
+  std::shared_ptr<Reader::Parts> parts = record->parts.lock();
+  if (parts == nullptr) record->parts = parts = std::make_shared<Reader::Parts>();
   return Found{Describe(*record, request.run()),
-               std::make_shared<Reader>(*std::move(manifest), packs_, record->packs)};
+               std::make_shared<Reader>(std::move(manifest), packs_, cache_, record->packs, parts)};
+}
+
+std::unique_ptr<Base> Catalog::BaseFor(const std::string& run) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const absl::StatusOr<Record*> latest = Lookup(run, std::nullopt);
+  absl::StatusOr<Manifest> manifest = latest.ok() ? OpenManifest(**latest, run) : latest.status();
+  if (!manifest.ok()) return nullptr;
+  PackHolds holds = *(*latest)->packs;  // A copy: retention need not wait, as it does for a reader.
+  lock.Release();
+  return std::make_unique<Base>(*std::move(manifest), std::move(holds), packs_,
+                                options_.reference_age);
 }
 
 absl::Status Catalog::List(const v1::ListRequest& request, v1::ListReply& reply) {

@@ -45,15 +45,23 @@ class Catalog {
     std::shared_ptr<Reader> reader;
   };
 
-  // Recovers the directory. Retention spares what is there for `grace`, so that readers from
-  // before a restart can come back.
+  struct Options {
+    Clock clock;
+    // Retention spares what it finds at start-up for this long, so that readers can come back.
+    absl::Duration grace;
+    absl::Duration reference_age;  // Of the oldest pack that a save may refer to.
+    uint64_t cache_bytes;
+  };
+
+  // Recovers the directory.
   static absl::StatusOr<std::unique_ptr<Catalog>> Open(Disk& disk, std::string directory,
-                                                       Packs& packs, Clock clock,
-                                                       absl::Duration grace);
+                                                       Packs& packs, Options options);
 
   // With no step, one above the latest.
   absl::StatusOr<Target> Prepare(const std::string& run, std::optional<int64_t> step,
                                  bool overwrite);
+  // The run's latest checkpoint, or null if there is none that can be read.
+  std::unique_ptr<Base> BaseFor(const std::string& run);
   // The summary must have its run, step and id. Unknown if a restart may yet find it committed.
   absl::Status Commit(Draft::Finished finished, const std::string& replaces);
 
@@ -67,11 +75,15 @@ class Catalog {
   void Tidy();
 
  private:
-  Catalog(Disk& disk, std::string directory, Packs& packs, Clock clock)
-      : disk_(disk), directory_(std::move(directory)), packs_(packs), clock_(std::move(clock)) {}
+  Catalog(Disk& disk, std::string directory, Packs& packs, Options options)
+      : disk_(disk),
+        directory_(std::move(directory)),
+        packs_(packs),
+        options_(std::move(options)) {}
 
   std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
-  absl::Status Recover(absl::Duration grace);
+  absl::Status Recover();
+  absl::StatusOr<Manifest> OpenManifest(const Record& record, const std::string& run) const;
   absl::Status Publish(Record record, const std::string& replaces);
 
   // The rest need `mutex_`.
@@ -88,7 +100,8 @@ class Catalog {
   Disk& disk_;
   const std::string directory_;
   Packs& packs_;
-  const Clock clock_;
+  const Options options_;
+  ReadCache cache_{disk_, options_.cache_bytes};
 
   absl::Mutex mutex_;
   Runs runs_ ABSL_GUARDED_BY(mutex_);                   // None is empty.

@@ -18,6 +18,7 @@
 #include "common/slot_layout.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/catalog/pack_list.h"
 
 namespace ckptd::server {
 namespace {
@@ -42,6 +43,7 @@ absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
                             v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
   if (finished_) return Closed();
+  if (find_base_) base_ = std::exchange(find_base_, nullptr)();
   if (!request.shards().empty()) ++activity_;
   for (int at = 0; at < request.shards_size(); ++at) {
     const uint32_t index = counts_[rank]++;
@@ -81,15 +83,24 @@ absl::StatusOr<bool> Draft::Add(Declared given, uint32_t index) {
     --contents_[declared.content].uses;
     declared.shard = shard;
   }
-  if (added || differs) {
-    const auto [content, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
-    if (fresh) contents_.push_back({&declared.shard, shard.digest(), bytes});
-    ++contents_[declared.content = content->second].uses;
-  }
+  if (added || differs) ++contents_[declared.content = ContentOf(declared.shard)].uses;
   declared.rank = std::min(declared.rank, rank);
   declared.may_differ = declared.may_differ && given.may_differ;
-  if (bytes > 0) senders_.Offer(declared.content, bytes, rank, index);
+  if (bytes > 0 && !contents_[declared.content].inherited) {
+    const bool unchanged = base_ != nullptr && base_->Has(shard.digest());
+    senders_.Offer(declared.content, bytes, {rank, index}, unchanged);
+  }
   return differs;
+}
+
+size_t Draft::ContentOf(const v1::Shard& shard) {
+  const uint64_t bytes = ShardBytes(shard);
+  const auto [at, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
+  if (fresh) {
+    contents_.push_back({&shard, shard.digest(), bytes});
+    if (base_ != nullptr) contents_.back().inherited = base_->Find(shard.digest(), bytes);
+  }
+  return at->second;
 }
 
 void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
@@ -142,6 +153,11 @@ void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {
 absl::StatusOr<v1::Shard> Draft::Locate(const Content& content, std::vector<Digest>& digests) {
   v1::Shard located;
   located.set_first_block(digests.size());
+  if (const std::optional<Base::Stored>& stored = content.inherited) {
+    digests.insert(digests.end(), stored->digests.begin(), stored->digests.end());
+    located.mutable_extents()->Add(stored->extents.begin(), stored->extents.end());
+    return located;
+  }
   uint64_t end = 0;
   v1::Extent* extent = nullptr;
   for (const auto& [offset, landing] : content.landings) {
@@ -189,27 +205,26 @@ absl::StatusOr<Draft::Finished> Draft::Finish() {
   v1::Summary& summary = *manifest.root.mutable_summary();
   RETURN_IF_ERROR(CheckEntries(summary));
 
-  std::vector<v1::Shard> located;
-  for (const Content& content : contents_) {
-    located.emplace_back();
+  ASSIGN_OR_RETURN(const std::vector<PackWriter::Written> written, writer_.Finish());
+  PackList packs(written, base_.get());
+  std::vector<v1::Shard> located(contents_.size());
+  for (size_t index = 0; index < contents_.size(); ++index) {
+    const Content& content = contents_[index];
     if (content.uses == 0) continue;
-    ASSIGN_OR_RETURN(located.back(), Locate(content, manifest.digests));
+    ASSIGN_OR_RETURN(located[index], Locate(content, manifest.digests));
+    for (v1::Extent& extent : *located[index].mutable_extents()) {
+      packs.Use(extent, content.inherited.has_value());
+    }
     summary.set_stored_bytes(summary.stored_bytes() + content.bytes);
   }
+  manifest.shards.reserve(shards_.size());
   for (auto& [key, declared] : shards_) {
     v1::Shard& shard = manifest.shards.emplace_back(std::move(declared.shard));
     shard.DiscardUnknownFields();
     *shard.mutable_extents() = located[declared.content].extents();
     shard.set_first_block(located[declared.content].first_block());
   }
-
-  ASSIGN_OR_RETURN(std::vector<PackWriter::Written> packs, writer_.Finish());
-  for (PackWriter::Written& pack : packs) {
-    v1::PackRef& ref = *manifest.root.add_packs();
-    ref.set_id(pack.hold->id.Bytes());
-    ref.set_length(pack.length);
-    finished.packs.push_back(std::move(pack.hold));
-  }
+  ASSIGN_OR_RETURN(finished.packs, packs.Finish(packs_, manifest.root));
   return finished;
 }
 

@@ -4,12 +4,16 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -17,6 +21,7 @@
 #include "ckptd/link.pb.h"
 #include "common/digest.h"
 #include "common/shard.h"
+#include "server/catalog/base.h"
 #include "server/catalog/manifest.h"
 #include "server/catalog/reader.h"
 #include "server/catalog/senders.h"
@@ -24,8 +29,8 @@
 
 namespace ckptd::server {
 
-// Shards with equal bytes are one content, which one of the ranks that hold it sends. Dropping a
-// draft frees its packs, unless they were committed. Thread-safe.
+// Shards with equal bytes are one content. Unless the base has it, one of the ranks that hold it
+// sends it. Dropping a draft frees its packs, unless they were committed. Thread-safe.
 class Draft {
  public:
   struct Finished {
@@ -33,7 +38,11 @@ class Draft {
     PackHolds packs;
   };
 
-  explicit Draft(Packs& packs) : writer_(packs) {}
+  // Called at the first declaration. It may give null.
+  using FindBase = std::function<std::unique_ptr<Base>()>;
+
+  Draft(Packs& packs, FindBase find_base)
+      : packs_(packs), find_base_(std::move(find_base)), writer_(packs) {}
 
   absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
   // Shares out what has been declared so far, and adds this rank's share to the reply.
@@ -64,6 +73,7 @@ class Draft {
     uint64_t bytes;
     size_t uses = 0;                       // By shards. A lower rank's copy may displace the last.
     std::map<uint64_t, Landing> landings;  // By offset in the shard.
+    std::optional<Base::Stored> inherited;
   };
   struct Declared {
     v1::Shard shard;
@@ -75,17 +85,21 @@ class Draft {
 
   // Returns whether it differs from another rank's copy.
   absl::StatusOr<bool> Add(Declared given, uint32_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t ContentOf(const v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Appends the content's digests, and returns a shard that has only its extents and first block.
   static absl::StatusOr<v1::Shard> Locate(const Content& content, std::vector<Digest>& digests);
 
+  Packs& packs_;
   std::atomic<uint64_t> activity_ = 0;
   absl::Mutex mutex_;
+  FindBase find_base_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Base> base_ ABSL_GUARDED_BY(mutex_);
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
   PackWriter writer_ ABSL_GUARDED_BY(mutex_);
   Shards shards_ ABSL_GUARDED_BY(mutex_);
   std::vector<Content> contents_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::pair<std::string, uint64_t>, size_t> by_digest_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::pair<std::string, uint64_t>, size_t> by_digest_ ABSL_GUARDED_BY(mutex_);
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;

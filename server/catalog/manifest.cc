@@ -50,6 +50,12 @@ absl::Status CheckReadable(const v1::Root& root) {
 
 }  // namespace
 
+PackHold HoldFor(const v1::PackRef& ref, Packs& packs) {
+  Ranges unused;
+  for (const v1::PackRef::Gap& gap : ref.unused()) unused.push_back({gap.begin(), gap.end()});
+  return packs.Hold(Id::FromBytes(ref.id()).value_or(Id()), std::move(unused));
+}
+
 absl::Status WriteManifest(File& file, ManifestContent content) {
   uint64_t end = 0;
   const auto append = [&](absl::string_view bytes) {

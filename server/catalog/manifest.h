@@ -11,6 +11,7 @@
 #include "ckptd/manifest.pb.h"
 #include "common/digest.h"
 #include "server/store/disk.h"
+#include "server/store/packs.h"
 
 namespace ckptd::server {
 
@@ -19,6 +20,9 @@ struct ManifestContent {
   std::vector<v1::Shard> shards;  // Ordered by name, rank and offset.
   std::vector<Digest> digests;
 };
+
+// Covers what the manifest uses of the pack.
+PackHold HoldFor(const v1::PackRef& ref, Packs& packs);
 
 // Does not sync the file.
 absl::Status WriteManifest(File& file, ManifestContent content);

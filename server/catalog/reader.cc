@@ -15,9 +15,9 @@
 namespace ckptd::server {
 namespace {
 
-// Readers go through a checkpoint in order, so a full cache is simply emptied.
-constexpr size_t kCachedParts = 16;
-constexpr size_t kCachedFiles = 32;
+constexpr size_t kCachedParts = 256;
+// Readers go through the packs in order, so a full cache is simply emptied.
+constexpr size_t kCachedFiles = 128;
 
 v1::Shard AsEntry(const v1::Shard& shard) {
   v1::Shard entry;
@@ -31,8 +31,13 @@ v1::Shard AsEntry(const v1::Shard& shard) {
 
 }  // namespace
 
-Reader::Reader(Manifest manifest, Packs& packs, std::shared_ptr<const PackHolds> holds)
-    : manifest_(std::move(manifest)), packs_(packs), holds_(std::move(holds)) {
+Reader::Reader(Manifest manifest, Packs& packs, ReadCache& cache,
+               std::shared_ptr<const PackHolds> holds, std::shared_ptr<Parts> parts)
+    : manifest_(std::move(manifest)),
+      packs_(packs),
+      cache_(cache),
+      holds_(std::move(holds)),
+      parts_(std::move(parts)) {
   for (const v1::PartRef& part : manifest_.root().parts()) {
     part_starts_.push_back(part_starts_.back() + part.shards());
   }
@@ -78,26 +83,36 @@ absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number
     return Error(Code::kInvalidArgument, "the checkpoint has no shard ", number);
   }
   const int index = PartOf(number);
-  const absl::MutexLock lock(&mutex_);
-  if (!parts_.contains(index)) {
+  const absl::MutexLock lock(&parts_->mutex);
+  auto& cached = parts_->by_index;
+  if (!cached.contains(index)) {
     ASSIGN_OR_RETURN(v1::Part part, manifest_.ReadPart(index));
-    if (parts_.size() == kCachedParts) parts_.clear();
-    parts_[index] = std::make_shared<v1::Part>(std::move(part));
+    // Shards are read in the order they were saved in, which may be any, so any part may go.
+    if (cached.size() == kCachedParts)
+      cached.erase(std::next(cached.begin(), number % kCachedParts));
+    cached[index] = std::make_shared<v1::Part>(std::move(part));
   }
-  const std::shared_ptr<const v1::Part>& part = parts_[index];
+  const std::shared_ptr<const v1::Part>& part = cached[index];
   return std::shared_ptr<const v1::Shard>(
       part, &part->shards(static_cast<int>(number - part_starts_[index])));
 }
 
-absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index) {
+absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index,
+                                                       std::optional<Range> shared) {
   if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
+  const Pack& pack = *(*holds_)[index];
+  const std::pair key(index, shared ? cache_.Admit(party_, pack, *shared) : Disk::Mode::kDirect);
   const absl::MutexLock lock(&mutex_);
-  if (!files_.contains(index)) {
-    ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.OpenForReading(*(*holds_)[index]));
+  if (!files_.contains(key)) {
+    ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.OpenForReading(pack, key.second));
     if (files_.size() == kCachedFiles) files_.clear();
-    files_[index] = std::move(file);
+    files_[key] = std::move(file);
   }
-  return files_[index];
+  return files_[key];
+}
+
+void Reader::Suspect(uint32_t index) {
+  if (index < holds_->size()) packs_.Suspect(*(*holds_)[index]);
 }
 
 }  // namespace ckptd::server

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -13,6 +15,7 @@
 #include "ckptd/control.pb.h"
 #include "server/catalog/manifest.h"
 #include "server/store/packs.h"
+#include "server/store/read_cache.h"
 
 namespace ckptd::server {
 
@@ -22,27 +25,39 @@ using PackHolds = std::vector<PackHold>;
 // caches are bounded. Thread-safe.
 class Reader {
  public:
+  // The parsed parts of a manifest, which its readers share.
+  struct Parts {
+    absl::Mutex mutex;
+    std::map<int, std::shared_ptr<const v1::Part>> by_index ABSL_GUARDED_BY(mutex);
+  };
+
   // `holds` has the packs in the order of the manifest's root.
-  Reader(Manifest manifest, Packs& packs, std::shared_ptr<const PackHolds> holds);
+  Reader(Manifest manifest, Packs& packs, ReadCache& cache, std::shared_ptr<const PackHolds> holds,
+         std::shared_ptr<Parts> parts);
 
   const Manifest& manifest() const { return manifest_; }
 
   absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
   // By its place in the manifest.
   absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
-  absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index);
+  // With `shared`, the file is for reading just that range, which other readers may want too.
+  absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index, std::optional<Range> shared = {});
+  // Some of the pack could not be read, or was wrong.
+  void Suspect(uint32_t index);
 
  private:
   int PartOf(uint64_t number) const;
 
   const Manifest manifest_;
   Packs& packs_;
+  ReadCache& cache_;
+  const std::shared_ptr<ReadCache::Party> party_ = std::make_shared<ReadCache::Party>();
   const std::shared_ptr<const PackHolds> holds_;
+  const std::shared_ptr<Parts> parts_;
   std::vector<uint64_t> part_starts_ = {0};  // Ends with the number of shards.
 
   absl::Mutex mutex_;
-  std::map<int, std::shared_ptr<const v1::Part>> parts_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint32_t, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<uint32_t, Disk::Mode>, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

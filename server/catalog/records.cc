@@ -39,7 +39,7 @@ absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Record& rec
   }
   auto holds = std::make_shared<PackHolds>();
   for (const v1::PackRef& pack : root.packs()) {
-    holds->push_back(packs.Hold(Id::FromBytes(pack.id()).value_or(Id())));
+    holds->push_back(HoldFor(pack, packs));
   }
   record.summary = root.summary();
   record.generation = root.generation();

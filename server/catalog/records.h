@@ -26,6 +26,7 @@ struct Record {
   std::string file;
   std::vector<std::string> replaced_files;  // Older manifests of this step that are still there.
   std::shared_ptr<const PackHolds> packs;   // Each reader shares this.
+  std::weak_ptr<Reader::Parts> parts;       // And this.
   bool pinned = false;
   std::string damage;
   absl::Time retain_until = absl::InfinitePast();

@@ -5,13 +5,15 @@
 
 namespace ckptd::server {
 
-void Senders::Offer(size_t content, uint64_t bytes, int32_t rank, uint32_t index) {
+void Senders::Offer(size_t content, uint64_t bytes, Holder holder, bool unchanged) {
   if (content >= contents_.size()) contents_.resize(content + 1);
   Content& offered = contents_[content];
-  if (offered.sender || (!offered.holders.empty() && offered.holders.back().rank == rank)) return;
+  if (offered.sender || (!offered.holders.empty() && offered.holders.back().rank == holder.rank))
+    return;
   if (offered.holders.empty()) offered_.push_back(content);
   offered.bytes = bytes;
-  offered.holders.push_back({rank, index});
+  offered.unchanged = unchanged;
+  offered.holders.push_back(holder);
 }
 
 uint64_t Senders::Assign(const std::function<bool(size_t content)>& wanted) {
@@ -37,7 +39,9 @@ uint64_t Senders::Assign(const std::function<bool(size_t content)>& wanted) {
 
 std::vector<Senders::Duty> Senders::TakeDuties(int32_t rank) {
   std::vector<Duty> duties = std::exchange(ranks_[rank].duties, {});
-  std::ranges::sort(duties, {}, &Duty::index);
+  std::ranges::sort(duties, {}, [&](const Duty& duty) {
+    return std::pair(!contents_[duty.content].unchanged, duty.index);
+  });
   return duties;
 }
 

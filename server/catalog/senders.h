@@ -18,23 +18,25 @@ class Senders {
     uint32_t index;  // Among the shards that the rank has declared.
     size_t content;
   };
+  struct Holder {
+    int32_t rank;
+    uint32_t index;  // Likewise.
+  };
 
-  // The rank has this content, as its shard `index`. Does nothing if that has a sender.
-  void Offer(size_t content, uint64_t bytes, int32_t rank, uint32_t index);
+  // Does nothing if the content has a sender. `unchanged` says that the last save had it too.
+  void Offer(size_t content, uint64_t bytes, Holder holder, bool unchanged);
   // Gives every offered content that is wanted to one of its holders, so that the ranks' loads come
   // out even. Forgets the other offers. Returns the bytes given out.
   uint64_t Assign(const std::function<bool(size_t content)>& wanted);
-  // What the rank has been given since it last asked, by index.
+  // What the rank has been given since it last asked, by index. What is unchanged comes first, so
+  // that it fills packs of its own, which later saves will find fully in use.
   std::vector<Duty> TakeDuties(int32_t rank);
   std::optional<int32_t> SenderOf(size_t content) const;
 
  private:
-  struct Holder {
-    int32_t rank;
-    uint32_t index;
-  };
   struct Content {
     uint64_t bytes = 0;
+    bool unchanged = false;
     std::vector<Holder> holders;
     std::optional<int32_t> sender;
   };

@@ -20,11 +20,12 @@
 
 namespace ckptd::server {
 
-Save::Save(v1::BeginSaveRequest first, Catalog::Target target, Packs& packs, absl::Time now)
+Save::Save(v1::BeginSaveRequest first, Catalog::Target target, std::shared_ptr<Draft> draft,
+           absl::Time now)
     : first_(std::move(first)),
       target_(std::move(target)),
       timeout_(absl::Milliseconds(first_.timeout_ms())),
-      draft_(std::make_shared<Draft>(packs)),
+      draft_(std::move(draft)),
       last_join_(now),
       last_progress_(now) {}
 
@@ -43,6 +44,7 @@ absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
       differ("the number of earlier tries of the step", first_.sequence(), request.sequence()));
   RETURN_IF_ERROR(differ("world_size", first_.world_size(), request.world_size()));
   RETURN_IF_ERROR(differ("keep_last", first_.keep_last(), request.keep_last()));
+  RETURN_IF_ERROR(differ("incremental", first_.full() ? 0 : 1, request.full() ? 0 : 1));
   return differ("overwrite", first_.overwrite() ? 1 : 0, request.overwrite() ? 1 : 0);
 }
 

@@ -25,7 +25,8 @@ class Save {
  public:
   using Waiter = std::function<void(const absl::Status&)>;
 
-  Save(v1::BeginSaveRequest first, Catalog::Target target, Packs& packs, absl::Time now);
+  Save(v1::BeginSaveRequest first, Catalog::Target target, std::shared_ptr<Draft> draft,
+       absl::Time now);
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }

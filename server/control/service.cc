@@ -1,5 +1,7 @@
 #include "server/control/service.h"
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -16,6 +18,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "server/store/disk_probe.h"
 
 namespace ckptd::server {
 namespace {
@@ -34,7 +37,8 @@ grpc::Status Answer(const absl::Status& status) {
 class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::Service>,
                       public ControlServer {
  public:
-  Service(Sessions& sessions, Catalog& catalog) : sessions_(sessions), catalog_(catalog) {}
+  Service(Sessions& sessions, Catalog& catalog, Packs& packs)
+      : sessions_(sessions), catalog_(catalog), packs_(packs) {}
   ~Service() override {
     if (server_ != nullptr)
       server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
@@ -123,8 +127,31 @@ class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::S
     return Answer(catalog_.Pin(request->run(), request->step(), request->pinned()));
   }
 
+  grpc::Status BeginProbe(Context* /*context*/, const v1::BeginProbeRequest* /*request*/,
+                          v1::Lease* reply) override {
+    sessions_.BeginProbe(*reply);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status MeasureDisks(Context* /*context*/, const v1::MeasureDisksRequest* request,
+                            v1::MeasureDisksReply* reply) override {
+    if (measuring_.test_and_set()) {
+      return Answer(absl::UnavailableError("the server's disks are being measured already"));
+    }
+    const absl::StatusOr<DiskRates> rates =
+        server::MeasureDisks(packs_, std::min(request->bytes(), kMaxTensorBytes),
+                             std::min(absl::Milliseconds(request->limit_ms()), absl::Seconds(15)));
+    measuring_.clear();
+    if (!rates.ok()) return Answer(rates.status());
+    reply->set_write_bytes_per_second(rates->write);
+    reply->set_read_bytes_per_second(rates->read);
+    return grpc::Status::OK;
+  }
+
   Sessions& sessions_;
   Catalog& catalog_;
+  Packs& packs_;
+  std::atomic_flag measuring_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
 };
@@ -132,8 +159,9 @@ class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::S
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ControlServer>> ServeControl(const HostPort& where,
-                                                            Sessions& sessions, Catalog& catalog) {
-  auto service = std::make_unique<Service>(sessions, catalog);
+                                                            Sessions& sessions, Catalog& catalog,
+                                                            Packs& packs) {
+  auto service = std::make_unique<Service>(sessions, catalog, packs);
   RETURN_IF_ERROR(service->Start(where));
   return service;
 }

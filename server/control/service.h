@@ -20,7 +20,8 @@ class ControlServer {
 };
 
 absl::StatusOr<std::unique_ptr<ControlServer>> ServeControl(const HostPort& where,
-                                                            Sessions& sessions, Catalog& catalog);
+                                                            Sessions& sessions, Catalog& catalog,
+                                                            Packs& packs);
 
 }  // namespace ckptd::server
 

@@ -16,6 +16,7 @@
 #include "absl/time/time.h"
 #include "common/id.h"
 #include "common/limits.h"
+#include "common/link_messages.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -53,6 +54,7 @@ void Sessions::Open(Session session, v1::Lease& lease) {
   lease.set_session(Id::Random().Bytes());
   lease.set_milliseconds(absl::ToInt64Milliseconds(lease_));
   for (const v1::Endpoint& endpoint : endpoints_) {
+    if (endpoint.transport() == kGds && session.grant->probe()) continue;  // It has no files.
     *lease.add_endpoints() = endpoint;
     lease.mutable_endpoints()->rbegin()->set_ticket(ticket);
   }
@@ -83,7 +85,12 @@ absl::Status Sessions::BeginSave(const v1::BeginSaveRequest& request, v1::BeginS
   auto found = saves_.find(key);
   if (found == saves_.end() || (found->second->outcome() && !found->second->Expects(clock_()))) {
     RETURN_IF_ERROR(target.status());
-    found = saves_.insert_or_assign(key, std::make_shared<Save>(request, *target, packs_, clock_()))
+    Draft::FindBase find_base;
+    if (!request.full()) find_base = [this, run = request.run()] { return catalog_.BaseFor(run); };
+    auto draft = std::make_shared<Draft>(packs_, std::move(find_base));
+    found = saves_
+                .insert_or_assign(
+                    key, std::make_shared<Save>(request, *target, std::move(draft), clock_()))
                 .first;
   }
   const std::shared_ptr<Save>& save = found->second;
@@ -195,10 +202,15 @@ absl::Status Sessions::ReadManifest(const v1::ReadManifestRequest& request,
   {
     const absl::MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Session* session, Use(request.session()));
-    if (session->save != nullptr) return absl::InvalidArgumentError("the session is a save's");
-    reader = session->grant->reader;
+    if (session->grant != nullptr) reader = session->grant->reader;
   }
+  if (reader == nullptr) return absl::InvalidArgumentError("the session is not a reader's");
   return reader->ReadPage(request, reply);
+}
+
+void Sessions::BeginProbe(v1::Lease& lease) {
+  const absl::MutexLock lock(&mutex_);
+  Open({.grant = std::make_shared<Grant>()}, lease);
 }
 
 absl::Status Sessions::Renew(const v1::RenewRequest& request, v1::RenewReply& reply) {

@@ -45,6 +45,8 @@ class Sessions {
   absl::Status List(const v1::ListRequest& request, v1::ListReply& reply);
   absl::Status ReadManifest(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
 
+  void BeginProbe(v1::Lease& lease);
+
   absl::Status Renew(const v1::RenewRequest& request, v1::RenewReply& reply);
   void End(const v1::EndRequest& request);
   absl::StatusOr<std::weak_ptr<const Grant>> Admit(const v1::Hello& hello);
@@ -58,7 +60,7 @@ class Sessions {
   struct Session {
     absl::Time expires;
     std::shared_ptr<const Grant> grant;  // Null once its save has closed.
-    std::shared_ptr<Save> save;          // Null for a reader.
+    std::shared_ptr<Save> save;          // Null unless it is a saver's.
     int32_t rank = 0;
     uint64_t progress = 0;
   };

@@ -34,8 +34,12 @@ class GetJob final : public SlotJob {
       ASSIGN_OR_RETURN(plans_.emplace_back(), PlanPiece(piece, layout));
     }
     std::vector<IoQueue::Request> requests;
+    if (request_.direct()) located_ = Locate();
+    if (located_) return requests;
     for (const ReadLayout::Read& read : layout.reads()) {
-      absl::StatusOr<std::shared_ptr<File>> file = reader_->OpenPack(read.pack);
+      std::optional<Range> shared;  // A check is of the disk, not of a cache.
+      if (request_.kind() == v1::Request::GET) shared = {read.offset, read.offset + read.length};
+      absl::StatusOr<std::shared_ptr<File>> file = reader_->OpenPack(read.pack, shared);
       unopened_.push_back(file.status());
       if (!file.ok()) continue;
       requests.push_back({.write = false,
@@ -46,8 +50,13 @@ class GetJob final : public SlotJob {
     return requests;
   }
 
-  absl::StatusOr<Pieces> Finish(const std::vector<absl::Status>& outcomes,
-                                v1::Reply& reply) override {
+  absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
+    v1::Reply& reply = answer.reply;
+    if (located_) {
+      reply.MergeFrom(located_->reply);
+      answer.files = located_->files;
+      return absl::OkStatus();
+    }
     std::vector<absl::Status> reads = unopened_;
     auto outcome = outcomes.begin();
     for (absl::Status& read : reads) {
@@ -58,12 +67,13 @@ class GetJob final : public SlotJob {
       absl::Status status = reads[plans_[index].read];
       if (status.ok()) status = Check(plans_[index], digests[index]);
       if (status.ok()) continue;
+      if (unopened_[plans_[index].read].ok()) reader_->Suspect(plans_[index].pack);
       if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
       reply.add_bad_pieces(index);
     }
 
-    Pieces pieces;
-    if (!reply.bad_pieces().empty() || request_.kind() == v1::Request::CHECK) return pieces;
+    if (!reply.bad_pieces().empty() || request_.kind() == v1::Request::CHECK)
+      return absl::OkStatus();
     for (size_t index = 0; index < plans_.size(); ++index) {
       const Plan& plan = plans_[index];
       const std::span<std::byte> piece = Cut(request_.pieces(static_cast<int>(index)), plan);
@@ -73,9 +83,9 @@ class GetJob final : public SlotJob {
       }
       absl::StrAppend(reply.mutable_digests(), AsBytes(digests[index]));
       reply.add_slot_offsets(piece.data() - slot_.data());
-      pieces.push_back(piece);
+      answer.pieces.push_back(piece);
     }
-    return pieces;
+    return absl::OkStatus();
   }
 
  private:
@@ -84,6 +94,8 @@ class GetJob final : public SlotJob {
     std::span<std::byte> gathered;  // Where its runs are joined, if it has several.
     uint64_t first_block;           // In the manifest's digests.
     size_t read;                    // The disk read that brings them.
+    uint32_t pack;
+    uint64_t pack_offset;
   };
 
   absl::StatusOr<Plan> PlanPiece(const v1::Piece& piece, ReadLayout& layout) const {
@@ -106,10 +118,37 @@ class GetJob final : public SlotJob {
       return Plan{.blocks = slot_.subspan(*landing, end - begin),
                   .gathered = slot_.subspan(*gathered, joined),
                   .first_block = shard->first_block() + piece.offset() / kBlockBytes,
-                  .read = layout.reads().size() - 1};
+                  .read = layout.reads().size() - 1,
+                  .pack = extent.pack(),
+                  .pack_offset = extent.offset() + begin};
     }
     return Error(Code::kInvalidArgument, "a piece of ", NameOf(*shard),
                  " does not lie within one extent, or does not fit its slot");
+  }
+
+  // Nothing if a piece is not whole blocks, or anything is amiss: the usual way then says what.
+  std::optional<Answer> Locate() const {
+    Answer answer;
+    for (size_t index = 0; index < plans_.size(); ++index) {
+      const Plan& plan = plans_[index];
+      const v1::Piece& piece = request_.pieces(static_cast<int>(index));
+      if (piece.repeats() > 0 || piece.length() != plan.blocks.size()) return std::nullopt;
+      const auto digests =
+          reader_->manifest().ReadDigests(plan.first_block, BlockCount(piece.length()));
+      const auto file = reader_->OpenPack(plan.pack);
+      if (!digests.ok() || !file.ok() ||
+          (*file)->Size().value_or(0) < plan.pack_offset + piece.length()) {
+        return std::nullopt;
+      }
+      absl::StrAppend(answer.reply.mutable_digests(), AsBytes(*digests));
+      v1::Place& place = *answer.reply.add_places();
+      place.set_pack(plan.pack);
+      place.set_offset(plan.pack_offset);
+      if (std::ranges::count(answer.reply.packs(), plan.pack) > 0) continue;
+      answer.reply.add_packs(plan.pack);
+      answer.files.push_back(*file);
+    }
+    return answer;
   }
 
   absl::Status Check(const Plan& plan, std::vector<Digest>& digests) const {
@@ -134,6 +173,7 @@ class GetJob final : public SlotJob {
   const v1::Request request_;
   const std::span<std::byte> slot_;
   std::vector<Plan> plans_;
+  std::optional<Answer> located_;
   std::vector<absl::Status> unopened_;  // For each disk read, why its pack could not be opened.
 };
 

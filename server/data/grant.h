@@ -14,12 +14,15 @@
 
 namespace ckptd::server {
 
-// Has either a draft to put into, or a reader to get from.
+// Has a draft to put into, or a reader to get from. With neither it is a probe's.
 struct Grant {
   std::shared_ptr<Draft> draft;
   int32_t rank = 0;
   std::shared_ptr<Reader> reader;
   mutable std::atomic<int> waiting_links = 0;
+  mutable std::atomic<int> lanes = 0;
+
+  bool probe() const { return draft == nullptr && reader == nullptr; }
 };
 
 // The session owns its grant, and revokes it by letting go.

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,14 +22,15 @@
 
 namespace ckptd::server {
 
-// Each lane has its slots, a disk queue and a thread. A waiting link has none of these. The
-// destructor ends every turn. Thread-safe.
+// Each lane has its slots, a disk queue and a thread, all on one NUMA node. A waiting link has none
+// of these. The destructor ends every turn. Thread-safe.
 class Lanes {
  public:
   struct Options {
     size_t count;
-    absl::Duration turn;
+    absl::Duration turn;  // While others wait, a link is asked to leave after this long.
     absl::Duration patience;
+    std::vector<std::vector<int>> nodes;  // The cores of each.
   };
 
   static absl::StatusOr<std::unique_ptr<Lanes>> Start(Disk& disk, const Options& options);
@@ -37,7 +38,7 @@ class Lanes {
   Lanes& operator=(const Lanes&) = delete;
   ~Lanes();
 
-  // Links get lanes in the order they come.
+  // The session with the fewest lanes gets the next, near its link if one is idle there.
   void Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant);
   // How many links have had one.
   uint64_t turns() const { return turns_; }
@@ -48,18 +49,28 @@ class Lanes {
     std::weak_ptr<const Grant> grant;
   };
 
+  struct Lane {
+    std::vector<int> cpus;  // Empty: any.
+    bool idle = true;
+    Waiting next;
+  };
+
   Lanes() = default;
-  void Work(size_t lane, const Pages& slots, IoQueue& queue);
+  void Work(Lane& lane, const std::shared_ptr<const Pages>& slots, IoQueue& queue);
   // Its link is null once the lanes are stopping.
-  Waiting Next(size_t lane);
+  Waiting Next(Lane& lane);
+  void HandOut() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // With how many lanes its session has.
+  std::pair<std::deque<Waiting>::iterator, int> Neediest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsWanted(const std::weak_ptr<const Grant>& holder, absl::Duration held);
 
   std::unique_ptr<Event> stop_;
-  TurnLimits limits_;
+  absl::Duration turn_;
+  Patience patience_;
   std::atomic<uint64_t> turns_ = 0;
   absl::Mutex mutex_;
   std::deque<Waiting> waiting_ ABSL_GUARDED_BY(mutex_);
-  // The lowest idle lane goes first, so that a quiet server touches few slots.
-  std::set<size_t> idle_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Lane> lanes_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::jthread> threads_;
 };
 

@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_DATA_LINK_H_
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,27 +12,39 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ckptd/link.pb.h"
+#include "common/pages.h"
 #include "common/wait.h"
+#include "server/store/disk.h"
 
 namespace ckptd::server {
 
 using Pieces = std::vector<std::span<std::byte>>;
 
-// Not thread-safe. Once the destructor has returned, the client can reach no slot.
+struct Answer {
+  v1::Reply reply;
+  Pieces pieces;                             // What a get has made ready.
+  std::vector<std::shared_ptr<File>> files;  // Those of the reply's packs.
+};
+
+// Not thread-safe. Once the destructor has returned, the client can reach no slot of the lane's.
 class Link {
  public:
   virtual ~Link() = default;
 
-  // Lends the client a lane's slots.
-  virtual absl::Status Welcome(std::span<std::byte> slots, const Patience& patience) = 0;
+  // A core that is near where the link's bytes arrive, if that is known.
+  virtual std::optional<int> near_cpu() const = 0;
+  // Whether it can carry descriptors.
+  virtual bool local() const { return false; }
+
+  // Lends the client a lane's slots, and returns them; or returns those that the client brought.
+  virtual absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,
+                                                               const Patience& patience) = 0;
   // Nothing, if the time runs out or `wake_fd` becomes readable first.
   virtual absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
                                                              int wake_fd) = 0;
   // Returns once the pieces of the put just received are in their places.
   virtual absl::Status Fill(const Pieces& pieces, const Patience& patience) = 0;
-  // `pieces` are what a get has made ready.
-  virtual absl::Status Send(const v1::Reply& reply, const Pieces& pieces,
-                            const Patience& patience) = 0;
+  virtual absl::Status Send(const Answer& answer, const Patience& patience) = 0;
 };
 
 }  // namespace ckptd::server

@@ -28,16 +28,12 @@ class Listener {
 absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address, Admit admit,
                                                     Lanes& lanes);
 
-// Listens on those of the addresses that belong to an RDMA device. Unavailable if none does.
-absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<Address>& addresses,
-                                                     Admit admit, Lanes& lanes);
+// For shm and gds links, on a socket in the abstract namespace.
+absl::StatusOr<std::unique_ptr<Listener>> ListenLocal(Admit admit, Lanes& lanes);
 
-// Parses a link's first message, and looks its ticket up.
-inline absl::StatusOr<std::weak_ptr<const Grant>> Greet(const std::string& message,
-                                                        const Admit& admit) {
-  ASSIGN_OR_RETURN(const v1::Hello hello, ParseLinkMessage<v1::Hello>(message));
-  return admit(hello);
-}
+// Listens on those of the addresses that belong to an RDMA device. Unavailable if none does.
+absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<InterfaceAddress>& addresses,
+                                                     Admit admit, Lanes& lanes);
 
 // Short enough for the private data of an rdma_cm rejection.
 inline std::string Refusal(const absl::Status& why) {

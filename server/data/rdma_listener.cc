@@ -72,9 +72,16 @@ class RdmaLink final : public Link {
       : regions_(std::move(regions)),
         channel_(std::move(channel)),
         id_(std::move(id)),
-        reads_in_(reads_in) {}
+        reads_in_(reads_in),
+        near_cpus_(NicOf(*id_).near_cpus) {}
 
-  absl::Status Welcome(std::span<std::byte> slots, const Patience& patience) override {
+  std::optional<int> near_cpu() const override {
+    return near_cpus_.empty() ? std::nullopt : std::optional(near_cpus_[0]);
+  }
+
+  absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> lane,
+                                                       const Patience& patience) override {
+    const std::span<std::byte> slots = lane->bytes();
     const absl::StatusOr<const LaneRegions::Region*> region = regions_->Get(id_->verbs, slots);
     if (!region.ok()) {
       Log(Level::kError, region.status().message());
@@ -87,7 +94,8 @@ class RdmaLink final : public Link {
     welcome.set_slots(slots.size() / kSlotBytes);
     welcome.set_address(reinterpret_cast<uintptr_t>(slots.data()));
     welcome.set_rkey((*region)->memory->rkey);
-    return pair_->Accept(welcome.SerializeAsString(), reads_in_, patience);
+    RETURN_IF_ERROR(pair_->Accept(welcome.SerializeAsString(), reads_in_, patience));
+    return lane;
   }
 
   absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
@@ -100,9 +108,8 @@ class RdmaLink final : public Link {
     return absl::OkStatus();
   }
 
-  absl::Status Send(const v1::Reply& reply, const Pieces& /*pieces*/,
-                    const Patience& patience) override {
-    return pair_->Send(reply.SerializeAsString(), patience);
+  absl::Status Send(const Answer& answer, const Patience& patience) override {
+    return pair_->Send(answer.reply.SerializeAsString(), patience);
   }
 
  private:
@@ -110,6 +117,7 @@ class RdmaLink final : public Link {
   EventChannel channel_;  // These two go to the queue pair.
   CmId id_;
   const uint8_t reads_in_;
+  const std::vector<int> near_cpus_;
   std::unique_ptr<QueuePair> pair_;
 };
 
@@ -133,6 +141,7 @@ class RdmaListener final : public Listener {
       endpoint.set_transport(kRdma);
       endpoint.set_host(where.host);
       endpoint.set_port(where.port);
+      endpoint.set_gigabits(NicOf(*id).gigabits);
     }
     return endpoints;
   }
@@ -149,7 +158,8 @@ class RdmaListener final : public Listener {
   }
 
   absl::Status Hear(const CmEvent& event, CmId& id) {
-    ASSIGN_OR_RETURN(std::weak_ptr<const Grant> grant, Greet(event.message, admit_));
+    ASSIGN_OR_RETURN(const v1::Hello hello, ParseLinkMessage<v1::Hello>(event.message));
+    ASSIGN_OR_RETURN(std::weak_ptr<const Grant> grant, admit_(hello));
     ASSIGN_OR_RETURN(EventChannel own, OpenEventChannel());
     if (rdma_migrate_id(id.get(), own.get()) != 0) {
       return VerbsError(errno, "hand a connection over", id->verbs);
@@ -171,11 +181,11 @@ class RdmaListener final : public Listener {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<Address>& addresses,
+absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<InterfaceAddress>& addresses,
                                                      Admit admit, Lanes& lanes) {
   ASSIGN_OR_RETURN(EventChannel channel, OpenEventChannel());
   std::vector<CmId> ids;
-  for (Address address : addresses) {
+  for (auto [address, mask] : addresses) {
     ASSIGN_OR_RETURN(CmId id, CreateCmId(channel.get()));
     if (rdma_bind_addr(id.get(), address.get()) != 0 || id->verbs == nullptr) continue;
     if (rdma_listen(id.get(), SOMAXCONN) != 0) return VerbsError(errno, "listen", id->verbs);

@@ -23,19 +23,25 @@ class SlotJob {
 
   // Returns the disk requests to run. A failure ends the operation.
   virtual absl::StatusOr<std::vector<IoQueue::Request>> Start() = 0;
-  // Takes their outcomes, in the same order. Returns the pieces that go out with the reply.
-  virtual absl::StatusOr<Pieces> Finish(const std::vector<absl::Status>& outcomes,
-                                        v1::Reply& reply) = 0;
+  // Takes their outcomes, in the same order.
+  virtual absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) = 0;
+  // After Finish: whether it is to be started again, once the client has written to its places.
+  virtual bool unfinished() const { return false; }
 };
 
-// Where a put's pieces lie in its slot. Fails if they do not fit.
-absl::StatusOr<Pieces> LayOutPut(const v1::Request& request, std::span<std::byte> slot);
+// Where the pieces of a put, or of a probe's get, lie in their slot. Fails if they do not fit.
+absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot);
 
-// Checks the pieces that have arrived in a slot, and writes the slot to a pack.
+// Checks the pieces that have arrived in a slot, and writes the slot to a pack. A direct put is
+// given places instead, and then read back from them and checked. With no draft it only checks.
 std::unique_ptr<SlotJob> NewPutJob(std::shared_ptr<Draft> draft, int32_t rank, v1::Request request,
                                    std::span<std::byte> slot, Pieces pieces);
 
-// Reads the blocks around the pieces of a GET or a CHECK, and checks them.
+// Answers a probe's get with what is in the slot, and its digests.
+std::unique_ptr<SlotJob> NewEchoJob(std::span<std::byte> slot, Pieces pieces);
+
+// Reads the blocks around the pieces of a GET or a CHECK, and checks them. A direct get of whole
+// blocks is only told where they are.
 std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<Reader> reader, v1::Request request,
                                    std::span<std::byte> slot);
 

@@ -16,6 +16,7 @@
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
+#include "common/random_words.h"
 #include "common/status.h"
 
 namespace ckptd::server {
@@ -36,17 +37,17 @@ Turn::~Turn() {
   }
 }
 
-absl::Status Turn::Serve(const std::function<bool()>& others_wait) {
+absl::Status Turn::Serve(const std::function<bool(absl::Duration)>& wanted) {
   if (grant_.expired()) return Revoked();
-  RETURN_IF_ERROR(link_->Welcome(slots_, limits_.patience));
+  ASSIGN_OR_RETURN(slots_, link_->Welcome(slots_, patience_));
   const absl::Time start = SteadyNow();
   absl::Time leave_by = absl::InfiniteFuture();
   while (!grant_.expired()) {
-    if (!yield_ && SteadyNow() - start >= limits_.turn && others_wait()) {
+    if (!yield_ && wanted(SteadyNow() - start)) {
       yield_ = true;
-      leave_by = SteadyNow() + limits_.patience.timeout;
+      leave_by = SteadyNow() + patience_.timeout;
     }
-    if (running_ == 0 && SteadyNow() > leave_by) return Silence(limits_.patience);
+    if (running_ == 0 && SteadyNow() > leave_by) return Silence(patience_);
 
     // Replies and requests take turns, so that the disks have work while slots are being sent.
     Reap();
@@ -56,7 +57,7 @@ absl::Status Turn::Serve(const std::function<bool()>& others_wait) {
     }
     const absl::Duration wait = finished_.empty() ? kTick : absl::ZeroDuration();
     ASSIGN_OR_RETURN(const std::optional<std::string> message,
-                     link_->Receive({wait, limits_.patience.cancel}, queue_.fd()));
+                     link_->Receive({wait, patience_.cancel}, queue_.fd()));
     if (!message) continue;
     ASSIGN_OR_RETURN(v1::Request request, ParseLinkMessage<v1::Request>(*message));
     RETURN_IF_ERROR(Begin(std::move(request)));
@@ -64,27 +65,47 @@ absl::Status Turn::Serve(const std::function<bool()>& others_wait) {
   return Revoked();
 }
 
+absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const Grant& grant) {
+  const uint32_t index = request.slot();
+  const v1::Request::Kind kind = request.kind();
+  std::unique_ptr<SlotJob> unfinished = std::move(unfinished_[index]);
+  if (kind == v1::Request::WRITTEN && unfinished != nullptr) return unfinished;
+  if (request.pieces().empty() ||
+      std::cmp_greater(request.pieces_size(),
+                       request.direct() ? kMaxDirectPieces : kMaxPiecesPerSlot)) {
+    return absl::InvalidArgumentError("a request with no pieces, or too many");
+  }
+  const auto refused = [] {
+    return absl::InvalidArgumentError("a request that the link's ticket does not allow");
+  };
+  if (request.direct() && (!link_->local() || grant.probe() || kind == v1::Request::CHECK))
+    return refused();
+
+  const std::span<std::byte> bytes = slots_->bytes().subspan(index * kSlotBytes, kSlotBytes);
+  if (grant.reader != nullptr) {
+    if (kind != v1::Request::GET && kind != v1::Request::CHECK) return refused();
+    return NewGetJob(grant.reader, std::move(request), bytes);
+  }
+  ASSIGN_OR_RETURN(Pieces pieces, LayOut(request, bytes));
+  if (kind == v1::Request::PUT) {
+    RETURN_IF_ERROR(link_->Fill(pieces, patience_));
+    return NewPutJob(grant.draft, grant.rank, std::move(request), bytes, std::move(pieces));
+  }
+  if (kind != v1::Request::GET || !grant.probe()) return refused();
+  // The slot still has the bytes of whoever had the lane before.
+  if (!std::exchange(has_noise_[index], true)) FillWithNoise(bytes, index);
+  return NewEchoJob(bytes, std::move(pieces));
+}
+
 absl::Status Turn::Begin(v1::Request request) {
   const uint32_t index = request.slot();
-  if (index >= kSlotsPerLane || work_[index].job != nullptr || request.pieces().empty() ||
-      std::cmp_greater(request.pieces_size(), kMaxPiecesPerSlot)) {
-    return absl::InvalidArgumentError("a request for a slot that is not free, or of a bad size");
+  if (index >= kSlotsPerLane || work_[index].job != nullptr) {
+    return absl::InvalidArgumentError("a request for a slot that is not free");
   }
   const std::shared_ptr<const Grant> grant = grant_.lock();
   if (grant == nullptr) return Revoked();
   Slot& slot = work_[index];
-  const std::span<std::byte> bytes = slots_.subspan(index * kSlotBytes, kSlotBytes);
-  const v1::Request::Kind kind = request.kind();
-  if (kind == v1::Request::PUT && grant->draft != nullptr) {
-    ASSIGN_OR_RETURN(Pieces pieces, LayOutPut(request, bytes));
-    RETURN_IF_ERROR(link_->Fill(pieces, limits_.patience));
-    slot.job = NewPutJob(grant->draft, grant->rank, std::move(request), bytes, std::move(pieces));
-  } else if ((kind == v1::Request::GET || kind == v1::Request::CHECK) && grant->reader != nullptr) {
-    slot.job = NewGetJob(grant->reader, std::move(request), bytes);
-  } else {
-    return absl::InvalidArgumentError("a request that the link's ticket does not allow");
-  }
-
+  ASSIGN_OR_RETURN(slot.job, JobFor(std::move(request), *grant));
   absl::StatusOr<std::vector<IoQueue::Request>> requests = slot.job->Start();
   if (!requests.ok() || requests->empty()) return Reply(index, requests.status());
   slot.outcomes.resize(requests->size());
@@ -107,14 +128,14 @@ void Turn::Reap() {
 }
 
 absl::Status Turn::Reply(uint32_t index, const absl::Status& started) {
-  const Slot slot = std::exchange(work_[index], {});
-  v1::Reply reply;
-  reply.set_slot(index);
-  reply.set_yield(yield_);
-  const absl::StatusOr<Pieces> pieces =
-      started.ok() ? slot.job->Finish(slot.outcomes, reply) : started;
-  if (!pieces.ok()) SetFailure(pieces.status(), *reply.mutable_failure());
-  return link_->Send(reply, pieces.value_or(Pieces()), limits_.patience);
+  Slot slot = std::exchange(work_[index], {});
+  Answer answer;
+  const absl::Status status = started.ok() ? slot.job->Finish(slot.outcomes, answer) : started;
+  if (!status.ok()) SetFailure(status, *(answer = {}).reply.mutable_failure());
+  if (status.ok() && slot.job->unfinished()) unfinished_[index] = std::move(slot.job);
+  answer.reply.set_slot(index);
+  answer.reply.set_yield(yield_);
+  return link_->Send(answer, patience_);
 }
 
 }  // namespace ckptd::server

@@ -23,27 +23,24 @@
 
 namespace ckptd::server {
 
-struct TurnLimits {
-  absl::Duration turn;  // While others wait, a link is asked to leave after this long.
-  Patience patience;    // For a client that stalls, within a message or after being asked to leave.
-};
-
 class Turn {
  public:
-  Turn(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant, std::span<std::byte> slots,
-       IoQueue& queue, const TurnLimits& limits)
+  // `patience` is for a client that stalls, within a message or after being asked to leave.
+  Turn(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant,
+       std::shared_ptr<const Pages> slots, IoQueue& queue, const Patience& patience)
       : link_(std::move(link)),
         grant_(std::move(grant)),
-        slots_(slots),
+        slots_(std::move(slots)),
         queue_(queue),
-        limits_(limits) {}
+        patience_(patience) {}
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   // Closes the link, then waits for the disks. After that nothing touches the slots.
   ~Turn();
 
   // Returns why the turn ended. A client that is done just closes its link.
-  absl::Status Serve(const std::function<bool()>& others_wait);
+  // `wanted` is asked, with how long the turn has lasted, whether the link is to leave.
+  absl::Status Serve(const std::function<bool(absl::Duration)>& wanted);
 
  private:
   struct Slot {
@@ -53,15 +50,18 @@ class Turn {
   };
 
   absl::Status Begin(v1::Request request);
+  absl::StatusOr<std::unique_ptr<SlotJob>> JobFor(v1::Request request, const Grant& grant);
   void Reap();
   absl::Status Reply(uint32_t index, const absl::Status& started);
 
   std::unique_ptr<Link> link_;
   const std::weak_ptr<const Grant> grant_;
-  const std::span<std::byte> slots_;
+  std::shared_ptr<const Pages> slots_;
   IoQueue& queue_;
-  const TurnLimits limits_;
+  const Patience patience_;
   std::array<Slot, kSlotsPerLane> work_;
+  std::array<std::unique_ptr<SlotJob>, kSlotsPerLane> unfinished_;
+  std::array<bool, kSlotsPerLane> has_noise_{};
   std::deque<uint32_t> finished_;  // Slots whose disk I/O is done.
   size_t running_ = 0;
   bool yield_ = false;

@@ -28,6 +28,8 @@ class File {
   // if a second call succeeds, so it must never be retried.
   virtual absl::Status Sync() = 0;
   virtual absl::StatusOr<uint64_t> Size() = 0;
+  // For another process to be given, or -1 if the operating system does not know the file.
+  virtual int fd() const = 0;
 };
 
 // Reads and writes that run in the background, for one thread. The destructor waits for them.
@@ -78,6 +80,13 @@ class Disk {
   // These two succeed if there is nothing to do.
   virtual absl::Status Remove(const std::string& path) = 0;
   virtual absl::Status MakeDirectory(const std::string& path) = 0;
+
+  // Gives a range's space back, where the file system can. It then reads as zeroes.
+  virtual absl::Status Punch(const std::string& path, uint64_t offset, uint64_t length) = 0;
+  // Drops a range from the page cache.
+  virtual void Evict(const std::string& path, uint64_t offset, uint64_t length) = 0;
+  // How many files it takes to write there at full speed.
+  virtual size_t FilesAtOnce(const std::string& directory) = 0;
 
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& directory) = 0;
   virtual absl::Status SyncDirectory(const std::string& directory) = 0;

@@ -28,11 +28,12 @@ absl::StatusOr<PackWriter::Place> PackWriter::AllocateAnywhere(uint64_t bytes, u
   return place;
 }
 
-absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t directory, uint64_t bytes,
+absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t bytes,
                                                          uint64_t expected) {
-  std::optional<uint32_t>& current = current_[directory];
+  std::optional<uint32_t>& current = current_[stream];
   if (!current || open_[*current].pack.capacity - open_[*current].used < bytes) {
-    // This directory's share, with room for padding.
+    const size_t directory = packs_.spread()[stream];
+    // This pack's share, with room for padding.
     const uint64_t share = expected / current_.size();
     const uint64_t wanted = RoundUp(share + share / 64 + bytes, kDiskAlignment);
     ASSIGN_OR_RETURN(Packs::NewPack pack,

@@ -11,7 +11,7 @@
 
 namespace ckptd::server {
 
-// Slots go to the data directories in turn. Not thread-safe.
+// Slots go in turn to packs in each data directory. Not thread-safe.
 class PackWriter {
  public:
   struct Place {
@@ -24,7 +24,7 @@ class PackWriter {
     uint64_t length;
   };
 
-  explicit PackWriter(Packs& packs) : packs_(packs), current_(packs.directory_count()) {}
+  explicit PackWriter(Packs& packs) : packs_(packs), current_(packs.spread().size()) {}
 
   // `bytes` is a multiple of kDiskAlignment. `expected` is how much the save has yet to place,
   // which sizes a new pack.
@@ -41,11 +41,11 @@ class PackWriter {
   };
 
   absl::StatusOr<Place> AllocateAnywhere(uint64_t bytes, uint64_t expected);
-  absl::StatusOr<Place> AllocateIn(size_t directory, uint64_t bytes, uint64_t expected);
+  absl::StatusOr<Place> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
 
   Packs& packs_;
   std::vector<Open> open_;
-  std::vector<std::optional<uint32_t>> current_;  // The pack being filled, by directory.
+  std::vector<std::optional<uint32_t>> current_;  // The packs being filled, as they are spread.
   size_t turn_ = Id::Random().bytes[0];           // So that small saves spread out too.
 };
 

@@ -4,16 +4,18 @@
 
 #include "absl/strings/strip.h"
 #include "common/limits.h"
+#include "common/log.h"
 #include "common/text.h"
 
 namespace ckptd::server {
 namespace {
 
 constexpr char kSuffix[] = ".pack";
+constexpr char kSuspectSuffix[] = ".suspect";
 constexpr uint64_t kReserveBytes = 16 * kMiB;
 
-PackHold HoldOn(const Id& id, std::string path) {
-  return std::make_shared<Pack>(Pack{id, std::move(path)});
+std::string MarkerOf(absl::string_view path) {
+  return absl::StrCat(absl::StripSuffix(path, kSuffix), kSuspectSuffix);
 }
 
 }  // namespace
@@ -22,17 +24,30 @@ absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk,
                                                    std::vector<std::string> directories) {
   std::unique_ptr<Packs> packs(new Packs(disk, std::move(directories)));
   const absl::MutexLock lock(&packs->mutex_);
-  for (const std::string& directory : packs->directories_) {
+  for (size_t index = 0; index < packs->directories_.size(); ++index) {
+    const std::string& directory = packs->directories_[index];
+    packs->spread_.insert(packs->spread_.end(), disk.FilesAtOnce(directory), index);
     ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
     for (const std::string& name : names) {
       absl::string_view stem = name;
-      if (!absl::ConsumeSuffix(&stem, kSuffix)) continue;
-      if (const std::optional<Id> id = Id::FromHex(stem)) {
-        packs->packs_[*id] = HoldOn(*id, absl::StrCat(directory, "/", name));
-      }
+      const bool marker = absl::ConsumeSuffix(&stem, kSuspectSuffix);
+      if (!marker && !absl::ConsumeSuffix(&stem, kSuffix)) continue;
+      const std::optional<Id> id = Id::FromHex(stem);
+      if (!id) continue;
+      Pack& pack = marker && packs->packs_.contains(*id) ? packs->packs_[*id].pack
+                                                         : packs->Add(*id, directory).pack;
+      pack.suspect = pack.suspect || marker;
+      packs->released_.insert(*id);
     }
   }
   return packs;
+}
+
+Packs::Entry& Packs::Add(const Id& id, const std::string& directory) {
+  Entry& entry = packs_[id];
+  entry.pack.id = id;
+  entry.pack.path = absl::StrCat(directory, "/", id.Hex(), kSuffix);
+  return entry;
 }
 
 absl::StatusOr<Packs::NewPack> Packs::Create(size_t directory, uint64_t needed, uint64_t wanted) {
@@ -44,12 +59,10 @@ absl::StatusOr<Packs::NewPack> Packs::Create(size_t directory, uint64_t needed, 
                  FormatBytes(free), " free, and ", FormatBytes(kReserveBytes),
                  " is kept in reserve; remove checkpoints or lower keep_last");
   }
-  const Id id = Id::Random();
-  NewPack pack{.hold = HoldOn(id, absl::StrCat(parent, "/", id.Hex(), kSuffix)),
-               .capacity = std::min(wanted, usable)};
+  NewPack pack{.capacity = std::min(wanted, usable)};
   {
     const absl::MutexLock lock(&mutex_);
-    packs_[id] = pack.hold;
+    pack.hold = Hold(Add(Id::Random(), parent), {});
   }
   ASSIGN_OR_RETURN(pack.file, disk_.Create(pack.hold->path, Disk::Mode::kDirect));
   RETURN_IF_ERROR(pack.file->Allocate(pack.capacity));
@@ -60,48 +73,84 @@ absl::Status Packs::SyncDirectory(size_t directory) {
   return disk_.SyncDirectory(directories_[directory]);
 }
 
-PackHold Packs::Hold(const Id& id) {
+PackHold Packs::Hold(Entry& entry, Ranges unused) {
+  const auto hold = entry.holds.insert(entry.holds.end(), std::move(unused));
+  return {&entry.pack, [this, &entry, hold](const Pack* pack) {
+            const absl::MutexLock lock(&mutex_);
+            entry.holds.erase(hold);
+            released_.insert(pack->id);
+          }};
+}
+
+PackHold Packs::Hold(const Id& id, Ranges unused) {
   const absl::MutexLock lock(&mutex_);
   const auto found = packs_.find(id);
-  return found != packs_.end() ? found->second : HoldOn(id, "");
+  return found != packs_.end() ? Hold(found->second, std::move(unused)) : PackHold(new Pack{id});
 }
 
 std::vector<PackHold> Packs::HoldAll() {
-  const absl::MutexLock lock(&mutex_);
   std::vector<PackHold> holds;
+  const absl::MutexLock lock(&mutex_);
   holds.reserve(packs_.size());
-  for (const auto& [id, hold] : packs_) holds.push_back(hold);
+  for (auto& [id, entry] : packs_) holds.push_back(Hold(entry, {}));
   return holds;
 }
 
-absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack) {
+absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Disk::Mode mode) {
   if (pack.path.empty()) {
     return Error(Code::kDataLoss, "no data directory has ", pack.id.Hex(), kSuffix);
   }
-  return disk_.Open(pack.path, Disk::Mode::kDirect);
+  return disk_.Open(pack.path, mode);
+}
+
+void Packs::Suspect(const Pack& pack) {
+  if (pack.suspect.exchange(true) || pack.path.empty()) return;
+  absl::Status marked = disk_.Create(MarkerOf(pack.path), Disk::Mode::kBuffered).status();
+  if (marked.ok()) marked = disk_.SyncDirectory(pack.path.substr(0, pack.path.rfind('/')));
+  Log(Level::kError, pack.path, " failed a check, and no later save will refer to it",
+      marked.ok() ? "" : " until ckptd restarts: ", marked.message());
 }
 
 void Packs::Collect() {
   const absl::MutexLock collecting(&collecting_);
-  std::vector<PackHold> unheld;
+  std::set<Id> released;
   {
-    // A hold comes from this map or from another hold, so a count of one cannot rise meanwhile.
     const absl::MutexLock lock(&mutex_);
-    for (auto at = packs_.begin(); at != packs_.end();) {
-      if (at->second.use_count() > 1) {
-        ++at;
-        continue;
-      }
-      unheld.push_back(std::move(at->second));
-      at = packs_.erase(at);
+    released.swap(released_);
+  }
+  for (const Id& id : released) Collect(id);
+}
+
+void Packs::Collect(const Id& id) {
+  std::string path;
+  Ranges holes;
+  decltype(packs_)::node_type unheld;
+  {
+    const absl::MutexLock lock(&mutex_);
+    const auto found = packs_.find(id);
+    if (found == packs_.end()) return;
+    Entry& entry = found->second;
+    path = entry.pack.path;
+    if (entry.holds.empty()) {
+      unheld = packs_.extract(found);
+    } else {
+      holes = entry.holds.front();
+      for (const Ranges& unused : entry.holds) holes = InBoth(holes, unused);
+      if (holes == entry.holes) return;
+      entry.holes = holes;
     }
   }
-  for (PackHold& pack : unheld) {
-    if (disk_.Remove(pack->path).ok()) continue;
-    const absl::MutexLock lock(&mutex_);
-    const Id id = pack->id;
-    packs_[id] = std::move(pack);
+  // Space that is not freed here still goes with its pack.
+  for (const Range& hole : holes)
+    disk_.Punch(path, hole.begin, hole.end - hole.begin).IgnoreError();
+  if (unheld.empty()) return;
+  if (disk_.Remove(path).ok() &&
+      (!unheld.mapped().pack.suspect || disk_.Remove(MarkerOf(path)).ok())) {
+    return;
   }
+  const absl::MutexLock lock(&mutex_);
+  packs_.insert(std::move(unheld));
+  released_.insert(id);
 }
 
 }  // namespace ckptd::server

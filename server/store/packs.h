@@ -2,28 +2,33 @@
 #ifndef CKPTD_SERVER_STORE_PACKS_H_
 #define CKPTD_SERVER_STORE_PACKS_H_
 
+#include <atomic>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "common/id.h"
 #include "server/store/disk.h"
+#include "server/store/ranges.h"
 
 namespace ckptd::server {
 
 struct Pack {
   Id id;
-  std::string path;  // Empty if no data directory has it.
+  std::string path;                           // Empty if no data directory has it.
+  mutable std::atomic<bool> suspect = false;  // Some of it has failed a check.
 };
 
-// While any hold on a pack exists, the pack is not deleted. Manifests, open saves and readers all
-// keep holds. Dropping one deletes nothing by itself, so shutting down cannot.
+// While any hold on a pack exists, the bytes that it covers stay. Manifests, open saves and readers
+// all keep holds. Dropping one deletes nothing by itself, so shutting down cannot.
 using PackHold = std::shared_ptr<const Pack>;
 
-// Thread-safe.
+// It must outlive its holds. Thread-safe.
 class Packs {
  public:
   struct NewPack {
@@ -35,29 +40,46 @@ class Packs {
   static absl::StatusOr<std::unique_ptr<Packs>> Open(Disk& disk,
                                                      std::vector<std::string> directories);
 
-  size_t directory_count() const { return directories_.size(); }
+  // For each pack that a save is to fill side by side, its directory.
+  const std::vector<size_t>& spread() const { return spread_; }
 
   // Preallocates `wanted` bytes, or as little as `needed` on a disk that is nearly full. A reserve
   // is always left for manifests, pins and removals.
   absl::StatusOr<NewPack> Create(size_t directory, uint64_t needed, uint64_t wanted);
   absl::Status SyncDirectory(size_t directory);
 
-  PackHold Hold(const Id& id);
+  // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
+  PackHold Hold(const Id& id, Ranges unused = {});
   std::vector<PackHold> HoldAll();
-  absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack);
+  absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
+  // Marks it so, for good.
+  void Suspect(const Pack& pack);
 
-  // Deletes every pack that nobody holds. One that cannot be deleted is tried again next time.
+  // Deletes the packs, and the parts of packs, that no hold covers. A pack that cannot be deleted
+  // is tried again next time.
   void Collect();
 
  private:
+  struct Entry {
+    Pack pack;
+    std::list<Ranges> holds;  // What each leaves unused.
+    Ranges holes;
+  };
+
   Packs(Disk& disk, std::vector<std::string> directories)
       : disk_(disk), directories_(std::move(directories)) {}
 
+  Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Collect(const Id& id);
+
   Disk& disk_;
   const std::vector<std::string> directories_;
+  std::vector<size_t> spread_;
   absl::Mutex collecting_;  // So that the space is free when any Collect returns.
   absl::Mutex mutex_;
-  std::map<Id, PackHold> packs_ ABSL_GUARDED_BY(mutex_);
+  std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);
+  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);  // Since they were last collected.
 };
 
 }  // namespace ckptd::server

@@ -72,6 +72,27 @@ class PosixDisk final : public Disk {
                                                              : Failed("create", path);
   }
 
+  absl::Status Punch(const std::string& path, uint64_t offset, uint64_t length) override {
+    const Fd fd(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+    const bool done =
+        fd.valid() && (fallocate(fd.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                                 static_cast<off_t>(offset), static_cast<off_t>(length)) == 0 ||
+                       errno == EOPNOTSUPP);
+    return done ? absl::OkStatus() : Failed("free part of", path);
+  }
+
+  void Evict(const std::string& path, uint64_t offset, uint64_t length) override {
+    const Fd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    posix_fadvise(fd.get(), static_cast<off_t>(offset), static_cast<off_t>(length),
+                  POSIX_FADV_DONTNEED);
+  }
+
+  // On tmpfs a write is a copy by one core, under the file's lock.
+  size_t FilesAtOnce(const std::string& directory) override {
+    const absl::StatusOr<Fd> fd = OpenDirectory(directory);
+    return fd.ok() && IsInMemory(fd->get()) ? 32 : 1;
+  }
+
   absl::StatusOr<std::vector<std::string>> List(const std::string& directory) override {
     std::vector<std::string> names;
     std::error_code error;

@@ -1,11 +1,18 @@
 #include "server/store/posix_file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <cerrno>
 
 namespace ckptd::server {
+
+bool IsInMemory(int fd) {
+  struct statfs facts{};
+  return fstatfs(fd, &facts) == 0 && facts.f_type == TMPFS_MAGIC;
+}
 
 absl::Status PosixFile::Stalled(bool write, int error) const {
   if (error == 0 && !write) return Error(Code::kDataLoss, path_, " is shorter than it was written");
@@ -42,6 +49,8 @@ absl::Status PosixFile::Write(uint64_t offset, std::span<const std::byte> bytes)
 }
 
 absl::Status PosixFile::Allocate(uint64_t length) {
+  // There it would be one thread zeroing every page, which takes longer than all the writes.
+  if (IsInMemory(fd())) return Truncate(length);
   int result = 0;
   do {
     result = fallocate(fd(), 0, 0, static_cast<off_t>(length));

@@ -9,6 +9,9 @@
 
 namespace ckptd::server {
 
+// Whether it is on tmpfs.
+bool IsInMemory(int fd);
+
 class PosixFile final : public File {
  public:
   PosixFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
@@ -20,7 +23,7 @@ class PosixFile final : public File {
   absl::Status Sync() override;
   absl::StatusOr<uint64_t> Size() override;
 
-  int fd() const { return fd_.get(); }
+  int fd() const override { return fd_.get(); }
 
   // The status of a read or write that moved nothing. `error` is 0 at the end of the file.
   absl::Status Stalled(bool write, int error) const;

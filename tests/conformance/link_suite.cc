@@ -1,5 +1,6 @@
 // Speaks the slot protocol by hand, over a real link to a real server.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +16,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/core/control.h"
+#include "client/core/probe.h"
+#include "client/core/run.h"
 #include "client/core/session.h"
 #include "client/transport/routes.h"
 #include "common/digest.h"
@@ -71,9 +74,7 @@ class Peer {
     Attach(found.lease());
   }
 
-  absl::StatusOr<std::unique_ptr<client::Link>> Connect() {
-    return Must(routes_->Current(kPatience))->Connect(kPatience);
-  }
+  absl::StatusOr<std::unique_ptr<client::Link>> Connect() { return transport().Connect(kPatience); }
 
   std::vector<Digest> DigestsOf(uint64_t offset, uint64_t length) const {
     std::vector<Digest> digests;
@@ -93,16 +94,23 @@ class Peer {
     return request;
   }
 
-  // Kept, since a put's parts must outlive its reply.
-  std::vector<client::Part>& PartsOf(uint64_t offset, uint64_t length, uint64_t slot_offset = 0) {
-    return parts_.emplace_back(
-        Must(Must(routes_->Current(kPatience))
-                 ->Reach(*host_, all().subspan(offset, length), slot_offset)));
+  absl::Status Send(client::Link& link, const v1::Request& request, uint64_t offset,
+                    uint64_t length) {
+    if (link.shared_slots() == nullptr) return link.Send(request, PartsOf(offset, length, 0));
+    std::ranges::copy(all().subspan(offset, length), SlotOf(link, request.slot()).begin());
+    return link.Send(request, {});
+  }
+
+  absl::Status Fetch(client::Link& link, const v1::Reply& reply, uint64_t length) {
+    if (link.shared_slots() == nullptr)
+      return link.Fetch(reply.slot(), PartsOf(0, length, reply.slot_offsets(0)));
+    std::ranges::copy(SlotOf(link, reply.slot()).subspan(reply.slot_offsets(0), length),
+                      all().begin());
+    return absl::OkStatus();
   }
 
   absl::StatusOr<v1::Reply> Put(client::Link& link, uint64_t offset, uint64_t length) {
-    RETURN_IF_ERROR(
-        link.Send(Request(v1::Request::PUT, 0, offset, length), PartsOf(offset, length)));
+    RETURN_IF_ERROR(Send(link, Request(v1::Request::PUT, 0, offset, length), offset, length));
     return link.Receive();
   }
 
@@ -119,16 +127,28 @@ class Peer {
  private:
   std::span<std::byte> all() { return std::as_writable_bytes(std::span(bytes_)); }
 
+  client::Transport& transport() { return *Must(routes_->Current(kPatience))->transport; }
+
+  std::span<std::byte> SlotOf(const client::Link& link, uint32_t slot) {
+    return Must(link.shared_slots()->SlotFor(memories_.host(), slot));
+  }
+
+  // Kept, since a put's parts must outlive its reply.
+  std::vector<client::Part>& PartsOf(uint64_t offset, uint64_t length, uint64_t slot_offset) {
+    return parts_.emplace_back(
+        Must(transport().Reach(memories_.host(), all().subspan(offset, length), slot_offset)));
+  }
+
   void Attach(const v1::Lease& lease) {
     session_ = std::make_unique<client::Session>(control_, lease);
     routes_ = std::make_unique<client::Routes>(
         session_->endpoints(), transport_,
-        client::Footprint{.ranges = {{host_.get(), {all()}}}, .written = true});
+        client::Footprint{.ranges = {{&memories_.host(), {all()}}}, .written = true}, memories_, 0);
   }
 
   std::string bytes_;
   const std::string transport_;
-  const std::unique_ptr<client::Memory> host_ = client::NewHostMemory();
+  client::MemoryMap memories_;
   client::Control control_;
   std::unique_ptr<client::Session> session_;
   std::unique_ptr<client::Routes> routes_;
@@ -147,8 +167,8 @@ TEST_P(LinkSuite, CarriesAPutInEverySlotAtOnce) {
   ASSERT_EQ(link->slots(), 4);
   for (uint32_t slot = 0; slot < 4; ++slot) {
     const uint64_t length = cuts[slot + 1] - cuts[slot];
-    ASSERT_OK(link->Send(peer.Request(v1::Request::PUT, slot, cuts[slot], length),
-                         peer.PartsOf(cuts[slot], length)));
+    ASSERT_OK(peer.Send(*link, peer.Request(v1::Request::PUT, slot, cuts[slot], length), cuts[slot],
+                        length));
   }
   std::set<uint32_t> returned;
   for (int i = 0; i < 4; ++i) {
@@ -168,7 +188,7 @@ TEST_P(LinkSuite, RefusesWrongBytesAndTakesAPutTwice) {
   const auto link = Must(peer.Connect());
   const v1::Request put = peer.Request(v1::Request::PUT, 0, 0, 1000);
   peer.bytes()[999] ^= 1;
-  ASSERT_OK(link->Send(put, peer.PartsOf(0, 1000)));
+  ASSERT_OK(peer.Send(*link, put, 0, 1000));
   EXPECT_THAT(Must(link->Receive()).bad_pieces(), testing::ElementsAre(0));
   peer.bytes()[999] ^= 1;
   for (int i = 0; i < 2; ++i)
@@ -211,7 +231,7 @@ TEST_P(LinkSuite, GetsWholePartialAndStridedPieces) {
     ASSERT_OK(link->Send(get, {}));
     const v1::Reply reply = Must(link->Receive());
     ASSERT_EQ(reply.slot_offsets_size(), 1);
-    ASSERT_OK(link->Fetch(2, peer.PartsOf(0, expected.size(), reply.slot_offsets(0))));
+    ASSERT_OK(peer.Fetch(*link, reply, expected.size()));
     EXPECT_TRUE(peer.bytes().starts_with(expected));
     EXPECT_EQ(reply.digests(), AsBytes(peer.DigestsOf(0, expected.size())));
   }
@@ -262,6 +282,36 @@ TEST_P(LinkSuite, AsksForTheLaneBackWhenAnotherLinkWaits) {
   EXPECT_TRUE(Eventually([&] { return Must(peer.Put(*first, 0, 100)).yield(); }));
   first.reset();
   EXPECT_OK(peer.Put(*Must(second.get()), 0, 100));
+}
+
+TEST_P(LinkSuite, ASessionWithEveryLaneMakesRoomForOneWithNone) {
+  const TestServer server(GetParam(), {.lanes = 2, .turn = absl::Hours(1)});
+  std::array<Peer, 2> peers = {Peer(server, GetParam(), "greedy"),
+                               Peer(server, GetParam(), "modest")};
+  peers[0].BeginSave("other");
+  peers[1].BeginSave();
+  std::array links = {Must(peers[0].Connect()), Must(peers[0].Connect())};
+  auto waiting = std::async(std::launch::async, [&] { return peers[1].Connect(); });
+  EXPECT_TRUE(Eventually([&] { return Must(peers[0].Put(*links[0], 0, 6)).yield(); }));
+  links[0].reset();
+  EXPECT_OK(peers[1].Put(*Must(waiting.get()), 0, 6));
+}
+
+TEST_P(LinkSuite, AProbeMovesCheckedBytesStoresNoneAndSeesNobodyElses) {
+  const TestServer server(GetParam(), {.lanes = 1});
+  const std::string secret = RandomBytes(kMiB, 10);
+  std::string bytes = secret;
+  const auto probe = [&](v1::Request::Kind kind) {
+    const auto context = Must(
+        client::Connect(server.Url(), {.transport = GetParam(), .timeout = kPatience.timeout}));
+    return Must(client::ProbeLink(*context, kind, std::as_writable_bytes(std::span(bytes)), {}));
+  };
+  EXPECT_EQ(probe(v1::Request::PUT).bytes_sent, kMiB);
+  bytes.assign(kMiB, '\0');
+  EXPECT_EQ(probe(v1::Request::GET).bytes_sent, kMiB);
+  EXPECT_NE(bytes.substr(0, 16), std::string(16, '\0'));
+  EXPECT_EQ(bytes.find(secret.substr(0, 16)), std::string::npos);
+  EXPECT_THAT(server.Packs(), testing::IsEmpty());
 }
 
 TEST_P(LinkSuite, AStoppedServerIsUnavailable) {

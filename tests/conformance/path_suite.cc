@@ -31,8 +31,8 @@ TEST_P(PathSuite, RestoresAfterARestartWhatWasSaved) {
   const auto total = static_cast<uint64_t>(std::accumulate(sizes.begin(), sizes.end(), int64_t{0}));
   const std::string bytes = '\0' + RandomBytes(total, 1) + '\0';
   // Managed memory is the one kind that no NIC can reach.
-  const bool direct =
-      kind().on_host || (transport() == "rdma" && std::string(kind().name) != "managed");
+  const bool direct = kind().on_host || transport() == "shm" ||
+                      (transport() == "rdma" && std::string(kind().name) != "managed");
   {
     const auto source = kind().allocate(bytes.size());
     source->Write(bytes);

@@ -34,6 +34,11 @@ class FakeDisk::FakeFile final : public server::File {
     const std::lock_guard lock(disk_.mutex_);
     if (offset + bytes.size() > node_->bytes.size())
       return absl::DataLossError(path_ + " is shorter");
+    for (uint64_t at = offset; path_.ends_with(".pack") && at < offset + bytes.size();
+         at += kDiskAlignment) {
+      if (mode_ == Mode::kDirect || node_->cached.insert(at).second)
+        disk_.bytes_read_ += kDiskAlignment;
+    }
     node_->bytes.copy(reinterpret_cast<char*>(bytes.data()), bytes.size(), offset);
     return absl::OkStatus();
   }
@@ -62,6 +67,8 @@ class FakeDisk::FakeFile final : public server::File {
     const std::lock_guard lock(disk_.mutex_);
     return node_->bytes.size();
   }
+
+  int fd() const override { return -1; }
 
  private:
   absl::Status CheckAligned(uint64_t offset, std::span<const std::byte> bytes) const {
@@ -172,6 +179,35 @@ absl::Status FakeDisk::MakeDirectory(const std::string& path) {
   const std::lock_guard lock(mutex_);
   names_.try_emplace(path);
   return absl::OkStatus();
+}
+
+// It reaches the disk at once, which is the worst case.
+absl::Status FakeDisk::Punch(const std::string& path, uint64_t offset, uint64_t length) {
+  RETURN_IF_ERROR(Before("punch", path));
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckExists(path));
+  for (std::string* bytes : {&names_[path]->bytes, &names_[path]->synced}) {
+    bytes->replace(offset, length, length, '\0');
+  }
+  return absl::OkStatus();
+}
+
+void FakeDisk::Evict(const std::string& path, uint64_t offset, uint64_t length) {
+  const std::lock_guard lock(mutex_);
+  std::set<uint64_t>& cached = names_.at(path)->cached;
+  cached.erase(cached.lower_bound(offset), cached.lower_bound(offset + length));
+}
+
+uint64_t FakeDisk::bytes_read() const {
+  const std::lock_guard lock(mutex_);
+  return bytes_read_;
+}
+
+uint64_t FakeDisk::bytes_cached() const {
+  const std::lock_guard lock(mutex_);
+  uint64_t pages = 0;
+  for (const auto& [path, node] : names_) pages += node ? node->cached.size() : 0;
+  return pages * kDiskAlignment;
 }
 
 absl::StatusOr<std::vector<std::string>> FakeDisk::List(const std::string& directory) {

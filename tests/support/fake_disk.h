@@ -20,7 +20,7 @@ namespace ckptd::test {
 class FakeDisk final : public server::Disk {
  public:
   // Runs before each change: "create", "write", "allocate", "truncate", "sync", "rename", "remove",
-  // "mkdir" or "syncdir". A failure takes the change's place.
+  // "punch", "mkdir" or "syncdir". A failure takes the change's place.
   using Hook = std::function<absl::Status(const std::string& change, const std::string& path)>;
 
   explicit FakeDisk(const std::vector<std::string>& directories);
@@ -33,12 +33,18 @@ class FakeDisk final : public server::Disk {
   // The paths that end with `suffix`.
   std::vector<std::string> Paths(const std::string& suffix) const;
   void FlipBit(const std::string& path, int64_t offset);  // A negative one is from the end.
+  // From packs, other than through a page cache, which keeps all that is not evicted.
+  uint64_t bytes_read() const;
+  uint64_t bytes_cached() const;
 
   absl::StatusOr<std::shared_ptr<server::File>> Create(const std::string& path, Mode mode) override;
   absl::StatusOr<std::shared_ptr<server::File>> Open(const std::string& path, Mode mode) override;
   absl::Status Rename(const std::string& from, const std::string& to) override;
   absl::Status Remove(const std::string& path) override;
   absl::Status MakeDirectory(const std::string& path) override;
+  absl::Status Punch(const std::string& path, uint64_t offset, uint64_t length) override;
+  void Evict(const std::string& path, uint64_t offset, uint64_t length) override;
+  size_t FilesAtOnce(const std::string& /*directory*/) override { return 1; }
   absl::StatusOr<std::vector<std::string>> List(const std::string& directory) override;
   absl::Status SyncDirectory(const std::string& directory) override;
   absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) override;
@@ -50,6 +56,7 @@ class FakeDisk final : public server::Disk {
   struct Node {
     std::string bytes;
     std::string synced;
+    std::set<uint64_t> cached;  // Pages.
   };
   using Names = std::map<std::string, std::shared_ptr<Node>>;  // Null for a directory.
 
@@ -59,6 +66,7 @@ class FakeDisk final : public server::Disk {
   mutable std::mutex mutex_;
   Hook hook_;
   uint64_t capacity_ = UINT64_MAX;
+  uint64_t bytes_read_ = 0;
   Names names_;
   Names synced_names_;
   std::set<std::string> locked_;

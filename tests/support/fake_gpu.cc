@@ -144,6 +144,30 @@ class FakeBuffer final : public Buffer {
   std::span<std::byte> bytes_;
 };
 
+class FakeFile final : public client::DeviceFile {
+ public:
+  // Opened anew, without O_DIRECT.
+  explicit FakeFile(const Fd& fd)
+      : fd_(open(absl::StrCat("/proc/self/fd/", fd.get()).c_str(),
+                 fcntl(fd.get(), F_GETFL) & O_ACCMODE)) {}
+
+  absl::Status Move(bool write, uint64_t offset, std::span<std::byte> bytes) override {
+    std::byte* memory =
+        TheVram().OnHost(bytes.data()) + (TheFakeGpu().misroutes ? kCapacity / 2 : 0);
+    const auto at = static_cast<off_t>(offset);
+    const ssize_t moved = write ? pwrite(fd_.get(), memory, bytes.size(), at)
+                                : pread(fd_.get(), memory, bytes.size(), at);
+    return std::cmp_equal(moved, bytes.size()) ? absl::OkStatus()
+                                               : ErrnoError(errno, "the fake file");
+  }
+  std::string why_staged() const override {
+    return TheFakeGpu().native_gds ? "" : "compatibility mode";
+  }
+
+ private:
+  const Fd fd_;
+};
+
 class FakeMemory final : public client::Memory, public client::DeviceFinder {
  public:
   absl::StatusOr<client::Mapping> Find(const std::byte* address) override {
@@ -200,6 +224,20 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
     return std::make_unique<FakeQueue>(std::move(host));
   }
 
+  absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> /*host*/) override {
+    return nullptr;
+  }
+
+  absl::Status CheckFileAccess(bool natively) override {
+    return !natively || TheFakeGpu().native_gds ? absl::OkStatus()
+                                                : absl::UnavailableError("no gds");
+  }
+  absl::StatusOr<std::unique_ptr<client::DeviceFile>> OpenFile(Fd fd) override {
+    return std::make_unique<FakeFile>(fd);
+  }
+
+  std::string BusAddress() override { return ""; }
+
   std::span<std::byte> Enclose(std::span<std::byte> bytes) override {
     const std::lock_guard lock(TheVram().mutex);
     return TheVram().allocations.upper_bound(bytes.data())->second;
@@ -238,7 +276,7 @@ FakeGpu& TheFakeGpu() {
 
 void FakeGpu::Reset() {
   dma_buf = true;
-  peermem = misroutes = full = false;
+  peermem = misroutes = full = native_gds = false;
   registrations_left = -1;
   max_region_bytes = spare_bytes = 0;
   bytes_copied = 0;

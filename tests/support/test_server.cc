@@ -30,6 +30,7 @@ TestServer::TestServer(const std::string& transport, server::ServerOptions optio
       options_(std::move(options)) {
   options_.data_directories = {directory_ / "a", directory_ / "b"};
   for (const std::string& path : options_.data_directories) std::filesystem::create_directory(path);
+  options_.local_links = transport == "shm" || transport == "gds";
   if (transport == "rdma") {
     options_.listen.host = RdmaAddress();
     options_.insecure = true;
@@ -40,6 +41,7 @@ TestServer::TestServer(const std::string& transport, server::ServerOptions optio
 TestServer::TestServer(FakeDisk& disk, server::ServerOptions options)
     : disk_(&disk), options_(std::move(options)) {
   options_.data_directories = kFakeDirectories;
+  options_.local_links = false;
   Start();
 }
 
@@ -54,6 +56,14 @@ void TestServer::Restart() {
   Stop();
   server_ = Must(server::Server::Start(*disk_, options_));
   options_.listen = server_->address();
+}
+
+std::vector<std::filesystem::path> TestServer::Packs() const {
+  std::vector<std::filesystem::path> packs;
+  for (const auto& file : std::filesystem::recursive_directory_iterator(directory_.path())) {
+    if (file.path().extension() == ".pack") packs.push_back(file.path());
+  }
+  return packs;
 }
 
 std::string TestServer::Url(const std::string& run) const {

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,7 +24,8 @@ std::string RdmaAddress();
 
 class TestServer {
  public:
-  // On a real disk. With "rdma" it listens on RdmaAddress(), else on loopback.
+  // On a real disk. With "rdma" it listens on RdmaAddress(), else on loopback. It offers local
+  // links only for "shm" and "gds".
   explicit TestServer(const std::string& transport = "tcp", server::ServerOptions options = {});
   // On the fake, whose directories must be kFakeDirectories.
   explicit TestServer(FakeDisk& disk, server::ServerOptions options = {});
@@ -34,6 +36,8 @@ class TestServer {
   // Moves the clock of leases and deadlines.
   void Advance(absl::Duration time) { skew_ms_ += absl::ToInt64Milliseconds(time); }
 
+  // On the real disk.
+  std::vector<std::filesystem::path> Packs() const;
   HostPort address() const { return options_.listen; }
   std::string Url(const std::string& run = "run") const;
   ckpt::Run Open(const ckpt::RunOptions& options = {}, const std::string& run = "run") const;

@@ -25,8 +25,8 @@ _LIBRARIES = {
 }
 
 _CUDA_TARGETS = """
-cc_library(name = "cuda_headers", hdrs = glob(["cuda/include/*.h", "cuda/include/crt/*.h"]),
-           includes = ["cuda/include"])
+cc_library(name = "cuda_headers", includes = ["cuda/include", "cufile"],
+           hdrs = glob(["cuda/include/*.h", "cuda/include/crt/*.h", "cufile/*.h"]))
 cc_library(name = "cuda_runtime", srcs = ["cuda/libcudart_static.a"], deps = [":cuda_headers"],
            linkopts = ["-ldl", "-lrt", "-pthread"])
 """
@@ -56,6 +56,9 @@ def _link_cuda(ctx):
         if ctx.path(include + "/cuda.h").exists and ctx.path(lib + "/libcudart_static.a").exists:
             ctx.symlink(include, "cuda/include")
             ctx.symlink(lib + "/libcudart_static.a", "cuda/libcudart_static.a")
+            cufile = ctx.os.environ.get("CKPT_CUFILE_HEADER")
+            if cufile:
+                ctx.symlink(cufile, "cufile/cufile.h")
             return root + "/bin"
     fail("found %s but not its cuda.h and libcudart_static.a; CKPT_CUDA=off builds without" % nvcc)
 
@@ -79,6 +82,6 @@ def _system_libraries(ctx):
 
 system_libraries = repository_rule(
     implementation = _system_libraries,
-    environ = ["CKPT_CUDA", "PATH", "PKG_CONFIG_PATH"],
+    environ = ["CKPT_CUDA", "CKPT_CUFILE_HEADER", "PATH", "PKG_CONFIG_PATH"],
     local = True,
 )

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# run.sh COMMAND... runs the command in an emulated guest that has a Soft-RoCE device, and exits as
+# run.sh COMMAND... runs the command in an emulated guest that has two Soft-RoCE devices, and exits as
 # it does. The guest sees this machine's files read-only, has an NVMe disk at $TMPDIR, and has no
 # network card, so nothing leaves it. set_up_guest must have run.
 set -euo pipefail
@@ -27,10 +27,12 @@ cat >"$work/job/script" <<END
 set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/dev/scratch
 ip link set lo up
-ip link add d0 mtu 9000 type dummy
-ip address add $GUEST_ADDRESS/24 dev d0
-ip link set d0 up
-rdma link add rxe0 type rxe netdev d0
+for nic in 0:$GUEST_ADDRESS 1:$GUEST_SECOND_ADDRESS; do
+  ip link add d\${nic%:*} mtu 9000 type dummy
+  ip address add \${nic#*:}/24 dev d\${nic%:*}
+  ip link set d\${nic%:*} up
+  rdma link add rxe\${nic%:*} type rxe netdev d\${nic%:*}
+done
 ulimit -l unlimited
 cd $(printf %q "$PWD")
 exec $(printf '%q ' "$@")

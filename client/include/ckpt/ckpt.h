@@ -150,10 +150,11 @@ typedef struct ckpt_run_options {
   int32_t world_size; /* 0 means 1. */
   ckpt_id attempt;    /* Required with several ranks. */
   int64_t keep_last;  /* After a save, remove all but this many checkpoints. 0 keeps all. */
-  /* "auto" (NULL), "rdma" or "tcp". A transport asked for by name never falls back. */
+  /* "auto" (NULL), "rdma", "shm", "tcp" or "gds". One asked for by name never falls back. */
   const char* transport;
   /* How long anything may go without progress. 0 means 60,000. */
   int64_t timeout_ms;
+  int64_t full_saves; /* Non-zero: send even the shards that the latest checkpoint has. */
 } ckpt_run_options;
 
 typedef struct ckpt_run ckpt_run;
@@ -179,11 +180,11 @@ typedef struct ckpt_report {
   int64_t step;
   ckpt_id id;
   uint64_t bytes;        /* In this rank's views. */
-  uint64_t bytes_sent;   /* That crossed a link, either way. Equal shards are saved once. */
+  uint64_t bytes_sent;   /* That crossed a link. Equal or unchanged shards are not sent. */
   uint64_t bytes_staged; /* Of those, copied through the library's buffers in host memory. */
   double seconds;        /* From the call until durable, or until restored. */
   double seconds_to_capture;
-  const char* transport;    /* "rdma" or "tcp". */
+  const char* transport;    /* "rdma", "shm", "tcp" or "gds". */
   const char* registration; /* Over rdma, those used of "dma-buf", "peermem", "host", with "+". */
   const char* fallback;     /* Why a faster path was not taken, or "". */
   size_t missing_count;     /* Names in the state and not in the checkpoint. */

@@ -42,6 +42,7 @@ struct RunOptions {
   int64_t keep_last = 0;
   std::string transport = "auto";
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
+  bool incremental = true;
 };
 
 // Return false to cancel. Must not throw.
@@ -129,6 +130,7 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   c.keep_last = options.keep_last;
   c.transport = options.transport.c_str();
   c.timeout_ms = options.timeout.count();
+  c.full_saves = options.incremental ? 0 : 1;
   return c;
 }
 

@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/memory/cuda/cuda_queue.h"
+#include "client/memory/cuda/direct_storage.h"
 #include "client/memory/cuda/driver.h"
 #include "client/memory/cuda/launcher.h"
 #include "client/memory/cuda/mark.h"
@@ -161,6 +162,24 @@ class CudaMemory final : public Memory {
     const bool can_flush = (Attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
                             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
     return NewCudaQueue(gpu_, *launcher_, !ordered && can_flush);
+  }
+
+  absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
+    const Current current(gpu_);
+    return PinHostMemory(gpu_, host);
+  }
+
+  absl::Status CheckFileAccess(bool natively) override {
+    return CheckDirectStorage(gpu_, natively);
+  }
+  absl::StatusOr<std::unique_ptr<DeviceFile>> OpenFile(Fd fd) override {
+    return OpenDirectStorage(gpu_, std::move(fd));
+  }
+
+  std::string BusAddress() override {
+    std::array<char, 32> address{};
+    gpu_.cu.cuDeviceGetPCIBusId(address.data(), address.size() - 1, device_);
+    return address.data();
   }
 
   // On VMM memory the driver reports one mapping at a time, so both ends are asked about.

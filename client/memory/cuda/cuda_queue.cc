@@ -17,6 +17,9 @@ namespace ckptd::client {
 namespace {
 
 constexpr uint64_t kMaxBlocksPerSlot = kSlotBytes / kBlockBytes + kMaxPiecesPerSlot;
+// A call of the driver costs about as much as copying this, so a kernel takes many such at once.
+constexpr uint64_t kSmallCopy = 128 * kKiB;
+constexpr size_t kFewCopies = 4;
 
 class CudaQueue final : public Queue {
  public:
@@ -43,13 +46,17 @@ class CudaQueue final : public Queue {
 
   absl::Status Wait() override {
     const Current current(gpu_);
-    return gpu_.cu.Check(gpu_.cu.cuStreamSynchronize(stream_.get()), "copy or hash the state");
+    absl::Status status = StartSmallCopies();
+    status.Update(
+        gpu_.cu.Check(gpu_.cu.cuStreamSynchronize(stream_.get()), "copy or hash the state"));
+    return status;
   }
 
   absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) override {
     const uint64_t blocks = CountBlocks(spans);
     if (blocks > kMaxBlocksPerSlot) return absl::InternalError("more blocks than a slot holds");
     const Current current(gpu_);
+    RETURN_IF_ERROR(StartSmallCopies());
     if (flush_) {
       RETURN_IF_ERROR(gpu_.cu.Check(
           gpu_.cu.cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
@@ -64,15 +71,58 @@ class CudaQueue final : public Queue {
   }
 
  private:
+  struct Small {
+    const std::byte* device;
+    const std::byte* host;
+    uint64_t length;
+    bool out;
+  };
+
   absl::Status Copy(const Span& span, const std::byte* host, bool out) {
+    if (!span.contiguous()) {
+      const Current current(gpu_);
+      ASSIGN_OR_RETURN(const CUdeviceptr dense, OnDevice(host));
+      return launcher_.Copy(span, dense, out, stream_.get());
+    }
+    const Small copy{span.bytes().data(), host, span.length, out};
+    if (span.length < kSmallCopy && AsDevice(out ? host : copy.device) % 16 == 0) {
+      small_.push_back(copy);
+      return absl::OkStatus();
+    }
     const Current current(gpu_);
-    if (!span.contiguous())
-      return launcher_.Copy(span, buffer_->OnDevice(host), out, stream_.get());
-    const void* device = span.bytes().data();
-    return gpu_.cu.Check(
-        gpu_.cu.cuMemcpyAsync(AsDevice(out ? host : device), AsDevice(out ? device : host),
-                              span.length, stream_.get()),
-        "copy the state");
+    return ByEngine(copy);
+  }
+
+  absl::Status ByEngine(const Small& copy) const {
+    return gpu_.cu.Check(gpu_.cu.cuMemcpyAsync(AsDevice(copy.out ? copy.host : copy.device),
+                                               AsDevice(copy.out ? copy.device : copy.host),
+                                               copy.length, stream_.get()),
+                         "copy the state");
+  }
+
+  absl::Status StartSmallCopies() {
+    const std::vector<Small> small = std::exchange(small_, {});
+    if (small.size() <= kFewCopies) {
+      for (const Small& copy : small) RETURN_IF_ERROR(ByEngine(copy));
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(const CUdeviceptr first, OnDevice(small[0].host));
+    std::vector<Launcher::Contiguous> copies;
+    copies.reserve(small.size());
+    for (const Small& copy : small) {
+      const CUdeviceptr host = first + (copy.host - small[0].host);
+      const CUdeviceptr device = AsDevice(copy.device);
+      copies.push_back({copy.out ? device : host, copy.out ? host : device, copy.length});
+    }
+    return launcher_.Copy(copies, stream_.get());
+  }
+
+  absl::StatusOr<CUdeviceptr> OnDevice(const std::byte* host) const {
+    CUdeviceptr address = 0;
+    RETURN_IF_ERROR(
+        gpu_.cu.Check(gpu_.cu.cuMemHostGetDevicePointer(&address, const_cast<std::byte*>(host), 0),
+                      "map a pinned buffer"));
+    return address;
   }
 
   const Gpu gpu_;
@@ -81,6 +131,7 @@ class CudaQueue final : public Queue {
   const std::unique_ptr<PinnedBuffer> digests_;
   std::unique_ptr<PinnedBuffer> buffer_;
   const CudaOwned<CUstream> stream_;
+  std::vector<Small> small_;  // Not started yet.
 };
 
 }  // namespace

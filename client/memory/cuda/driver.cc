@@ -62,13 +62,20 @@ Current::~Current() {
   if (pushed_) cu_.cuCtxPopCurrent(&popped);
 }
 
+absl::StatusOr<CudaOwned<void*>> PinHostMemory(const Gpu& gpu, std::span<std::byte> bytes) {
+  void* start = bytes.data();
+  const CUresult result = gpu.cu.cuMemHostRegister(
+      start, bytes.size(), CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE);
+  if (result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) return nullptr;
+  RETURN_IF_ERROR(gpu.cu.Check(result, "pin " + FormatBytes(bytes.size())));
+  return Own(gpu, start, gpu.cu.cuMemHostUnregister);
+}
+
 absl::StatusOr<std::unique_ptr<PinnedBuffer>> PinnedBuffer::Allocate(const Gpu& gpu, size_t bytes) {
   ASSIGN_OR_RETURN(Pages pages, Pages::Allocate(bytes));
   std::unique_ptr<PinnedBuffer> buffer(new PinnedBuffer(std::move(pages)));
   void* start = buffer->bytes().data();
-  RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuMemHostRegister(start, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
-                               "pin " + FormatBytes(bytes)));
-  buffer->pin_ = Own(gpu, start, gpu.cu.cuMemHostUnregister);
+  ASSIGN_OR_RETURN(buffer->pin_, PinHostMemory(gpu, buffer->bytes()));
   RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuMemHostGetDevicePointer(&buffer->device_, start, 0),
                                "map a pinned buffer"));
   return buffer;

@@ -31,7 +31,8 @@ namespace ckptd::client {
   X(cuModuleGetFunction) X(cuModuleLoadData) X(cuModuleUnload) \
   X(cuPointerGetAttributes) X(cuStreamCreateWithPriority) X(cuStreamDestroy) \
   X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuStreamSynchronize) \
-  X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode)
+  X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode) X(cuDeviceGetPCIBusId) \
+  X(cuInit) X(cuMemAlloc) X(cuMemFree)
 // clang-format on
 
 struct Driver {
@@ -77,6 +78,10 @@ CudaOwned<Handle> Own(const Gpu& gpu, Handle handle, CUresult (*destroy)(Handle)
             destroy(owned);
           }};
 }
+
+// Lets every context's copies and kernels reach host memory. The context must be current. Null if
+// another has pinned it already.
+absl::StatusOr<CudaOwned<void*>> PinHostMemory(const Gpu& gpu, std::span<std::byte> bytes);
 
 // Host memory that copies and kernels can reach.
 class PinnedBuffer {

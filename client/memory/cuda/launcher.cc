@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -100,14 +101,24 @@ absl::Status Launcher::Hash(std::span<const Span> spans, CUdeviceptr digests,
 
 absl::Status Launcher::Gather(std::span<const Span> spans, std::span<const uint64_t> offsets,
                               CUdeviceptr dense, CUstream stream) const {
-  for (size_t at = 0; at < spans.size();) {
-    if (!spans[at].contiguous()) {
+  std::vector<Contiguous> copies;
+  for (size_t at = 0; at < spans.size(); ++at) {
+    if (spans[at].contiguous()) {
+      copies.push_back({AsDevice(spans[at].bytes().data()), dense + offsets[at], spans[at].length});
+    } else {
       RETURN_IF_ERROR(Copy(spans[at], dense + offsets[at], true, stream));
-      ++at;
-      continue;
     }
-    DenseSpans all = FirstDense(spans.subspan(at));
-    for (DenseSpans::One& one : std::span(all.spans, all.count)) one.copy = dense + offsets[at++];
+  }
+  return Copy(copies, stream);
+}
+
+absl::Status Launcher::Copy(std::span<const Contiguous> copies, CUstream stream) const {
+  for (auto copy = copies.begin(); copy != copies.end();) {
+    DenseSpans all{};
+    for (; copy != copies.end() && all.count < DenseSpans::kMax; ++copy) {
+      all.spans[all.count++] = {copy->from, copy->length, all.blocks, copy->to};
+      all.blocks += BlockCount(copy->length);
+    }
     RETURN_IF_ERROR(Launch(copy_dense_, all.blocks * kThreadsPerGroup, stream, all));
   }
   return absl::OkStatus();

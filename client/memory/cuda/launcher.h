@@ -18,12 +18,20 @@ namespace ckptd::client {
 // The context must be current in every call. Thread-safe.
 class Launcher {
  public:
+  struct Contiguous {
+    CUdeviceptr from;
+    CUdeviceptr to;
+    uint64_t length;
+  };
+
   static absl::StatusOr<std::unique_ptr<Launcher>> Load(const Gpu& gpu);
 
   // Writes the spans' digests, one after another.
   absl::Status Hash(std::span<const Span> spans, CUdeviceptr digests, CUstream stream) const;
   // Between a span and dense bytes, towards the latter if `gather`.
   absl::Status Copy(const Span& span, CUdeviceptr dense, bool gather, CUstream stream) const;
+  // Each goes to a multiple of 16.
+  absl::Status Copy(std::span<const Contiguous> copies, CUstream stream) const;
   // Copies each span to its offset from `dense`. Both are multiples of 16.
   absl::Status Gather(std::span<const Span> spans, std::span<const uint64_t> offsets,
                       CUdeviceptr dense, CUstream stream) const;

@@ -1,17 +1,14 @@
-// Links over TCP: the bytes of a put follow its request, and those of a get its reply.
+// Accepting links that come by a socket: over TCP, or from this host.
 
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <array>
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <optional>
-#include <span>
 #include <string>
 #include <thread>
 #include <utility>
@@ -23,13 +20,14 @@
 #include "common/address.h"
 #include "common/clock.h"
 #include "common/fd.h"
-#include "common/limits.h"
+#include "common/id.h"
 #include "common/link_messages.h"
 #include "common/log.h"
 #include "common/socket.h"
 #include "common/status.h"
 #include "common/wait.h"
 #include "server/data/listener.h"
+#include "server/data/socket_link.h"
 
 namespace ckptd::server {
 namespace {
@@ -40,57 +38,19 @@ constexpr absl::Duration kSilenceLimit = absl::Seconds(30);
 // A hello is one small segment, so the rest of one does not keep the listener waiting.
 constexpr absl::Duration kBrief = absl::Milliseconds(100);
 
-class TcpLink final : public Link {
+class SocketListener final : public Listener {
  public:
-  explicit TcpLink(Socket socket) : socket_(std::move(socket)) {}
-
-  absl::Status Welcome(std::span<std::byte> slots, const Patience& patience) override {
-    within_message_ = patience;
-    v1::Welcome welcome;
-    welcome.set_slots(slots.size() / kSlotBytes);
-    return socket_.Send(welcome.SerializeAsString(), {}, patience);
-  }
-
-  absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
-                                                     int wake_fd) override {
-    std::array<pollfd, 2> fds = {
-        {{.fd = socket_.fd(), .events = POLLIN}, {.fd = wake_fd, .events = POLLIN}}};
-    RETURN_IF_ERROR(Poll(fds, patience).status());
-    if (fds[0].revents == 0) return std::nullopt;
-    return socket_.ReceiveMessage(within_message_);
-  }
-
-  absl::Status Fill(const Pieces& pieces, const Patience& patience) override {
-    return socket_.ReceivePayload(pieces, patience);
-  }
-
-  absl::Status Send(const v1::Reply& reply, const Pieces& pieces,
-                    const Patience& patience) override {
-    return socket_.Send(reply.SerializeAsString(), pieces, patience);
-  }
-
- private:
-  Socket socket_;
-  Patience within_message_;
-};
-
-class TcpListener final : public Listener {
- public:
-  TcpListener(Fd fd, uint16_t port, std::unique_ptr<Event> stop, Admit admit, Lanes& lanes)
+  SocketListener(Fd fd, std::vector<v1::Endpoint> endpoints, std::unique_ptr<Event> stop,
+                 Admit admit, Lanes& lanes)
       : fd_(std::move(fd)),
-        port_(port),
+        endpoints_(std::move(endpoints)),
         stop_(std::move(stop)),
         admit_(std::move(admit)),
         lanes_(lanes),
         thread_([this] { Run(); }) {}
-  ~TcpListener() override { stop_->Set(); }
+  ~SocketListener() override { stop_->Set(); }
 
-  std::vector<v1::Endpoint> endpoints() const override {
-    v1::Endpoint endpoint;
-    endpoint.set_transport(kTcp);
-    endpoint.set_port(port_);
-    return {endpoint};
-  }
+  std::vector<v1::Endpoint> endpoints() const override { return endpoints_; }
 
  private:
   struct Silent {
@@ -129,22 +89,38 @@ class TcpListener final : public Listener {
   void Hear(Socket socket) {
     const absl::StatusOr<std::string> message = socket.ReceiveMessage({kBrief});
     if (!message.ok()) return;
-    absl::StatusOr<std::weak_ptr<const Grant>> grant = Greet(*message, admit_);
-    if (grant.ok()) {
-      lanes_.Enqueue(std::make_unique<TcpLink>(std::move(socket)), *std::move(grant));
-    } else {
-      socket.Send(Refusal(grant.status()), {}, {kBrief}).IgnoreError();
-    }
+    const absl::StatusOr<v1::Hello> hello = ParseLinkMessage<v1::Hello>(*message);
+    absl::StatusOr<std::weak_ptr<const Grant>> grant = hello.ok() ? admit_(*hello) : hello.status();
+    if (!grant.ok()) return socket.Send(Refusal(grant.status()), {}, {kBrief}).IgnoreError();
+    lanes_.Enqueue(endpoints_[0].transport() == kTcp ? NewTcpLink(std::move(socket))
+                                                     : NewLocalLink(std::move(socket), *hello),
+                   *std::move(grant));
   }
 
   const Fd fd_;
-  const uint16_t port_;
+  const std::vector<v1::Endpoint> endpoints_;
   const std::unique_ptr<Event> stop_;
   const Admit admit_;
   Lanes& lanes_;
   std::deque<Silent> silent_;
   std::jthread thread_;
 };
+
+absl::StatusOr<std::unique_ptr<Listener>> ListenOn(Fd fd,
+                                                   const std::vector<const char*>& transports,
+                                                   const HostPort& where, Admit admit,
+                                                   Lanes& lanes) {
+  std::vector<v1::Endpoint> endpoints;
+  for (const char* transport : transports) {
+    v1::Endpoint& endpoint = endpoints.emplace_back();
+    endpoint.set_transport(transport);
+    endpoint.set_host(where.host);
+    endpoint.set_port(where.port);
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
+  return std::make_unique<SocketListener>(std::move(fd), std::move(endpoints), std::move(stop),
+                                          std::move(admit), lanes);
+}
 
 }  // namespace
 
@@ -160,9 +136,14 @@ absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address, Admi
     const int error = errno;
     return ErrnoError(error, "cannot listen for data links on " + address.Numeric().ToString());
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
-  return std::make_unique<TcpListener>(std::move(fd), bound.Numeric().port, std::move(stop),
-                                       std::move(admit), lanes);
+  return ListenOn(std::move(fd), {kTcp}, {"", bound.Numeric().port}, std::move(admit), lanes);
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> ListenLocal(Admit admit, Lanes& lanes) {
+  // Random, so that a client on another host finds nothing by that name.
+  const std::string name = "ckptd-" + Id::Random().Hex();
+  ASSIGN_OR_RETURN(Fd fd, Socket::ListenLocal(name));
+  return ListenOn(std::move(fd), {kShm, kGds}, {name, 0}, std::move(admit), lanes);
 }
 
 }  // namespace ckptd::server

@@ -1,0 +1,39 @@
+// A new manifest's list of packs: the save's own, then those of its base that it refers to.
+#ifndef CKPTD_SERVER_CATALOG_PACK_LIST_H_
+#define CKPTD_SERVER_CATALOG_PACK_LIST_H_
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "ckptd/manifest.pb.h"
+#include "server/catalog/base.h"
+#include "server/store/pack_writer.h"
+
+namespace ckptd::server {
+
+class PackList {
+ public:
+  // `base` may be null.
+  PackList(const std::vector<PackWriter::Written>& own, const Base* base);
+
+  // Notes that the checkpoint has the extent, and gives it its pack's place in the list.
+  void Use(v1::Extent& extent, bool inherited);
+  // Fails if an inherited pack has failed a check since the save was told that it need not send.
+  absl::StatusOr<PackHolds> Finish(Packs& packs, v1::Root& root);
+
+ private:
+  struct Listed {
+    v1::PackRef ref;
+    std::vector<Range> used;
+  };
+
+  const Base* const base_;
+  std::vector<Listed> listed_;
+  std::map<uint32_t, uint32_t> inherited_;  // From a place in the base's list to one in this.
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_PACK_LIST_H_

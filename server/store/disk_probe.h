@@ -1,0 +1,25 @@
+// How fast the data directories are by themselves, with no link and no digests.
+#ifndef CKPTD_SERVER_STORE_DISK_PROBE_H_
+#define CKPTD_SERVER_STORE_DISK_PROBE_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/store/packs.h"
+
+namespace ckptd::server {
+
+// In bytes a second.
+struct DiskRates {
+  double write;  // Until synced.
+  double read;
+};
+
+// Writes scratch packs as a save would, reads them back, and deletes them. Each half stops at
+// `limit`.
+absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit);
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_DISK_PROBE_H_

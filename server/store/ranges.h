@@ -1,0 +1,26 @@
+// Sets of bytes within a file.
+#ifndef CKPTD_SERVER_STORE_RANGES_H_
+#define CKPTD_SERVER_STORE_RANGES_H_
+
+#include <cstdint>
+#include <vector>
+
+namespace ckptd::server {
+
+struct Range {
+  uint64_t begin;
+  uint64_t end;
+
+  bool operator==(const Range&) const = default;
+};
+
+// Ascending, and apart from each other.
+using Ranges = std::vector<Range>;
+
+// What `used`, in any order, leaves of a file: the gaps that are aligned, and worth freeing.
+Ranges GapsAround(std::vector<Range> used, uint64_t length);
+Ranges InBoth(const Ranges& a, const Ranges& b);
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_RANGES_H_
