@@ -69,17 +69,21 @@ class Job:
         return (time.perf_counter() - began) / count
 
 
-def added_by_one_save(job: Job, start: Start) -> float:
-    """The time of the call and of all steps until the save is durable, less their usual time."""
+def added_by_one_save(job: Job, start: Start) -> tuple[float, float]:
+    """The time of the call and of all steps until the save is durable, less their usual time.
+
+    Then the time of the call alone.
+    """
     before = job.seconds_a_step(3)
     began, count = time.perf_counter(), 0
     save = start(next(_steps))
+    call = time.perf_counter() - began
     while count == 0 or not save.done():
         job.step()
         count += 1
     taken = time.perf_counter() - began
     (getattr(save, "wait", None) or save.result)()
-    return taken - count * (before + job.seconds_a_step(3)) / 2
+    return taken - count * (before + job.seconds_a_step(3)) / 2, call
 
 
 def stall(url: str, folder: Path, figures: Figures) -> None:
@@ -88,10 +92,11 @@ def stall(url: str, folder: Path, figures: Figures) -> None:
     print(f"  (a step takes {1000 * job.seconds_a_step(5):.0f})")
 
     def measure(name: str, start: Start, rounds: int = ROUNDS) -> float:
-        times = [1000 * added_by_one_save(job, start) for _ in range(rounds + 1)]
-        first, *rest = times
-        median = statistics.median(rest)
-        print(f"  {name:42} {median:6.1f} ({min(rest):.1f} to {max(rest):.1f}; first {first:.0f})")
+        first, *rest = (added_by_one_save(job, start) for _ in range(rounds + 1))
+        added, calls = ([1000 * seconds for seconds in part] for part in zip(*rest, strict=True))
+        median = statistics.median(added)
+        print(f"  {name:42} {median:6.1f} ({min(added):.1f} to {max(added):.1f};", end=" ")
+        print(f"the call {statistics.median(calls):.1f}; the first save {1000 * first[0]:.0f})")
         return median
 
     def to_files(cached: bool) -> Start:
@@ -110,8 +115,8 @@ def stall(url: str, folder: Path, figures: Figures) -> None:
 
     measure("dcp.async_save with ckptd.dcp.Writer", through_dcp, 3)
     best = min(
-        measure("dcp.async_save to files", to_files(cached=False), 3),
         measure("dcp.async_save to files, cached staging", to_files(cached=True), 3),
+        measure("dcp.async_save to files", to_files(cached=False), 2),
     )
     shutil.rmtree(folder / "dcp")
     figures.at_most("Checkpointer / the better DCP", ours / best, 0.1)

@@ -8,11 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "common/status.h"
 
 namespace ckptd {
 
-using Shape = std::vector<int64_t>;
+using Shape = absl::InlinedVector<int64_t, 4>;
 
 // Such as "[512, 4096]".
 std::string FormatShape(std::span<const int64_t> shape);

@@ -19,6 +19,9 @@ using EntryKey = std::pair<std::string, int32_t>;
 
 inline int32_t RankOf(const v1::Shard& shard) { return shard.has_rank() ? shard.rank() : kShared; }
 inline EntryKey KeyOf(const v1::Shard& shard) { return {shard.name(), RankOf(shard)}; }
+inline bool SameEntry(const v1::Shard& a, const v1::Shard& b) {
+  return RankOf(a) == RankOf(b) && a.name() == b.name();
+}
 Shape ShapeOf(const v1::Shard& shard);
 Box BoxOf(const v1::Shard& shard);
 

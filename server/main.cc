@@ -16,6 +16,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/string_view.h"
 #include "common/limits.h"
+#include "common/locks.h"
 #include "common/log.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -66,6 +67,7 @@ int Serve(const ServerOptions& options) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   RaiseLimits();
+  StopCheckingLockOrder();
 
   const std::unique_ptr<Disk> disk = NewPosixDisk(ChooseEngine());
   const absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(*disk, options);

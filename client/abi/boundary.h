@@ -27,6 +27,8 @@ struct Handle {
 }  // namespace ckptd::client
 
 struct ckpt_state {
+  // Holds the shards that were added to this state. A copy starts one of its own.
+  std::shared_ptr<google::protobuf::Arena> arena;
   ckptd::client::State views;
 };
 struct ckpt_run : ckptd::client::Handle<std::unique_ptr<ckptd::client::Run>> {};

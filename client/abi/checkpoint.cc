@@ -71,9 +71,9 @@ ckpt_error* ckpt_checkpoint_entries(ckpt_checkpoint* checkpoint,
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(checkpoint));
     RETURN_IF_ERROR(NotNull(visit));
-    ASSIGN_OR_RETURN(const std::vector<v1::Shard>* entries, checkpoint->value->Entries());
-    for (const v1::Shard& shard : *entries) {
-      const ckpt_entry entry = ToEntry(shard);
+    ASSIGN_OR_RETURN(const Listing* entries, checkpoint->value->Entries());
+    for (const Listing::Stored& stored : entries->all()) {
+      const ckpt_entry entry = ToEntry(stored.shard);
       visit(context, &entry);
     }
     return absl::OkStatus();

@@ -57,12 +57,14 @@ absl::Status Describe(const ckpt_view& given, v1::Shard& shard, View& view) {
 absl::Status Add(ckpt_state* state, const ckpt_view* sized) {
   RETURN_IF_ERROR(NotNull(sized));
   ASSIGN_OR_RETURN(const ckpt_view given, ReadSized(sized));
-  const auto shard = std::make_shared<v1::Shard>();
-  View view{.shard = shard};
+  View view;
   if (given.release != nullptr) {
     view.keep_alive = std::shared_ptr<void>(given.release_context, given.release);
   }
   RETURN_IF_ERROR(NotNull(state));
+  if (state->arena == nullptr) state->arena = std::make_shared<google::protobuf::Arena>();
+  auto* shard = google::protobuf::Arena::CreateMessage<v1::Shard>(state->arena.get());
+  view.shard = {state->arena, shard};
   if (given.name_length > 0) {
     RETURN_IF_ERROR(NotNull(given.name));
     shard->set_name(given.name, given.name_length);
@@ -101,7 +103,7 @@ ckpt_state* ckpt_state_new() { return new (std::nothrow) ckpt_state(); }
 
 ckpt_state* ckpt_state_copy(const ckpt_state* state) {
   try {
-    return state == nullptr ? nullptr : new ckpt_state(*state);
+    return state == nullptr ? nullptr : new ckpt_state{nullptr, state->views};
   } catch (const std::bad_alloc&) {
     return nullptr;
   }

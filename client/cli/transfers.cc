@@ -31,7 +31,7 @@ void AddTo(ckpt::State& state, const Item& item, std::byte* data) {
   if (item.blob) return state.AddBlob(item.name, data, item.bytes, {.of_rank = item.rank});
   state.Add(item.name, {.data = data,
                         .dtype = ckpt::DTypeFromName(item.dtype),
-                        .shape = item.shape,
+                        .shape = {item.shape.begin(), item.shape.end()},
                         .of_rank = item.rank});
 }
 
@@ -39,8 +39,8 @@ std::vector<Item> ItemsOf(const ckpt::Checkpoint& checkpoint) {
   std::vector<Item> items;
   for (const bool blob : {false, true}) {
     for (const ckpt::Entry& entry : Must(blob ? checkpoint.Blobs() : checkpoint.Tensors())) {
-      items.push_back(
-          {entry.name, blob, ckpt::DTypeName(entry.dtype), entry.shape, entry.bytes, entry.rank});
+      items.push_back({entry.name, blob, ckpt::DTypeName(entry.dtype),
+                       Shape(entry.shape.begin(), entry.shape.end()), entry.bytes, entry.rank});
     }
   }
   return items;

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -38,7 +39,7 @@ Tick TickOf(const Progress& progress) {
 }  // namespace
 
 struct Checkpoint::Want {
-  const Stored* stored;
+  const Listing::Stored* stored;
   Pattern from;
   Memory* memory = nullptr;
   Region to;
@@ -72,58 +73,50 @@ absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
 }
 
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
-                                      std::vector<Stored>& shards) {
+                                      Listing& shards) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold(TickOf(progress)));
-  request.set_session(session->id());
-  v1::ReadManifestReply reply;
-  do {
-    request.set_cursor(reply.next());
-    RETURN_IF_ERROR(context_->control.Call(request, reply, TickOf(progress)));
-    if (reply.numbers_size() != reply.shards_size()) {
-      return absl::InternalError("the server sent a malformed manifest");
-    }
-    for (int i = 0; i < reply.shards_size(); ++i) {
-      if (!request.entries_only()) RETURN_IF_ERROR(CheckShard(reply.shards(i)));
-      shards.push_back({std::move(*reply.mutable_shards(i)), reply.numbers(i)});
-    }
-  } while (reply.has_next());
-  return absl::OkStatus();
+  return shards.Read(context_->control, *session, std::move(request), TickOf(progress));
 }
 
-absl::StatusOr<const std::vector<v1::Shard>*> Checkpoint::Entries(const Progress& progress) {
+absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {
   const absl::MutexLock lock(&mutex_);
-  if (!entries_) {
+  if (entries_ == nullptr) {
     v1::ReadManifestRequest request;
     request.set_entries_only(true);
-    std::vector<Stored> shards;
-    RETURN_IF_ERROR(ReadManifest(std::move(request), progress, shards));
-    entries_.emplace();
-    for (Stored& stored : shards) entries_->push_back(std::move(stored.shard));
+    auto entries = std::make_unique<Listing>();
+    RETURN_IF_ERROR(ReadManifest(std::move(request), progress, *entries));
+    entries_ = std::move(entries);
   }
-  return &*entries_;
+  return entries_.get();
 }
 
-absl::StatusOr<std::vector<Checkpoint::Stored>> Checkpoint::ShardsOf(const State& state,
-                                                                     const Progress& progress) {
-  std::set<std::string> names;
+absl::Status Checkpoint::ReadShardsOf(const State& state, const Progress& progress,
+                                      Listing& shards) {
+  std::set<absl::string_view> names;
   for (const View& view : state) names.insert(view.shard->name());
-  std::vector<Stored> shards;
   for (auto name = names.begin(); name != names.end();) {
     v1::ReadManifestRequest request;
     for (size_t page = 0; name != names.end() && page < kPageBytes / 4; ++name) {
-      request.add_names(*name);
+      request.add_names(name->data(), name->size());
       page += name->size() + 1;
     }
     RETURN_IF_ERROR(ReadManifest(std::move(request), progress, shards));
   }
-  return shards;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> Checkpoint::DropTied(std::vector<Want>& wants) {
   std::map<std::tuple<std::byte*, Pattern, Pattern, uint64_t>, const v1::Shard*> filled;
+  absl::flat_hash_map<const std::byte*, int> users(wants.size());
+  for (const Want& want : wants) ++users[want.to.base];
+  if (users.size() == wants.size()) return 0;
   std::vector<Want> kept;
   uint64_t tied = 0;
   for (Want& want : wants) {
+    if (users[want.to.base] == 1) {
+      kept.push_back(std::move(want));
+      continue;
+    }
     const v1::Shard& shard = want.stored->shard;
     const auto [first, added] =
         filled.try_emplace({want.to.base, want.to.pattern, want.from, ShardBytes(shard)}, &shard);
@@ -144,18 +137,28 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   const absl::Time start = SteadyNow();
   const State views = ForRank(state, context_->options.rank);
   Report report;
-  ASSIGN_OR_RETURN(const std::vector<v1::Shard>* entries, Entries(options.progress));
+  // Where most of the manifest is wanted anyway, one pass over it serves for the entries too.
+  const v1::Summary& summary = info_.summary();
+  const bool whole = 2 * views.size() >= summary.tensors() + summary.blobs();
+  Listing shards;
+  const Listing* entries = &shards;
+  if (whole) {
+    RETURN_IF_ERROR(ReadManifest({}, options.progress, shards));
+  } else {
+    ASSIGN_OR_RETURN(entries, Entries(options.progress));
+  }
   RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
-  ASSIGN_OR_RETURN(const std::vector<Stored> shards, ShardsOf(views, options.progress));
+  if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
 
   std::vector<Want> wants;
+  wants.reserve(views.size());
   Footprint footprint{.written = true};
   std::set<Memory*> memories;
   Locator locator(context_->memories);
   for (const View& view : views) {
     const Box box = BoxOf(*view.shard);
-    for (const Stored& stored : std::ranges::equal_range(
-             shards, KeyOf(*view.shard), {}, [](const Stored& one) { return KeyOf(one.shard); })) {
+    for (const Listing::Stored& stored :
+         OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
       const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
       if (!both) continue;
       Want& want = wants.emplace_back(Want{.stored = &stored,
@@ -180,10 +183,10 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
 
 absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   const absl::Time start = SteadyNow();
-  std::vector<Stored> shards;
+  Listing shards;
   RETURN_IF_ERROR(ReadManifest({}, progress, shards));
   std::vector<Want> wants;
-  for (const Stored& stored : shards) {
+  for (const Listing::Stored& stored : shards.all()) {
     const uint64_t bytes = ShardBytes(stored.shard);
     if (bytes > 0) wants.push_back({.stored = &stored, .from = {.run = bytes}});
   }
@@ -194,23 +197,25 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   return report;
 }
 
-absl::Status Checkpoint::Move(v1::Request::Kind kind, std::vector<Want>& wants, Footprint footprint,
-                              const Progress& progress, Report& report) {
+absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& wants,
+                              Footprint footprint, const Progress& progress, Report& report) {
   report.step = info_.summary().step();
   report.id = info_.summary().id();
   for (const Want& want : wants) report.bytes += want.from.bytes();
   // In the order they were saved in, so that neighbours on disk share a read.
-  std::ranges::stable_sort(wants, {}, [](const Want& want) {
-    return std::pair(want.memory, want.stored->shard.first_block());
-  });
+  std::vector<std::tuple<Memory*, uint64_t, const Want*>> order;
+  order.reserve(wants.size());
+  for (const Want& want : wants)
+    order.emplace_back(want.memory, want.stored->shard.first_block(), &want);
+  std::ranges::sort(order);
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold(TickOf(progress)));
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Transfer> transfer,
       Transfer::Create(*context_, *session, std::move(footprint), report.bytes, progress));
   GetPlanner planner(kind, [&](Batch batch) { return transfer->Push(std::move(batch)); });
-  for (const Want& want : wants) {
+  for (const auto& [memory, block, want] : order) {
     RETURN_IF_ERROR(
-        planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, &want.to));
+        planner.Add(want->stored->shard, want->stored->number, want->from, memory, &want->to));
   }
   RETURN_IF_ERROR(planner.Flush());
   return transfer->Finish(report);

@@ -13,6 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "ckptd/control.pb.h"
 #include "client/core/context.h"
+#include "client/core/listing.h"
 #include "client/core/report.h"
 #include "client/core/session.h"
 #include "client/core/view.h"
@@ -35,16 +36,12 @@ class Checkpoint {
 
   const v1::Checkpoint& info() const { return info_; }
   // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
-  absl::StatusOr<const std::vector<v1::Shard>*> Entries(const Progress& progress = {});
+  absl::StatusOr<const Listing*> Entries(const Progress& progress = {});
 
   absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
   absl::StatusOr<Report> Verify(const Progress& progress);
 
  private:
-  struct Stored {
-    v1::Shard shard;
-    uint64_t number;
-  };
   // The part of a stored shard that one view wants.
   struct Want;
 
@@ -56,11 +53,11 @@ class Checkpoint {
   // The session, which is a new one if the last has ended.
   absl::StatusOr<std::shared_ptr<Session>> Hold(const Tick& tick);
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
-                            std::vector<Stored>& shards);
-  absl::StatusOr<std::vector<Stored>> ShardsOf(const State& state, const Progress& progress);
+                            Listing& shards);
+  absl::Status ReadShardsOf(const State& state, const Progress& progress, Listing& shards);
   // Tied tensors share their memory, which is filled once. Returns the bytes that this saves.
   static absl::StatusOr<uint64_t> DropTied(std::vector<Want>& wants);
-  absl::Status Move(v1::Request::Kind kind, std::vector<Want>& wants, Footprint footprint,
+  absl::Status Move(v1::Request::Kind kind, const std::vector<Want>& wants, Footprint footprint,
                     const Progress& progress, Report& report);
 
   const std::shared_ptr<Context> context_;
@@ -68,7 +65,7 @@ class Checkpoint {
   absl::Mutex session_mutex_;
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
   absl::Mutex mutex_;
-  std::optional<std::vector<v1::Shard>> entries_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Listing> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::client

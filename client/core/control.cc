@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/limits.h"
+#include "common/locks.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "grpc/grpc.h"
@@ -47,7 +48,10 @@ Control::Control(HostPort server, absl::Duration timeout)
     : server_(std::move(server)), timeout_(timeout) {
   // Never undone: gRPC shuts down in the background, which would race with the process's exit.
   static std::once_flag once;
-  std::call_once(once, grpc_init);
+  std::call_once(once, [] {
+    StopCheckingLockOrder();
+    grpc_init();
+  });
 }
 
 Control::~Control() = default;

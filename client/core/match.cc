@@ -23,32 +23,35 @@ std::string Some(const std::vector<std::string>& names) {
 
 }  // namespace
 
-absl::Status Match(const State& state, const std::vector<v1::Shard>& entries, int32_t rank,
-                   bool strict, Report& report) {
-  std::set<std::string> wanted;
+absl::Status Match(const State& state, const Listing& entries, int32_t rank, bool strict,
+                   Report& report) {
+  std::vector<bool> wanted(entries.all().size());  // Set for the first of a name.
   std::set<std::string> missing;
   for (const View& view : state) {
     const v1::Shard& shard = *view.shard;
-    wanted.insert(shard.name());
-    const auto named = std::ranges::equal_range(entries, shard.name(), {}, &v1::Shard::name);
-    if (!named.empty() && named.front().has_rank() != shard.has_rank()) {
+    const std::span<const Listing::Stored> named = entries.Named(shard.name());
+    if (!named.empty()) wanted[named.data() - entries.all().data()] = true;
+    if (!named.empty() && named[0].shard.has_rank() != shard.has_rank()) {
       return Error(Code::kFailedPrecondition, Quote(shard.name()), " is ",
                    shard.has_rank() ? "shared" : "per-rank", " in the checkpoint and ",
                    shard.has_rank() ? "per-rank" : "shared", " in the state");
     }
-    const auto stored = std::ranges::lower_bound(named, RankOf(shard), {}, RankOf);
-    if (stored == named.end() || RankOf(*stored) != RankOf(shard)) {
+    const std::span<const Listing::Stored> stored = OfRank(named, RankOf(shard));
+    if (stored.empty()) {
       missing.insert(shard.name());
-    } else if (!SameType(*stored, shard)) {
-      return Error(Code::kFailedPrecondition, NameOf(shard), " is ", TypeOf(*stored),
+    } else if (!SameType(stored[0].shard, shard)) {
+      return Error(Code::kFailedPrecondition, NameOf(shard), " is ", TypeOf(stored[0].shard),
                    " in the checkpoint and ", TypeOf(shard), " in the state");
     }
   }
   report.missing.assign(missing.begin(), missing.end());
-  for (const v1::Shard& entry : entries) {
-    if (!wanted.contains(entry.name()) && (!entry.has_rank() || entry.rank() == rank)) {
-      report.unread.push_back(entry.name());
+  for (size_t at = 0; at < wanted.size();) {
+    const std::string& name = entries.all()[at].shard.name();
+    const std::span<const Listing::Stored> named = entries.Named(name);
+    if (!wanted[at] && (!named[0].shard.has_rank() || !OfRank(named, rank).empty())) {
+      report.unread.push_back(name);
     }
+    at += named.size();
   }
 
   std::vector<std::string> faults;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/core/listing.h"
 #include "client/core/report.h"
 #include "client/core/view.h"
 
@@ -14,8 +15,8 @@ namespace ckptd::client {
 // `entries` has one shard of each stored tensor and blob, by name and rank. Another dtype or shape
 // is FailedPrecondition. So are missing and unread names if `strict`; else the report lists them.
 // Other ranks' values never count as unread.
-absl::Status Match(const State& state, const std::vector<v1::Shard>& entries, int32_t rank,
-                   bool strict, Report& report);
+absl::Status Match(const State& state, const Listing& entries, int32_t rank, bool strict,
+                   Report& report);
 
 }  // namespace ckptd::client
 

@@ -138,13 +138,13 @@ void Transfer::Work(size_t worker) {
     const absl::Status status = UseOneLink(route);
     if (!status.ok() && !absl::IsUnavailable(status)) return backlog_.Stop(status);
     tries = status.ok() || route.batches_done != before ? 0 : tries + 1;
+    if (status.ok()) continue;
+    // With a link up, the route may work and have no room for one more.
     const bool hopeless =
-        tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout);
-    if (hopeless && route.links_up == 0) {  // Otherwise it may work, with no room for one more.
-      routes_.Abandon(&route, status);
-    } else if (!status.ok()) {
-      Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
-    }
+        route.links_up == 0 &&
+        (tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout));
+    routes_.Failed(route, status, hopeless);
+    if (!hopeless) Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
   }
 }
 

@@ -26,6 +26,7 @@ absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const 
     const uint64_t blocks = BlockCount(source.region.pattern.bytes());
     ASSIGN_OR_RETURN(source.memory, locator.Locate(view, source.region));
     std::vector<Item>& items = upload->groups_[source.memory].items;
+    if (items.empty() && upload->groups_.size() == 1) items.reserve(views.size());
     const uint64_t first = items.empty() ? 0 : items.back().end_block;
     items.push_back({std::move(view), std::move(source), first, first + blocks});
   }
@@ -142,7 +143,8 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
 }
 
 absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put, Report& report) {
-  v1::DeclareRequest request;
+  google::protobuf::Arena arena;
+  auto& request = *google::protobuf::Arena::CreateMessage<v1::DeclareRequest>(&arena);
   request.set_session(session.id());
   for (auto& [memory, group] : groups_) {
     std::span<const Digest> ready;

@@ -2,10 +2,12 @@
 // buffer that goes to disk. They are this end's, because pinning them anew for each link would be
 // slow.
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <span>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -55,7 +57,10 @@ class LocalTransport final : public Transport {
   LocalTransport(v1::Endpoint endpoint, MemoryMap& memories, std::unique_ptr<PackFiles> files)
       : endpoint_(std::move(endpoint)), memories_(memories), files_(std::move(files)) {}
 
-  size_t links() const override { return LinksForCores(); }
+  // A link is as fast as one of the server's cores can hash.
+  size_t links() const override {
+    return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
+  }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
     absl::StatusOr<std::shared_ptr<SharedSlots>> slots = memories_.BorrowSlots();

@@ -126,9 +126,13 @@ absl::StatusOr<Route*> Routes::Current(const Patience& patience, size_t worker) 
   return in_use_[worker % in_use_.size()];
 }
 
-void Routes::Abandon(const Route* route, const absl::Status& why) {
+void Routes::Failed(Route& route, const absl::Status& why, bool hopeless) {
   const absl::MutexLock lock(&mutex_);
-  if (std::erase(in_use_, route) > 0) Explain(route->rail, why);
+  if (std::ranges::count(in_use_, &route) == 0) return;
+  // Other routes may finish the work before this one has had all its tries.
+  if ((hopeless || in_use_.size() > 1) && !std::exchange(route.explained, true))
+    Explain(route.rail, why);
+  if (hopeless) std::erase(in_use_, &route);
 }
 
 void Routes::Explain(const Rail& rail, const absl::Status& why) {

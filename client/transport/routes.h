@@ -32,6 +32,7 @@ struct Route {
   std::unique_ptr<Transport> transport;
   std::atomic<int> links_up = 0;
   std::atomic<uint64_t> batches_done = 0;
+  bool explained = false;  // Guarded by the Routes.
 };
 
 // Several routes are in use at once where rdma is striped over several NICs. Thread-safe.
@@ -43,8 +44,8 @@ class Routes {
 
   // The one for this worker. Fails once no endpoint is left. Routes live as long as this does.
   absl::StatusOr<Route*> Current(const Patience& patience, size_t worker = 0);
-  // Moves on from a route that does not work, unless that has been done already.
-  void Abandon(const Route* route, const absl::Status& why);
+  // A link of the route has failed. If it is `hopeless`, the next takes its place.
+  void Failed(Route& route, const absl::Status& why, bool hopeless);
   // How many it takes to fill the routes that are in use.
   size_t links() const;
 

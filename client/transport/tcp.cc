@@ -1,10 +1,12 @@
 // Links over TCP. Host memory goes straight to and from the socket.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -55,7 +57,10 @@ class TcpTransport final : public Transport {
  public:
   explicit TcpTransport(v1::Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
 
-  size_t links() const override { return LinksForCores(); }
+  // A stream is as fast as one core can copy, and the kernel's side of it takes part of another.
+  size_t links() const override {
+    return std::clamp(std::thread::hardware_concurrency() * 3 / 8, 2U, 8U);
+  }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
     ASSIGN_OR_RETURN(Socket socket, Socket::Connect(AddressOf(endpoint_), patience));

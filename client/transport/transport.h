@@ -11,7 +11,6 @@
 #include <set>
 #include <span>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -103,11 +102,6 @@ absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoin
 
 inline HostPort AddressOf(const v1::Endpoint& endpoint) {
   return {endpoint.host(), static_cast<uint16_t>(endpoint.port())};
-}
-
-// A link is as fast as one core at each end can copy or hash.
-inline size_t LinksForCores() {
-  return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
 }
 
 inline std::string HelloFor(const v1::Endpoint& endpoint, int cpu = -1) {

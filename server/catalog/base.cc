@@ -26,9 +26,9 @@ Base::Base(Manifest manifest, PackHolds holds, Packs& packs, absl::Duration max_
     fit_.push_back(IsFit(ref(index), pack(index), packs, max_age));
   }
   for (int index = 0; index < manifest_.root().parts_size(); ++index) {
-    const absl::StatusOr<v1::Part> part = manifest_.ReadPart(index);
+    const absl::StatusOr<std::shared_ptr<const v1::Part>> part = manifest_.ReadPart(index);
     if (!part.ok()) continue;  // Its shards are sent again.
-    for (const v1::Shard& shard : part->shards()) {
+    for (const v1::Shard& shard : (*part)->shards()) {
       shards_.try_emplace(shard.digest(), Shard{shard.first_block(),
                                                 {shard.extents().begin(), shard.extents().end()}});
     }

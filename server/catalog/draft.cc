@@ -42,37 +42,49 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
                             v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
-  if (finished_) return Closed();
+  if (!writer_) return Closed();
   if (find_base_) base_ = std::exchange(find_base_, nullptr)();
   if (!request.shards().empty()) ++activity_;
   for (int at = 0; at < request.shards_size(); ++at) {
     const uint32_t index = counts_[rank]++;
     const bool may_differ =
         std::ranges::binary_search(request.may_differ(), static_cast<uint32_t>(at));
-    ASSIGN_OR_RETURN(const bool differs, Add({request.shards(at), rank, may_differ}, index));
+    ASSIGN_OR_RETURN(const bool differs, Add(request.shards(at), {rank, index}, may_differ));
     if (differs) reply.add_differing(index);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Draft::Add(Declared given, uint32_t index) {
-  const int32_t rank = given.rank;
-  const v1::Shard& shard = given.shard;
+absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ) {
+  const int32_t rank = holder.rank;
   RETURN_IF_ERROR(CheckShard(shard));
   if (shard.digest().size() != sizeof(Digest) || (shard.has_rank() && shard.rank() != rank)) {
     return Error(Code::kInvalidArgument, "rank ", rank, " declared ", NameOf(shard), " wrongly");
   }
   Box box = shard.blob() ? Box() : BoxOf(shard);  // Blobs of any length are copies of each other.
-  const auto [at, added] =
-      shards_.try_emplace({KeyOf(shard), std::move(box.offset), std::move(box.size)}, given);
+  const auto keep = [&] {
+    v1::Shard* kept = google::protobuf::Arena::CreateMessage<v1::Shard>(arena_.get());
+    *kept = shard;
+    kept->clear_extents();
+    if (!shard.GetReflection()->GetUnknownFields(shard).empty()) kept->DiscardUnknownFields();
+    return kept;
+  };
+  Shards::key_type key(shard.name(), RankOf(shard), std::move(box.offset), std::move(box.size));
+  auto at = shards_.lower_bound(key);
+  const bool added = at == shards_.end() || at->first != key;
+  if (added) {
+    v1::Shard* kept = keep();
+    std::get<absl::string_view>(key) = kept->name();
+    at = shards_.emplace_hint(at, std::move(key), Declared{kept, rank, may_differ});
+  }
   Declared& declared = at->second;
   // Shards of one name are neighbours, and those already there agree with each other.
   for (const auto other : {at == shards_.begin() ? at : std::prev(at), at, std::next(at)}) {
     if (other == shards_.end()) continue;
-    RETURN_IF_ERROR(CheckAgree(other->second.shard, other->second.rank, shard, rank));
+    RETURN_IF_ERROR(CheckAgree(*other->second.shard, other->second.rank, shard, rank));
   }
-  const bool differs = declared.shard.digest() != shard.digest();
-  if (differs && !(given.may_differ && declared.may_differ)) {
+  const bool differs = declared.shard->digest() != shard.digest();
+  if (differs && !(may_differ && declared.may_differ)) {
     return Error(Code::kFailedPrecondition, NameOf(shard), " differs between rank ", declared.rank,
                  " and rank ", rank, "; mark it as per-rank if it should");
   }
@@ -81,23 +93,23 @@ absl::StatusOr<bool> Draft::Add(Declared given, uint32_t index) {
   const uint64_t bytes = ShardBytes(shard);
   if (differs) {
     --contents_[declared.content].uses;
-    declared.shard = shard;
+    declared.shard = keep();
   }
-  if (added || differs) ++contents_[declared.content = ContentOf(declared.shard)].uses;
+  if (added || differs) ++contents_[declared.content = ContentOf(*declared.shard)].uses;
   declared.rank = std::min(declared.rank, rank);
-  declared.may_differ = declared.may_differ && given.may_differ;
+  declared.may_differ = declared.may_differ && may_differ;
   if (bytes > 0 && !contents_[declared.content].inherited) {
     const bool unchanged = base_ != nullptr && base_->Has(shard.digest());
-    senders_.Offer(declared.content, bytes, {rank, index}, unchanged);
+    senders_.Offer(declared.content, bytes, holder, unchanged);
   }
   return differs;
 }
 
-size_t Draft::ContentOf(const v1::Shard& shard) {
+size_t Draft::ContentOf(v1::Shard& shard) {
   const uint64_t bytes = ShardBytes(shard);
   const auto [at, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
   if (fresh) {
-    contents_.push_back({&shard, shard.digest(), bytes});
+    contents_.push_back({&shard, bytes});
     if (base_ != nullptr) contents_.back().inherited = base_->Find(shard.digest(), bytes);
   }
   return at->second;
@@ -116,7 +128,7 @@ void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
 absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& put,
                                                uint64_t bytes) {
   const absl::MutexLock lock(&mutex_);
-  if (finished_) return Closed();
+  if (!writer_) return Closed();
   for (const v1::Piece& piece : put.pieces()) {
     const bool owed = senders_.SenderOf(piece.shard()) == rank;
     const uint64_t size = owed ? contents_[piece.shard()].bytes : 0;
@@ -130,17 +142,17 @@ absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& 
   }
   // More may yet be declared, so packs at least double.
   placed_ += bytes;
-  return writer_.Allocate(bytes, std::max(unplaced_, placed_ - bytes));
+  return writer_->Allocate(bytes, std::max(unplaced_, placed_ - bytes));
 }
 
 void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {
   const absl::MutexLock lock(&mutex_);
-  if (finished_) return;
+  if (!writer_) return;
   ++activity_;
   const char* next_digest = put.digests().data();
   uint64_t at = 0;
   for (const v1::Piece& piece : put.pieces()) {
-    std::vector<Digest> digests(BlockCount(piece.length()));
+    absl::InlinedVector<Digest, 1> digests(BlockCount(piece.length()));
     const size_t digest_bytes = std::span(digests).size_bytes();
     std::memcpy(digests.data(), next_digest, digest_bytes);
     next_digest += digest_bytes;
@@ -150,13 +162,13 @@ void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {
   }
 }
 
-absl::StatusOr<v1::Shard> Draft::Locate(const Content& content, std::vector<Digest>& digests) {
-  v1::Shard located;
+absl::Status Draft::Locate(const Content& content, std::vector<Digest>& digests) {
+  v1::Shard& located = *content.first;
   located.set_first_block(digests.size());
   if (const std::optional<Base::Stored>& stored = content.inherited) {
     digests.insert(digests.end(), stored->digests.begin(), stored->digests.end());
     located.mutable_extents()->Add(stored->extents.begin(), stored->extents.end());
-    return located;
+    return absl::OkStatus();
   }
   uint64_t end = 0;
   v1::Extent* extent = nullptr;
@@ -173,19 +185,18 @@ absl::StatusOr<v1::Shard> Draft::Locate(const Content& content, std::vector<Dige
     extent->set_length(extent->length() + landing.length);
   }
   if (end != content.bytes ||
-      ShardDigest(std::span(digests).subspan(located.first_block())) != content.digest) {
+      ShardDigest(std::span(digests).subspan(located.first_block())) != located.digest()) {
     return Error(Code::kAborted, NameOf(*content.first), " was not sent as it was declared");
   }
-  return located;
+  return absl::OkStatus();
 }
 
 absl::Status Draft::CheckEntries(v1::Summary& summary) const {
   for (auto at = shards_.begin(); at != shards_.end();) {
-    const EntryKey& key = std::get<EntryKey>(at->first);
-    const v1::Shard& entry = at->second.shard;
+    const v1::Shard& entry = *at->second.shard;
     std::vector<Box> boxes;
-    for (; at != shards_.end() && std::get<EntryKey>(at->first) == key; ++at) {
-      boxes.push_back(BoxOf(at->second.shard));
+    for (; at != shards_.end() && SameEntry(*at->second.shard, entry); ++at) {
+      boxes.push_back(BoxOf(*at->second.shard));
     }
     if (const absl::Status cover = CheckCover(std::move(boxes), ShapeOf(entry)); !cover.ok()) {
       return Annotate(cover, NameOf(entry));
@@ -199,30 +210,31 @@ absl::Status Draft::CheckEntries(v1::Summary& summary) const {
 
 absl::StatusOr<Draft::Finished> Draft::Finish() {
   const absl::MutexLock lock(&mutex_);
-  finished_ = true;
+  PackWriter writer = *std::move(writer_);
+  writer_.reset();
+  const std::unique_ptr<Base> base = std::move(base_);
   Finished finished;
   ManifestContent& manifest = finished.manifest;
   v1::Summary& summary = *manifest.root.mutable_summary();
   RETURN_IF_ERROR(CheckEntries(summary));
 
-  ASSIGN_OR_RETURN(const std::vector<PackWriter::Written> written, writer_.Finish());
-  PackList packs(written, base_.get());
-  std::vector<v1::Shard> located(contents_.size());
-  for (size_t index = 0; index < contents_.size(); ++index) {
-    const Content& content = contents_[index];
+  ASSIGN_OR_RETURN(const std::vector<PackWriter::Written> written, writer.Finish());
+  PackList packs(written, base.get());
+  for (const Content& content : contents_) {
     if (content.uses == 0) continue;
-    ASSIGN_OR_RETURN(located[index], Locate(content, manifest.digests));
-    for (v1::Extent& extent : *located[index].mutable_extents()) {
+    RETURN_IF_ERROR(Locate(content, manifest.digests));
+    for (v1::Extent& extent : *content.first->mutable_extents()) {
       packs.Use(extent, content.inherited.has_value());
     }
     summary.set_stored_bytes(summary.stored_bytes() + content.bytes);
   }
+  manifest.arena = arena_;
   manifest.shards.reserve(shards_.size());
-  for (auto& [key, declared] : shards_) {
-    v1::Shard& shard = manifest.shards.emplace_back(std::move(declared.shard));
-    shard.DiscardUnknownFields();
-    *shard.mutable_extents() = located[declared.content].extents();
-    shard.set_first_block(located[declared.content].first_block());
+  for (const auto& [key, declared] : shards_) {
+    const v1::Shard& first = *contents_[declared.content].first;
+    *declared.shard->mutable_extents() = first.extents();
+    declared.shard->set_first_block(first.first_block());
+    manifest.shards.push_back(declared.shard);
   }
   ASSIGN_OR_RETURN(finished.packs, packs.Finish(packs_, manifest.root));
   return finished;

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -57,7 +58,7 @@ class Draft {
   uint64_t activity() const { return activity_; }
 
   // Checks that the shards are whole and cover their tensors, then makes the packs durable.
-  // Nothing can be added afterwards.
+  // Nothing can be added afterwards, and the draft holds no pack any more.
   absl::StatusOr<Finished> Finish();
 
  private:
@@ -65,41 +66,44 @@ class Draft {
     uint32_t pack;
     uint64_t pack_offset;
     uint64_t length;
-    std::vector<Digest> digests;
+    absl::InlinedVector<Digest, 1> digests;
   };
   struct Content {
-    const v1::Shard* first;  // For its name, in messages.
-    std::string digest;
+    v1::Shard* first;  // For its digest, and its name.
     uint64_t bytes;
     size_t uses = 0;                       // By shards. A lower rank's copy may displace the last.
     std::map<uint64_t, Landing> landings;  // By offset in the shard.
     std::optional<Base::Stored> inherited;
   };
   struct Declared {
-    v1::Shard shard;
-    int32_t rank;  // The lowest that has declared these bytes.
+    v1::Shard* shard;  // In the arena.
+    int32_t rank;      // The lowest that has declared these bytes.
     bool may_differ;
     size_t content = 0;
   };
-  using Shards = std::map<std::tuple<EntryKey, Shape, Shape>, Declared>;
+  using Shards =
+      std::map<std::tuple<absl::string_view, int32_t, Shape, Shape>, Declared>;  // Name, rank, box.
 
   // Returns whether it differs from another rank's copy.
-  absl::StatusOr<bool> Add(Declared given, uint32_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  size_t ContentOf(const v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Appends the content's digests, and returns a shard that has only its extents and first block.
-  static absl::StatusOr<v1::Shard> Locate(const Content& content, std::vector<Digest>& digests);
+  // Appends the content's digests, and gives its first shard its extents and first block.
+  static absl::Status Locate(const Content& content, std::vector<Digest>& digests);
 
   Packs& packs_;
   std::atomic<uint64_t> activity_ = 0;
   absl::Mutex mutex_;
   FindBase find_base_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Base> base_ ABSL_GUARDED_BY(mutex_);
-  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
-  PackWriter writer_ ABSL_GUARDED_BY(mutex_);
+  std::optional<PackWriter> writer_ ABSL_GUARDED_BY(mutex_);  // Until it is finished.
+  const std::shared_ptr<google::protobuf::Arena> arena_ =
+      std::make_shared<google::protobuf::Arena>();
   Shards shards_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Content> contents_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<std::pair<std::string, uint64_t>, size_t> by_digest_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Content> contents_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::pair<absl::string_view, uint64_t>, size_t> by_digest_
+      ABSL_GUARDED_BY(mutex_);
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -48,6 +48,11 @@ absl::Status CheckReadable(const v1::Root& root) {
   return Error(Code::kUnimplemented, "it needs ", lacking, "; use a newer ckptd");
 }
 
+absl::Status Damaged(const v1::PartRef& ref) {
+  return Error(Code::kDataLoss, "the manifest is damaged where it describes ",
+               Quote(ref.first_name()), " to ", Quote(ref.last_name()));
+}
+
 }  // namespace
 
 PackHold HoldFor(const v1::PackRef& ref, Packs& packs) {
@@ -66,10 +71,10 @@ absl::Status WriteManifest(File& file, ManifestContent content) {
 
   v1::Root& root = content.root;
   for (auto shard = content.shards.begin(); shard != content.shards.end();) {
-    v1::Part part;
+    v1::Part& part = *google::protobuf::Arena::CreateMessage<v1::Part>(content.arena.get());
     for (size_t size = 0; shard != content.shards.end() && size < kPartBytes; ++shard) {
-      size += shard->ByteSizeLong();
-      *part.add_shards() = std::move(*shard);
+      size += (*shard)->ByteSizeLong();
+      part.mutable_shards()->AddAllocated(*shard);
     }
     const std::string bytes = part.SerializeAsString();
     v1::PartRef& ref = *root.add_parts();
@@ -115,16 +120,22 @@ absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file) {
   return manifest;
 }
 
-absl::StatusOr<v1::Part> Manifest::ReadPart(int index) const {
+absl::StatusOr<std::string> Manifest::ReadPartBytes(int index) const {
   const v1::PartRef& ref = root_.parts(index);
-  ASSIGN_OR_RETURN(const std::string bytes, ReadString(*file_, ref.offset(), ref.length()));
-  v1::Part part;
-  if (AsBytes(Hash(bytes)) != ref.digest() || !part.ParseFromString(bytes) ||
-      std::cmp_not_equal(part.shards_size(), ref.shards())) {
-    return Error(Code::kDataLoss, "the manifest is damaged where it describes ",
-                 Quote(ref.first_name()), " to ", Quote(ref.last_name()));
+  ASSIGN_OR_RETURN(std::string bytes, ReadString(*file_, ref.offset(), ref.length()));
+  if (AsBytes(Hash(bytes)) != ref.digest()) return Damaged(ref);
+  return bytes;
+}
+
+absl::StatusOr<std::shared_ptr<const v1::Part>> Manifest::ReadPart(int index) const {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadPartBytes(index));
+  const auto arena = std::make_shared<google::protobuf::Arena>();
+  auto* part = google::protobuf::Arena::CreateMessage<v1::Part>(arena.get());
+  if (!part->ParseFromString(bytes) ||
+      std::cmp_not_equal(part->shards_size(), root_.parts(index).shards())) {
+    return Damaged(root_.parts(index));
   }
-  return part;
+  return std::shared_ptr<const v1::Part>(arena, part);
 }
 
 absl::StatusOr<std::vector<Digest>> Manifest::ReadDigests(uint64_t first, uint64_t count) const {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -16,8 +17,9 @@
 namespace ckptd::server {
 
 struct ManifestContent {
-  v1::Root root;                  // With the summary, the generation, the retention and the packs.
-  std::vector<v1::Shard> shards;  // Ordered by name, rank and offset.
+  v1::Root root;  // With the summary, the generation, the retention and the packs.
+  std::shared_ptr<google::protobuf::Arena> arena;
+  std::vector<v1::Shard*> shards;  // In the arena. Ordered by name, rank and offset.
   std::vector<Digest> digests;
 };
 
@@ -34,7 +36,8 @@ class Manifest {
   static absl::StatusOr<Manifest> Open(std::shared_ptr<File> file);
 
   const v1::Root& root() const { return root_; }
-  absl::StatusOr<v1::Part> ReadPart(int index) const;
+  absl::StatusOr<std::string> ReadPartBytes(int index) const;
+  absl::StatusOr<std::shared_ptr<const v1::Part>> ReadPart(int index) const;
   // These have no checksum of their own: a damaged one matches no block.
   absl::StatusOr<std::vector<Digest>> ReadDigests(uint64_t first, uint64_t count) const;
 

@@ -48,9 +48,23 @@ int Reader::PartOf(uint64_t number) const {
          1;
 }
 
+absl::Status Reader::ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const {
+  size_t size = 0;
+  for (int part = PartOf(cursor); part < manifest_.root().parts_size(); ++part) {
+    if (size >= kPageBytes) {
+      reply.set_next(part_starts_[part]);
+      break;
+    }
+    ASSIGN_OR_RETURN(*reply.add_parts(), manifest_.ReadPartBytes(part));
+    size += reply.parts().rbegin()->size();
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Reader::ReadPage(const v1::ReadManifestRequest& request,
                               v1::ReadManifestReply& reply) {
   const auto& names = request.names();
+  if (names.empty() && !request.entries_only()) return ReadParts(request.cursor(), reply);
   std::shared_ptr<const v1::Shard> previous;
   size_t size = 0;
   for (uint64_t number = request.cursor(); number < part_starts_.back();) {
@@ -62,7 +76,7 @@ absl::Status Reader::ReadPage(const v1::ReadManifestRequest& request,
       continue;
     }
     ASSIGN_OR_RETURN(std::shared_ptr<const v1::Shard> shard, ShardAt(number));
-    const bool repeat = request.entries_only() && previous && KeyOf(*previous) == KeyOf(*shard);
+    const bool repeat = request.entries_only() && previous && SameEntry(*previous, *shard);
     if (!repeat && (names.empty() || std::binary_search(wanted, names.end(), shard->name()))) {
       if (size >= kPageBytes) {
         reply.set_next(number);
@@ -86,11 +100,11 @@ absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number
   const absl::MutexLock lock(&parts_->mutex);
   auto& cached = parts_->by_index;
   if (!cached.contains(index)) {
-    ASSIGN_OR_RETURN(v1::Part part, manifest_.ReadPart(index));
+    ASSIGN_OR_RETURN(std::shared_ptr<const v1::Part> part, manifest_.ReadPart(index));
     // Shards are read in the order they were saved in, which may be any, so any part may go.
     if (cached.size() == kCachedParts)
       cached.erase(std::next(cached.begin(), number % kCachedParts));
-    cached[index] = std::make_shared<v1::Part>(std::move(part));
+    cached[index] = std::move(part);
   }
   const std::shared_ptr<const v1::Part>& part = cached[index];
   return std::shared_ptr<const v1::Shard>(

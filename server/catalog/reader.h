@@ -47,6 +47,7 @@ class Reader {
 
  private:
   int PartOf(uint64_t number) const;
+  absl::Status ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const;
 
   const Manifest manifest_;
   Packs& packs_;

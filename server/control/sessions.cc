@@ -152,7 +152,9 @@ void Sessions::Seal(const v1::SealRequest& request, const Save::Waiter& waiter) 
 
 void Sessions::Commit(const std::shared_ptr<Save>& save) {
   auto work = [this, save, commit = save->StartCommit(catalog_, clock_())]() mutable {
-    const absl::Status outcome = std::exchange(commit, nullptr)();
+    // Freeing a large draft is slow, so that comes after the answer.
+    const auto owned = std::exchange(commit, nullptr);
+    const absl::Status outcome = owned();
     const absl::MutexLock lock(&mutex_);
     save->Finish(outcome);
   };

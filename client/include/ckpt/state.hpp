@@ -113,14 +113,16 @@ class State {
   Result<Handle> Build(const StandIn& stand_in) const {
     Handle state(ckpt_state_new(), ckpt_state_free);
     for (const Item& item : items_) {
-      TensorView view = item.view;
+      std::optional<TensorView> other;
       if (item.string != nullptr) {
         const std::shared_ptr<std::string> bytes = stand_in(item);
-        view.data = bytes->data();
-        view.shape = {static_cast<int64_t>(bytes->size())};
-        view.keep_alive = bytes;
+        other = item.view;
+        other->data = bytes->data();
+        other->shape = {static_cast<int64_t>(bytes->size())};
+        other->keep_alive = bytes;
       }
-      if (Status added = AddTo(state.get(), item, view); !added.ok()) return added;
+      if (Status added = AddTo(state.get(), item, other ? *other : item.view); !added.ok())
+        return added;
     }
     return state;
   }

@@ -1,0 +1,47 @@
+// Shards of a checkpoint's manifest, as the client has read them.
+#ifndef CKPTD_CLIENT_CORE_LISTING_H_
+#define CKPTD_CLIENT_CORE_LISTING_H_
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "ckptd/control.pb.h"
+#include "client/core/control.h"
+#include "client/core/session.h"
+
+namespace ckptd::client {
+
+// There may be millions, so they live in one arena and are found by a hash of their name.
+class Listing {
+ public:
+  struct Stored {
+    const v1::Shard& shard;
+    uint64_t number;  // Its place in the manifest.
+  };
+
+  // Appends all pages of the answer. Each call must be for later names than the last.
+  absl::Status Read(Control& control, const Session& session, v1::ReadManifestRequest request,
+                    const Tick& tick);
+
+  // By name, rank and offset.
+  std::span<const Stored> all() const { return shards_; }
+  std::span<const Stored> Named(absl::string_view name) const;
+
+ private:
+  google::protobuf::Arena arena_;
+  std::vector<Stored> shards_;
+  absl::flat_hash_map<absl::string_view, std::pair<size_t, size_t>>
+      by_name_;  // The first, and how many.
+};
+
+// Of those with one name, the ones that have this rank or kShared.
+std::span<const Listing::Stored> OfRank(std::span<const Listing::Stored> named, int32_t rank);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_LISTING_H_
