@@ -94,7 +94,7 @@ def stall(url: str, folder: Path, figures: Figures) -> None:
     def measure(name: str, start: Start, rounds: int = ROUNDS) -> float:
         first, *rest = (added_by_one_save(job, start) for _ in range(rounds + 1))
         added, calls = ([1000 * seconds for seconds in part] for part in zip(*rest, strict=True))
-        median = statistics.median(added)
+        median: float = statistics.median(added)
         print(f"  {name:42} {median:6.1f} ({min(added):.1f} to {max(added):.1f};", end=" ")
         print(f"the call {statistics.median(calls):.1f}; the first save {1000 * first[0]:.0f})")
         return median

@@ -15,7 +15,7 @@ namespace {
 
 // A file's first word, as in "400 Gb/sec (4X NDR)".
 template <typename T>
-T FirstWord(const std::filesystem::path& file, T otherwise) {
+T FirstWord(const std::filesystem::path& file, const T& otherwise) {
   T value{};
   return std::ifstream(file) >> value ? value : otherwise;
 }

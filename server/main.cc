@@ -104,6 +104,7 @@ int Main(int argc, char** argv) {
   app.add_option("--cache-size", options.cache_bytes,
                  "The most page cache for readers of the same bytes (default: a quarter of memory)")
       ->transform(CLI::AsSizeValue(true).description(""))
+      ->check(CLI::Range(uint64_t{0}, kMaxTensorBytes).description(""))
       ->type_name("SIZE");
   app.add_flag("--insecure", options.insecure, "Listen beyond loopback, with no authentication");
   try {

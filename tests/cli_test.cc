@@ -227,8 +227,8 @@ TEST_F(Cli, DrawsProgressOnlyOnATerminal) {
 }
 
 TEST_F(Cli, BenchMeasuresAndCleansUp) {
-  const Json result = Ckpt({"bench", base_, "--size", "5MiB", "--repeat", "2"});
-  EXPECT_EQ(result["bytes"], 5 * kMiB);
+  const Json result = Ckpt({"bench", base_, "--size", "64MiB", "--repeat", "2"});
+  EXPECT_EQ(result["bytes"], 64 * kMiB);
   for (const std::string figure :
        {"link_put", "link_get", "disk_write", "disk_read", "save", "restore"}) {
     EXPECT_GT(result[figure + "_gb_per_s"]["min"], 0) << figure;
@@ -246,6 +246,7 @@ TEST_F(Cli, TheServerRefusesWhatWouldBeUnsafe) {
   const std::string empty = root_ / "empty";
   fs::create_directory(empty);
   ExpectExit({kCkptd}, 2, "--data-dir is required");
+  ExpectExit({kCkptd, "--data-dir", empty, "--cache-size", "-1"}, 2, "--cache-size");
   ExpectExit({kCkptd, "--data-dir", empty, "--listen", "h:p"}, 2, "--listen");
   ExpectExit({kCkptd, "--data-dir", empty, "--listen", "0.0.0.0:0"}, 2, "--insecure");
   ExpectExit({kCkptd, "--data-dir", root_ / "unmounted"}, 1, "No such file");

@@ -126,6 +126,20 @@ TEST_F(Incremental, APackThatIsUnderHalfInUseIsLeftBehind) {
   EXPECT_TRUE(Eventually([&] { return std::ranges::count(disk_.Paths(".pack"), first) == 0; }));
 }
 
+TEST_F(Incremental, GapsTooSmallToFreeStillCountAsOutOfUse) {
+  constexpr size_t kSmall = 16 * kKiB;
+  Tensors tensors(30);
+  const auto save = [&](int64_t step, size_t keep_every) {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (step == 0 || i % keep_every != 0) tensors[i] = RandomBytes(kSmall, 100 * step + i);
+    }
+    return Must(SaveState(run_, step, StateOver(tensors))).bytes_sent / kSmall;
+  };
+  EXPECT_EQ(save(0, 1), 30);
+  EXPECT_EQ(save(1, 3), 20);
+  EXPECT_EQ(save(2, 1), 10);
+}
+
 TEST_F(Incremental, APowerCutDuringRetentionLeavesWhatIsListedWhole) {
   const std::map<int64_t, std::vector<uint64_t>> saved = {{0, {1, 2, 3}}, {1, {1, 2, 4}}};
   ckpt::Run run = server_.Open({.keep_last = 1});

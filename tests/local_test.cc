@@ -114,6 +114,16 @@ TEST_F(Gds, AutoTakesItOnlyToRestoreAndOnlyIfItIsNative) {
   }
 }
 
+TEST_F(Gds, ThatFailsIsLeftForShmUnlessItIsNamed) {
+  gpu_.native_gds = gpu_.files_fail = true;
+  const ckpt::Report restored = RoundTrip("auto")[1];
+  EXPECT_EQ(restored.transport, "shm");
+  EXPECT_EQ(restored.fallback, "gds: the fake file: Input/output error");
+  ckpt::Run named = server_.Open({.transport = "gds"});
+  EXPECT_FAILS(Must(named.Find()).Restore(state_), ckpt::Code::kUnavailable, "Input/output error");
+  EXPECT_THAT(Must(SaveBytes(named, 1, "on the host")).fallback, HasSubstr("cuFile was not used"));
+}
+
 TEST_F(Gds, WritesAreReadBackAndReadsCheckedWhereTheyLand) {
   gpu_.native_gds = gpu_.misroutes = true;
   for (const ckpt::Report& report : RoundTrip("gds")) {

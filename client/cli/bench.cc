@@ -27,6 +27,7 @@ namespace {
 
 // Below this much of the slower of the link and the disks, neither explains the rate.
 constexpr double kExplained = 0.7;
+constexpr uint64_t kEnoughToJudge = 64 * kMiB;
 
 struct Figure {
   const char* key;
@@ -136,7 +137,7 @@ class Bencher {
       absl::StrAppendFormat(&output.text, "%-23s%.3g GB/s (%.3g to %.3g)\n", figure.label,
                             medians.back(), rates.front(), rates.back());
     }
-    if (medians.size() < direction.size()) return;
+    if (medians.size() < direction.size() || arguments_.size < kEnoughToJudge) return;
     const char* bottleneck = medians[0] < medians[1] ? "link" : "disks";
     if (medians[2] < kExplained * std::min(medians[0], medians[1])) bottleneck = "processors";
     output.json[absl::StrCat(direction[2].key, "_bottleneck")] = bottleneck;

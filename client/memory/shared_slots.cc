@@ -1,5 +1,6 @@
 #include "client/memory/shared_slots.h"
 
+#include <fcntl.h>
 #include <sched.h>
 
 #include "common/status.h"
@@ -10,6 +11,12 @@ absl::StatusOr<std::unique_ptr<SharedSlots>> SharedSlots::Create() {
   ASSIGN_OR_RETURN(auto made, Pages::AllocateShared(kLaneBytes));
   return std::unique_ptr<SharedSlots>(
       new SharedSlots(std::move(made.first), std::move(made.second), sched_getcpu()));
+}
+
+// A forked child has the descriptor too, and would keep the memory for as long as it lives.
+SharedSlots::~SharedSlots() {
+  pins_.clear();
+  if (!retired_) fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kLaneBytes);
 }
 
 absl::StatusOr<std::span<std::byte>> SharedSlots::SlotFor(Memory& memory, uint32_t slot) {

@@ -21,6 +21,7 @@ namespace ckptd::client {
 class SharedSlots {
  public:
   static absl::StatusOr<std::unique_ptr<SharedSlots>> Create();
+  ~SharedSlots();
 
   int fd() const { return fd_.get(); }
   // The core that made them, and so is near them; or -1.

@@ -35,7 +35,7 @@ absl::StatusOr<std::string> PackFiles::Move(Memory& memory, bool write, std::spa
                                             const v1::Reply& reply, std::vector<Fd> descriptors) {
   if (std::cmp_not_equal(reply.places_size(), spans.size()) ||
       std::cmp_not_equal(reply.packs_size(), descriptors.size())) {
-    return absl::InternalError(
+    return absl::UnavailableError(
         "the server's places do not fit the request, or this process has too many open files");
   }
   std::map<uint32_t, std::shared_ptr<DeviceFile>> files;
@@ -49,7 +49,9 @@ absl::StatusOr<std::string> PackFiles::Move(Memory& memory, bool write, std::spa
     const std::shared_ptr<DeviceFile>& file = files[place.pack()];
     if (file == nullptr)
       return absl::InternalError("the server names a pack that it did not grant");
-    RETURN_IF_ERROR(file->Move(write, place.offset(), span++->bytes()));
+    const absl::Status moved = file->Move(write, place.offset(), span++->bytes());
+    if (absl::IsResourceExhausted(moved)) return moved;
+    if (!moved.ok()) return absl::UnavailableError(moved.message());  // Another transport may do.
     if (why_staged.empty()) why_staged = file->why_staged();
   }
   return why_staged;

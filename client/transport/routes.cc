@@ -100,6 +100,9 @@ absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
       std::unique_ptr<Transport> gds,
       NewLocalTransport(rail.endpoint, memories_, std::make_unique<PackFiles>(automatic_)));
   RETURN_IF_ERROR(CheckGds(footprint_, automatic_));
+  if (std::ranges::all_of(footprint_.ranges, [](const auto& in) { return in.first->on_host(); })) {
+    reasons_.emplace_back("cuFile was not used, since it takes only dense GPU memory");
+  }
   return gds;
 }
 

@@ -9,10 +9,9 @@ namespace ckptd::server {
 namespace {
 
 bool IsFit(const v1::PackRef& ref, const Pack& pack, Packs& packs, absl::Duration max_age) {
-  uint64_t unused = 0;
-  for (const v1::PackRef::Gap& gap : ref.unused()) unused += gap.end() - gap.begin();
+  const bool sparse = 2 * RoundUp(ref.used_bytes(), kDiskAlignment) < ref.length();
   const absl::Duration age = absl::Now() - absl::FromUnixMillis(ref.written_unix_ms());
-  if (unused > ref.length() / 2 || absl::AbsDuration(age) >= max_age) return false;
+  if (sparse || absl::AbsDuration(age) >= max_age) return false;
   const absl::StatusOr<std::shared_ptr<File>> file =
       packs.OpenForReading(pack, Disk::Mode::kDirect);
   return file.ok() && (*file)->Size().value_or(0) >= ref.length();

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "common/slot_layout.h"
 
 namespace ckptd::server {
 
@@ -33,6 +34,9 @@ absl::StatusOr<PackHolds> PackList::Finish(Packs& packs, v1::Root& root) {
   PackHolds holds;
   for (Listed& one : listed_) {
     v1::PackRef& ref = *root.add_packs() = std::move(one.ref);
+    uint64_t used = 0;
+    for (const Range& range : one.used) used += NextPieceOffset(range.end - range.begin);
+    ref.set_used_bytes(used);
     ref.clear_unused();
     for (const Range& range : GapsAround(std::move(one.used), ref.length())) {
       v1::PackRef::Gap& gap = *ref.add_unused();

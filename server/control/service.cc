@@ -133,14 +133,15 @@ class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::S
     return grpc::Status::OK;
   }
 
-  grpc::Status MeasureDisks(Context* /*context*/, const v1::MeasureDisksRequest* request,
+  grpc::Status MeasureDisks(Context* context, const v1::MeasureDisksRequest* request,
                             v1::MeasureDisksReply* reply) override {
     if (measuring_.test_and_set()) {
       return Answer(absl::UnavailableError("the server's disks are being measured already"));
     }
     const absl::StatusOr<DiskRates> rates =
         server::MeasureDisks(packs_, std::min(request->bytes(), kMaxTensorBytes),
-                             std::min(absl::Milliseconds(request->limit_ms()), absl::Seconds(15)));
+                             std::min(absl::Milliseconds(request->limit_ms()), absl::Seconds(15)),
+                             [context] { return !context->IsCancelled(); });
     measuring_.clear();
     if (!rates.ok()) return Answer(rates.status());
     reply->set_write_bytes_per_second(rates->write);

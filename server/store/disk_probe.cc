@@ -21,7 +21,7 @@ constexpr size_t kThreads = 16;
 
 // Calls `move` for up to `slots` slots, from several threads. Returns for how many it did.
 absl::StatusOr<size_t> InParallel(
-    const Pages& buffers, size_t slots, absl::Duration limit,
+    const Pages& buffers, size_t slots, absl::Duration limit, const std::function<bool()>& wanted,
     const std::function<absl::Status(size_t slot, std::span<std::byte> buffer)>& move) {
   const absl::Time deadline = SteadyNow() + limit;
   std::atomic<size_t> next = 0;
@@ -30,7 +30,7 @@ absl::StatusOr<size_t> InParallel(
       const size_t slot = next++;
       if (slot >= slots) break;
       RETURN_IF_ERROR(move(slot, buffer));
-    } while (SteadyNow() < deadline);
+    } while (SteadyNow() < deadline && wanted());
     return absl::OkStatus();
   };
   std::vector<std::future<absl::Status>> threads(kThreads);
@@ -50,11 +50,13 @@ double RateSince(absl::Time start, size_t slots) {
 
 }  // namespace
 
-absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit) {
+absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit,
+                                       const std::function<bool()>& wanted) {
   const absl::Cleanup collect = [&packs] { packs.Collect(); };
   ASSIGN_OR_RETURN(const Pages buffers, Pages::Allocate(kThreads * kSlotBytes));
   FillWithNoise(buffers.bytes(), bytes);
-  const size_t slots = std::max<size_t>(bytes / kSlotBytes, 1);
+  ASSIGN_OR_RETURN(const uint64_t free, packs.LeastFreeBytes());
+  const size_t slots = std::max<size_t>(std::min(bytes, free / 2) / kSlotBytes, 1);
   PackWriter writer(packs);
   std::vector<PackWriter::Place> places;
   absl::Mutex mutex;
@@ -72,11 +74,11 @@ absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Durat
   };
 
   absl::Time start = SteadyNow();
-  ASSIGN_OR_RETURN(const size_t written, InParallel(buffers, slots, limit, write));
+  ASSIGN_OR_RETURN(const size_t written, InParallel(buffers, slots, limit, wanted, write));
   RETURN_IF_ERROR(writer.Finish().status());
   const double write_rate = RateSince(start, written);
   start = SteadyNow();
-  ASSIGN_OR_RETURN(const size_t read_back, InParallel(buffers, written, limit, read));
+  ASSIGN_OR_RETURN(const size_t read_back, InParallel(buffers, written, limit, wanted, read));
   return DiskRates{write_rate, RateSince(start, read_back)};
 }
 

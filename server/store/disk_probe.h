@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_STORE_DISK_PROBE_H_
 
 #include <cstdint>
+#include <functional>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -16,9 +17,10 @@ struct DiskRates {
   double read;
 };
 
-// Writes scratch packs as a save would, reads them back, and deletes them. Each half stops at
-// `limit`.
-absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit);
+// Writes scratch packs as a save would, reads them back, and deletes them. It takes at most half of
+// the free space. Each half stops at `limit`, or once it is no longer wanted.
+absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit,
+                                       const std::function<bool()>& wanted);
 
 }  // namespace ckptd::server
 

@@ -73,6 +73,15 @@ absl::Status Packs::SyncDirectory(size_t directory) {
   return disk_.SyncDirectory(directories_[directory]);
 }
 
+absl::StatusOr<uint64_t> Packs::LeastFreeBytes() {
+  uint64_t least = UINT64_MAX;
+  for (const std::string& directory : directories_) {
+    ASSIGN_OR_RETURN(const uint64_t free, disk_.FreeBytes(directory));
+    least = std::min(least, free);
+  }
+  return least;
+}
+
 PackHold Packs::Hold(Entry& entry, Ranges unused) {
   const auto hold = entry.holds.insert(entry.holds.end(), std::move(unused));
   return {&entry.pack, [this, &entry, hold](const Pack* pack) {

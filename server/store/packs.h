@@ -47,6 +47,8 @@ class Packs {
   // is always left for manifests, pins and removals.
   absl::StatusOr<NewPack> Create(size_t directory, uint64_t needed, uint64_t wanted);
   absl::Status SyncDirectory(size_t directory);
+  // Of any directory.
+  absl::StatusOr<uint64_t> LeastFreeBytes();
 
   // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
   PackHold Hold(const Id& id, Ranges unused = {});

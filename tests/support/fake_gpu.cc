@@ -154,6 +154,7 @@ class FakeFile final : public client::DeviceFile {
   absl::Status Move(bool write, uint64_t offset, std::span<std::byte> bytes) override {
     std::byte* memory =
         TheVram().OnHost(bytes.data()) + (TheFakeGpu().misroutes ? kCapacity / 2 : 0);
+    if (TheFakeGpu().files_fail) return ErrnoError(EIO, "the fake file");
     const auto at = static_cast<off_t>(offset);
     const ssize_t moved = write ? pwrite(fd_.get(), memory, bytes.size(), at)
                                 : pread(fd_.get(), memory, bytes.size(), at);
@@ -276,7 +277,7 @@ FakeGpu& TheFakeGpu() {
 
 void FakeGpu::Reset() {
   dma_buf = true;
-  peermem = misroutes = full = native_gds = false;
+  peermem = misroutes = full = native_gds = files_fail = false;
   registrations_left = -1;
   max_region_bytes = spare_bytes = 0;
   bytes_copied = 0;

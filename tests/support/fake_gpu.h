@@ -21,6 +21,7 @@ struct FakeGpu {
   uint64_t spare_bytes = 0;       // What it says is spare,
   bool full = false;              // and whether an allocation fails all the same.
   bool native_gds = false;        // Otherwise its files are in compatibility mode.
+  bool files_fail = false;
 
   std::atomic<uint64_t> bytes_copied = 0;  // To or from the host.
   std::atomic<int> live_regions = 0;       // Of any memory.
