@@ -13,7 +13,8 @@ COLOURS = {"ckptd": "#1f6feb", "limit": "#d0d7de"}
 def main(samples_file: str, chart_file: str) -> None:
     measured = json.loads(Path(samples_file).read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "ckptd", "font.size": 9}
-    figure, panels = plt.subplots(2, 2, figsize=(9, 5), layout="constrained", height_ratios=(5, 8))
+    rows = sum(name.partition(":")[0].endswith(("save", "restore")) for name in measured["samples"])
+    figure, panels = plt.subplots(2, 2, figsize=(9, 1.4 + rows / 7), layout="constrained")
     titles = [f"{store} {way}" for way in ("save", "restore") for store in ("disk", "tmpfs")]
     for title, panel in zip(titles, panels.flat, strict=True):
         rates = {

@@ -11,10 +11,14 @@
 #include "common/text.h"
 
 namespace ckptd {
+namespace {
+
+constexpr size_t kHugePage = 2 * kMiB;
+
+}  // namespace
 
 absl::StatusOr<Pages> Pages::Allocate(size_t bytes) {
   // Aligned to a huge page, which makes pinning for every disk request far cheaper.
-  constexpr size_t kHugePage = 2 * kMiB;
   const size_t length = bytes + kHugePage;
   void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) {
@@ -31,14 +35,16 @@ absl::StatusOr<Pages> Pages::Allocate(size_t bytes) {
 
 absl::StatusOr<std::pair<Pages, Fd>> Pages::AllocateShared(size_t bytes) {
   Fd fd(memfd_create("ckpt-slots", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!fd.valid() || fallocate(fd.get(), 0, 0, static_cast<off_t>(bytes)) != 0 ||
+  if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(bytes)) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     const int error = errno;
     return ErrnoError(error, absl::StrCat("cannot share ", FormatBytes(bytes)));
   }
   ASSIGN_OR_RETURN(Pages pages, MapShared(fd, bytes));
-  // MADV_COLLAPSE, of Linux 6.1: huge pages, which shared memory does not get by default.
+  // MADV_COLLAPSE, of Linux 6.1: huge pages, which shared memory does not get by default. Each
+  // needs one small page to grow from.
   constexpr int kCollapse = 25;
+  for (size_t at = 0; at < bytes; at += kHugePage) pages.bytes()[at] = std::byte{0};
   madvise(pages.bytes().data(), bytes, kCollapse);
   return std::pair(std::move(pages), std::move(fd));
 }
@@ -55,8 +61,8 @@ absl::StatusOr<Pages> Pages::MapShared(const Fd& fd, size_t bytes) {
   }
   ASSIGN_OR_RETURN(Pages pages, Allocate(bytes));
   void* start = pages.bytes().data();
-  if (mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, fd.get(),
-           0) == MAP_FAILED ||
+  if (mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd.get(), 0) ==
+          MAP_FAILED ||
       madvise(start, bytes, MADV_DONTFORK) != 0) {
     return ErrnoError(errno, "cannot map shared slots");
   }

@@ -161,9 +161,13 @@ TEST_F(Registration, OnlyAutoFallsBackToTcp) {
   EXPECT_THAT(Steps(named), testing::ElementsAre(0));
 }
 
-// The guest's two devices are on subnets of their own.
+// The guest's two devices are on subnets of their own. The last test leaves only the first.
 class TwoNics : public testing::Test {
  protected:
+  static int SecondAddress(const std::string& verb) {
+    return std::system(("ip address " + verb + " 198.51.100.1/24 dev d1").c_str());
+  }
+
   static uint64_t PacketsOf(const std::string& device) {
     return std::stoull(
         ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/rcvd_pkts"));
@@ -186,14 +190,22 @@ TEST_F(TwoNics, OneCarriesOnWhenTheOtherFails) {
   const uint64_t before = PacketsOf("rxe1");
   auto failure = std::async(std::launch::async, [&] {
     EXPECT_TRUE(Eventually([&] { return PacketsOf("rxe1") > before + 500; }));
-    return std::system("ip address del 198.51.100.1/24 dev d1");
+    return SecondAddress("del");
   });
   const ckpt::Report saved = Must(SaveBytes(run_, 0, bytes_));
   EXPECT_EQ(failure.get(), 0);
   EXPECT_EQ(saved.bytes_staged, 0) << saved.fallback;
   EXPECT_THAT(saved.fallback, HasSubstr("rdma from 198.51.100.1"));
   EXPECT_TRUE(Must(RestoreBytes(run_.Find())) == bytes_);
-  EXPECT_EQ(std::system("ip address add 198.51.100.1/24 dev d1"), 0);
+
+  // With its address back, the device resolves routes and then drops every packet.
+  ASSERT_EQ(SecondAddress("add"), 0);
+  const TestServer offers_both("rdma");
+  for (int run = 0; run < 4; ++run) {  // Each starts at either.
+    ckpt::Run patient = offers_both.Open({.timeout = std::chrono::hours(1)}, std::to_string(run));
+    EXPECT_EQ(Must(SaveBytes(patient, 0, "x")).transport, "rdma");
+  }
+  EXPECT_EQ(SecondAddress("del"), 0);
 }
 
 // Soft-RoCE's largest message is 8 MiB. Slots are smaller, so this takes a bare queue pair.

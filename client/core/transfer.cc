@@ -48,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Ses
   std::unique_ptr<Transfer> transfer(new Transfer(context, session, std::move(footprint), total,
                                                   std::move(progress), std::move(stop)));
   RETURN_IF_ERROR(transfer->routes_.Current(transfer->patience_).status());
+  transfer->least_links_ = transfer->routes_.in_use();
   transfer->links_wanted_ = transfer->routes_.links();
   return transfer;
 }
@@ -86,7 +87,9 @@ absl::Status Transfer::Push(Batch batch) {
     RETURN_IF_ERROR(Tick());
   } while (!backlog_.AwaitRoom(kTickInterval));
   const size_t open = backlog_.Push(std::move(batch));
-  if (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_) {
+  // Each route gets a link at once, in case the first is silent.
+  while (workers_.size() < least_links_ ||
+         (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_)) {
     workers_.emplace_back([this, worker = workers_.size()] { Work(worker); });
   }
   return absl::OkStatus();
@@ -110,9 +113,9 @@ absl::Status Transfer::Finish(Report& report) {
   return DamageIn(totals);
 }
 
-absl::Status Transfer::UseOneLink(Route& route) {
+absl::Status Transfer::UseOneLink(Route& route, const Patience& patience) {
   const uint64_t moves = session_.queue_moves();
-  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Connect(patience_);
+  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Connect(patience);
   // librdmacm gives up by itself on a link that waits long for its lane.
   if (absl::IsUnavailable(link.status()) && session_.queue_moves() != moves)
     return absl::OkStatus();
@@ -135,14 +138,16 @@ void Transfer::Work(size_t worker) {
     if (tries == 0) moved_at = SteadyNow();
 
     const uint64_t before = route.batches_done;
-    const absl::Status status = UseOneLink(route);
+    Patience patience = patience_;
+    if (route.replaceable) patience.timeout /= 3;
+    const absl::Status status = UseOneLink(route, patience);
     if (!status.ok() && !absl::IsUnavailable(status)) return backlog_.Stop(status);
     tries = status.ok() || route.batches_done != before ? 0 : tries + 1;
     if (status.ok()) continue;
     // With a link up, the route may work and have no room for one more.
     const bool hopeless =
         route.links_up == 0 &&
-        (tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience_.timeout));
+        (tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience.timeout));
     routes_.Failed(route, status, hopeless);
     if (!hopeless) Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
   }

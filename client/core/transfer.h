@@ -46,7 +46,7 @@ class Transfer {
            Progress progress, std::unique_ptr<Event> stop);
 
   void Work(size_t worker);
-  absl::Status UseOneLink(Route& route);
+  absl::Status UseOneLink(Route& route, const Patience& patience);
 
   Context& context_;
   Session& session_;
@@ -57,6 +57,7 @@ class Transfer {
   Backlog backlog_;
   const Patience patience_;
   Routes routes_;
+  size_t least_links_ = 1;
   std::atomic<size_t> links_wanted_ = 1;  // Known once there is a route.
   std::vector<std::jthread> workers_;
 };

@@ -120,7 +120,8 @@ absl::StatusOr<Route*> Routes::Current(const Patience& patience, size_t worker) 
     absl::StatusOr<std::unique_ptr<Transport>> made = Make(left_[0], patience);
     if (absl::IsCancelled(made.status())) return made.status();
     if (made.ok()) {
-      in_use_.push_back(&made_.emplace_back(left_[0], *std::move(made)));
+      const bool alone = !automatic_ && left_.size() == 1 && in_use_.empty();
+      in_use_.push_back(&made_.emplace_back(left_[0], *std::move(made), kind_ == kRdma && !alone));
     } else if (!automatic_ || kind_ == kRdma) {  // That ckptd is on another host is no fallback.
       Explain(left_[0], made.status());
     }
@@ -143,6 +144,11 @@ void Routes::Explain(const Rail& rail, const absl::Status& why) {
   if (rail.source) absl::StrAppend(&way, " from ", rail.source->Numeric().host);
   if (rail.endpoint.port() != 0) absl::StrAppend(&way, " to ", AddressOf(rail.endpoint).ToString());
   reasons_.push_back(absl::StrCat(way, ": ", why.message()));
+}
+
+size_t Routes::in_use() const {
+  const absl::MutexLock lock(&mutex_);
+  return in_use_.size();
 }
 
 size_t Routes::links() const {

@@ -30,6 +30,9 @@ bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wan
 struct Route {
   Rail rail;
   std::unique_ptr<Transport> transport;
+  // It is rdma, and another route could take its place. A fabric can drop packets without a word,
+  // so it must be given up well before the operation's own deadline.
+  bool replaceable;
   std::atomic<int> links_up = 0;
   std::atomic<uint64_t> batches_done = 0;
   bool explained = false;  // Guarded by the Routes.
@@ -46,6 +49,7 @@ class Routes {
   absl::StatusOr<Route*> Current(const Patience& patience, size_t worker = 0);
   // A link of the route has failed. If it is `hopeless`, the next takes its place.
   void Failed(Route& route, const absl::Status& why, bool hopeless);
+  size_t in_use() const;
   // How many it takes to fill the routes that are in use.
   size_t links() const;
 
