@@ -27,7 +27,7 @@ struct Batch {
   uint64_t bytes = 0;
 
   // The pipeline's notes on earlier tries.
-  int broken_links = 0;
+  std::vector<const void*> broke_on;  // The route of each link that broke under it.
   bool must_stage = false;
 };
 

@@ -47,9 +47,9 @@ Pump::~Pump() {
     if (load == nullptr) continue;
     Batch batch = std::move(load->batch());
     load.reset();
-    // A NIC that cannot reach the memory breaks the link every time. So does a file that cuFile
-    // refuses, and that is for another transport to get round.
-    if (!batch.request.direct() && ++batch.broken_links > 1) batch.must_stage = true;
+    // A file that cuFile refuses is for another transport to get round.
+    if (!batch.request.direct()) batch.broke_on.push_back(&route_);
+    batch.must_stage = false;
     backlog_.PutBack(std::move(batch));
   }
 }
@@ -74,6 +74,11 @@ absl::Status Pump::Fill() {
     std::optional<Batch> batch = loads_[slot] == nullptr ? backlog_.Take() : std::nullopt;
     if (!batch) continue;
     batch->request.set_slot(slot);
+    // A NIC that cannot reach the memory breaks the link every time. So does one that has failed,
+    // which says nothing about the others.
+    if (batch->broke_on.size() > 1 && std::ranges::count(batch->broke_on, &route_) > 0) {
+      batch->must_stage = true;
+    }
     const bool put = batch->request.kind() == v1::Request::PUT;
     const bool distrusted = backlog_.Distrusts(batch->memory);
     loads_[slot] = std::make_unique<Load>(*std::move(batch), distrusted, *route_.transport,

@@ -49,7 +49,7 @@ absl::StatusOr<std::string> PackFiles::Move(Memory& memory, bool write, std::spa
     const std::shared_ptr<DeviceFile>& file = files[place.pack()];
     if (file == nullptr)
       return absl::InternalError("the server names a pack that it did not grant");
-    const absl::Status moved = file->Move(write, place.offset(), span++->bytes());
+    absl::Status moved = file->Move(write, place.offset(), span++->bytes());
     if (absl::IsResourceExhausted(moved)) return moved;
     if (!moved.ok()) return absl::UnavailableError(moved.message());  // Another transport may do.
     if (why_staged.empty()) why_staged = file->why_staged();
