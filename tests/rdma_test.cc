@@ -174,31 +174,42 @@ class TwoNics : public testing::Test {
   }
 
   const std::string bytes_ = RandomBytes(80 * kMiB, 5);
-  const TestServer server_{"rdma"};
-  ckpt::Run run_ = server_.Open({.transport = "rdma"});
 };
 
 TEST_F(TwoNics, AreStriped) {
+  const TestServer server("rdma");
+  ckpt::Run run = server.Open({.transport = "rdma"});
   const std::array before = {PacketsOf("rxe0"), PacketsOf("rxe1")};
-  EXPECT_EQ(Must(SaveBytes(run_, 0, bytes_)).fallback, "");
+  EXPECT_EQ(Must(SaveBytes(run, 0, bytes_)).fallback, "");
   constexpr uint64_t kPacketsInASlot = kSlotBytes / 4096;
   EXPECT_GT(PacketsOf("rxe0") - before[0], 2 * kPacketsInASlot);
   EXPECT_GT(PacketsOf("rxe1") - before[1], 2 * kPacketsInASlot);
 }
 
 TEST_F(TwoNics, OneCarriesOnWhenTheOtherFails) {
+  // The disk stalls, so that both devices have puts open when one fails.
+  Gate gate;
+  FakeDisk disk(kFakeDirectories);
+  const TestServer server(disk, {.listen = {RdmaAddress()}, .insecure = true});
+  disk.SetHook([&](const std::string& change, const std::string& /*path*/) {
+    if (change == "write") gate.progress()(0, 0);
+    return absl::OkStatus();
+  });
   const uint64_t before = PacketsOf("rxe1");
   auto failure = std::async(std::launch::async, [&] {
     EXPECT_TRUE(Eventually([&] { return PacketsOf("rxe1") > before + 500; }));
-    return SecondAddress("del");
+    const int status = SecondAddress("del");
+    gate.Open();
+    return status;
   });
-  const ckpt::Report saved = Must(SaveBytes(run_, 0, bytes_));
+  ckpt::Run run = server.Open({.transport = "rdma"});
+  const ckpt::Report saved = Must(SaveBytes(run, 0, bytes_));
   EXPECT_EQ(failure.get(), 0);
   EXPECT_EQ(saved.bytes_staged, 0) << saved.fallback;
   EXPECT_THAT(saved.fallback, HasSubstr("rdma from 198.51.100.1"));
-  EXPECT_TRUE(Must(RestoreBytes(run_.Find())) == bytes_);
+  EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes_);
 
-  // With its address back, the device resolves routes and then drops every packet.
+  // With its address back, the device resolves routes and may then drop every packet.
   ASSERT_EQ(SecondAddress("add"), 0);
   const TestServer offers_both("rdma");
   for (int run = 0; run < 4; ++run) {  // Each starts at either.
