@@ -121,6 +121,25 @@ TEST_F(Store, RotIsFoundAndNamedAndSparesOtherTensors) {
   EXPECT_OK(found.Restore(good, {.strict = false}));
 }
 
+TEST_F(Store, FilesInMemoryAreCheckedAsTheyAreCopied) {
+  disk_.SetInMemory();
+  std::vector<std::string> saved;
+  for (const uint64_t size : {1UL, 300000UL, 65536UL, 777UL, 2 * kMiB + 1}) {
+    saved.push_back(RandomBytes(size, size));
+  }
+  const auto state_of = [](std::vector<std::string>& blobs) {
+    ckpt::State state;
+    for (size_t at = 0; at < blobs.size(); ++at) state.AddBlob(std::to_string(at), &blobs[at]);
+    return state;
+  };
+  ASSERT_OK(SaveState(run_, 0, state_of(saved)));
+  std::vector<std::string> restored(saved.size());
+  ASSERT_OK(Must(run_.Find()).Restore(state_of(restored)));
+  EXPECT_TRUE(restored == saved);
+  disk_.FlipBit(disk_.Paths(".pack")[0], 290000);
+  EXPECT_FAILS(Must(run_.Find()).Verify(), Code::kCorrupt, R"(damaged: "1":)");
+}
+
 TEST_F(Store, AMissingPackIsCorruptionAndNeverNotFound) {
   ASSERT_OK(SaveBytes(run_, 0, "x"));
   ASSERT_OK(disk_.Remove(disk_.Paths(".pack")[0]));

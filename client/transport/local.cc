@@ -57,9 +57,9 @@ class LocalTransport final : public Transport {
   LocalTransport(v1::Endpoint endpoint, MemoryMap& memories, std::unique_ptr<PackFiles> files)
       : endpoint_(std::move(endpoint)), memories_(memories), files_(std::move(files)) {}
 
-  // A link is as fast as one of the server's cores can hash.
+  // A link is as fast as one of the server's cores can hash, and this end's takes little.
   size_t links() const override {
-    return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
+    return std::clamp(std::thread::hardware_concurrency(), 2U, 16U);
   }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {

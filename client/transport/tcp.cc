@@ -57,9 +57,9 @@ class TcpTransport final : public Transport {
  public:
   explicit TcpTransport(v1::Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
 
-  // A stream is as fast as one core can copy, and the kernel's side of it takes part of another.
+  // A stream is as fast as one core can copy, at each of its ends.
   size_t links() const override {
-    return std::clamp(std::thread::hardware_concurrency() * 3 / 8, 2U, 8U);
+    return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
   }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {

@@ -2,6 +2,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <span>
@@ -36,16 +37,24 @@ class GetJob final : public SlotJob {
     std::vector<IoQueue::Request> requests;
     if (request_.direct()) located_ = Locate();
     if (located_) return requests;
+    Pieces blocks;
+    std::ranges::transform(plans_, std::back_inserter(blocks), &Plan::blocks);
+    digests_.emplace(std::move(blocks));
     for (const ReadLayout::Read& read : layout.reads()) {
       std::optional<Range> shared;  // A check is of the disk, not of a cache.
       if (request_.kind() == v1::Request::GET) shared = {read.offset, read.offset + read.length};
       absl::StatusOr<std::shared_ptr<File>> file = reader_->OpenPack(read.pack, shared);
-      unopened_.push_back(file.status());
+      Read& noted = reads_.emplace_back(Read{.opened = file.ok(), .outcome = file.status()});
       if (!file.ok()) continue;
-      requests.push_back({.write = false,
-                          .file = *std::move(file),
-                          .offset = read.offset,
-                          .bytes = slot_.subspan(read.slot_offset, read.length)});
+      const std::span<std::byte> bytes = slot_.subspan(read.slot_offset, read.length);
+      // Bytes before these may still be on their way from a disk.
+      if ((*file)->in_memory() && requests.empty()) {
+        noted.outcome = Copy(**file, read.offset, bytes);
+        continue;
+      }
+      noted.request = requests.size();
+      requests.push_back(
+          {.write = false, .file = *std::move(file), .offset = read.offset, .bytes = bytes});
     }
     return requests;
   }
@@ -57,17 +66,12 @@ class GetJob final : public SlotJob {
       answer.files = located_->files;
       return absl::OkStatus();
     }
-    std::vector<absl::Status> reads = unopened_;
-    auto outcome = outcomes.begin();
-    for (absl::Status& read : reads) {
-      if (read.ok()) read = *outcome++;
-    }
-    std::vector<std::vector<Digest>> digests(plans_.size());
     for (size_t index = 0; index < plans_.size(); ++index) {
-      absl::Status status = reads[plans_[index].read];
-      if (status.ok()) status = Check(plans_[index], digests[index]);
+      const Read& read = reads_[plans_[index].read];
+      absl::Status status = read.request ? outcomes[*read.request] : read.outcome;
+      if (status.ok()) status = Check(plans_[index], digests_->Of(index));
       if (status.ok()) continue;
-      if (unopened_[plans_[index].read].ok()) reader_->Suspect(plans_[index].pack);
+      if (read.opened) reader_->Suspect(plans_[index].pack);
       if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
       reply.add_bad_pieces(index);
     }
@@ -77,11 +81,10 @@ class GetJob final : public SlotJob {
     for (size_t index = 0; index < plans_.size(); ++index) {
       const Plan& plan = plans_[index];
       const std::span<std::byte> piece = Cut(request_.pieces(static_cast<int>(index)), plan);
-      if (piece.data() != plan.blocks.data() || piece.size() != plan.blocks.size()) {
-        digests[index].clear();
-        HashBlocks(piece, digests[index]);
-      }
-      absl::StrAppend(reply.mutable_digests(), AsBytes(digests[index]));
+      const bool whole = piece.data() == plan.blocks.data() && piece.size() == plan.blocks.size();
+      std::vector<Digest> of_cut;
+      if (!whole) HashBlocks(piece, of_cut);
+      absl::StrAppend(reply.mutable_digests(), AsBytes(whole ? digests_->Of(index) : of_cut));
       reply.add_slot_offsets(piece.data() - slot_.data());
       answer.pieces.push_back(piece);
     }
@@ -96,6 +99,12 @@ class GetJob final : public SlotJob {
     size_t read;                    // The disk read that brings them.
     uint32_t pack;
     uint64_t pack_offset;
+  };
+
+  struct Read {
+    bool opened;
+    absl::Status outcome;
+    std::optional<size_t> request;  // If set, its outcome counts.
   };
 
   absl::StatusOr<Plan> PlanPiece(const v1::Piece& piece, ReadLayout& layout) const {
@@ -151,11 +160,19 @@ class GetJob final : public SlotJob {
     return answer;
   }
 
-  absl::Status Check(const Plan& plan, std::vector<Digest>& digests) const {
-    HashBlocks(plan.blocks, digests);
+  absl::Status Copy(File& file, uint64_t offset, std::span<std::byte> bytes) {
+    for (uint64_t at = 0; at < bytes.size(); at += kCachedBytes) {
+      const auto step = bytes.subspan(at, std::min(kCachedBytes, bytes.size() - at));
+      RETURN_IF_ERROR(file.Read(offset + at, step));
+      digests_->Arrived(std::to_address(step.end()));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Check(const Plan& plan, std::span<const Digest> digests) const {
     ASSIGN_OR_RETURN(const std::vector<Digest> stored,
                      reader_->manifest().ReadDigests(plan.first_block, digests.size()));
-    if (stored == digests) return absl::OkStatus();
+    if (std::ranges::equal(stored, digests)) return absl::OkStatus();
     return absl::DataLossError("the bytes on the server's disk do not match their digests");
   }
 
@@ -174,7 +191,8 @@ class GetJob final : public SlotJob {
   const std::span<std::byte> slot_;
   std::vector<Plan> plans_;
   std::optional<Answer> located_;
-  std::vector<absl::Status> unopened_;  // For each disk read, why its pack could not be opened.
+  std::vector<Read> reads_;
+  std::optional<SlotDigests> digests_;  // Of the plans' blocks.
 };
 
 }  // namespace

@@ -14,11 +14,10 @@
 #include "ckptd/link.pb.h"
 #include "common/pages.h"
 #include "common/wait.h"
+#include "server/data/slot_digests.h"
 #include "server/store/disk.h"
 
 namespace ckptd::server {
-
-using Pieces = std::vector<std::span<std::byte>>;
 
 struct Answer {
   v1::Reply reply;
@@ -42,8 +41,11 @@ class Link {
   // Nothing, if the time runs out or `wake_fd` becomes readable first.
   virtual absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
                                                              int wake_fd) = 0;
-  // Returns once the pieces of the put just received are in their places.
-  virtual absl::Status Fill(const Pieces& pieces, const Patience& patience) = 0;
+  // Returns once the pieces of the put just received are in their places. By default they were
+  // there before it.
+  virtual absl::Status Fill(SlotDigests& /*slot*/, const Patience& /*patience*/) {
+    return absl::OkStatus();
+  }
   virtual absl::Status Send(const Answer& answer, const Patience& patience) = 0;
 };
 

@@ -18,96 +18,103 @@
 namespace ckptd::server {
 namespace {
 
+// The part of the slot that the pack gets.
+std::span<std::byte> Stored(const Put& put) {
+  const std::byte* end = std::to_address(put.digests.pieces().back().end());
+  return put.slot.first(RoundUp(end - put.slot.data(), kDiskAlignment));
+}
+
+// Names the pieces that are wrong in the reply, and returns whether all are right.
+bool Check(Put& put, v1::Reply& reply) {
+  absl::string_view expected = put.request.digests();
+  for (size_t piece = 0; piece < put.digests.pieces().size(); ++piece) {
+    const absl::string_view found = AsBytes(put.digests.Of(piece));
+    if (expected.substr(0, found.size()) != found) reply.add_bad_pieces(piece);
+    expected.remove_prefix(found.size());
+  }
+  if (reply.bad_pieces().empty()) return true;
+  reply.set_cause("the bytes that arrived do not match their digests");
+  return false;
+}
+
 class PutJob final : public SlotJob {
  public:
-  PutJob(std::shared_ptr<Draft> draft, int32_t rank, v1::Request request, std::span<std::byte> slot,
-         Pieces pieces)
-      : draft_(std::move(draft)),
-        rank_(rank),
-        request_(std::move(request)),
-        slot_(slot),
-        pieces_(std::move(pieces)) {}
+  explicit PutJob(Put put) : put_(std::move(put)) {}
 
   absl::StatusOr<std::vector<IoQueue::Request>> Start() override {
-    std::vector<IoQueue::Request> requests;
-    if (!request_.direct()) Check();
-    if (!bad_.empty() || draft_ == nullptr) return requests;
-    const std::span<std::byte> bytes =
-        slot_.first(RoundUp(OffsetOf(pieces_.back()) + pieces_.back().size(), kDiskAlignment));
-    if (!placed_) {
-      ASSIGN_OR_RETURN(place_, draft_->Place(rank_, request_, bytes.size()));
-    }
-    if (!request_.direct()) ZeroGaps(bytes);
-    if (!request_.direct() || placed_) {
-      requests.push_back({.write = !request_.direct(),
-                          .file = place_.file,
-                          .offset = place_.offset,
-                          .bytes = bytes});
-    }
-    return requests;
+    if (!Check(put_, reply_) || put_.draft == nullptr) return std::vector<IoQueue::Request>();
+    const std::span<std::byte> bytes = Stored(put_);
+    ASSIGN_OR_RETURN(place_, put_.draft->Place(put_.rank, put_.request, bytes.size()));
+    ZeroGaps(bytes);
+    return std::vector<IoQueue::Request>{
+        {.write = true, .file = place_.file, .offset = place_.offset, .bytes = bytes}};
   }
 
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
-    placed_ = request_.direct() && !placed_;
-    if (placed_) return GivePlaces(answer);
-    for (const absl::Status& outcome : outcomes) RETURN_IF_ERROR(outcome);
-    if (request_.direct()) Check();
-    if (!bad_.empty()) {
-      answer.reply.mutable_bad_pieces()->Add(bad_.begin(), bad_.end());
-      answer.reply.set_cause("the bytes that arrived do not match their digests");
-    } else if (draft_ != nullptr) {
-      draft_->Landed(request_, place_);
-    }
+    answer.reply = std::move(reply_);
+    if (outcomes.empty()) return absl::OkStatus();
+    RETURN_IF_ERROR(outcomes[0]);
+    put_.draft->Landed(put_.request, place_);
     return absl::OkStatus();
   }
 
-  bool unfinished() const override { return placed_; }
-
  private:
-  uint64_t OffsetOf(std::span<std::byte> piece) const { return piece.data() - slot_.data(); }
-
-  void Check() {
-    absl::string_view expected = request_.digests();
-    std::vector<Digest> digests;
-    for (size_t index = 0; index < pieces_.size(); ++index) {
-      digests.clear();
-      HashBlocks(pieces_[index], digests);
-      if (expected.substr(0, AsBytes(digests).size()) != AsBytes(digests)) bad_.push_back(index);
-      expected.remove_prefix(AsBytes(digests).size());
-    }
-  }
-
   // No earlier bytes go to the disk.
   void ZeroGaps(std::span<std::byte> bytes) const {
     std::byte* end = bytes.data();
-    for (const std::span<std::byte> piece : pieces_) {
+    for (const std::span<std::byte> piece : put_.digests.pieces()) {
       std::fill(end, piece.data(), std::byte{0});
       end = piece.data() + piece.size();
     }
     std::fill(end, bytes.data() + bytes.size(), std::byte{0});
   }
 
+  Put put_;
+  v1::Reply reply_;
+  PackWriter::Place place_{};
+};
+
+class DirectPutJob final : public SlotJob {
+ public:
+  explicit DirectPutJob(Put put) : put_(std::move(put)) {}
+
+  absl::StatusOr<std::vector<IoQueue::Request>> Start() override {
+    const std::span<std::byte> bytes = Stored(put_);
+    if (std::exchange(awaits_client_, false)) {
+      return std::vector<IoQueue::Request>{
+          {.write = false, .file = place_.file, .offset = place_.offset, .bytes = bytes}};
+    }
+    ASSIGN_OR_RETURN(place_, put_.draft->Place(put_.rank, put_.request, bytes.size()));
+    awaits_client_ = true;
+    return std::vector<IoQueue::Request>();
+  }
+
+  absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
+    if (awaits_client_) return GivePlaces(answer);
+    RETURN_IF_ERROR(outcomes[0]);
+    if (Check(put_, answer.reply)) put_.draft->Landed(put_.request, place_);
+    return absl::OkStatus();
+  }
+
+  bool unfinished() const override { return awaits_client_; }
+
+ private:
   // The pack is new, and this save's alone. Whatever the client writes there unannounced is no part
   // of any checkpoint.
   absl::Status GivePlaces(Answer& answer) const {
-    for (const std::span<std::byte> piece : pieces_) {
+    for (const std::span<std::byte> piece : put_.digests.pieces()) {
       v1::Place& place = *answer.reply.add_places();
       place.set_pack(place_.pack);
-      place.set_offset(place_.offset + OffsetOf(piece));
+      place.set_offset(place_.offset + (piece.data() - put_.slot.data()));
     }
     answer.reply.add_packs(place_.pack);
     answer.files = {place_.file};
     return absl::OkStatus();
   }
 
-  const std::shared_ptr<Draft> draft_;
-  const int32_t rank_;
-  const v1::Request request_;
-  const std::span<std::byte> slot_;
-  const Pieces pieces_;
-  std::vector<uint32_t> bad_;
+  Put put_;
   PackWriter::Place place_{};
-  bool placed_ = false;  // The client has its places, and has yet to be answered again.
+  bool awaits_client_ = false;
 };
 
 }  // namespace
@@ -130,10 +137,10 @@ absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> s
   return pieces;
 }
 
-std::unique_ptr<SlotJob> NewPutJob(std::shared_ptr<Draft> draft, int32_t rank, v1::Request request,
-                                   std::span<std::byte> slot, Pieces pieces) {
-  return std::make_unique<PutJob>(std::move(draft), rank, std::move(request), slot,
-                                  std::move(pieces));
+std::unique_ptr<SlotJob> NewPutJob(Put put) { return std::make_unique<PutJob>(std::move(put)); }
+
+std::unique_ptr<SlotJob> NewDirectPutJob(Put put) {
+  return std::make_unique<DirectPutJob>(std::move(put));
 }
 
 }  // namespace ckptd::server

@@ -103,11 +103,6 @@ class RdmaLink final : public Link {
     return pair_->Receive(patience, wake_fd);
   }
 
-  // The client's WRITEs came before its request, on the same queue pair.
-  absl::Status Fill(const Pieces& /*pieces*/, const Patience& /*patience*/) override {
-    return absl::OkStatus();
-  }
-
   absl::Status Send(const Answer& answer, const Patience& patience) override {
     return pair_->Send(answer.reply.SerializeAsString(), patience);
   }

@@ -32,10 +32,19 @@ class SlotJob {
 // Where the pieces of a put, or of a probe's get, lie in their slot. Fails if they do not fit.
 absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot);
 
-// Checks the pieces that have arrived in a slot, and writes the slot to a pack. A direct put is
-// given places instead, and then read back from them and checked. With no draft it only checks.
-std::unique_ptr<SlotJob> NewPutJob(std::shared_ptr<Draft> draft, int32_t rank, v1::Request request,
-                                   std::span<std::byte> slot, Pieces pieces);
+struct Put {
+  std::shared_ptr<Draft> draft;  // Null for a probe, whose bytes are only checked.
+  int32_t rank;
+  v1::Request request;
+  std::span<std::byte> slot;
+  SlotDigests digests;
+};
+
+// Checks the pieces that have arrived in a slot, and writes the slot to a pack.
+std::unique_ptr<SlotJob> NewPutJob(Put put);
+
+// Gives the client places in a pack. Once it has written to them, reads them back and checks them.
+std::unique_ptr<SlotJob> NewDirectPutJob(Put put);
 
 // Answers a probe's get with what is in the slot, and its digests.
 std::unique_ptr<SlotJob> NewEchoJob(std::span<std::byte> slot, Pieces pieces);

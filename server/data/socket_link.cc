@@ -55,8 +55,20 @@ class TcpLink final : public SocketLink {
     return cpu < 0 ? std::nullopt : std::optional(cpu);
   }
 
-  absl::Status Fill(const Pieces& pieces, const Patience& patience) override {
-    return socket_.ReceivePayload(pieces, patience);
+  absl::Status Fill(SlotDigests& slot, const Patience& patience) override {
+    Pieces step;
+    uint64_t room = kCachedBytes;
+    for (std::span<std::byte> piece : slot.pieces()) {
+      while (piece.size() >= room) {
+        step.push_back(piece.first(room));
+        piece = piece.subspan(std::exchange(room, kCachedBytes));
+        RETURN_IF_ERROR(socket_.ReceivePayload(std::exchange(step, {}), patience));
+        slot.Arrived(piece.data());
+      }
+      step.push_back(piece);
+      room -= piece.size();
+    }
+    return socket_.ReceivePayload(step, patience);
   }
 
   absl::Status Send(const Answer& answer, const Patience& patience) override {
@@ -83,10 +95,6 @@ class LocalLink final : public SocketLink {
       return slots.status();
     }
     return SocketLink::Welcome(std::make_shared<const Pages>(*std::move(slots)), patience);
-  }
-
-  absl::Status Fill(const Pieces& /*pieces*/, const Patience& /*patience*/) override {
-    return absl::OkStatus();
   }
 
   absl::Status Send(const Answer& answer, const Patience& patience) override {

@@ -30,6 +30,8 @@ class File {
   virtual absl::StatusOr<uint64_t> Size() = 0;
   // For another process to be given, or -1 if the operating system does not know the file.
   virtual int fd() const = 0;
+  // Whether a read is only a copy, with no device to wait for.
+  virtual bool in_memory() const { return false; }
 };
 
 // Reads and writes that run in the background, for one thread. The destructor waits for them.

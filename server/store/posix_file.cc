@@ -50,7 +50,7 @@ absl::Status PosixFile::Write(uint64_t offset, std::span<const std::byte> bytes)
 
 absl::Status PosixFile::Allocate(uint64_t length) {
   // There it would be one thread zeroing every page, which takes longer than all the writes.
-  if (IsInMemory(fd())) return Truncate(length);
+  if (in_memory_) return Truncate(length);
   int result = 0;
   do {
     result = fallocate(fd(), 0, 0, static_cast<off_t>(length));

@@ -14,7 +14,8 @@ bool IsInMemory(int fd);
 
 class PosixFile final : public File {
  public:
-  PosixFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+  PosixFile(Fd fd, std::string path)
+      : fd_(std::move(fd)), path_(std::move(path)), in_memory_(IsInMemory(fd_.get())) {}
 
   absl::Status Read(uint64_t offset, std::span<std::byte> bytes) override;
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) override;
@@ -24,6 +25,7 @@ class PosixFile final : public File {
   absl::StatusOr<uint64_t> Size() override;
 
   int fd() const override { return fd_.get(); }
+  bool in_memory() const override { return in_memory_; }
 
   // The status of a read or write that moved nothing. `error` is 0 at the end of the file.
   absl::Status Stalled(bool write, int error) const;
@@ -33,6 +35,7 @@ class PosixFile final : public File {
 
   Fd fd_;
   std::string path_;
+  bool in_memory_;
 };
 
 }  // namespace ckptd::server

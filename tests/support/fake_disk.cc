@@ -69,6 +69,7 @@ class FakeDisk::FakeFile final : public server::File {
   }
 
   int fd() const override { return -1; }
+  bool in_memory() const override { return disk_.in_memory_; }
 
  private:
   absl::Status CheckAligned(uint64_t offset, std::span<const std::byte> bytes) const {

@@ -2,6 +2,7 @@
 #ifndef CKPTD_TESTS_SUPPORT_FAKE_DISK_H_
 #define CKPTD_TESTS_SUPPORT_FAKE_DISK_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -27,6 +28,8 @@ class FakeDisk final : public server::Disk {
 
   void SetHook(Hook hook);
   void SetCapacity(uint64_t bytes);
+  // Makes its files pass for those of tmpfs.
+  void SetInMemory() { in_memory_ = true; }
   // What a power cut would leave now. Bytes that were not synced are always lost; names that were
   // not may have reached the disk or not.
   std::unique_ptr<FakeDisk> AfterPowerCut(bool names_survive) const;
@@ -63,6 +66,7 @@ class FakeDisk final : public server::Disk {
   absl::Status Before(const std::string& change, const std::string& path);
   absl::Status CheckExists(const std::string& path) const;
 
+  std::atomic<bool> in_memory_ = false;
   mutable std::mutex mutex_;
   Hook hook_;
   uint64_t capacity_ = UINT64_MAX;
