@@ -27,15 +27,15 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
                                                   SaveOptions options) {
   std::unique_ptr<Save> save(new Save(std::move(context), std::move(options.progress)));
   absl::StatusOr<std::shared_ptr<Upload>> upload = Upload::Prepare(*save->context_, state);
+  absl::Status status = upload.ok() ? (*upload)->StartHashing(options.stream) : upload.status();
   // A rank with a bad state still begins, to tell the others rather than keep them waiting.
-  if (!upload.ok() && save->context_->options.world_size == 1) return upload.status();
-  absl::Status status = upload.status();
+  if (!status.ok() && save->context_->options.world_size == 1) return status;
   status.Update(save->Begin(sequence, options));
   // Before the first update, nothing shows how much memory training needs.
   if (save->step() == 0 && !options.capture.gpu_budget) options.capture.gpu_budget = 0;
   if (status.ok()) {
     const bool direct = MayUseRdma(save->session_->endpoints(), save->context_->options.transport);
-    status = (*upload)->Start(options.capture, direct, options.stream);
+    status = (*upload)->StartCopying(options.capture, direct, options.stream);
   }
   save->free_to_seal_ = !options.hold;
   if (!status.ok()) {

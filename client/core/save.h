@@ -1,7 +1,8 @@
 // One rank's save, from the call to the commit.
 //
-//  1. In the call: the state is checked, the session begun, and the hashing started, on the
-//     caller's stream for a GPU. Those digests define the checkpoint. Then what fits is copied.
+//  1. In the call: the state is checked, and the hashing started, on the caller's stream for a GPU.
+//     Those digests define the checkpoint. Meanwhile the session is begun. Then what fits is
+//     copied.
 //  2. In the background: shards are declared as their digests come, and those that the server
 //     needs are put. It checks every block, so memory that has changed fails the save.
 //  3. When the copies are made and the rest is acknowledged, the state is captured.

@@ -33,16 +33,23 @@ absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const 
   return upload;
 }
 
-absl::Status Upload::Start(const CaptureOptions& options, bool direct, void* stream) {
-  std::vector<Source*> sources;
+absl::Status Upload::StartHashing(void* stream) {
   for (auto& [memory, group] : groups_) {
     std::vector<Span> spans;
-    for (Item& item : group.items) {
-      if (item.bytes() == 0) continue;
-      spans.push_back(Span::Whole(item.source.region));
-      sources.push_back(&item.source);
+    for (const Item& item : group.items) {
+      if (item.bytes() > 0) spans.push_back(Span::Whole(item.source.region));
     }
     ASSIGN_OR_RETURN(group.hashing, memory->StartHashing(std::move(spans), stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Upload::StartCopying(const CaptureOptions& options, bool direct, void* stream) {
+  std::vector<Source*> sources;
+  for (auto& [memory, group] : groups_) {
+    for (Item& item : group.items) {
+      if (item.bytes() > 0) sources.push_back(&item.source);
+    }
   }
   return capture_.Start(sources, options, direct, context_.memories.host(), stream);
 }

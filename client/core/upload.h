@@ -26,8 +26,9 @@ class Upload {
   // Checks the state, and finds where its memory is.
   static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const State& state);
 
-  // Starts the hashing, and then the copies.
-  absl::Status Start(const CaptureOptions& options, bool direct, void* stream);
+  // In this order. One kernel could do both in less time, but would not notice a racing write.
+  absl::Status StartHashing(void* stream);
+  absl::Status StartCopying(const CaptureOptions& options, bool direct, void* stream);
   // May run beside Send.
   void AwaitHostDigests();
   // Sends what is read in place, calls `captured`, and sends the copies. Returns once the server

@@ -89,13 +89,14 @@ class Flattener:
             with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
                 outline.walk((state,))
                 marks = _arrays.tensors().marks(outline.tensors)
-        if marks is None:
-            whole = Flat()
-            whole.finish(whole.add(state))
-            return whole
         outline.marks.append(marks)
         flat = self._again(outline) if outline.marks == self._marks else None
-        flat = flat or self._anew(state, outline)
+        if flat is None:
+            if marks is None or not all(map(_arrays.tensors().is_read_in_place, outline.tensors)):
+                flat = Flat()
+                flat.finish(flat.add(state))
+                return flat
+            flat = self._anew(state, outline)
         flat.base = self._base
         flat.owners = [_arrays.tensors().storages(outline.tensors), self._steady.owners]
         flat.gpus |= self._steady.gpus

@@ -23,9 +23,10 @@ _COMPRESSED = {
 }
 ORDINARY = frozenset((torch.Tensor, torch.nn.Parameter))
 _PROPERTIES: tuple[Callable[[torch.Tensor], Any], ...] = (
-    torch.Tensor.is_conj,
+    operator.attrgetter("dtype"),
+    operator.attrgetter("shape"),
     torch.Tensor.is_neg,
-    *map(operator.attrgetter, ("dtype", "device", "shape")),
+    torch.Tensor.get_device,
     torch.Tensor.stride,
     torch.Tensor.data_ptr,
 )
@@ -127,17 +128,20 @@ def describe(value: torch.Tensor, path: str) -> Array:
 
 
 def marks(tensors: list[torch.Tensor]) -> list[list[Any]] | None:
-    """All that `describe` depends on, if every tensor is read where it is. It goes by property,
-    not by tensor, which is several times faster."""
+    """All that `describe` depends on. It goes by property, not by tensor, which is several times
+    faster."""
     try:
         found = [list(map(read, tensors)) for read in _PROPERTIES]
     except RuntimeError:  # One is sparse or nested.
         return None
-    conjugated, negated, dtypes, devices = map(set, found[:4])
-    in_place = all(device.type in ("cpu", "cuda") for device in devices) and not any(
-        _name(dtype) == PACKED_F4 or _name(dtype).startswith("q") for dtype in dtypes
-    )
-    return found if in_place and True not in conjugated | negated else None
+    if any(dtype.is_complex for dtype in set(found[0])):
+        found.append(list(map(torch.Tensor.is_conj, tensors)))
+    return found
+
+
+def is_read_in_place(value: torch.Tensor) -> bool:
+    copied = value.is_conj() or value.is_neg() or _name(value.dtype) == PACKED_F4
+    return (value.is_cpu or value.is_cuda) and not (copied or value.is_quantized)
 
 
 def storages(tensors: list[torch.Tensor]) -> list[object]:
