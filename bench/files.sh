@@ -2,13 +2,10 @@
 # files.sh BIN DIR [MIB]: ckpt push and pull as whole processes, beside dd making the same copy with
 # O_DIRECT; then how often 8 simultaneous pulls make the server read its disk.
 set -euo pipefail
-source tools/server.sh
 source bench/figures.sh
 bin=$1 mib=${3:-2048}
 
-work=$(mktemp -d -p "$2")
-trap 'kill_now server_pid; rm -rf "$work"' EXIT
-start_server "$bin/ckptd" "$work" 127.0.0.1
+serve_scratch "$bin" "$2"
 model=$work/model.safetensors url=$server_url/files
 make_model "$model" "$mib"
 

@@ -2,16 +2,13 @@
 # gpu.sh BIN GPU_BENCH DIR [GIB]: the hash kernel; then GPU tensors saved, and restored and
 # checked by a fresh process after the server has been killed.
 set -euo pipefail
-source tools/server.sh
 source bench/figures.sh
 bin=$1 gpu_bench=$2 gib=${4:-16}
 
-work=$(mktemp -d -p "$3")
-trap 'kill_now server_pid; rm -rf "$work"' EXIT
+serve_scratch "$bin" "$3"
 
 hash=$("$gpu_bench" hash)
 seed=$RANDOM
-start_server "$bin/ckptd" "$work" 127.0.0.1
 save=$("$gpu_bench" save "$server_url/gpu" "$gib" "$seed")
 kill_now server_pid
 start_server "$bin/ckptd" "$work" 127.0.0.1

@@ -2,7 +2,6 @@
 # rdma.sh BIN DIR ADDRESS MIB: saves and restores through this machine's own RDMA device at ADDRESS,
 # beside perftest moving as many bytes in messages of a slot's size.
 set -euo pipefail
-source tools/server.sh
 source bench/figures.sh
 bin=$1 address=$3 mib=$4
 

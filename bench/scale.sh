@@ -1,13 +1,10 @@
 #!/usr/bin/env bash
 # scale.sh BIN DIR: what ten times the bytes, the tensors or the stored checkpoints costs.
 set -euo pipefail
-source tools/server.sh
 source bench/figures.sh
 bin=$1
 
-work=$(mktemp -d -p "$2")
-trap 'kill_now server_pid; rm -rf "$work"' EXIT
-start_server "$bin/ckptd" "$work" 127.0.0.1
+serve_scratch "$bin" "$2"
 mkdir "$work/model"
 
 # round_trip WHAT FACTOR SIZE TENSOR_SIZE

@@ -2,17 +2,14 @@
 # tcp.sh BIN DIR [MIB]: host memory to DIR's disk and back over loopback, beside fio and iperf3.
 # The rounds take turns, so that a disk whose speed drifts treats all alike.
 set -euo pipefail
-source tools/server.sh
 source bench/figures.sh
 bin=$1 mib=${3:-4096}
 
-work=$(mktemp -d -p "$2")
-trap 'kill_now server_pid iperf_pid; rm -rf "$work"' EXIT
-start_server "$bin/ckptd" "$work" 127.0.0.1
+serve_scratch "$bin" "$2"
 port=$(free_port)
 iperf3 --server --bind 127.0.0.1 --port "$port" --forceflush >"$work/iperf.log" 2>&1 &
-iperf_pid=$!
-await_line listening "$work/iperf.log" "$iperf_pid"
+helper_pid=$!
+await_line listening "$work/iperf.log" "$helper_pid"
 
 engine=io_uring
 grep -q 'using threads' "$work/ckptd.log" && engine=libaio

@@ -1,6 +1,8 @@
 
 #include "client/abi/boundary.h"
 
+#include "absl/strings/str_join.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -49,6 +51,8 @@ constexpr auto kCodes = std::to_array<CodeRow>({
 
 struct OwnedReport : ckpt_report {
   Report source;
+  std::string registration;
+  std::string fallback;
   std::vector<ckpt_name> names;  // The missing, the unread, then the differing.
 };
 
@@ -109,6 +113,8 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
   for (const auto* list : {&source.missing, &source.unread, &source.differing}) {
     for (const std::string& name : *list) owned->names.push_back({name.c_str(), name.size()});
   }
+  owned->registration = absl::StrJoin(source.registrations, "+");
+  owned->fallback = absl::StrJoin(source.fallbacks, "; ");
   static_cast<ckpt_report&>(*owned) = {
       .struct_size = sizeof(ckpt_report),
       .step = source.step,
@@ -119,8 +125,8 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
       .seconds = absl::ToDoubleSeconds(source.duration),
       .seconds_to_capture = absl::ToDoubleSeconds(source.duration_to_capture),
       .transport = source.transport.c_str(),
-      .registration = source.registration.c_str(),
-      .fallback = source.fallback.c_str(),
+      .registration = owned->registration.c_str(),
+      .fallback = owned->fallback.c_str(),
       .missing_count = source.missing.size(),
       .missing = owned->names.data(),
       .unread_count = source.unread.size(),

@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/abi/boundary.h"
 #include "client/cli/bench_memory.h"
 #include "client/cli/command.h"
@@ -47,6 +48,11 @@ template <typename T>
 T Internally(absl::StatusOr<T> result) {
   Must(ckpt::Status::From(client::ToError(result.status())));
   return *std::move(result);
+}
+
+std::string FallbackOf(const ckpt::Report& report) { return report.fallback; }
+std::string FallbackOf(const client::Report& report) {
+  return absl::StrJoin(report.fallbacks, "; ");
 }
 
 class Bencher {
@@ -120,7 +126,7 @@ class Bencher {
     rates_[figure.key].push_back(GigabytesPerSecond(report.bytes, absl::ToDoubleSeconds(taken)));
     path_ = {{"transport", report.transport},
              {"bytes_staged", report.bytes_staged},
-             {"fallback", report.fallback}};
+             {"fallback", FallbackOf(report)}};
   }
 
   void Describe(const Direction& direction, Output& output) const {

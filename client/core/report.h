@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,8 +23,8 @@ struct Report {
   absl::Duration duration;
   absl::Duration duration_to_capture;
   std::string transport;
-  std::string registration;
-  std::string fallback;
+  std::set<std::string> registrations;
+  std::vector<std::string> fallbacks;
   std::vector<std::string> missing;
   std::vector<std::string> unread;
   std::vector<std::string> differing;

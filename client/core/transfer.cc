@@ -11,7 +11,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "client/core/pump.h"
@@ -27,9 +26,9 @@ namespace {
 // In a row, with no batch done over the route meanwhile. The last is made with the batches staged.
 constexpr int kTriesPerRoute = 3;
 
-void AddNew(std::string& list, const auto& items, const char* separator) {
+void AddNew(std::vector<std::string>& list, const auto& items) {
   for (const std::string& item : items) {
-    if (!absl::StrContains(list, item)) absl::StrAppend(&list, list.empty() ? "" : separator, item);
+    if (std::ranges::count(list, item) == 0) list.push_back(item);
   }
 }
 
@@ -107,9 +106,9 @@ absl::Status Transfer::Finish(Report& report) {
   report.bytes_sent += totals.bytes;
   report.bytes_staged += totals.staged;
   report.transport = routes_.name();
-  AddNew(report.registration, routes_.registrations(), "+");
-  AddNew(report.fallback, routes_.reasons(), "; ");
-  AddNew(report.fallback, totals.why_staged, "; ");
+  report.registrations.merge(routes_.registrations());
+  AddNew(report.fallbacks, routes_.reasons());
+  AddNew(report.fallbacks, totals.why_staged);
   return DamageIn(totals);
 }
 

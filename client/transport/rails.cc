@@ -18,21 +18,29 @@ constexpr double kUnknownGigabits = 100;
 constexpr double kEnough = 0.75;
 
 struct Pairing {
+  std::pair<Distance, size_t> apart;  // From the GPU; then by the bridges that it has to itself.
   size_t nic;
   size_t endpoint;
   bool routed;  // They are on different subnets.
+
+  auto operator<=>(const Pairing&) const = default;
 };
 
 // Those on a shared subnet, if there are any.
 std::vector<Pairing> PairUp(const std::vector<LocalNic>& nics,
-                            const std::vector<v1::Endpoint>& endpoints) {
+                            const std::vector<v1::Endpoint>& endpoints, const PciDevice& gpu) {
   std::vector<Pairing> pairings;
   for (size_t endpoint = 0; endpoint < endpoints.size(); ++endpoint) {
     const absl::StatusOr<std::vector<Address>> far = Resolve(AddressOf(endpoints[endpoint]));
     for (size_t nic = 0; far.ok() && nic < nics.size(); ++nic) {
       const auto& [near, mask] = nics[nic].interface;
       if (near.get()->sa_family != far->front().get()->sa_family) continue;
-      pairings.push_back({nic, endpoint, !near.SharesSubnet(far->front(), mask)});
+      const PciDevice& device = nics[nic].device;
+      const size_t own = gpu.path.end() - std::ranges::mismatch(gpu.path, device.path).in1;
+      pairings.push_back({{DistanceBetween(gpu, device), own},
+                          nic,
+                          endpoint,
+                          !near.SharesSubnet(far->front(), mask)});
     }
   }
   if (!std::ranges::all_of(pairings, &Pairing::routed)) {
@@ -42,6 +50,18 @@ std::vector<Pairing> PairUp(const std::vector<LocalNic>& nics,
 }
 
 double OrUsual(double gigabits) { return gigabits > 0 ? gigabits : kUnknownGigabits; }
+
+// The nearest first. Among those that are as near as the first, each turn starts at another.
+void Order(std::vector<Pairing>& pairings, uint64_t turn) {
+  std::ranges::sort(pairings);
+  if (pairings.empty()) return;
+  const auto equals = std::ranges::equal_range(pairings, pairings[0].apart, {}, &Pairing::apart);
+  const auto per_nic =
+      static_cast<size_t>(std::ranges::count(pairings, pairings[0].nic, &Pairing::nic));
+  const size_t first =
+      (turn % (equals.size() / per_nic) * per_nic + turn % per_nic) % equals.size();
+  std::ranges::rotate(equals, equals.begin() + static_cast<ptrdiff_t>(first));
+}
 
 }  // namespace
 
@@ -63,28 +83,8 @@ std::vector<LocalNic> FindLocalNics() {
 
 RailPlan PlanRails(const std::vector<LocalNic>& nics, const std::vector<v1::Endpoint>& endpoints,
                    const PciDevice& gpu, uint64_t turn) {
-  const auto distance = [&](const Pairing& pairing) {
-    return DistanceBetween(gpu, nics[pairing.nic].device);
-  };
-  std::vector<Pairing> pairings = PairUp(nics, endpoints);
-  std::ranges::sort(pairings, {}, [&](const Pairing& pairing) {
-    const auto& path = nics[pairing.nic].device.path;
-    const auto apart = gpu.path.end() - std::ranges::mismatch(gpu.path, path).in1;
-    return std::tuple(distance(pairing), apart, pairing.nic, pairing.endpoint);
-  });
-  // Among those that are as good as the first, each rank starts at another.
-  const auto as_good = std::ranges::find_if(pairings, [&](const Pairing& pairing) {
-    const auto shared = [&](const Pairing& one) {
-      return std::ranges::mismatch(gpu.path, nics[one.nic].device.path).in1;
-    };
-    return distance(pairing) != distance(pairings[0]) || shared(pairing) != shared(pairings[0]);
-  });
-  if (const auto equals = static_cast<size_t>(as_good - pairings.begin()); equals > 0) {
-    const auto per_nic =
-        static_cast<size_t>(std::ranges::count(pairings, pairings[0].nic, &Pairing::nic));
-    const size_t first = (turn % (equals / per_nic) * per_nic + turn % per_nic) % equals;
-    std::rotate(pairings.begin(), pairings.begin() + static_cast<ptrdiff_t>(first), as_good);
-  }
+  std::vector<Pairing> pairings = PairUp(nics, endpoints, gpu);
+  Order(pairings, turn);
 
   RailPlan plan{};
   std::vector<double> near_load(nics.size());
@@ -97,7 +97,7 @@ RailPlan PlanRails(const std::vector<LocalNic>& nics, const std::vector<v1::Endp
   double wanted = gpu.gigabits > 0 ? kEnough * gpu.gigabits : std::numeric_limits<double>::max();
   for (const Pairing& pairing : pairings) {
     if (wanted <= 0 || plan.rails.size() == kMaxStriped ||
-        distance(pairing) != distance(pairings[0]))
+        pairing.apart.first != pairings[0].apart.first)
       break;
     const double room =
         std::min(OrUsual(nics[pairing.nic].device.gigabits) - near_load[pairing.nic],
