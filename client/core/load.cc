@@ -99,7 +99,7 @@ absl::Status Load::StartPut() {
     at = NextPieceOffset(at + span.length);
   }
   for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyOut(piece.span, piece.buffer));
-  return absl::OkStatus();
+  return staged_.empty() ? absl::OkStatus() : queue_->Start();
 }
 
 absl::Status Load::AwaitPut() { return staged_.empty() ? absl::OkStatus() : queue_->Wait(); }
@@ -119,6 +119,7 @@ absl::Status Load::StartGet(const v1::Reply& reply) {
     return absl::InternalError("the server's reply does not fit the get");
   };
   if (reply.digests().size() != CountBlocks(batch_.spans) * sizeof(Digest)) return malformed();
+  digests_ = reply.digests();
   if (!reply.places().empty()) return absl::OkStatus();
   if (std::cmp_not_equal(reply.slot_offsets_size(), batch_.spans.size())) return malformed();
   auto offset = reply.slot_offsets().begin();
@@ -129,13 +130,17 @@ absl::Status Load::StartGet(const v1::Reply& reply) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<size_t>> Load::FinishGet(const v1::Reply& reply) {
+absl::Status Load::StartLanding() {
   RETURN_IF_ERROR(BorrowQueue());
   for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyIn(piece.buffer, piece.span));
-  ASSIGN_OR_RETURN(const std::vector<Digest> landed, queue_->Hash(batch_.spans));
+  return queue_->StartHashing(batch_.spans);
+}
+
+absl::StatusOr<std::optional<size_t>> Load::AwaitLanding() {
+  ASSIGN_OR_RETURN(const std::vector<Digest> landed, queue_->AwaitDigests());
   const absl::string_view bytes = AsBytes(landed);
   const uint64_t block =
-      (std::ranges::mismatch(bytes, reply.digests()).in1 - bytes.begin()) / sizeof(Digest);
+      (std::ranges::mismatch(bytes, digests_).in1 - bytes.begin()) / sizeof(Digest);
   uint64_t end = 0;
   for (size_t piece = 0; piece < batch_.spans.size(); ++piece) {
     end += BlockCount(batch_.spans[piece].length);

@@ -30,6 +30,8 @@ class Load {
   const std::vector<Part>& parts() const { return parts_; }
   // If not, wrong bytes at the far end are not the fault of a direct path.
   bool any_in_place() const { return any_in_place_; }
+  // Whether one of the waits may find a GPU still at work.
+  bool uses_gpu() const { return queue_ != nullptr && !batch_.memory->on_host(); }
   uint64_t staged_bytes() const { return staged_bytes_; }
   const std::string& why_staged() const { return why_staged_; }
 
@@ -42,8 +44,10 @@ class Load {
 
   // Finds the parts that a get's pieces are to be fetched into.
   absl::Status StartGet(const v1::Reply& reply);
-  // Puts fetched pieces in their places, and checks them there. Returns one that is wrong, if any.
-  absl::StatusOr<std::optional<size_t>> FinishGet(const v1::Reply& reply);
+  // Starts putting fetched pieces in their places, and hashing them there.
+  absl::Status StartLanding();
+  // Returns a piece that is wrong there, if any.
+  absl::StatusOr<std::optional<size_t>> AwaitLanding();
 
  private:
   struct Staged {
@@ -67,6 +71,7 @@ class Load {
   bool any_in_place_ = false;
   uint64_t staged_bytes_ = 0;
   std::string why_staged_;
+  std::string digests_;  // That a get must have where it lands.
 };
 
 }  // namespace ckptd::client

@@ -57,9 +57,13 @@ Pump::~Pump() {
 absl::Status Pump::Run() {
   while (!backlog_.stop().is_set()) {
     if (!yield_) RETURN_IF_ERROR(Fill());
-    if (std::ranges::any_of(loads_, [](const auto& load) { return load != nullptr; })) {
+    if (!copying_.empty() && (unanswered_ == 0 || unanswered_ + 1 < loads_.size())) {
+      RETURN_IF_ERROR(Advance());
+    } else if (unanswered_ > 0) {
       ASSIGN_OR_RETURN(const v1::Reply reply, link_->Receive());
-      RETURN_IF_ERROR(Settle(reply));
+      --unanswered_;
+      while (!copying_.empty()) RETURN_IF_ERROR(Advance());
+      RETURN_IF_ERROR(Handle(reply));
     } else if (yield_ || !backlog_.AwaitWork(kLinger)) {
       break;
     }
@@ -68,8 +72,6 @@ absl::Status Pump::Run() {
 }
 
 absl::Status Pump::Fill() {
-  // All copies start before the first send, so that the GPU works while the link does.
-  std::vector<Load*> fresh;
   for (uint32_t slot = 0; slot < loads_.size(); ++slot) {
     std::optional<Batch> batch = loads_[slot] == nullptr ? backlog_.Take() : std::nullopt;
     if (!batch) continue;
@@ -84,36 +86,75 @@ absl::Status Pump::Fill() {
     loads_[slot] = std::make_unique<Load>(*std::move(batch), distrusted, *route_.transport,
                                           link_->shared_slots(), memories_);
     if (put) RETURN_IF_ERROR(loads_[slot]->StartPut());
-    fresh.push_back(loads_[slot].get());
-  }
-  for (Load* load : fresh) {
-    RETURN_IF_ERROR(load->AwaitPut());
-    RETURN_IF_ERROR(link_->Send(load->batch().request, load->parts()));
+    RETURN_IF_ERROR(put ? Started(slot) : Ask(loads_[slot]->batch().request, {}));
   }
   return absl::OkStatus();
 }
 
-absl::Status Pump::Settle(const v1::Reply& reply) {
+absl::Status Pump::Ask(const v1::Request& request, std::span<const Part> parts) {
+  ++unanswered_;
+  return link_->Send(request, parts);
+}
+
+absl::Status Pump::Started(uint32_t slot) {
+  if (loads_[slot]->uses_gpu()) {
+    copying_.push_back(slot);
+    return absl::OkStatus();
+  }
+  copying_.push_front(slot);
+  return Advance();
+}
+
+absl::Status Pump::Advance() {
+  const uint32_t slot = copying_.front();
+  copying_.pop_front();
+  Load& load = *loads_[slot];
+  if (load.batch().request.kind() == v1::Request::PUT) {
+    RETURN_IF_ERROR(load.AwaitPut());
+    return Ask(load.batch().request, load.parts());
+  }
+  ASSIGN_OR_RETURN(const std::optional<size_t> wrong, load.AwaitLanding());
+  return Settle(slot, wrong);
+}
+
+absl::Status Pump::Handle(const v1::Reply& reply) {
   RETURN_IF_ERROR(ToStatus(reply.failure()));
-  Load* load = reply.slot() < loads_.size() ? loads_[reply.slot()].get() : nullptr;
+  const uint32_t slot = reply.slot();
+  Load* load = slot < loads_.size() ? loads_[slot].get() : nullptr;
   if (load == nullptr || std::ranges::any_of(reply.bad_pieces(), [&](uint32_t piece) {
         return piece >= load->batch().spans.size();
       })) {
     return absl::InternalError("the server answered what was not asked");
   }
   yield_ = yield_ || reply.yield();
-  if (!reply.places().empty()) {
-    RETURN_IF_ERROR(load->UseFiles(reply, link_->TakeDescriptors()));
-    if (load->batch().request.kind() == v1::Request::PUT) {
-      v1::Request written;
-      written.set_kind(v1::Request::WRITTEN);
-      written.set_slot(reply.slot());
-      return link_->Send(written, {});
-    }
-  }
-  ASSIGN_OR_RETURN(const std::optional<size_t> wrong, Land(*load, reply));
+  const Batch& batch = load->batch();
+  const bool placed = !reply.places().empty();
+  if (placed) RETURN_IF_ERROR(load->UseFiles(reply, link_->TakeDescriptors()));
+  std::optional<size_t> bad;
+  if (!reply.bad_pieces().empty()) bad = reply.bad_pieces(0);
 
-  const std::unique_ptr<Load> settled = std::move(loads_[reply.slot()]);
+  if (batch.request.kind() == v1::Request::PUT) {
+    v1::Request written;
+    written.set_kind(v1::Request::WRITTEN);
+    written.set_slot(slot);
+    return placed ? Ask(written, {}) : Settle(slot, bad);
+  }
+  if (batch.request.kind() == v1::Request::CHECK) {
+    for (const uint32_t piece : reply.bad_pieces()) {
+      backlog_.Damaged(NameOf(*batch.shards[piece]), reply.cause());
+    }
+    return Settle(slot, std::nullopt);
+  }
+  if (bad)
+    return Error(Code::kDataLoss, NameOf(*batch.shards[*bad]), " is damaged: ", reply.cause());
+  RETURN_IF_ERROR(load->StartGet(reply));
+  RETURN_IF_ERROR(link_->Fetch(slot, load->parts()));
+  RETURN_IF_ERROR(load->StartLanding());
+  return Started(slot);
+}
+
+absl::Status Pump::Settle(uint32_t slot, std::optional<size_t> wrong) {
+  const std::unique_ptr<Load> settled = std::move(loads_[slot]);
   Batch& batch = settled->batch();
   if (!wrong) {
     ++route_.batches_done;
@@ -126,27 +167,6 @@ absl::Status Pump::Settle(const v1::Reply& reply) {
     backlog_.PutBack(std::move(batch));
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<std::optional<size_t>> Pump::Land(Load& load, const v1::Reply& reply) {
-  const Batch& batch = load.batch();
-  if (batch.request.kind() == v1::Request::PUT) {
-    if (reply.bad_pieces().empty()) return std::nullopt;
-    return reply.bad_pieces(0);
-  }
-  if (batch.request.kind() == v1::Request::CHECK) {
-    for (const uint32_t piece : reply.bad_pieces()) {
-      backlog_.Damaged(NameOf(*batch.shards[piece]), reply.cause());
-    }
-    return std::nullopt;
-  }
-  if (!reply.bad_pieces().empty()) {
-    return Error(Code::kDataLoss, NameOf(*batch.shards[reply.bad_pieces(0)]),
-                 " is damaged: ", reply.cause());
-  }
-  RETURN_IF_ERROR(load.StartGet(reply));
-  RETURN_IF_ERROR(link_->Fetch(reply.slot(), load.parts()));
-  return load.FinishGet(reply);
 }
 
 }  // namespace ckptd::client

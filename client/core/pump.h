@@ -1,7 +1,11 @@
 // Keeping one link's slots busy with batches from the backlog.
+//
+// Waiting for a GPU spins a core. So while the server has the other slots to work on, the pump
+// leaves one with the GPU and waits for a reply instead; by then the GPU is done.
 #ifndef CKPTD_CLIENT_CORE_PUMP_H_
 #define CKPTD_CLIENT_CORE_PUMP_H_
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -27,17 +31,24 @@ class Pump {
   absl::Status Run();
 
  private:
-  // Gives the free slots batches, and sends them.
+  // Gives the free slots batches.
   absl::Status Fill();
-  absl::Status Settle(const v1::Reply& reply);
-  // Returns the piece whose bytes were wrong at the far end of the move, if any.
-  absl::StatusOr<std::optional<size_t>> Land(Load& load, const v1::Reply& reply);
+  absl::Status Ask(const v1::Request& request, std::span<const Part> parts);
+  absl::Status Handle(const v1::Reply& reply);
+  // Goes on with a load whose copies have been started: at once, or if a GPU makes them, later.
+  absl::Status Started(uint32_t slot);
+  // Waits for the oldest such load, and then sends its put or checks its get.
+  absl::Status Advance();
+  // `wrong` is a piece whose bytes were so at the far end of the move.
+  absl::Status Settle(uint32_t slot, std::optional<size_t> wrong);
 
   std::unique_ptr<Link> link_;
   Route& route_;
   Backlog& backlog_;
   MemoryMap& memories_;
   std::vector<std::unique_ptr<Load>> loads_;  // By slot.
+  std::deque<uint32_t> copying_;
+  size_t unanswered_ = 0;
   bool yield_ = false;
 };
 

@@ -126,19 +126,22 @@ class HostQueue final : public Queue {
 
   absl::Status Wait() override { return absl::OkStatus(); }
 
-  absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) override {
-    std::vector<Digest> digests;
+  absl::Status StartHashing(std::span<const Span> spans) override {
+    digests_.clear();
     for (const Span& span : spans) {
       for (uint64_t block = 0; block < BlockCount(span.length); ++block) {
-        digests.push_back(HashBlock(span, block, scratch_));
+        digests_.push_back(HashBlock(span, block, scratch_));
       }
     }
-    return digests;
+    return absl::OkStatus();
   }
+
+  absl::StatusOr<std::vector<Digest>> AwaitDigests() override { return digests_; }
 
  private:
   std::optional<Pages> buffer_;
   std::vector<std::byte> scratch_;
+  std::vector<Digest> digests_;
 };
 
 // Shared memory has a name too, but no disk behind it.

@@ -50,9 +50,12 @@ class Queue {
   // These two may return before they are done, and even before they have begun.
   virtual absl::Status CopyOut(const Span& from, std::byte* to) = 0;
   virtual absl::Status CopyIn(const std::byte* from, const Span& to) = 0;
+  // Has them begin.
+  virtual absl::Status Start() { return absl::OkStatus(); }
   virtual absl::Status Wait() = 0;
-  // Sees the copies before it, and what a NIC has finished writing. Waits for the result.
-  virtual absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) = 0;
+  // Sees the copies before it, and what a NIC has finished writing.
+  virtual absl::Status StartHashing(std::span<const Span> spans) = 0;
+  virtual absl::StatusOr<std::vector<Digest>> AwaitDigests() = 0;
 };
 
 // A file that a GPU reads and writes by GPUDirect Storage. Thread-safe.

@@ -91,7 +91,8 @@ TEST_P(MemorySuite, HashesAndCopiesStridedMemory) {
       EXPECT_EQ(std::memcmp(staging, dense.data(), length), 0);
       const Span landed{&to, skip, length};
       ASSERT_OK(queue->CopyIn(staging, landed));
-      EXPECT_TRUE(Must(queue->Hash({&landed, 1})) == Expected(dense));
+      ASSERT_OK(queue->StartHashing({&landed, 1}));
+      EXPECT_TRUE(Must(queue->AwaitDigests()) == Expected(dense));
       EXPECT_TRUE(target->Read() == scattered);
     }
   }

@@ -107,9 +107,16 @@ class FakeQueue final : public client::Queue {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) override {
+  absl::Status StartHashing(std::span<const Span> spans) override {
+    queued_.emplace_back([this, kept = std::vector(spans.begin(), spans.end())] {
+      return host_->StartHashing(Translated(kept).spans());
+    });
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<Digest>> AwaitDigests() override {
     RETURN_IF_ERROR(Wait());
-    return host_->Hash(Translated(spans).spans());
+    return host_->AwaitDigests();
   }
 
  private:
@@ -189,7 +196,8 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
     };
     auto done = std::make_unique<Done>();
     ASSIGN_OR_RETURN(const std::unique_ptr<client::Queue> queue, NewQueue());
-    ASSIGN_OR_RETURN(done->digests, queue->Hash(spans));
+    RETURN_IF_ERROR(queue->StartHashing(spans));
+    ASSIGN_OR_RETURN(done->digests, queue->AwaitDigests());
     return done;
   }
 

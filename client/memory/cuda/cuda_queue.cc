@@ -44,6 +44,11 @@ class CudaQueue final : public Queue {
     return Copy(to, from, false);
   }
 
+  absl::Status Start() override {
+    const Current current(gpu_);
+    return StartSmallCopies();
+  }
+
   absl::Status Wait() override {
     const Current current(gpu_);
     absl::Status status = StartSmallCopies();
@@ -52,9 +57,9 @@ class CudaQueue final : public Queue {
     return status;
   }
 
-  absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) override {
-    const uint64_t blocks = CountBlocks(spans);
-    if (blocks > kMaxBlocksPerSlot) return absl::InternalError("more blocks than a slot holds");
+  absl::Status StartHashing(std::span<const Span> spans) override {
+    blocks_ = CountBlocks(spans);
+    if (blocks_ > kMaxBlocksPerSlot) return absl::InternalError("more blocks than a slot holds");
     const Current current(gpu_);
     RETURN_IF_ERROR(StartSmallCopies());
     if (flush_) {
@@ -63,11 +68,13 @@ class CudaQueue final : public Queue {
                                              CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
           "flush the NIC's writes"));
     }
-    const std::byte* out = digests_->bytes().data();
-    RETURN_IF_ERROR(launcher_.Hash(spans, digests_->OnDevice(out), stream_.get()));
+    return launcher_.Hash(spans, digests_->OnDevice(digests_->bytes().data()), stream_.get());
+  }
+
+  absl::StatusOr<std::vector<Digest>> AwaitDigests() override {
     RETURN_IF_ERROR(Wait());
-    const auto* first = reinterpret_cast<const Digest*>(out);
-    return std::vector<Digest>(first, first + blocks);
+    const auto* first = reinterpret_cast<const Digest*>(digests_->bytes().data());
+    return std::vector<Digest>(first, first + blocks_);
   }
 
  private:
@@ -132,6 +139,7 @@ class CudaQueue final : public Queue {
   std::unique_ptr<PinnedBuffer> buffer_;
   const CudaOwned<CUstream> stream_;
   std::vector<Small> small_;  // Not started yet.
+  uint64_t blocks_ = 0;
 };
 
 }  // namespace
