@@ -26,7 +26,7 @@ absl::Status Unexpected(const CmEvent& event) {
   if (event.type == RDMA_CM_EVENT_DISCONNECTED) {
     return absl::UnavailableError("the peer closed the connection");
   }
-  return Error(Code::kUnavailable, rdma_event_str(event.type), " (status ", event.status, ")");
+  return Error(Code::kUnavailable, Cm().rdma_event_str(event.type), " (status ", event.status, ")");
 }
 
 }  // namespace
@@ -76,7 +76,7 @@ absl::Status QueuePair::Init(ibv_pd* domain) {
                                       .max_send_sge = 1,
                                       .max_recv_sge = 1},
                               .qp_type = IBV_QPT_RC};
-  if (rdma_create_qp(id_.get(), domain, &attributes) != 0) {
+  if (Cm().rdma_create_qp(id_.get(), domain, &attributes) != 0) {
     return VerbsError(errno, "make a queue pair", device);
   }
   for (size_t index = 0; index < kMessageBuffers; ++index) RETURN_IF_ERROR(PostReceive(index));
@@ -85,8 +85,8 @@ absl::Status QueuePair::Init(ibv_pd* domain) {
 
 QueuePair::~QueuePair() {
   if (id_->qp == nullptr) return;
-  rdma_disconnect(id_.get());
-  rdma_destroy_qp(id_.get());
+  Cm().rdma_disconnect(id_.get());
+  Cm().rdma_destroy_qp(id_.get());
 }
 
 absl::StatusOr<CmEvent> QueuePair::Connect(const std::string& message, const Patience& patience) {
@@ -97,7 +97,8 @@ absl::StatusOr<CmEvent> QueuePair::Connect(const std::string& message, const Pat
                              .initiator_depth = ReadDepth(device_.max_qp_init_rd_atom),
                              .retry_count = kRetries,
                              .rnr_retry_count = kRetries};
-  if (rdma_connect(id_.get(), &parameters) != 0) return VerbsError(errno, "connect", id_->verbs);
+  if (Cm().rdma_connect(id_.get(), &parameters) != 0)
+    return VerbsError(errno, "connect", id_->verbs);
   ASSIGN_OR_RETURN(CmEvent event, AwaitCmEvent(channel_.get(), patience));
   const bool refused = event.type == RDMA_CM_EVENT_REJECTED && !event.message.empty();
   if (event.type != RDMA_CM_EVENT_ESTABLISHED && !refused) return Unexpected(event);
@@ -112,7 +113,7 @@ absl::Status QueuePair::Accept(const std::string& message, uint8_t reads_in,
       .private_data_len = static_cast<uint8_t>(data.size()),
       .responder_resources = std::min(reads_in, ReadDepth(device_.max_qp_rd_atom)),
       .rnr_retry_count = kRetries};
-  if (rdma_accept(id_.get(), &parameters) != 0) return VerbsError(errno, "accept", id_->verbs);
+  if (Cm().rdma_accept(id_.get(), &parameters) != 0) return VerbsError(errno, "accept", id_->verbs);
   ASSIGN_OR_RETURN(const CmEvent event, AwaitCmEvent(channel_.get(), patience));
   return event.type == RDMA_CM_EVENT_ESTABLISHED ? absl::OkStatus() : Unexpected(event);
 }

@@ -20,7 +20,8 @@ absl::StatusOr<EventChannel> OpenEventChannel() {
   int count = 0;
   if (ibv_device** devices = ibv_get_device_list(&count)) ibv_free_device_list(devices);
   if (count == 0) return absl::UnavailableError("this host has no RDMA device");
-  EventChannel channel(rdma_create_event_channel());
+  ASSIGN_OR_RETURN(std::shared_ptr<const void> library, HoldCm());
+  EventChannel channel(Cm().rdma_create_event_channel(), {std::move(library)});
   if (channel == nullptr) return VerbsError(errno, "open /dev/infiniband/rdma_cm", nullptr);
   fcntl(channel->fd, F_SETFL, O_NONBLOCK);
   return channel;
@@ -28,7 +29,7 @@ absl::StatusOr<EventChannel> OpenEventChannel() {
 
 absl::StatusOr<CmId> CreateCmId(rdma_event_channel* channel) {
   rdma_cm_id* id = nullptr;
-  if (rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP) != 0) {
+  if (Cm().rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP) != 0) {
     return VerbsError(errno, "make an rdma_cm id", nullptr);
   }
   return CmId(id);
@@ -64,7 +65,7 @@ absl::Status VerbsError(int error, absl::string_view what, const ibv_context* de
 
 std::unique_ptr<CmEvent> TakeCmEvent(rdma_event_channel* channel) {
   rdma_cm_event* event = nullptr;
-  if (rdma_get_cm_event(channel, &event) != 0) return nullptr;
+  if (Cm().rdma_get_cm_event(channel, &event) != 0) return nullptr;
   const rdma_conn_param& peer = event->param.conn;
   auto copy = std::make_unique<CmEvent>(CmEvent{.type = event->event,
                                                 .status = event->status,
@@ -75,7 +76,7 @@ std::unique_ptr<CmEvent> TakeCmEvent(rdma_event_channel* channel) {
                                  peer.private_data_len);
     copy->message = std::string(data.substr(1, static_cast<uint8_t>(data[0])));
   }
-  rdma_ack_cm_event(event);
+  Cm().rdma_ack_cm_event(event);
   return copy;
 }
 

@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 
+#include "common/rdma_cm.h"
 #include "common/status.h"
 #include "common/topology.h"
 
@@ -24,8 +25,15 @@ using Owned = std::unique_ptr<T, Destroyer<T, Destroy>>;
 
 using ProtectionDomain = Owned<ibv_pd, ibv_dealloc_pd>;
 using MemoryRegion = Owned<ibv_mr, ibv_dereg_mr>;
-using EventChannel = Owned<rdma_event_channel, rdma_destroy_event_channel>;
-using CmId = Owned<rdma_cm_id, rdma_destroy_id>;
+struct CloseChannel {
+  std::shared_ptr<const void> library;
+  void operator()(rdma_event_channel* channel) const { Cm().rdma_destroy_event_channel(channel); }
+};
+inline void DestroyCmId(rdma_cm_id* id) { Cm().rdma_destroy_id(id); }
+
+// Its ids, and whatever is made on their devices, must not outlive it.
+using EventChannel = std::unique_ptr<rdma_event_channel, CloseChannel>;
+using CmId = Owned<rdma_cm_id, DestroyCmId>;
 
 // Non-blocking. Unavailable, with the reason, on a host that has no RDMA device.
 absl::StatusOr<EventChannel> OpenEventChannel();

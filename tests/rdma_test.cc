@@ -229,8 +229,8 @@ TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
   const EventChannel listening = Must(OpenEventChannel());
   const CmId listener = Must(CreateCmId(listening.get()));
   Address address = Must(Resolve({RdmaAddress(), 0}))[0];
-  ASSERT_EQ(rdma_bind_addr(listener.get(), address.get()), 0);
-  ASSERT_EQ(rdma_listen(listener.get(), 1), 0);
+  ASSERT_EQ(Cm().rdma_bind_addr(listener.get(), address.get()), 0);
+  ASSERT_EQ(Cm().rdma_listen(listener.get(), 1), 0);
   const ProtectionDomain domain = Must(AllocateDomain(listener->verbs));
   constexpr unsigned kAll =
       IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
@@ -239,7 +239,7 @@ TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
   auto accepted = std::async(std::launch::async, [&] {
     const CmEvent request = Must(AwaitCmEvent(listening.get(), patience));
     EventChannel own = Must(OpenEventChannel());
-    rdma_migrate_id(request.id, own.get());
+    Cm().rdma_migrate_id(request.id, own.get());
     auto pair = Must(QueuePair::Create(std::move(own), CmId(request.id), domain.get()));
     EXPECT_OK(pair->Accept("", request.reads_in, patience));
     return pair;
@@ -247,9 +247,9 @@ TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
 
   EventChannel channel = Must(OpenEventChannel());
   CmId id = Must(CreateCmId(channel.get()));
-  rdma_resolve_addr(id.get(), nullptr, rdma_get_local_addr(listener.get()), 2000);
+  Cm().rdma_resolve_addr(id.get(), nullptr, rdma_get_local_addr(listener.get()), 2000);
   ASSERT_OK(AwaitCmEvent(channel.get(), patience));
-  rdma_resolve_route(id.get(), 2000);
+  Cm().rdma_resolve_route(id.get(), 2000);
   ASSERT_OK(AwaitCmEvent(channel.get(), patience));
   const auto pair = Must(QueuePair::Create(std::move(channel), std::move(id), domain.get()));
   ASSERT_OK(pair->Connect("", patience));

@@ -58,9 +58,7 @@ class LocalTransport final : public Transport {
       : endpoint_(std::move(endpoint)), memories_(memories), files_(std::move(files)) {}
 
   // A link is as fast as one of the server's cores can hash, and this end's takes little.
-  size_t links() const override {
-    return std::clamp(std::thread::hardware_concurrency(), 2U, 16U);
-  }
+  size_t links() const override { return std::clamp(std::thread::hardware_concurrency(), 2U, 16U); }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
     absl::StatusOr<std::shared_ptr<SharedSlots>> slots = memories_.BorrowSlots();

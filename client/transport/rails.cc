@@ -72,7 +72,7 @@ std::vector<LocalNic> FindLocalNics() {
   if (!channel.ok()) return nics;
   for (InterfaceAddress interface : InterfaceAddresses()) {
     const absl::StatusOr<CmId> id = CreateCmId(channel->get());
-    if (id.ok() && rdma_bind_addr(id->get(), interface.address.get()) == 0 &&
+    if (id.ok() && Cm().rdma_bind_addr(id->get(), interface.address.get()) == 0 &&
         (*id)->verbs != nullptr &&
         ports.emplace((*id)->verbs, (*id)->port_num, interface.address.get()->sa_family).second) {
       nics.push_back({interface, NicOf(**id)});

@@ -47,11 +47,11 @@ absl::StatusOr<Path> FindRoute(const v1::Endpoint& endpoint, std::optional<Addre
     return VerbsError(-event.status, "find an RDMA route", nullptr);
   };
   rdma_cm_id* id = route.id.get();
-  RETURN_IF_ERROR(finish(rdma_resolve_addr(id, source ? source->get() : nullptr, addresses[0].get(),
-                                           kResolveMilliseconds),
+  RETURN_IF_ERROR(finish(Cm().rdma_resolve_addr(id, source ? source->get() : nullptr,
+                                                addresses[0].get(), kResolveMilliseconds),
                          RDMA_CM_EVENT_ADDR_RESOLVED));
   RETURN_IF_ERROR(
-      finish(rdma_resolve_route(id, kResolveMilliseconds), RDMA_CM_EVENT_ROUTE_RESOLVED));
+      finish(Cm().rdma_resolve_route(id, kResolveMilliseconds), RDMA_CM_EVENT_ROUTE_RESOLVED));
   return route;
 }
 
@@ -102,10 +102,12 @@ class RdmaLink final : public Link {
 
 class RdmaTransport final : public Transport {
  public:
-  RdmaTransport(v1::Endpoint endpoint, std::optional<Address> source, ProtectionDomain domain,
+  RdmaTransport(v1::Endpoint endpoint, std::optional<Address> source,
+                std::shared_ptr<const void> library, ProtectionDomain domain,
                 uint64_t max_region_bytes, const Footprint& footprint)
       : endpoint_(std::move(endpoint)),
         source_(source),
+        library_(std::move(library)),
         domain_(std::move(domain)),
         registrar_(domain_.get(), max_region_bytes, footprint) {}
 
@@ -135,6 +137,7 @@ class RdmaTransport final : public Transport {
  private:
   const v1::Endpoint endpoint_;
   const std::optional<Address> source_;
+  const std::shared_ptr<const void> library_;  // Keeps the device open.
   const ProtectionDomain domain_;
   Registrar registrar_;
 };
@@ -152,8 +155,9 @@ absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoin
     return VerbsError(error, "query the limits", device);
   }
   ASSIGN_OR_RETURN(ProtectionDomain domain, AllocateDomain(device));
-  return std::make_unique<RdmaTransport>(std::move(endpoint), source, std::move(domain),
-                                         limits.max_mr_size, footprint);
+  ASSIGN_OR_RETURN(std::shared_ptr<const void> library, HoldCm());
+  return std::make_unique<RdmaTransport>(std::move(endpoint), source, std::move(library),
+                                         std::move(domain), limits.max_mr_size, footprint);
 }
 
 }  // namespace ckptd::client

@@ -63,7 +63,7 @@ class LaneRegions {
 
 void Reject(rdma_cm_id* id, const absl::Status& why) {
   const std::string data = AsPrivateData(Refusal(why));
-  rdma_reject(id, data.data(), static_cast<uint8_t>(data.size()));
+  Cm().rdma_reject(id, data.data(), static_cast<uint8_t>(data.size()));
 }
 
 class RdmaLink final : public Link {
@@ -156,7 +156,7 @@ class RdmaListener final : public Listener {
     ASSIGN_OR_RETURN(const v1::Hello hello, ParseLinkMessage<v1::Hello>(event.message));
     ASSIGN_OR_RETURN(std::weak_ptr<const Grant> grant, admit_(hello));
     ASSIGN_OR_RETURN(EventChannel own, OpenEventChannel());
-    if (rdma_migrate_id(id.get(), own.get()) != 0) {
+    if (Cm().rdma_migrate_id(id.get(), own.get()) != 0) {
       return VerbsError(errno, "hand a connection over", id->verbs);
     }
     lanes_.Enqueue(
@@ -182,8 +182,8 @@ absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<Interface
   std::vector<CmId> ids;
   for (auto [address, mask] : addresses) {
     ASSIGN_OR_RETURN(CmId id, CreateCmId(channel.get()));
-    if (rdma_bind_addr(id.get(), address.get()) != 0 || id->verbs == nullptr) continue;
-    if (rdma_listen(id.get(), SOMAXCONN) != 0) return VerbsError(errno, "listen", id->verbs);
+    if (Cm().rdma_bind_addr(id.get(), address.get()) != 0 || id->verbs == nullptr) continue;
+    if (Cm().rdma_listen(id.get(), SOMAXCONN) != 0) return VerbsError(errno, "listen", id->verbs);
     ids.push_back(std::move(id));
   }
   if (ids.empty()) return absl::UnavailableError("no RDMA device has an IP address");

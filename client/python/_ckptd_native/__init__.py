@@ -9,7 +9,7 @@ from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parent
 # Each may need those before it.
-_RDMA = ("libnl-3.so.200", "libnl-route-3.so.200", "libibverbs.so.1", "librdmacm.so.1")
+_RDMA = ("libnl-3.so.200", "libnl-route-3.so.200", "libibverbs.so.1")
 
 
 @functools.cache
