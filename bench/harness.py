@@ -3,36 +3,50 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import statistics
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
-@dataclass
+def ckpt(*arguments: str) -> Any:
+    return json.loads(subprocess.check_output(["ckpt", *arguments, "--json"]))
+
+
+def memory_mib(pid: int, kind: str) -> float:
+    """Of a line of the process's status, such as VmHWM."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{kind}:")[2].split()[0]) / 1024
+
+
 class Server:
-    url: str
-    pid: int
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder, self._address = folder, "127.0.0.1:0"
+        self._start()
+        self.url = f"ckpt://{self._address}/bench"
+
+    def _start(self) -> None:
+        command = ["ckptd", "--data-dir", str(self._folder), "--listen", self._address]
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        assert self._process.stdout is not None
+        self._address = self._process.stdout.readline().split()[-1].decode()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def restart(self) -> None:
+        self.close()
+        self._start()
 
     def peak_mib(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+        return memory_mib(self._process.pid, "VmHWM")
 
 
-@contextlib.contextmanager
-def serve(folder: Path) -> Iterator[Server]:
-    folder.mkdir()
-    command = ["ckptd", "--data-dir", str(folder), "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        assert server.stdout is not None
-        try:
-            yield Server(
-                f"ckpt://{server.stdout.readline().split()[-1].decode()}/bench", server.pid
-            )
-        finally:
-            server.kill()
+def serve(folder: Path) -> contextlib.closing[Server]:
+    return contextlib.closing(Server(folder))
 
 
 class Figures:

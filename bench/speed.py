@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,14 +16,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import ckptd
 import limits
 import peers
-from harness import Figures, Server, serve
+from harness import Figures, Server, ckpt, serve
 
 SERVER_BUDGET_MIB = 256 + 64  # Its lanes, and the rest of it.
 SMALL_TENSORS = ("--size", "1600000KiB", "--tensor-size", "16KiB")
@@ -63,10 +61,6 @@ def timed(call: Callable[[], object]) -> float:
     call()
     torch.cuda.synchronize()
     return time.perf_counter() - began
-
-
-def ckpt(*arguments: str) -> Any:
-    return json.loads(subprocess.check_output(["ckpt", *arguments, "--json"]))
 
 
 class Bench:
@@ -128,6 +122,10 @@ class Bench:
         whole = timed(lambda: run.save(self.state, 1))
         self.record(f"{store} save: ckptd", whole)
         self.time_load(f"{store} restore: ckptd", lambda: run.restore(self.state))
+        if (
+            store == "tmpfs"
+        ):  # There a page's first read is the slowest, and peers' files are read often.
+            self.time_load("tmpfs again: ckptd", lambda: run.restore(self.state))
 
         changed: list[torch.Tensor] = []
         while size_of(changed) < self.size / 100:
@@ -196,7 +194,8 @@ class Bench:
             names = {name for name in figures.samples if name.startswith(f"{store} {way}:")}
             if others := names - {ours, limit}:
                 lead = 5 if (store, way) == ("tmpfs", "save") else 1
-                figures.compare(ours, max(others, key=figures.median), lead)
+                alike = "tmpfs again: ckptd" if (store, way) == ("tmpfs", "restore") else ours
+                figures.compare(alike, max(others, key=figures.median), lead)
             figures.compare(f"{store} small: {way}", ours, 0.5)
         for name, target in (
             ("frozen: sent", 0.02),

@@ -100,6 +100,22 @@ absl::Status CheckBox(const Box& box, const Shape& shape, uint32_t bits) {
   return absl::OkStatus();
 }
 
+std::vector<Box> SplitInOrder(const Shape& shape, uint64_t most) {
+  std::vector<Box> boxes = {Box::Whole(shape)};
+  if (boxes[0].Elements() == 0) return {};
+  for (size_t axis = 0; boxes[0].Elements() > most; ++axis) {
+    const auto rows =
+        std::max<int64_t>(1, static_cast<int64_t>(most / (boxes[0].Elements() / shape[axis])));
+    for (Box box : std::exchange(boxes, {})) {
+      for (int64_t& at = box.offset[axis]; at < shape[axis]; at += rows) {
+        box.size[axis] = std::min(rows, shape[axis] - at);
+        boxes.push_back(box);
+      }
+    }
+  }
+  return boxes;
+}
+
 std::optional<Box> Intersect(const Box& a, const Box& b) {
   Box both;
   for (size_t axis = 0; axis < a.size.size(); ++axis) {

@@ -38,6 +38,9 @@ struct Box {
 // must also have rows that start and end on byte boundaries. The functions below rely on this.
 absl::Status CheckBox(const Box& box, const Shape& shape, uint32_t bits);
 
+// Boxes of at most `most` elements that follow one another in row-major order, and cover the shape.
+std::vector<Box> SplitInOrder(const Shape& shape, uint64_t most);
+
 // Nothing, if they share no element.
 std::optional<Box> Intersect(const Box& a, const Box& b);
 

@@ -45,5 +45,23 @@ TEST(BoxTest, CoverAgreesWithCountingEachElement) {
   EXPECT_GT(exact, 50);
 }
 
+TEST(BoxTest, SplitsInRowMajorOrder) {
+  for (const Shape& shape : {Shape{}, Shape{7}, Shape{1, 30}, Shape{3, 4, 5}, Shape{4, 0}}) {
+    for (const uint64_t most : {1, 4, 7, 20, 41, 100}) {
+      uint64_t next = 0;
+      const std::vector<Box> boxes = SplitInOrder(shape, most);
+      for (const Box& box : boxes) {
+        uint64_t first = 0;
+        for (size_t axis = 0; axis < shape.size(); ++axis)
+          first = first * shape[axis] + box.offset[axis];
+        EXPECT_EQ(first, next) << box.ToString();
+        EXPECT_LE(box.Elements(), most);
+        next += box.Elements();
+      }
+      EXPECT_OK(CheckCover(boxes, shape));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ckptd

@@ -12,6 +12,7 @@
 
 #include "ckptd/control.pb.h"
 #include "client/core/control.h"
+#include "client/process/parking.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -184,6 +185,22 @@ TEST_F(Store, AFullDiskFailsTheSaveAndARemovalMakesRoom) {
   ASSERT_OK(run_.Remove(0));
   ASSERT_TRUE(EventuallyHasPacks(0));
   EXPECT_OK(SaveBytes(run_, 1, first));
+}
+
+TEST_F(Store, ReservedSpaceIsTheSavesAloneAndTheRestGoesBack) {
+  disk_.SetCapacity(60 * kMiB);
+  const client::Parking parking = Must(
+      client::Parking::Open(Must(ParseUrl(server_.Url("parked"))), {"auto", absl::Minutes(1)}));
+  EXPECT_FAILS(parking.OpenSave(kGiB), absl::StatusCode::kResourceExhausted, "1 GiB is to be");
+  const std::unique_ptr<client::Save> save = Must(parking.OpenSave(30 * kMiB));
+  const std::string other = RandomBytes(20 * kMiB, 1);
+  EXPECT_FAILS(SaveBytes(run_, 0, other), Code::kNoSpace, "no space left");
+  std::string bytes = RandomBytes(17 * kMiB, 2);
+  client::State state;
+  client::AddBytes(state, "w", std::as_writable_bytes(std::span(bytes)));
+  ASSERT_OK(parking.Park(*save, state));
+  EXPECT_TRUE(Must(RestoreBytes(server_.Open({}, "parked").Find())) == bytes);
+  EXPECT_OK(SaveBytes(run_, 0, other));
 }
 
 TEST_F(Store, AFaultBeforeTheRenameLeavesNothing) {

@@ -42,12 +42,15 @@ mypy --cache-dir "$CACHE/mypy" || status=1
 
 say "clang-tidy"
 set_up_build
+set_up_fake_driver
 run_bazel build //proto:{manifest,link,control,control_grpc}_sources
 read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin/proto $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then
   flags+=(-isystem "$(cuda_root)/include" -DCKPT_EXAMPLE_CUDA)
   [[ -z ${CKPT_CUFILE_HEADER:-} ]] || flags+=(-isystem "${CKPT_CUFILE_HEADER%/*}")
+  ln -sf "$CKPT_NEWER_CUDA_HEADER" "$CACHE/newer_cuda.h"
+  flags+=(-idirafter "$CACHE")
 else
   needs_cuda='/cuda/|/gpu_|\.cu$'
   say "clang-tidy leaves out the files that need the CUDA Toolkit"
@@ -61,7 +64,7 @@ batches() {
   for file in $(files '*.c' '*.cc' '*.cu' | grep -Ev "$needs_cuda"); do
     key=${file%/*}
     [[ $file != *_test.cc ]] || key+=_test
-    if [[ $file != *.cc || $file == */no_cuda.cc ]] || grep -q '^int main' "$file"; then key=$file; fi
+    if [[ $file != *.cc || $file == */no_cuda.cc || $file == */fake_checkpoint.cc ]] || grep -q '^int main' "$file"; then key=$file; fi
     joined[$key]+=" $file"
   done
   printf '%s\n' "${joined[@]# }" | sort -r

@@ -5,6 +5,7 @@ CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/ckptd
 # shellcheck disable=SC2034 # For the scripts that source this one.
 GUEST_ADDRESS=192.0.2.1 GUEST_SECOND_ADDRESS=198.51.100.1
 CUFILE=nvidia-cufile==1.15.1.6
+NEWER_CUDA=nvidia-cuda-runtime==13.4.92
 
 say() { echo "dev: $*" >&2; }
 
@@ -76,16 +77,26 @@ find_bazel() {
 have_cuda() { [[ ${CKPT_CUDA:-} != off ]] && command -v nvcc >/dev/null; }
 cuda_root() { realpath "$(dirname "$(realpath "$(command -v nvcc)")")/.."; }
 
-# Not every install of the toolkit has cuFile's header. NVIDIA's own package does.
-find_cufile() {
-  local folder=$CACHE/cufile header
-  [[ -n ${CKPT_CUFILE_HEADER:-} || -e $(cuda_root)/include/cufile.h ]] && return
-  header=$folder/nvidia/cu13/include/cufile.h
+# fetch_header VARIABLE FOLDER PACKAGE FILE exports where a header from NVIDIA's package is.
+fetch_header() {
+  local folder=$CACHE/$2
+  local header=$folder/nvidia/cu13/include/$4
+  [[ -z ${!1:-} ]] || return 0
   if [[ ! -e $header ]]; then
-    say "installing from PyPI into $folder: $CUFILE"
-    make_venv && "$CACHE/venv/bin/pip" install -q --no-deps --target "$folder" "$CUFILE" || return
+    say "installing from PyPI into $folder: $3"
+    make_venv && "$CACHE/venv/bin/pip" install -q --no-deps --target "$folder" "$3" || return
   fi
-  export CKPT_CUFILE_HEADER=$header
+  export "$1=$header"
+}
+
+# Not every install of the toolkit has it.
+find_cufile() {
+  [[ -e $(cuda_root)/include/cufile.h ]] || fetch_header CKPT_CUFILE_HEADER cufile "$CUFILE" cufile.h
+}
+
+# The tests' fake driver is built with the first cuda.h that has custom checkpoint storage.
+set_up_fake_driver() {
+  ! have_cuda || fetch_header CKPT_NEWER_CUDA_HEADER newer_cuda "$NEWER_CUDA" cuda.h
 }
 
 set_up_build() {

@@ -3,6 +3,7 @@
 set -euo pipefail
 source tools/setup.sh
 set_up_build
+set_up_fake_driver
 set_up_guest
 
 passed=0 failed=0
@@ -39,9 +40,11 @@ count "$status"
 
 say "running the tests that need verbs, in the Soft-RoCE guest"
 status=0
-tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" bazel-bin/tests/rdma_test \
-  --gtest_color=no >"$log" 2>&1 || status=$?
-if ((status == 0)); then tail -n 2 "$log"; else cat "$log"; fi
+verbs_tests="bazel-bin/tests/rdma_test"
+! have_cuda || verbs_tests+=" && bazel-bin/tests/arena_test --gtest_filter='*AnyTransport'"
+tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests" \
+  >"$log" 2>&1 || status=$?
+if ((status == 0)); then grep -a PASSED "$log"; else cat "$log"; fi
 count "$status"
 
 echo "$passed passed, $failed failed"

@@ -2,6 +2,7 @@
 #include "client/abi/boundary.h"
 
 #include "absl/strings/str_join.h"
+#include "client/transport/routes.h"
 
 #include <algorithm>
 #include <array>
@@ -26,6 +27,10 @@ struct ckpt_error {
 
 namespace ckptd::client {
 namespace {
+
+constexpr absl::Duration kDefaultTimeout = absl::Seconds(60);
+// Far beyond any real wait, and short enough for sums of times not to overflow.
+constexpr absl::Duration kLongestTimeout = absl::Hours(24 * 365);
 
 struct CodeRow {
   ckpt_code code;
@@ -77,6 +82,27 @@ absl::Status ReadSized(const void* given, void* ours, size_t our_size) {
   }
   std::memcpy(ours, given, std::min(size, our_size));
   return absl::OkStatus();
+}
+
+absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
+  // gRPC's threads and connections do not survive a fork.
+  static const pid_t first_user = getpid();
+  if (first_user != getpid()) {
+    return absl::InvalidArgumentError(
+        "libckpt cannot be used in a forked child of a process that has used it; exec first");
+  }
+  ASSIGN_OR_RETURN(const ckpt_run_options given, ReadSized(sized));
+  RunOptions options{
+      .rank = given.rank,
+      .world_size = given.world_size == 0 ? 1 : given.world_size,
+      .keep_last = given.keep_last,
+      .transport = given.transport == nullptr ? kAuto : given.transport,
+      .timeout = given.timeout_ms == 0
+                     ? kDefaultTimeout
+                     : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout),
+      .incremental = given.full_saves == 0};
+  std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
+  return options;
 }
 
 ckpt_id ToId(const std::string& bytes) {
@@ -134,7 +160,9 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
       .bytes_copied_on_gpu = source.bytes_copied_on_gpu,
       .bytes_copied_to_host = source.bytes_copied_to_host,
       .differing_count = source.differing.size(),
-      .differing = owned->names.data() + source.missing.size() + source.unread.size()};
+      .differing = owned->names.data() + source.missing.size() + source.unread.size(),
+      .bytes_discarded = source.bytes_discarded,
+      .bytes_outside = source.bytes_outside};
   *out = owned.release();
   return absl::OkStatus();
 }

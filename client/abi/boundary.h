@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ckpt/ckpt.h"
+#include "client/abi/to_error.h"
 #include "client/core/checkpoint.h"
 #include "client/core/run.h"
 #include "common/status.h"
@@ -38,9 +39,6 @@ struct ckpt_checkpoint : ckptd::client::Handle<std::unique_ptr<ckptd::client::Ch
 };
 
 namespace ckptd::client {
-
-// Null for OK.
-ckpt_error* ToError(const absl::Status& status);
 
 // Runs the body of a C function, which no exception may leave.
 template <typename Body>
@@ -87,6 +85,7 @@ inline absl::Status CheckStep(int64_t step) {
   return Error(Code::kInvalidArgument, "the step is ", step, "; steps count from 0");
 }
 
+absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized);
 ckpt_id ToId(const std::string& bytes);
 Progress ToProgress(ckpt_progress_fn function, void* context);
 // Points into `checkpoint`.

@@ -17,31 +17,6 @@
 namespace ckptd::client {
 namespace {
 
-constexpr absl::Duration kDefaultTimeout = absl::Seconds(60);
-// Far beyond any real wait, and short enough for sums of times not to overflow.
-constexpr absl::Duration kLongestTimeout = absl::Hours(24 * 365);
-
-absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
-  // gRPC's threads and connections do not survive a fork.
-  static const pid_t first_user = getpid();
-  if (first_user != getpid()) {
-    return absl::InvalidArgumentError(
-        "libckpt cannot be used in a forked child of a process that has used it; exec first");
-  }
-  ASSIGN_OR_RETURN(const ckpt_run_options given, ReadSized(sized));
-  RunOptions options{
-      .rank = given.rank,
-      .world_size = given.world_size == 0 ? 1 : given.world_size,
-      .keep_last = given.keep_last,
-      .transport = given.transport == nullptr ? kAuto : given.transport,
-      .timeout = given.timeout_ms == 0
-                     ? kDefaultTimeout
-                     : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout),
-      .incremental = given.full_saves == 0};
-  std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
-  return options;
-}
-
 absl::Duration WaitLimit(int64_t milliseconds) {
   return milliseconds < 0 ? absl::InfiniteDuration() : absl::Milliseconds(milliseconds);
 }

@@ -43,13 +43,6 @@ constexpr Direction kSaving = {{{"link_put", "link, to the server"},
 constexpr Direction kRestoring = {
     {{"link_get", "link, from the server"}, {"disk_read", "disks, read"}, {"restore", "restore"}}};
 
-// With the code that it would have through the public API.
-template <typename T>
-T Internally(absl::StatusOr<T> result) {
-  Must(ckpt::Status::From(client::ToError(result.status())));
-  return *std::move(result);
-}
-
 std::string FallbackOf(const ckpt::Report& report) { return report.fallback; }
 std::string FallbackOf(const client::Report& report) {
   return absl::StrJoin(report.fallbacks, "; ");
@@ -81,7 +74,7 @@ class Bencher {
     const client::Tick tick = [progress = bar_.callback()] {
       return progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
     };
-    Must(ckpt::Status::From(client::ToError(context_->control.Call(request, reply, tick))));
+    Internally(context_->control.Call(request, reply, tick));
     rates_[kSaving[1].key].push_back(reply.write_bytes_per_second() / 1e9);
     rates_[kRestoring[1].key].push_back(reply.read_bytes_per_second() / 1e9);
   }

@@ -9,16 +9,20 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "ckpt/ckpt.hpp"
+#include "client/abi/to_error.h"
+#include "client/formats/excerpt.h"
 #include "common/limits.h"
 #include "common/names.h"
 
 namespace ckptd::cli {
 
 struct Arguments {
-  Url url;
+  Url url;  // It has no host if none was given.
   std::string path;
   ckpt::RunOptions run;
   bool json = false;
@@ -29,6 +33,10 @@ struct Arguments {
   int repeat = 3;
   std::string memory;
   std::string only;
+  client::Wanted wanted;
+  int pid = 0;
+  absl::Duration lock_timeout = absl::Seconds(10);
+  bool keep = false;
 };
 
 using Fields = nlohmann::ordered_json;
@@ -66,6 +74,17 @@ T Must(Result<T> result) {
   return *std::move(result);
 }
 
+// With the code that it would have through the public API.
+inline void Internally(const absl::Status& status) {
+  Must(ckpt::Status::From(client::ToError(status)));
+}
+
+template <typename T>
+T Internally(absl::StatusOr<T> result) {
+  Internally(result.status());
+  return *std::move(result);
+}
+
 inline std::string UrlAt(Url url, std::optional<int64_t> step) {
   url.step = step;
   return url.ToString();
@@ -83,6 +102,10 @@ inline double GigabytesPerSecond(uint64_t bytes, double seconds) {
   return seconds > 0 ? static_cast<double>(bytes) / seconds / 1e9 : 0;
 }
 
+// `start` is the command's, so that the time includes all its work.
+Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& report,
+                        absl::Time start, const std::vector<std::string>& notes = {});
+
 Output Push(const Arguments& arguments);
 Output Pull(const Arguments& arguments);
 Output Verify(const Arguments& arguments);
@@ -92,6 +115,8 @@ Output Remove(const Arguments& arguments);
 Output Pin(const Arguments& arguments);
 Output Unpin(const Arguments& arguments);
 Output Bench(const Arguments& arguments);
+Output Suspend(const Arguments& arguments);
+Output Resume(const Arguments& arguments);
 
 }  // namespace ckptd::cli
 

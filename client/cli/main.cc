@@ -21,6 +21,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "client/cli/command.h"
+#include "client/formats/floats.h"
 #include "client/transport/routes.h"
 #include "common/box.h"
 #include "common/names.h"
@@ -59,6 +60,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
     {"bench", Bench, "Measure the link, the disks, and saves and restores",
      "ckpt://store --size 8GiB"},
+    {"suspend", Suspend, "Make a process give up its GPUs, until it is resumed", "4711"},
+    {"resume", Resume, "Give a suspended process its GPUs back", "4711"},
 });
 
 int ExitStatus(ckpt::Code code) {
@@ -104,21 +107,57 @@ void ExplainBusErrors(bool json) {
   });
 }
 
-std::chrono::milliseconds ParseTimeout(const std::string& text) {
+absl::Duration ParseTimeout(const char* flag, const std::string& text) {
   absl::Duration timeout;
   if ((absl::ParseDuration(text, &timeout) || absl::ParseDuration(text + "s", &timeout)) &&
       timeout >= absl::Milliseconds(1)) {
-    return absl::ToChronoMilliseconds(timeout);
+    return timeout;
   }
-  throw Failure(
-      ckpt::Code::kInvalidArgument,
-      absl::StrCat("--timeout: ", Quote(text), " is not a time such as 500ms, 60s or 5m"));
+  throw Failure(ckpt::Code::kInvalidArgument,
+                absl::StrCat(flag, ": ", Quote(text), " is not a time such as 500ms, 60s or 5m"));
+}
+
+void DefineForProcess(CLI::App& sub, const Command& command, Arguments& arguments,
+                      std::string& url) {
+  sub.add_option("PID", arguments.pid, "The process")
+      ->required()
+      ->check(CLI::Range(1, INT32_MAX).description(""));
+  CLI::Option* store = sub.add_option(
+      "URL", url, "Where its GPU memory is kept (needs driver 615; default: its own host memory)");
+  if (command.run == Resume) {
+    sub.add_flag("--keep", arguments.keep, "Leave the checkpoint pinned")->needs(store);
+    return;
+  }
+  sub.add_option_function<std::string>(
+      "--lock-timeout",
+      [&](const std::string& text) {
+        arguments.lock_timeout = ParseTimeout("--lock-timeout", text);
+      },
+      "How long to wait for its work on the GPU (default 10s)");
+}
+
+void DefinePull(CLI::App& sub, Arguments& arguments) {
+  client::Wanted& wanted = arguments.wanted;
+  sub.add_option("DIR", arguments.path, "Where to write")->required();
+  sub.add_option("--select", wanted.select,
+                 "Only this part, such as model, and without its prefix");
+  CLI::Option* none = sub.add_flag("--no-tensors", wanted.no_tensors, "Only the other files");
+  sub.add_option("--dtype", wanted.dtype, "Convert floating-point tensors to bf16, f16 or f32")
+      ->excludes(none)
+      ->transform([](const std::string& text) {
+        std::string dtype = client::ParseFloatType(text);
+        if (dtype.empty()) throw CLI::ValidationError(Quote(text) + " is not bf16, f16 or f32");
+        return dtype;
+      });
 }
 
 void Define(CLI::App& app, const Command& command, Arguments& arguments, std::string& url) {
   CLI::App& sub = *app.add_subcommand(command.name, command.summary);
   sub.footer(absl::StrCat("Example:\n  ckpt ", command.name, " ", command.example,
                           "\n\nEvery command also takes --transport, --timeout and --json."));
+  if (command.run == Suspend || command.run == Resume) {
+    return DefineForProcess(sub, command, arguments, url);
+  }
   if (command.run == Push) {
     sub.add_option("PATH", arguments.path, "A safetensors file or a model folder")->required();
     sub.add_flag("--overwrite", arguments.overwrite, "Replace the step if it exists");
@@ -127,7 +166,7 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   }
   sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP]")->required();
-  if (command.run == Pull) sub.add_option("DIR", arguments.path, "Where to write")->required();
+  if (command.run == Pull) DefinePull(sub, arguments);
   if (command.run == Remove) sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
   if (command.run == Bench) {
     const auto add_size = [&](const char* flag, uint64_t& size, const char* help) {
@@ -178,11 +217,13 @@ int Main(int argc, char** argv) {
 
   const Command& command =
       *std::ranges::find(kCommands, app.get_subcommands()[0]->get_name(), &Command::name);
-  const absl::StatusOr<Url> parsed = ParseUrl(url);
-  MustBeTypedRight(parsed.status());
+  if (app.get_subcommands()[0]->count("URL") > 0) {
+    const absl::StatusOr<Url> parsed = ParseUrl(url);
+    MustBeTypedRight(parsed.status());
+    arguments.url = *parsed;
+  }
   MustBeTypedRight(client::CheckTransportName(arguments.run.transport));
-  arguments.url = *parsed;
-  arguments.run.timeout = ParseTimeout(timeout);
+  arguments.run.timeout = absl::ToChronoMilliseconds(ParseTimeout("--timeout", timeout));
 
   ExplainBusErrors(arguments.json);
   std::signal(SIGXFSZ, SIG_IGN);

@@ -23,10 +23,7 @@ constexpr char kEraseLine[] = "\r\033[K";
 
 std::atomic<bool> interrupted = false;
 
-void Interrupt(int signal) {
-  interrupted = true;
-  std::signal(signal, SIG_DFL);
-}
+void Interrupt(int /*signal*/) { interrupted = true; }
 
 size_t Columns() {
   winsize size{};
@@ -35,9 +32,12 @@ size_t Columns() {
 
 }  // namespace
 
-ProgressBar::ProgressBar(std::string label)
+ProgressBar::ProgressBar(std::string label, bool stubborn)
     : label_(std::move(label)), visible_(isatty(STDERR_FILENO) != 0) {
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, Interrupt);
+  struct sigaction action{};
+  action.sa_handler = Interrupt;
+  action.sa_flags = static_cast<int>(SA_RESTART | (stubborn ? 0 : SA_RESETHAND));
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
 }
 
 ProgressBar::~ProgressBar() {

@@ -14,7 +14,8 @@ namespace ckptd::cli {
 // draws on standard error only if that is a terminal, and erases itself at the end.
 class ProgressBar {
  public:
-  explicit ProgressBar(std::string label);
+  // If `stubborn`, later signals do not end the process either.
+  explicit ProgressBar(std::string label, bool stubborn = false);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();

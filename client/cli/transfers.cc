@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "client/cli/command.h"
+#include "client/cli/converter.h"
 #include "client/cli/progress_bar.h"
 #include "client/formats/folder_plan.h"
 #include "client/formats/model_reader.h"
@@ -59,9 +60,10 @@ std::vector<client::LaidOutFile> LayoutOf(const ckpt::Checkpoint& checkpoint,
   return *std::move(layout);
 }
 
-// `start` is the command's, so that the time includes its work on files.
-Output Describe(const char* verb, const Url& run, const ckpt::Report& report, absl::Time start,
-                const std::vector<std::string>& notes) {
+}  // namespace
+
+Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& report,
+                        absl::Time start, const std::vector<std::string>& notes) {
   const std::string url = UrlAt(run, report.step);
   const double seconds = absl::ToDoubleSeconds(SteadyNow() - start);
   Output output{.json = {{"url", url},
@@ -82,8 +84,6 @@ Output Describe(const char* verb, const Url& run, const ckpt::Report& report, ab
   return output;
 }
 
-}  // namespace
-
 Output Push(const Arguments& arguments) {
   const absl::Time start = SteadyNow();
   const client::Model model = Must(client::ReadModel(arguments.path));
@@ -94,33 +94,44 @@ Output Push(const Arguments& arguments) {
   ckpt::Save save =
       Must(run.StartSave(arguments.url.step.value_or(ckpt::kNext), state,
                          {.overwrite = arguments.overwrite, .progress = bar.callback()}));
-  return Describe("pushed", arguments.url, Must(save.WaitDurable()), start, model.notes);
+  return DescribeTransfer("pushed", arguments.url, Must(save.WaitDurable()), start, model.notes);
 }
 
 Output Pull(const Arguments& arguments) {
   const absl::Time start = SteadyNow();
   const ckpt::Checkpoint checkpoint = FindCheckpoint(arguments);
   const std::vector<Item> items = ItemsOf(checkpoint);
-  const client::FolderPlan plan = client::PlanFolder(items, LayoutOf(checkpoint, items));
+  const client::Excerpt excerpt =
+      Internally(client::TakeExcerpt(items, LayoutOf(checkpoint, items), arguments.wanted));
+  client::FolderPlan plan = client::PlanFolder(excerpt.items, excerpt.layout);
 
   const ProgressBar bar("pull");
   const std::unique_ptr<client::NewFolder> folder = Must(client::NewFolder::Create(arguments.path));
   ckpt::State state;
+  Converter converter;
   for (const client::FolderPlan::File& file : plan.files) {
     const std::span<std::byte> bytes = Must(folder->Add(file.path, file.size));
     std::ranges::copy(std::as_bytes(std::span(file.preamble)), bytes.begin());
-    for (const auto& [item, offset] : file.items) AddTo(state, item, bytes.data() + offset);
+    for (const auto& [item, offset] : file.items) {
+      const Item& stored = excerpt.stored.at({item.name, item.rank});
+      if (stored.dtype == item.dtype) {
+        AddTo(state, stored, bytes.data() + offset);
+      } else {
+        converter.Add(stored, item.dtype, bytes.data() + offset);
+      }
+    }
   }
-  ckpt::Report report =
-      Must(checkpoint.Restore(state, {.strict = false, .progress = bar.callback()}));
-  if (!report.missing.empty()) {
-    throw Failure(ckpt::Code::kMismatch,
-                  absl::StrCat(client::kLayoutBlob, " lists ", Quote(report.missing[0]),
-                               ", which the checkpoint lacks"));
-  }
+  const ckpt::Progress progress = bar.callback();
+  const auto overall = [&](uint64_t done, uint64_t total) {
+    return progress(done, total + converter.bytes());
+  };
+  ckpt::Report report = Must(checkpoint.Restore(state, {.strict = false, .progress = overall}));
+  converter.Run(checkpoint, progress, report, plan.notes);
   Must(folder->Publish());
-  report.bytes = checkpoint.info().bytes;  // With the layout, as push counts.
-  return Describe("pulled", arguments.url, report, start, plan.notes);
+  if (arguments.wanted.select.empty() && !arguments.wanted.no_tensors) {
+    report.bytes = checkpoint.info().bytes;  // With the layout, as push counts.
+  }
+  return DescribeTransfer("pulled", arguments.url, report, start, plan.notes);
 }
 
 Output Verify(const Arguments& arguments) {

@@ -20,6 +20,8 @@ struct Report {
   uint64_t bytes_staged = 0;
   uint64_t bytes_copied_on_gpu = 0;
   uint64_t bytes_copied_to_host = 0;
+  uint64_t bytes_discarded = 0;
+  uint64_t bytes_outside = 0;
   absl::Duration duration;
   absl::Duration duration_to_capture;
   std::string transport;

@@ -31,22 +31,36 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
   // A rank with a bad state still begins, to tell the others rather than keep them waiting.
   if (!status.ok() && save->context_->options.world_size == 1) return status;
   status.Update(save->Begin(sequence, options));
-  // Before the first update, nothing shows how much memory training needs.
-  if (save->step() == 0 && !options.capture.gpu_budget) options.capture.gpu_budget = 0;
-  if (status.ok()) {
-    const bool direct = MayUseRdma(save->session_->endpoints(), save->context_->options.transport);
-    status = (*upload)->StartCopying(options.capture, direct, options.stream);
-  }
-  save->free_to_seal_ = !options.hold;
-  if (!status.ok()) {
-    if (save->session_ != nullptr) save->session_->End(status.message());
-    return status;
-  }
-  // The upload is the thread's, which must not let go of the caller's memory under this one.
-  const std::shared_ptr<Upload> shared = *std::move(upload);
-  save->thread_ = std::jthread(&Save::Run, save.get(), shared);
-  shared->AwaitHostDigests();
+  if (status.ok()) status = save->Launch(*upload, options);
+  if (status.ok()) return save;
+  if (save->session_ != nullptr) save->session_->End(status.message());
+  return status;
+}
+
+absl::StatusOr<std::unique_ptr<Save>> Save::Open(std::shared_ptr<Context> context,
+                                                 const SaveOptions& options) {
+  std::unique_ptr<Save> save(new Save(std::move(context), options.progress));
+  RETURN_IF_ERROR(save->Begin(0, options));
   return save;
+}
+
+absl::Status Save::Send(const State& state, const SaveOptions& options) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Upload> upload, Upload::Prepare(*context_, state));
+  RETURN_IF_ERROR(upload->StartHashing(options.stream));
+  return Launch(upload, options);
+}
+
+absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptions& options) {
+  CaptureOptions capture = options.capture;
+  // Before the first update, nothing shows how much memory training needs.
+  if (step() == 0 && !capture.gpu_budget) capture.gpu_budget = 0;
+  const bool direct = MayUseRdma(session_->endpoints(), context_->options.transport);
+  RETURN_IF_ERROR(upload->StartCopying(capture, direct, options.stream));
+  free_to_seal_ = !options.hold;
+  // The upload is the thread's, which must not let go of the caller's memory under this one.
+  thread_ = std::jthread(&Save::Run, this, upload);
+  upload->AwaitHostDigests();
+  return absl::OkStatus();
 }
 
 void Save::Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
@@ -67,6 +81,7 @@ absl::Status Save::Begin(uint64_t sequence, const SaveOptions& options) {
   request.set_overwrite(options.overwrite);
   request.set_full(!run.incremental);
   request.set_keep_last(run.keep_last);
+  request.set_reserve_bytes(options.reserve);
   request.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
   v1::BeginSaveReply reply;
   RETURN_IF_ERROR(context_->control.Call(request, reply));

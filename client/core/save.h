@@ -38,7 +38,8 @@ struct SaveOptions {
   void* stream = nullptr;
   Progress progress;
   CaptureOptions capture;
-  bool hold = false;  // Seal only after Commit.
+  bool hold = false;     // Seal only after Commit.
+  uint64_t reserve = 0;  // Bytes that the server is to set aside at the start.
 };
 
 // The destructor waits for the save. Thread-safe.
@@ -47,6 +48,10 @@ class Save {
   static absl::StatusOr<std::unique_ptr<Save>> Start(std::shared_ptr<Context> context,
                                                      uint64_t sequence, const State& state,
                                                      SaveOptions options);
+  // Start in two steps, for a single rank whose state cannot be had until all else is ready.
+  static absl::StatusOr<std::unique_ptr<Save>> Open(std::shared_ptr<Context> context,
+                                                    const SaveOptions& options);
+  absl::Status Send(const State& state, const SaveOptions& options);
   // Begins a save only to give it up, which tells the other ranks rather than keep them waiting.
   static void Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
                       absl::string_view reason);
@@ -74,6 +79,7 @@ class Save {
       : context_(std::move(context)), progress_(std::move(progress)) {}
 
   absl::Status Begin(uint64_t sequence, const SaveOptions& options);
+  absl::Status Launch(const std::shared_ptr<Upload>& upload, const SaveOptions& options);
   void Run(std::shared_ptr<Upload> upload);
   absl::Status AwaitCommit();
   absl::Status Seal();

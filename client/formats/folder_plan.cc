@@ -144,17 +144,11 @@ class Planner {
 FolderPlan PlanFolder(const std::vector<Item>& items, const std::vector<LaidOutFile>& layout,
                       uint64_t largest_file) {
   Planner planner;
-  std::set<std::string> placed;
-  for (const LaidOutFile& file : layout) {
-    planner.AddSafetensors(file, std::nullopt);
-    placed.insert(kLayoutBlob);
-    for (const TensorInFile& tensor : file.content.tensors)
-      placed.insert(file.StoredName(tensor.name));
-  }
+  for (const LaidOutFile& file : layout) planner.AddSafetensors(file, std::nullopt);
+
   std::map<std::optional<int>, std::vector<const Item*>> tensors;
   std::vector<const Item*> files;
   for (const Item& item : items) {
-    if (!item.rank && placed.contains(item.name)) continue;
     if (item.blob && item.name.starts_with(kTreeBlobs)) continue;
     // No safetensors file can hold a tensor of that name, so it gets a raw file of its own.
     const bool raw = item.blob || item.name == Safetensors::kMetadataKey;

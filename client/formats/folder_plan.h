@@ -25,9 +25,9 @@ struct FolderPlan {
 
 inline constexpr uint64_t kLargestShardFile = 5'000'000'000;
 
-// `layout` is empty unless the checkpoint was pushed. Tensors that it does not place go into
-// model.safetensors, or into several files with an index; per-rank values go under rank-N/. Names
-// are not trusted: one that is no safe path, or is taken, is escaped into a single file name.
+// `layout` is empty unless the checkpoint was pushed. `items` are all the rest. Their tensors go
+// into model.safetensors, or into several files with an index; per-rank values go under rank-N/.
+// Names are not trusted: one that is no safe path, or is taken, is escaped into a single file name.
 FolderPlan PlanFolder(const std::vector<Item>& items, const std::vector<LaidOutFile>& layout,
                       uint64_t largest_file = kLargestShardFile);
 

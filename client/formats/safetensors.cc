@@ -62,6 +62,22 @@ const char* Guess(absl::string_view file) {
   return absl::StartsWith(file, "GGUF") ? "; it is GGUF" : "";
 }
 
+Safetensors ArrangeUnder(Json json, std::vector<TensorInFile> tensors) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const TensorInFile& one) { return DTypeBits(one.dtype); });
+  uint64_t end = 0;
+  for (TensorInFile& tensor : tensors) {
+    tensor.end = end + (tensor.end - tensor.begin);
+    tensor.begin = std::exchange(end, tensor.end);
+    json[tensor.name] = {{"dtype", tensor.dtype},
+                         {"shape", tensor.shape},
+                         {"data_offsets", {tensor.begin, tensor.end}}};
+  }
+  std::string header = json.dump();
+  header.resize(RoundUp(header.size(), sizeof(uint64_t)), ' ');
+  return {.header = std::move(header), .tensors = std::move(tensors)};
+}
+
 }  // namespace
 
 absl::StatusOr<Safetensors> Safetensors::FromHeader(std::string header) {
@@ -120,20 +136,17 @@ absl::StatusOr<Safetensors> Safetensors::FromFile(absl::string_view file) {
 }
 
 Safetensors Safetensors::Arrange(std::vector<TensorInFile> tensors) {
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const TensorInFile& one) { return DTypeBits(one.dtype); });
-  Json json = {{kMetadataKey, {{"format", "pt"}}}};  // Without it, transformers refuses the file.
-  uint64_t end = 0;
-  for (TensorInFile& tensor : tensors) {
-    tensor.end = end + (tensor.end - tensor.begin);
-    tensor.begin = std::exchange(end, tensor.end);
-    json[tensor.name] = {{"dtype", tensor.dtype},
-                         {"shape", tensor.shape},
-                         {"data_offsets", {tensor.begin, tensor.end}}};
+  // Without this, transformers refuses the file.
+  return ArrangeUnder({{kMetadataKey, {{"format", "pt"}}}}, std::move(tensors));
+}
+
+Safetensors Safetensors::With(std::vector<TensorInFile> others) const {
+  Json kept = Json::object();
+  if (const absl::StatusOr<Json> all = ParseJsonObject(header);
+      all.ok() && all->contains(kMetadataKey)) {
+    kept[kMetadataKey] = all->at(kMetadataKey);
   }
-  std::string header = json.dump();
-  header.resize(RoundUp(header.size(), sizeof(uint64_t)), ' ');
-  return {.header = std::move(header), .tensors = std::move(tensors)};
+  return ArrangeUnder(std::move(kept), std::move(others));
 }
 
 std::string Safetensors::Preamble() const {

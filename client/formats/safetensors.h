@@ -32,6 +32,8 @@ struct Safetensors {
   // Lays out tensors whose `end - begin` is their size, so that each is aligned for its dtype.
   static Safetensors Arrange(std::vector<TensorInFile> tensors);
 
+  // Likewise, with the metadata of this one.
+  Safetensors With(std::vector<TensorInFile> others) const;
   // The bytes before the first tensor.
   std::string Preamble() const;
   uint64_t data_start() const { return sizeof(uint64_t) + header.size(); }

@@ -6,10 +6,15 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "client/memory/device.h"
 #include "client/memory/memory.h"
 
 namespace ckptd::client {
 namespace {
+
+absl::Status NoSupport() {
+  return absl::UnavailableError("this build has no GPU support; build it with nvcc on PATH");
+}
 
 class RefusingFinder final : public DeviceFinder {
  public:
@@ -40,8 +45,8 @@ std::unique_ptr<DeviceFinder> NewCudaFinder() { return std::make_unique<Refusing
 
 bool HasCudaSupport() { return false; }
 
-absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t /*bytes*/) {
-  return absl::UnavailableError("this build has no GPU support");
-}
+absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t /*bytes*/) { return NoSupport(); }
+absl::StatusOr<std::vector<std::string>> GpuUuids() { return NoSupport(); }
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int /*ordinal*/) { return NoSupport(); }
 
 }  // namespace ckptd::client

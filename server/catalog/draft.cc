@@ -39,6 +39,11 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 
 }  // namespace
 
+absl::Status Draft::Reserve(uint64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  return writer_->Reserve(bytes);
+}
+
 absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
                             v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);

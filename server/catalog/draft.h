@@ -45,6 +45,8 @@ class Draft {
   Draft(Packs& packs, FindBase find_base)
       : packs_(packs), find_base_(std::move(find_base)), writer_(packs) {}
 
+  // Before anything is put: sets space aside for this many bytes.
+  absl::Status Reserve(uint64_t bytes);
   absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
   // Shares out what has been declared so far, and adds this rank's share to the reply.
   void Assign(int32_t rank, v1::DeclareReply& reply);

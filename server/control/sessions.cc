@@ -78,6 +78,12 @@ absl::Status Sessions::BeginSave(const v1::BeginSaveRequest& request, v1::BeginS
   const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
   const absl::StatusOr<Catalog::Target> target =
       catalog_.Prepare(request.run(), step, request.overwrite());
+  Draft::FindBase find_base;
+  if (!request.full()) find_base = [this, run = request.run()] { return catalog_.BaseFor(run); };
+  auto draft = std::make_shared<Draft>(packs_, std::move(find_base));
+  if (target.ok() && request.world_size() == 1 && request.reserve_bytes() > 0) {
+    RETURN_IF_ERROR(draft->Reserve(request.reserve_bytes()));
+  }
 
   const absl::MutexLock lock(&mutex_);
   if (closed_) return ShuttingDown();
@@ -85,9 +91,6 @@ absl::Status Sessions::BeginSave(const v1::BeginSaveRequest& request, v1::BeginS
   auto found = saves_.find(key);
   if (found == saves_.end() || (found->second->outcome() && !found->second->Expects(clock_()))) {
     RETURN_IF_ERROR(target.status());
-    Draft::FindBase find_base;
-    if (!request.full()) find_base = [this, run = request.run()] { return catalog_.BaseFor(run); };
-    auto draft = std::make_shared<Draft>(packs_, std::move(find_base));
     found = saves_
                 .insert_or_assign(
                     key, std::make_shared<Save>(request, *target, std::move(draft), clock_()))

@@ -4,6 +4,8 @@
 #include <set>
 
 #include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
 
 namespace ckptd::server {
 namespace {
@@ -11,6 +13,28 @@ namespace {
 constexpr uint64_t kMaxPackBytes = kGiB;
 
 }  // namespace
+
+absl::Status PackWriter::Reserve(uint64_t bytes) {
+  packs_.Collect();
+  ASSIGN_OR_RETURN(const uint64_t free, packs_.TotalFreeBytes());
+  if (bytes > free) {
+    return Error(Code::kResourceExhausted,
+                 "no space left on the server's disks: ", FormatBytes(bytes),
+                 " is to be reserved, and ", FormatBytes(free), " is free");
+  }
+  const uint64_t share = std::min(RoundUp(bytes / current_.size() + 1, kSlotBytes), kMaxPackBytes);
+  size_t full = 0;  // In a row.
+  for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
+    const size_t directory = packs_.spread()[stream % current_.size()];
+    absl::StatusOr<Packs::NewPack> pack = packs_.Create(directory, kSlotBytes, share);
+    if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
+    RETURN_IF_ERROR(pack.status());
+    full = 0;
+    room += RoundDown(pack->capacity, kSlotBytes);
+    reserved_.push_back({.pack = *std::move(pack), .directory = directory});
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<PackWriter::Place> PackWriter::Allocate(uint64_t bytes, uint64_t expected) {
   absl::StatusOr<Place> place = AllocateAnywhere(bytes, expected);
@@ -31,7 +55,12 @@ absl::StatusOr<PackWriter::Place> PackWriter::AllocateAnywhere(uint64_t bytes, u
 absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t bytes,
                                                          uint64_t expected) {
   std::optional<uint32_t>& current = current_[stream];
-  if (!current || open_[*current].pack.capacity - open_[*current].used < bytes) {
+  const bool fits = current && open_[*current].pack.capacity - open_[*current].used >= bytes;
+  if (!fits && !reserved_.empty()) {
+    current = open_.size();
+    open_.push_back(std::move(reserved_.back()));
+    reserved_.pop_back();
+  } else if (!fits) {
     const size_t directory = packs_.spread()[stream];
     // This pack's share, with room for padding.
     const uint64_t share = expected / current_.size();

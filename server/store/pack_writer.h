@@ -26,6 +26,8 @@ class PackWriter {
 
   explicit PackWriter(Packs& packs) : packs_(packs), current_(packs.spread().size()) {}
 
+  // Makes packs for this much ahead of time. Those that stay empty are dropped at the end.
+  absl::Status Reserve(uint64_t bytes);
   // `bytes` is a multiple of kDiskAlignment. `expected` is how much the save has yet to place,
   // which sizes a new pack.
   absl::StatusOr<Place> Allocate(uint64_t bytes, uint64_t expected);
@@ -45,6 +47,7 @@ class PackWriter {
 
   Packs& packs_;
   std::vector<Open> open_;
+  std::vector<Open> reserved_;
   std::vector<std::optional<uint32_t>> current_;  // The packs being filled, as they are spread.
   size_t turn_ = Id::Random().bytes[0];           // So that small saves spread out too.
 };

@@ -82,6 +82,15 @@ absl::StatusOr<uint64_t> Packs::LeastFreeBytes() {
   return least;
 }
 
+absl::StatusOr<uint64_t> Packs::TotalFreeBytes() {
+  uint64_t total = 0;
+  for (const std::string& directory : directories_) {
+    ASSIGN_OR_RETURN(const uint64_t free, disk_.FreeBytes(directory));
+    total += std::min(free, kMaxTensorBytes);
+  }
+  return total;
+}
+
 PackHold Packs::Hold(Entry& entry, Ranges unused) {
   const auto hold = entry.holds.insert(entry.holds.end(), std::move(unused));
   return {&entry.pack, [this, &entry, hold](const Pack* pack) {

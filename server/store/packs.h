@@ -49,6 +49,8 @@ class Packs {
   absl::Status SyncDirectory(size_t directory);
   // Of any directory.
   absl::StatusOr<uint64_t> LeastFreeBytes();
+  // Directories that share a disk each count it.
+  absl::StatusOr<uint64_t> TotalFreeBytes();
 
   // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
   PackHold Hold(const Id& id, Ranges unused = {});

@@ -20,6 +20,7 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
+  pid_t pid() const { return pid_; }
   void Signal(int signal) const;
   // Returns its exit status, or 128 plus the signal that ended it.
   int Wait();

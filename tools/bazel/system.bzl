@@ -18,15 +18,22 @@ _LIBRARIES = {
     "gtest_main": ["gmock_main"],
     "json": ["nlohmann_json"],
     "protobuf": ["protobuf"],
-    "rdma": ["librdmacm", "libibverbs"],
+    "rdma": ["libibverbs"],
     "spdlog": ["spdlog"],
     "uring": ["liburing"],
     "xxhash": ["libxxhash"],
 }
 
+# Headers that the toolkit may lack, by the variable that says where each is.
+_HEADERS = {
+    "CKPT_CUFILE_HEADER": "cufile/cufile.h",
+    "CKPT_NEWER_CUDA_HEADER": "newer_cuda/newer_cuda.h",
+}
+
 _CUDA_TARGETS = """
 cc_library(name = "cuda_headers", includes = ["cuda/include", "cufile"],
            hdrs = glob(["cuda/include/*.h", "cuda/include/crt/*.h", "cufile/*.h"]))
+cc_library(name = "newer_cuda_header", hdrs = glob(["newer_cuda/*.h"]), includes = ["newer_cuda"])
 cc_library(name = "cuda_runtime", srcs = ["cuda/libcudart_static.a"], deps = [":cuda_headers"],
            linkopts = ["-ldl", "-lrt", "-pthread"])
 """
@@ -56,9 +63,9 @@ def _link_cuda(ctx):
         if ctx.path(include + "/cuda.h").exists and ctx.path(lib + "/libcudart_static.a").exists:
             ctx.symlink(include, "cuda/include")
             ctx.symlink(lib + "/libcudart_static.a", "cuda/libcudart_static.a")
-            cufile = ctx.os.environ.get("CKPT_CUFILE_HEADER")
-            if cufile:
-                ctx.symlink(cufile, "cufile/cufile.h")
+            for variable, link in _HEADERS.items():
+                if ctx.os.environ.get(variable):
+                    ctx.symlink(ctx.os.environ[variable], link)
             return root + "/bin"
     fail("found %s but not its cuda.h and libcudart_static.a; CKPT_CUDA=off builds without" % nvcc)
 
@@ -82,6 +89,6 @@ def _system_libraries(ctx):
 
 system_libraries = repository_rule(
     implementation = _system_libraries,
-    environ = ["CKPT_CUDA", "CKPT_CUFILE_HEADER", "PATH", "PKG_CONFIG_PATH"],
+    environ = ["CKPT_CUDA", "PATH", "PKG_CONFIG_PATH"] + _HEADERS.keys(),
     local = True,
 )

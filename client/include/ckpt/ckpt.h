@@ -40,8 +40,8 @@ typedef enum ckpt_code {
   CKPT_UNAVAILABLE = 4,      /* No answer from the server, or none in time. Try again. */
   CKPT_MISMATCH = 5,         /* The state does not fit the checkpoint, or ranks disagree. */
   CKPT_CORRUPT = 6,          /* Stored or delivered bytes do not match their digests. */
-  CKPT_CONFLICT = 7,         /* The step exists, is below the latest, or is pinned. */
-  CKPT_NO_SPACE = 8,         /* The server's disks are full. */
+  CKPT_CONFLICT = 7,         /* The step exists, is too low, or is pinned; or an arena's state. */
+  CKPT_NO_SPACE = 8,         /* The server's disks are full; or for an arena, the GPU. */
   CKPT_ABORTED = 9,          /* Memory changed before it was captured, or a rank was lost. */
   CKPT_CANCELLED = 10,       /* The caller cancelled. */
   CKPT_OUTCOME_UNKNOWN = 11, /* The save may have been committed, whole; look it up. */
@@ -196,6 +196,10 @@ typedef struct ckpt_report {
   /* CKPT_VIEW_MAY_DIFFER names found to differ. One of two ranks is told. */
   size_t differing_count;
   const ckpt_name* differing;
+  uint64_t bytes_discarded; /* By an arena. */
+  /* After an arena's suspend: what the process still has on that GPU. Where NVML does not know the
+   * process, as in most containers, it is what all processes have. */
+  uint64_t bytes_outside;
 } ckpt_report;
 
 CKPT_API void ckpt_report_free(ckpt_report* report);
@@ -346,6 +350,54 @@ CKPT_API ckpt_error* ckpt_run_remove(ckpt_run* run, int64_t step);
 CKPT_API ckpt_error* ckpt_run_remove_all(ckpt_run* run, uint64_t* removed);
 /* A pinned checkpoint is safe from retention, removal and overwriting. */
 CKPT_API ckpt_error* ckpt_run_set_pinned(ckpt_run* run, int64_t step, int pinned);
+
+/* ---- Arenas: GPU memory that can be given up, and put back at the same addresses ---- */
+
+typedef struct ckpt_arena ckpt_arena;
+
+/* On the GPU with this ordinal, in its primary context. Only that GPU can reach the memory. */
+CKPT_API ckpt_error* ckpt_arena_create(int device, ckpt_arena** arena);
+/* Frees its memory too, once all of ckpt_arena_pool_allocate's is freed. The checkpoint of a
+ * suspended arena stays pinned. */
+CKPT_API void ckpt_arena_destroy(ckpt_arena* arena);
+
+/* The memory is not saved, and is zeroes after a resume. */
+#define CKPT_ARENA_DISCARD 1u
+
+/* Takes whole pages of the GPU, which are 2 MiB, so allocate large blocks and divide them. */
+CKPT_API ckpt_error* ckpt_arena_allocate(ckpt_arena* arena, size_t bytes, uint32_t flags,
+                                         void** data);
+/* Waits for the GPU, as cudaFree does. It works on a suspended arena too. */
+CKPT_API ckpt_error* ckpt_arena_free(ckpt_arena* arena, void* data);
+
+typedef struct ckpt_arena_options {
+  size_t struct_size;
+  const char* transport; /* These two are as in ckpt_run_options. */
+  int64_t timeout_ms;
+  ckpt_progress_fn progress; /* It must not call the arena. */
+  void* progress_context;
+  /* Non-zero in a resume: leave the checkpoint pinned, for other copies of this process. */
+  int64_t keep;
+} ckpt_arena_options;
+
+/* Saves the memory as the next step of ckpt://HOST[:PORT]/RUN, or as its @STEP, and pins that. Then
+ * it closes its connections and unmaps the memory, which nothing may touch from this call until a
+ * resume. After a failure the memory is as it was, unless ckpt_arena_suspended says otherwise. The
+ * checkpoint of the last suspend is removed if it is in the same run, and not pinned. */
+CKPT_API ckpt_error* ckpt_arena_suspend(ckpt_arena* arena, const char* url,
+                                        const ckpt_arena_options* options, ckpt_report** report);
+/* Maps and fills the memory, and unpins the checkpoint. After a failure the arena is still
+ * suspended, and this can be tried again. */
+CKPT_API ckpt_error* ckpt_arena_resume(ckpt_arena* arena, const ckpt_arena_options* options,
+                                       ckpt_report** report);
+CKPT_API int ckpt_arena_suspended(ckpt_arena* arena);
+
+/* For caching allocators that take two plain functions, as PyTorch's CUDAPluggableAllocator does.
+ * They allocate from the arena that the calling thread has chosen, which may be NULL for none. A
+ * failure gives NULL. */
+CKPT_API ckpt_error* ckpt_arena_pool_choose(ckpt_arena* arena, uint32_t flags);
+CKPT_API void* ckpt_arena_pool_allocate(size_t bytes, int device, void* stream);
+CKPT_API void ckpt_arena_pool_free(void* data, size_t bytes, int device, void* stream);
 
 #ifdef __cplusplus
 }

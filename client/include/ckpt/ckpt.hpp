@@ -22,6 +22,7 @@
 #include <utility>
 #include <vector>
 
+#include "ckpt/arena.hpp"
 #include "ckpt/ckpt.h"
 #include "ckpt/result.hpp"
 #include "ckpt/state.hpp"

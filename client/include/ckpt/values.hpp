@@ -81,6 +81,8 @@ struct Report {
   uint64_t bytes_copied_on_gpu = 0;
   uint64_t bytes_copied_to_host = 0;
   std::vector<std::string> differing;
+  uint64_t bytes_discarded = 0;
+  uint64_t bytes_outside = 0;
 };
 
 struct CheckpointInfo {
@@ -134,18 +136,25 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   return c;
 }
 
-// The options that saves and restores share. `progress` must outlive the operation.
+// `progress` must outlive the operation.
 template <typename COptions>
-COptions TransferOptions(void* stream, const Progress& progress) {
+COptions WithProgress(const Progress& progress) {
   COptions c{};
   c.struct_size = sizeof(c);
-  c.stream = stream;
   if (progress) {
     c.progress = [](void* function, uint64_t done, uint64_t total) {
       return (*static_cast<const Progress*>(function))(done, total) ? 0 : 1;
     };
     c.progress_context = const_cast<Progress*>(&progress);
   }
+  return c;
+}
+
+// The options that saves and restores share.
+template <typename COptions>
+COptions TransferOptions(void* stream, const Progress& progress) {
+  auto c = WithProgress<COptions>(progress);
+  c.stream = stream;
   return c;
 }
 
@@ -184,7 +193,9 @@ inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
                 .unread = names(c->unread, c->unread_count),
                 .bytes_copied_on_gpu = c->bytes_copied_on_gpu,
                 .bytes_copied_to_host = c->bytes_copied_to_host,
-                .differing = names(c->differing, c->differing_count)};
+                .differing = names(c->differing, c->differing_count),
+                .bytes_discarded = c->bytes_discarded,
+                .bytes_outside = c->bytes_outside};
   ckpt_report_free(c);
   return report;
 }

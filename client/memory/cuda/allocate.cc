@@ -1,7 +1,5 @@
 // GPU memory for a program that has no CUDA of its own.
 
-#include <dlfcn.h>
-
 #include <bit>
 #include <memory>
 
@@ -13,15 +11,9 @@
 namespace ckptd::client {
 
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t bytes) {
-  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
-    return absl::UnavailableError("there is no CUDA driver");
-  }
-  ASSIGN_OR_RETURN(const Driver* cu, Driver::Find());
+  ASSIGN_OR_RETURN(const Driver* cu, Driver::Start());
   CUdevice device = 0;
-  absl::Status found = cu->Check(cu->cuInit(0), "start");
-  if (found.ok()) found = cu->Check(cu->cuDeviceGet(&device, 0), "find a GPU");
-  if (!found.ok()) return absl::UnavailableError(found.message());
-
+  RETURN_IF_ERROR(cu->Check(cu->cuDeviceGet(&device, 0), "find a GPU"));
   Gpu gpu{*cu, nullptr};
   RETURN_IF_ERROR(cu->Check(cu->cuDevicePrimaryCtxRetain(&gpu.context, device), "open the GPU"));
   const Current current(gpu);

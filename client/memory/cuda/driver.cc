@@ -43,6 +43,16 @@ absl::StatusOr<const Driver*> Driver::Find() {
   return &**driver;
 }
 
+absl::StatusOr<const Driver*> Driver::Start() {
+  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
+    return absl::UnavailableError("there is no CUDA driver");
+  }
+  ASSIGN_OR_RETURN(const Driver* cu, Find());
+  const absl::Status started = cu->Check(cu->cuInit(0), "start");
+  if (!started.ok()) return absl::UnavailableError(started.message());
+  return cu;
+}
+
 absl::Status Driver::Check(CUresult result, absl::string_view doing) const {
   if (result == CUDA_SUCCESS) return absl::OkStatus();
   const char* text = nullptr;

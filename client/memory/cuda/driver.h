@@ -32,7 +32,11 @@ namespace ckptd::client {
   X(cuPointerGetAttributes) X(cuStreamCreateWithPriority) X(cuStreamDestroy) \
   X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuStreamSynchronize) \
   X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode) X(cuDeviceGetPCIBusId) \
-  X(cuInit) X(cuMemAlloc) X(cuMemFree)
+  X(cuInit) X(cuMemAlloc) X(cuMemFree) \
+  X(cuCtxSynchronize) X(cuDeviceGetCount) X(cuDeviceGetUuid) \
+  X(cuMemAddressFree) X(cuMemAddressReserve) X(cuMemCreate) \
+  X(cuMemGetAllocationGranularity) X(cuMemMap) X(cuMemRelease) \
+  X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpy) X(cuMemsetD8)
 // clang-format on
 
 struct Driver {
@@ -43,6 +47,8 @@ struct Driver {
 
   // Null while the process has not loaded the driver, and so has no GPU memory.
   static absl::StatusOr<const Driver*> Find();
+  // Loads and starts it. Unavailable if there is none, or no GPU.
+  static absl::StatusOr<const Driver*> Start();
 
   absl::Status Check(CUresult result, absl::string_view doing) const;
 };

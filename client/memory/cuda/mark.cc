@@ -1,22 +1,38 @@
 #include "client/memory/cuda/mark.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
+#include "client/memory/memory.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
 
 namespace ckptd::client {
 
-absl::StatusOr<Mark> Mark::Record(const Gpu& gpu, CUstream stream) {
+absl::StatusOr<Mark> Mark::Create(const Gpu& gpu) {
   CUevent event = nullptr;
   RETURN_IF_ERROR(
       gpu.cu.Check(gpu.cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event"));
-  Mark mark(gpu, Own(gpu, event, gpu.cu.cuEventDestroy));
-  RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuEventRecord(event, stream), "use the stream"));
+  return Mark(gpu, Own(gpu, event, gpu.cu.cuEventDestroy));
+}
+
+absl::StatusOr<Mark> Mark::Record(const Gpu& gpu, CUstream stream) {
+  ASSIGN_OR_RETURN(Mark mark, Create(gpu));
+  RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuEventRecord(mark.event(), stream), "use the stream"));
   return mark;
+}
+
+absl::StatusOr<std::optional<Mark>> Mark::RecordAll(const Gpu& gpu) {
+  static const auto record = reinterpret_cast<CUresult (*)(CUcontext, CUevent)>(
+      dlsym(LoadedCudaDriver(), "cuCtxRecordEvent"));
+  if (record == nullptr) return std::nullopt;
+  ASSIGN_OR_RETURN(Mark mark, Create(gpu));
+  RETURN_IF_ERROR(gpu.cu.Check(record(gpu.context, mark.event()), "wait for the GPU's work"));
+  return std::optional(std::move(mark));
 }
 
 // The driver has no wait with a limit.

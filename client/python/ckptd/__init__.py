@@ -5,11 +5,10 @@
         run.restore(state)
 
 `ckptd.torch` has a Checkpointer for training loops, and `ckptd.dcp` plugs into
-torch.distributed.checkpoint. Only those two need PyTorch.
+torch.distributed.checkpoint. Only those two and `ckptd.Arena` need PyTorch.
 """
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ._abi import version as __version__
@@ -36,9 +35,12 @@ __all__ = [
 if TYPE_CHECKING:
     from . import dcp as dcp
     from . import torch as torch
+    from ._arena import Arena as Arena
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> object:
+        if name == "Arena":
+            return importlib.import_module("._arena", __name__).Arena
         if name in ("dcp", "torch"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

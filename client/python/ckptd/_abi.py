@@ -23,6 +23,7 @@ from ._errors import make_error
 
 BLOB, PER_RANK, MAY_DIFFER, COPY = 1, 2, 8, 16
 CAPTURED, DURABLE = 1, 2
+ARENA_DISCARD = 1
 LATEST = -1
 NO_BUDGET = -1
 
@@ -86,6 +87,16 @@ class RestoreOptions(Sized):
     )
 
 
+class ArenaOptions(Sized):
+    _fields_ = (
+        ("transport", c_char_p),
+        ("timeout_ms", c_int64),
+        ("progress", Progress),
+        ("progress_context", c_void_p),
+        ("keep", c_int64),
+    )
+
+
 class Name(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("length", c_size_t))
 
@@ -110,6 +121,8 @@ class Report(Sized):
         ("bytes_copied_to_host", c_uint64),
         ("differing_count", c_size_t),
         ("differing", POINTER(Name)),
+        ("bytes_discarded", c_uint64),
+        ("bytes_outside", c_uint64),
     )
 
 
@@ -150,6 +163,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "code_name": (c_char_p, c_int),
     "dtype_name": (c_char_p, c_int),
     "dtype_from_name": (c_int, c_char_p),
+    "dtype_bits": (c_uint32, c_int),
     "state_new": (_P,),
     "state_copy": (_P, _P),
     "state_add": (_P, _P, _P),
@@ -171,6 +185,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "checkpoint_entries": (_P, _P, VisitEntry, _P),
     "checkpoint_restore": (_P, _P, _P, _P, _P),
     "checkpoint_free": (None, _P),
+    "arena_create": (_P, c_int, _P),
+    "arena_destroy": (None, _P),
+    "arena_suspend": (_P, _P, c_char_p, _P, _P),
+    "arena_resume": (_P, _P, _P, _P),
+    "arena_suspended": (c_int, _P),
+    "arena_pool_choose": (_P, _P, c_uint32),
 }
 
 lib = load_library()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from . import _abi
@@ -40,6 +42,8 @@ class Report:
     missing: list[str]
     unread: list[str]
     differing: list[str]
+    bytes_discarded: int
+    bytes_outside: int
 
 
 class View(NamedTuple):
@@ -115,6 +119,25 @@ def abandoning(call: Callable[[], T]) -> T:
     return interruptibly(call, lambda _: None)
 
 
+def cancellably(call: Callable[[Any], T]) -> T:
+    """For a call that takes a ckpt_progress_fn. Ctrl-C cancels it, and waits for it to end."""
+    stop = threading.Event()
+    progress = _abi.Progress(lambda *_: stop.is_set())
+
+    def cancel(going: Future[T]) -> None:
+        stop.set()
+        wait([going])
+
+    return interruptibly(lambda: call(progress), cancel)
+
+
+def milliseconds(timeout: float | timedelta) -> int:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not seconds > 0:
+        raise InvalidArgument(f"timeout is {timeout}; it must be a positive number of seconds")
+    return math.ceil(min(seconds, 1e9) * 1000)
+
+
 def c_string(text: str, what: str) -> bytes:
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a str, not {type(text).__name__}")
@@ -124,7 +147,7 @@ def c_string(text: str, what: str) -> bytes:
 
 
 @functools.cache
-def _dtype_code(name: str) -> int:
+def dtype_code(name: str) -> int:
     return int(lib.ckpt_dtype_from_name(name.encode()))
 
 
@@ -160,7 +183,7 @@ def make_state(views: Iterable[View], base: Handle | None = None) -> Handle:
         c.strides, c.global_shape, c.offset = start + 8 * ndim, start + 16 * ndim, start + 24 * ndim
         name = c.name = view.name.encode()
         c.name_length, c.data, c.flags = len(name), view.address, view.flags
-        c.dtype = _dtype_code(view.dtype)
+        c.dtype = dtype_code(view.dtype)
         check(lib.ckpt_state_add(state, pointer))
     return state
 
@@ -187,6 +210,8 @@ def take_report(call: Callable[[Any], int | None]) -> Report:
             missing=[_text(name) for name in c.missing[: c.missing_count]],
             unread=[_text(name) for name in c.unread[: c.unread_count]],
             differing=[_text(name) for name in c.differing[: c.differing_count]],
+            bytes_discarded=c.bytes_discarded,
+            bytes_outside=c.bytes_outside,
         )
     finally:
         lib.ckpt_report_free(out)
@@ -227,20 +252,16 @@ class Checkpoint:
 
     def read(self, views: list[View], stream: int = 0) -> Report:
         """Nothing is in flight once this has returned or raised."""
-        state = make_state(views)
-        stop = threading.Event()
-        progress = _abi.Progress(lambda *_: stop.is_set())
+        return cancellably(
+            lambda progress: take_report(lambda out: self.fill(views, stream, progress, out))
+        )
+
+    def fill(self, views: list[View], stream: int, progress: Any, report: Any = None) -> Any:
+        """Blocks, and returns a ckpt_error."""
         options = _abi.RestoreOptions(stream=stream, progress=progress, relaxed=1)
-
-        def restore(out: Any) -> Any:
-            _ = views  # A second Ctrl-C leaves this thread behind, and it must keep the memory.
-            return lib.ckpt_checkpoint_restore(self._handle, state, ctypes.byref(options), out)
-
-        def cancel(call: Future[Report]) -> None:
-            stop.set()
-            wait([call])
-
-        return interruptibly(lambda: take_report(restore), cancel)
+        return lib.ckpt_checkpoint_restore(
+            self._handle, make_state(views), ctypes.byref(options), report
+        )
 
     def close(self) -> None:
         del self._handle

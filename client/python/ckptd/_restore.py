@@ -250,6 +250,17 @@ class Plan:
             report = self.transfer()
         return dataclasses.replace(report, missing=self._missing, unread=unread)
 
+    def for_another_thread(self, progress: Any) -> Callable[[], None]:
+        """The transfer, after the work that this thread has queued on the GPUs."""
+        stream = _arrays.stream_of(self._gpus)
+
+        def transfer() -> None:
+            _abi.check(self._stored.checkpoint.fill(self._views, stream, progress))
+            for step in self._then:
+                step()
+
+        return transfer
+
     def transfer(self) -> Report:
         report = self._stored.checkpoint.read(self._views, _arrays.stream_of(self._gpus))
         for step in self._then:

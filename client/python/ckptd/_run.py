@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,7 +16,7 @@ from typing import Any
 
 from . import _abi, _arrays
 from ._abi import check, lib
-from ._errors import Error, InvalidArgument, Mismatch, NotFound
+from ._errors import Error, InvalidArgument, Mismatch, NotFound, quote
 from ._flatten import Flat
 from ._flattener import Flattener
 from ._group import WORLD, Group
@@ -29,11 +28,13 @@ from ._native import (
     c_string,
     interruptibly,
     make_state,
+    milliseconds,
     open_run,
 )
 from ._restore import Plan
 from ._save import Save
 from ._stored import Stored
+from ._stream import stream
 
 # A state with no GPU part has only the host to be copied to.
 _HOST_BUDGET_WITHOUT_GPU = 256 << 20
@@ -52,6 +53,15 @@ def _budget(value: int | None, what: str) -> int:
     return 0 if value is None else _count(value, what) or _abi.NO_BUDGET
 
 
+def split_step(url: str) -> tuple[str, int | None]:
+    """The run and the step of ckpt://HOST/RUN[@STEP]."""
+    c_string(url, "the URL")
+    run, at, step = url.partition("@")
+    if at and not (step.isascii() and step.isdigit()):
+        raise InvalidArgument(f"the step in {quote(url)} is not a number")
+    return run, int(step) if at else None
+
+
 @dataclass(frozen=True)
 class Settings:
     """The keyword arguments of `open`, but for the group."""
@@ -68,17 +78,13 @@ class Run:
     """One rank's handle on a named series of checkpoints. `ckptd.open` makes it."""
 
     def __init__(self, url: str, settings: Settings, rank: int, size: int, attempt: bytes) -> None:
-        timeout = settings.timeout
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if not seconds > 0:
-            raise InvalidArgument(f"timeout is {timeout}; it must be a positive number of seconds")
         options = _abi.RunOptions(
             rank=rank,
             world_size=size,
             attempt=_abi.Id(*attempt),
             keep_last=0 if settings.keep_last is None else _count(settings.keep_last, "keep_last"),
             transport=c_string(settings.transport, "the transport"),
-            timeout_ms=math.ceil(min(seconds, 1e9) * 1000),
+            timeout_ms=milliseconds(settings.timeout),
             full_saves=not settings.incremental,
         )
         self.url, self.rank, self.world_size = url, rank, size
@@ -140,6 +146,19 @@ class Run:
                 value = plan.load(root, device)
             plan.carry_out(self._group, strict=False)
             return value()
+
+    def tensors(
+        self, step: int | None = None, *, select: str | None = None, device: Any = "cpu"
+    ) -> Generator[tuple[str, Any], None, None]:
+        """Yields each name with its whole tensor, which is the caller's to keep.
+
+        It reads ahead, and holds at most 1 GiB, or two tensors if they are larger. The call is
+        collective, and the iteration is not. Plain values and blobs are left out.
+        """
+        with contextlib.ExitStack() as stack:
+            stored = stack.enter_context(self._find(step))
+            with self._group.together():
+                return stream(stored, stored.root.select(select), device, stack.pop_all())
 
     def wait(self) -> None:
         """Waits for the last save, and raises its failure if nobody has seen that yet."""

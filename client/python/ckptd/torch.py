@@ -29,7 +29,7 @@ from ._group import WORLD, Group
 from ._native import Report
 from ._paths import join, segment
 from ._restore import Later, Plan
-from ._run import Run, Settings, open_over
+from ._run import Run, Settings, open_over, split_step
 from ._save import Save
 from ._stored import Node, Stored
 
@@ -259,11 +259,9 @@ class Checkpointer:
         self._guarded = None
 
     def _open_parent(self, init: str) -> tuple[Run, int | None]:
-        url, at, step = init.partition("@")
-        if at and not (step.isascii() and step.isdigit()):
-            raise InvalidArgument(f"the step in {quote(init)} is not a number")
+        url, step = split_step(init)
         settings = dataclasses.replace(self._settings, keep_last=None)
-        return open_over(self._run._group, url, settings), int(step) if at else None
+        return open_over(self._run._group, url, settings), step
 
     def _names(self) -> dict[int, str]:
         return {

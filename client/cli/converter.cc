@@ -1,0 +1,73 @@
+#include "client/cli/converter.h"
+
+#include <set>
+#include <span>
+
+#include "absl/strings/str_cat.h"
+#include "client/cli/command.h"
+#include "client/formats/floats.h"
+#include "common/dtype.h"
+#include "common/limits.h"
+#include "common/pages.h"
+#include "common/text.h"
+
+namespace ckptd::cli {
+namespace {
+
+constexpr uint64_t kBufferBytes = 256 * kMiB;
+constexpr uint64_t kLargestPart = kBufferBytes / 4;
+
+}  // namespace
+
+void Converter::Add(const client::Item& stored, const std::string& dtype, std::byte* to) {
+  const uint64_t size = DTypeBits(stored.dtype) / 8;
+  for (const Box& box : SplitInOrder(stored.shape, kLargestPart / size)) {
+    parts_.push_back({stored, box, box.Elements() * size, dtype, to});
+    to += box.Elements() * DTypeBits(dtype) / 8;
+  }
+  bytes_ += stored.bytes;
+}
+
+void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& progress,
+                    ckpt::Report& report, std::vector<std::string>& notes) const {
+  const Pages buffer = Must(Pages::Allocate(kBufferBytes));
+  const uint64_t total = report.bytes + bytes_;
+  const auto overall = [&](uint64_t done, uint64_t) {
+    return progress(report.bytes + done, total);
+  };
+  const auto numbers = [](const Shape& shape) { return std::vector(shape.begin(), shape.end()); };
+  std::set<std::string> overflowed;
+  for (auto next = parts_.begin(); next != parts_.end();) {
+    const auto first = next;
+    ckpt::State state;
+    for (uint64_t used = 0; next != parts_.end() && next->bytes <= kBufferBytes - used; ++next) {
+      state.Add(next->stored.name, {.data = &buffer.bytes()[used],
+                                    .dtype = ckpt::DTypeFromName(next->stored.dtype),
+                                    .shape = numbers(next->box.size),
+                                    .global_shape = numbers(next->stored.shape),
+                                    .offset = numbers(next->box.offset),
+                                    .of_rank = next->stored.rank});
+      used += next->bytes;
+    }
+    const ckpt::Report read =
+        Must(checkpoint.Restore(state, {.strict = false, .progress = overall}));
+    report.bytes += read.bytes;
+    report.bytes_sent += read.bytes_sent;
+    report.bytes_staged += read.bytes_staged;
+
+    std::span<const std::byte> rest = buffer.bytes();
+    for (const Part& part : std::span(first, next)) {
+      if (client::ConvertFloats(part.stored.dtype, rest.first(part.bytes), part.dtype, part.to) >
+          0) {
+        overflowed.insert(Quote(part.stored.name));
+      }
+      rest = rest.subspan(part.bytes);
+    }
+  }
+  if (overflowed.empty()) return;
+  notes.push_back(
+      absl::StrCat("values too large for ", parts_[0].dtype, " became infinite in ",
+                   ListSome(std::vector(overflowed.begin(), overflowed.end()), overflowed.size())));
+}
+
+}  // namespace ckptd::cli

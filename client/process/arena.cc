@@ -1,0 +1,188 @@
+#include "client/process/arena.h"
+
+#include <unistd.h>
+
+#include "absl/strings/str_format.h"
+#include "client/process/nvml.h"
+#include "common/clock.h"
+#include "common/limits.h"
+#include "common/rdma_cm.h"
+#include "common/shard.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::client {
+namespace {
+
+absl::StatusOr<std::string> Fingerprint(Context& context, const State& state) {
+  if (state.empty()) return "";
+  std::vector<Region> regions;
+  for (const View& view : state) regions.push_back(view.RegionOf(BoxOf(*view.shard)));
+  std::vector<Span> spans;
+  for (const Region& region : regions) spans.push_back(Span::Whole(region));
+  const uint64_t blocks = CountBlocks(spans);
+  ASSIGN_OR_RETURN(const Mapping mapping, context.memories.Find(state[0].data));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Hashing> hashing,
+                   mapping.memory->StartHashing(std::move(spans), nullptr));
+  ASSIGN_OR_RETURN(const std::span<const Digest> digests,
+                   hashing->Await(blocks, context.options.timeout));
+  if (digests.size() < blocks) return absl::AbortedError("the GPU did not hash the arena in time");
+  return ShardDigest(digests);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Arena>> Arena::Create(int ordinal) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(ordinal));
+  ASSIGN_OR_RETURN(const std::vector<std::string> uuids, GpuUuids());
+  return std::shared_ptr<Arena>(new Arena(ordinal, uuids[ordinal], std::move(device)));
+}
+
+Arena::~Arena() {
+  if (!parked_) device_->AwaitIdle(absl::InfiniteDuration()).IgnoreError();
+  for (const auto& [data, allocation] : allocations_) Release(allocation).IgnoreError();
+}
+
+bool Arena::suspended() const {
+  const absl::MutexLock lock(&mutex_);
+  return parked_.has_value();
+}
+
+absl::StatusOr<std::byte*> Arena::Allocate(uint64_t bytes, bool discard) {
+  if (bytes == 0 || bytes > kMaxTensorBytes) {
+    return Error(Code::kInvalidArgument, "cannot allocate ", bytes, " bytes");
+  }
+  const absl::MutexLock lock(&mutex_);
+  if (parked_) return absl::AlreadyExistsError("the arena is suspended; resume it first");
+  ASSIGN_OR_RETURN(const std::span<std::byte> range, device_->Reserve(bytes));
+  if (const absl::Status mapped = device_->Map(range); !mapped.ok()) {
+    device_->Unreserve(range);
+    return mapped;
+  }
+  allocations_.emplace(range.data(), Allocation{range, bytes, discard});
+  return range.data();
+}
+
+absl::Status Arena::Release(const Allocation& allocation) {
+  if (allocation.mapped) RETURN_IF_ERROR(device_->Unmap(allocation.range));
+  device_->Unreserve(allocation.range);
+  return absl::OkStatus();
+}
+
+absl::Status Arena::Free(std::byte* data) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = allocations_.find(data);
+  if (found == allocations_.end()) {
+    return absl::InvalidArgumentError("the pointer is not one that this arena has allocated");
+  }
+  if (found->second.mapped) RETURN_IF_ERROR(device_->AwaitIdle(absl::InfiniteDuration()));
+  RETURN_IF_ERROR(Release(found->second));
+  allocations_.erase(found);
+  return absl::OkStatus();
+}
+
+State Arena::Kept() const {
+  State state;
+  for (const auto& [data, allocation] : allocations_) {
+    if (!allocation.discard)
+      AddBytes(state, absl::StrFormat("arena/%p", data), {data, allocation.bytes});
+  }
+  return state;
+}
+
+absl::Status Arena::UnmapAll() {
+  absl::Status status;
+  for (auto& [data, allocation] : allocations_) {
+    if (!allocation.mapped) continue;
+    const absl::Status unmapped = device_->Unmap(allocation.range);
+    allocation.mapped = !unmapped.ok();
+    status.Update(unmapped);
+  }
+  return status;
+}
+
+absl::StatusOr<Report> Arena::Park(const Url& url, const ParkingOptions& options) {
+  ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
+  RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
+  const State state = Kept();
+  ASSIGN_OR_RETURN(const std::string before, Fingerprint(parking.context(), state));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(0));
+  ASSIGN_OR_RETURN(Report report, parking.Park(*save, state));
+
+  const absl::Status unchanged = [&] {
+    RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
+    ASSIGN_OR_RETURN(const std::string after, Fingerprint(parking.context(), state));
+    if (after == before) return absl::OkStatus();
+    return absl::AbortedError("the arena changed while it was saved; stop all work on it first");
+  }();
+  if (!unchanged.ok()) {
+    parking.Unpin(report.step);
+    parking.RemoveUnlessPinned(report.id);
+    return unchanged;
+  }
+  if (!spent_.empty()) parking.RemoveUnlessPinned(std::exchange(spent_, {}));
+  return report;
+}
+
+absl::StatusOr<Report> Arena::Suspend(absl::string_view url, const ParkingOptions& options) {
+  const absl::Time start = SteadyNow();
+  ASSIGN_OR_RETURN(const Url parsed, ParseUrl(url));
+  const absl::MutexLock lock(&mutex_);
+  if (parked_) {
+    return Error(Code::kAlreadyExists, "the arena is already suspended, to ",
+                 parked_->url.ToString());
+  }
+  ASSIGN_OR_RETURN(Report report, Park(parsed, options));
+  CloseRdmaDevices();
+  parked_ = {parsed, report.id};
+  parked_->url.step = report.step;
+  RETURN_IF_ERROR(Annotate(UnmapAll(), "the arena is saved and only partly unmapped; resume it"));
+
+  for (const auto& [data, allocation] : allocations_) {
+    if (allocation.discard) report.bytes_discarded += allocation.bytes;
+  }
+  const std::map<std::string, uint64_t> left = GpuBytesOf(getpid());
+  report.bytes_outside = left.contains(uuid_) ? left.at(uuid_) : device_->UsedBytes();
+  report.duration = SteadyNow() - start;
+  return report;
+}
+
+absl::StatusOr<Report> Arena::Refill(const ParkingOptions& options) {
+  ASSIGN_OR_RETURN(const Parking parking, Parking::Open(parked_->url, options));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint, parking.Find(parked_->id));
+  uint64_t discarded = 0;
+  for (auto& [data, allocation] : allocations_) {
+    if (!allocation.mapped) RETURN_IF_ERROR(device_->Map(allocation.range));
+    allocation.mapped = true;
+    if (!allocation.discard) continue;
+    RETURN_IF_ERROR(device_->Zero(allocation.range));
+    discarded += allocation.bytes;
+  }
+  // It has more than the arena if some was freed meanwhile.
+  ASSIGN_OR_RETURN(Report report,
+                   checkpoint->Restore(Kept(), {.strict = false, .progress = options.progress}));
+  RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
+  if (!options.keep) parking.Unpin(report.step);
+  report.unread.clear();
+  report.bytes_discarded = discarded;
+  return report;
+}
+
+absl::StatusOr<Report> Arena::Resume(const ParkingOptions& options) {
+  const absl::Time start = SteadyNow();
+  const absl::MutexLock lock(&mutex_);
+  if (!parked_) return absl::AlreadyExistsError("the arena is not suspended");
+  absl::StatusOr<Report> report = Refill(options);
+  CloseRdmaDevices();
+  if (!report.ok()) {
+    device_->AwaitIdle(options.timeout).IgnoreError();
+    UnmapAll().IgnoreError();
+    return Annotate(report.status(), "the arena is still suspended, to " + parked_->url.ToString());
+  }
+  if (!options.keep) spent_ = parked_->id;
+  parked_.reset();
+  report->duration = SteadyNow() - start;
+  return report;
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,91 @@
+"""A checkpoint's tensors one after another, with the next batch read while the last is used."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from . import _abi
+from ._abi import lib
+from ._native import dtype_code
+from ._restore import Later, Plan
+from ._stored import ARRAYS, Node, Stored
+
+_BATCH_BYTES = 512 << 20
+_BATCH_TENSORS = 16384
+
+_Named = tuple[str, Node]
+
+
+def _tensors_in(node: Node, name: str, plan: Plan) -> Iterator[_Named]:
+    if node.kind == "per_rank":
+        if own := plan.own(node, node.info["on_resize"]):
+            yield from _tensors_in(own, name, plan)
+    elif node.kind in (*ARRAYS, "composite"):
+        yield name or str(node.key), node
+    else:
+        for child in node.children.values():
+            yield from _tensors_in(child, f"{name}/{child.key}" if name else str(child.key), plan)
+
+
+def _size(node: Node) -> int:
+    if node.entry is None:
+        return sum(map(_size, node.children.values()))
+    bits: int = lib.ckpt_dtype_bits(dtype_code(node.entry.dtype))
+    return math.prod(node.entry.shape) * bits // 8
+
+
+def _batches(tensors: list[_Named]) -> Iterator[list[_Named]]:
+    batch: list[_Named] = []
+    total = 0
+    for named in tensors:
+        size = _size(named[1])
+        if batch and (total + size > _BATCH_BYTES or len(batch) == _BATCH_TENSORS):
+            yield batch
+            batch, total = [], 0
+        batch.append(named)
+        total += size
+    if batch:
+        yield batch
+
+
+def stream(
+    stored: Stored, root: Node, device: Any, hold: contextlib.ExitStack
+) -> Generator[tuple[str, Any], None, None]:
+    """Closes `hold` when the result ends, is closed or is dropped."""
+    stop = threading.Event()
+    progress = _abi.Progress(lambda *_: stop.is_set())
+
+    # The memory is allocated by the caller's thread, and so on its stream and from its pool.
+    def start(
+        batch: list[_Named], reader: ThreadPoolExecutor
+    ) -> tuple[Future[None], deque[tuple[str, Later]]]:
+        plan = Plan(stored, root)
+        values = deque((name, plan.load(node, device)) for name, node in batch)
+        return reader.submit(plan.for_another_thread(progress)), values
+
+    def generate() -> Generator[Any, None, None]:
+        with hold, ThreadPoolExecutor(1, "ckptd") as reader:
+            try:
+                batches = _batches(list(_tensors_in(root, "", Plan(stored, root))))
+                started = (start(batch, reader) for batch in batches)
+                ahead = next(started, None)
+                yield None
+                while ahead:
+                    (read, values), ahead = ahead, next(started, None)
+                    while not wait([read], timeout=0.1).done:
+                        pass
+                    read.result()
+                    while values:
+                        yield values[0][0], values.popleft()[1]()
+            finally:
+                stop.set()
+
+    generator = generate()
+    next(generator)  # Errors show at the call, and from here on dropping it cleans up.
+    return generator

@@ -1,0 +1,109 @@
+"""vLLM's `--load-format ckptd`. vLLM finds `register` through the wheel's entry point."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from ._errors import InvalidArgument, Mismatch, list_some, quote
+from ._paths import join
+from ._run import Run, split_step
+from ._run import open as open_run
+from ._stream import stream
+
+_OWN_KEYS = ("url", "select", "transport", "timeout", "device")
+
+_loaded: dict[str, tuple[str, int]] = {}  # By URL: the main model, and the step that it has.
+
+
+class Loader(DefaultModelLoader):  # type: ignore[misc]
+    """It replaces only the source of the weights, so vLLM still checks that all were loaded."""
+
+    def __init__(self, load_config: Any) -> None:
+        given = load_config.model_loader_extra_config
+        if not isinstance(given, dict) or "url" not in given:
+            raise InvalidArgument(
+                "--load-format ckptd needs --model-loader-extra-config "
+                """'{"url": "ckpt://HOST/RUN[@STEP]"}'"""
+            )
+        self._options = {key: given[key] for key in _OWN_KEYS if key in given}
+        self._url, self._step = split_step(self._options.pop("url"))
+        self._select = self._options.pop("select", "")
+        self._device = self._options.pop("device", None)
+        rest = copy.copy(load_config)
+        rest.model_loader_extra_config = {k: v for k, v in given.items() if k not in _OWN_KEYS}
+        super().__init__(rest)
+
+    def download_model(self, model_config: Any) -> None:
+        """There is nothing to download, so it checks that the checkpoint is there."""
+        with open_run(self._url, group=None, **self._options) as run, run._find(self._step):
+            pass
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        self.counter_before_loading_weights = time.perf_counter()
+        device = self._device or ("cuda" if torch.cuda.is_initialized() else "cpu")
+        with open_run(self._url, group=None, **self._options) as run:
+            if model_config.runner_type != "draft":
+                step = self._step if self._step is not None else _agreed_latest(run)
+                _loaded[self._url] = model_config.model, step
+            main, step = _loaded.get(self._url, ("", 0))
+            if model_config.model != main:
+                yield from self._for_files().get_all_weights(model_config, model)
+                return
+            yield from _weights(run, step, self._select, device)
+            for source in getattr(model, "secondary_weights", ()):
+                if source.model_or_path != model_config.model:
+                    weights = self._for_files()._get_weights_iterator(source)
+                else:
+                    folder = getattr(source, "subfolder", None)
+                    select = join(self._select, folder) if folder else self._select
+                    weights = _weights(run, step, select, device, source.prefix)
+                yield from weights
+
+    def _for_files(self) -> Any:
+        """For a draft model, or a part of the model, that is in another repository."""
+        config = copy.copy(self.load_config)
+        config.load_format = "auto"
+        return DefaultModelLoader(config)
+
+
+def _agreed_latest(run: Run) -> int:
+    """A commit could land between the look-ups of two of the model's workers."""
+    with run._find(None) as stored:
+        step: int = stored.checkpoint.step
+    if model_parallel_is_initialized():
+        for group in (get_tp_group(), get_pp_group()):
+            step = group.broadcast_object(step)
+    return step
+
+
+def _weights(
+    run: Run, step: int, select: str, device: str, prefix: str = ""
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors in folders below are other models', or an optimizer's, and are not read."""
+    with contextlib.ExitStack() as stack:
+        stored = stack.enter_context(run._find(step))
+        root = stored.root.select(select)
+        own = {part: node for part, node in root.children.items() if node.kind == "torch"}
+        if not own:
+            raise Mismatch(
+                f"step {step} has no tensors directly in {quote(select or '/')}; give "
+                f'"select" as one of {list_some([node.path for node in root.children.values()])}'
+            )
+        tensors = stream(stored, dataclasses.replace(root, children=own), device, stack.pop_all())
+    with contextlib.closing(tensors):
+        for name, tensor in tensors:
+            yield prefix + name, tensor
+
+
+def register() -> None:
+    register_model_loader("ckptd")(Loader)
