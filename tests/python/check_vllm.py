@@ -1,0 +1,84 @@
+"""The loader against the real vLLM, which is too large for the default run. It needs no GPU.
+
+pip install vllm==0.35.0 pytest dist/*.whl && pytest tests/python/check_vllm.py
+"""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import ckptd
+from support import assert_same, ckpt, on_ranks
+
+ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def load(*words):
+    """From a command line to this rank's parameters, as a worker does it."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    size, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+    usual = ["--skip-tokenizer-init", "--enforce-eager", "--tensor-parallel-size", str(size)]
+    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*usual, *words])
+    # vLLM's CPU kernels need triton-cpu, which is not on PyPI. Loading runs none.
+    with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+        config = EngineArgs.from_cli_args(parsed).create_engine_config()
+    with set_current_vllm_config(config):
+        init_distributed_environment(size, rank, local_rank=rank, backend="gloo")
+        initialize_model_parallel(size)
+        try:
+            loader = get_model_loader(config.load_config)
+            loader.download_model(config.model_config)
+            with set_default_torch_dtype(config.model_config.dtype):
+                model = loader.create_model(config, config.model_config)
+            loader.load_weights(model, config.model_config)
+        except (ckptd.Error, ValueError) as error:
+            return str(error)
+    return {name: value.detach().clone().as_subclass(torch.Tensor) for name, value in model.state_dict().items()}
+
+
+def from_ckptd(size, folder, **options):
+    words = "--model", os.path.abspath(folder), "--load-format", "ckptd"
+    extra = "--model-loader-extra-config", json.dumps(options)
+    return on_ranks(size, load, *words, *extra, environment=ENVIRONMENT)
+
+
+@pytest.fixture
+def model():
+    config = LlamaConfig(
+        hidden_size=128, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, vocab_size=512
+    )
+    made = LlamaForCausalLM(config).bfloat16()
+    made.save_pretrained("whole")
+    return made
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.usefixtures("model")
+def test_each_rank_gets_what_it_would_from_files(url, size):
+    ckpt("push", "whole", url)
+    ckpt("pull", url, "bare", "--no-tensors")
+    wanted = on_ranks(size, load, "--model", os.path.abspath("whole"), environment=ENVIRONMENT)
+    assert "lm_head.weight" in wanted[0]
+    assert_same(from_ckptd(size, "bare", url=url), wanted)
+
+
+def test_a_training_checkpoint_needs_select_and_all_its_weights(url, model):
+    weights = model.state_dict()
+    with ckptd.open(url) as run:
+        run.save({"model": weights, "optimizer": {"moment": torch.ones(3)}}, 1)
+        run.save({"model": {k: v for k, v in weights.items() if k != "model.norm.weight"}}, 2)
+    [got] = from_ckptd(1, "whole", url=f"{url}@1", select="model")
+    assert_same(got["lm_head.weight"], weights["lm_head.weight"])
+    assert 'one of "model", "optimizer"' in from_ckptd(1, "whole", url=f"{url}@1")[0]
+    assert "model.norm.weight" in from_ckptd(1, "whole", url=url, select="model")[0]
+    assert "--model-loader-extra-config" in from_ckptd(1, "whole")[0]
