@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "common/limits.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -161,12 +162,14 @@ TEST_F(Suspend, ToAUrlIsDurableBeforeTheDriverLetsGo) {
   EXPECT_EQ(target_.TakeCalls(), "lock checkpoint complete restore complete unlock ");
 
   EXPECT_EQ(Ckpt({"suspend", pid_, url_})["bytes_sent"], 0);
-  Ckpt({"resume", pid_, url_, "--keep"});
+  Ckpt({"resume", pid_, url_});
+  run_ = server_.Open();
+  ASSERT_OK(run_.Pin(1));
   target_.Work();
   Ckpt({"suspend", pid_, url_});
+  Ckpt({"resume", pid_, url_ + "@1"}, 1, "last suspended to step 2");
   Ckpt({"resume", pid_, url_});
   EXPECT_TRUE(target_.RunsIntact());
-  run_ = server_.Open();
   EXPECT_THAT(Steps(run_), ElementsAre(1, 2));
 }
 
@@ -225,6 +228,28 @@ TEST_F(Suspend, AResumeTakesOnlyThisProcessesLastMemory) {
   EXPECT_EQ(Ckpt({"resume", pid_, url_}, 1, "is of another process")["error"]["code"], "mismatch");
   Ckpt({"resume", pid_, url_ + "@9"}, 3);
   EXPECT_EQ(target_.TakeCalls(), "");
+  ASSERT_OK(SaveBytes(run_, 3, "weights"));
+  ASSERT_OK(run_.Pin(3));
+  EXPECT_EQ(Ckpt({"resume", other.pid(), url_})["step"], 2);
+  EXPECT_TRUE(other.RunsIntact());
+}
+
+TEST_F(Suspend, TheDriversTimeDoesNotCountAgainstTheSave) {
+  const auto take_long = [&](Process& /*command*/) { absl::SleepFor(absl::Seconds(4)); };
+  Finish(*StartAnd({"suspend", pid_, url_, "--timeout", "2s"}, take_long), 0);
+}
+
+TEST_F(Suspend, AResumeThatCannotBeUndoneIsFinishedByTheNext) {
+  Ckpt({"suspend", pid_, url_});
+  const auto fail_both = [&](Process& /*command*/) {
+    server_.Stop();
+    WriteFile(fake_ / "old", "");
+  };
+  Finish(*StartAnd({"resume", pid_, url_, "--timeout", "2s"}, fail_both), 1, "only with this URL");
+  fs::remove(fake_ / "old");
+  server_.Restart();
+  Ckpt({"resume", pid_, url_});
+  EXPECT_TRUE(target_.RunsIntact());
 }
 
 TEST_F(Suspend, AResumeThatFailsCanBeTriedAgain) {

@@ -36,7 +36,6 @@ struct Arguments {
   client::Wanted wanted;
   int pid = 0;
   absl::Duration lock_timeout = absl::Seconds(10);
-  bool keep = false;
 };
 
 using Fields = nlohmann::ordered_json;

@@ -122,12 +122,9 @@ void DefineForProcess(CLI::App& sub, const Command& command, Arguments& argument
   sub.add_option("PID", arguments.pid, "The process")
       ->required()
       ->check(CLI::Range(1, INT32_MAX).description(""));
-  CLI::Option* store = sub.add_option(
-      "URL", url, "Where its GPU memory is kept (needs driver 615; default: its own host memory)");
-  if (command.run == Resume) {
-    sub.add_flag("--keep", arguments.keep, "Leave the checkpoint pinned")->needs(store);
-    return;
-  }
+  sub.add_option("URL", url,
+                 "Where its GPU memory is kept (needs driver 615; default: its own host memory)");
+  if (command.run == Resume) return;
   sub.add_option_function<std::string>(
       "--lock-timeout",
       [&](const std::string& text) {

@@ -126,6 +126,7 @@ Output Pull(const Arguments& arguments) {
     return progress(done, total + converter.bytes());
   };
   ckpt::Report report = Must(checkpoint.Restore(state, {.strict = false, .progress = overall}));
+  plan.notes.insert(plan.notes.end(), excerpt.notes.begin(), excerpt.notes.end());
   converter.Run(checkpoint, progress, report, plan.notes);
   Must(folder->Publish());
   if (arguments.wanted.select.empty() && !arguments.wanted.no_tensors) {

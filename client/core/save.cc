@@ -41,10 +41,17 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Open(std::shared_ptr<Context> contex
                                                  const SaveOptions& options) {
   std::unique_ptr<Save> save(new Save(std::move(context), options.progress));
   RETURN_IF_ERROR(save->Begin(0, options));
+  save->session_->SetWaiting(true);
   return save;
 }
 
+absl::Status Save::CheckOpen() {
+  RETURN_IF_ERROR(session_->Renew());
+  return KeepGoing(0, 0) ? session_->contact() : absl::CancelledError("cancelled");
+}
+
 absl::Status Save::Send(const State& state, const SaveOptions& options) {
+  session_->SetWaiting(false);
   ASSIGN_OR_RETURN(const std::shared_ptr<Upload> upload, Upload::Prepare(*context_, state));
   RETURN_IF_ERROR(upload->StartHashing(options.stream));
   return Launch(upload, options);

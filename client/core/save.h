@@ -51,6 +51,7 @@ class Save {
   // Start in two steps, for a single rank whose state cannot be had until all else is ready.
   static absl::StatusOr<std::unique_ptr<Save>> Open(std::shared_ptr<Context> context,
                                                     const SaveOptions& options);
+  absl::Status CheckOpen();  // Between the two.
   absl::Status Send(const State& state, const SaveOptions& options);
   // Begins a save only to give it up, which tells the other ranks rather than keep them waiting.
   static void Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,

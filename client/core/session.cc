@@ -41,6 +41,7 @@ std::vector<v1::Endpoint> Session::endpoints() const {
 absl::Status Session::Renew(const Tick& tick) {
   v1::RenewRequest request;
   request.set_session(id());
+  if (waiting_) Progressed();
   request.set_progress(progress_ + queue_moves_);
   v1::RenewReply reply;
   const Control::Answer answer = control_.Try(request, reply, control_.timeout(), [&] {

@@ -45,6 +45,8 @@ class Session {
 
   // Counts towards a save's deadline for progress.
   void Progressed() { ++progress_; }
+  // While it is set, each renewal does, for a wait that has a deadline of its own.
+  void SetWaiting(bool waiting) { waiting_ = waiting; }
   // Counts the times that the server's queue for lanes was seen to move, with a link of ours in it.
   const std::atomic<uint64_t>& queue_moves() const { return queue_moves_; }
   // Fails an open save, on every rank. The destructor does this too.
@@ -56,6 +58,7 @@ class Session {
   std::atomic<uint64_t> progress_ = 0;
   std::atomic<uint64_t> lane_turns_ = 0;
   std::atomic<uint64_t> queue_moves_ = 0;
+  std::atomic<bool> waiting_ = false;
   std::atomic<bool> ended_ = false;
   absl::Notification closing_;
   mutable absl::Mutex mutex_;

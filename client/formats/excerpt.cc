@@ -1,5 +1,7 @@
 #include "client/formats/excerpt.h"
 
+#include <algorithm>
+#include <array>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -7,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "client/formats/floats.h"
 #include "common/dtype.h"
+#include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -47,6 +50,29 @@ std::optional<LaidOutFile> Moved(LaidOutFile file, const std::string& folder,
   }
   if (changed) file.content = file.content.With(std::move(tensors));
   return file;
+}
+
+// Weights that a push kept as a blob: a second copy of the model, or one in another format.
+bool IsWeightsFile(const Item& item) {
+  constexpr uint64_t kLarge = 16 * kMiB;  // Small files of these types are as often settings.
+  constexpr std::array kTypes = {".bin",  ".ckpt", ".gguf", ".h5",  ".msgpack",
+                                 ".onnx", ".ot",   ".pt",   ".pth", ".tflite"};
+  const auto has_type = [&](const char* type) { return item.name.ends_with(type); };
+  return item.blob && (has_type(".safetensors") ||
+                       (item.bytes >= kLarge && std::ranges::any_of(kTypes, has_type)));
+}
+
+// What a user might take `--dtype` to have done otherwise.
+void NoteOnConversion(Excerpt& excerpt) {
+  bool quantized = false;
+  for (const auto& [key, item] : excerpt.stored) {
+    quantized = quantized || (item.dtype.starts_with('F') && !IsConvertible(item.dtype));
+    if (IsWeightsFile(item) || key.first == "config.json") {
+      excerpt.notes.push_back(Quote(key.first) + " is as it was stored, with its old dtype");
+    }
+  }
+  if (quantized)
+    excerpt.notes.emplace_back("quantized tensors were kept, and any scales of theirs converted");
 }
 
 absl::Status NothingAt(const std::string& select, const std::vector<Item>& items) {
@@ -91,12 +117,17 @@ absl::StatusOr<Excerpt> TakeExcerpt(const std::vector<Item>& items,
     if (!name || !loose.contains({item.name, item.rank})) continue;
     matched = true;
     if (wanted.no_tensors && !item.blob) continue;
+    if (wanted.no_tensors && IsWeightsFile(item)) {
+      excerpt.notes.push_back(Quote(*name) + " was left out, as weights");
+      continue;
+    }
     // Such as "a" beside "a/a".
     while (!excerpt.stored.try_emplace({*name, item.rank}, item).second) name->insert(0, "_");
     excerpt.items.push_back(Converted(item, wanted.dtype));
     excerpt.items.back().name = *std::move(name);
   }
   if (!matched) return NothingAt(wanted.select, items);
+  if (!wanted.dtype.empty()) NoteOnConversion(excerpt);
   return excerpt;
 }
 

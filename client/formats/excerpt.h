@@ -23,6 +23,7 @@ struct Excerpt {
   std::vector<Item> items;
   std::vector<LaidOutFile> layout;
   std::map<std::pair<std::string, std::optional<int>>, Item> stored;  // By an item's name and rank.
+  std::vector<std::string> notes;
 };
 
 // FailedPrecondition if `select` matches nothing, or the layout lists what the items lack.

@@ -118,13 +118,16 @@ absl::StatusOr<CudaProcess::State> CudaProcess::state() const {
 }
 
 absl::Status CudaProcess::Expect(State wanted) const {
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): long ones take two lines.
   constexpr std::array kWords = {
       "is not suspended",
-      "is locked, by a suspend that is under way or was cut short; `ckpt resume` unlocks it",
+      "is locked, by a suspend or a resume that is under way or was cut short; after a suspend, "
+      "`ckpt resume PID` unlocks it, and after a resume, repeat that command",
       "is already suspended",
       "was lost in an earlier checkpoint or restore, and the driver cannot bring it back",
-      "is being suspended",
-      "is being resumed"};
+      "is being suspended; if no command is doing that any more, it is lost, and has to be killed",
+      "is being resumed; if no command is doing that any more, it is lost, and has to be killed"};
+  // NOLINTEND(bugprone-suspicious-missing-comma)
   ASSIGN_OR_RETURN(const State found, state());
   if (found == wanted) return absl::OkStatus();
   const auto index = static_cast<size_t>(found);

@@ -108,6 +108,10 @@ absl::Status UndoCheckpoint(const CudaProcess& process, const CudaProcess::Stora
 
 absl::Status UndoRestore(const CudaProcess& process, const CudaProcess::Storage& storage) {
   RETURN_IF_ERROR(process.Complete(storage));
+  return DropMemory(process);
+}
+
+absl::Status DropMemory(const CudaProcess& process) {
   CudaProcess::Storage* unwanted = nullptr;
   RETURN_IF_ERROR(process.Checkpoint(&unwanted));
   return process.Complete(*unwanted);

@@ -37,6 +37,8 @@ absl::Status UndoCheckpoint(const CudaProcess& process, const CudaProcess::Stora
                             const Gpus& gpus);
 // Ends a restore with the process checkpointed again. It never runs meanwhile.
 absl::Status UndoRestore(const CudaProcess& process, const CudaProcess::Storage& storage);
+// Checkpoints a locked process, and saves nothing.
+absl::Status DropMemory(const CudaProcess& process);
 
 }  // namespace ckptd::client
 

@@ -51,15 +51,21 @@ absl::StatusOr<std::unique_ptr<Save>> Parking::OpenSave(uint64_t reserve) const 
 
 absl::StatusOr<Report> Parking::Park(Save& save, const State& state) const {
   RETURN_IF_ERROR(save.Send(state, options_));
-  ASSIGN_OR_RETURN(Report report, save.AwaitDurable(absl::InfiniteDuration()));
-  // A pin goes by step, and another client may have removed or replaced that since the commit.
-  absl::Status pinned = run_->Pin(report.step, true);
-  if (pinned.ok()) pinned = Find(report.id).status();
-  if (absl::IsNotFound(pinned)) {
-    return Error(Code::kAborted, "step ", report.step, " was removed before it could be pinned");
+  const absl::StatusOr<Report> report = save.AwaitDurable(absl::InfiniteDuration());
+  if (absl::IsAlreadyExists(report.status())) {
+    return Error(Code::kAlreadyExists, "another client took step ", save.step(),
+                 " meanwhile; give each process and each arena a run of its own");
   }
-  RETURN_IF_ERROR(pinned);
-  return report;
+  RETURN_IF_ERROR(report.status());
+  // A pin goes by step, and another client may have removed or replaced that since the commit.
+  absl::Status pinned = run_->Pin(report->step, true);
+  if (pinned.ok()) pinned = Find(report->id).status();
+  if (pinned.ok()) return report;
+  if (absl::IsNotFound(pinned)) {
+    return Error(Code::kAborted, "step ", report->step, " was removed before it could be pinned");
+  }
+  Unpin(report->step);
+  return pinned;
 }
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Parking::Find() const {

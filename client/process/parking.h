@@ -21,7 +21,7 @@ struct ParkingOptions {
   std::string transport;
   absl::Duration timeout;
   Progress progress;
-  bool keep = false;  // After a resume, the checkpoint stays pinned.
+  bool keep = false;  // After an arena's resume, the checkpoint stays pinned.
 };
 
 // Adds the bytes as a tensor, in shards that are each left out of a save if they are unchanged.

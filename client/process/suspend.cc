@@ -2,19 +2,17 @@
 
 #include <map>
 #include <memory>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "client/process/cuda_process.h"
+#include "client/process/image.h"
 #include "client/process/mapped_memory.h"
 #include "client/process/nvml.h"
 #include "common/log.h"
-#include "common/shard.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -22,45 +20,10 @@ namespace ckptd::client {
 namespace {
 
 using ProcessState = CudaProcess::State;
-using Sizes = std::map<std::string, uint64_t>;  // By the GPU's UUID.
-
-constexpr char kOwner[] = "process";  // Has the process's identity.
-constexpr char kGpuPrefix[] = "gpu/";
-constexpr uint64_t kLongestIdentity = 256;
-
-State StateOf(const Regions& regions, std::string& identity) {
-  State state;
-  for (const auto& [uuid, region] : regions) AddBytes(state, kGpuPrefix + uuid, region);
-  AddBytes(state, kOwner, std::as_writable_bytes(std::span(identity)));
-  return state;
-}
-
-// Fails unless the checkpoint is of this process.
-absl::StatusOr<Sizes> SizesIn(Checkpoint& checkpoint, const CudaProcess& process) {
-  ASSIGN_OR_RETURN(const std::string identity, process.Identity());
-  ASSIGN_OR_RETURN(const Listing* entries, checkpoint.Entries());
-  const std::string step = absl::StrCat("step ", checkpoint.info().summary().step());
-  const std::span<const Listing::Stored> owner = entries->Named(kOwner);
-  if (owner.empty() || EntryBytes(owner[0].shard) > kLongestIdentity) {
-    return Error(Code::kFailedPrecondition, step, " was not made by `ckpt suspend`");
-  }
-  std::string stored(EntryBytes(owner[0].shard), '\0');
-  RETURN_IF_ERROR(checkpoint.Restore(StateOf({}, stored), {.strict = false}).status());
-  if (stored != identity) {
-    return Error(Code::kFailedPrecondition, step, " is of another process than ", process.name(),
-                 ": it has ", Quote(stored), ", not ", Quote(identity));
-  }
-  Sizes sizes;
-  for (const Listing::Stored& entry : entries->all()) {
-    absl::string_view name = entry.shard.name();
-    if (absl::ConsumePrefix(&name, kGpuPrefix)) sizes[std::string(name)] = EntryBytes(entry.shard);
-  }
-  return sizes;
-}
 
 // Opens the GPUs that the process uses, and returns how much it has on them at most.
 absl::StatusOr<uint64_t> OpenGpusOf(const CudaProcess& process, Context& context, Gpus& gpus) {
-  Sizes sizes = GpuBytesOf(process.pid());
+  std::map<std::string, uint64_t> sizes = GpuBytesOf(process.pid());
   const bool known = !sizes.empty();
   if (!known) {
     ASSIGN_OR_RETURN(const std::vector<std::string> visible, GpuUuids());
@@ -81,11 +44,13 @@ absl::Status LetRun(const CudaProcess& process, const absl::Status& why) {
   return Error(Code::kInternal, why.message(), "; and then ", unlocked.message());
 }
 
-absl::Status LockAndCheckpoint(const CudaProcess& process, absl::Duration lock_timeout,
-                               CudaProcess::Storage** storage) {
-  RETURN_IF_ERROR(process.Lock(lock_timeout));
+absl::Status CheckpointOrLetRun(const CudaProcess& process, CudaProcess::Storage** storage) {
   const absl::Status checkpointed = process.Checkpoint(storage);
   return checkpointed.ok() ? checkpointed : LetRun(process, checkpointed);
+}
+
+absl::Status Lost(const CudaProcess& process, absl::string_view why) {
+  return Error(Code::kInternal, process.name(), " is lost, and has to be killed: ", why);
 }
 
 // Giving up would lose the process, so this ends only when the save works or the process is gone.
@@ -113,7 +78,8 @@ absl::StatusOr<Report> Insist(const CudaProcess& process, const Url& url, Parkin
 absl::Status SuspendProcess(pid_t pid, absl::Duration lock_timeout) {
   ASSIGN_OR_RETURN(const CudaProcess process, CudaProcess::Find(pid, false));
   RETURN_IF_ERROR(process.Expect(ProcessState::kRunning));
-  return LockAndCheckpoint(process, lock_timeout, nullptr);
+  RETURN_IF_ERROR(process.Lock(lock_timeout));
+  return CheckpointOrLetRun(process, nullptr);
 }
 
 absl::Status ResumeProcess(pid_t pid) {
@@ -138,48 +104,51 @@ absl::StatusOr<Report> SuspendProcessTo(pid_t pid, const Url& url, absl::Duratio
   Gpus gpus;
   ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
   std::string spent;
-  if (const auto last = parking.Find(); last.ok() && SizesIn(**last, process).ok()) {
-    spent = (*last)->info().summary().id();
-  }
+  if (const auto last = FindImage(parking, process); last.ok()) spent = last->summary().id();
   ASSIGN_OR_RETURN(const uint64_t most, OpenGpusOf(process, parking.context(), gpus));
   ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(most + identity.size()));
 
+  RETURN_IF_ERROR(process.Lock(lock_timeout));
+  if (const absl::Status open = save->CheckOpen(); !open.ok()) return LetRun(process, open);
   CudaProcess::Storage* storage = nullptr;
-  RETURN_IF_ERROR(LockAndCheckpoint(process, lock_timeout, &storage));
-  ASSIGN_OR_RETURN(const Regions regions, RegionsOf(*storage, gpus));
-  const State state = StateOf(regions, identity);
+  RETURN_IF_ERROR(CheckpointOrLetRun(process, &storage));
+  const absl::StatusOr<Regions> regions = RegionsOf(*storage, gpus);
+  if (!regions.ok()) return Lost(process, regions.status().message());
+  const State state = StateOf(*regions, identity);
   absl::StatusOr<Report> report = parking.Park(*save, state);
   if (!report.ok()) {
     const absl::Status undone = UndoCheckpoint(process, *storage, gpus);
     if (undone.ok()) return LetRun(process, report.status());
     if (!absl::IsResourceExhausted(undone)) {
-      return Error(Code::kInternal, process.name(), " is lost: ", report.status().message(),
-                   "; and then ", undone.message());
+      return Lost(process,
+                  absl::StrCat(report.status().message(), "; and then ", undone.message()));
     }
     Url next = url;
     next.step.reset();  // The failed save may have taken its step.
     ASSIGN_OR_RETURN(report, Insist(process, next, options, state, report.status()));
   }
-  RETURN_IF_ERROR(process.Complete(*storage));
+  if (const absl::Status completed = process.Complete(*storage); !completed.ok()) {
+    return Lost(process, absl::StrCat(completed.message(), "; its GPU memory is pinned as step ",
+                                      report->step));
+  }
   if (!spent.empty()) parking.RemoveUnlessPinned(spent);
   return report;
 }
 
 absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const ParkingOptions& options) {
   ASSIGN_OR_RETURN(const CudaProcess process, CudaProcess::Find(pid, true));
-  RETURN_IF_ERROR(process.Expect(ProcessState::kCheckpointed));
+  // An earlier resume may have got that far, and have left anything in its memory.
+  const bool locked = process.Expect(ProcessState::kLocked).ok();
+  if (!locked) RETURN_IF_ERROR(process.Expect(ProcessState::kCheckpointed));
   ASSIGN_OR_RETURN(std::string identity, process.Identity());
   Gpus gpus;
   ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint, parking.Find());
-  ASSIGN_OR_RETURN(const Sizes sizes, SizesIn(*checkpoint, process));
-  const int64_t step = checkpoint->info().summary().step();
-  if (!checkpoint->info().pinned()) {
-    return Error(Code::kFailedPrecondition, "step ", step, " is not pinned, so ", process.name(),
-                 " has run since it was made; pin it if that is not so");
-  }
-  for (const auto& [uuid, bytes] : sizes) {
+  ASSIGN_OR_RETURN(const Image image, FindCurrentImage(parking, process, url.step));
+  for (const auto& [uuid, bytes] : image.sizes) {
     RETURN_IF_ERROR(AddGpu(uuid, parking.context(), v1::Request::GET, gpus));
+  }
+  if (locked) RETURN_IF_ERROR(DropMemory(process));
+  for (const auto& [uuid, bytes] : image.sizes) {
     if (const uint64_t free = gpus[uuid]->FreeBytes(); free < bytes) {
       return Error(Code::kResourceExhausted, process.name(), " is still suspended: it needs ",
                    FormatBytes(bytes), " on ", uuid, ", which has ", FormatBytes(free), " free");
@@ -191,18 +160,20 @@ absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const Parkin
   const absl::StatusOr<Regions> regions = RegionsOf(*storage, gpus);
   const absl::StatusOr<Report> report =
       regions.ok()
-          ? checkpoint->Restore(StateOf(*regions, identity), {.progress = options.progress})
+          ? image.checkpoint->Restore(StateOf(*regions, identity), {.progress = options.progress})
           : regions.status();
   if (!report.ok()) {
     const absl::Status undone = UndoRestore(process, *storage);
     if (undone.ok()) return Annotate(report.status(), process.name() + " is still suspended");
     return Error(Code::kInternal, process.name(),
-                 " lacks its memory, and must not be unlocked: ", report.status().message(),
+                 " lacks its memory, so resume it only with this URL: ", report.status().message(),
                  "; and then ", undone.message());
   }
-  RETURN_IF_ERROR(process.Complete(*storage));
+  if (const absl::Status completed = process.Complete(*storage); !completed.ok()) {
+    return Lost(process, completed.message());
+  }
+  parking.Unpin(report->step);  // First, since the pin says that it has not run yet.
   RETURN_IF_ERROR(process.Unlock());
-  if (!options.keep) parking.Unpin(step);
   return report;
 }
 

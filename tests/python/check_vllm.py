@@ -14,7 +14,12 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ckptd
 from support import assert_same, ckpt, on_ranks
 
-ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
 
 
 def load(*words):
@@ -41,21 +46,32 @@ def load(*words):
             with set_default_torch_dtype(config.model_config.dtype):
                 model = loader.create_model(config, config.model_config)
             loader.load_weights(model, config.model_config)
+            if url := os.environ.get("THEN_SAVE_AND_RELOAD"):
+                with ckptd.open(url, group=None) as run:
+                    run.save({"lm_head.weight": torch.zeros_like(model.lm_head.weight)}, 9)
+                get_model_loader(config.load_config).load_weights(model, config.model_config)
         except (ckptd.Error, ValueError) as error:
             return str(error)
-    return {name: value.detach().clone().as_subclass(torch.Tensor) for name, value in model.state_dict().items()}
+    return {
+        name: value.detach().clone().as_subclass(torch.Tensor)
+        for name, value in model.state_dict().items()
+    }
 
 
-def from_ckptd(size, folder, **options):
+def from_ckptd(size, folder, environment=ENVIRONMENT, **options):
     words = "--model", os.path.abspath(folder), "--load-format", "ckptd"
     extra = "--model-loader-extra-config", json.dumps(options)
-    return on_ranks(size, load, *words, *extra, environment=ENVIRONMENT)
+    return on_ranks(size, load, *words, *extra, environment=environment)
 
 
 @pytest.fixture
 def model():
     config = LlamaConfig(
-        hidden_size=128, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, vocab_size=512
+        hidden_size=128,
+        intermediate_size=256,
+        num_attention_heads=2,
+        num_hidden_layers=2,
+        vocab_size=512,
     )
     made = LlamaForCausalLM(config).bfloat16()
     made.save_pretrained("whole")
@@ -70,6 +86,9 @@ def test_each_rank_gets_what_it_would_from_files(url, size):
     wanted = on_ranks(size, load, "--model", os.path.abspath("whole"), environment=ENVIRONMENT)
     assert "lm_head.weight" in wanted[0]
     assert_same(from_ckptd(size, "bare", url=url), wanted)
+    if size == 1:
+        reloading = ENVIRONMENT | {"THEN_SAVE_AND_RELOAD": url}
+        assert_same(from_ckptd(size, "bare", reloading, url=url), wanted)
 
 
 def test_a_training_checkpoint_needs_select_and_all_its_weights(url, model):

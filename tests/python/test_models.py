@@ -41,16 +41,19 @@ def files(folder):
 @pytest.mark.usefixtures("small_batches")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_streamed_tensors_stay_valid(url, device):
-    model = layers(9) | {"a/b%": torch.randn(5000).bfloat16(), "empty": torch.empty(0, 3)}
+    model = layers(9) | {"large": torch.randn(5000).bfloat16(), "empty": torch.empty(0, 3)}
     rest = {"moments": [torch.ones(2), 3], "sparse": torch.eye(3).to_sparse()}
     with ckptd.open(url) as run:
         run.save({"model": model, "rest": rest, "own": ckptd.PerRank(torch.ones(1)), "lr": 1}, 1)
-        run.save({"model": {"later": torch.ones(1)}}, 2)
+        run.save({"model": {"later": torch.ones(1)}, "model/later": torch.ones(1)}, 2)
         got = dict(run.tensors(1, select="model", device=device))
         assert {tensor.device.type for tensor in got.values()} == {device}
         assert_same({name: tensor.cpu() for name, tensor in got.items()}, model)
         assert list(dict(run.tensors(1)))[-3:] == ["rest/moments/0", "rest/sparse", "own"]
         assert list(dict(run.tensors(select="model/later"))) == ["later"]
+        assert list(dict(run.tensors())) == ["model/later", "model%2Flater"]
+        with pytest.raises(TypeError, match="select must be a str"):
+            run.tensors(select=5)
         with pytest.raises(ckptd.Mismatch, match='it has "model"'):
             run.tensors(select="modle")
         with pytest.raises(ckptd.NotFound):
@@ -146,7 +149,8 @@ def test_a_pull_converts_as_pytorch_does(url, name, dtype):
     others = {"count": torch.arange(3), "fp8": torch.ones(3).to(torch.float8_e4m3fn)}
     with ckptd.open(url) as run:
         run.save(floats | others, 0)
-    [note] = ckpt("pull", url, "out", "--dtype", name)["notes"]
+    scales, note = ckpt("pull", url, "out", "--dtype", name)["notes"]
+    assert "scales" in scales
     assert '"f64"' in note
     assert '"f16"' not in note
     got = load_file("out/model.safetensors")
@@ -163,17 +167,19 @@ def test_a_part_of_a_pushed_folder_keeps_its_files(url):
         Path("in", part).mkdir(parents=True)
         save_file(weights, f"in/{part}/diffusion.safetensors", {"format": "pt", "by": part})
         Path("in", part, "config.json").write_text(part)
+    Path("in/vae/diffusion.bin").write_bytes(bytes(16 << 20))
     ckpt("push", "in", url)
 
     ckpt("pull", url, "unet", "--select", "unet")
     assert files("unet") == files("in/unet")
     for name in files("unet"):
         assert Path("unet", name).read_bytes() == Path("in/unet", name).read_bytes()
-    assert ckpt("pull", url, "bare", "--no-tensors")["bytes"] == len("unetvae")
+    bare = ckpt("pull", url, "bare", "--no-tensors")
+    assert (bare["bytes"], bare["notes"]) == (7, ['"vae/diffusion.bin" was left out, as weights'])
     assert files("bare") == ["unet/config.json", "vae/config.json"]
     ckpt("pull", url, "one", "--select", "vae/config.json")
     assert Path("one/config.json").read_text() == "vae"
-    ckpt("pull", url, "half", "--dtype", "f16")
+    assert "diffusion.bin" in ckpt("pull", url, "half", "--dtype", "f16")["notes"][0]
     assert files("half") == files("in")
     with safetensors.safe_open("half/vae/diffusion.safetensors", "pt") as file:
         assert file.metadata()["by"] == "vae"

@@ -45,6 +45,8 @@ class Node:
             yield self
 
     def select(self, path: str | None) -> Node:
+        if not isinstance(path, str | None):
+            raise TypeError(f"select must be a str, not {type(path).__name__}")
         node = self
         for part in filter(None, (path or "").split("/")):
             node = node.own or node

@@ -13,6 +13,7 @@ from typing import Any
 from . import _abi
 from ._abi import lib
 from ._native import dtype_code
+from ._paths import join
 from ._restore import Later, Plan
 from ._stored import ARRAYS, Node, Stored
 
@@ -27,10 +28,10 @@ def _tensors_in(node: Node, name: str, plan: Plan) -> Iterator[_Named]:
         if own := plan.own(node, node.info["on_resize"]):
             yield from _tensors_in(own, name, plan)
     elif node.kind in (*ARRAYS, "composite"):
-        yield name or str(node.key), node
+        yield name or node.path.rpartition("/")[2], node
     else:
-        for child in node.children.values():
-            yield from _tensors_in(child, f"{name}/{child.key}" if name else str(child.key), plan)
+        for part, child in node.children.items():
+            yield from _tensors_in(child, join(name, part), plan)
 
 
 def _size(node: Node) -> int:

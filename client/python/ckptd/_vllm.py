@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
+from vllm.distributed import get_dp_group, get_pp_group, get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
@@ -22,7 +22,7 @@ from ._stream import stream
 
 _OWN_KEYS = ("url", "select", "transport", "timeout", "device")
 
-_loaded: dict[str, tuple[str, int]] = {}  # By URL: the main model, and the step that it has.
+_last: dict[str, tuple[str, int]] = {}  # By URL, for drafts: the main model's origin.
 
 
 class Loader(DefaultModelLoader):  # type: ignore[misc]
@@ -52,10 +52,13 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         self.counter_before_loading_weights = time.perf_counter()
         device = self._device or ("cuda" if torch.cuda.is_initialized() else "cpu")
         with open_run(self._url, group=None, **self._options) as run:
-            if model_config.runner_type != "draft":
-                step = self._step if self._step is not None else _agreed_latest(run)
-                _loaded[self._url] = model_config.model, step
-            main, step = _loaded.get(self._url, ("", 0))
+            # vLLM may later reload a part of the model, which must be of the same step.
+            if not hasattr(model, "_ckptd_origin"):
+                if model_config.runner_type != "draft":
+                    step = self._step if self._step is not None else _agreed_latest(run)
+                    _last[self._url] = model_config.model, step
+                model._ckptd_origin = _last.get(self._url, ("", 0))
+            main, step = model._ckptd_origin
             if model_config.model != main:
                 yield from self._for_files().get_all_weights(model_config, model)
                 return
@@ -70,7 +73,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                 yield from weights
 
     def _for_files(self) -> Any:
-        """For a draft model, or a part of the model, that is in another repository."""
+        """For weights that are in another repository, such as a draft model's."""
         config = copy.copy(self.load_config)
         config.load_format = "auto"
         return DefaultModelLoader(config)
@@ -81,6 +84,8 @@ def _agreed_latest(run: Run) -> int:
     with run._find(None) as stored:
         step: int = stored.checkpoint.step
     if model_parallel_is_initialized():
+        if get_dp_group().world_size > 1:  # They share experts, and may start at any time.
+            raise InvalidArgument(f"with data parallelism, name the step: {run.url}@{step}")
         for group in (get_tp_group(), get_pp_group()):
             step = group.broadcast_object(step)
     return step
