@@ -23,7 +23,7 @@ def main(samples_file: str, chart_file: str) -> None:
             if name.startswith(f"{title}:")
         }
         names = sorted(rates, key=rates.__getitem__)
-        colours = [COLOURS.get(name, "#8c959f") for name in names]
+        colours = [COLOURS.get(name.partition(",")[0], "#8c959f") for name in names]
         bars = panel.barh(names, [rates[name] for name in names], color=colours)
         panel.bar_label(bars, fmt="%.2f", padding=2)
         panel.set(title=title, xticks=[])

@@ -25,6 +25,7 @@ import peers
 from harness import Figures, Server, ckpt, serve
 
 SERVER_BUDGET_MIB = 256 + 64  # Its lanes, and the rest of it.
+READ_AGAIN = "tmpfs restore: ckptd, again"
 SMALL_TENSORS = ("--size", "1600000KiB", "--tensor-size", "16KiB")
 
 
@@ -125,7 +126,7 @@ class Bench:
         if (
             store == "tmpfs"
         ):  # There a page's first read is the slowest, and peers' files are read often.
-            self.time_load("tmpfs again: ckptd", lambda: run.restore(self.state))
+            self.time_load(READ_AGAIN, lambda: run.restore(self.state))
 
         changed: list[torch.Tensor] = []
         while size_of(changed) < self.size / 100:
@@ -192,9 +193,9 @@ class Bench:
             ours, limit = f"{store} {way}: ckptd", f"{store} {way}: limit"
             figures.compare(ours, limit, 0.9 if store == "disk" else 0.85)
             names = {name for name in figures.samples if name.startswith(f"{store} {way}:")}
-            if others := names - {ours, limit}:
+            if others := names - {ours, limit, READ_AGAIN}:
                 lead = 5 if (store, way) == ("tmpfs", "save") else 1
-                alike = "tmpfs again: ckptd" if (store, way) == ("tmpfs", "restore") else ours
+                alike = READ_AGAIN if (store, way) == ("tmpfs", "restore") else ours
                 figures.compare(alike, max(others, key=figures.median), lead)
             figures.compare(f"{store} small: {way}", ours, 0.5)
         for name, target in (

@@ -91,12 +91,14 @@ class Assembly final : public Server {
     offer(kRdma, OfferRdma(data, admit, *lanes_));
     ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(data, admit, *lanes_));
     for (const std::unique_ptr<Listener>& listener : listeners_) {
-      sessions_->Offer(listener->endpoints());
-      for (const v1::Endpoint& endpoint : listener->endpoints()) {
+      std::vector<v1::Endpoint> endpoints = listener->endpoints();
+      for (v1::Endpoint& endpoint : endpoints) {
+        endpoint.set_in_memory(packs_->in_memory());
         Log(Level::kInfo, endpoint.transport(), " links on ",
             endpoint.host().empty() ? data.Numeric().host : endpoint.host(),
             endpoint.port() == 0 ? "" : absl::StrCat(" port ", endpoint.port()));
       }
+      sessions_->Offer(endpoints);
     }
     return absl::OkStatus();
   }

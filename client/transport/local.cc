@@ -57,8 +57,11 @@ class LocalTransport final : public Transport {
   LocalTransport(v1::Endpoint endpoint, MemoryMap& memories, std::unique_ptr<PackFiles> files)
       : endpoint_(std::move(endpoint)), memories_(memories), files_(std::move(files)) {}
 
-  // A link is as fast as one of the server's cores can hash, and this end's takes little.
-  size_t links() const override { return std::clamp(std::thread::hardware_concurrency(), 2U, 16U); }
+  // A link is as fast as one of the server's cores. If that only hashes, a few fill a GPU's PCIe
+  // link, and the slots of more would no longer fit in the cache.
+  size_t links() const override {
+    return std::clamp(std::thread::hardware_concurrency(), 2U, endpoint_.in_memory() ? 16U : 12U);
+  }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
     absl::StatusOr<std::shared_ptr<SharedSlots>> slots = memories_.BorrowSlots();

@@ -42,6 +42,8 @@ class Packs {
 
   // For each pack that a save is to fill side by side, its directory.
   const std::vector<size_t>& spread() const { return spread_; }
+  // Whether some are on tmpfs, which alone takes several files a directory.
+  bool in_memory() const { return spread_.size() > directories_.size(); }
 
   // Preallocates `wanted` bytes, or as little as `needed` on a disk that is nearly full. A reserve
   // is always left for manifests, pins and removals.
