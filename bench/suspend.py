@@ -61,7 +61,7 @@ class Inference:
         self.graph.replay()
         if not self.result.isfinite().all() or not self.result.any():
             raise RuntimeError("the output is not one that depends on the weights")
-        return hashlib.sha256(self.result.view(torch.uint8).cpu().numpy()).hexdigest()
+        return hashlib.sha256(self.result.view(torch.uint8).cpu().numpy().tobytes()).hexdigest()
 
     def suspend(self, url: str) -> ckptd.Report:
         return self.arena.suspend(url)

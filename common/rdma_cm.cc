@@ -35,8 +35,8 @@ absl::StatusOr<std::shared_ptr<const void>> HoldCm() {
   void* library = dlopen(kLibrary, RTLD_NOW);
   if (library == nullptr)
     return Error(Code::kUnavailable, "there is no ", kLibrary, "; install it");
-#define CKPTD_BIND(name)                                                            \
-  loaded.functions.name = reinterpret_cast<decltype(&name)>(dlsym(library, #name)); \
+#define CKPTD_BIND(name)                                                              \
+  loaded.functions.name = reinterpret_cast<decltype(&(name))>(dlsym(library, #name)); \
   if (loaded.functions.name == nullptr) return Error(Code::kUnavailable, kLibrary, " lacks " #name);
   CKPTD_CM_FUNCTIONS(CKPTD_BIND)
 #undef CKPTD_BIND

@@ -21,7 +21,6 @@ namespace ckptd::test {
 namespace {
 
 namespace fs = std::filesystem;
-using ckpt::Code;
 using testing::ElementsAre;
 
 // Beside this program, in Bazel's output.
@@ -50,7 +49,7 @@ std::string Read(void* from, size_t size) {
   return bytes;
 }
 
-size_t FreeBytes() {
+size_t FreeOnGpu() {
   size_t free = 0;
   size_t total = 0;
   Cuda("cuMemGetInfo_v2", &free, &total);
@@ -133,18 +132,18 @@ TEST_F(Arena, GivesUpItsMemoryAndSavesOnlyWhatIsKept) {
   void* cache = Must(arena_.Allocate(64 * kMiB, {.discard = true}));
   void* freed = Must(arena_.Allocate(1));
   Write(cache, "keys");
-  const size_t free = FreeBytes();
+  const size_t free = FreeOnGpu();
   const ckpt::Report report = Must(arena_.Suspend(url_));
-  EXPECT_GE(FreeBytes(), free + 90 * kMiB);
+  EXPECT_GE(FreeOnGpu(), free + 90 * kMiB);
   EXPECT_EQ(report.bytes, bytes_.size() + 1);
   EXPECT_EQ(report.bytes_discarded, 64 * kMiB);
-  EXPECT_FAILS(arena_.Allocate(1), Code::kConflict, "is suspended");
-  EXPECT_FAILS(arena_.Suspend(url_), Code::kConflict, "already suspended");
+  EXPECT_FAILS(arena_.Allocate(1), ckpt::Code::kConflict, "is suspended");
+  EXPECT_FAILS(arena_.Suspend(url_), ckpt::Code::kConflict, "already suspended");
   EXPECT_OK(arena_.Free(freed));
   EXPECT_EQ(Must(arena_.Resume()).bytes, bytes_.size());
   EXPECT_TRUE(Intact());
   EXPECT_EQ(Read(cache, 4), std::string(4, '\0'));
-  EXPECT_FAILS(arena_.Resume(), Code::kConflict, "not suspended");
+  EXPECT_FAILS(arena_.Resume(), ckpt::Code::kConflict, "not suspended");
 }
 
 TEST_F(Arena, SendsOnlyWhatChangedAndRemovesWhatIsSpent) {
@@ -167,16 +166,16 @@ TEST_F(Arena, ResumesItsOwnCheckpointWhateverElseIsSaved) {
   ckpt::Run run = Must(ckpt::Run::Open(url_, {.keep_last = 1}));
   ASSERT_OK(Must(run.StartSave(1, {})).WaitDurable());
   server_.reset();
-  EXPECT_FAILS(arena_.Resume(), Code::kUnavailable, "still suspended");
+  EXPECT_FAILS(arena_.Resume(), ckpt::Code::kUnavailable, "still suspended");
   StartServer();
   EXPECT_EQ(Must(arena_.Resume()).step, 0);
   EXPECT_TRUE(Intact());
 }
 
 TEST_F(Arena, AFailedSuspendLeavesTheMemory) {
-  EXPECT_FAILS(arena_.Suspend("store/arena"), Code::kInvalidArgument, "ckpt://");
+  EXPECT_FAILS(arena_.Suspend("store/arena"), ckpt::Code::kInvalidArgument, "ckpt://");
   EXPECT_FAILS(arena_.Suspend(url_, {.progress = [](uint64_t, uint64_t) { return false; }}),
-               Code::kCancelled, "");
+               ckpt::Code::kCancelled, "");
   // After the server has checked every byte, only the arena's own look can tell.
   const auto write_late = [&](uint64_t done, uint64_t total) {
     if (done == total) {
@@ -185,11 +184,12 @@ TEST_F(Arena, AFailedSuspendLeavesTheMemory) {
     }
     return true;
   };
-  EXPECT_FAILS(arena_.Suspend(url_, {.progress = write_late}), Code::kAborted, "changed while");
+  EXPECT_FAILS(arena_.Suspend(url_, {.progress = write_late}), ckpt::Code::kAborted,
+               "changed while");
   bytes_.replace(0, 4, "late");
   EXPECT_THAT(Stored(), ElementsAre());
   server_.reset();
-  EXPECT_FAILS(arena_.Suspend(url_), Code::kUnavailable, "cannot reach");
+  EXPECT_FAILS(arena_.Suspend(url_), ckpt::Code::kUnavailable, "cannot reach");
   EXPECT_TRUE(Intact());
 }
 
@@ -198,10 +198,10 @@ TEST_F(Arena, AResumeOnAFullGpuCanBeTriedAgain) {
   ASSERT_OK(arena_.Suspend(url_));
   {
     ckpt::Arena other = NewArena();
-    ASSERT_OK(other.Allocate(FreeBytes() - 200 * kMiB));
-    const size_t free = FreeBytes();
-    EXPECT_FAILS(arena_.Resume(), Code::kNoSpace, "out of memory");
-    EXPECT_EQ(FreeBytes(), free);
+    ASSERT_OK(other.Allocate(FreeOnGpu() - 200 * kMiB));
+    const size_t free = FreeOnGpu();
+    EXPECT_FAILS(arena_.Resume(), ckpt::Code::kNoSpace, "out of memory");
+    EXPECT_EQ(FreeOnGpu(), free);
   }
   EXPECT_THAT(Stored(), ElementsAre("0 pinned"));
   ASSERT_OK(arena_.Resume());
@@ -209,10 +209,10 @@ TEST_F(Arena, AResumeOnAFullGpuCanBeTriedAgain) {
 }
 
 TEST_F(Arena, RefusesBadArguments) {
-  EXPECT_FAILS(ckpt::Arena::Create(99), Code::kInvalidArgument, "no GPU 99");
-  EXPECT_FAILS(arena_.Allocate(0), Code::kInvalidArgument, "0 bytes");
-  EXPECT_FAILS(arena_.Allocate(SIZE_MAX), Code::kInvalidArgument, "cannot allocate");
-  EXPECT_FAILS(arena_.Free(&bytes_), Code::kInvalidArgument, "not one that this arena");
+  EXPECT_FAILS(ckpt::Arena::Create(99), ckpt::Code::kInvalidArgument, "no GPU 99");
+  EXPECT_FAILS(arena_.Allocate(0), ckpt::Code::kInvalidArgument, "0 bytes");
+  EXPECT_FAILS(arena_.Allocate(SIZE_MAX), ckpt::Code::kInvalidArgument, "cannot allocate");
+  EXPECT_FAILS(arena_.Free(&bytes_), ckpt::Code::kInvalidArgument, "not one that this arena");
   EXPECT_EQ(ckpt_arena_pool_allocate(1, 0, nullptr), nullptr);
   ASSERT_OK(arena_.Free(weights_));
   EXPECT_EQ(Must(arena_.Suspend(url_)).bytes, 0);
@@ -223,13 +223,13 @@ TEST_F(Arena, APoolsMemoryOutlivesTheHandle) {
   ckpt_arena* handle = nullptr;
   ASSERT_OK(ckpt::Status::From(ckpt_arena_create(0, &handle)));
   ASSERT_OK(ckpt::Status::From(ckpt_arena_pool_choose(handle, 0)));
-  const size_t free = FreeBytes();
+  const size_t free = FreeOnGpu();
   void* data = ckpt_arena_pool_allocate(20 * kMiB, 0, nullptr);
   ckpt_arena_destroy(handle);
   Write(data, "alive");
   EXPECT_EQ(Read(data, 5), "alive");
   ckpt_arena_pool_free(data, 20 * kMiB, 0, nullptr);
-  EXPECT_EQ(FreeBytes(), free);
+  EXPECT_EQ(FreeOnGpu(), free);
 }
 
 }  // namespace

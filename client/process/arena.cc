@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "client/process/nvml.h"
 #include "common/clock.h"
@@ -18,8 +20,8 @@ absl::StatusOr<std::string> Fingerprint(Context& context, const State& state) {
   if (state.empty()) return "";
   std::vector<Region> regions;
   for (const View& view : state) regions.push_back(view.RegionOf(BoxOf(*view.shard)));
-  std::vector<Span> spans;
-  for (const Region& region : regions) spans.push_back(Span::Whole(region));
+  std::vector<Span> spans(regions.size());
+  std::ranges::transform(regions, spans.begin(), Span::Whole);
   const uint64_t blocks = CountBlocks(spans);
   ASSIGN_OR_RETURN(const Mapping mapping, context.memories.Find(state[0].data));
   ASSIGN_OR_RETURN(const std::unique_ptr<Hashing> hashing,
@@ -55,7 +57,7 @@ absl::StatusOr<std::byte*> Arena::Allocate(uint64_t bytes, bool discard) {
   const absl::MutexLock lock(&mutex_);
   if (parked_) return absl::AlreadyExistsError("the arena is suspended; resume it first");
   ASSIGN_OR_RETURN(const std::span<std::byte> range, device_->Reserve(bytes));
-  if (const absl::Status mapped = device_->Map(range); !mapped.ok()) {
+  if (absl::Status mapped = device_->Map(range); !mapped.ok()) {
     device_->Unreserve(range);
     return mapped;
   }
@@ -109,7 +111,7 @@ absl::StatusOr<Report> Arena::Park(const Url& url, const ParkingOptions& options
   ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(0));
   ASSIGN_OR_RETURN(Report report, parking.Park(*save, state));
 
-  const absl::Status unchanged = [&] {
+  absl::Status unchanged = [&] {
     RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
     ASSIGN_OR_RETURN(const std::string after, Fingerprint(parking.context(), state));
     if (after == before) return absl::OkStatus();

@@ -72,7 +72,7 @@ absl::Status UndoCheckpoint(const CudaProcess& process, const CudaProcess::Stora
   ASSIGN_OR_RETURN(const Regions leaving, RegionsOf(storage, gpus));
   uint64_t total = 0;
   for (const auto& [uuid, region] : leaving) total += region.size();
-  const absl::Status no_room =
+  absl::Status no_room =
       Error(Code::kResourceExhausted, "the host has no room for ", FormatBytes(total));
   if (total + total / 8 > AvailableMemory()) return no_room;
   std::map<std::string, Pages> copies;

@@ -51,7 +51,7 @@ absl::StatusOr<std::unique_ptr<Save>> Parking::OpenSave(uint64_t reserve) const 
 
 absl::StatusOr<Report> Parking::Park(Save& save, const State& state) const {
   RETURN_IF_ERROR(save.Send(state, options_));
-  const absl::StatusOr<Report> report = save.AwaitDurable(absl::InfiniteDuration());
+  absl::StatusOr<Report> report = save.AwaitDurable(absl::InfiniteDuration());
   if (absl::IsAlreadyExists(report.status())) {
     return Error(Code::kAlreadyExists, "another client took step ", save.step(),
                  " meanwhile; give each process and each arena a run of its own");

@@ -158,7 +158,7 @@ absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const Parkin
   CudaProcess::Storage* storage = nullptr;
   RETURN_IF_ERROR(process.Restore(&storage));
   const absl::StatusOr<Regions> regions = RegionsOf(*storage, gpus);
-  const absl::StatusOr<Report> report =
+  absl::StatusOr<Report> report =
       regions.ok()
           ? image.checkpoint->Restore(StateOf(*regions, identity), {.progress = options.progress})
           : regions.status();
