@@ -7,12 +7,12 @@ ROUNDS=${ROUNDS:-5}
 declare -A samples
 export all_met=true # A benchmark ends with this as its status.
 
-# serve_scratch BIN DIR starts a ckptd in a new folder under DIR, `work`. Both go at the exit, and so
-# does `helper_pid`.
+# serve_scratch BIN DIR [FLAG...] starts a ckptd in a new folder under DIR, `work`. Both go at the
+# exit, and so does `helper_pid`.
 serve_scratch() {
   work=$(mktemp -d -p "$2")
   trap 'kill_now server_pid helper_pid; rm -rf "$work"' EXIT
-  start_server "$1/ckptd" "$work" 127.0.0.1
+  start_server "$1/ckptd" "$work" 127.0.0.1 "${@:3}"
 }
 
 # record NAME GB_PER_S

@@ -30,7 +30,9 @@ inline constexpr uint64_t kLaneBytes = kSlotsPerLane * kSlotBytes;
 inline constexpr size_t kMaxPiecesPerSlot = 512;
 inline constexpr size_t kMaxDirectPieces = 64;  // In a request for places in files.
 inline constexpr size_t kMaxLinkMessageBytes = 48 * kKiB;
-inline constexpr int kMaxControlMessageBytes = 64 * kMiB;
+inline constexpr int kMaxRequestBytes = 2 * kMiB;
+inline constexpr int kMaxReplyBytes = 64 * kMiB;
+inline constexpr int kMaxLinksPerSession = 256;
 // A page of a manifest or a listing is closed once it has this many bytes.
 inline constexpr size_t kPageBytes = 1 * kMiB;
 

@@ -69,6 +69,21 @@ absl::Status CheckRunName(absl::string_view run) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::string> ParsePrefix(absl::string_view text) {
+  if (text == "/") return "";
+  const absl::string_view prefix = absl::StripSuffix(absl::StripPrefix(text, "/"), "/");
+  RETURN_IF_ERROR(CheckRunName(prefix));
+  if (absl::EndsWith(prefix, "*")) {
+    return Error(Code::kInvalidArgument, "the prefix ", Quote(text),
+                 R"( ends with "*"; a prefix covers all under it as it is, and "/" covers all)");
+  }
+  return std::string(prefix);
+}
+
+bool Covers(absl::string_view prefix, absl::string_view run) {
+  return prefix.empty() || (absl::ConsumePrefix(&run, prefix) && (run.empty() || run[0] == '/'));
+}
+
 absl::Status CheckEntryName(absl::string_view name) {
   if (name.size() > kMaxNameBytes) {
     return Error(Code::kInvalidArgument, "the name is longer than ", kMaxNameBytes, " bytes");

@@ -15,6 +15,11 @@ namespace ckptd {
 // and is neither empty, "." nor "..".
 absl::Status CheckRunName(absl::string_view run);
 
+// A prefix is a run's name, and covers that run and those under it. The empty one, which is typed
+// as "/", covers all.
+absl::StatusOr<std::string> ParsePrefix(absl::string_view text);
+bool Covers(absl::string_view prefix, absl::string_view run);
+
 // A tensor or blob may have any UTF-8 name within the length limit, the empty one too.
 absl::Status CheckEntryName(absl::string_view name);
 

@@ -139,16 +139,45 @@ absl::Status Socket::Send(const std::string& message, const Payload& payload,
   return Move(true, WithPayload(std::move(parts), payload), patience, fds);
 }
 
-absl::StatusOr<std::string> Socket::ReceiveMessage(const Patience& patience) {
-  received_.clear();
-  uint32_t length = 0;
-  RETURN_IF_ERROR(Move(false, {{&length, sizeof(length)}}, patience));
-  if (length > kMaxLinkMessageBytes) {
-    return Error(Code::kInternal, "the peer announced a link message of ", length, " bytes");
+absl::Status Socket::StartTls(const Tls& tls, const std::string& host) {
+  ASSIGN_OR_RETURN(tls_, TlsStream::Start(tls, fd_.get(), host));
+  return absl::OkStatus();
+}
+
+absl::Status Socket::Handshake(const Patience& patience) {
+  while (true) {
+    ASSIGN_OR_RETURN(const bool done, tls_->Handshake());
+    if (done) return absl::OkStatus();
+    RETURN_IF_ERROR(Await(fd_.get(), awaited(), patience));
   }
-  std::string message(length, '\0');
-  RETURN_IF_ERROR(Move(false, {{message.data(), length}}, patience));
-  return message;
+}
+
+absl::StatusOr<std::optional<std::string>> Socket::TryReceiveMessage(size_t longest) {
+  if (arriving_.empty()) received_.clear();
+  while (true) {
+    uint32_t length = 0;
+    const size_t have = arriving_.size();
+    if (have >= sizeof(length)) std::memcpy(&length, arriving_.data(), sizeof(length));
+    if (length > longest) {
+      return Error(Code::kInternal, "the peer announced a link message of ", length, " bytes");
+    }
+    if (have == sizeof(length) + length)
+      return std::exchange(arriving_, {}).erase(0, sizeof(length));
+    arriving_.resize(sizeof(length) + length);
+    iovec rest{&arriving_[have], arriving_.size() - have};
+    const absl::StatusOr<size_t> moved = MoveSome(false, {&rest, 1}, {});
+    arriving_.resize(have + moved.value_or(0));
+    RETURN_IF_ERROR(moved.status());
+    if (*moved == 0) return std::nullopt;
+  }
+}
+
+absl::StatusOr<std::string> Socket::ReceiveMessage(const Patience& patience) {
+  while (true) {
+    ASSIGN_OR_RETURN(std::optional<std::string> message, TryReceiveMessage(kMaxLinkMessageBytes));
+    if (message) return *std::move(message);
+    RETURN_IF_ERROR(Await(fd_.get(), awaited(), patience));
+  }
 }
 
 absl::Status Socket::ReceivePayload(const Payload& payload, const Patience& patience) {
@@ -158,32 +187,39 @@ absl::Status Socket::ReceivePayload(const Payload& payload, const Patience& pati
 absl::Status Socket::Move(bool sending, std::vector<iovec> parts, const Patience& patience,
                           std::span<const int> fds) {
   std::span<iovec> left(parts);
-  Rights rights{};
   for (Advance(left, 0); !left.empty();) {
-    msghdr header{.msg_iov = left.data(), .msg_iovlen = std::min<size_t>(left.size(), IOV_MAX)};
-    if (!sending) {
-      header.msg_control = rights.bytes.data();
-      header.msg_controllen = rights.bytes.size();
-    } else if (!fds.empty()) {
-      rights.Attach(fds, header);
-    }
-    const ssize_t moved = sending ? sendmsg(fd_.get(), &header, MSG_NOSIGNAL)
-                                  : recvmsg(fd_.get(), &header, MSG_CMSG_CLOEXEC);
+    ASSIGN_OR_RETURN(const size_t moved, MoveSome(sending, left, fds));
+    Advance(left, moved);
     if (moved > 0) {
-      if (!sending) Rights::Take(header, received_);
       fds = {};
-      Advance(left, moved);
-    } else if (moved == 0) {
-      return absl::UnavailableError("the peer closed the connection");
-    } else if (errno == EAGAIN) {
-      RETURN_IF_ERROR(Await(fd_.get(), sending ? POLLOUT : POLLIN, patience));
-    } else if (errno == EFAULT) {
-      return absl::InvalidArgumentError("the memory of a view is not accessible");
-    } else if (errno != EINTR) {
-      return Broken(errno, "the connection broke");
+    } else {
+      RETURN_IF_ERROR(Await(fd_.get(), sending && !tls_ ? int16_t{POLLOUT} : awaited(), patience));
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<size_t> Socket::MoveSome(bool sending, std::span<iovec> parts,
+                                        std::span<const int> fds) {
+  if (tls_ != nullptr) {
+    return tls_->Move(sending, {static_cast<std::byte*>(parts[0].iov_base), parts[0].iov_len});
+  }
+  Rights rights{};
+  msghdr header{.msg_iov = parts.data(), .msg_iovlen = std::min<size_t>(parts.size(), IOV_MAX)};
+  if (!sending) {
+    header.msg_control = rights.bytes.data();
+    header.msg_controllen = rights.bytes.size();
+  } else if (!fds.empty()) {
+    rights.Attach(fds, header);
+  }
+  const ssize_t moved = sending ? sendmsg(fd_.get(), &header, MSG_NOSIGNAL)
+                                : recvmsg(fd_.get(), &header, MSG_CMSG_CLOEXEC);
+  if (moved > 0 && !sending) Rights::Take(header, received_);
+  if (moved > 0) return moved;
+  if (moved == 0) return absl::UnavailableError("the peer closed the connection");
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  if (errno == EFAULT) return absl::InvalidArgumentError("the memory of a view is not accessible");
+  return Broken(errno, "the connection broke");
 }
 
 }  // namespace ckptd

@@ -6,6 +6,8 @@
 #include <sys/uio.h>
 
 #include <cstddef>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -14,6 +16,7 @@
 #include "common/fd.h"
 #include "common/names.h"
 #include "common/status.h"
+#include "common/tls.h"
 #include "common/wait.h"
 
 namespace ckptd {
@@ -37,9 +40,18 @@ class Socket {
   // Ends the connection, even if a forked child has the descriptor too.
   ~Socket();
 
+  // From now on all is encrypted, and no descriptors can be sent. `host` is as for TlsStream.
+  absl::Status StartTls(const Tls& tls, const std::string& host);
+  // The first message would do this by itself.
+  absl::Status Handshake(const Patience& patience);
+  const TlsStream* tls() const { return tls_.get(); }
+
   absl::Status Send(const std::string& message, const Payload& payload, const Patience& patience,
                     std::span<const int> fds = {});
   absl::StatusOr<std::string> ReceiveMessage(const Patience& patience);
+  // Does not wait. If it gives nothing, repeat it once the socket has `awaited()`.
+  absl::StatusOr<std::optional<std::string>> TryReceiveMessage(size_t longest);
+  int16_t awaited() const { return tls_ == nullptr ? int16_t{POLLIN} : tls_->awaited(); }
   // Those that came with the last message.
   std::vector<Fd> TakeDescriptors() { return std::exchange(received_, {}); }
   absl::Status ReceivePayload(const Payload& payload, const Patience& patience);
@@ -50,7 +62,12 @@ class Socket {
   absl::Status Move(bool sending, std::vector<iovec> parts, const Patience& patience,
                     std::span<const int> fds = {});
 
+  // Returns 0 if the socket is not ready.
+  absl::StatusOr<size_t> MoveSome(bool sending, std::span<iovec> parts, std::span<const int> fds);
+
   Fd fd_;
+  std::unique_ptr<TlsStream> tls_;
+  std::string arriving_;  // What has come of the next message, with its length.
   std::vector<Fd> received_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -69,6 +70,16 @@ std::string ListSome(std::span<const std::string> items, size_t total) {
   std::string text = absl::StrJoin(items, ", ");
   if (total > items.size()) absl::StrAppend(&text, " and ", total - items.size(), " more");
   return text;
+}
+
+absl::StatusOr<absl::Duration> ParseTime(const std::string& text) {
+  const std::string bare(absl::StripAsciiWhitespace(text));
+  absl::Duration time;
+  if ((absl::ParseDuration(bare, &time) || absl::ParseDuration(bare + "s", &time)) &&
+      time >= absl::Milliseconds(1)) {
+    return time;
+  }
+  return absl::InvalidArgumentError(Quote(text) + " is not a time such as 500ms, 60s or 5m");
 }
 
 std::string FormatBytes(uint64_t bytes) {

@@ -6,7 +6,9 @@
 #include <span>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 
 namespace ckptd {
 
@@ -24,6 +26,9 @@ std::string ListSome(std::span<const std::string> items, size_t total);
 
 // Such as "17 B", "64 KiB" or "1.5 GiB".
 std::string FormatBytes(uint64_t bytes);
+
+// Such as "500ms" or "24h"; a bare number is seconds. At least a millisecond.
+absl::StatusOr<absl::Duration> ParseTime(const std::string& text);
 
 }  // namespace ckptd
 

@@ -1,26 +1,17 @@
-// ckptd's command line.
-
+// The ckptd program: starting, signals and the exit status.
+#include <pthread.h>
 #include <sys/resource.h>
-#include <CLI/CLI.hpp>
 
 #include <csignal>
 #include <cstdio>
-#include <exception>
-#include <memory>
-#include <string>
 
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/string_view.h"
-#include "common/limits.h"
 #include "common/locks.h"
 #include "common/log.h"
-#include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/control/token_file.h"
+#include "server/flags.h"
 #include "server/server.h"
 #include "server/store/posix_disk.h"
 #include "server/store/uring_queue.h"
@@ -28,16 +19,10 @@
 namespace ckptd::server {
 namespace {
 
-constexpr int kExitFailed = 1;
-constexpr int kExitUsage = 2;
-
-constexpr char kExamples[] = R"(Examples:
-  ckptd --data-dir /mnt/nvme0/ckptd
-  ckptd --data-dir /mnt/nvme0/ckptd,/mnt/nvme1/ckptd --listen 0.0.0.0:7470 --insecure)";
-
-int Fail(int exit_status, absl::string_view message) {
-  absl::FPrintF(stderr, "ckptd: %s\n", Printable(message));
-  return exit_status;
+int ExitStatus(const absl::Status& status) {
+  if (status.ok()) return 0;
+  absl::FPrintF(stderr, "ckptd: %s\n", Printable(status.message()));
+  return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 
 IoEngine ChooseEngine() {
@@ -57,7 +42,18 @@ void RaiseLimits() {
   }
 }
 
-int Serve(const ServerOptions& options) {
+void Drain(Server& server, absl::Duration limit, const sigset_t& stop_signals) {
+  const absl::Time deadline = SteadyNow() + limit;
+  const timespec pause = absl::ToTimespec(absl::Milliseconds(50));
+  if (server.Drain()) return;
+  Log(Level::kInfo, "draining, for at most ", absl::FormatDuration(limit),
+      " or until a second signal");
+  while (!server.Drain() && SteadyNow() < deadline) {
+    if (sigtimedwait(&stop_signals, nullptr, &pause) > 0) return;
+  }
+}
+
+absl::Status Serve(const Flags& flags) {
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -70,54 +66,23 @@ int Serve(const ServerOptions& options) {
   StopCheckingLockOrder();
 
   const std::unique_ptr<Disk> disk = NewPosixDisk(ChooseEngine());
-  const absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(*disk, options);
-  if (!server.ok()) {
-    return Fail(absl::IsPermissionDenied(server.status()) ? kExitUsage : kExitFailed,
-                server.status().message());
-  }
-  absl::PrintF("listening on %s\n", (*server)->address().ToString());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(*disk, flags.server));
+  absl::PrintF("listening on %s\n", server->address().ToString());
   std::fflush(stdout);
-
   int received = 0;
   sigwait(&stop_signals, &received);
+  Drain(*server, flags.drain_timeout, stop_signals);
   Log(Level::kInfo, "stopping");
-  return 0;
+  return absl::OkStatus();
 }
 
-int Main(int argc, char** argv) {
-  ServerOptions options;
-  std::string listen = options.listen.ToString();
-  CLI::App app("The checkpoint server: stores what clients save over RDMA or TCP.", "ckptd");
-  app.footer(kExamples);
-  app.set_version_flag("--version", kVersion);
-  app.add_option("--data-dir", options.data_directories,
-                 "The store's directories, one for each disk. Each must exist")
-      ->type_name("DIR[,DIR...]")
-      ->delimiter(',')
-      ->required();
-  app.add_option("--listen", listen, "The control plane's address. Port 0 picks one")
-      ->type_name("HOST:PORT")
-      ->capture_default_str();
-  app.add_option("--data-port", options.data_port,
-                 "A fixed port for tcp links, for a firewall's sake")
-      ->type_name("PORT");
-  app.add_option("--cache-size", options.cache_bytes,
-                 "The most page cache for readers of the same bytes (default: a quarter of memory)")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(CLI::Range(uint64_t{0}, kMaxTensorBytes).description(""))
-      ->type_name("SIZE");
-  app.add_flag("--insecure", options.insecure, "Listen beyond loopback, with no authentication");
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return error.get_exit_code() == 0
-               ? app.exit(error)
-               : Fail(kExitUsage, absl::StrCat(error.what(), "; see ckptd --help"));
-  }
-  const absl::StatusOr<HostPort> where = ParseHostPort(absl::StripAsciiWhitespace(listen));
-  if (!where.ok()) return Fail(kExitUsage, Annotate(where.status(), "--listen").message());
-  options.listen = *where;
-  return Serve(options);
+absl::Status Main(int argc, char** argv) {
+  ASSIGN_OR_RETURN(const std::optional<Flags> flags, ParseFlags(argc, argv));
+  if (!flags) return absl::OkStatus();
+  if (!flags->new_token) return Serve(*flags);
+  ASSIGN_OR_RETURN(const std::string token, AddToken(flags->server.token_file, *flags->new_token));
+  if (absl::PrintF("%s\n", token) >= 0 && std::fflush(stdout) == 0) return absl::OkStatus();
+  return ErrnoError(errno, "cannot print the token, so delete its line from the file");
 }
 
 }  // namespace
@@ -125,8 +90,8 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return ckptd::server::Main(argc, argv);
+    return ckptd::server::ExitStatus(ckptd::server::Main(argc, argv));
   } catch (const std::exception& error) {
-    return ckptd::server::Fail(ckptd::server::kExitFailed, error.what());
+    return ckptd::server::ExitStatus(absl::InternalError(error.what()));
   }
 }

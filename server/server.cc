@@ -39,8 +39,24 @@ absl::StatusOr<std::unique_ptr<Listener>> OfferRdma(const Address& control, cons
   return ListenRdma(InterfaceAddresses(), admit, lanes);
 }
 
+absl::Status CheckExposure(const ServerOptions& options) {
+  if (options.token_file.empty() && options.tls.authority.empty() && !options.insecure) {
+    return Error(Code::kInvalidArgument, "anyone who can reach ", options.listen.ToString(),
+                 " could read and remove checkpoints; give --tokens or --tls-client-ca, or pass "
+                 "--insecure to allow that");
+  }
+  if (!options.token_file.empty() && options.tls.key.empty()) {
+    Log(Level::kWarning, "without --tls-cert, whoever can watch the network can copy a token");
+  }
+  return absl::OkStatus();
+}
+
 class Assembly final : public Server {
  public:
+  explicit Assembly(uint64_t metadata_bytes)
+      : memory_("the server's memory for sessions and saves", metadata_bytes,
+                "raise its --metadata-memory") {}
+
   ~Assembly() override {
     if (sessions_ != nullptr) sessions_->Close();
     stop_.Notify();
@@ -52,36 +68,46 @@ class Assembly final : public Server {
     // Of a name such as localhost, the address that clients are most likely to have.
     const Address& data = *std::ranges::min_element(
         addresses, {}, [](const Address& address) { return address.get()->sa_family != AF_INET; });
-    if (!data.IsLoopback() && !options.insecure) {
-      return Error(Code::kPermissionDenied, "anyone who can reach ", options.listen.ToString(),
-                   " could read and remove checkpoints; pass --insecure to allow that");
-    }
+    ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> tls,
+                     Tls::Load(Tls::End::kServer, options.tls));
+    ASSIGN_OR_RETURN(tokens_, Tokens::Open(options.token_file, options.clock));
+    if (!data.IsLoopback()) RETURN_IF_ERROR(CheckExposure(options));
 
     ASSIGN_OR_RETURN(directories_, Directories::Open(disk, options.data_directories));
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs()));
     ASSIGN_OR_RETURN(catalog_, Catalog::Open(disk, directories_.manifests(), *packs_,
                                              {options.clock, options.lease, options.reference_age,
-                                              options.cache_bytes}));
+                                              options.cache_bytes, options.quotas}));
     ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease,
                                                  Topology().Nodes()}));
-    sessions_ =
-        std::make_unique<Sessions>(*catalog_, *packs_, *lanes_, options.clock, options.lease);
-    RETURN_IF_ERROR(Listen(data, options.local_links));
-    ASSIGN_OR_RETURN(control_, ServeControl({data.Numeric().host, options.listen.port}, *sessions_,
-                                            *catalog_, *packs_));
+    sessions_ = std::make_unique<Sessions>(
+        *catalog_, *packs_, memory_,
+        Sessions::Options{options.clock, options.lease, [this] { return lanes_->turns(); }});
+    RETURN_IF_ERROR(Listen(data, tls, options.local_links));
+    ASSIGN_OR_RETURN(control_,
+                     RpcServer::Start({data.Numeric().host, options.listen.port}, tls.get(),
+                                      ControlMethods(*tokens_, *sessions_, *catalog_, *packs_)));
+    ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub));
     address_ = {options.listen.host, control_->port()};
 
     // Apart, so that a slow deletion delays no deadline.
-    Repeat([this] { sessions_->Tick(); });
+    Repeat([this] {
+      sessions_->Tick();
+      tokens_->Refresh();
+    });
     Repeat([this] { catalog_->Tidy(); });
     return absl::OkStatus();
   }
 
   HostPort address() const override { return address_; }
+  bool Drain() override { return sessions_->Drain() && lanes_->idle(); }
 
  private:
-  absl::Status Listen(const Address& data, bool local_links) {
-    const Admit admit = [this](const v1::Hello& hello) { return sessions_->Admit(hello); };
+  absl::Status Listen(const Address& data, const std::shared_ptr<const Tls>& tls,
+                      bool local_links) {
+    const Admit admit = [this](const v1::Hello& hello) {
+      return sessions_->tickets().Admit(hello);
+    };
     const auto offer = [this](const char* kind,
                               absl::StatusOr<std::unique_ptr<Listener>> listener) {
       if (listener.ok()) return listeners_.push_back(*std::move(listener));
@@ -89,7 +115,7 @@ class Assembly final : public Server {
     };
     if (local_links) offer("shm or gds", ListenLocal(admit, *lanes_));
     offer(kRdma, OfferRdma(data, admit, *lanes_));
-    ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(data, admit, *lanes_));
+    ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(data, tls, admit, *lanes_));
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       std::vector<v1::Endpoint> endpoints = listener->endpoints();
       for (v1::Endpoint& endpoint : endpoints) {
@@ -110,13 +136,16 @@ class Assembly final : public Server {
   }
 
   // Each may use those above it.
+  Budget memory_;
+  std::unique_ptr<Tokens> tokens_;
   Directories directories_;
   std::unique_ptr<Packs> packs_;
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<Sessions> sessions_;
   std::vector<std::unique_ptr<Listener>> listeners_;
-  std::unique_ptr<ControlServer> control_;
+  std::unique_ptr<RpcServer> control_;
+  std::unique_ptr<Scrubber> scrubber_;
   HostPort address_;
   absl::Notification stop_;
   std::vector<std::jthread> chores_;
@@ -127,7 +156,7 @@ class Assembly final : public Server {
 uint64_t QuarterOfMemory() { return sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PAGESIZE); }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Disk& disk, const ServerOptions& options) {
-  auto server = std::make_unique<Assembly>();
+  auto server = std::make_unique<Assembly>(options.metadata_bytes);
   RETURN_IF_ERROR(server->Start(disk, options));
   return server;
 }

@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_SERVER_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,6 +14,9 @@
 #include "common/names.h"
 #include "server/store/disk.h"
 
+#include "common/tls.h"
+#include "server/data/scrubber.h"
+
 namespace ckptd::server {
 
 uint64_t QuarterOfMemory();
@@ -22,9 +26,14 @@ struct ServerOptions {
   HostPort listen = {.host = "127.0.0.1"};
   uint16_t data_port = 0;  // Of tcp links. 0 picks one.
   bool insecure = false;
-  bool local_links = true;  // shm and gds.
+  std::string token_file;
+  TlsFiles tls;
+  std::map<std::string, uint64_t> quotas;  // By prefix.
+  bool local_links = true;                 // shm and gds.
   size_t lanes = 16;
   uint64_t cache_bytes = QuarterOfMemory();
+  uint64_t metadata_bytes = QuarterOfMemory();
+  Scrubber::Options scrub;
   absl::Duration reference_age = absl::Hours(24);
   absl::Duration lease = absl::Seconds(20);
   absl::Duration turn = absl::Seconds(2);
@@ -34,11 +43,13 @@ struct ServerOptions {
 // Serves until it is destroyed. That fails the open saves, and finishes those that are committing.
 class Server {
  public:
-  // `disk` must outlive the server. PermissionDenied if the address needs `insecure`.
+  // `disk` must outlive the server. InvalidArgument if the options are at fault.
   static absl::StatusOr<std::unique_ptr<Server>> Start(Disk& disk, const ServerOptions& options);
 
   virtual ~Server() = default;
   virtual HostPort address() const = 0;
+  // From now on it takes no new work. Returns whether what it had is done.
+  virtual bool Drain() = 0;
 };
 
 }  // namespace ckptd::server

@@ -145,8 +145,9 @@ TEST_F(Api, ATransportAskedForByNameNeverFallsBack) {
 }
 
 TEST_F(Api, AnUnreachableServerIsNeverNotFound) {
+  ckpt::Run hasty = server_.Open({.timeout = std::chrono::seconds(1)});
   server_.Stop();
-  EXPECT_FAILS(run_.Find(), Code::kUnavailable, "Connection refused");
+  EXPECT_FAILS(hasty.Find(), Code::kUnavailable, "Connection refused");
   EXPECT_FAILS(ckpt::Run::Open(server_.Url()), Code::kUnavailable, server_.address().ToString());
   server_.Restart();
   EXPECT_FAILS(run_.Find(), Code::kNotFound, "");

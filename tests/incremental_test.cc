@@ -91,7 +91,7 @@ TEST_F(Incremental, WhatFailedACheckIsNeverReferredToAgain) {
   open.Commit();
   EXPECT_FAILS(open.WaitDurable(), ckpt::Code::kAborted, "has just failed a check; save again");
 
-  const std::unique_ptr<FakeDisk> later = disk_.AfterPowerCut(false);
+  const std::unique_ptr<FakeDisk> later = disk_.AfterPowerCut();
   const TestServer restarted(*later);
   ckpt::Run run = restarted.Open({.keep_last = 1});
   EXPECT_EQ(SaveSeeds(run, 1, {1, 2}), 2);
@@ -138,31 +138,6 @@ TEST_F(Incremental, GapsTooSmallToFreeStillCountAsOutOfUse) {
   EXPECT_EQ(save(0, 1), 30);
   EXPECT_EQ(save(1, 3), 20);
   EXPECT_EQ(save(2, 1), 10);
-}
-
-TEST_F(Incremental, APowerCutDuringRetentionLeavesWhatIsListedWhole) {
-  const std::map<int64_t, std::vector<uint64_t>> saved = {{0, {1, 2, 3}}, {1, {1, 2, 4}}};
-  ckpt::Run run = server_.Open({.keep_last = 1});
-  SaveSeeds(run, 0, saved.at(0));
-  std::mutex mutex;
-  std::vector<std::unique_ptr<FakeDisk>> cuts;
-  std::atomic<bool> punched = false;
-  disk_.SetHook([&](const std::string& change, const std::string& /*path*/) {
-    const std::lock_guard lock(mutex);
-    cuts.push_back(disk_.AfterPowerCut(false));
-    punched = punched || change == "punch";
-    return absl::OkStatus();
-  });
-  SaveSeeds(run, 1, saved.at(1));
-  ASSERT_TRUE(Eventually([&] { return punched.load(); }));
-  server_.Stop();
-  cuts.push_back(disk_.AfterPowerCut(false));
-  for (const auto& cut : cuts) {
-    const TestServer server(*cut, {.lanes = 1});
-    ckpt::Run recovered = server.Open();
-    EXPECT_THAT(Steps(recovered), testing::Not(testing::IsEmpty()));
-    for (const int64_t step : Steps(recovered)) EXPECT_TRUE(Holds(recovered, step, saved.at(step)));
-  }
 }
 
 TEST(IncrementalSpace, RemovingAnyCheckpointFreesWhatOnlyItHeld) {

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdint>
 #include <future>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -84,6 +86,23 @@ TEST_F(Registration, NoneIsLeftByAnyOfFiftySaves) {
     const ckpt::SaveOptions copied_or_not{.gpu_budget = step % 2 * kMiB};
     ASSERT_EQ(Must(SaveState(run, step, state, copied_or_not)).registration, "dma-buf");
     ASSERT_TRUE(Eventually([&] { return gpu_.live_regions <= 2; })) << "the lane has one a NIC";
+  }
+}
+
+TEST_F(Registration, NewMemoryAtTheSameAddressIsRegisteredAnew) {
+  ckpt::Run run = server_.Open();
+  std::set<std::byte*> addresses;
+  for (size_t step = 0; step == addresses.size(); ++step) {
+    ASSERT_LT(step, 20) << "no address came twice";
+    const auto memory = kind_.allocate(kBlockBytes);
+    addresses.insert(memory->data());
+    memory->Write(RandomBytes(kBlockBytes, step));
+    ckpt::State state;
+    state.Add("w", {.data = memory->data(), .dtype = ckpt::DType::kU8, .shape = {kBlockBytes}});
+    EXPECT_EQ(
+        Must(SaveState(run, ckpt::kNext, state, {.gpu_budget = 0, .host_budget = 0})).bytes_staged,
+        0);
+    EXPECT_TRUE(Must(RestoreBytes(run.Find())) == memory->Read());
   }
 }
 
@@ -264,6 +283,31 @@ TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
   std::ranges::reverse(remote);
   ASSERT_OK(pair->Read({&all, 1}, patience));
   EXPECT_TRUE(remote == local);
+}
+
+// It comes last, in case the devices do not recover.
+TEST(LinkDown, IsWaitedForByASaveThatWasUnderWay) {
+  const auto set_links = [](const std::string& state) {
+    return std::system(("ip link set d0 " + state + " && ip link set d1 " + state).c_str());
+  };
+  Gate gate;
+  std::atomic<int> writes = 0;
+  FakeDisk disk(kFakeDirectories);
+  const TestServer server(disk, {.listen = {RdmaAddress()}, .insecure = true, .lanes = 1});
+  disk.SetHook([&](const std::string& change, const std::string& /*path*/) {
+    if (change == "write" && ++writes > 2) gate.progress()(0, 0);
+    return absl::OkStatus();
+  });
+  std::string bytes = RandomBytes(8 * kSlotBytes, 6);
+  ckpt::Run run = server.Open({.transport = "rdma"});
+  ckpt::Save save = Must(run.StartSave(0, StateOf(bytes)));
+  ASSERT_TRUE(Eventually([&] { return writes >= 6; }));
+  ASSERT_EQ(set_links("down"), 0);
+  gate.Open();
+  EXPECT_FAILS(save.WaitDurable(std::chrono::seconds(12)), ckpt::Code::kPending, "");
+  ASSERT_EQ(set_links("up"), 0);
+  EXPECT_EQ(Must(save.WaitDurable()).transport, "rdma");
+  EXPECT_OK(Must(run.Find()).Verify());
 }
 
 }  // namespace

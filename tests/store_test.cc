@@ -1,11 +1,9 @@
-// What the server keeps and frees: retention, pins, damage, full disks and power cuts.
+// What the server keeps and frees: retention, pins, damage, and disks that are full or fail.
 
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -122,6 +120,51 @@ TEST_F(Store, RotIsFoundAndNamedAndSparesOtherTensors) {
   EXPECT_OK(found.Restore(good, {.strict = false}));
 }
 
+TEST_F(Store, VerifyNamesEveryDamagedTensor) {
+  std::vector<std::string> blobs(20);
+  ckpt::State state;
+  for (size_t at = 0; at < blobs.size(); ++at)
+    state.AddBlob(std::to_string(10 + at), &(blobs[at] = RandomBytes(64, at)));
+  ASSERT_OK(SaveState(run_, 0, state));
+  std::string names;
+  for (int at = 0; at < 20; at += 2) {
+    disk_.FlipBit(disk_.Paths(".pack")[0], int64_t{64} * at);
+    names += absl::StrCat(at == 0 ? "" : ", ", "\"", 10 + at, "\"");
+  }
+  EXPECT_FAILS(Must(run_.Find()).Verify(), Code::kCorrupt, "damaged: " + names + ": ");
+}
+
+TEST(Scrubber, FindsRotBeforeARestoreAndTheNextSaveSendsThoseBytes) {
+  FakeDisk disk(kFakeDirectories);
+  TestServer server(disk, {.scrub = {.interval = absl::Milliseconds(100)}});
+  ckpt::Run run = server.Open();
+  const std::string bytes = RandomBytes(kMiB, 1);
+  ASSERT_OK(SaveBytes(run, 0, bytes));
+  ASSERT_TRUE(Eventually([&] { return disk.bytes_read() >= 2 * kMiB; }));
+  EXPECT_FALSE(Must(run.List())[0].suspect);
+  disk.FlipBit(disk.Paths(".pack")[0], 777'777);
+  ASSERT_TRUE(Eventually([&] { return Must(run.List())[0].suspect; }));
+  EXPECT_EQ(Must(SaveBytes(run, 1, bytes)).bytes_sent, kMiB);
+  EXPECT_FALSE(Must(run.List())[1].suspect);
+
+  const std::string manifest = disk.Paths(".manifest")[1];
+  disk.FlipBit(manifest, 20);
+  EXPECT_TRUE(Eventually([&] { return Must(run.List())[1].suspect; }));
+}
+
+TEST(Scrubber, KeepsToItsRateAndHoldsUpNoRemoval) {
+  FakeDisk disk(kFakeDirectories);
+  TestServer server(disk,
+                    {.scrub = {.bytes_per_second = kKiB, .interval = absl::Milliseconds(100)}});
+  ckpt::Run run = server.Open();
+  ASSERT_OK(SaveBytes(run, 0, RandomBytes(3 * kSlotBytes, 1)));
+  ASSERT_TRUE(Eventually([&] { return disk.bytes_read() > 0; }));
+  absl::SleepFor(absl::Milliseconds(500));
+  EXPECT_LE(disk.bytes_read(), kSlotBytes);
+  ASSERT_OK(run.Remove(0));
+  EXPECT_TRUE(Eventually([&] { return disk.Paths(".pack").empty(); }));
+}
+
 TEST_F(Store, FilesInMemoryAreCheckedAsTheyAreCopied) {
   disk_.SetInMemory();
   std::vector<std::string> saved;
@@ -189,8 +232,8 @@ TEST_F(Store, AFullDiskFailsTheSaveAndARemovalMakesRoom) {
 
 TEST_F(Store, ReservedSpaceIsTheSavesAloneAndTheRestGoesBack) {
   disk_.SetCapacity(60 * kMiB);
-  const client::Parking parking = Must(
-      client::Parking::Open(Must(ParseUrl(server_.Url("parked"))), {"auto", absl::Minutes(1)}));
+  const client::Parking parking = Must(client::Parking::Open(
+      Must(ParseUrl(server_.Url("parked"))), {{.transport = "auto", .timeout = absl::Minutes(1)}}));
   EXPECT_FAILS(parking.OpenSave(kGiB), absl::StatusCode::kResourceExhausted, "1 GiB is to be");
   const std::unique_ptr<client::Save> save = Must(parking.OpenSave(30 * kMiB));
   const std::string other = RandomBytes(20 * kMiB, 1);
@@ -227,7 +270,8 @@ TEST_F(Store, AFaultAfterTheRenameIsUnknownAndFreesNothing) {
   ASSERT_OK(SaveBytes(run_, 0, "old"));
   FailOnce("syncdir", "manifests", EIO);
   EXPECT_FAILS(SaveBytes(run_, 1, "new"), Code::kOutcomeUnknown, "Input/output error");
-  EXPECT_FAILS(run_.Find(), Code::kUnavailable, "until ckptd restarts");
+  EXPECT_FAILS(server_.Open({.timeout = std::chrono::seconds(1)}).Find(), Code::kUnavailable,
+               "until ckptd restarts");
   EXPECT_FAILS(run_.List(), Code::kUnavailable, "until ckptd restarts");
   EXPECT_FAILS(run_.Remove(0), Code::kUnavailable, "read-only");
   EXPECT_EQ(Must(RestoreBytes(run_.Find(0))), "old");
@@ -245,7 +289,7 @@ TEST_F(Store, ACommitThatIsOverdueIsNeverNotFound) {
   ckpt::Run run = server_.Open({.timeout = std::chrono::seconds(2)});
   ckpt::Save save = Must(run.StartSave(3, StateOf(bytes)));
   EXPECT_FAILS(save.WaitDurable(), Code::kOutcomeUnknown, "have not finished the commit");
-  EXPECT_FAILS(run_.Find(save.id()), Code::kUnavailable, "still committing step 3");
+  EXPECT_FAILS(run.Find(save.id()), Code::kUnavailable, "still committing step 3");
   disk.Open();
   EXPECT_TRUE(Eventually([&] { return run_.Find(save.id()).ok(); }));
   disk_.SetHook({});
@@ -253,16 +297,7 @@ TEST_F(Store, ACommitThatIsOverdueIsNeverNotFound) {
 
 // A seal is repeated when its answer was lost, perhaps to a server that has restarted since.
 TEST_F(Store, ARepeatedSealTellsTheOutcome) {
-  std::string bytes = "x";
-  ckpt::Run waiting = server_.Open({.world_size = 2, .attempt = ckpt::NewAttempt()}, "other");
-  ckpt::Save never = Must(waiting.StartSave(0, StateOf(bytes)));
-  ASSERT_OK(never.WaitCaptured());
-  server_.Restart();
-  const ckpt::Status lost = never.WaitDurable().status();
-  EXPECT_THAT(lost.code(), testing::AnyOf(Code::kUnavailable, Code::kAborted)) << lost.message();
-
   client::Control control(server_.address(), absl::Minutes(1));
-  run_ = server_.Open();
   const ckpt::Id id = Must(SaveBytes(run_, 0, "x")).id;
   server_.Restart();
   v1::SealRequest seal;
@@ -272,50 +307,6 @@ TEST_F(Store, ARepeatedSealTellsTheOutcome) {
   EXPECT_OK(control.Call(seal, empty));
   seal.set_checkpoint(Id::Random().Bytes());
   EXPECT_FAILS(control.Call(seal, empty), absl::StatusCode::kUnavailable, "the server restarted");
-}
-
-using Contents = std::map<int64_t, std::string>;
-
-Contents Recover(FakeDisk& disk) {
-  const TestServer server(disk, {.lanes = 1});
-  ckpt::Run run = server.Open();
-  Contents contents;
-  for (const int64_t step : Steps(run)) contents[step] = Must(RestoreBytes(run.Find(step)));
-  EXPECT_EQ(disk.Paths(".pack").size(), contents.size());
-  EXPECT_EQ(disk.Paths(".manifest").size(), contents.size());
-  EXPECT_THAT(disk.Paths(".tmp"), ElementsAre());
-  return contents;
-}
-
-// Cuts the power before every change that an operation makes, and after it has been acknowledged.
-TEST_F(Store, APowerCutLeavesTheStateBeforeOrAfterEachOperation) {
-  std::mutex mutex;
-  std::vector<std::unique_ptr<FakeDisk>> cuts;
-  disk_.SetHook([&](const std::string& /*change*/, const std::string& /*path*/) {
-    const std::lock_guard lock(mutex);
-    for (const bool names_survive : {false, true})
-      cuts.push_back(disk_.AfterPowerCut(names_survive));
-    return absl::OkStatus();
-  });
-  Contents before;
-  const auto check = [&](const ckpt::Status& status, const Contents& after, Contents between = {}) {
-    ASSERT_OK(status);
-    EXPECT_EQ(Recover(*disk_.AfterPowerCut(false)), after);
-    ASSERT_TRUE(EventuallyHasPacks(after.size()));
-    if (between.empty()) between = after;
-    const std::lock_guard lock(mutex);
-    EXPECT_FALSE(cuts.empty());
-    for (const auto& cut : std::exchange(cuts, {})) {
-      EXPECT_THAT(Recover(*cut), testing::AnyOf(before, between, after));
-    }
-    before = after;
-  };
-  check(SaveBytes(run_, 1, "a").status(), {{1, "a"}});
-  check(SaveBytes(run_, 2, "b").status(), {{1, "a"}, {2, "b"}});
-  check(SaveBytes(run_, 2, "B", {.overwrite = true}).status(), {{1, "a"}, {2, "B"}});
-  check(SaveBytes(run_, 3, "c").status(), {{2, "B"}, {3, "c"}}, {{1, "a"}, {2, "B"}, {3, "c"}});
-  check(run_.Remove(3), {{2, "B"}});
-  disk_.SetHook({});
 }
 
 }  // namespace

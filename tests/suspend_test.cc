@@ -196,16 +196,17 @@ TEST_F(Suspend, AFailureHalfWayPutsTheProcessBack) {
          1, "still runs");
   EXPECT_EQ(target_.TakeCalls(), undone);
   fs::remove(fake_ / "paused");
-  Finish(*StartAnd({"suspend", pid_, url_}, [&](Process& /*command*/) { server_.Stop(); }), 4,
-         "still runs");
+  Finish(*StartAnd({"suspend", pid_, url_, "--timeout", "2s"},
+                   [&](Process& /*command*/) { server_.Stop(); }),
+         4, "still runs");
   EXPECT_EQ(target_.TakeCalls(), undone);
   EXPECT_TRUE(target_.RunsIntact());
 }
 
 TEST_F(Suspend, WithNoWayBackItWaitsForTheServer) {
   WriteFile(fake_ / "no_host_memory", std::to_string(5 * kMiB + 1));
-  const auto command =
-      StartAnd({"suspend", pid_, url_}, [&](Process& /*command*/) { server_.Stop(); });
+  const auto command = StartAnd({"suspend", pid_, url_, "--timeout", "2s"},
+                                [&](Process& /*command*/) { server_.Stop(); });
   ASSERT_TRUE(
       Eventually([&] { return command->error().find("trying again") != std::string::npos; }));
   server_.Restart();

@@ -43,7 +43,7 @@ mypy --cache-dir "$CACHE/mypy" || status=1
 say "clang-tidy"
 set_up_build
 set_up_fake_driver
-run_bazel build //proto:{manifest,link,control,control_grpc}_sources
+run_bazel build //proto:{manifest,link,control}_sources
 read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin/proto $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then

@@ -14,9 +14,10 @@ await_line() {
   done
 }
 
-# start_server CKPTD DIR HOST keeps its store and log in DIR, and sets `server_pid` and `server_url`.
+# start_server CKPTD DIR HOST [FLAG...] keeps its store and log in DIR, and sets `server_pid` and
+# `server_url`.
 start_server() {
-  local flags=(--data-dir "$2/store" --listen "$3:0")
+  local flags=(--data-dir "$2/store" --listen "$3:0" "${@:4}")
   [[ $3 == 127.* ]] || flags+=(--insecure)
   mkdir -p "$2/store"
   : >"$2/ckptd.log"

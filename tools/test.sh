@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
 # Runs the C++ and Python tests here, and those in the Soft-RoCE guest, and ends with their count.
+# The C++ tests here run under ASan and UBSan. With --tsan only they run, under ThreadSanitizer.
 set -euo pipefail
 source tools/setup.sh
 set_up_build
 set_up_fake_driver
-set_up_guest
+install_packages openssl
+sanitizer=asan
+[[ ${1:-} != --tsan ]] || sanitizer=tsan
 
 passed=0 failed=0
 log=$(mktemp)
@@ -20,14 +23,28 @@ count() {
   passed=$((passed + good)) failed=$((failed + bad))
 }
 
+finish() {
+  echo "$passed passed, $failed failed"
+  exit $((failed > 0))
+}
+
+in_guest() {
+  status=0
+  "$@" >"$log" 2>&1 || status=$?
+  if ((status == 0)); then grep -a PASSED "$log"; else cat "$log"; fi
+  count "$status"
+}
+
 status=0
-run_bazel test //... --keep_going || status=$?
+run_bazel test "--config=$sanitizer" //... --build_tests_only --keep_going || status=$?
 for target in $("${bazel[@]}" query "${bazel_flags[@]}" 'tests(//...)' 2>/dev/null); do
   target=${target#//}
   cat "bazel-testlogs/${target/://}/test.log" >>"$log" || status=1
 done
 count "$status"
 grep -a '^skipped: ' "$log" | sort | uniq -c || true
+
+[[ $sanitizer == asan ]] || finish
 
 say "running the Python tests, against the installed wheel"
 ./dev package
@@ -38,14 +55,15 @@ pytest -q -rpfEs --color=no >"$log" 2>&1 || status=$?
 grep -av '^PASSED ' "$log" || true
 count "$status"
 
-say "running the tests that need verbs, in the Soft-RoCE guest"
-status=0
-verbs_tests="bazel-bin/tests/rdma_test"
-! have_cuda || verbs_tests+=" && bazel-bin/tests/arena_test --gtest_filter='*AnyTransport'"
-tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests" \
-  >"$log" 2>&1 || status=$?
-if ((status == 0)); then grep -a PASSED "$log"; else cat "$log"; fi
-count "$status"
-
-echo "$passed passed, $failed failed"
-((failed == 0))
+say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
+set_up_guest
+targets=(//bench:all //tests:{rdma_test,power_cut_guest})
+verbs_tests=bazel-bin/tests/rdma_test
+if have_cuda; then
+  targets+=(//tests:arena_test)
+  verbs_tests="bazel-bin/tests/arena_test --gtest_filter='*AnyTransport' && $verbs_tests"
+fi
+run_bazel build "${targets[@]}"
+in_guest tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests"
+in_guest tests/power_cut.sh
+finish

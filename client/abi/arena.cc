@@ -25,11 +25,15 @@ absl::StatusOr<bool> Discards(uint32_t flags) {
 
 absl::StatusOr<ParkingOptions> ReadParking(const ckpt_arena_options* sized) {
   ASSIGN_OR_RETURN(const ckpt_arena_options given, ReadSized(sized));
-  const ckpt_run_options as_run{
-      .struct_size = sizeof(as_run), .transport = given.transport, .timeout_ms = given.timeout_ms};
+  const ckpt_run_options as_run{.struct_size = sizeof(as_run),
+                                .transport = given.transport,
+                                .timeout_ms = given.timeout_ms,
+                                .token_file = given.token_file,
+                                .tls_ca = given.tls_ca,
+                                .tls_cert = given.tls_cert,
+                                .tls_key = given.tls_key};
   ASSIGN_OR_RETURN(const RunOptions run, ReadOptions(&as_run));
-  return ParkingOptions{run.transport, run.timeout,
-                        ToProgress(given.progress, given.progress_context), given.keep != 0};
+  return ParkingOptions{run, ToProgress(given.progress, given.progress_context), given.keep != 0};
 }
 
 struct Choice {

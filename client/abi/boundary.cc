@@ -52,6 +52,7 @@ constexpr auto kCodes = std::to_array<CodeRow>({
     {CKPT_CANCELLED, "cancelled", Code::kCancelled},
     {CKPT_OUTCOME_UNKNOWN, "outcome_unknown", Code::kUnknown},
     {CKPT_PENDING, "pending", Code::kDeadlineExceeded},
+    {CKPT_DENIED, "denied", Code::kPermissionDenied},
 });
 
 struct OwnedReport : ckpt_report {
@@ -92,6 +93,7 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
         "libckpt cannot be used in a forked child of a process that has used it; exec first");
   }
   ASSIGN_OR_RETURN(const ckpt_run_options given, ReadSized(sized));
+  const auto path = [](const char* text) { return std::string(absl::NullSafeStringView(text)); };
   RunOptions options{
       .rank = given.rank,
       .world_size = given.world_size == 0 ? 1 : given.world_size,
@@ -100,7 +102,9 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
       .timeout = given.timeout_ms == 0
                      ? kDefaultTimeout
                      : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout),
-      .incremental = given.full_saves == 0};
+      .incremental = given.full_saves == 0,
+      .credentials = {path(given.token_file),
+                      {path(given.tls_ca), path(given.tls_cert), path(given.tls_key)}}};
   std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
   return options;
 }
@@ -129,7 +133,8 @@ ckpt_info ToInfo(const v1::Checkpoint& checkpoint) {
           .blobs = summary.blobs(),
           .world_size = summary.world_size(),
           .pinned = checkpoint.pinned() ? 1 : 0,
-          .damage = checkpoint.damage().c_str()};
+          .damage = checkpoint.damage().c_str(),
+          .suspect = checkpoint.suspect() ? 1 : 0};
 }
 
 absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {

@@ -67,15 +67,15 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
     RETURN_IF_ERROR(NotNull(state, save));
     if (step != CKPT_STEP_NEXT) RETURN_IF_ERROR(CheckStep(step));
     ASSIGN_OR_RETURN(const ckpt_save_options given, ReadSized(options));
-    SaveOptions read{.step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
-                     .overwrite = given.overwrite != 0,
-                     .stream = given.stream,
-                     .progress = ToProgress(given.progress, given.progress_context),
-                     .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
-                                 UnlessDefault(given.gpu_headroom)},
-                     .hold = given.hold != 0};
-    ASSIGN_OR_RETURN(std::shared_ptr<Save> started,
-                     run->value->StartSave(state->views, std::move(read)));
+    const SaveOptions read{
+        .step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
+        .overwrite = given.overwrite != 0,
+        .stream = given.stream,
+        .progress = ToProgress(given.progress, given.progress_context),
+        .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
+                    UnlessDefault(given.gpu_headroom)},
+        .hold = given.hold != 0};
+    ASSIGN_OR_RETURN(std::shared_ptr<Save> started, run->value->StartSave(state->views, read));
     *save = new ckpt_save{{std::move(started)}};
     return absl::OkStatus();
   });

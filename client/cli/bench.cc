@@ -50,13 +50,11 @@ std::string FallbackOf(const client::Report& report) {
 
 class Bencher {
  public:
-  explicit Bencher(const Arguments& arguments)
-      : arguments_(arguments),
-        // gds has no link of its own.
-        context_(Internally(client::Connect(
-            arguments.url.ToString(),
-            {.transport = arguments.run.transport == kGds ? kShm : arguments.run.transport,
-             .timeout = absl::FromChrono(arguments.run.timeout)}))) {}
+  explicit Bencher(const Arguments& arguments) : arguments_(arguments) {
+    client::RunOptions options = InternalOptions(arguments);
+    if (options.transport == kGds) options.transport = kShm;  // gds has no link of its own.
+    context_ = Internally(client::Connect(arguments.url.ToString(), std::move(options)));
+  }
 
   void MeasureLink(BenchMemory& memory) {
     for (const auto kind : {v1::Request::PUT, v1::Request::GET}) {
@@ -74,7 +72,12 @@ class Bencher {
     const client::Tick tick = [progress = bar_.callback()] {
       return progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
     };
-    Internally(context_->control.Call(request, reply, tick));
+    const absl::Status measured = context_->control.Call(request, reply, tick);
+    if (absl::IsPermissionDenied(measured) && arguments_.only.empty()) {
+      why_no_disks_ = std::string(measured.message());
+      return;
+    }
+    Internally(measured);
     rates_[kSaving[1].key].push_back(reply.write_bytes_per_second() / 1e9);
     rates_[kRestoring[1].key].push_back(reply.read_bytes_per_second() / 1e9);
   }
@@ -112,6 +115,9 @@ class Bencher {
     }
     absl::StrAppend(&output.text, ", median of ", arguments_.repeat, "\n");
     for (const Direction& direction : {kSaving, kRestoring}) Describe(direction, output);
+    if (why_no_disks_.empty()) return;
+    output.json["disks_not_measured"] = why_no_disks_;
+    absl::StrAppend(&output.text, "the disks were not measured: ", Printable(why_no_disks_), "\n");
   }
 
  private:
@@ -144,9 +150,10 @@ class Bencher {
   }
 
   const Arguments& arguments_;
-  const std::shared_ptr<client::Context> context_;
+  std::shared_ptr<client::Context> context_;
   const ProgressBar bar_{"bench"};  // Also between the transfers.
   std::map<std::string, std::vector<double>> rates_;
+  std::string why_no_disks_;
   Fields path_ = Fields::object();  // That the last transfer took.
 };
 

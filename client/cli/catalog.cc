@@ -44,7 +44,10 @@ std::string Created(const ckpt::CheckpointInfo& info) {
 }
 
 Fields FieldsOf(const ckpt::CheckpointInfo& info) {
-  Fields fields = {{"step", info.step}, {"id", info.id.ToString()}, {"pinned", info.pinned}};
+  Fields fields = {{"step", info.step},
+                   {"id", info.id.ToString()},
+                   {"pinned", info.pinned},
+                   {"suspect", info.suspect}};
   fields.update(!info.damage.empty() ? Fields{{"damage", info.damage}}
                                      : Fields{{"created", Created(info)},
                                               {"bytes", info.bytes},
@@ -59,7 +62,7 @@ Row RowOf(const ckpt::CheckpointInfo& info) {
   const std::string step = std::to_string(info.step);
   if (!info.damage.empty()) return {step, "", "", "", "damaged: " + info.damage};
   return {step, Created(info), FormatBytes(info.bytes), std::to_string(info.tensors),
-          info.pinned ? "pinned" : ""};
+          absl::StrCat(info.pinned ? "pinned " : "", info.suspect ? "suspect: verify it" : "")};
 }
 
 // `others` is ordered by run and step.

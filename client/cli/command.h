@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "ckpt/ckpt.hpp"
+#include "client/abi/boundary.h"
 #include "client/abi/to_error.h"
 #include "client/formats/excerpt.h"
 #include "common/limits.h"
@@ -82,6 +83,11 @@ template <typename T>
 T Internally(absl::StatusOr<T> result) {
   Internally(result.status());
   return *std::move(result);
+}
+
+inline client::RunOptions InternalOptions(const Arguments& arguments) {
+  const ckpt_run_options c = ckpt::internal::ToC(arguments.run);
+  return Internally(client::ReadOptions(&c));
 }
 
 inline std::string UrlAt(Url url, std::optional<int64_t> step) {

@@ -108,13 +108,9 @@ void ExplainBusErrors(bool json) {
 }
 
 absl::Duration ParseTimeout(const char* flag, const std::string& text) {
-  absl::Duration timeout;
-  if ((absl::ParseDuration(text, &timeout) || absl::ParseDuration(text + "s", &timeout)) &&
-      timeout >= absl::Milliseconds(1)) {
-    return timeout;
-  }
-  throw Failure(ckpt::Code::kInvalidArgument,
-                absl::StrCat(flag, ": ", Quote(text), " is not a time such as 500ms, 60s or 5m"));
+  const absl::StatusOr<absl::Duration> timeout = ParseTime(text);
+  if (timeout.ok()) return *timeout;
+  throw Failure(ckpt::Code::kInvalidArgument, absl::StrCat(flag, ": ", timeout.status().message()));
 }
 
 void DefineForProcess(CLI::App& sub, const Command& command, Arguments& arguments,
@@ -151,7 +147,7 @@ void DefinePull(CLI::App& sub, Arguments& arguments) {
 void Define(CLI::App& app, const Command& command, Arguments& arguments, std::string& url) {
   CLI::App& sub = *app.add_subcommand(command.name, command.summary);
   sub.footer(absl::StrCat("Example:\n  ckpt ", command.name, " ", command.example,
-                          "\n\nEvery command also takes --transport, --timeout and --json."));
+                          "\n\nEvery command also takes the options of ckpt --help."));
   if (command.run == Suspend || command.run == Resume) {
     return DefineForProcess(sub, command, arguments, url);
   }
@@ -202,6 +198,16 @@ int Main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--timeout", timeout, "How long anything may go without progress")
       ->capture_default_str();
+  const auto add_file = [&](const char* flag, std::string& path, const char* help) {
+    // An unset variable in a script must not turn TLS off.
+    app.add_option(flag, path, help)->type_name("FILE")->check([](const std::string& text) {
+      return text.empty() ? "the path is empty" : "";
+    });
+  };
+  add_file("--token-file", arguments.run.token_file, "Has the token (or CKPT_TOKEN_FILE)");
+  add_file("--tls-ca", arguments.run.tls_ca, "Use TLS, and trust this CA (or CKPT_TLS_CA)");
+  add_file("--tls-cert", arguments.run.tls_cert, "A client certificate (or CKPT_TLS_CERT)");
+  add_file("--tls-key", arguments.run.tls_key, "Its private key (or CKPT_TLS_KEY)");
   app.add_flag("--json", arguments.json, "Print one JSON object, for failures too");
   for (const Command& command : kCommands) Define(app, command, arguments, url);
   try {

@@ -30,9 +30,7 @@ Output Run(const Arguments& arguments, const char* verb, const WithoutStore& wit
             absl::StrFormat("%s process %d in %.2f s\n", verb, arguments.pid, seconds)};
   }
   ckpt_report* report = nullptr;
-  Internally(client::GiveReport(
-      with({arguments.run.transport, absl::FromChrono(arguments.run.timeout), bar.callback()}),
-      &report));
+  Internally(client::GiveReport(with({InternalOptions(arguments), bar.callback()}), &report));
   Output output = DescribeTransfer(verb, arguments.url,
                                    Must(ckpt::internal::TakeReport(nullptr, report)), start);
   output.json["pid"] = arguments.pid;

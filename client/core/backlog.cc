@@ -1,5 +1,6 @@
 #include "client/core/backlog.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,6 +10,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
+#include "common/clock.h"
+
 namespace ckptd::client {
 namespace {
 
@@ -16,6 +19,12 @@ constexpr size_t kMaxWaiting = 256;
 constexpr size_t kMaxReasons = 4;
 
 }  // namespace
+
+void Backlog::CarryOver(Totals totals) {
+  const absl::MutexLock lock(&mutex_);
+  totals_ = std::move(totals);
+  bytes_done_ = totals_.bytes;
+}
 
 void Backlog::Stop(const absl::Status& outcome) {
   const absl::MutexLock lock(&mutex_);
@@ -50,6 +59,9 @@ bool Backlog::AwaitWork(absl::Duration limit) {
 
 size_t Backlog::Push(Batch batch) {
   const absl::MutexLock lock(&mutex_);
+  batch.number = pushed_++;
+  totals_.done.resize(std::max(totals_.done.size(), pushed_));
+  if (totals_.done[batch.number]) return open_;
   waiting_.push_back(std::move(batch));
   return ++open_;
 }
@@ -70,6 +82,8 @@ void Backlog::PutBack(Batch batch) {
 void Backlog::Done(const Batch& batch, uint64_t staged, const std::string& why) {
   const absl::MutexLock lock(&mutex_);
   --open_;
+  totals_.done[batch.number] = true;
+  last_done_ = SteadyNow();
   bytes_done_ = totals_.bytes += batch.bytes;
   totals_.staged += staged;
   if (!why.empty() && totals_.why_staged.size() < kMaxReasons) totals_.why_staged.insert(why);
@@ -85,6 +99,11 @@ void Backlog::Damaged(const std::string& name, const std::string& cause) {
 bool Backlog::Distrusts(const Memory* memory) const {
   const absl::MutexLock lock(&mutex_);
   return distrusted_.contains(memory);
+}
+
+absl::Time Backlog::last_done() const {
+  const absl::MutexLock lock(&mutex_);
+  return last_done_;
 }
 
 Backlog::Totals Backlog::totals() const {

@@ -28,9 +28,12 @@ class Backlog {
     std::set<std::string> why_staged;
     std::set<std::string> damaged;  // What a CHECK found, by name.
     std::string damage;
+    std::vector<bool> done;  // By number.
   };
 
   explicit Backlog(std::unique_ptr<Event> stop) : stop_(std::move(stop)) {}
+  // Before the first batch: counts what an earlier transfer of the same batches got done.
+  void CarryOver(Totals totals);
 
   // Set once the transfer has failed or finished.
   const Event& stop() const { return *stop_; }
@@ -41,7 +44,7 @@ class Backlog {
   // For the planner. Both return false if the time runs out or the transfer has stopped.
   bool AwaitRoom(absl::Duration limit);
   bool AwaitAllDone(absl::Duration limit);
-  // Returns how many batches are not done.
+  // Returns how many batches are not done. One that was carried over is dropped.
   size_t Push(Batch batch);
 
   // For the links. A batch that is taken is then either done or put back.
@@ -55,6 +58,7 @@ class Backlog {
   // Whether a direct transfer with this memory has been seen to fail where a staged one worked.
   bool Distrusts(const Memory* memory) const;
   uint64_t bytes_done() const { return bytes_done_; }
+  absl::Time last_done() const;
   Totals totals() const;
 
  private:
@@ -66,7 +70,9 @@ class Backlog {
   mutable absl::Mutex mutex_;
   absl::Status outcome_ ABSL_GUARDED_BY(mutex_);
   std::deque<Batch> waiting_ ABSL_GUARDED_BY(mutex_);
+  size_t pushed_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t open_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time last_done_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::set<const Memory*> distrusted_ ABSL_GUARDED_BY(mutex_);
   Totals totals_ ABSL_GUARDED_BY(mutex_);
 };

@@ -49,16 +49,14 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
                                                              v1::FindRequest request) {
   request.set_run(context->url.run);
   v1::FindReply reply;
-  RETURN_IF_ERROR(context->control.Call(request, reply));
+  RETURN_IF_ERROR(Retries(context->options.timeout).Call(context->control, request, reply, {}));
   return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), reply));
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
   const absl::MutexLock lock(&session_mutex_);
-  if (session_->Renew(tick).ok()) {
-    RETURN_IF_ERROR(session_->contact());
-    return session_;
-  }
+  if (session_->Renew(tick).ok() && session_->answering()) return session_;
+  RETURN_IF_ERROR(session_->contact());
   v1::FindRequest request;
   request.set_run(context_->url.run);
   request.set_id(info_.summary().id());
@@ -72,10 +70,25 @@ absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
   return session_ = std::make_shared<Session>(context_->control, reply.lease());
 }
 
+absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
+                                 const std::function<absl::Status(Session&)>& work) {
+  const Tick tick = TickOf(progress);
+  while (true) {
+    const absl::StatusOr<std::shared_ptr<Session>> session =
+        Hold([&] { return retries.Check(tick); });
+    const absl::Status status = session.ok() ? work(**session) : session.status();
+    if (status.ok()) return status;
+    RETURN_IF_ERROR(session.ok() ? retries.After(status, **session, tick)
+                                 : retries.After(status, tick));
+  }
+}
+
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                                       Listing& shards) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold(TickOf(progress)));
-  return shards.Read(context_->control, *session, std::move(request), TickOf(progress));
+  Retries retries(context_->options.timeout);
+  return Persist(retries, progress, [&](Session& session) {
+    return shards.Read(context_->control, session, request, TickOf(progress));
+  });
 }
 
 absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {
@@ -173,8 +186,7 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   for (Memory* memory : memories) {
     RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
   }
-  const absl::Status moved =
-      Move(v1::Request::GET, wants, std::move(footprint), options.progress, report);
+  const absl::Status moved = Move(v1::Request::GET, wants, footprint, options.progress, report);
   if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
   report.bytes += tied;
   report.duration = SteadyNow() - start;
@@ -198,7 +210,8 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
 }
 
 absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& wants,
-                              Footprint footprint, const Progress& progress, Report& report) {
+                              const Footprint& footprint, const Progress& progress,
+                              Report& report) {
   report.step = info_.summary().step();
   report.id = info_.summary().id();
   for (const Want& want : wants) report.bytes += want.from.bytes();
@@ -208,17 +221,27 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& w
   for (const Want& want : wants)
     order.emplace_back(want.memory, want.stored->shard.first_block(), &want);
   std::ranges::sort(order);
-  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Hold(TickOf(progress)));
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<Transfer> transfer,
-      Transfer::Create(*context_, *session, std::move(footprint), report.bytes, progress));
-  GetPlanner planner(kind, [&](Batch batch) { return transfer->Push(std::move(batch)); });
-  for (const auto& [memory, block, want] : order) {
-    RETURN_IF_ERROR(
-        planner.Add(want->stored->shard, want->stored->number, want->from, memory, &want->to));
-  }
-  RETURN_IF_ERROR(planner.Flush());
-  return transfer->Finish(report);
+  const auto move = [&](Transfer& transfer) {
+    GetPlanner planner(kind, [&](Batch batch) { return transfer.Push(std::move(batch)); });
+    for (const auto& [memory, block, want] : order) {
+      RETURN_IF_ERROR(
+          planner.Add(want->stored->shard, want->stored->number, want->from, memory, &want->to));
+    }
+    RETURN_IF_ERROR(planner.Flush());
+    return transfer.Finish(report);
+  };
+  Retries retries(context_->options.timeout);
+  Backlog::Totals so_far;
+  RETURN_IF_ERROR(Persist(retries, progress, [&](Session& session) {
+    ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
+                     Transfer::Create(*context_, session, footprint, report.bytes, progress));
+    transfer->CarryOver(std::move(so_far));
+    absl::Status moved = move(*transfer);
+    so_far = transfer->Abandon();
+    return moved;
+  }));
+  if (!retries.note().empty()) report.fallbacks.push_back(retries.note());
+  return absl::OkStatus();
 }
 
 }  // namespace ckptd::client

@@ -15,6 +15,7 @@
 #include "client/core/context.h"
 #include "client/core/listing.h"
 #include "client/core/report.h"
+#include "client/core/retries.h"
 #include "client/core/session.h"
 #include "client/core/view.h"
 #include "client/transport/transport.h"
@@ -52,13 +53,16 @@ class Checkpoint {
 
   // The session, which is a new one if the last has ended.
   absl::StatusOr<std::shared_ptr<Session>> Hold(const Tick& tick);
+  // Repeats the work, with a new session if need be, while the server is unavailable.
+  absl::Status Persist(Retries& retries, const Progress& progress,
+                       const std::function<absl::Status(Session&)>& work);
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                             Listing& shards);
   absl::Status ReadShardsOf(const State& state, const Progress& progress, Listing& shards);
   // Tied tensors share their memory, which is filled once. Returns the bytes that this saves.
   static absl::StatusOr<uint64_t> DropTied(std::vector<Want>& wants);
-  absl::Status Move(v1::Request::Kind kind, const std::vector<Want>& wants, Footprint footprint,
-                    const Progress& progress, Report& report);
+  absl::Status Move(v1::Request::Kind kind, const std::vector<Want>& wants,
+                    const Footprint& footprint, const Progress& progress, Report& report);
 
   const std::shared_ptr<Context> context_;
   const v1::Checkpoint info_;

@@ -22,11 +22,14 @@ struct RunOptions {
   std::string transport;
   absl::Duration timeout;
   bool incremental = true;
+  CredentialFiles credentials;
 };
 
 struct Context {
-  Context(Url where, RunOptions how)
-      : url(std::move(where)), options(std::move(how)), control(url.server, options.timeout) {}
+  Context(Url where, RunOptions how, Credentials credentials)
+      : url(std::move(where)),
+        options(std::move(how)),
+        control(url.server, options.timeout, std::move(credentials)) {}
 
   const Url url;
   const RunOptions options;

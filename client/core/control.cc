@@ -36,6 +36,11 @@ gpr_timespec After(absl::Duration duration) {
   return gpr_time_from_micros(absl::ToInt64Microseconds(duration), GPR_TIMESPAN);
 }
 
+std::shared_ptr<grpc::ChannelCredentials> ToGrpc(const Tls* tls) {
+  if (tls == nullptr) return grpc::InsecureChannelCredentials();
+  return grpc::SslCredentials({tls->pem().authority, tls->pem().key, tls->pem().certificate});
+}
+
 // gRPC's own account ends with the cause.
 absl::string_view CauseIn(absl::string_view message) {
   const size_t last = message.rfind(": ");
@@ -44,8 +49,8 @@ absl::string_view CauseIn(absl::string_view message) {
 
 }  // namespace
 
-Control::Control(HostPort server, absl::Duration timeout)
-    : server_(std::move(server)), timeout_(timeout) {
+Control::Control(HostPort server, absl::Duration timeout, Credentials credentials)
+    : server_(std::move(server)), timeout_(timeout), credentials_(std::move(credentials)) {
   // Never undone: gRPC shuts down in the background, which would race with the process's exit.
   static std::once_flag once;
   std::call_once(once, [] {
@@ -60,12 +65,12 @@ std::shared_ptr<Control::Channel> Control::Connect() {
   const absl::MutexLock lock(&mutex_);
   if (channel_ == nullptr) {
     grpc::ChannelArguments arguments;
-    arguments.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
+    arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // Data links could not follow it.
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-    channel_ = std::make_shared<Channel>(grpc::CreateCustomChannel(
-        "dns:///" + server_.ToString(), grpc::InsecureChannelCredentials(), arguments));
+    channel_ = std::make_shared<Channel>(
+        grpc::CreateCustomChannel("dns:///" + server_.ToString(), ToGrpc(tls().get()), arguments));
   }
   return channel_;
 }
@@ -76,12 +81,32 @@ absl::Status Control::Call(const Message& request, Message& reply, const Tick& t
 
 Control::Answer Control::Try(const Message& request, Message& reply, absl::Duration limit,
                              const Tick& tick) {
+  std::string token;
+  {
+    const absl::MutexLock lock(&mutex_);
+    token = token_;
+  }
+  const Answer answer = TryAs(token, request, reply, limit, tick);
+  // A job outlives its token, if a new one is put in the file. A denied call has done nothing.
+  const std::string newer =
+      absl::IsPermissionDenied(answer.status) ? credentials_.RereadToken() : "";
+  if (newer.empty() || newer == token) return answer;
+  {
+    const absl::MutexLock lock(&mutex_);
+    token_ = newer;
+  }
+  return TryAs(newer, request, reply, limit, tick);
+}
+
+Control::Answer Control::TryAs(const std::string& token, const Message& request, Message& reply,
+                               absl::Duration limit, const Tick& tick) {
   const std::string method = absl::StrCat(
       "/ckptd.v1.Control/", absl::StripSuffix(request.GetDescriptor()->name(), "Request"));
   const std::shared_ptr<Channel> channel = Connect();
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   context.set_deadline(After(limit));
+  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
   grpc::Status result;
   const auto call = channel->stub.PrepareUnaryCall(&context, method, request, &queue);
   call->StartCall();

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "client/core/credentials.h"
 #include "common/names.h"
 #include "google/protobuf/message.h"
 
@@ -25,13 +26,14 @@ class Control {
     bool from_server;  // Otherwise the server may or may not have acted on the call.
   };
 
-  Control(HostPort server, absl::Duration timeout);
+  Control(HostPort server, absl::Duration timeout, Credentials credentials = {});
   Control(const Control&) = delete;
   Control& operator=(const Control&) = delete;
   ~Control();
 
   const HostPort& server() const { return server_; }
   absl::Duration timeout() const { return timeout_; }
+  const std::shared_ptr<const Tls>& tls() const { return credentials_.tls; }
 
   // The method is the one that takes this kind of request. No answer in time is Unavailable.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& reply,
@@ -43,10 +45,14 @@ class Control {
   struct Channel;
 
   std::shared_ptr<Channel> Connect();
+  Answer TryAs(const std::string& token, const google::protobuf::Message& request,
+               google::protobuf::Message& reply, absl::Duration limit, const Tick& tick);
 
   const HostPort server_;
   const absl::Duration timeout_;
+  const Credentials credentials_;
   absl::Mutex mutex_;
+  std::string token_ ABSL_GUARDED_BY(mutex_) = credentials_.token;
   std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -9,13 +9,15 @@
 namespace ckptd::client {
 
 absl::Status Listing::Read(Control& control, const Session& session,
-                           v1::ReadManifestRequest request, const Tick& tick) {
+                           v1::ReadManifestRequest& request, const Tick& tick) {
   using google::protobuf::Arena;
   const auto malformed = [] { return absl::InternalError("the server sent a malformed manifest"); };
   const auto add = [&](const v1::Shard& shard, uint64_t number) {
     ++by_name_.try_emplace(shard.name(), shards_.size(), 0).first->second.second;
     shards_.push_back({shard, number});
-    return request.entries_only() ? absl::OkStatus() : CheckShard(shard);
+    if (request.entries_only()) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckShard(shard));
+    return CheckExtents(shard);
   };
   request.set_session(session.id());
   while (true) {

@@ -24,8 +24,9 @@ class Listing {
     uint64_t number;  // Its place in the manifest.
   };
 
-  // Appends all pages of the answer. Each call must be for later names than the last.
-  absl::Status Read(Control& control, const Session& session, v1::ReadManifestRequest request,
+  // Appends all pages of the answer. Each request must be for later names than the last. One whose
+  // call failed has its cursor where it can go on.
+  absl::Status Read(Control& control, const Session& session, v1::ReadManifestRequest& request,
                     const Tick& tick);
 
   // By name, rank and offset.

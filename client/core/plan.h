@@ -25,6 +25,7 @@ struct Batch {
   std::vector<Span> spans;               // For each piece, its place at this end.
   std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
   uint64_t bytes = 0;
+  size_t number = 0;  // Among those of its transfer.
 
   // The pipeline's notes on earlier tries.
   std::vector<const void*> broke_on;  // The route of each link that broke under it.

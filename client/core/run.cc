@@ -45,11 +45,21 @@ absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptio
                  " has a step; open the run, and give the step to the call that needs it");
   }
   RETURN_IF_ERROR(CheckOptions(options));
-  auto context = std::make_shared<Context>(std::move(parsed), std::move(options));
+  ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options.credentials));
+  auto context =
+      std::make_shared<Context>(std::move(parsed), std::move(options), std::move(credentials));
+  Control& control = context->control;
+  const auto check_tls = [&] {
+    return CheckTls(control.server(), control.tls().get(),
+                    std::min(control.timeout() / 4, Session::kCourtesy));
+  };
+  if (control.tls() != nullptr) RETURN_IF_ERROR(check_tls());  // First, or gRPC would log about it.
   v1::PingRequest request;
   request.set_protocol_version(kProtocolVersion);
   v1::PingReply reply;
-  RETURN_IF_ERROR(context->control.Call(request, reply));
+  const Control::Answer answer = control.Try(request, reply, control.timeout(), {});
+  if (!answer.from_server && control.tls() == nullptr) RETURN_IF_ERROR(check_tls());
+  RETURN_IF_ERROR(answer.status);
   return context;
 }
 
@@ -95,7 +105,8 @@ absl::Status Run::Wait() {
   return WaitLocked();
 }
 
-absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state, SaveOptions options) {
+absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state,
+                                                     const SaveOptions& options) {
   if (context_->options.attempt == Id()) {
     return absl::InvalidArgumentError(
         "saving from several ranks needs an attempt id: make one on one rank, and send it to the "
@@ -108,7 +119,7 @@ absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state, SaveOpt
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(WaitLocked());
   const uint64_t sequence = CountTry(options.step);
-  ASSIGN_OR_RETURN(last_, Save::Start(context_, sequence, state, std::move(options)));
+  ASSIGN_OR_RETURN(last_, Save::Start(context_, sequence, state, options));
   AwaitAtExit(last_);
   return last_;
 }

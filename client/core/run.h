@@ -39,7 +39,7 @@ class Run {
   const std::shared_ptr<Context>& context() const { return context_; }
 
   // Both return the last save's failure, if nobody has seen it.
-  absl::StatusOr<std::shared_ptr<Save>> StartSave(const State& state, SaveOptions options);
+  absl::StatusOr<std::shared_ptr<Save>> StartSave(const State& state, const SaveOptions& options);
   absl::Status Wait();
   // Takes the place of a save that this rank cannot start, and fails it on the others.
   void Decline(int64_t step, absl::string_view reason);

@@ -22,15 +22,36 @@ absl::Status Pending() { return absl::DeadlineExceededError("the save is still g
 
 }  // namespace
 
+Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOptions& options)
+    : context_(std::move(context)),
+      progress_(options.progress),
+      step_(options.step.value_or(0)),
+      retries_(context_->options.timeout) {
+  const RunOptions& run = context_->options;
+  request_.set_run(context_->url.run);
+  if (options.step) request_.set_step(*options.step);
+  request_.set_attempt(run.attempt.Bytes());
+  request_.set_sequence(sequence);
+  request_.set_rank(run.rank);
+  request_.set_world_size(run.world_size);
+  request_.set_overwrite(options.overwrite);
+  request_.set_full(!run.incremental);
+  request_.set_keep_last(run.keep_last);
+  request_.set_reserve_bytes(options.reserve);
+  request_.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
+}
+
 absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> context,
                                                   uint64_t sequence, const State& state,
-                                                  SaveOptions options) {
-  std::unique_ptr<Save> save(new Save(std::move(context), std::move(options.progress)));
+                                                  const SaveOptions& options) {
+  std::unique_ptr<Save> save(new Save(std::move(context), sequence, options));
   absl::StatusOr<std::shared_ptr<Upload>> upload = Upload::Prepare(*save->context_, state);
   absl::Status status = upload.ok() ? (*upload)->StartHashing(options.stream) : upload.status();
   // A rank with a bad state still begins, to tell the others rather than keep them waiting.
   if (!status.ok() && save->context_->options.world_size == 1) return status;
-  status.Update(save->Begin(sequence, options));
+  // The caller waits for a server that is away only if it takes that to know the step.
+  const absl::Status begun = options.step ? save->BeginOnce() : save->Begin();
+  if (!begun.ok()) status.Update(options.step ? save->retries_.After(begun, {}) : begun);
   if (status.ok()) status = save->Launch(*upload, options);
   if (status.ok()) return save;
   if (save->session_ != nullptr) save->session_->End(status.message());
@@ -39,8 +60,8 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
 
 absl::StatusOr<std::unique_ptr<Save>> Save::Open(std::shared_ptr<Context> context,
                                                  const SaveOptions& options) {
-  std::unique_ptr<Save> save(new Save(std::move(context), options.progress));
-  RETURN_IF_ERROR(save->Begin(0, options));
+  std::unique_ptr<Save> save(new Save(std::move(context), 0, options));
+  RETURN_IF_ERROR(save->Begin());
   save->session_->SetWaiting(true);
   return save;
 }
@@ -61,7 +82,8 @@ absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptio
   CaptureOptions capture = options.capture;
   // Before the first update, nothing shows how much memory training needs.
   if (step() == 0 && !capture.gpu_budget) capture.gpu_budget = 0;
-  const bool direct = MayUseRdma(session_->endpoints(), context_->options.transport);
+  const bool direct =
+      session_ != nullptr && MayUseRdma(session_->endpoints(), context_->options.transport);
   RETURN_IF_ERROR(upload->StartCopying(capture, direct, options.stream));
   free_to_seal_ = !options.hold;
   // The upload is the thread's, which must not let go of the caller's memory under this one.
@@ -72,30 +94,35 @@ absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptio
 
 void Save::Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
                    absl::string_view reason) {
-  Save save(std::move(context), {});
-  if (save.Begin(sequence, {.step = step}).ok()) save.session_->End(reason);
+  Save save(std::move(context), sequence, {.step = step});
+  if (save.BeginOnce().ok()) save.session_->End(reason);
 }
 
-absl::Status Save::Begin(uint64_t sequence, const SaveOptions& options) {
-  const RunOptions& run = context_->options;
-  v1::BeginSaveRequest request;
-  request.set_run(context_->url.run);
-  if (options.step) request.set_step(*options.step);
-  request.set_attempt(run.attempt.Bytes());
-  request.set_sequence(sequence);
-  request.set_rank(run.rank);
-  request.set_world_size(run.world_size);
-  request.set_overwrite(options.overwrite);
-  request.set_full(!run.incremental);
-  request.set_keep_last(run.keep_last);
-  request.set_reserve_bytes(options.reserve);
-  request.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
+absl::Status Save::BeginOnce(const Tick& tick) {
   v1::BeginSaveReply reply;
-  RETURN_IF_ERROR(context_->control.Call(request, reply));
+  const absl::Status begun =
+      context_->control.Call(request_, reply, [&] { return retries_.Check(tick); });
+  request_.set_again(true);
+  RETURN_IF_ERROR(begun);
+  if (!request_.has_step()) step_ = reply.step();
+  request_.set_step(reply.step());
+  request_.set_replaces(reply.replaces());
   session_ = std::make_unique<Session>(context_->control, reply.lease());
-  report_.step = reply.step();
-  report_.id = reply.checkpoint();
+  const absl::MutexLock lock(&mutex_);
+  id_ = reply.checkpoint();
   return absl::OkStatus();
+}
+
+absl::Status Save::Begin(const Tick& tick) {
+  for (absl::Status begun = BeginOnce(tick); !begun.ok(); begun = BeginOnce(tick)) {
+    RETURN_IF_ERROR(retries_.After(begun, tick));
+  }
+  return absl::OkStatus();
+}
+
+std::string Save::id() {
+  const absl::MutexLock lock(&mutex_);
+  return id_;
 }
 
 bool Save::KeepGoing(uint64_t done, uint64_t total) {
@@ -104,23 +131,78 @@ bool Save::KeepGoing(uint64_t done, uint64_t total) {
 }
 
 void Save::Run(std::shared_ptr<Upload> upload) {
-  const auto progress = [this](uint64_t done, uint64_t total) { return KeepGoing(done, total); };
-  const auto captured = [this] {
-    report_.duration_to_capture = SteadyNow() - start_;
-    const absl::MutexLock lock(&mutex_);
-    captured_ = true;
-  };
-  absl::Status status = upload->Send(*session_, progress, captured, report_);
-  upload.reset();
-  if (status.ok()) status = AwaitCommit();
-  if (status.ok()) status = Seal();
+  const absl::Status status = Persist(*upload);
+  report_.step = step_;
+  report_.id = id();
   report_.duration = SteadyNow() - start_;
-  session_->End(status.message());
+  if (!retries_.note().empty()) report_.fallbacks.push_back(retries_.note());
+  if (session_ != nullptr) session_->End(status.message());
   session_.reset();
+  upload.reset();
+  DropKeepAlives();
+
   const absl::MutexLock lock(&mutex_);
-  outcome_ = Annotate(status, absl::StrCat("saving step ", report_.step));
+  outcome_ = Annotate(status, absl::StrCat("saving step ", step_));
   seen_ = absl::IsCancelled(status);
   ended_ = true;
+}
+
+absl::Status Save::Persist(Upload& upload) {
+  const Tick tick = [this] {
+    return KeepGoing(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
+  };
+  while (true) {
+    const absl::Status status = Try(upload, tick);
+    if (status.ok() || session_ == nullptr) return status;
+    RETURN_IF_ERROR(retries_.After(status, *session_, tick));
+    session_->End(status.message(), /*again=*/true);
+    session_.reset();
+    if (TakeStateBack(upload)) continue;
+    // The other ranks would wait for this one.
+    if (request_.world_size() > 1) Begin(tick).IgnoreError();
+    return Error(
+        status.code(), status.message(),
+        "; it cannot start over, since the state was read in place and has been given back");
+  }
+}
+
+absl::Status Save::Try(Upload& upload, const Tick& tick) {
+  if (!upload.reads_in_place()) {
+    RETURN_IF_ERROR(upload.AwaitCopies([&] {
+      if (session_ == nullptr) return retries_.Check(tick);
+      RETURN_IF_ERROR(tick());
+      return session_->Check();
+    }));
+    DoneWithState(upload);
+  }
+  if (session_ == nullptr) RETURN_IF_ERROR(Begin(tick));
+  session_->Progressed();
+  report_ = {.duration_to_capture = report_.duration_to_capture};
+  RETURN_IF_ERROR(upload.Send(
+      *session_, std::bind_front(&Save::KeepGoing, this), [&] { DoneWithState(upload); }, report_));
+  RETURN_IF_ERROR(AwaitCommit());
+  return Seal();
+}
+
+void Save::DoneWithState(Upload& upload) {
+  std::vector<std::shared_ptr<const void>> keep_alives = upload.TakeKeepAlives();
+  if (!upload.reads_in_place()) keep_alives.clear();
+  const absl::MutexLock lock(&mutex_);
+  if (!std::exchange(captured_, true)) report_.duration_to_capture = SteadyNow() - start_;
+  if (keep_alives_.empty()) keep_alives_ = std::move(keep_alives);
+}
+
+bool Save::TakeStateBack(const Upload& upload) {
+  if (!upload.reads_in_place()) return true;
+  const absl::MutexLock lock(&mutex_);
+  captured_ = told_captured_;
+  return !told_captured_;
+}
+
+void Save::DropKeepAlives() {
+  std::vector<std::shared_ptr<const void>> dropped;  // After the lock, since that calls the caller.
+  const absl::MutexLock lock(&mutex_);
+  dropped.swap(keep_alives_);
 }
 
 void Save::Commit() {
@@ -146,7 +228,7 @@ absl::Status Save::Seal() {
   v1::SealRequest request;
   request.set_session(session_->id());
   request.set_run(context_->url.run);
-  request.set_checkpoint(report_.id);
+  request.set_checkpoint(id());
   // Only the seal's answer tells the outcome, so a cancellation asks and then waits a little.
   absl::Time give_up = absl::InfiniteFuture();
   const Tick tick = [&] {
@@ -156,15 +238,16 @@ absl::Status Save::Seal() {
     }
     return SteadyNow() > give_up ? absl::CancelledError("cancelled") : session_->contact();
   };
-  while (true) {
+  for (bool first = true;; first = false) {
     v1::Empty reply;
     const Control::Answer answer =
         context_->control.Try(request, reply, absl::InfiniteDuration(), tick);
-    if (answer.from_server) {
+    // A denial says nothing about an earlier seal that got no answer.
+    if (answer.from_server && (first || !absl::IsPermissionDenied(answer.status))) {
       return cancelled_ && absl::IsAborted(answer.status) ? absl::CancelledError("cancelled")
                                                           : answer.status;
     }
-    if (!tick().ok() || cancelled_) {
+    if (answer.from_server || !tick().ok() || cancelled_) {
       return Error(Code::kUnknown,
                    "it may have been committed; look it up when the server is back: ",
                    answer.status.message());
@@ -175,8 +258,13 @@ absl::Status Save::Seal() {
 
 bool Save::Reaches(bool to_the_end, absl::Duration limit) {
   const auto there = [&] { return ended_ || (captured_ && !to_the_end); };
-  const absl::MutexLock lock(&mutex_);
-  return mutex_.AwaitWithTimeout(absl::Condition(&there), limit);
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&there), limit)) return false;
+    told_captured_ = true;
+  }
+  DropKeepAlives();
+  return true;
 }
 
 absl::Status Save::AwaitCaptured(absl::Duration limit) {

@@ -7,6 +7,9 @@
 //     needs are put. It checks every block, so memory that has changed fails the save.
 //  3. When the copies are made and the rest is acknowledged, the state is captured.
 //  4. The copies are put, the links close, and the rank seals.
+//
+// If the server becomes unavailable, it starts over from step 2 in a new session. For that it keeps
+// the copies to the end, and the caller's memory until somebody has been told that it is captured.
 #ifndef CKPTD_CLIENT_CORE_SAVE_H_
 #define CKPTD_CLIENT_CORE_SAVE_H_
 
@@ -25,6 +28,7 @@
 #include "absl/time/time.h"
 #include "client/core/context.h"
 #include "client/core/report.h"
+#include "client/core/retries.h"
 #include "client/core/session.h"
 #include "client/core/upload.h"
 #include "client/core/view.h"
@@ -47,7 +51,7 @@ class Save {
  public:
   static absl::StatusOr<std::unique_ptr<Save>> Start(std::shared_ptr<Context> context,
                                                      uint64_t sequence, const State& state,
-                                                     SaveOptions options);
+                                                     const SaveOptions& options);
   // Start in two steps, for a single rank whose state cannot be had until all else is ready.
   static absl::StatusOr<std::unique_ptr<Save>> Open(std::shared_ptr<Context> context,
                                                     const SaveOptions& options);
@@ -57,8 +61,9 @@ class Save {
   static void Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
                       absl::string_view reason);
 
-  int64_t step() const { return report_.step; }
-  const std::string& id() const { return report_.id; }
+  int64_t step() const { return step_; }
+  // It is new with each session, and empty before the first.
+  std::string id();
 
   // Both are DeadlineExceeded if the limit comes first. A failure that they return has been seen.
   absl::Status AwaitCaptured(absl::Duration limit);
@@ -76,12 +81,19 @@ class Save {
   absl::Status TakeUnseenFailure();
 
  private:
-  Save(std::shared_ptr<Context> context, Progress progress)
-      : context_(std::move(context)), progress_(std::move(progress)) {}
+  Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOptions& options);
 
-  absl::Status Begin(uint64_t sequence, const SaveOptions& options);
+  absl::Status BeginOnce(const Tick& tick = {});
+  absl::Status Begin(const Tick& tick = {});
   absl::Status Launch(const std::shared_ptr<Upload>& upload, const SaveOptions& options);
   void Run(std::shared_ptr<Upload> upload);
+  absl::Status Persist(Upload& upload);
+  absl::Status Try(Upload& upload, const Tick& tick);
+  // The present try no longer needs the caller's memory.
+  void DoneWithState(Upload& upload);
+  // Returns whether another try can have it, if it needs it.
+  bool TakeStateBack(const Upload& upload);
+  void DropKeepAlives();
   absl::Status AwaitCommit();
   absl::Status Seal();
   bool KeepGoing(uint64_t done, uint64_t total);
@@ -89,12 +101,20 @@ class Save {
   const std::shared_ptr<Context> context_;
   const Progress progress_;
   const absl::Time start_ = SteadyNow();
+  int64_t step_ = 0;
+  // Once there is a background thread, these are its own until the end.
+  v1::BeginSaveRequest request_;
+  Retries retries_;
   std::unique_ptr<Session> session_;
-  Report report_;  // But for the step and id, the background thread's until the end.
+  Report report_;
   std::atomic<bool> cancelled_ = false;
 
   absl::Mutex mutex_;
+  std::string id_ ABSL_GUARDED_BY(mutex_);
   bool captured_ ABSL_GUARDED_BY(mutex_) = false;
+  bool told_captured_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::shared_ptr<const void>> keep_alives_
+      ABSL_GUARDED_BY(mutex_);  // Between those two.
   bool free_to_seal_ ABSL_GUARDED_BY(mutex_) = true;
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   bool seen_ ABSL_GUARDED_BY(mutex_) = false;

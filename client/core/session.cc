@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/clock.h"
+#include "common/limits.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -57,6 +58,7 @@ absl::Status Session::Renew(const Tick& tick) {
     verdict_.Update(answer.status);
     last_heard_ = SteadyNow();
   }
+  if (answer.status.ok()) last_alive_ = last_heard_;
   return verdict_;
 }
 
@@ -75,11 +77,22 @@ absl::Status Session::Check() const {
   return contact();
 }
 
-void Session::End(absl::string_view reason) {
+bool Session::answering() const {
+  const absl::MutexLock lock(&mutex_);
+  return silence_.ok();
+}
+
+absl::Time Session::last_alive() const {
+  const absl::MutexLock lock(&mutex_);
+  return last_alive_;
+}
+
+void Session::End(absl::string_view reason, bool again) {
   if (ended_.exchange(true)) return;
   v1::EndRequest request;
   request.set_session(id());
-  request.set_reason(std::string(reason));
+  request.set_reason(std::string(reason.substr(0, kKiB)));
+  request.set_again(again);
   v1::Empty reply;
   control_.Try(request, reply, std::min(kCourtesy, control_.timeout()), {});
 }

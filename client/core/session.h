@@ -40,6 +40,10 @@ class Session {
   // Fails while the server has not been heard from for the timeout.
   absl::Status contact() const;
   absl::Status Check() const;
+  // Whether the last renewal was answered.
+  bool answering() const;
+  // When the server was last known to have it.
+  absl::Time last_alive() const;
   // Asks the server now, and returns the verdict.
   absl::Status Renew(const Tick& tick = {});
 
@@ -49,8 +53,9 @@ class Session {
   void SetWaiting(bool waiting) { waiting_ = waiting; }
   // Counts the times that the server's queue for lanes was seen to move, with a link of ours in it.
   const std::atomic<uint64_t>& queue_moves() const { return queue_moves_; }
-  // Fails an open save, on every rank. The destructor does this too.
-  void End(absl::string_view reason);
+  // Fails an open save on every rank, or with `again` has them start it over. The destructor ends
+  // it too.
+  void End(absl::string_view reason, bool again = false);
 
  private:
   Control& control_;
@@ -65,6 +70,7 @@ class Session {
   absl::Status verdict_ ABSL_GUARDED_BY(mutex_);
   absl::Status silence_ ABSL_GUARDED_BY(mutex_);  // Why the last renewal got no answer.
   absl::Time last_heard_ ABSL_GUARDED_BY(mutex_) = SteadyNow();
+  absl::Time last_alive_ ABSL_GUARDED_BY(mutex_) = SteadyNow();
   std::thread heartbeat_;
 };
 

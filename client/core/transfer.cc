@@ -12,8 +12,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "client/core/pump.h"
+#include "client/core/retries.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -34,8 +36,9 @@ void AddNew(std::vector<std::string>& list, const auto& items) {
 
 absl::Status DamageIn(const Backlog::Totals& totals) {
   if (totals.damaged.empty()) return absl::OkStatus();
-  const std::vector<std::string> names(totals.damaged.begin(), totals.damaged.end());
-  return Error(Code::kDataLoss, "damaged: ", ListSome(names, names.size()), ": ", totals.damage);
+
+  return Error(Code::kDataLoss, "damaged: ", absl::StrJoin(totals.damaged, ", "), ": ",
+               totals.damage);
 }
 
 }  // namespace
@@ -46,7 +49,7 @@ absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Ses
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
   std::unique_ptr<Transfer> transfer(new Transfer(context, session, std::move(footprint), total,
                                                   std::move(progress), std::move(stop)));
-  RETURN_IF_ERROR(transfer->routes_.Current(transfer->patience_).status());
+  RETURN_IF_ERROR(transfer->Explain(transfer->routes_.Current(transfer->patience_).status()));
   transfer->least_links_ = transfer->routes_.in_use();
   transfer->links_wanted_ = transfer->routes_.links();
   return transfer;
@@ -60,19 +63,26 @@ Transfer::Transfer(Context& context, Session& session, Footprint footprint, uint
       progress_(std::move(progress)),
       backlog_(std::move(stop)),
       patience_{context.options.timeout, &backlog_.stop(), &session.queue_moves()},
-      routes_(session.endpoints(), context.options.transport, std::move(footprint),
-              context.memories, uint64_t{context.options.attempt.bytes[0]} + context.options.rank) {
-}
+      routes_(session.endpoints(), context.options.transport, context.control.tls(),
+              std::move(footprint), context.memories,
+              uint64_t{context.options.attempt.bytes[0]} + context.options.rank) {}
 
 Transfer::~Transfer() { backlog_.Stop(absl::CancelledError("the transfer was given up")); }
 
+Backlog::Totals Transfer::Abandon() {
+  backlog_.Stop(absl::CancelledError("the transfer was given up"));
+  workers_.clear();
+  return backlog_.totals();
+}
+
+absl::Status Transfer::Explain(const absl::Status& failure) {
+  if (!absl::IsUnavailable(failure) && !absl::IsAborted(failure)) return failure;
+  if (session_.contact().ok()) RETURN_IF_ERROR(session_.Renew());
+  return session_.answering() ? Final(failure) : failure;
+}
+
 absl::Status Transfer::Tick() {
-  absl::Status status = backlog_.outcome();
-  // A link that the server closed does not say why. The session does.
-  if (absl::IsUnavailable(status) || absl::IsAborted(status)) {
-    if (session_.contact().ok()) RETURN_IF_ERROR(session_.Renew());
-  }
-  RETURN_IF_ERROR(status);
+  RETURN_IF_ERROR(Explain(backlog_.outcome()));
   if (SteadyNow() - last_report_ < kTickInterval / 2) return absl::OkStatus();
   last_report_ = SteadyNow();
   if (progress_ && !progress_(skipped_ + backlog_.bytes_done(), total_)) {
@@ -124,12 +134,26 @@ absl::Status Transfer::UseOneLink(Route& route, const Patience& patience) {
   return Pump(*std::move(link), route, backlog_, context_.memories).Run();
 }
 
+bool Transfer::AwaitRoutes(const absl::Status& failure) {
+  // Routes that have worked may be down for a moment. Those that never did will not do better.
+  if (!absl::IsUnavailable(failure) || SteadyNow() - backlog_.last_done() > patience_.timeout)
+    return false;
+  const client::Tick stopped = [this] {
+    return backlog_.stop().is_set() ? absl::CancelledError("") : absl::OkStatus();
+  };
+  if (!session_.Renew(stopped).ok() || !session_.answering()) return false;
+  Poll({}, {5 * kTickInterval, patience_.cancel}).IgnoreError();
+  routes_.StartOver();
+  return true;
+}
+
 void Transfer::Work(size_t worker) {
   int tries = 0;
   const Route* tried = nullptr;
   absl::Time moved_at;
   while (backlog_.AwaitWork(absl::InfiniteDuration())) {
     const absl::StatusOr<Route*> current = routes_.Current(patience_, worker);
+    if (!current.ok() && AwaitRoutes(current.status())) continue;
     if (!current.ok()) return backlog_.Stop(current.status());
     Route& route = **current;
     links_wanted_ = routes_.links();

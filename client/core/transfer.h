@@ -32,6 +32,10 @@ class Transfer {
   Transfer& operator=(const Transfer&) = delete;
   ~Transfer();
 
+  // For a transfer that takes over from one that was abandoned, and is pushed the same batches.
+  void CarryOver(Backlog::Totals totals) { backlog_.CarryOver(std::move(totals)); }
+  Backlog::Totals Abandon();
+
   // Waits while the links are far behind.
   absl::Status Push(Batch batch);
   // Counts bytes that need not move as done.
@@ -45,6 +49,10 @@ class Transfer {
   Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
            Progress progress, std::unique_ptr<Event> stop);
 
+  // A link that the server closed does not say why. The session does.
+  absl::Status Explain(const absl::Status& failure);
+  // Once every route has failed: whether to try them all again, after a pause.
+  bool AwaitRoutes(const absl::Status& failure);
   void Work(size_t worker);
   absl::Status UseOneLink(Route& route, const Patience& patience);
 

@@ -71,18 +71,30 @@ Footprint Upload::InPlace() const {
   return footprint;
 }
 
-absl::Status Upload::Release(Session& session, const Tick& tick) {
+bool Upload::reads_in_place() const {
+  return std::ranges::any_of(groups_, [](const auto& at) {
+    return std::ranges::any_of(at.second.items,
+                               [](const Item& item) { return item.bytes() > 0 && !item.copied(); });
+  });
+}
+
+absl::Status Upload::AwaitCopies(const Tick& tick) {
   AwaitHostDigests();  // A GPU makes its digests before its copies.
   while (true) {
     ASSIGN_OR_RETURN(const bool made, capture_.Await(kTickInterval));
-    if (made) break;
+    if (made) return absl::OkStatus();
     RETURN_IF_ERROR(tick());
   }
-  session.Progressed();
+}
+
+std::vector<std::shared_ptr<const void>> Upload::TakeKeepAlives() {
+  std::vector<std::shared_ptr<const void>> taken;
   for (auto& [memory, group] : groups_) {
-    for (Item& item : group.items) item.view.keep_alive.reset();
+    for (Item& item : group.items) {
+      if (item.view.keep_alive != nullptr) taken.push_back(std::move(item.view.keep_alive));
+    }
   }
-  return absl::OkStatus();
+  return taken;
 }
 
 absl::Status Upload::Send(Session& session, const Progress& progress,
@@ -100,12 +112,13 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
     if (transfer != nullptr) return transfer->Tick();
     return progress(0, report.bytes) ? session.Check() : absl::CancelledError("cancelled");
   };
-  bool in_place = report.bytes_copied_on_gpu + report.bytes_copied_to_host < report.bytes;
+  bool in_place = reads_in_place();
   // Each part has a transfer of its own, so that no registration outlives the caller's memory.
   const auto turn_to_copies = [&] {
     in_place = false;
     transfer.reset();
-    RETURN_IF_ERROR(Release(session, tick));
+    RETURN_IF_ERROR(AwaitCopies(tick));
+    session.Progressed();
     captured();
     return absl::OkStatus();
   };
@@ -135,7 +148,6 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
     return planner.Add(*item.view.shard, number, source.copy_memory, source.copy, item.digests);
   };
 
-  if (!in_place) RETURN_IF_ERROR(turn_to_copies());
   RETURN_IF_ERROR(open());
   RETURN_IF_ERROR(Declare(session, tick, put, report));
   const uint64_t skipped = report.bytes - needed;
@@ -153,6 +165,10 @@ absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put,
   google::protobuf::Arena arena;
   auto& request = *google::protobuf::Arena::CreateMessage<v1::DeclareRequest>(&arena);
   request.set_session(session.id());
+  declared_.clear();
+  // The server holds a page of every rank at once.
+  const size_t page_bytes = std::clamp<size_t>(64 * kPageBytes / context_.options.world_size,
+                                               kPageBytes / 64, kPageBytes);
   for (auto& [memory, group] : groups_) {
     std::span<const Digest> ready;
     for (auto item = group.items.begin(); item != group.items.end();) {
@@ -161,7 +177,7 @@ absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put,
       ASSIGN_OR_RETURN(ready, group.hashing->Await(item->end_block, kTickInterval));
       if (ready.size() > before) session.Progressed();
       for (size_t page = 0;
-           item != group.items.end() && item->end_block <= ready.size() && page < kPageBytes;
+           item != group.items.end() && item->end_block <= ready.size() && page < page_bytes;
            ++item) {
         item->digests = ready.subspan(item->first_block, item->end_block - item->first_block);
         declared_.push_back(&*item);

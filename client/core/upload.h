@@ -20,7 +20,7 @@
 
 namespace ckptd::client {
 
-// Keeps the caller's memory alive until it is captured, or the upload is destroyed.
+// Keeps the caller's memory alive until it is destroyed, or that is taken over.
 class Upload {
  public:
   // Checks the state, and finds where its memory is.
@@ -31,8 +31,14 @@ class Upload {
   absl::Status StartCopying(const CaptureOptions& options, bool direct, void* stream);
   // May run beside Send.
   void AwaitHostDigests();
-  // Sends what is read in place, calls `captured`, and sends the copies. Returns once the server
-  // has acknowledged every byte, and nothing is in flight.
+  // Whether some of the state has no copy.
+  bool reads_in_place() const;
+  // Waits for the digests too.
+  absl::Status AwaitCopies(const Tick& tick);
+  std::vector<std::shared_ptr<const void>> TakeKeepAlives();
+  // Sends what is read in place, calls `captured` if there is any, and sends the copies. Returns
+  // once the server has acknowledged every byte, and nothing is in flight. It may be repeated, with
+  // another session.
   absl::Status Send(Session& session, const Progress& progress,
                     const std::function<void()>& captured, Report& report);
 
@@ -58,8 +64,7 @@ class Upload {
   explicit Upload(Context& context) : context_(context) {}
 
   Footprint InPlace() const;
-  // Waits for the digests and the copies, and lets go of the caller's memory.
-  absl::Status Release(Session& session, const Tick& tick);
+
   absl::Status Declare(Session& session, const Tick& tick, const Put& put, Report& report);
   // Returns whether the server said to wait.
   absl::StatusOr<bool> Call(const v1::DeclareRequest& request, const Tick& tick, const Put& put,

@@ -53,7 +53,7 @@ TEST(SafetensorsTest, NamesWhatIsBroken) {
            {"version https://git-lfs.github.com/spec/v1", "git lfs pull"},
            {SafetensorsFile("[]", ""), "not a JSON object"},
            {SafetensorsFile("{\"\xff\":1}", ""), "not JSON"},
-           {SafetensorsFile(std::string(100000, '['), ""), "not JSON"},
+           {SafetensorsFile(std::string(100000, '['), ""), "nested over 100 deep"},
            {SafetensorsFile(std::string("{}\0x", 4), ""), "NUL byte"},
            {SafetensorsFile(R"({"__metadata__":{"a":1}})", ""), "not a map of strings"},
            {SafetensorsFile(R"({"w":3})", ""), "no dtype"},

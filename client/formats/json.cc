@@ -1,43 +1,42 @@
 #include "client/formats/json.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/match.h"
 #include "absl/strings/string_view.h"
 #include "common/status.h"
+#include "common/text_file.h"
 
 namespace ckptd::client {
 namespace {
 
-// Stops at the first fault, which the parser then reports.
-std::string FromUtf16(std::string text) {
-  std::string converted(2 * text.size(), '\0');
-  char* in = text.data();
-  char* out = converted.data();
-  size_t in_left = text.size();
-  size_t out_left = converted.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) == -1) return text;
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  converted.resize(converted.size() - out_left);
-  return converted;
+constexpr int kMaxDepth = 100;
+
+// Copying or printing a value recurses. This is far quicker than a callback of the parser.
+bool IsTooDeep(absl::string_view text) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t at = 0; at < text.size() && depth <= kMaxDepth; ++at) {
+    const char c = text[at];
+    if (c == '"') quoted = !quoted;
+    if (quoted && c == '\\') ++at;
+    if (!quoted && (c == '[' || c == '{')) ++depth;
+    if (!quoted && (c == ']' || c == '}')) --depth;
+  }
+  return depth > kMaxDepth;
 }
 
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonObject(absl::string_view text) {
-  std::string converted;
-  if (absl::StartsWith(text, "\xff\xfe") || absl::StartsWith(text, "\xfe\xff")) {
-    text = converted = FromUtf16(std::string(text));
+  const std::string decoded = DecodeText(text);
+  if (IsTooDeep(decoded)) {
+    return Error(Code::kInvalidArgument, "it is nested over ", kMaxDepth, " deep");
   }
   try {
-    Json parsed = Json::parse(text.begin(), text.end());
+    Json parsed = Json::parse(decoded);
     if (parsed.is_object()) return parsed;
     return absl::InvalidArgumentError("it is not a JSON object");
   } catch (const Json::exception& error) {

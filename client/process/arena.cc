@@ -105,14 +105,14 @@ absl::Status Arena::UnmapAll() {
 
 absl::StatusOr<Report> Arena::Park(const Url& url, const ParkingOptions& options) {
   ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
-  RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
+  RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
   const State state = Kept();
   ASSIGN_OR_RETURN(const std::string before, Fingerprint(parking.context(), state));
   ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(0));
   ASSIGN_OR_RETURN(Report report, parking.Park(*save, state));
 
   absl::Status unchanged = [&] {
-    RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
+    RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
     ASSIGN_OR_RETURN(const std::string after, Fingerprint(parking.context(), state));
     if (after == before) return absl::OkStatus();
     return absl::AbortedError("the arena changed while it was saved; stop all work on it first");
@@ -136,7 +136,7 @@ absl::StatusOr<Report> Arena::Suspend(absl::string_view url, const ParkingOption
   }
   ASSIGN_OR_RETURN(Report report, Park(parsed, options));
   CloseRdmaDevices();
-  parked_ = {parsed, report.id};
+  parked_ = {parsed, report.id, options.run.credentials};
   parked_->url.step = report.step;
   RETURN_IF_ERROR(Annotate(UnmapAll(), "the arena is saved and only partly unmapped; resume it"));
 
@@ -163,21 +163,22 @@ absl::StatusOr<Report> Arena::Refill(const ParkingOptions& options) {
   // It has more than the arena if some was freed meanwhile.
   ASSIGN_OR_RETURN(Report report,
                    checkpoint->Restore(Kept(), {.strict = false, .progress = options.progress}));
-  RETURN_IF_ERROR(device_->AwaitIdle(options.timeout));
+  RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
   if (!options.keep) parking.Unpin(report.step);
   report.unread.clear();
   report.bytes_discarded = discarded;
   return report;
 }
 
-absl::StatusOr<Report> Arena::Resume(const ParkingOptions& options) {
+absl::StatusOr<Report> Arena::Resume(ParkingOptions options) {
   const absl::Time start = SteadyNow();
   const absl::MutexLock lock(&mutex_);
   if (!parked_) return absl::AlreadyExistsError("the arena is not suspended");
+  if (options.run.credentials == CredentialFiles()) options.run.credentials = parked_->credentials;
   absl::StatusOr<Report> report = Refill(options);
   CloseRdmaDevices();
   if (!report.ok()) {
-    device_->AwaitIdle(options.timeout).IgnoreError();
+    device_->AwaitIdle(options.run.timeout).IgnoreError();
     UnmapAll().IgnoreError();
     return Annotate(report.status(), "the arena is still suspended, to " + parked_->url.ToString());
   }

@@ -46,7 +46,7 @@ class Arena {
   absl::Status Free(std::byte* data);
 
   absl::StatusOr<Report> Suspend(absl::string_view url, const ParkingOptions& options);
-  absl::StatusOr<Report> Resume(const ParkingOptions& options);
+  absl::StatusOr<Report> Resume(ParkingOptions options);
 
  private:
   struct Allocation {
@@ -58,6 +58,7 @@ class Arena {
   struct Parked {
     Url url;
     std::string id;
+    CredentialFiles credentials;
   };
 
   Arena(int ordinal, std::string uuid, std::unique_ptr<Device> device)

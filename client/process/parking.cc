@@ -37,9 +37,7 @@ Parking::Parking(std::unique_ptr<Run> run, std::optional<int64_t> step, Progress
 
 absl::StatusOr<Parking> Parking::Open(Url url, const ParkingOptions& options) {
   const std::optional<int64_t> step = std::exchange(url.step, std::nullopt);
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<Run> run,
-      Run::Open(url.ToString(), {.transport = options.transport, .timeout = options.timeout}));
+  ASSIGN_OR_RETURN(std::unique_ptr<Run> run, Run::Open(url.ToString(), options.run));
   return Parking(std::move(run), step, options.progress);
 }
 

@@ -18,8 +18,7 @@
 namespace ckptd::client {
 
 struct ParkingOptions {
-  std::string transport;
-  absl::Duration timeout;
+  RunOptions run;
   Progress progress;
   bool keep = false;  // After an arena's resume, the checkpoint stays pinned.
 };

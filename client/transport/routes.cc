@@ -61,16 +61,17 @@ bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wan
          std::ranges::count(offered, kRdma, &v1::Endpoint::transport) > 0;
 }
 
-Routes::Routes(std::vector<v1::Endpoint> offered, const std::string& wanted, Footprint footprint,
-               MemoryMap& memories, uint64_t turn)
+Routes::Routes(std::vector<v1::Endpoint> offered, const std::string& wanted,
+               std::shared_ptr<const Tls> tls, Footprint footprint, MemoryMap& memories,
+               uint64_t turn)
     : offered_(std::move(offered)),
       automatic_(wanted == kAuto),
+      tls_(std::move(tls)),
       footprint_(std::move(footprint)),
       memories_(memories),
       turn_(turn),
-      kinds_({wanted}) {
-  if (automatic_) kinds_.assign(kFastestFirst.begin(), kFastestFirst.end());
-}
+      all_kinds_(automatic_ ? std::deque<std::string>(kFastestFirst.begin(), kFastestFirst.end())
+                            : std::deque{wanted}) {}
 
 void Routes::TurnToNextKind() {
   kind_ = kinds_.front();
@@ -93,7 +94,7 @@ void Routes::TurnToNextKind() {
 
 absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
                                                         const Patience& patience) {
-  if (kind_ == kTcp) return NewTcpTransport(rail.endpoint);
+  if (kind_ == kTcp) return NewTcpTransport(rail.endpoint, tls_);
   if (kind_ == kRdma) return NewRdmaTransport(rail.endpoint, rail.source, footprint_, patience);
   if (kind_ == kShm) return NewLocalTransport(rail.endpoint, memories_, nullptr);
   ASSIGN_OR_RETURN(
@@ -137,6 +138,13 @@ void Routes::Failed(Route& route, const absl::Status& why, bool hopeless) {
   if ((hopeless || in_use_.size() > 1) && !std::exchange(route.explained, true))
     Explain(route.rail, why);
   if (hopeless) std::erase(in_use_, &route);
+}
+
+void Routes::StartOver() {
+  const absl::MutexLock lock(&mutex_);
+  if (!in_use_.empty() || !left_.empty() || !kinds_.empty()) return;
+  kinds_ = all_kinds_;
+  reasons_.resize(std::min(reasons_.size(), kListed));
 }
 
 void Routes::Explain(const Rail& rail, const absl::Status& why) {

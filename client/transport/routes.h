@@ -42,13 +42,16 @@ struct Route {
 class Routes {
  public:
   // A transport that is asked for by name is the only one tried. `turn` is as for PlanRails.
-  Routes(std::vector<v1::Endpoint> offered, const std::string& wanted, Footprint footprint,
-         MemoryMap& memories, uint64_t turn);
+  Routes(std::vector<v1::Endpoint> offered, const std::string& wanted,
+         std::shared_ptr<const Tls> tls, Footprint footprint, MemoryMap& memories, uint64_t turn);
 
   // The one for this worker. Fails once no endpoint is left. Routes live as long as this does.
   absl::StatusOr<Route*> Current(const Patience& patience, size_t worker = 0);
   // A link of the route has failed. If it is `hopeless`, the next takes its place.
   void Failed(Route& route, const absl::Status& why, bool hopeless);
+  // If no endpoint is left, all are tried again.
+  void StartOver();
+
   size_t in_use() const;
   // How many it takes to fill the routes that are in use.
   size_t links() const;
@@ -67,11 +70,13 @@ class Routes {
 
   const std::vector<v1::Endpoint> offered_;
   const bool automatic_;
+  const std::shared_ptr<const Tls> tls_;
   const Footprint footprint_;
   MemoryMap& memories_;
   const uint64_t turn_;
+  const std::deque<std::string> all_kinds_;
   mutable absl::Mutex mutex_;
-  std::deque<std::string> kinds_ ABSL_GUARDED_BY(mutex_);  // Those yet to be tried.
+  std::deque<std::string> kinds_ ABSL_GUARDED_BY(mutex_) = all_kinds_;  // Those yet to be tried.
   std::string kind_ ABSL_GUARDED_BY(mutex_);
   std::deque<Rail> left_ ABSL_GUARDED_BY(mutex_);  // Of this kind.
   size_t striped_ ABSL_GUARDED_BY(mutex_) = 1;

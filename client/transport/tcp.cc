@@ -55,7 +55,8 @@ class TcpLink final : public Link {
 
 class TcpTransport final : public Transport {
  public:
-  explicit TcpTransport(v1::Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
+  TcpTransport(v1::Endpoint endpoint, std::shared_ptr<const Tls> tls)
+      : endpoint_(std::move(endpoint)), tls_(std::move(tls)) {}
 
   // A stream is as fast as one core can copy, at each of its ends.
   size_t links() const override {
@@ -64,6 +65,7 @@ class TcpTransport final : public Transport {
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
     ASSIGN_OR_RETURN(Socket socket, Socket::Connect(AddressOf(endpoint_), patience));
+    if (tls_ != nullptr) RETURN_IF_ERROR(socket.StartTls(*tls_, endpoint_.host()));
     RETURN_IF_ERROR(socket.Send(HelloFor(endpoint_), {}, patience));
     ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(patience));
     ASSIGN_OR_RETURN(const v1::Welcome welcome, ParseWelcome(message));
@@ -78,12 +80,13 @@ class TcpTransport final : public Transport {
 
  private:
   const v1::Endpoint endpoint_;
+  const std::shared_ptr<const Tls> tls_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint) {
-  return std::make_unique<TcpTransport>(std::move(endpoint));
+std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint, std::shared_ptr<const Tls> tls) {
+  return std::make_unique<TcpTransport>(std::move(endpoint), std::move(tls));
 }
 
 }  // namespace ckptd::client

@@ -24,6 +24,8 @@
 #include "common/link_messages.h"
 #include "common/names.h"
 #include "common/status.h"
+#include "common/ticket.h"
+#include "common/tls.h"
 #include "common/wait.h"
 
 namespace ckptd::client {
@@ -89,7 +91,8 @@ class Transport {
 };
 
 // The endpoint must have its host.
-std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint);
+std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint,
+                                           std::shared_ptr<const Tls> tls = nullptr);
 // For shm, and with `files` for gds.
 absl::StatusOr<std::unique_ptr<Transport>> NewLocalTransport(v1::Endpoint endpoint,
                                                              MemoryMap& memories,
@@ -108,7 +111,7 @@ inline std::string HelloFor(const v1::Endpoint& endpoint, int cpu = -1) {
   v1::Hello hello;
   if (cpu >= 0) hello.set_cpu(cpu);
   hello.set_protocol_version(kProtocolVersion);
-  hello.set_ticket(endpoint.ticket());
+  hello.set_ticket(NextTicket(endpoint.ticket_key()));
   return hello.SerializeAsString();
 }
 

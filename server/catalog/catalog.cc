@@ -13,12 +13,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -41,6 +41,9 @@ v1::Checkpoint Describe(const Record& record, const std::string& run) {
   checkpoint.mutable_summary()->set_run(run);
   checkpoint.set_pinned(record.pinned);
   checkpoint.set_damage(record.damage);
+  const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
+  checkpoint.set_suspect(!record.damage.empty() || record.suspect ||
+                         std::ranges::any_of(*record.packs, failed));
   return checkpoint;
 }
 
@@ -66,7 +69,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(Disk& disk, std::string d
 absl::Status Catalog::Recover() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
-  ASSIGN_OR_RETURN(Recovered recovered, ReadRecords(disk_, directory_, packs_));
+  ASSIGN_OR_RETURN(Recovered recovered, ReadRecords(disk_, directory_, packs_, quotas_));
   const absl::MutexLock lock(&mutex_);
   runs_ = std::move(recovered.runs);
   const bool damaged = AnyDamaged();
@@ -129,12 +132,17 @@ absl::Status Catalog::Commit(Draft::Finished finished, const std::string& replac
                 .generation = root.generation(),
                 .keep_last = root.keep_last(),
                 .file = ManifestName(root.summary()),
-                .packs = std::make_shared<PackHolds>(std::move(finished.packs))};
+                .packs = std::make_shared<PackHolds>(std::move(finished.packs)),
+                .space = std::make_shared<Charge>(std::move(finished.space))};
+  AccountFor(root, packs_, quotas_);
+  record.space->Set(0);
   const std::string temporary = PathOf(TemporaryName(record.summary));
   absl::Status status = [&] {
     ASSIGN_OR_RETURN(const std::shared_ptr<File> file,
                      disk_.Create(temporary, Disk::Mode::kBuffered));
     RETURN_IF_ERROR(WriteManifest(*file, std::move(finished.manifest)));
+    ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+    RETURN_IF_ERROR(record.space->Add(size));
     RETURN_IF_ERROR(file->Sync());
     return Publish(std::move(record), replaces);
   }();
@@ -258,6 +266,12 @@ absl::StatusOr<Record*> Catalog::Lookup(const std::string& run, std::optional<in
   return Lookup(request);
 }
 
+absl::StatusOr<Record*> Catalog::Lookup(const v1::Summary& which) {
+  ASSIGN_OR_RETURN(Record* const record, Lookup(which.run(), which.step()));
+  if (record->summary.id() == which.id()) return record;
+  return Error(Code::kNotFound, Label(which.run(), which.step()), " was overwritten");
+}
+
 absl::StatusOr<Record*> Catalog::Lookup(const v1::FindRequest& request) {
   const std::string key = RunKey(request.run());
   Steps none;
@@ -301,6 +315,25 @@ absl::StatusOr<Catalog::Found> Catalog::Find(const v1::FindRequest& request) {
                std::make_shared<Reader>(std::move(manifest), packs_, cache_, record->packs, parts)};
 }
 
+absl::StatusOr<std::shared_ptr<Reader>> Catalog::Peek(const v1::Summary& which) {
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const Record* record, Lookup(which));
+  ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(*record, which.run()));
+  return std::make_shared<Reader>(std::move(manifest), packs_, cache_,
+                                  std::make_shared<PackHolds>(*record->packs),
+                                  std::make_shared<Reader::Parts>());
+}
+
+bool Catalog::Has(const v1::Summary& which) {
+  const absl::MutexLock lock(&mutex_);
+  return Lookup(which).ok();
+}
+
+void Catalog::Suspect(const v1::Summary& which) {
+  const absl::MutexLock lock(&mutex_);
+  if (const absl::StatusOr<Record*> record = Lookup(which); record.ok()) (*record)->suspect = true;
+}
+
 std::unique_ptr<Base> Catalog::BaseFor(const std::string& run) {
   absl::ReleasableMutexLock lock(&mutex_);
   const absl::StatusOr<Record*> latest = Lookup(run, std::nullopt);
@@ -312,15 +345,16 @@ std::unique_ptr<Base> Catalog::BaseFor(const std::string& run) {
                                 options_.reference_age);
 }
 
-absl::Status Catalog::List(const v1::ListRequest& request, v1::ListReply& reply) {
+absl::Status Catalog::List(const v1::ListRequest& request,
+                           const std::function<bool(const std::string& run)>& visible,
+                           v1::ListReply& reply) {
   const std::string own_key = RunKey(request.run());
-  const std::string prefix = request.run().empty() ? "" : request.run() + "/";
   const absl::MutexLock lock(&mutex_);
-  if (own_key == uncertain_) return frozen_;
+  if (own_key == uncertain_ && visible(request.run())) return frozen_;
   std::multimap<std::string, const Steps*> listed;
   for (const auto& [key, steps] : runs_) {
     std::string name = key == own_key ? request.run() : RunName(steps);
-    if (key == own_key || (request.under() && absl::StartsWith(name, prefix))) {
+    if ((key == own_key || (request.under() && Covers(request.run(), name))) && visible(name)) {
       listed.emplace(std::move(name), &steps);
     }
   }
@@ -359,7 +393,8 @@ absl::Status Catalog::Pin(const std::string& run, int64_t step, bool pinned) {
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(frozen_);
   ASSIGN_OR_RETURN(Record* const record, Lookup(run, step));
-  if (record->pinned == pinned) return absl::OkStatus();
+  // A pin that failed half way may have left its file, so taking one away is never skipped.
+  if (record->pinned && pinned) return absl::OkStatus();
   const std::string path = PathOf(PinName(record->summary));
   RETURN_IF_ERROR(disk_.Remove(path));
   if (pinned) {

@@ -13,6 +13,8 @@
 #define CKPTD_SERVER_CATALOG_CATALOG_H_
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -51,6 +53,7 @@ class Catalog {
     absl::Duration grace;
     absl::Duration reference_age;  // Of the oldest pack that a save may refer to.
     uint64_t cache_bytes;
+    std::map<std::string, uint64_t> quotas;  // By prefix.
   };
 
   // Recovers the directory.
@@ -60,13 +63,24 @@ class Catalog {
   // With no step, one above the latest.
   absl::StatusOr<Target> Prepare(const std::string& run, std::optional<int64_t> step,
                                  bool overwrite);
+  // For the disk space that a save to the run takes before its commit.
+  Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
+
   // The run's latest checkpoint, or null if there is none that can be read.
   std::unique_ptr<Base> BaseFor(const std::string& run);
   // The summary must have its run, step and id. Unknown if a restart may yet find it committed.
   absl::Status Commit(Draft::Finished finished, const std::string& replaces);
 
   absl::StatusOr<Found> Find(const v1::FindRequest& request);
-  absl::Status List(const v1::ListRequest& request, v1::ListReply& reply);
+  // Of the runs that are `visible`. One whose manifests are all damaged has the empty name.
+  absl::Status List(const v1::ListRequest& request,
+                    const std::function<bool(const std::string& run)>& visible,
+                    v1::ListReply& reply);
+
+  // For the scrubber. Retention does not wait for this reader, so let go once `Has` is false.
+  absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which);
+  bool Has(const v1::Summary& which);
+  void Suspect(const v1::Summary& which);
   // With no step, all of the run. Returns how many.
   absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step);
   absl::Status Pin(const std::string& run, int64_t step, bool pinned);
@@ -90,6 +104,7 @@ class Catalog {
   absl::Status CheckTarget(const std::string& run, const Target& target) const;
   absl::StatusOr<Record*> Lookup(const v1::FindRequest& request);
   absl::StatusOr<Record*> Lookup(const std::string& run, std::optional<int64_t> step);
+  absl::StatusOr<Record*> Lookup(const v1::Summary& which);
   void Freeze(const std::string& key, const absl::Status& cause);
   absl::Status Sync(const std::string& key);
   absl::Status DropReplaced(const std::string& key, Record& record);
@@ -101,6 +116,7 @@ class Catalog {
   const std::string directory_;
   Packs& packs_;
   const Options options_;
+  Quotas quotas_{options_.quotas};
   ReadCache cache_{disk_, options_.cache_bytes};
 
   absl::Mutex mutex_;

@@ -23,6 +23,13 @@
 namespace ckptd::server {
 namespace {
 
+// The memory that each takes, until the commit is over.
+constexpr uint64_t kBytesPerDeclaration = 16;
+constexpr uint64_t kBytesPerShard = 600;
+constexpr uint64_t kBytesPerDimension = 48;
+constexpr uint64_t kBytesPerContent = 400;
+constexpr uint64_t kBytesPerBlock = 48;
+
 absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
 
 absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, int32_t rank_b) {
@@ -41,21 +48,32 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 
 absl::Status Draft::Reserve(uint64_t bytes) {
   const absl::MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(NeedSpace(bytes));
   return writer_->Reserve(bytes);
+}
+
+absl::Status Draft::NeedSpace(uint64_t total) {
+  const uint64_t more = total - std::min(total, space_.bytes());
+  if (space_.Add(more).ok()) return absl::OkStatus();
+  packs_.Collect();  // Deletions may be owed.
+  return space_.Add(more);
 }
 
 absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
                             v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
   if (!writer_) return Closed();
+  RETURN_IF_ERROR(refusal_);
   if (find_base_) base_ = std::exchange(find_base_, nullptr)();
   if (!request.shards().empty()) ++activity_;
+  RETURN_IF_ERROR(memory_.Add(request.shards_size() * kBytesPerDeclaration));
   for (int at = 0; at < request.shards_size(); ++at) {
     const uint32_t index = counts_[rank]++;
     const bool may_differ =
         std::ranges::binary_search(request.may_differ(), static_cast<uint32_t>(at));
-    ASSIGN_OR_RETURN(const bool differs, Add(request.shards(at), {rank, index}, may_differ));
-    if (differs) reply.add_differing(index);
+    const absl::StatusOr<bool> differs = Add(request.shards(at), {rank, index}, may_differ);
+    if (!differs.ok()) return refusal_ = differs.status();
+    if (*differs) reply.add_differing(index);
   }
   return absl::OkStatus();
 }
@@ -67,7 +85,9 @@ absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, 
     return Error(Code::kInvalidArgument, "rank ", rank, " declared ", NameOf(shard), " wrongly");
   }
   Box box = shard.blob() ? Box() : BoxOf(shard);  // Blobs of any length are copies of each other.
-  const auto keep = [&] {
+  const auto keep = [&]() -> absl::StatusOr<v1::Shard*> {
+    RETURN_IF_ERROR(memory_.Add(kBytesPerShard + shard.name().size() +
+                                shard.shape_size() * kBytesPerDimension));
     v1::Shard* kept = google::protobuf::Arena::CreateMessage<v1::Shard>(arena_.get());
     *kept = shard;
     kept->clear_extents();
@@ -78,7 +98,7 @@ absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, 
   auto at = shards_.lower_bound(key);
   const bool added = at == shards_.end() || at->first != key;
   if (added) {
-    v1::Shard* kept = keep();
+    ASSIGN_OR_RETURN(v1::Shard* const kept, keep());
     std::get<absl::string_view>(key) = kept->name();
     at = shards_.emplace_hint(at, std::move(key), Declared{kept, rank, may_differ});
   }
@@ -97,10 +117,13 @@ absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, 
 
   const uint64_t bytes = ShardBytes(shard);
   if (differs) {
+    ASSIGN_OR_RETURN(declared.shard, keep());
     --contents_[declared.content].uses;
-    declared.shard = keep();
   }
-  if (added || differs) ++contents_[declared.content = ContentOf(*declared.shard)].uses;
+  if (added || differs) {
+    ASSIGN_OR_RETURN(declared.content, ContentOf(*declared.shard));
+    ++contents_[declared.content].uses;
+  }
   declared.rank = std::min(declared.rank, rank);
   declared.may_differ = declared.may_differ && may_differ;
   if (bytes > 0 && !contents_[declared.content].inherited) {
@@ -110,11 +133,12 @@ absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, 
   return differs;
 }
 
-size_t Draft::ContentOf(v1::Shard& shard) {
+absl::StatusOr<size_t> Draft::ContentOf(v1::Shard& shard) {
   const uint64_t bytes = ShardBytes(shard);
   const auto [at, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
   if (fresh) {
     contents_.push_back({&shard, bytes});
+    RETURN_IF_ERROR(memory_.Add(kBytesPerContent + BlockCount(bytes) * kBytesPerBlock));
     if (base_ != nullptr) contents_.back().inherited = base_->Find(shard.digest(), bytes);
   }
   return at->second;
@@ -145,6 +169,8 @@ absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& 
     }
     unplaced_ -= std::min<uint64_t>(unplaced_, piece.length());
   }
+  // For all that is still to come too, so that a save that cannot fit fails at its first put.
+  RETURN_IF_ERROR(NeedSpace(placed_ + bytes + unplaced_));
   // More may yet be declared, so packs at least double.
   placed_ += bytes;
   return writer_->Allocate(bytes, std::max(unplaced_, placed_ - bytes));
@@ -218,9 +244,10 @@ absl::StatusOr<Draft::Finished> Draft::Finish() {
   PackWriter writer = *std::move(writer_);
   writer_.reset();
   const std::unique_ptr<Base> base = std::move(base_);
-  Finished finished;
+  Finished finished{.space = std::move(space_)};
   ManifestContent& manifest = finished.manifest;
   v1::Summary& summary = *manifest.root.mutable_summary();
+  RETURN_IF_ERROR(refusal_);
   RETURN_IF_ERROR(CheckEntries(summary));
 
   ASSIGN_OR_RETURN(const std::vector<PackWriter::Written> written, writer.Finish());

@@ -37,13 +37,19 @@ class Draft {
   struct Finished {
     ManifestContent manifest;  // Its summary has the sizes and counts.
     PackHolds packs;
+    Charge space;
   };
 
   // Called at the first declaration. It may give null.
   using FindBase = std::function<std::unique_ptr<Base>()>;
 
-  Draft(Packs& packs, FindBase find_base)
-      : packs_(packs), find_base_(std::move(find_base)), writer_(packs) {}
+  // What it puts on the disks counts against `space`, and what it keeps in memory against `memory`.
+  Draft(Packs& packs, FindBase find_base, Charge space, Charge memory)
+      : packs_(packs),
+        find_base_(std::move(find_base)),
+        space_(std::move(space)),
+        memory_(std::move(memory)),
+        writer_(packs) {}
 
   // Before anything is put: sets space aside for this many bytes.
   absl::Status Reserve(uint64_t bytes);
@@ -89,7 +95,8 @@ class Draft {
   // Returns whether it differs from another rank's copy.
   absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  size_t ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status NeedSpace(uint64_t total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<size_t> ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Appends the content's digests, and gives its first shard its extents and first block.
   static absl::Status Locate(const Content& content, std::vector<Digest>& digests);
@@ -99,6 +106,8 @@ class Draft {
   absl::Mutex mutex_;
   FindBase find_base_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Base> base_ ABSL_GUARDED_BY(mutex_);
+  Charge space_ ABSL_GUARDED_BY(mutex_);
+  Charge memory_ ABSL_GUARDED_BY(mutex_);
   std::optional<PackWriter> writer_ ABSL_GUARDED_BY(mutex_);  // Until it is finished.
   const std::shared_ptr<google::protobuf::Arena> arena_ =
       std::make_shared<google::protobuf::Arena>();
@@ -108,6 +117,7 @@ class Draft {
       ABSL_GUARDED_BY(mutex_);
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // Of a shard, which may be half added.
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t unplaced_ ABSL_GUARDED_BY(mutex_) = 0;
 };

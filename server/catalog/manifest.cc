@@ -15,6 +15,8 @@
 #include "absl/strings/string_view.h"
 #include "common/digest.h"
 #include "common/limits.h"
+#include "common/names.h"
+#include "common/shard.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/store/directories.h"
@@ -46,6 +48,33 @@ absl::Status CheckReadable(const v1::Root& root) {
     return absl::OkStatus();
   }
   return Error(Code::kUnimplemented, "it needs ", lacking, "; use a newer ckptd");
+}
+
+// A digest shows only that the root is as it was written. What it says is believed within bounds.
+bool IsSound(const v1::Root& root, uint64_t root_offset) {
+  const auto within = [](uint64_t offset, uint64_t length, uint64_t end) {
+    return offset <= end && length <= end - offset;
+  };
+  for (const v1::PartRef& part : root.parts()) {
+    if (!within(part.offset(), part.length(), root_offset) || part.length() > kMaxReplyBytes / 2 ||
+        part.shards() == 0 || part.shards() > part.length()) {
+      return false;
+    }
+  }
+  for (const v1::PackRef& pack : root.packs()) {
+    uint64_t end = 0;
+    for (const v1::PackRef::Gap& gap : pack.unused()) {
+      if (gap.begin() < end || gap.end() <= gap.begin()) return false;
+      end = gap.end();
+    }
+    if (!Id::FromBytes(pack.id()) || end > pack.length() || pack.length() > kMaxTensorBytes) {
+      return false;
+    }
+  }
+  return root.blocks() <= root_offset &&
+         within(root.digests_offset(), root.blocks() * sizeof(Digest), root_offset) &&
+         root.keep_last() >= 0 && root.summary().step() >= 0 &&
+         Id::FromBytes(root.summary().id()) && CheckRunName(root.summary().run()).ok();
 }
 
 absl::Status Damaged(const v1::PartRef& ref) {
@@ -116,7 +145,11 @@ absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file) {
     return absl::DataLossError("its root does not match its digest");
   }
   RETURN_IF_ERROR(CheckReadable(manifest.root_));
+  if (!IsSound(manifest.root_, root_end - footer.root_length)) {
+    return absl::DataLossError("its root has a field that is out of range");
+  }
   manifest.file_ = std::move(file);
+  manifest.file_bytes_ = size;
   return manifest;
 }
 
@@ -132,13 +165,18 @@ absl::StatusOr<std::shared_ptr<const v1::Part>> Manifest::ReadPart(int index) co
   const auto arena = std::make_shared<google::protobuf::Arena>();
   auto* part = google::protobuf::Arena::CreateMessage<v1::Part>(arena.get());
   if (!part->ParseFromString(bytes) ||
-      std::cmp_not_equal(part->shards_size(), root_.parts(index).shards())) {
+      std::cmp_not_equal(part->shards_size(), root_.parts(index).shards()) ||
+      !std::ranges::all_of(part->shards(),
+                           [](const v1::Shard& one) { return CheckExtents(one).ok(); })) {
     return Damaged(root_.parts(index));
   }
   return std::shared_ptr<const v1::Part>(arena, part);
 }
 
 absl::StatusOr<std::vector<Digest>> Manifest::ReadDigests(uint64_t first, uint64_t count) const {
+  if (first > root_.blocks() || count > root_.blocks() - first) {
+    return absl::DataLossError("the manifest lacks some of its digests");
+  }
   std::vector<Digest> digests(count);
   RETURN_IF_ERROR(file_->Read(root_.digests_offset() + first * sizeof(Digest),
                               std::as_writable_bytes(std::span(digests))));

@@ -36,6 +36,7 @@ class Manifest {
   static absl::StatusOr<Manifest> Open(std::shared_ptr<File> file);
 
   const v1::Root& root() const { return root_; }
+  uint64_t file_bytes() const { return file_bytes_; }
   absl::StatusOr<std::string> ReadPartBytes(int index) const;
   absl::StatusOr<std::shared_ptr<const v1::Part>> ReadPart(int index) const;
   // These have no checksum of their own: a damaged one matches no block.
@@ -43,6 +44,7 @@ class Manifest {
 
  private:
   std::shared_ptr<File> file_;
+  uint64_t file_bytes_ = 0;
   v1::Root root_;
 };
 

@@ -30,7 +30,8 @@ constexpr char kManifestSuffix[] = ".manifest";
 constexpr char kTemporarySuffix[] = ".tmp";
 constexpr char kPinSuffix[] = ".pin";
 
-absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Record& record) {
+absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Quotas& quotas,
+                  Record& record) {
   ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
   ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(std::move(file)));
   const v1::Root& root = manifest.root();
@@ -41,6 +42,9 @@ absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Record& rec
   for (const v1::PackRef& pack : root.packs()) {
     holds->push_back(HoldFor(pack, packs));
   }
+  AccountFor(root, packs, quotas);
+  record.space = std::make_shared<Charge>(quotas.For(root.summary().run()));
+  record.space->Set(manifest.file_bytes());
   record.summary = root.summary();
   record.generation = root.generation();
   record.keep_last = root.keep_last();
@@ -77,7 +81,14 @@ std::string PinName(const v1::Summary& summary) {
   return absl::BytesToHexString(summary.id()) + kPinSuffix;
 }
 
-absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs) {
+void AccountFor(const v1::Root& root, Packs& packs, Quotas& quotas) {
+  for (const v1::PackRef& pack : root.packs()) {
+    packs.Account(*Id::FromBytes(pack.id()), pack.length(), quotas.For(root.summary().run()));
+  }
+}
+
+absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs,
+                                      Quotas& quotas) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
   Recovered recovered;
   std::set<std::string> pins;
@@ -98,8 +109,8 @@ absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, 
     }
 
     Record record{.file = name};
-    absl::Status loaded = Annotate(Load(disk, path, packs, record), path);
-    if (absl::IsUnimplemented(loaded)) return loaded;
+    absl::Status loaded = Annotate(Load(disk, path, packs, quotas, record), path);
+    if (absl::IsUnimplemented(loaded) || absl::IsUnavailable(loaded)) return loaded;
     if (!loaded.ok()) {
       record.summary.set_step(step);
       record.summary.set_id(id->Bytes());

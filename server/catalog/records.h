@@ -27,7 +27,9 @@ struct Record {
   std::vector<std::string> replaced_files;  // Older manifests of this step that are still there.
   std::shared_ptr<const PackHolds> packs;   // Each reader shares this.
   std::weak_ptr<Reader::Parts> parts;       // And this.
+  std::shared_ptr<Charge> space;            // Of the manifest's file.
   bool pinned = false;
+  bool suspect = false;  // The manifest has failed a check since start-up.
   std::string damage;
   absl::Time retain_until = absl::InfinitePast();
 };
@@ -43,6 +45,9 @@ std::string ManifestName(const v1::Summary& summary);
 std::string TemporaryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
 
+// Counts the packs that the root names against the quotas of its run.
+void AccountFor(const v1::Root& root, Packs& packs, Quotas& quotas);
+
 struct Recovered {
   Runs runs;
   std::vector<std::string> leftovers;  // Temporary files, and pins of nothing.
@@ -50,7 +55,8 @@ struct Recovered {
 
 // Changes nothing. A damaged manifest holds every pack, since any could be its own. Fails if a
 // manifest needs a newer ckptd.
-absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs);
+absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs,
+                                      Quotas& quotas);
 
 }  // namespace ckptd::server
 

@@ -21,10 +21,11 @@
 namespace ckptd::server {
 
 Save::Save(v1::BeginSaveRequest first, Catalog::Target target, std::shared_ptr<Draft> draft,
-           absl::Time now)
+           Charge memory, absl::Time now)
     : first_(std::move(first)),
       target_(std::move(target)),
       timeout_(absl::Milliseconds(first_.timeout_ms())),
+      memory_(std::move(memory)),
       draft_(std::move(draft)),
       last_join_(now),
       last_progress_(now) {}
@@ -45,17 +46,22 @@ absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
   RETURN_IF_ERROR(differ("world_size", first_.world_size(), request.world_size()));
   RETURN_IF_ERROR(differ("keep_last", first_.keep_last(), request.keep_last()));
   RETURN_IF_ERROR(differ("incremental", first_.full() ? 0 : 1, request.full() ? 0 : 1));
-  return differ("overwrite", first_.overwrite() ? 1 : 0, request.overwrite() ? 1 : 0);
+  RETURN_IF_ERROR(differ("overwrite", first_.overwrite() ? 1 : 0, request.overwrite() ? 1 : 0));
+  if (!request.has_replaces() || request.replaces() == replaces()) return absl::OkStatus();
+  return Error(Code::kAlreadyExists, "step ", step(),
+               " was saved or removed by someone else meanwhile");
 }
 
 absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
   if (const absl::Status checked = Check(request); !checked.ok()) Abort(checked);
   if (outcome_ && !outcome_->ok()) {
     if (request.rank() < first_.world_size()) joined_.insert(request.rank());
+    lost_.erase(request.rank());
     return *outcome_;
   }
   if (draft_ == nullptr) return Check(request);
   joined_.insert(request.rank());
+  retried_ = retried_ || request.again();
   last_join_ = last_progress_ = now;
   return absl::OkStatus();
 }
@@ -64,6 +70,12 @@ void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
   if (draft_ == nullptr || next.draft_ == nullptr) return;
   if (joined_.contains(request.rank())) {
     return Abort(Error(Code::kAborted, "rank ", request.rank(), " went on to another save"));
+  }
+  // A retry may come late, or in vain. That is no reason to lose the later step too.
+  if ((retried_ || request.again()) && step() != next.step()) {
+    return (step() < next.step() ? *this : next)
+        .Abort(
+            Error(Code::kAborted, "another rank went on to step ", std::max(step(), next.step())));
   }
   const absl::Status differs = Check(request);
   Abort(differs);
@@ -89,12 +101,26 @@ bool Save::Seal(int32_t rank, Waiter waiter) {
     waiter(*outcome_);
     return false;
   }
-  waiters_.push_back(std::move(waiter));
+  if (const Waiter earlier = std::exchange(waiters_[rank], std::move(waiter))) {
+    earlier(absl::UnknownError("the rank has sealed again"));
+  }
   return sealed_.insert(rank).second && std::cmp_equal(sealed_.size(), first_.world_size());
 }
 
 void Save::Abort(const absl::Status& why) {
   if (draft_ != nullptr) Finish(why);
+}
+
+void Save::StartOver(int32_t rank) {
+  Abort(Error(Code::kUnavailable, "rank ", rank, " starts the save over"));
+}
+
+void Save::Lose(int32_t rank, absl::Duration lease, absl::Time now) {
+  Abort(Error(Code::kAborted, "rank ", rank, " was lost: no sign of life for ",
+              absl::FormatDuration(lease)));
+  if (!outcome_ || outcome_->ok()) return;
+  lost_.insert(rank);
+  last_join_ = now;
 }
 
 std::string Save::RanksNotIn(const std::set<int32_t>& ranks) const {
@@ -124,7 +150,11 @@ void Save::CheckDeadlines(absl::Time now) {
 }
 
 bool Save::Expects(absl::Time now) const {
-  return std::cmp_less(joined_.size(), first_.world_size()) && now - last_join_ <= 2 * timeout_;
+  if (outcome_ && absl::IsUnavailable(*outcome_)) return false;  // They are to begin it anew.
+  // So may they if all were lost, since then none has been told.
+  const bool some_lost = !lost_.empty() && std::cmp_less(lost_.size(), first_.world_size());
+  return (some_lost || std::cmp_less(joined_.size(), first_.world_size())) &&
+         now - last_join_ <= std::min(2 * timeout_, absl::Hours(1));
 }
 
 std::function<absl::Status()> Save::StartCommit(Catalog& catalog, absl::Time now) {
@@ -152,7 +182,7 @@ void Save::Finish(const absl::Status& outcome) {
 }
 
 void Save::Tell(const absl::Status& status) {
-  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter(status);
+  for (const auto& [rank, waiter] : std::exchange(waiters_, {})) waiter(status);
 }
 
 }  // namespace ckptd::server

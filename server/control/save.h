@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -25,11 +26,13 @@ class Save {
  public:
   using Waiter = std::function<void(const absl::Status&)>;
 
+  // `memory` is for the save itself, which may outlast its draft.
   Save(v1::BeginSaveRequest first, Catalog::Target target, std::shared_ptr<Draft> draft,
-       absl::Time now);
+       Charge memory, absl::Time now);
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }
+  const std::string& replaces() const { return target_.replaces; }
   const std::shared_ptr<Draft>& draft() const { return draft_; }  // Null unless open.
   const std::optional<absl::Status>& outcome() const { return outcome_; }
   bool committing() const { return draft_ == nullptr && !outcome_; }
@@ -39,6 +42,7 @@ class Save {
 
   // A rank that disagrees with the first, or comes twice, fails the save.
   absl::Status Join(const v1::BeginSaveRequest& request, absl::Time now);
+  bool Has(int32_t rank) const { return joined_.contains(rank); }
   // A rank of this job has come for `next` instead. Ranks have one save in flight, so this one is
   // lost. So is `next`, unless the rank was here first: the ranks are out of step.
   void Overtake(Save& next, const v1::BeginSaveRequest& request);
@@ -46,10 +50,15 @@ class Save {
   // Returns whether the rank, after this declaration, is to be given its share of the bytes. That
   // waits for all ranks to have declared everything, though not for long.
   bool Declared(int32_t rank, bool last, absl::Time now);
-  // The waiter is called once, with the outcome. Returns whether all ranks have now sealed.
+  // The waiter is called once, with the outcome, or if the rank seals again. Returns whether all
+  // ranks have now sealed.
   bool Seal(int32_t rank, Waiter waiter);
   // Does nothing unless the save is open.
   void Abort(const absl::Status& why);
+  // Aborts it, such that the ranks begin it anew.
+  void StartOver(int32_t rank);
+  // The rank's lease has lapsed.
+  void Lose(int32_t rank, absl::Duration lease, absl::Time now);
   void CheckDeadlines(absl::Time now);
   // Whether a rank may yet come, and would need to be told how the save ended.
   bool Expects(absl::Time now) const;
@@ -68,17 +77,20 @@ class Save {
   const Catalog::Target target_;
   const Id id_ = Id::Random();
   const absl::Duration timeout_;
+  const Charge memory_;
   std::shared_ptr<Draft> draft_;
   std::optional<absl::Status> outcome_;
   std::set<int32_t> joined_;
   std::set<int32_t> declared_;
   std::set<int32_t> sealed_;
-  std::vector<Waiter> waiters_;
+  std::set<int32_t> lost_;  // And not told yet.
+  std::map<int32_t, Waiter> waiters_;
   absl::Time last_join_;
   absl::Time last_progress_;
   absl::Time first_declared_ = absl::InfiniteFuture();
   uint64_t activity_ = 0;
   bool overdue_ = false;
+  bool retried_ = false;  // By some rank.
 };
 
 }  // namespace ckptd::server

@@ -2,169 +2,138 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "absl/time/clock.h"
-#include "absl/time/time.h"
-#include "ckptd/control.grpc.pb.h"
+#include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
-#include "grpcpp/security/server_credentials.h"
-#include "grpcpp/server.h"
-#include "grpcpp/server_builder.h"
 #include "server/store/disk_probe.h"
 
 namespace ckptd::server {
 namespace {
 
-using Context = grpc::ServerContext;
+using Pool = Method::Pool;
 
-// Unknown and Unavailable are also what gRPC makes of its own troubles; the client tells the
-// server's answers apart by the details.
-grpc::Status Answer(const absl::Status& status) {
-  if (status.ok()) return grpc::Status::OK;
-  // The message travels in a header, which has a size limit and spends 3 bytes on some characters.
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, 2 * kKiB)), kAnsweredByServer};
-}
-
-class Service final : public v1::Control::WithCallbackMethod_Seal<v1::Control::Service>,
-                      public ControlServer {
+class Table {
  public:
-  Service(Sessions& sessions, Catalog& catalog, Packs& packs)
-      : sessions_(sessions), catalog_(catalog), packs_(packs) {}
-  ~Service() override {
-    if (server_ != nullptr)
-      server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
+  explicit Table(Tokens& tokens) : tokens_(tokens) {}
+
+  // `handle` gets the caller, the request and the call, which it must answer.
+  template <typename Request, typename Handle>
+  void AddCall(Pool pool, Handle handle) {
+    const auto checked = [&tokens = tokens_, handle](Call& call) {
+      const absl::StatusOr<std::shared_ptr<const Caller>> caller =
+          tokens.Identify(call.authorization());
+      google::protobuf::Arena arena;
+      Request& request = *google::protobuf::Arena::CreateMessage<Request>(&arena);
+      const absl::Status read = caller.ok() ? call.Parse(request) : caller.status();
+      if (!read.ok()) return call.Answer(read, v1::Empty());
+      handle(**caller, request, call);
+    };
+    methods_.push_back({absl::StrCat("/ckptd.v1.Control/",
+                                     absl::StripSuffix(Request::descriptor()->name(), "Request")),
+                        pool, checked});
   }
 
-  absl::Status Start(const HostPort& where) {
-    grpc::ServerBuilder builder;
-    builder.AddListeningPort(where.ToString(), grpc::InsecureServerCredentials(), &port_);
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
-    builder.RegisterService(this);
-    server_ = builder.BuildAndStart();
-    if (server_ != nullptr) return absl::OkStatus();
-    return Error(Code::kInternal, "cannot listen on ", where.ToString(), "; is the port in use?");
+  // `handle` gets the caller, the request and the reply, and returns the status.
+  template <typename Request, typename Reply, typename Handle>
+  void Add(Pool pool, Handle handle) {
+    AddCall<Request>(pool, [handle](const Caller& caller, const Request& request, Call& call) {
+      Reply reply;
+      call.Answer(handle(caller, request, reply), reply);
+    });
   }
 
-  uint16_t port() const override { return port_; }
+  template <typename Request, typename Reply>
+  void Add(Pool pool, Sessions& sessions,
+           absl::Status (Sessions::*method)(const Caller&, const Request&, Reply&)) {
+    Add<Request, Reply>(pool, std::bind_front(method, &sessions));
+  }
+
+  std::vector<Method> Take() { return std::move(methods_); }
 
  private:
-  grpc::Status Ping(Context* /*context*/, const v1::PingRequest* request,
-                    v1::PingReply* reply) override {
-    reply->set_version(kVersion);
-    if (request->protocol_version() == kProtocolVersion) return grpc::Status::OK;
-    return Answer(Error(Code::kUnimplemented, "ckptd ", kVersion, " speaks protocol ",
-                        kProtocolVersion, " and the client ", request->protocol_version()));
-  }
-
-  grpc::Status BeginSave(Context* /*context*/, const v1::BeginSaveRequest* request,
-                         v1::BeginSaveReply* reply) override {
-    return Answer(sessions_.BeginSave(*request, *reply));
-  }
-
-  grpc::Status Declare(Context* /*context*/, const v1::DeclareRequest* request,
-                       v1::DeclareReply* reply) override {
-    return Answer(sessions_.Declare(*request, *reply));
-  }
-
-  // A callback method, so that a rank that waits for the others holds no thread.
-  grpc::ServerUnaryReactor* Seal(grpc::CallbackServerContext* context,
-                                 const v1::SealRequest* request, v1::Empty* /*reply*/) override {
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    sessions_.Seal(*request,
-                   [reactor](const absl::Status& outcome) { reactor->Finish(Answer(outcome)); });
-    return reactor;
-  }
-
-  grpc::Status Find(Context* /*context*/, const v1::FindRequest* request,
-                    v1::FindReply* reply) override {
-    return Answer(sessions_.Find(*request, *reply));
-  }
-
-  grpc::Status ReadManifest(Context* /*context*/, const v1::ReadManifestRequest* request,
-                            v1::ReadManifestReply* reply) override {
-    return Answer(sessions_.ReadManifest(*request, *reply));
-  }
-
-  grpc::Status Renew(Context* /*context*/, const v1::RenewRequest* request,
-                     v1::RenewReply* reply) override {
-    return Answer(sessions_.Renew(*request, *reply));
-  }
-
-  grpc::Status End(Context* /*context*/, const v1::EndRequest* request,
-                   v1::Empty* /*reply*/) override {
-    sessions_.End(*request);
-    return grpc::Status::OK;
-  }
-
-  grpc::Status List(Context* /*context*/, const v1::ListRequest* request,
-                    v1::ListReply* reply) override {
-    return Answer(sessions_.List(*request, *reply));
-  }
-
-  grpc::Status Remove(Context* /*context*/, const v1::RemoveRequest* request,
-                      v1::RemoveReply* reply) override {
-    if (!request->has_step() && !request->all()) {
-      return Answer(absl::InvalidArgumentError("a removal needs a step, or all"));
-    }
-    const absl::StatusOr<uint64_t> removed = catalog_.Remove(
-        request->run(), request->has_step() ? std::optional(request->step()) : std::nullopt);
-    reply->set_removed(removed.value_or(0));
-    return Answer(removed.status());
-  }
-
-  grpc::Status Pin(Context* /*context*/, const v1::PinRequest* request,
-                   v1::Empty* /*reply*/) override {
-    return Answer(catalog_.Pin(request->run(), request->step(), request->pinned()));
-  }
-
-  grpc::Status BeginProbe(Context* /*context*/, const v1::BeginProbeRequest* /*request*/,
-                          v1::Lease* reply) override {
-    sessions_.BeginProbe(*reply);
-    return grpc::Status::OK;
-  }
-
-  grpc::Status MeasureDisks(Context* context, const v1::MeasureDisksRequest* request,
-                            v1::MeasureDisksReply* reply) override {
-    if (measuring_.test_and_set()) {
-      return Answer(absl::UnavailableError("the server's disks are being measured already"));
-    }
-    const absl::StatusOr<DiskRates> rates =
-        server::MeasureDisks(packs_, std::min(request->bytes(), kMaxTensorBytes),
-                             std::min(absl::Milliseconds(request->limit_ms()), absl::Seconds(15)),
-                             [context] { return !context->IsCancelled(); });
-    measuring_.clear();
-    if (!rates.ok()) return Answer(rates.status());
-    reply->set_write_bytes_per_second(rates->write);
-    reply->set_read_bytes_per_second(rates->read);
-    return grpc::Status::OK;
-  }
-
-  Sessions& sessions_;
-  Catalog& catalog_;
-  Packs& packs_;
-  std::atomic_flag measuring_;
-  int port_ = 0;
-  std::unique_ptr<grpc::Server> server_;
+  Tokens& tokens_;
+  std::vector<Method> methods_;
 };
+
+absl::Status Ping(const Caller& /*caller*/, const v1::PingRequest& request, v1::PingReply& reply) {
+  reply.set_version(kVersion);
+  if (request.protocol_version() == kProtocolVersion) return absl::OkStatus();
+  return Error(Code::kUnimplemented, "ckptd ", kVersion, " speaks protocol ", kProtocolVersion,
+               " and the client ", request.protocol_version());
+}
+
+absl::Status Remove(Catalog* catalog, const Caller& caller, const v1::RemoveRequest& request,
+                    v1::RemoveReply& reply) {
+  RETURN_IF_ERROR(CheckRunName(request.run()));
+  RETURN_IF_ERROR(caller.CheckWrite(request.run()));
+  if (!request.has_step() && !request.all()) {
+    return absl::InvalidArgumentError("a removal needs a step, or all");
+  }
+  const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
+  ASSIGN_OR_RETURN(const uint64_t removed, catalog->Remove(request.run(), step));
+  reply.set_removed(removed);
+  return absl::OkStatus();
+}
+
+absl::Status Pin(Catalog* catalog, const Caller& caller, const v1::PinRequest& request,
+                 v1::Empty& /*reply*/) {
+  RETURN_IF_ERROR(CheckRunName(request.run()));
+  RETURN_IF_ERROR(caller.CheckWrite(request.run()));
+  return catalog->Pin(request.run(), request.step(), request.pinned());
+}
+
+// It writes outside every quota, so it takes the right to write everything.
+absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, const Caller& caller,
+                                  const v1::MeasureDisksRequest& request, const Call& call) {
+  RETURN_IF_ERROR(caller.CheckWrite(""));
+  if (measuring.test_and_set()) {
+    return absl::UnavailableError("the server's disks are being measured already");
+  }
+  absl::StatusOr<DiskRates> rates =
+      MeasureDisks(packs, std::min(request.bytes(), kMaxTensorBytes),
+                   std::min(absl::Milliseconds(request.limit_ms()), absl::Seconds(15)),
+                   [&call] { return !call.cancelled(); });
+  measuring.clear();
+  return rates;
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ControlServer>> ServeControl(const HostPort& where,
-                                                            Sessions& sessions, Catalog& catalog,
-                                                            Packs& packs) {
-  auto service = std::make_unique<Service>(sessions, catalog, packs);
-  RETURN_IF_ERROR(service->Start(where));
-  return service;
+std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
+                                   Packs& packs) {
+  Table table(tokens);
+  table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, Ping);
+  table.Add(Pool::kNone, sessions, &Sessions::Renew);
+  table.Add(Pool::kNone, sessions, &Sessions::End);
+  table.Add(Pool::kDeclarations, sessions, &Sessions::Declare);
+  table.Add(Pool::kGeneral, sessions, &Sessions::BeginSave);
+  table.Add(Pool::kGeneral, sessions, &Sessions::Find);
+  table.Add(Pool::kGeneral, sessions, &Sessions::ReadManifest);
+  table.Add(Pool::kGeneral, sessions, &Sessions::List);
+  table.Add(Pool::kGeneral, sessions, &Sessions::BeginProbe);
+  table.Add<v1::RemoveRequest, v1::RemoveReply>(Pool::kGeneral, std::bind_front(Remove, &catalog));
+  table.Add<v1::PinRequest, v1::Empty>(Pool::kGeneral, std::bind_front(Pin, &catalog));
+  // A rank that waits for the others holds no thread.
+  table.AddCall<v1::SealRequest>(
+      Pool::kGeneral,
+      [&sessions](const Caller& caller, const v1::SealRequest& request, Call& call) {
+        sessions.Seal(caller, request,
+                      [&call](const absl::Status& outcome) { call.Answer(outcome, v1::Empty()); });
+      });
+  table.AddCall<v1::MeasureDisksRequest>(
+      Pool::kGeneral,
+      [&packs, measuring = std::make_shared<std::atomic_flag>()](
+          const Caller& caller, const v1::MeasureDisksRequest& request, Call& call) {
+        const absl::StatusOr<DiskRates> rates = Measure(packs, *measuring, caller, request, call);
+        v1::MeasureDisksReply reply;
+        reply.set_write_bytes_per_second(rates.ok() ? rates->write : 0);
+        reply.set_read_bytes_per_second(rates.ok() ? rates->read : 0);
+        call.Answer(rates.status(), reply);
+      });
+  return table.Take();
 }
 
 }  // namespace ckptd::server

@@ -1,27 +1,20 @@
-// The gRPC server of the control plane.
+// The methods of the control plane. Each finds out who calls before it reads the request.
 #ifndef CKPTD_SERVER_CONTROL_SERVICE_H_
 #define CKPTD_SERVER_CONTROL_SERVICE_H_
 
-#include <cstdint>
-#include <memory>
+#include <vector>
 
-#include "absl/status/statusor.h"
-#include "common/names.h"
 #include "server/catalog/catalog.h"
+#include "server/control/rpc_server.h"
 #include "server/control/sessions.h"
+#include "server/control/tokens.h"
+#include "server/store/packs.h"
 
 namespace ckptd::server {
 
-// Serves until it is destroyed. Close the sessions first, so that no seal is left waiting.
-class ControlServer {
- public:
-  virtual ~ControlServer() = default;
-  virtual uint16_t port() const = 0;
-};
-
-absl::StatusOr<std::unique_ptr<ControlServer>> ServeControl(const HostPort& where,
-                                                            Sessions& sessions, Catalog& catalog,
-                                                            Packs& packs);
+// Close the sessions before the server of these methods, so that no seal is left waiting.
+std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
+                                   Packs& packs);
 
 }  // namespace ckptd::server
 

@@ -1,20 +1,7 @@
 #include "server/control/sessions.h"
 
-#include <chrono>
-#include <future>
-#include <iterator>
-#include <list>
-#include <memory>
-#include <optional>
-#include <string>
 #include <utility>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
-#include "common/id.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
 #include "common/names.h"
@@ -24,9 +11,8 @@
 namespace ckptd::server {
 namespace {
 
-absl::Status Gone() {
-  return absl::UnavailableError("the session has ended: its lease lapsed, or the server restarted");
-}
+// With its tickets; and for a reader, its open files.
+constexpr uint64_t kBytesPerSession = 32 * kKiB;
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
@@ -42,119 +28,140 @@ absl::Status CheckRequest(const v1::BeginSaveRequest& request) {
   return absl::OkStatus();
 }
 
+// Names have no spaces.
+std::string OwnerOf(const Caller& caller, const std::string& run) {
+  return caller.name + " " + run;
+}
+
 }  // namespace
+
+absl::Status Sessions::Session::CheckRights(const Caller& caller) const {
+  if (run.empty()) return absl::OkStatus();
+  return save != nullptr ? caller.CheckWrite(run) : caller.CheckRead(run);
+}
 
 void Sessions::Offer(const std::vector<v1::Endpoint>& endpoints) {
   const absl::MutexLock lock(&mutex_);
   endpoints_.insert(endpoints_.end(), endpoints.begin(), endpoints.end());
 }
 
+absl::StatusOr<Charge> Sessions::TakeMemory(uint64_t bytes) {
+  Charge charge({&memory_});
+  const absl::Status taken = charge.Add(bytes);
+  if (taken.ok()) return charge;
+  return Error(Code::kUnavailable, "no room for another session: ", taken.message());
+}
+
 void Sessions::Open(Session session, v1::Lease& lease) {
-  const std::string ticket = Id::Random().Bytes();
+  const std::string key = tickets_.NewKey(session.grant);
   lease.set_session(Id::Random().Bytes());
-  lease.set_milliseconds(absl::ToInt64Milliseconds(lease_));
+  lease.set_milliseconds(absl::ToInt64Milliseconds(options_.lease));
   for (const v1::Endpoint& endpoint : endpoints_) {
     if (endpoint.transport() == kGds && session.grant->probe()) continue;  // It has no files.
     *lease.add_endpoints() = endpoint;
-    lease.mutable_endpoints()->rbegin()->set_ticket(ticket);
+    lease.mutable_endpoints()->rbegin()->set_ticket_key(key);
   }
-  session.expires = clock_() + lease_;
-  tickets_[ticket] = session.grant;
+  session.expires = options_.clock() + options_.lease;
   sessions_[lease.session()] = std::move(session);
 }
 
-absl::StatusOr<Sessions::Session*> Sessions::Use(const std::string& id) {
+absl::StatusOr<Sessions::Session*> Sessions::Use(const Caller& caller, const std::string& id) {
   const auto found = sessions_.find(id);
-  if (found == sessions_.end()) return Gone();
+  if (found == sessions_.end()) return SessionGone();
   Session& session = found->second;
-  session.expires = clock_() + lease_;
+  RETURN_IF_ERROR(session.CheckRights(caller));
+  session.expires = options_.clock() + options_.lease;
   if (session.save != nullptr) RETURN_IF_ERROR(session.save->outcome().value_or(absl::OkStatus()));
   return &session;
 }
 
-absl::Status Sessions::BeginSave(const v1::BeginSaveRequest& request, v1::BeginSaveReply& reply) {
+absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveRequest& request,
+                                 v1::BeginSaveReply& reply) {
+  const std::string& run = request.run();
   RETURN_IF_ERROR(CheckRequest(request));
+  RETURN_IF_ERROR(caller.CheckWrite(run));
+  ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
   // Outside the lock, since a commit may hold the catalog for a while.
-  const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
-  const absl::StatusOr<Catalog::Target> target =
-      catalog_.Prepare(request.run(), step, request.overwrite());
+  const absl::StatusOr<Catalog::Target> target = catalog_.Prepare(
+      run, request.has_step() ? std::optional(request.step()) : std::nullopt, request.overwrite());
   Draft::FindBase find_base;
-  if (!request.full()) find_base = [this, run = request.run()] { return catalog_.BaseFor(run); };
-  auto draft = std::make_shared<Draft>(packs_, std::move(find_base));
+  if (!request.full()) find_base = [&catalog = catalog_, run] { return catalog.BaseFor(run); };
+  const auto draft = std::make_shared<Draft>(packs_, std::move(find_base), catalog_.SpaceFor(run),
+                                             Charge({&memory_}));
   if (target.ok() && request.world_size() == 1 && request.reserve_bytes() > 0) {
-    RETURN_IF_ERROR(draft->Reserve(request.reserve_bytes()));
+    RETURN_IF_ERROR(draft->Reserve(std::min(request.reserve_bytes(), kMaxTensorBytes)));
   }
 
   const absl::MutexLock lock(&mutex_);
-  if (closed_) return ShuttingDown();
-  const SaveKey key(request.run(), request.attempt(), step, request.sequence());
-  auto found = saves_.find(key);
-  if (found == saves_.end() || (found->second->outcome() && !found->second->Expects(clock_()))) {
+  const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Save>> {
+    if (draining_) return ShuttingDown();
     RETURN_IF_ERROR(target.status());
-    found = saves_
-                .insert_or_assign(
-                    key, std::make_shared<Save>(request, *target, std::move(draft), clock_()))
-                .first;
-  }
-  const std::shared_ptr<Save>& save = found->second;
-  for (const auto& [other_key, other] : saves_) {
-    if (other != save && std::get<0>(other_key) == request.run() &&
-        std::get<1>(other_key) == request.attempt()) {
-      other->Overtake(*save, request);
-    }
-  }
-  RETURN_IF_ERROR(save->Join(request, clock_()));
-  Open({.grant = std::shared_ptr<Grant>(new Grant{.draft = save->draft(), .rank = request.rank()}),
+    ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
+    return std::make_shared<Save>(request, *target, draft, std::move(own), options_.clock());
+  };
+  ASSIGN_OR_RETURN(const std::shared_ptr<Save> save, saves_.Join(request, make, options_.clock()));
+  Open({.run = run,
+        .memory = std::move(memory),
+        .grant = std::shared_ptr<Grant>(new Grant{
+            .draft = save->draft(), .rank = request.rank(), .owner = OwnerOf(caller, run)}),
         .save = save,
         .rank = request.rank()},
        *reply.mutable_lease());
   reply.set_step(save->step());
   reply.set_checkpoint(save->id().Bytes());
+  reply.set_replaces(save->replaces());
   return absl::OkStatus();
 }
 
-absl::Status Sessions::Declare(const v1::DeclareRequest& request, v1::DeclareReply& reply) {
-  Session session;
+absl::Status Sessions::Declare(const Caller& caller, const v1::DeclareRequest& request,
+                               v1::DeclareReply& reply) {
+  std::shared_ptr<const Grant> grant;
+  std::shared_ptr<Save> save;
   {
     const absl::MutexLock lock(&mutex_);
-    ASSIGN_OR_RETURN(const Session* found, Use(request.session()));
-    session = *found;
+    ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
+    grant = session->grant;
+    save = session->save;
   }
-  if (session.grant == nullptr || session.save == nullptr) {
+  if (grant == nullptr || save == nullptr)
     return absl::InvalidArgumentError("the session has no open save");
-  }
-  absl::Status declared = session.grant->draft->Declare(session.rank, request, reply);
+
+  absl::Status declared = grant->draft->Declare(grant->rank, request, reply);
   bool due = false;
   {
     const absl::MutexLock lock(&mutex_);
     if (!declared.ok()) {
-      session.save->Abort(declared);
+      save->Abort(declared);
       return declared;
     }
-    due = session.save->Declared(session.rank, request.last(), clock_());
+    due = save->Declared(grant->rank, request.last(), options_.clock());
   }
-  if (due) session.grant->draft->Assign(session.rank, reply);
+  if (due) grant->draft->Assign(grant->rank, reply);
   reply.set_wait(request.last() && !due);
   return absl::OkStatus();
 }
 
-void Sessions::Seal(const v1::SealRequest& request, const Save::Waiter& waiter) {
+void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
+                    const Save::Waiter& waiter) {
   {
     const absl::MutexLock lock(&mutex_);
     const auto found = sessions_.find(request.session());
     if (found != sessions_.end() && found->second.save != nullptr) {
       Session& session = found->second;
+      if (const absl::Status allowed = session.CheckRights(caller); !allowed.ok())
+        return waiter(allowed);
       session.grant.reset();  // Its lanes go back before it waits.
-      session.save->Progressed(clock_());
+      session.save->Progressed(options_.clock());
       if (session.save->Seal(session.rank, waiter)) Commit(session.save);
       return;
     }
   }
-  waiter(Recall(request));
+  const absl::Status allowed = caller.CheckRead(request.run());
+  waiter(allowed.ok() ? Recall(request) : allowed);
 }
 
 void Sessions::Commit(const std::shared_ptr<Save>& save) {
-  auto work = [this, save, commit = save->StartCommit(catalog_, clock_())]() mutable {
+  auto work = [this, save, commit = save->StartCommit(catalog_, options_.clock())]() mutable {
     // Freeing a large draft is slow, so that comes after the answer.
     const auto owned = std::exchange(commit, nullptr);
     const absl::Status outcome = owned();
@@ -170,119 +177,129 @@ absl::Status Sessions::Recall(const v1::SealRequest& request) {
   find.set_id(request.checkpoint());
   absl::Status found = CheckSettled(request.run());
   if (found.ok()) found = catalog_.Find(find).status();
-  if (absl::IsNotFound(found)) return Gone();
+  if (absl::IsNotFound(found)) return SessionGone();
   return found.ok() ? found : Error(Code::kUnknown, "the outcome is unknown: ", found.message());
 }
 
 absl::Status Sessions::CheckSettled(const std::string& run) {
   const absl::MutexLock lock(&mutex_);
-  for (const auto& [key, save] : saves_) {
-    if (std::get<0>(key) == run && save->overdue()) {
-      return Error(Code::kUnavailable, "the server's disks are still committing step ",
-                   save->step());
-    }
-  }
-  return absl::OkStatus();
+  return saves_.CheckSettled(run);
 }
 
-absl::Status Sessions::List(const v1::ListRequest& request, v1::ListReply& reply) {
-  RETURN_IF_ERROR(CheckSettled(request.run()));
-  return catalog_.List(request, reply);
+absl::Status Sessions::List(const Caller& caller, const v1::ListRequest& request,
+                            v1::ListReply& reply) {
+  if (!request.run().empty()) RETURN_IF_ERROR(CheckRunName(request.run()));
+  RETURN_IF_ERROR(request.under() ? caller.CheckList(request.run())
+                                  : caller.CheckRead(request.run()));
+  if (caller.MayRead(request.run())) RETURN_IF_ERROR(CheckSettled(request.run()));
+  return catalog_.List(request, [&](const std::string& run) { return caller.MayRead(run); }, reply);
 }
 
-absl::Status Sessions::Find(const v1::FindRequest& request, v1::FindReply& reply) {
-  RETURN_IF_ERROR(CheckRunName(request.run()));
-  RETURN_IF_ERROR(CheckSettled(request.run()));
+absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request,
+                            v1::FindReply& reply) {
+  const std::string& run = request.run();
+  RETURN_IF_ERROR(CheckRunName(run));
+  RETURN_IF_ERROR(caller.CheckRead(run));
+  RETURN_IF_ERROR(CheckSettled(run));
   ASSIGN_OR_RETURN(Catalog::Found found, catalog_.Find(request));
+  ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession +
+                                             4 * found.reader->manifest().root().ByteSizeLong()));
   *reply.mutable_checkpoint() = std::move(found.checkpoint);
   const absl::MutexLock lock(&mutex_);
-  Open({.grant = std::shared_ptr<Grant>(new Grant{.reader = std::move(found.reader)})},
+  if (draining_) return ShuttingDown();
+  Open({.run = run,
+        .memory = std::move(memory),
+        .grant = std::shared_ptr<Grant>(
+            new Grant{.reader = std::move(found.reader), .owner = OwnerOf(caller, run)})},
        *reply.mutable_lease());
   return absl::OkStatus();
 }
 
-absl::Status Sessions::ReadManifest(const v1::ReadManifestRequest& request,
+absl::Status Sessions::ReadManifest(const Caller& caller, const v1::ReadManifestRequest& request,
                                     v1::ReadManifestReply& reply) {
   std::shared_ptr<Reader> reader;
   {
     const absl::MutexLock lock(&mutex_);
-    ASSIGN_OR_RETURN(const Session* session, Use(request.session()));
+    ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
     if (session->grant != nullptr) reader = session->grant->reader;
   }
   if (reader == nullptr) return absl::InvalidArgumentError("the session is not a reader's");
   return reader->ReadPage(request, reply);
 }
 
-void Sessions::BeginProbe(v1::Lease& lease) {
+absl::Status Sessions::BeginProbe(const Caller& /*caller*/,
+                                  const v1::BeginProbeRequest& /*request*/, v1::Lease& lease) {
+  ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
   const absl::MutexLock lock(&mutex_);
-  Open({.grant = std::make_shared<Grant>()}, lease);
-}
-
-absl::Status Sessions::Renew(const v1::RenewRequest& request, v1::RenewReply& reply) {
-  const absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(Session* const session, Use(request.session()));
-  if (session->save != nullptr && session->progress != request.progress()) {
-    session->progress = request.progress();
-    session->save->Progressed(clock_());
-  }
-  if (session->grant != nullptr && session->grant->waiting_links > 0) {
-    reply.set_lane_turns(lanes_.turns());
-  }
+  if (draining_) return ShuttingDown();
+  Open({.memory = std::move(memory),
+        .grant = std::shared_ptr<Grant>(new Grant{.owner = Id::Random().Hex()})},
+       lease);
   return absl::OkStatus();
 }
 
-void Sessions::End(const v1::EndRequest& request) {
+absl::Status Sessions::Renew(const Caller& caller, const v1::RenewRequest& request,
+                             v1::RenewReply& reply) {
   const absl::MutexLock lock(&mutex_);
-  const auto found = sessions_.find(request.session());
-  if (found == sessions_.end()) return;
-  if (const Session& session = found->second; session.save != nullptr) {
-    session.save->Abort(Error(Code::kAborted, "rank ", session.rank,
-                              " gave up the save: ", Printable(request.reason().substr(0, kKiB))));
-    if (session.save->committing()) return;  // Its seal may be repeated, and must find the save.
+  ASSIGN_OR_RETURN(Session* const session, Use(caller, request.session()));
+  if (session->save != nullptr && session->progress != request.progress()) {
+    session->progress = request.progress();
+    session->save->Progressed(options_.clock());
   }
-  sessions_.erase(found);
+  if (session->grant != nullptr && session->grant->waiting_links > 0)
+    reply.set_lane_turns(options_.lane_turns());
+  return absl::OkStatus();
 }
 
-absl::StatusOr<std::weak_ptr<const Grant>> Sessions::Admit(const v1::Hello& hello) {
-  if (hello.protocol_version() != kProtocolVersion) {
-    return Error(Code::kUnimplemented, "the server's links speak protocol ", kProtocolVersion);
-  }
+absl::Status Sessions::End(const Caller& caller, const v1::EndRequest& request,
+                           v1::Empty& /*reply*/) {
   const absl::MutexLock lock(&mutex_);
-  const auto found = tickets_.find(hello.ticket());
-  if (found == tickets_.end() || found->second.expired()) return Gone();
-  return found->second;
+  const auto found = sessions_.find(request.session());
+  if (found == sessions_.end()) return absl::OkStatus();
+  const Session& session = found->second;
+  RETURN_IF_ERROR(session.CheckRights(caller));
+  if (session.save != nullptr) {
+    if (request.again()) session.save->StartOver(session.rank);
+    session.save->Abort(Error(Code::kAborted, "rank ", session.rank,
+                              " gave up the save: ", Printable(request.reason().substr(0, kKiB))));
+    // Its seal may be repeated, and must find the save.
+    if (session.save->committing()) return absl::OkStatus();
+  }
+  sessions_.erase(found);
+  return absl::OkStatus();
 }
 
 void Sessions::Tick() {
+  tickets_.Prune();
   const absl::MutexLock lock(&mutex_);
-  const absl::Time now = clock_();
+  const absl::Time now = options_.clock();
   for (auto at = sessions_.begin(); at != sessions_.end();) {
     Session& session = at->second;
     const bool lapsed = now > session.expires;
     if (session.save != nullptr) {
-      if (lapsed) {
-        session.save->Abort(Error(Code::kAborted, "rank ", session.rank,
-                                  " was lost: no sign of life for ", absl::FormatDuration(lease_)));
-      }
+      if (lapsed) session.save->Lose(session.rank, options_.lease, now);
       if (session.save->draft() == nullptr) session.grant.reset();
     }
     const bool ended = lapsed && (session.save == nullptr || !session.save->committing());
     at = ended ? sessions_.erase(at) : std::next(at);
   }
-  for (const auto& [key, save] : saves_) save->CheckDeadlines(now);
-  std::erase_if(saves_,
-                [&](const auto& at) { return at.second->outcome() && !at.second->Expects(now); });
-  std::erase_if(tickets_, [](const auto& at) { return at.second.expired(); });
+  saves_.Tick(now);
   commits_.remove_if([](const std::future<void>& commit) {
     return commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });
 }
 
+bool Sessions::Drain() {
+  const absl::MutexLock lock(&mutex_);
+  draining_ = true;
+  return !saves_.any_going_on();
+}
+
 void Sessions::Close() {
   std::list<std::future<void>> commits;  // Waited for once the lock is released.
   const absl::MutexLock lock(&mutex_);
-  closed_ = true;
-  for (const auto& [key, save] : saves_) save->Abort(ShuttingDown());
+  draining_ = true;
+  saves_.AbortAll(ShuttingDown());
   commits.swap(commits_);
 }
 

@@ -44,6 +44,7 @@ class GetJob final : public SlotJob {
       std::optional<Range> shared;  // A check is of the disk, not of a cache.
       if (request_.kind() == v1::Request::GET) shared = {read.offset, read.offset + read.length};
       absl::StatusOr<std::shared_ptr<File>> file = reader_->OpenPack(read.pack, shared);
+      if (absl::IsUnavailable(file.status())) return file.status();
       Read& noted = reads_.emplace_back(Read{.opened = file.ok(), .outcome = file.status()});
       if (!file.ok()) continue;
       const std::span<std::byte> bytes = slot_.subspan(read.slot_offset, read.length);

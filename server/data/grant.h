@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "ckptd/link.pb.h"
@@ -19,6 +20,8 @@ struct Grant {
   std::shared_ptr<Draft> draft;
   int32_t rank = 0;
   std::shared_ptr<Reader> reader;
+  // Who it is, and on which run. Nobody else may see what its links leave in a lane's slots.
+  std::string owner;
   mutable std::atomic<int> waiting_links = 0;
   mutable std::atomic<int> lanes = 0;
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -71,6 +72,11 @@ void Lanes::Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant
   HandOut();
 }
 
+bool Lanes::idle() {
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::all_of(lanes_, &Lane::idle);
+}
+
 std::pair<std::deque<Lanes::Waiting>::iterator, int> Lanes::Neediest() {
   std::pair best(waiting_.begin(), LanesOf(waiting_.front().grant));
   for (auto at = best.first; at != waiting_.end() && best.second > 0; ++at) {
@@ -117,7 +123,13 @@ Lanes::Waiting Lanes::Next(Lane& lane) {
 
 void Lanes::Work(Lane& lane, const std::shared_ptr<const Pages>& slots, IoQueue& queue) {
   StayOn(lane.cpus);
+  std::optional<std::string> owner;  // Of what is in the slots.
   for (Waiting next = Next(lane); next.link != nullptr; next = Next(lane)) {
+    // Over rdma the client can read all of them, and by a put's digests it could test a guess.
+    if (const auto live = next.grant.lock(); live != nullptr && !next.link->local()) {
+      if (owner && owner != live->owner) std::ranges::fill(slots->bytes(), std::byte{0});
+      owner = live->owner;
+    }
     const absl::Status ended =
         Turn(std::move(next.link), next.grant, slots, queue, patience_)
             .Serve([&](absl::Duration held) { return IsWanted(next.grant, held); });

@@ -42,6 +42,7 @@ class Lanes {
   void Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant);
   // How many links have had one.
   uint64_t turns() const { return turns_; }
+  bool idle();
 
  private:
   struct Waiting {

@@ -12,6 +12,7 @@
 #include "common/address.h"
 #include "common/link_messages.h"
 #include "common/status.h"
+#include "common/tls.h"
 #include "server/data/grant.h"
 #include "server/data/lanes.h"
 
@@ -25,7 +26,9 @@ class Listener {
   virtual std::vector<v1::Endpoint> endpoints() const = 0;
 };
 
-absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address, Admit admit,
+// `tls` may be null.
+absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,
+                                                    std::shared_ptr<const Tls> tls, Admit admit,
                                                     Lanes& lanes);
 
 // For shm and gds links, on a socket in the abstract namespace.

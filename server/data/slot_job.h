@@ -29,6 +29,15 @@ class SlotJob {
   virtual bool unfinished() const { return false; }
 };
 
+// Starts and finishes the job, with its disk requests on this thread.
+inline absl::Status RunToEnd(SlotJob& job, Answer& answer) {
+  ASSIGN_OR_RETURN(const std::vector<IoQueue::Request> requests, job.Start());
+  std::vector<absl::Status> outcomes;
+  outcomes.reserve(requests.size());
+  for (const IoQueue::Request& request : requests) outcomes.push_back(request.Run());
+  return job.Finish(outcomes, answer);
+}
+
 // Where the pieces of a put, or of a probe's get, lie in their slot. Fails if they do not fit.
 absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot);
 

@@ -30,6 +30,9 @@ class SocketLink : public Link {
 
   absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
                                                      int wake_fd) override {
+    if (socket_.tls() != nullptr && socket_.tls()->buffered()) {
+      return socket_.ReceiveMessage(within_message_);
+    }
     std::array<pollfd, 2> fds = {
         {{.fd = socket_.fd(), .events = POLLIN}, {.fd = wake_fd, .events = POLLIN}}};
     RETURN_IF_ERROR(Poll(fds, patience).status());

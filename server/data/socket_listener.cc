@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -35,15 +36,15 @@ namespace {
 // Connections that have not said hello yet. The oldest makes room.
 constexpr size_t kMaxSilent = 512;
 constexpr absl::Duration kSilenceLimit = absl::Seconds(30);
-// A hello is one small segment, so the rest of one does not keep the listener waiting.
-constexpr absl::Duration kBrief = absl::Milliseconds(100);
+constexpr size_t kMaxHelloBytes = 1024;
 
 class SocketListener final : public Listener {
  public:
-  SocketListener(Fd fd, std::vector<v1::Endpoint> endpoints, std::unique_ptr<Event> stop,
-                 Admit admit, Lanes& lanes)
+  SocketListener(Fd fd, std::vector<v1::Endpoint> endpoints, std::shared_ptr<const Tls> tls,
+                 std::unique_ptr<Event> stop, Admit admit, Lanes& lanes)
       : fd_(std::move(fd)),
         endpoints_(std::move(endpoints)),
+        tls_(std::move(tls)),
         stop_(std::move(stop)),
         admit_(std::move(admit)),
         lanes_(lanes),
@@ -54,7 +55,7 @@ class SocketListener final : public Listener {
 
  private:
   struct Silent {
-    Fd fd;
+    std::optional<Socket> socket;  // Until it has been heard.
     absl::Time since;
   };
 
@@ -62,14 +63,16 @@ class SocketListener final : public Listener {
     while (!stop_->is_set()) {
       std::vector<pollfd> fds;
       fds.reserve(silent_.size() + 1);
-      for (const Silent& one : silent_) fds.push_back({.fd = one.fd.get(), .events = POLLIN});
+      for (const Silent& one : silent_) {
+        fds.push_back({.fd = one.socket->fd(), .events = one.socket->awaited()});
+      }
       fds.push_back({.fd = fd_.get(), .events = POLLIN});
       if (!Poll(fds, {kSilenceLimit, stop_.get()}).ok()) continue;
       for (size_t i = 0; i < silent_.size(); ++i) {
-        if (fds[i].revents != 0) Hear(Socket(std::move(silent_[i].fd)));
+        if (fds[i].revents != 0) Listen(silent_[i].socket);
       }
       std::erase_if(silent_, [](const Silent& one) {
-        return !one.fd.valid() || SteadyNow() - one.since > kSilenceLimit;
+        return !one.socket || SteadyNow() - one.since > kSilenceLimit;
       });
       if (fds.back().revents != 0) Accept();
     }
@@ -78,20 +81,28 @@ class SocketListener final : public Listener {
   void Accept() {
     Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (fd.valid()) {
+      Socket socket(std::move(fd));
+      if (tls_ != nullptr && !socket.StartTls(*tls_, "").ok()) return;
       if (silent_.size() == kMaxSilent) silent_.pop_front();
-      silent_.push_back({std::move(fd), SteadyNow()});
+      silent_.push_back({std::move(socket), SteadyNow()});
     } else if (errno == EMFILE || errno == ENFILE) {
       Log(Level::kWarning, ErrnoError(errno, "cannot accept a link").message());
       Poll({}, {absl::Seconds(1), stop_.get()}).IgnoreError();
     }
   }
 
-  void Hear(Socket socket) {
-    const absl::StatusOr<std::string> message = socket.ReceiveMessage({kBrief});
-    if (!message.ok()) return;
-    const absl::StatusOr<v1::Hello> hello = ParseLinkMessage<v1::Hello>(*message);
+  // Nothing here waits for a peer, which nobody has vouched for yet.
+  void Listen(std::optional<Socket>& socket) {
+    const auto message = socket->TryReceiveMessage(kMaxHelloBytes);
+    if (message.ok() && !*message) return;
+    if (message.ok()) Hear(*std::move(socket), **message);
+    socket.reset();
+  }
+
+  void Hear(Socket socket, const std::string& message) {
+    const absl::StatusOr<v1::Hello> hello = ParseLinkMessage<v1::Hello>(message);
     absl::StatusOr<std::weak_ptr<const Grant>> grant = hello.ok() ? admit_(*hello) : hello.status();
-    if (!grant.ok()) return socket.Send(Refusal(grant.status()), {}, {kBrief}).IgnoreError();
+    if (!grant.ok()) return socket.Send(Refusal(grant.status()), {}, {}).IgnoreError();
     lanes_.Enqueue(endpoints_[0].transport() == kTcp ? NewTcpLink(std::move(socket))
                                                      : NewLocalLink(std::move(socket), *hello),
                    *std::move(grant));
@@ -99,6 +110,7 @@ class SocketListener final : public Listener {
 
   const Fd fd_;
   const std::vector<v1::Endpoint> endpoints_;
+  const std::shared_ptr<const Tls> tls_;
   const std::unique_ptr<Event> stop_;
   const Admit admit_;
   Lanes& lanes_;
@@ -108,7 +120,8 @@ class SocketListener final : public Listener {
 
 absl::StatusOr<std::unique_ptr<Listener>> ListenOn(Fd fd,
                                                    const std::vector<const char*>& transports,
-                                                   const HostPort& where, Admit admit,
+                                                   const HostPort& where,
+                                                   std::shared_ptr<const Tls> tls, Admit admit,
                                                    Lanes& lanes) {
   std::vector<v1::Endpoint> endpoints;
   for (const char* transport : transports) {
@@ -118,13 +131,14 @@ absl::StatusOr<std::unique_ptr<Listener>> ListenOn(Fd fd,
     endpoint.set_port(where.port);
   }
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
-  return std::make_unique<SocketListener>(std::move(fd), std::move(endpoints), std::move(stop),
-                                          std::move(admit), lanes);
+  return std::make_unique<SocketListener>(std::move(fd), std::move(endpoints), std::move(tls),
+                                          std::move(stop), std::move(admit), lanes);
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address, Admit admit,
+absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,
+                                                    std::shared_ptr<const Tls> tls, Admit admit,
                                                     Lanes& lanes) {
   Address bound = address;
   socklen_t length = bound.length();
@@ -136,14 +150,15 @@ absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address, Admi
     const int error = errno;
     return ErrnoError(error, "cannot listen for data links on " + address.Numeric().ToString());
   }
-  return ListenOn(std::move(fd), {kTcp}, {"", bound.Numeric().port}, std::move(admit), lanes);
+  return ListenOn(std::move(fd), {kTcp}, {"", bound.Numeric().port}, std::move(tls),
+                  std::move(admit), lanes);
 }
 
 absl::StatusOr<std::unique_ptr<Listener>> ListenLocal(Admit admit, Lanes& lanes) {
   // Random, so that a client on another host finds nothing by that name.
   const std::string name = "ckptd-" + Id::Random().Hex();
   ASSIGN_OR_RETURN(Fd fd, Socket::ListenLocal(name));
-  return ListenOn(std::move(fd), {kShm, kGds}, {name, 0}, std::move(admit), lanes);
+  return ListenOn(std::move(fd), {kShm, kGds}, {name, 0}, nullptr, std::move(admit), lanes);
 }
 
 }  // namespace ckptd::server

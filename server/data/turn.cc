@@ -94,7 +94,6 @@ absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const
     return NewPutJob(std::move(put));
   }
   if (kind != v1::Request::GET || !grant.probe()) return refused();
-  // The slot still has the bytes of whoever had the lane before.
   if (!std::exchange(has_noise_[index], true)) FillWithNoise(bytes, index);
   return NewEchoJob(bytes, std::move(pieces));
 }

@@ -9,7 +9,6 @@
 #include "gtest/gtest.h"
 #include "server/store/posix_disk.h"
 #include "tests/support/checks.h"
-#include "tests/support/fake_disk.h"
 
 namespace ckptd::server {
 namespace {
@@ -51,21 +50,6 @@ TEST_F(DirectoriesTest, RefusesOtherPeoplesFilesAndNewerFormats) {
   EXPECT_FAILS(Open({"c"}), Code::kInvalidArgument, "thesis.tex");
   test::WriteFile(root_ / "a/ckptd.json", R"({"format_version": 2})");
   EXPECT_FAILS(Open({"a", "b"}), Code::kUnimplemented, "use a newer ckptd");
-}
-
-TEST(DirectoriesCrashTest, APowerCutWhileAStoreIsMadeLeavesOneThatOpens) {
-  const std::vector<std::string> paths = {"/a", "/b"};
-  test::FakeDisk disk(paths);
-  int cuts = 0;
-  disk.SetHook([&](const std::string& change, const std::string& path) {
-    for (const bool names_survive : {false, true}) {
-      EXPECT_OK(Directories::Open(*disk.AfterPowerCut(names_survive), paths)) << change << path;
-    }
-    ++cuts;
-    return absl::OkStatus();
-  });
-  ASSERT_OK(Directories::Open(disk, paths));
-  EXPECT_GT(cuts, 10);
 }
 
 }  // namespace

@@ -43,6 +43,11 @@ class IoQueue {
     uint64_t offset;
     std::span<std::byte> bytes;
     uint64_t tag;
+
+    // On the calling thread.
+    absl::Status Run() const {
+      return write ? file->Write(offset, bytes) : file->Read(offset, bytes);
+    }
   };
   struct Completion {
     uint64_t tag;

@@ -14,6 +14,11 @@ constexpr char kSuffix[] = ".pack";
 constexpr char kSuspectSuffix[] = ".suspect";
 constexpr uint64_t kReserveBytes = 16 * kMiB;
 
+uint64_t Occupied(uint64_t length, const Ranges& holes) {
+  for (const Range& hole : holes) length -= std::min(length, hole.end - hole.begin);
+  return length;
+}
+
 std::string MarkerOf(absl::string_view path) {
   return absl::StrCat(absl::StripSuffix(path, kSuffix), kSuspectSuffix);
 }
@@ -114,6 +119,16 @@ std::vector<PackHold> Packs::HoldAll() {
   return holds;
 }
 
+void Packs::Account(const Id& id, uint64_t length, Charge charge) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = packs_.find(id);
+  if (found == packs_.end() || found->second.length > 0) return;
+  Entry& entry = found->second;
+  entry.length = length;
+  entry.charge = std::move(charge);
+  entry.charge.Set(Occupied(length, entry.holes));
+}
+
 absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Disk::Mode mode) {
   if (pack.path.empty()) {
     return Error(Code::kDataLoss, "no data directory has ", pack.id.Hex(), kSuffix);
@@ -123,7 +138,8 @@ absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Di
 
 void Packs::Suspect(const Pack& pack) {
   if (pack.suspect.exchange(true) || pack.path.empty()) return;
-  absl::Status marked = disk_.Create(MarkerOf(pack.path), Disk::Mode::kBuffered).status();
+  const auto marker = disk_.Create(MarkerOf(pack.path), Disk::Mode::kBuffered);
+  absl::Status marked = marker.ok() ? (*marker)->Sync() : marker.status();
   if (marked.ok()) marked = disk_.SyncDirectory(pack.path.substr(0, pack.path.rfind('/')));
   Log(Level::kError, pack.path, " failed a check, and no later save will refer to it",
       marked.ok() ? "" : " until ckptd restarts: ", marked.message());
@@ -156,6 +172,7 @@ void Packs::Collect(const Id& id) {
       for (const Ranges& unused : entry.holds) holes = InBoth(holes, unused);
       if (holes == entry.holes) return;
       entry.holes = holes;
+      entry.charge.Set(Occupied(entry.length, holes));
     }
   }
   // Space that is not freed here still goes with its pack.

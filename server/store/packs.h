@@ -13,6 +13,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "common/id.h"
+#include "server/store/budget.h"
 #include "server/store/disk.h"
 #include "server/store/ranges.h"
 
@@ -57,6 +58,10 @@ class Packs {
   // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
   PackHold Hold(const Id& id, Ranges unused = {});
   std::vector<PackHold> HoldAll();
+
+  // From now until it is deleted, the pack's length less its holes counts against `charge`, unless
+  // it counts already.
+  void Account(const Id& id, uint64_t length, Charge charge);
   absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
   // Marks it so, for good.
   void Suspect(const Pack& pack);
@@ -70,6 +75,8 @@ class Packs {
     Pack pack;
     std::list<Ranges> holds;  // What each leaves unused.
     Ranges holes;
+    uint64_t length = 0;  // Once it is accounted for.
+    Charge charge;
   };
 
   Packs(Disk& disk, std::vector<std::string> directories)

@@ -18,7 +18,10 @@ namespace {
 
 absl::Status Failed(absl::string_view verb, const std::string& path) {
   const int error = errno;
-  return ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
+  const absl::Status failed = ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
+  // These say nothing about the file, and pass.
+  const bool passing = error == EMFILE || error == ENFILE || error == ENOMEM;
+  return passing ? absl::UnavailableError(failed.message()) : failed;
 }
 
 // Leaves the file buffered if its file system has no O_DIRECT, or none at our alignment.

@@ -47,8 +47,7 @@ class ThreadQueue final : public IoQueue {
 
   void Work() {
     while (const std::optional<Request> request = Next()) {
-      absl::Status status = request->write ? request->file->Write(request->offset, request->bytes)
-                                           : request->file->Read(request->offset, request->bytes);
+      absl::Status status = request->Run();
       const absl::MutexLock lock(&mutex_);
       done_.push_back({request->tag, std::move(status)});
       ready_->Set();

@@ -24,7 +24,9 @@
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
+#include "common/socket.h"
 #include "common/status.h"
+#include "common/ticket.h"
 #include "common/wait.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -142,7 +144,7 @@ class Peer {
   void Attach(const v1::Lease& lease) {
     session_ = std::make_unique<client::Session>(control_, lease);
     routes_ = std::make_unique<client::Routes>(
-        session_->endpoints(), transport_,
+        session_->endpoints(), transport_, nullptr,
         client::Footprint{.ranges = {{&memories_.host(), {all()}}}, .written = true}, memories_, 0);
   }
 
@@ -270,6 +272,48 @@ TEST_P(LinkSuite, AnEndedSessionLosesItsLaneAndItsTicket) {
   ASSERT_OK(next.Put(*link, 0, kMiB));
   ASSERT_OK(next.Seal());
   EXPECT_TRUE(Stored(server) == next.bytes());
+}
+
+TEST_P(LinkSuite, TakesOnlyATicketThatIsRightAndNew) {
+  const TestServer server(GetParam());
+  Peer peer(server, GetParam(), "bytes");
+  peer.BeginSave();
+  std::vector<v1::Endpoint> endpoints = peer.session().endpoints();
+  for (v1::Endpoint& endpoint : endpoints) endpoint.mutable_ticket_key()->back() ^= 1;
+  client::MemoryMap memories;
+  client::Routes forged(endpoints, GetParam(), nullptr, {}, memories, 0);
+  EXPECT_FAILS(Must(forged.Current(kPatience))->transport->Connect(kPatience),
+               Code::kPermissionDenied, "ticket");
+
+  // Whoever has seen a ticket on the wire sends it first. Every kind of link is admitted in one
+  // place.
+  const v1::Endpoint tcp = peer.session().endpoints().back();
+  uint64_t serial = 0;
+  NextTicket(tcp.ticket_key())
+      .copy(reinterpret_cast<char*>(&serial), sizeof(serial), kTicketIdBytes);
+  v1::Hello hello;
+  hello.set_protocol_version(kProtocolVersion);
+  hello.set_ticket(MakeTicket(tcp.ticket_key(), serial + 1));
+  Socket first = Must(Socket::Connect(client::AddressOf(tcp), kPatience));
+  ASSERT_OK(first.Send(hello.SerializeAsString(), {}, kPatience));
+  ASSERT_OK(client::ParseWelcome(Must(first.ReceiveMessage(kPatience))));
+  EXPECT_FAILS(peer.Connect(), Code::kUnavailable, "ticket has been used");
+  EXPECT_OK(peer.Connect());
+}
+
+TEST_P(LinkSuite, TheNextClientFindsNothingInALaneEvenByItsDigests) {
+  const TestServer server(GetParam(), {.lanes = 1});
+  Peer owner(server, GetParam(), RandomBytes(1000, 11));
+  owner.BeginSave("other");
+  ASSERT_OK(owner.Put(*Must(owner.Connect()), 0, 1000));
+  Peer guesser(server, GetParam(), owner.bytes());
+  guesser.BeginSave();
+  const auto link = Must(guesser.Connect());
+  const v1::Request guess = guesser.Request(v1::Request::PUT, 0, 0, 1000);
+  guesser.bytes().assign(1000, '\0');
+  // Only tcp has to send the bytes of a put.
+  ASSERT_OK(GetParam() == "tcp" ? guesser.Send(*link, guess, 0, 1000) : link->Send(guess, {}));
+  EXPECT_THAT(Must(link->Receive()).bad_pieces(), testing::ElementsAre(0));
 }
 
 TEST_P(LinkSuite, AsksForTheLaneBackWhenAnotherLinkWaits) {

@@ -32,33 +32,55 @@ _processes.set_forkserver_preload(
 )
 
 
+CKPTD = [sys.executable, "-c", "import _ckptd_native as b; b.ckptd()"]
+CKPT = [sys.executable, "-c", "import _ckptd_native as b; b.ckpt()"]
+
+
 class Server:
-    def __init__(self, folder, program=None):
-        folder.mkdir(exist_ok=True)
-        launcher = [sys.executable, "-c", "import _ckptd_native as b; b.ckptd()"]
-        command = [
-            *([program] if program else launcher),
-            "--data-dir",
-            folder,
-            "--listen",
-            "127.0.0.1:0",
-        ]
-        self.process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
-        self.url = "ckpt://" + self.process.stdout.readline().split()[-1]
+    def __init__(self, folders, *flags, command=CKPTD, log=subprocess.DEVNULL):
+        folders = folders if isinstance(folders, list) else [folders]
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+        self._command = [*command, "--data-dir", ",".join(map(str, folders)), *flags]
+        self._log, self.address = log, "127.0.0.1:0"
+        self.start()
+
+    def start(self):
+        """On the same port as before. An outgoing connection may have that for a moment."""
+        for _ in range(100):
+            command = [*self._command, "--listen", self.address]
+            self.process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=self._log, text=True
+            )
+            if ready := self.process.stdout.readline():
+                self.address = ready.split()[-1]
+                self.url = "ckpt://" + self.address
+                return
+            self.kill()
+        raise RuntimeError("ckptd does not start")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.communicate()
+        self.kill()
 
 
 def ckpt(*arguments):
-    command = [sys.executable, "-c", "import _ckptd_native as b; b.ckpt()", *arguments, "--json"]
+    command = [*CKPT, *arguments, "--json"]
     return json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def steps(url):

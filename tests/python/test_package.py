@@ -87,5 +87,5 @@ def test_an_install_works_by_itself(source, impostor, tmp_path):
     python = tmp_path / "env/bin/python"
     what = wheel if source == "wheel" else from_git(tmp_path / "repository")
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", what)
-    with Server(tmp_path / "store", tmp_path / "env/bin/ckptd") as server:
+    with Server(tmp_path / "store", command=[tmp_path / "env/bin/ckptd"]) as server:
         assert "is whole" in run(python, "-c", JOB, f"{server.url}/run", impostor)

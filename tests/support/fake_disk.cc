@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -17,10 +18,18 @@
 #include "common/status.h"
 #include "server/store/thread_queue.h"
 
+#include "absl/strings/cord.h"
+#include "common/digest.h"
+
 namespace ckptd::test {
 namespace {
 
 std::string Parent(const std::string& path) { return path.substr(0, path.rfind('/')); }
+
+std::string& Unshared(std::shared_ptr<std::string>& bytes) {
+  if (bytes.use_count() > 1) bytes = std::make_shared<std::string>(*bytes);
+  return *bytes;
+}
 
 }  // namespace
 
@@ -31,41 +40,47 @@ class FakeDisk::FakeFile final : public server::File {
 
   absl::Status Read(uint64_t offset, std::span<std::byte> bytes) override {
     RETURN_IF_ERROR(CheckAligned(offset, bytes));
+    if (disk_.read_hook_ && path_.ends_with(".pack")) disk_.read_hook_();
     const std::lock_guard lock(disk_.mutex_);
-    if (offset + bytes.size() > node_->bytes.size())
+    if (offset + bytes.size() > node_->bytes->size())
       return absl::DataLossError(path_ + " is shorter");
     for (uint64_t at = offset; path_.ends_with(".pack") && at < offset + bytes.size();
          at += kDiskAlignment) {
       if (mode_ == Mode::kDirect || node_->cached.insert(at).second)
         disk_.bytes_read_ += kDiskAlignment;
     }
-    node_->bytes.copy(reinterpret_cast<char*>(bytes.data()), bytes.size(), offset);
+    node_->bytes->copy(reinterpret_cast<char*>(bytes.data()), bytes.size(), offset);
     return absl::OkStatus();
   }
 
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) override {
     RETURN_IF_ERROR(CheckAligned(offset, bytes));
-    return Change("write", [&](Node& node) {
-      node.bytes.resize(std::max(node.bytes.size(), offset + bytes.size()));
-      node.bytes.replace(offset, bytes.size(), reinterpret_cast<const char*>(bytes.data()),
-                         bytes.size());
+    return Change("write", [&](std::string& file, bool failing) {
+      const size_t length = bytes.size() / (failing ? 2 : 1);
+      file.resize(std::max(file.size(), offset + length));
+      file.replace(offset, length, reinterpret_cast<const char*>(bytes.data()), length);
     });
   }
-
   absl::Status Allocate(uint64_t length) override {
-    return Change("allocate",
-                  [&](Node& node) { node.bytes.resize(std::max(node.bytes.size(), length)); });
+    return Change("allocate", [&](std::string& file, bool /*failing*/) {
+      file.resize(std::max(file.size(), length));
+    });
   }
   absl::Status Truncate(uint64_t length) override {
-    return Change("truncate", [&](Node& node) { node.bytes.resize(length); });
+    return Change("truncate", [&](std::string& file, bool /*failing*/) { file.resize(length); });
   }
   absl::Status Sync() override {
-    return Change("sync", [](Node& node) { node.synced = node.bytes; });
+    absl::Status status = disk_.Change("sync", path_, [&](bool /*failing*/) {
+      if (!node_->sync_failed) node_->synced = node_->bytes;
+      return absl::OkStatus();
+    });
+    const std::lock_guard lock(disk_.mutex_);
+    node_->sync_failed = node_->sync_failed || !status.ok();
+    return status;
   }
-
   absl::StatusOr<uint64_t> Size() override {
     const std::lock_guard lock(disk_.mutex_);
-    return node_->bytes.size();
+    return node_->bytes->size();
   }
 
   int fd() const override { return -1; }
@@ -78,11 +93,12 @@ class FakeDisk::FakeFile final : public server::File {
                                                                : absl::OkStatus();
   }
 
-  absl::Status Change(const std::string& change, const std::function<void(Node&)>& apply) {
-    RETURN_IF_ERROR(disk_.Before(change, path_));
-    const std::lock_guard lock(disk_.mutex_);
-    apply(*node_);
-    return absl::OkStatus();
+  absl::Status Change(const std::string& change,
+                      const std::function<void(std::string&, bool)>& apply) {
+    return disk_.Change(change, path_, [&](bool failing) {
+      apply(Unshared(node_->bytes), failing);
+      return absl::OkStatus();
+    });
   }
 
   FakeDisk& disk_;
@@ -106,15 +122,72 @@ void FakeDisk::SetCapacity(uint64_t bytes) {
   capacity_ = bytes;
 }
 
-std::unique_ptr<FakeDisk> FakeDisk::AfterPowerCut(bool names_survive) const {
+absl::Status FakeDisk::Partly(absl::Status failure) {
+  failure.SetPayload("partly", absl::Cord("yes"));
+  return failure;
+}
+
+void FakeDisk::NameChange::ApplyTo(Names& names) const {
+  names.erase(from);
+  if (!to.empty()) names[to] = node;
+}
+
+uint64_t FakeDisk::power_cuts() const {
   const std::lock_guard lock(mutex_);
+  return uint64_t{2} << std::min<size_t>(unsynced_.size(), 62);
+}
+
+std::unique_ptr<FakeDisk> FakeDisk::AfterPowerCut(uint64_t luck) const {
+  const std::lock_guard lock(mutex_);
+  Names names = synced_names_;
+  for (size_t at = 0; at < unsynced_.size(); ++at) {
+    if ((luck >> (at % 63 + 1)) % 2 == 1) unsynced_[at].ApplyTo(names);
+  }
   auto after = std::make_unique<FakeDisk>(std::vector<std::string>());
-  for (const auto& [path, node] : names_survive ? names_ : synced_names_) {
+  for (const auto& [path, node] : names) {
     if (!Parent(path).empty() && !after->names_.contains(Parent(path))) continue;
-    after->names_[path] = node ? std::make_shared<Node>(Node{node->synced, node->synced}) : nullptr;
+    if (node != nullptr && node->synced == nullptr && luck % 2 == 0) continue;
+    after->names_[path] = node ? std::make_shared<Node>() : nullptr;
+    if (node == nullptr) continue;
+    Node& left = *after->names_[path];
+    if (node->synced != nullptr) left.bytes = node->synced;
+    left.synced = left.bytes;
   }
   after->synced_names_ = after->names_;
   return after;
+}
+
+std::unique_ptr<FakeDisk> FakeDisk::AfterKill() const {
+  auto after = std::make_unique<FakeDisk>(std::vector<std::string>());
+  const std::lock_guard lock(mutex_);
+  after->names_ = names_;
+  after->synced_names_ = synced_names_;
+  after->unsynced_ = unsynced_;
+  std::map<std::shared_ptr<Node>, std::shared_ptr<Node>> copies;
+  const auto copy = [&](std::shared_ptr<Node>& node) {
+    if (node != nullptr) node = copies.emplace(node, std::make_shared<Node>(*node)).first->second;
+  };
+  for (Names* names : {&after->names_, &after->synced_names_}) {
+    for (auto& [path, node] : *names) copy(node);
+  }
+  for (NameChange& change : after->unsynced_) copy(change.node);
+  return after;
+}
+
+std::string FakeDisk::Fingerprint() const {
+  const std::lock_guard lock(mutex_);
+  std::string all;
+  for (const auto& [path, node] : names_) {
+    absl::StrAppend(&all, path, ":", node ? AsBytes(Hash(*node->bytes)) : "",
+                    node && node->synced == node->bytes ? "" : "unsynced");
+  }
+  for (const NameChange& change : unsynced_) absl::StrAppend(&all, change.from, ">", change.to);
+  return AsBytes(Hash(all));
+}
+
+std::string FakeDisk::Contents(const std::string& path) const {
+  const std::lock_guard lock(mutex_);
+  return *names_.at(path)->bytes;
 }
 
 std::vector<std::string> FakeDisk::Paths(const std::string& suffix) const {
@@ -129,17 +202,26 @@ std::vector<std::string> FakeDisk::Paths(const std::string& suffix) const {
 void FakeDisk::FlipBit(const std::string& path, int64_t offset) {
   const std::lock_guard lock(mutex_);
   Node& node = *names_.at(path);
-  node.bytes.at(offset < 0 ? node.bytes.size() + offset : offset) ^= 1;
+  Unshared(node.bytes).at(offset < 0 ? node.bytes->size() + offset : offset) ^= 1;
   node.synced = node.bytes;
 }
 
-absl::Status FakeDisk::Before(const std::string& change, const std::string& path) {
-  Hook hook;
-  {
-    const std::lock_guard lock(mutex_);
-    hook = hook_;
-  }
-  return hook ? hook(change, path) : absl::OkStatus();
+absl::Status FakeDisk::Change(const std::string& change, const std::string& path,
+                              const std::function<absl::Status(bool failing)>& apply) {
+  std::unique_lock lock(mutex_);
+  const Hook hook = hook_;
+  lock.unlock();
+  absl::Status status = hook ? hook(change, path) : absl::OkStatus();
+  if (status == Skipped()) return absl::OkStatus();
+  lock.lock();
+  if (status.ok() || status.GetPayload("partly")) status.Update(apply(!status.ok()));
+  return status;
+}
+
+absl::Status FakeDisk::ChangeName(NameChange change) {
+  change.ApplyTo(names_);
+  unsynced_.push_back(std::move(change));
+  return absl::OkStatus();
 }
 
 absl::Status FakeDisk::CheckExists(const std::string& path) const {
@@ -147,11 +229,12 @@ absl::Status FakeDisk::CheckExists(const std::string& path) const {
 }
 
 absl::StatusOr<std::shared_ptr<server::File>> FakeDisk::Create(const std::string& path, Mode mode) {
-  RETURN_IF_ERROR(Before("create", path));
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckExists(Parent(path)));
-  if (!names_.try_emplace(path, std::make_shared<Node>()).second) return ErrnoError(EEXIST, path);
-  return std::make_shared<FakeFile>(*this, path, names_[path], mode);
+  const auto node = std::make_shared<Node>();
+  RETURN_IF_ERROR(Change("create", path, [&](bool /*failing*/) {
+    RETURN_IF_ERROR(CheckExists(Parent(path)));
+    return names_.contains(path) ? ErrnoError(EEXIST, path) : ChangeName({"", path, node});
+  }));
+  return std::make_shared<FakeFile>(*this, path, node, mode);
 }
 
 absl::StatusOr<std::shared_ptr<server::File>> FakeDisk::Open(const std::string& path, Mode mode) {
@@ -161,36 +244,35 @@ absl::StatusOr<std::shared_ptr<server::File>> FakeDisk::Open(const std::string& 
 }
 
 absl::Status FakeDisk::Rename(const std::string& from, const std::string& to) {
-  RETURN_IF_ERROR(Before("rename", from));
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckExists(from));
-  names_[to] = names_.extract(from).mapped();
-  return absl::OkStatus();
+  return Change("rename", from, [&](bool /*failing*/) {
+    RETURN_IF_ERROR(CheckExists(from));
+    return ChangeName({from, to, names_[from]});
+  });
 }
 
 absl::Status FakeDisk::Remove(const std::string& path) {
-  RETURN_IF_ERROR(Before("remove", path));
-  const std::lock_guard lock(mutex_);
-  names_.erase(path);
-  return absl::OkStatus();
+  return Change("remove", path, [&](bool /*failing*/) {
+    return names_.contains(path) ? ChangeName({path}) : absl::OkStatus();
+  });
 }
 
 absl::Status FakeDisk::MakeDirectory(const std::string& path) {
-  RETURN_IF_ERROR(Before("mkdir", path));
-  const std::lock_guard lock(mutex_);
-  names_.try_emplace(path);
-  return absl::OkStatus();
+  return Change("mkdir", path, [&](bool /*failing*/) {
+    return names_.contains(path) ? absl::OkStatus() : ChangeName({"", path});
+  });
 }
 
 // It reaches the disk at once, which is the worst case.
 absl::Status FakeDisk::Punch(const std::string& path, uint64_t offset, uint64_t length) {
-  RETURN_IF_ERROR(Before("punch", path));
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckExists(path));
-  for (std::string* bytes : {&names_[path]->bytes, &names_[path]->synced}) {
-    bytes->replace(offset, length, length, '\0');
-  }
-  return absl::OkStatus();
+  return Change("punch", path, [&](bool /*failing*/) {
+    RETURN_IF_ERROR(CheckExists(path));
+    for (std::shared_ptr<std::string>* bytes : {&names_[path]->bytes, &names_[path]->synced}) {
+      if (*bytes == nullptr || offset >= (*bytes)->size()) continue;
+      std::string& file = Unshared(*bytes);
+      std::memset(&file[offset], 0, std::min(length, file.size() - offset));
+    }
+    return absl::OkStatus();
+  });
 }
 
 void FakeDisk::Evict(const std::string& path, uint64_t offset, uint64_t length) {
@@ -222,18 +304,22 @@ absl::StatusOr<std::vector<std::string>> FakeDisk::List(const std::string& direc
 }
 
 absl::Status FakeDisk::SyncDirectory(const std::string& directory) {
-  RETURN_IF_ERROR(Before("syncdir", directory));
-  const std::lock_guard lock(mutex_);
-  const auto inside = [&](const auto& name) { return Parent(name.first) == directory; };
-  std::erase_if(synced_names_, inside);
-  std::ranges::copy_if(names_, std::inserter(synced_names_, synced_names_.end()), inside);
-  return absl::OkStatus();
+  return Change("syncdir", directory, [&](bool /*failing*/) {
+    const auto inside = [&](const NameChange& change) {
+      return Parent(std::max(change.from, change.to)) == directory;
+    };
+    for (const NameChange& change : unsynced_) {
+      if (inside(change)) change.ApplyTo(synced_names_);
+    }
+    std::erase_if(unsynced_, inside);
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<uint64_t> FakeDisk::FreeBytes(const std::string& /*directory*/) {
   const std::lock_guard lock(mutex_);
   uint64_t used = 0;
-  for (const auto& [path, node] : names_) used += node ? node->bytes.size() : 0;
+  for (const auto& [path, node] : names_) used += node ? node->bytes->size() : 0;
   return capacity_ - std::min(capacity_, used);
 }
 

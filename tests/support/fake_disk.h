@@ -27,12 +27,27 @@ class FakeDisk final : public server::Disk {
   explicit FakeDisk(const std::vector<std::string>& directories);
 
   void SetHook(Hook hook);
+  // Runs before each read of a pack. Set it while nothing reads.
+  void SetReadHook(std::function<void()> hook) { read_hook_ = std::move(hook); }
   void SetCapacity(uint64_t bytes);
   // Makes its files pass for those of tmpfs.
   void SetInMemory() { in_memory_ = true; }
-  // What a power cut would leave now. Bytes that were not synced are always lost; names that were
-  // not may have reached the disk or not.
-  std::unique_ptr<FakeDisk> AfterPowerCut(bool names_survive) const;
+  // What a hook may return. The change is reported as done, and is not.
+  static absl::Status Skipped() { return absl::CancelledError("skipped"); }
+  // The change fails and happens all the same; of a write, the first half.
+  static absl::Status Partly(absl::Status failure);
+
+  // What a power cut would leave now. Bytes that were not synced are lost. Each bit of `luck` has
+  // one more thing reach the disk: the files that were never synced, and then each change of a
+  // name.
+  std::unique_ptr<FakeDisk> AfterPowerCut(uint64_t luck = 0) const;
+  // How many values of `luck` there are.
+  uint64_t power_cuts() const;
+  // What the end of the process would leave: everything, and synced no more than it is.
+  std::unique_ptr<FakeDisk> AfterKill() const;
+  // Disks that have the same would behave the same.
+  std::string Fingerprint() const;
+  std::string Contents(const std::string& path) const;
   // The paths that end with `suffix`.
   std::vector<std::string> Paths(const std::string& suffix) const;
   void FlipBit(const std::string& path, int64_t offset);  // A negative one is from the end.
@@ -57,24 +72,41 @@ class FakeDisk final : public server::Disk {
  private:
   class FakeFile;
   struct Node {
-    std::string bytes;
-    std::string synced;
-    std::set<uint64_t> cached;  // Pages.
+    // Copies of the disk share these, until one writes.
+    std::shared_ptr<std::string> bytes = std::make_shared<std::string>();
+    std::shared_ptr<std::string> synced;  // Null if it never was.
+    bool sync_failed = false;             // Then a later one succeeds, and stores nothing.
+    std::set<uint64_t> cached;            // Pages.
   };
   using Names = std::map<std::string, std::shared_ptr<Node>>;  // Null for a directory.
+  // Either path may be empty.
+  struct NameChange {
+    std::string from;
+    std::string to;
+    std::shared_ptr<Node> node;
 
-  absl::Status Before(const std::string& change, const std::string& path);
+    void ApplyTo(Names& names) const;
+  };
+
+  // `apply` is called with the lock held, and is told whether the change is to fail.
+  absl::Status Change(const std::string& change, const std::string& path,
+                      const std::function<absl::Status(bool failing)>& apply);
+  absl::Status ChangeName(NameChange change);
   absl::Status CheckExists(const std::string& path) const;
 
   std::atomic<bool> in_memory_ = false;
   mutable std::mutex mutex_;
   Hook hook_;
+  std::function<void()> read_hook_;
   uint64_t capacity_ = UINT64_MAX;
   uint64_t bytes_read_ = 0;
   Names names_;
   Names synced_names_;
+  std::vector<NameChange> unsynced_;
   std::set<std::string> locked_;
 };
+
+inline const std::vector<std::string> kFakeDirectories = {"/a", "/b"};
 
 }  // namespace ckptd::test
 

@@ -31,6 +31,7 @@ class TestServer {
   explicit TestServer(FakeDisk& disk, server::ServerOptions options = {});
 
   void Stop() { server_.reset(); }
+  bool Drain() { return server_->Drain(); }
   // On the same port.
   void Restart();
   // Moves the clock of leases and deadlines.
@@ -52,8 +53,6 @@ class TestServer {
   std::atomic<int64_t> skew_ms_ = 0;
   std::unique_ptr<server::Server> server_;
 };
-
-inline const std::vector<std::string> kFakeDirectories = {"/a", "/b"};
 
 // One U8 tensor, "w".
 ckpt::State StateOf(std::string& bytes);

@@ -17,6 +17,7 @@ _LIBRARIES = {
     "gtest": ["gmock"],
     "gtest_main": ["gmock_main"],
     "json": ["nlohmann_json"],
+    "openssl": ["openssl"],
     "protobuf": ["protobuf"],
     "rdma": ["libibverbs"],
     "spdlog": ["spdlog"],
@@ -81,10 +82,9 @@ def _system_libraries(ctx):
     if cuda_bin:
         build.append(_CUDA_TARGETS)
     ctx.file("BUILD.bazel", "\n".join(build))
-    ctx.file("tools.bzl", "CUDA_BIN = %r\nPROTOC = %r\nGRPC_PLUGIN = %r\n" % (
+    ctx.file("tools.bzl", "CUDA_BIN = %r\nPROTOC = %r\n" % (
         cuda_bin,
         str(_program(ctx, "protoc")),
-        str(_program(ctx, "grpc_cpp_plugin")),
     ))
 
 system_libraries = repository_rule(

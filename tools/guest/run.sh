@@ -2,6 +2,7 @@
 # run.sh COMMAND... runs the command in an emulated guest that has two Soft-RoCE devices, and exits as
 # it does. The guest sees this machine's files read-only, has an NVMe disk at $TMPDIR, and has no
 # network card, so nothing leaves it. set_up_guest must have run.
+# GUEST_DISK keeps the disk in that file for the next run, and GUEST_PID_FILE gets QEMU's id.
 set -euo pipefail
 source tools/setup.sh
 PATH=$PATH:/usr/sbin:/sbin
@@ -21,7 +22,8 @@ for module in $(modprobe -d "$CACHE/guest" -S "$(basename "$CACHE"/guest/lib/mod
   cp "$module" "$root/modules/$((count++))-${module##*/}"
 done
 (cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initramfs.cpio"
-mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=0 "$work/disk" 2G >/dev/null
+disk=${GUEST_DISK:-$work/disk}
+[[ -e $disk ]] || mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=0 "$disk" 2G >/dev/null
 
 cat >"$work/job/script" <<END
 set -e
@@ -43,10 +45,10 @@ timeout --foreground "${GUEST_SECONDS:-900}" qemu-system-x86_64 \
   -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none -no-reboot -nic none \
   -kernel "$CACHE"/guest/boot/vmlinuz-* -initrd "$work/initramfs.cpio" \
   -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
-  -serial "file:$work/console" -serial stdio \
+  -serial "file:$work/console" -serial stdio -pidfile "${GUEST_PID_FILE:-$work/pid}" \
   -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
   -virtfs "local,path=$work/job,mount_tag=job,security_model=none" \
-  -drive "file=$work/disk,if=none,id=disk,format=raw,cache=unsafe" \
+  -drive "file=$disk,if=none,id=disk,format=raw,cache=unsafe" \
   -device nvme,drive=disk,serial=scratch </dev/null || true
 
 if [[ ! -s $work/job/status ]]; then

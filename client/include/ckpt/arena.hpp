@@ -27,6 +27,11 @@ struct ArenaOptions {
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   Progress progress{};
   bool keep = false;  // In a resume: leave the checkpoint pinned.
+  // Paths. Each that is empty is taken from the environment.
+  std::string token_file{};
+  std::string tls_ca{};
+  std::string tls_cert{};
+  std::string tls_key{};
 };
 
 // The destructor frees all its memory.
@@ -69,6 +74,7 @@ class Arena {
     c.transport = options.transport.c_str();
     c.timeout_ms = options.timeout.count();
     c.keep = options.keep ? 1 : 0;
+    internal::CopyCredentials(options, c);
     return c;
   }
 

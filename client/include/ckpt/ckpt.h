@@ -41,11 +41,12 @@ typedef enum ckpt_code {
   CKPT_MISMATCH = 5,         /* The state does not fit the checkpoint, or ranks disagree. */
   CKPT_CORRUPT = 6,          /* Stored or delivered bytes do not match their digests. */
   CKPT_CONFLICT = 7,         /* The step exists, is too low, or is pinned; or an arena's state. */
-  CKPT_NO_SPACE = 8,         /* The server's disks are full; or for an arena, the GPU. */
+  CKPT_NO_SPACE = 8,         /* The server's disks or a quota are full; or an arena's GPU. */
   CKPT_ABORTED = 9,          /* Memory changed before it was captured, or a rank was lost. */
   CKPT_CANCELLED = 10,       /* The caller cancelled. */
   CKPT_OUTCOME_UNKNOWN = 11, /* The save may have been committed, whole; look it up. */
-  CKPT_PENDING = 12          /* A wait's own time ran out. The save goes on. */
+  CKPT_PENDING = 12,         /* A wait's own time ran out. The save goes on. */
+  CKPT_DENIED = 13           /* The token does not allow it, or the two ends disagree on TLS. */
 } ckpt_code;
 
 typedef struct ckpt_error ckpt_error;
@@ -155,6 +156,12 @@ typedef struct ckpt_run_options {
   /* How long anything may go without progress. 0 means 60,000. */
   int64_t timeout_ms;
   int64_t full_saves; /* Non-zero: send even the shards that the latest checkpoint has. */
+  /* Paths. Each that is NULL or "" is taken from the environment: CKPT_TOKEN_FILE, CKPT_TLS_CA,
+   * CKPT_TLS_CERT and CKPT_TLS_KEY. `tls_ca` turns TLS on, and the last two are for mutual TLS. */
+  const char* token_file;
+  const char* tls_ca;
+  const char* tls_cert;
+  const char* tls_key;
 } ckpt_run_options;
 
 typedef struct ckpt_run ckpt_run;
@@ -186,7 +193,7 @@ typedef struct ckpt_report {
   double seconds_to_capture;
   const char* transport;    /* "rdma", "shm", "tcp" or "gds". */
   const char* registration; /* Over rdma, those used of "dma-buf", "peermem", "host", with "+". */
-  const char* fallback;     /* Why a faster path was not taken, or "". */
+  const char* fallback;     /* Why a faster path was not taken or it took another try, or "". */
   size_t missing_count;     /* Names in the state and not in the checkpoint. */
   const ckpt_name* missing;
   size_t unread_count; /* Names in the checkpoint and not in the state. */
@@ -240,6 +247,9 @@ typedef struct ckpt_save ckpt_save;
 /* Starts saving the state as it is now: host memory as of this call, GPU memory as of this point
  * in the stream. Changing it before it is captured fails the save with CKPT_ABORTED.
  *
+ * If the server restarts, the save starts over by itself, within the timeout. That needs the bytes:
+ * either they were all copied, or no call has said yet that they are captured.
+ *
  * Waits first for the run's previous save, and returns its failure if nobody has seen that. Every
  * rank must save the same steps, and try each equally often; a call that only returned the
  * previous failure is no try. */
@@ -247,7 +257,8 @@ CKPT_API ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_sta
                                      const ckpt_save_options* options, ckpt_save** save);
 /* For a rank that cannot build its state: counts as its try, and fails the save on the others. */
 CKPT_API void ckpt_save_decline(ckpt_run* run, int64_t step, const char* reason);
-/* What the checkpoint will be found by, also after CKPT_OUTCOME_UNKNOWN. */
+/* What the checkpoint will be found by, also after CKPT_OUTCOME_UNKNOWN. The id is new each
+ * time that the save starts over, so it is final only once the save has ended. */
 CKPT_API int64_t ckpt_save_step(const ckpt_save* save);
 CKPT_API ckpt_id ckpt_save_id(const ckpt_save* save);
 /* Returns once the memory may be changed or freed, which also holds after any failure but
@@ -283,6 +294,7 @@ typedef struct ckpt_info {
   int32_t world_size;
   int32_t pinned;
   const char* damage; /* Why its manifest is unreadable, or "". Then only step and id are known. */
+  int64_t suspect;    /* Non-zero: a file that it uses has failed a check. A verify says more. */
 } ckpt_info;
 
 /* A tensor or blob in a checkpoint. A per-rank name has one entry for each rank that saved it. */
@@ -323,7 +335,8 @@ typedef struct ckpt_restore_options {
 } ckpt_restore_options;
 
 /* Fills the state's memory and checks it there. Names, dtypes and shapes are compared first: after
- * CKPT_MISMATCH nothing was written. Nothing is in flight once the call has returned. */
+ * CKPT_MISMATCH nothing was written. Nothing is in flight once the call has returned. If the server
+ * restarts, it goes on where it was, within the timeout. */
 CKPT_API ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const ckpt_state* state,
                                              const ckpt_restore_options* options,
                                              ckpt_report** report);
@@ -378,6 +391,11 @@ typedef struct ckpt_arena_options {
   void* progress_context;
   /* Non-zero in a resume: leave the checkpoint pinned, for other copies of this process. */
   int64_t keep;
+  /* As in ckpt_run_options. A resume that gives none of them uses the suspend's. */
+  const char* token_file;
+  const char* tls_ca;
+  const char* tls_cert;
+  const char* tls_key;
 } ckpt_arena_options;
 
 /* Saves the memory as the next step of ckpt://HOST[:PORT]/RUN, or as its @STEP, and pins that. Then

@@ -27,6 +27,7 @@ enum class Code {
   kCancelled = CKPT_CANCELLED,
   kOutcomeUnknown = CKPT_OUTCOME_UNKNOWN,
   kPending = CKPT_PENDING,
+  kDenied = CKPT_DENIED,
 };
 
 inline const char* CodeName(Code code) { return ckpt_code_name(static_cast<ckpt_code>(code)); }

@@ -43,6 +43,11 @@ struct RunOptions {
   std::string transport = "auto";
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   bool incremental = true;
+  // Paths. Each that is empty is taken from the environment.
+  std::string token_file{};
+  std::string tls_ca{};
+  std::string tls_cert{};
+  std::string tls_key{};
 };
 
 // Return false to cancel. Must not throw.
@@ -97,6 +102,7 @@ struct CheckpointInfo {
   int world_size = 0;
   bool pinned = false;
   std::string damage;
+  bool suspect = false;
 };
 
 // A stored tensor or blob.
@@ -123,6 +129,14 @@ inline ckpt_id ToC(const Id& id) {
   return c;
 }
 
+template <typename Options, typename COptions>
+void CopyCredentials(const Options& options, COptions& c) {
+  c.token_file = options.token_file.c_str();
+  c.tls_ca = options.tls_ca.c_str();
+  c.tls_cert = options.tls_cert.c_str();
+  c.tls_key = options.tls_key.c_str();
+}
+
 inline ckpt_run_options ToC(const RunOptions& options) {
   ckpt_run_options c{};
   c.struct_size = sizeof(c);
@@ -133,6 +147,7 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   c.transport = options.transport.c_str();
   c.timeout_ms = options.timeout.count();
   c.full_saves = options.incremental ? 0 : 1;
+  CopyCredentials(options, c);
   return c;
 }
 
@@ -211,7 +226,8 @@ inline CheckpointInfo FromC(const ckpt_info& c) {
           .blobs = c.blobs,
           .world_size = c.world_size,
           .pinned = c.pinned != 0,
-          .damage = c.damage};
+          .damage = c.damage,
+          .suspect = c.suspect != 0};
 }
 
 inline void AppendInfo(void* list, const ckpt_info* info) {

@@ -12,7 +12,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._abi import version as __version__
-from ._errors import Corrupt, Error, Mismatch, NotFound, Unavailable
+from ._errors import Corrupt, Denied, Error, Mismatch, NotFound, Unavailable
 from ._flatten import PerRank
 from ._native import Report
 from ._run import Run, open
@@ -20,6 +20,7 @@ from ._save import Save
 
 __all__ = [
     "Corrupt",
+    "Denied",
     "Error",
     "Mismatch",
     "NotFound",

@@ -29,6 +29,7 @@ NO_BUDGET = -1
 
 Id = c_uint8 * 16
 Progress = CFUNCTYPE(c_int, c_void_p, c_uint64, c_uint64)
+CREDENTIALS = ("token_file", "tls_ca", "tls_cert", "tls_key")
 
 
 class Sized(ctypes.Structure):
@@ -62,6 +63,7 @@ class RunOptions(Sized):
         ("transport", c_char_p),
         ("timeout_ms", c_int64),
         ("full_saves", c_int64),
+        *((name, c_char_p) for name in CREDENTIALS),
     )
 
 
@@ -94,6 +96,7 @@ class ArenaOptions(Sized):
         ("progress", Progress),
         ("progress_context", c_void_p),
         ("keep", c_int64),
+        *((name, c_char_p) for name in CREDENTIALS),
     )
 
 

@@ -14,6 +14,7 @@ import torch
 
 from . import _abi
 from ._abi import check, lib
+from ._credentials import File, c_paths
 from ._errors import InvalidArgument, make_error
 from ._native import Handle, Report, c_string, cancellably, milliseconds, take_report
 
@@ -90,7 +91,12 @@ class Arena:
             _routing.apply()
 
     def suspend(
-        self, url: str, *, transport: str = "auto", timeout: float | timedelta = 60.0
+        self,
+        url: str,
+        *,
+        transport: str = "auto",
+        timeout: float | timedelta = 60.0,
+        **credentials: File,
     ) -> Report:
         """Saves the memory as the next step of ckpt://HOST[:PORT]/RUN, pins that, and frees it.
 
@@ -102,28 +108,38 @@ class Arena:
         address = c_string(url, "the URL")
         torch.cuda.empty_cache()  # It lies outside the arena, for the driver to copy.
         call = functools.partial(lib.ckpt_arena_suspend, self._handle, address)
-        return _move(call, transport, timeout)
+        return _move(call, transport, timeout, credentials)
 
     def resume(
-        self, *, keep: bool = False, transport: str = "auto", timeout: float | timedelta = 60.0
+        self,
+        *,
+        keep: bool = False,
+        transport: str = "auto",
+        timeout: float | timedelta = 60.0,
+        **credentials: File,
     ) -> Report:
         """Puts the memory back. After a failure it is still suspended, and can be tried again.
 
         Args:
             keep: leave the checkpoint pinned, for other copies of this process.
+            credentials: as for `ckptd.open`. By default, those of the suspend.
         """
         call = functools.partial(lib.ckpt_arena_resume, self._handle)
-        return _move(call, transport, timeout, bool(keep))
+        return _move(call, transport, timeout, credentials, bool(keep))
 
 
 def _move(
     call: Callable[[Any, Any], int | None],
     transport: str,
     timeout: float | timedelta,
+    credentials: dict[str, File],
     keep: bool = False,
 ) -> Report:
     options = _abi.ArenaOptions(
-        transport=c_string(transport, "the transport"), timeout_ms=milliseconds(timeout), keep=keep
+        transport=c_string(transport, "the transport"),
+        timeout_ms=milliseconds(timeout),
+        keep=keep,
+        **c_paths(credentials),
     )
 
     def move(progress: Any) -> Report:

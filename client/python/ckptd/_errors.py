@@ -34,13 +34,21 @@ class Corrupt(Error):
     code = "corrupt"
 
 
+class Denied(Error):
+    """The token does not allow it, or the two ends disagree on TLS."""
+
+    code = "denied"
+
+
 class InvalidArgument(Error, ValueError):
     """A bad URL, name or option."""
 
     code = "invalid_argument"
 
 
-_BY_CODE = {kind.code: kind for kind in (NotFound, Unavailable, Mismatch, Corrupt, InvalidArgument)}
+_BY_CODE = {
+    kind.code: kind for kind in (NotFound, Unavailable, Mismatch, Corrupt, Denied, InvalidArgument)
+}
 
 
 def make_error(code: str, message: str) -> Error:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _abi, _arrays
-from ._errors import Corrupt, Mismatch, list_some, quote
+from ._errors import Corrupt, Error, Mismatch, list_some, quote
 from ._flatten import PerRank, children, holds_arrays, is_walked
 from ._group import Group
 from ._native import Report, View, blob_view
 from ._paths import join
 from ._stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
-from ._values import decode, encode
+from ._values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
 
 Later = Callable[[], Any]  # Gives a value, once the transfer is done.
 
@@ -49,6 +50,16 @@ def _differs(node: Node, stored: str, ours: str) -> Mismatch:
 def _other_kind(node: Node, target: object) -> Mismatch:
     ours = "per-rank" if isinstance(target, PerRank) else f"a {type(target).__name__}"
     return _differs(node, _WORDS.get(node.kind, f"a {node.kind}"), ours)
+
+
+@contextlib.contextmanager
+def _believing(node: Node, *also: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (Error, UnknownDtype, MemoryError):
+        raise
+    except (*MALFORMED, *also) as error:
+        raise Corrupt(f"{quote(node.path)} is malformed: {error!r}") from error
 
 
 class Plan:
@@ -102,12 +113,25 @@ class Plan:
         self._views.append(blob_view(node.entry.name, data, node.entry.flags))
 
         def value() -> Any:
-            try:
+            with _believing(node):
                 return decode(json.loads(data)) if node.kind == "value" else bytes(data)
-            except (ValueError, LookupError) as error:
-                raise Corrupt(f"{quote(node.path)} is not a plain value: {error!r}") from error
 
         return value
+
+    def _allocate(self, node: Node, device: Any) -> Any:
+        if node.kind != "numpy":
+            return _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
+        assert node.entry is not None
+        with _believing(node):
+            dtype = dtype_from_json(node.info["numpy"])
+            if dtype.hasobject or dtype.itemsize > max((16, *node.entry.shape[-1:])):
+                raise ValueError(f"its dtype is {dtype}")
+            return _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
+
+    def _compose(self, node: Node, items: dict[Any, Later]) -> Any:
+        parts = {key: item() for key, item in items.items()}
+        with _believing(node, AttributeError):
+            return _arrays.tensors().compose(node.info, parts)
 
     def load(self, node: Node, device: Any, like: Any = None) -> Later:
         """Makes a new value. Where `like` has a tensor, that says where the new one goes."""
@@ -119,7 +143,7 @@ class Plan:
             if _arrays.is_tensor(like):
                 device = like.device
             if not (_arrays.is_tensor(like) and _arrays.tensors().is_dtensor(like)):
-                like = _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
+                like = self._allocate(node, device)
             self.into(_arrays.describe(like, node.path, written=True), node)
             return ready(like)
         if node.entry is not None:
@@ -132,8 +156,7 @@ class Plan:
             if child.kind != "per_rank" or self.own(child, child.info["on_resize"]):
                 items[child.key] = self.load(child, device, guides.get(child.key))
         if node.kind == "composite":
-            compose = _arrays.tensors().compose
-            return lambda: compose(node.info, {key: item() for key, item in items.items()})
+            return lambda: self._compose(node, items)
         return lambda: _MAKERS[node.kind]({key: item() for key, item in items.items()})
 
     def peek(self, node: Node) -> Any:

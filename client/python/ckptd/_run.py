@@ -7,15 +7,16 @@ import ctypes
 import operator
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
 from . import _abi, _arrays
 from ._abi import check, lib
+from ._credentials import File, c_paths
 from ._errors import Error, InvalidArgument, Mismatch, NotFound, quote
 from ._flatten import Flat
 from ._flattener import Flattener
@@ -72,6 +73,7 @@ class Settings:
     gpu_budget: int | None = None
     host_budget: int | None = None
     incremental: bool = True
+    credentials: Mapping[str, File] = field(default_factory=dict, hash=False)
 
 
 class Run:
@@ -86,6 +88,7 @@ class Run:
             transport=c_string(settings.transport, "the transport"),
             timeout_ms=milliseconds(settings.timeout),
             full_saves=not settings.incremental,
+            **c_paths(settings.credentials),
         )
         self.url, self.rank, self.world_size = url, rank, size
         self._gpu_budget = _budget(settings.gpu_budget, "gpu_budget")
@@ -100,8 +103,12 @@ class Run:
     def save(self, state: object, step: int, *, overwrite: bool = False) -> Report:
         """Saves the state, and returns once the checkpoint, from all ranks, is durable."""
         save = self._start(lambda: self._flatten(state), step, overwrite, copy=False)
-        save._await_captured()
-        return save.wait()
+        try:  # It can start over for as long as nobody is told that it is captured.
+            return save.wait()
+        except BaseException:
+            if not save._reached(_abi.CAPTURED, 0):
+                save.cancel()  # The caller will not know to leave its memory alone.
+            raise
 
     def async_save(self, state: object, step: int, *, overwrite: bool = False) -> Save:
         """Returns once the state is captured, and may change again."""
@@ -278,6 +285,7 @@ def open(
     gpu_budget: int | None = None,
     host_budget: int | None = None,
     incremental: bool = True,
+    **credentials: File,
 ) -> Run:
     """Opens ckpt://HOST[:PORT]/RUN. The run need not exist. Collective over `group`.
 
@@ -290,11 +298,13 @@ def open(
             default, what training has left spare. 0 for none.
         host_budget: likewise, of pinned host memory. By default 256 MiB.
         incremental: refer to the shards that the latest checkpoint has, rather than send them.
+        credentials: the paths token_file, tls_ca, tls_cert and tls_key. Each that is not given is
+            taken from the environment: CKPT_TOKEN_FILE, CKPT_TLS_CA and so on.
     """
     return open_over(
         Group(group),
         url,
-        Settings(keep_last, transport, timeout, gpu_budget, host_budget, incremental),
+        Settings(keep_last, transport, timeout, gpu_budget, host_budget, incremental, credentials),
     )
 
 

@@ -13,10 +13,12 @@ from ._errors import Corrupt, Error, Mismatch, list_some, quote
 from ._flatten import TREE_VERSION, Tree
 from ._native import Checkpoint, Entry, Shape, blob_view
 from ._paths import RANK_TREE, RESERVED, SHARED_TREES, Key, join, segment
+from ._values import MALFORMED, MAX_DEPTH
 
 MAPPINGS = ("dict", "ordered_dict", "counter")
 SEQUENCES = ("list", "tuple")
 ARRAYS = ("torch", "numpy")
+BLOBS = ("value", "bytes", "pickle")
 
 
 @dataclass
@@ -77,7 +79,7 @@ class Stored:
             trees = self._read_trees(names)
             self._own_trees = trees.pop(RANK_TREE, {})
             self.root, *others = (self._build(tree, "", "") for tree in trees.values())
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except MALFORMED as error:
             raise Corrupt(f"the checkpoint's tree is malformed: {error!r}") from error
         for other in others:
             _merge(self.root, other)
@@ -91,18 +93,26 @@ class Stored:
             raise Error("the checkpoint was saved by a newer ckptd package; upgrade this one")
         return {name: record["tree"] for name, record in records.items()}
 
-    def _build(self, tree: Tree, path: str, key: Key) -> Node:
+    def _build(self, tree: Tree, path: str, key: Key, depth: int = 0) -> Node:
         node = Node(tree[0], path, key, tree[1])
+        _require(isinstance(node.info, dict), node, "no info")
+        _require(depth <= MAX_DEPTH + 1, node, "too deep a place")  # A composite's parts are lower.
         if node.kind == "per_rank":
+            _require(node.info["on_resize"] in ("error", "keep"), node, "no on_resize")
             if path in self._own_trees:
-                node.own = self._build(self._own_trees[path], path, key)
+                node.own = self._build(self._own_trees[path], path, key, depth + 1)
         elif len(tree) == 2:
             node.entry = self._entries[path]
+            _check_leaf(node)
         else:
-            keys = {key for key, _ in tree[2]}
+            keys = [key for key, _ in tree[2]]
+            _require(node.kind in (*MAPPINGS, *SEQUENCES, "composite"), node, "the wrong kind")
+            _require({int, str}.issuperset(map(type, keys)), node, "a wrong key")
+            _require(node.kind not in SEQUENCES or _is_numbered(keys), node, "a wrong index")
+            siblings = set(keys)
             for inner_key, inner in tree[2]:
-                part = segment(inner_key, keys)
-                node.children[part] = self._build(inner, join(path, part), inner_key)
+                part = segment(inner_key, siblings)
+                node.children[part] = self._build(inner, join(path, part), inner_key, depth + 1)
         return node
 
     def _guess(self) -> Node:
@@ -111,7 +121,7 @@ class Stored:
         for name, entry in self._entries.items():
             if name.startswith(RESERVED):
                 continue
-            parent, parts = root, name.split("/")
+            parent, parts = root, name.split("/", MAX_DEPTH)
             while len(parts) > 1:
                 folder = Node("dict", join(parent.path, parts[0]), parts[0])
                 folder = parent.children.setdefault(segment(parts[0]), folder)
@@ -128,6 +138,20 @@ class Stored:
         return root
 
 
+def _require(holds: bool, node: Node, what: str) -> None:
+    if not holds:
+        raise ValueError(f"{node.path[:200]} has {what}")
+
+
+def _check_leaf(node: Node) -> None:
+    assert node.entry is not None
+    blob = bool(node.entry.flags & _abi.BLOB)
+    _require(node.kind in (BLOBS if blob else ARRAYS), node, "the wrong kind")
+    if not blob:
+        _require(isinstance(node.info["dtype"], str), node, "no dtype")
+        _require(node.kind == "torch" or "numpy" in node.info, node, "no descriptor")
+
+
 def _merge(into: Node, other: Node) -> None:
     for part, child in other.children.items():
         ours = into.children.setdefault(part, child)
@@ -138,3 +162,9 @@ def _merge(into: Node, other: Node) -> None:
         else:  # One rank had a leaf where another had a container. Neither is dropped.
             child.key = f"{child.key} ({child.kind})"
             into.children.setdefault(segment(child.key), child)
+    if into.kind in SEQUENCES and not _is_numbered([one.key for one in into.children.values()]):
+        into.kind = "dict"
+
+
+def _is_numbered(keys: list[Key]) -> bool:
+    return keys == list(range(len(keys)))

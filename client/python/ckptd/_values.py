@@ -17,7 +17,13 @@ import numpy as np
 from ._errors import quote, unsupported
 
 MAX_DEPTH = 100
+# What reading JSON that has the wrong shape may raise.
+MALFORMED = (ValueError, LookupError, TypeError, RecursionError, OverflowError, SyntaxError)
 SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+
+
+class UnknownDtype(TypeError):
+    """The data may be sound, and this process cannot hold it."""
 
 
 def check_depth(path: str, depth: int) -> None:
@@ -48,7 +54,9 @@ def dtype_from_json(tree: Any) -> np.dtype[Any]:
     try:
         return np.lib.format.descr_to_dtype(decode(tree))
     except TypeError:
-        raise TypeError(f"NumPy has no dtype {quote(str(tree))}; import ml_dtypes first") from None
+        raise UnknownDtype(
+            f"NumPy has no dtype {quote(str(tree))}; import ml_dtypes first"
+        ) from None
 
 
 def encode(value: Any, path: str, depth: int = 0) -> Any:

@@ -37,6 +37,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from . import _abi, _tensors
+from ._credentials import File
 from ._errors import InvalidArgument
 from ._flatten import Flat, Tree
 from ._group import WORLD, Group
@@ -127,10 +128,11 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
         gpu_budget: int | None = None,
         host_budget: int | None = None,
         incremental: bool = True,
+        **credentials: File,
     ) -> None:
         self._url, self._step, self._overwrite = url, step, overwrite
         self._settings = Settings(
-            keep_last, transport, timeout, gpu_budget, host_budget, incremental
+            keep_last, transport, timeout, gpu_budget, host_budget, incremental, credentials
         )
         self._group, self._planner = group, planner
         self._save: Save | None = None
@@ -254,8 +256,13 @@ class Reader(_OneRun, StorageReader):
         *,
         transport: str = "auto",
         timeout: float | timedelta = 60.0,
+        **credentials: File,
     ) -> None:
-        self._run = open_over(Group(None), url, Settings(transport=transport, timeout=timeout))
+        self._run = open_over(
+            Group(None),
+            url,
+            Settings(transport=transport, timeout=timeout, credentials=credentials),
+        )
         # Here, since DCP would hide the exception of a later look-up.
         self._adopt(self._run._checkpoint(step))
         self.report: Report | None = None

@@ -23,6 +23,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from . import _abi, _optimizers, _rng
+from ._credentials import File
 from ._errors import InvalidArgument, Mismatch, NotFound, quote
 from ._flatten import Flagged, PerRank
 from ._group import WORLD, Group
@@ -173,6 +174,7 @@ class Checkpointer:
         gpu_budget: int | None = None,
         host_budget: int | None = None,
         incremental: bool = True,
+        **credentials: File,
     ) -> None:
         self._models: list[Module] = _listed(model, Module, "model")
         self._optimizers: list[Optimizer] = _listed(optimizer, Optimizer, "optimizer")
@@ -181,7 +183,7 @@ class Checkpointer:
             if isinstance(item, Optimizer):
                 raise InvalidArgument(f"extra has the optimizer {key!r}; give it in optimizer=")
         self._settings = Settings(
-            keep_last, transport, timeout, gpu_budget, host_budget, incremental
+            keep_last, transport, timeout, gpu_budget, host_budget, incremental, credentials
         )
         self._run = open_over(Group(group), url, self._settings)
         self._guarded: Save | None = None

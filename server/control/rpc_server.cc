@@ -1,0 +1,217 @@
+#include "server/control/rpc_server.h"
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "grpcpp/grpcpp.h"
+#include "grpcpp/impl/codegen/proto_utils.h"
+#include "grpcpp/impl/service_type.h"
+#include "grpcpp/support/async_unary_call.h"
+
+namespace ckptd::server {
+namespace {
+
+using google::protobuf::Message;
+using Codec = grpc::SerializationTraits<Message>;
+
+constexpr int kThreadsPerPool = 8;
+// A client has a renewal going for each of its sessions, and a call for each of its threads.
+constexpr int kCallsPerConnection = 1024;
+
+// Unknown and Unavailable are also what gRPC makes of its own troubles; the client tells the
+// server's answers apart by the details.
+grpc::Status ToGrpc(const absl::Status& status) {
+  // The message travels in a header, which has a size limit and spends 3 bytes on some characters.
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, 2 * kKiB)), kAnsweredByServer};
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Tls* tls) {
+  if (tls == nullptr) return grpc::InsecureServerCredentials();
+  const TlsFiles& pem = tls->pem();
+  grpc::SslServerCredentialsOptions options(
+      pem.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                            : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = pem.authority;
+  options.pem_key_cert_pairs.push_back({pem.key, pem.certificate});
+  return grpc::SslServerCredentials(options);
+}
+
+// The destructor finishes the work that it has.
+class ThreadPool {
+ public:
+  ThreadPool() {
+    for (std::jthread& thread : threads_) thread = std::jthread([this] { Work(); });
+  }
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool() {
+    for (int stopped = 0; stopped < kThreadsPerPool; ++stopped) Add(nullptr);
+  }
+
+  void Add(std::function<void()> work) {
+    const absl::MutexLock lock(&mutex_);
+    waiting_.push_back(std::move(work));
+    added_.Signal();
+  }
+
+ private:
+  std::function<void()> Next() {
+    const absl::MutexLock lock(&mutex_);
+    while (waiting_.empty()) added_.Wait(&mutex_);
+    std::function<void()> work = std::move(waiting_.front());
+    waiting_.pop_front();
+    return work;
+  }
+
+  void Work() {
+    while (const std::function<void()> work = Next()) work();
+  }
+
+  absl::Mutex mutex_;
+  absl::CondVar added_;
+  std::deque<std::function<void()>> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::array<std::jthread, kThreadsPerPool> threads_;
+};
+
+struct GrpcCall final : Call {
+  // What the completion queue hands back.
+  struct Event {
+    GrpcCall* call;
+  };
+
+  explicit GrpcCall(int index) : method(index) { context.AsyncNotifyWhenDone(&over); }
+  // The answer may have gone out before its thread is back from sending it.
+  ~GrpcCall() override { const absl::MutexLock lock(&answering); }
+
+  absl::string_view authorization() const override {
+    const auto found = context.client_metadata().find("authorization");
+    if (found == context.client_metadata().end()) return "";
+    return {found->second.data(), found->second.size()};
+  }
+
+  absl::Status Parse(Message& request) override {
+    if (Codec::Deserialize(&bytes, &request).ok()) return absl::OkStatus();
+    return absl::InvalidArgumentError("a malformed request");
+  }
+
+  bool cancelled() const override { return is_over; }
+
+  void Answer(const absl::Status& status, const Message& reply) override {
+    const absl::MutexLock lock(&answering);
+    if (!status.ok()) return responder.FinishWithError(ToGrpc(status), &answered);
+    grpc::ByteBuffer encoded;
+    bool owned = false;
+    const grpc::Status result = Codec::Serialize(reply, &encoded, &owned);
+    responder.Finish(encoded, result, &answered);
+  }
+
+  const int method;
+  absl::Mutex answering;
+  grpc::ServerContext context;
+  grpc::ByteBuffer bytes;
+  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder{&context};
+  Event arrived{this};
+  Event answered{this};
+  Event over{this};
+  int events_left = 2;  // Once it has arrived.
+  std::atomic<bool> is_over = false;
+};
+
+class GrpcServer final : public RpcServer, private grpc::Service {
+ public:
+  explicit GrpcServer(std::vector<Method> methods) : methods_(std::move(methods)) {
+    for (int index = 0; index < std::ssize(methods_); ++index) {
+      AddMethod(new grpc::internal::RpcServiceMethod(
+          methods_[index].path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
+      MarkMethodRaw(index);
+    }
+  }
+
+  ~GrpcServer() override {
+    if (server_ != nullptr)
+      server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
+    queue_->Shutdown();
+    if (thread_.joinable()) {
+      thread_.join();
+    } else {
+      Poll();
+    }
+  }
+
+  absl::Status Listen(const HostPort& where, const Tls* tls) {
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort(where.ToString(), CredentialsFor(tls), &port_);
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
+    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    // A small message must not unpack into a large one.
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+    builder.RegisterService(this);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      return Error(Code::kInternal, "cannot listen on ", where.ToString(), "; is the port in use?");
+    }
+    for (int index = 0; index < std::ssize(methods_); ++index) Expect(index);
+    thread_ = std::thread([this] { Poll(); });
+    return absl::OkStatus();
+  }
+
+  uint16_t port() const override { return port_; }
+
+ private:
+  void Expect(int method) {
+    auto* call = new GrpcCall(method);
+    RequestAsyncUnary(method, &call->context, &call->bytes, &call->responder, queue_.get(),
+                      queue_.get(), &call->arrived);
+  }
+
+  void Poll() {
+    void* tag = nullptr;
+    for (bool ok = false; queue_->Next(&tag, &ok);) {
+      GrpcCall* call = static_cast<GrpcCall::Event*>(tag)->call;
+      if (tag == &call->over) call->is_over = true;
+      if (tag == &call->arrived && ok) {
+        Expect(call->method);
+        Dispatch(*call);
+      } else if (tag == &call->arrived || --call->events_left == 0) {
+        delete call;
+      }
+    }
+  }
+
+  void Dispatch(GrpcCall& call) {
+    const Method& method = methods_[call.method];
+    if (method.pool == Method::Pool::kNone) return method.handle(call);
+    (method.pool == Method::Pool::kGeneral ? general_ : declarations_).Add([&] {
+      method.handle(call);
+    });
+  }
+
+  const std::vector<Method> methods_;
+  int port_ = 0;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  ThreadPool declarations_;
+  ThreadPool general_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& where, const Tls* tls,
+                                                            std::vector<Method> methods) {
+  auto server = std::make_unique<GrpcServer>(std::move(methods));
+  RETURN_IF_ERROR(server->Listen(where, tls));
+  return server;
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,53 @@
+// Unary gRPC calls on a fixed number of threads. gRPC's synchronous server starts a thread for each
+// call that it has, and thousands of ranks call at once.
+#ifndef CKPTD_SERVER_CONTROL_RPC_SERVER_H_
+#define CKPTD_SERVER_CONTROL_RPC_SERVER_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/names.h"
+#include "common/tls.h"
+#include "google/protobuf/message.h"
+
+namespace ckptd::server {
+
+// It must be answered once, from any thread, and is not to be touched afterwards.
+class Call {
+ public:
+  virtual ~Call() = default;
+  virtual absl::string_view authorization() const = 0;
+  virtual absl::Status Parse(google::protobuf::Message& request) = 0;
+  virtual bool cancelled() const = 0;
+  virtual void Answer(const absl::Status& status, const google::protobuf::Message& reply) = 0;
+};
+
+struct Method {
+  // Calls of one pool cannot hold up those of another.
+  enum class Pool {
+    kNone,  // It never waits for a disk, and runs on the thread that takes the calls.
+    kDeclarations,
+    kGeneral,
+  };
+
+  std::string path;
+  Pool pool;
+  std::function<void(Call& call)> handle;
+};
+
+// Serves until it is destroyed. That waits for the calls to be answered.
+class RpcServer {
+ public:
+  // `tls` may be null.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& where, const Tls* tls,
+                                                          std::vector<Method> methods);
+  virtual ~RpcServer() = default;
+  virtual uint16_t port() const = 0;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CONTROL_RPC_SERVER_H_

@@ -1,0 +1,138 @@
+#include "server/control/token_file.h"
+
+#include <fcntl.h>
+#include <openssl/sha.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/fd.h"
+#include "common/id.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/text_file.h"
+
+namespace ckptd::server {
+namespace {
+
+constexpr char kTokenStart[] = "ckpt_";
+constexpr char kHashStart[] = "sha256:";
+
+absl::Status CheckTokenName(absl::string_view name) {
+  if (absl::StartsWith(name, kTokenStart)) {
+    return Error(Code::kInvalidArgument, "a name must not start with ", kTokenStart,
+                 ", as a token does; the file takes only a token's hash");
+  }
+  if (CheckRunName(name).ok()) return absl::OkStatus();
+  return absl::InvalidArgumentError("the name must be one that a run could have, with no spaces");
+}
+
+absl::StatusOr<TokenEntry> ParseLine(const std::vector<absl::string_view>& words) {
+  RETURN_IF_ERROR(CheckTokenName(words[0]));
+  TokenEntry entry{};
+  absl::string_view hex = words.size() > 1 ? words[1] : "";
+  if (!absl::ConsumePrefix(&hex, kHashStart) || hex.size() != 2 * entry.hash.size() ||
+      !std::ranges::all_of(hex, absl::ascii_isxdigit)) {
+    return Error(Code::kInvalidArgument, "after the name must come ", kHashStart,
+                 " and 64 hex digits; \"ckptd token\" writes such a line");
+  }
+  std::ranges::copy(absl::HexStringToBytes(hex), entry.hash.begin());
+  if (words.size() == 2) return absl::InvalidArgumentError("it gives no read= or write= right");
+
+  Caller caller{.name = std::string(words[0])};
+  for (size_t at = 2; at < words.size(); ++at) {
+    absl::string_view word = words[at];
+    const bool write = absl::ConsumePrefix(&word, "write=");
+    const bool known = write || absl::ConsumePrefix(&word, "read=");
+    const absl::StatusOr<std::string> prefix = ParsePrefix(word);
+    if (!known || !prefix.ok()) {
+      return Error(Code::kInvalidArgument, "word ", at + 1,
+                   " is not read=PREFIX or write=PREFIX, with a run's name or /");
+    }
+    (write ? caller.writes : caller.reads).push_back(*prefix);
+  }
+  entry.caller = std::make_shared<const Caller>(std::move(caller));
+  return entry;
+}
+
+std::string LineFor(const Caller& caller, const TokenHash& hash) {
+  std::string line = absl::StrCat(caller.name, " ", kHashStart,
+                                  absl::BytesToHexString(std::string(hash.begin(), hash.end())));
+  for (const std::string& one : caller.writes) line += " write=" + (one.empty() ? "/" : one);
+  for (const std::string& one : caller.reads) line += " read=" + (one.empty() ? "/" : one);
+  return line + "\n";
+}
+
+}  // namespace
+
+TokenHash HashToken(absl::string_view token) {
+  TokenHash hash{};
+  SHA256(reinterpret_cast<const uint8_t*>(token.data()), token.size(), hash.data());
+  return hash;
+}
+
+absl::StatusOr<std::vector<TokenEntry>> ParseTokenFile(absl::string_view text) {
+  std::vector<TokenEntry> entries;
+  std::set<TokenHash> hashes;
+  int number = 0;
+  const char end_of_line = absl::StrContains(text, '\n') ? '\n' : '\r';
+  for (const absl::string_view line : absl::StrSplit(text, end_of_line)) {
+    const std::string where = absl::StrCat("line ", ++number);
+    const std::vector<absl::string_view> words =
+        absl::StrSplit(line.substr(0, line.find('#')), absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
+    if (words.empty()) continue;
+    absl::StatusOr<TokenEntry> entry = ParseLine(words);
+    RETURN_IF_ERROR(Annotate(entry.status(), where));
+    if (!hashes.insert(entry->hash).second) {
+      return Error(Code::kInvalidArgument, where, ": an earlier line has the same hash");
+    }
+    entries.push_back(*std::move(entry));
+  }
+  return entries;
+}
+
+absl::StatusOr<std::vector<TokenEntry>> ReadTokenFile(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
+  absl::StatusOr<std::vector<TokenEntry>> entries = ParseTokenFile(text);
+  return entries.ok() ? entries : Annotate(entries.status(), Quote(path));
+}
+
+absl::StatusOr<std::string> AddToken(const std::string& path, const Caller& caller) {
+  RETURN_IF_ERROR(CheckTokenName(caller.name));
+  // In place, so that the file keeps its owner and mode.
+  const Fd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
+  if (!fd.valid() || flock(fd.get(), LOCK_EX) != 0)
+    return ErrnoError(errno, "cannot open " + Quote(path));
+  ASSIGN_OR_RETURN(const std::vector<TokenEntry> entries, ReadTokenFile(path));
+  if (std::ranges::any_of(entries,
+                          [&](const auto& one) { return one.caller->name == caller.name; })) {
+    return Error(Code::kAlreadyExists, Quote(path), " has a token named ", Quote(caller.name),
+                 "; take another name, or delete its line first");
+  }
+
+  ASSIGN_OR_RETURN(const std::string old, ReadTextFile(path));
+  const std::string token = kTokenStart + Id::Random().Hex() + Id::Random().Hex();
+  std::string text = old;
+  if (!absl::StrContains(text, '\n')) std::ranges::replace(text, '\r', '\n');
+  if (!text.empty() && text.back() != '\n') text += '\n';
+  text += LineFor(caller, HashToken(token));
+  // With the space taken first, a full disk leaves no half of a line.
+  const auto size = static_cast<off_t>(text.size());
+  const bool room = fallocate(fd.get(), FALLOC_FL_KEEP_SIZE, 0, size) == 0 || errno == EOPNOTSUPP;
+  if (!room || write(fd.get(), text.data(), text.size()) != size ||
+      ftruncate(fd.get(), size) != 0 || fsync(fd.get()) != 0) {
+    return ErrnoError(errno, "cannot write " + Quote(path));
+  }
+  return token;
+}
+
+}  // namespace ckptd::server

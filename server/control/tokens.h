@@ -1,0 +1,48 @@
+// Telling who a token belongs to, by a file that may change while ckptd runs.
+#ifndef CKPTD_SERVER_CONTROL_TOKENS_H_
+#define CKPTD_SERVER_CONTROL_TOKENS_H_
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/clock.h"
+#include "server/control/token_file.h"
+
+namespace ckptd::server {
+
+// Thread-safe.
+class Tokens {
+ public:
+  // With no path, everyone has every right.
+  static absl::StatusOr<std::unique_ptr<Tokens>> Open(std::string path, Clock clock);
+
+  // `authorization` is the call's header of that name. No error repeats any of it.
+  absl::StatusOr<std::shared_ptr<const Caller>> Identify(absl::string_view authorization);
+  // Reads the file if it has changed. One that cannot be read leaves the tokens as they were.
+  void Refresh();
+
+ private:
+  using Stamp = std::array<int64_t, 4>;
+
+  Tokens(std::string path, Clock clock) : path_(std::move(path)), clock_(std::move(clock)) {}
+  Stamp StampNow() const;
+  std::shared_ptr<const Caller> Find(const TokenHash& hash);
+
+  const std::string path_;
+  const Clock clock_;
+  const std::shared_ptr<const Caller> anyone_ = std::make_shared<const Caller>(Caller::Anyone());
+  absl::Mutex mutex_;
+  Stamp stamp_ ABSL_GUARDED_BY(mutex_){};
+  std::vector<TokenEntry> entries_ ABSL_GUARDED_BY(mutex_);
+  // An editor may empty the file before it fills it, so what it had stays good for a moment.
+  std::vector<TokenEntry> previous_ ABSL_GUARDED_BY(mutex_);
+  absl::Time previous_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CONTROL_TOKENS_H_

@@ -1,0 +1,212 @@
+#include "server/data/scrubber.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/shard.h"
+#include "common/slot_layout.h"
+#include "common/text.h"
+#include "server/data/slot_job.h"
+
+namespace ckptd::server {
+namespace {
+
+// A server that is often restarted would otherwise never begin a round.
+constexpr absl::Duration kFirstRoundAfter = absl::Minutes(10);
+// Extents that are known to be good in this round. Past this many, shared ones are read again.
+constexpr size_t kMaxRemembered = 1 << 20;
+
+}  // namespace
+
+class Scrubber::Round {
+ public:
+  explicit Round(Scrubber& scrubber) : scrubber_(scrubber) {}
+
+  void Run() {
+    std::vector<v1::Summary> all;
+    v1::ListRequest request;
+    request.set_under(true);
+    for (bool more = true; more;) {
+      v1::ListReply page;
+      scrubber_.catalog_.List(request, [](const std::string&) { return true; }, page).IgnoreError();
+      for (const v1::Checkpoint& one : page.checkpoints()) {
+        *request.mutable_after() = one.summary();
+        if (one.damage().empty()) all.push_back(one.summary());
+      }
+      more = page.more();
+    }
+    // From anywhere, so that restarts do not keep it from the end.
+    const size_t first = all.size() * Id::Random().bytes[0] / 256;
+    for (size_t at = 0; at < all.size(); ++at) {
+      if (scrubber_.stop_.HasBeenNotified()) return;
+      Scrub(all[(first + at) % all.size()]);
+    }
+    Log(Level::kInfo, "scrubbed ", all.size(), " checkpoints, reading ", FormatBytes(bytes_), "; ",
+        damaged_checkpoints_, " are damaged");
+  }
+
+ private:
+  using Place = std::tuple<std::string, uint64_t, uint64_t>;  // A pack's id, an offset, a length.
+
+  void Scrub(const v1::Summary& checkpoint) {
+    checkpoint_ = checkpoint;
+    const absl::Status walked = Walk();
+    reader_.reset();
+    ClearBatch();
+    const std::set<std::string> damaged = std::exchange(damaged_, {});
+    const bool put_off =
+        absl::IsNotFound(walked) || absl::IsCancelled(walked) || absl::IsUnavailable(walked);
+    if (damaged.empty() && (walked.ok() || put_off)) return;
+    ++damaged_checkpoints_;
+    scrubber_.catalog_.Suspect(checkpoint);
+    const std::vector<std::string> names(damaged.begin(), damaged.end());
+    Log(Level::kError, checkpoint.run(), "@", checkpoint.step(), " is damaged: ",
+        names.empty() ? std::string(walked.message())
+                      : ListSome(names, names.size()) + ": " + cause_);
+  }
+
+  absl::Status Walk() {
+    ASSIGN_OR_RETURN(reader_, scrubber_.catalog_.Peek(checkpoint_));
+    const v1::Root& root = reader_->manifest().root();
+    uint64_t number = 0;
+    for (const v1::PartRef& part : root.parts()) {
+      for (const uint64_t end = number + part.shards(); number < end; ++number) {
+        ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Shard> shard, reader_->ShardAt(number));
+        RETURN_IF_ERROR(CheckDigests(*shard));
+        RETURN_IF_ERROR(Add(*shard, number));
+      }
+      RETURN_IF_ERROR(Pay(part.length()));
+    }
+    return Flush();
+  }
+
+  // Each manifest has its own copy of them, even of bytes that it shares.
+  absl::Status CheckDigests(const v1::Shard& shard) {
+    ASSIGN_OR_RETURN(
+        const std::vector<Digest> digests,
+        reader_->manifest().ReadDigests(shard.first_block(), BlockCount(ShardBytes(shard))));
+    if (ShardDigest(digests) != shard.digest())
+      Note(shard, "its digests in the manifest are wrong");
+    bytes_owed_ += std::span(digests).size_bytes();
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const v1::Shard& shard, uint64_t number) {
+    const v1::Root& root = reader_->manifest().root();
+    uint64_t start = 0;
+    for (const v1::Extent& extent : shard.extents()) {
+      if (std::cmp_greater_equal(extent.pack(), root.packs_size())) {
+        return Error(Code::kDataLoss, "the manifest lists no pack ", extent.pack());
+      }
+      for (uint64_t at = 0; at < extent.length(); at += kMiB) {
+        const uint64_t length = std::min(kMiB, extent.length() - at);
+        const uint64_t offset = extent.offset() + at;
+        Place place(root.packs(static_cast<int>(extent.pack())).id(), offset, length);
+        if (good_.contains(place)) continue;
+        while (places_.size() == kMaxPiecesPerSlot ||
+               !layout_.Add(extent.pack(), offset, offset + length)) {
+          RETURN_IF_ERROR(Flush());
+        }
+        v1::Piece& piece = *request_.add_pieces();
+        piece.set_shard(number);
+        piece.set_offset(start + at);
+        piece.set_length(length);
+        places_.push_back(std::move(place));
+      }
+      start += extent.length();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Flush() {
+    if (places_.empty()) return absl::OkStatus();
+    request_.set_kind(v1::Request::CHECK);
+    const std::unique_ptr<SlotJob> job = NewGetJob(reader_, request_, scrubber_.slot_.bytes());
+    Answer answer;
+    RETURN_IF_ERROR(RunToEnd(*job, answer));
+    for (const uint32_t piece : answer.reply.bad_pieces()) {
+      ASSIGN_OR_RETURN(const auto shard,
+                       reader_->ShardAt(request_.pieces(static_cast<int>(piece)).shard()));
+      Note(*shard, answer.reply.cause());
+      places_[piece] = {};
+    }
+    if (good_.size() > kMaxRemembered) good_.clear();
+    good_.insert(places_.begin(), places_.end());
+    for (const ReadLayout::Read& read : layout_.reads()) bytes_owed_ += read.length;
+    ClearBatch();
+    return Pay(0);
+  }
+
+  void ClearBatch() {
+    request_.Clear();
+    places_.clear();
+    layout_ = {};
+  }
+
+  void Note(const v1::Shard& shard, const std::string& cause) {
+    if (damaged_.empty()) cause_ = cause;
+    damaged_.insert(NameOf(shard));
+  }
+
+  // Waits until the rate allows what has been read. Time that was lost is not made up for.
+  absl::Status Pay(uint64_t more) {
+    const uint64_t bytes = std::exchange(bytes_owed_, 0) + more;
+    bytes_ += bytes;
+    paid_until_ = std::max(
+        SteadyNow(), paid_until_ + absl::Seconds(1) * bytes / scrubber_.options_.bytes_per_second);
+    do {
+      if (!scrubber_.catalog_.Has(checkpoint_)) return absl::NotFoundError("it was removed");
+      if (scrubber_.stop_.WaitForNotificationWithTimeout(
+              std::min(paid_until_ - SteadyNow(), absl::Milliseconds(100)))) {
+        return absl::CancelledError("stopping");
+      }
+    } while (SteadyNow() < paid_until_);
+    return absl::OkStatus();
+  }
+
+  Scrubber& scrubber_;
+  absl::flat_hash_set<Place> good_;
+  absl::Time paid_until_ = SteadyNow();
+  uint64_t bytes_owed_ = 0;
+  uint64_t bytes_ = 0;
+  uint64_t damaged_checkpoints_ = 0;
+
+  // Of the checkpoint at hand.
+  v1::Summary checkpoint_;
+  std::shared_ptr<Reader> reader_;
+  std::set<std::string> damaged_;
+  std::string cause_;
+
+  // Of the batch at hand.
+  v1::Request request_;
+  ReadLayout layout_;
+  std::vector<Place> places_;
+};
+
+absl::StatusOr<std::unique_ptr<Scrubber>> Scrubber::Start(Catalog& catalog,
+                                                          const Options& options) {
+  ASSIGN_OR_RETURN(Pages slot, Pages::Allocate(kSlotBytes));
+  return std::unique_ptr<Scrubber>(new Scrubber(catalog, options, std::move(slot)));
+}
+
+Scrubber::Scrubber(Catalog& catalog, const Options& options, Pages slot)
+    : catalog_(catalog), options_(options), slot_(std::move(slot)) {
+  if (options_.bytes_per_second > 0) thread_ = std::jthread([this] { Run(); });
+}
+
+void Scrubber::Run() {
+  absl::Time next = SteadyNow() + std::min(options_.interval, kFirstRoundAfter);
+  while (!stop_.WaitForNotificationWithTimeout(next - SteadyNow())) {
+    next = SteadyNow() + options_.interval;
+    Round(*this).Run();
+  }
+}
+
+}  // namespace ckptd::server

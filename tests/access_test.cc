@@ -1,0 +1,283 @@
+// Who gets in, and how far: tokens, quotas and TLS.
+#include <chrono>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "client/core/control.h"
+#include "client/transport/transport.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "server/control/token_file.h"
+#include "tests/support/process.h"
+#include "tests/support/test_server.h"
+
+namespace ckptd::test {
+namespace {
+
+using ckpt::Code;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+class Tokens : public testing::Test {
+ protected:
+  ckpt::RunOptions Make(const server::Caller& caller) const {
+    WriteFile(folder_ / caller.name, Must(server::AddToken(file_, caller)) + "\n");
+    return {.token_file = folder_ / caller.name};
+  }
+
+  void Revoke(const std::string& name) {
+    std::string kept;
+    for (const absl::string_view line : absl::StrSplit(ReadFile(file_), '\n')) {
+      if (!absl::StartsWith(line, name + " ")) absl::StrAppend(&kept, line, "\n");
+    }
+    WriteFile(file_, kept);
+  }
+
+  bool EventuallyDenied(const ckpt::RunOptions& options) {
+    return Eventually(
+        [&] { return ckpt::Run::Open(server_.Url(), options).status().code() == Code::kDenied; });
+  }
+
+  std::vector<std::string> Listed(const std::string& prefix,
+                                  const ckpt::RunOptions& options) const {
+    std::vector<std::string> runs;
+    for (const ckpt::CheckpointInfo& info : Must(ckpt::List(server_.Url(prefix), options)))
+      runs.push_back(info.run);
+    return runs;
+  }
+
+  const TempDir folder_;
+  const std::string file_ = folder_ / "tokens";
+  const ckpt::RunOptions admin_ = Make({.name = "admin", .writes = {""}});
+  TestServer server_{"shm", {.token_file = file_}};
+};
+
+TEST_F(Tokens, EveryMethodNeedsOne) {
+  client::Control stranger(server_.address(), absl::Minutes(1));
+  client::Control guesser(server_.address(), absl::Minutes(1), {.token = "ckpt_guess"});
+  const auto& service = *v1::Empty::descriptor()->file()->service(0);
+  for (int at = 0; at < service.method_count(); ++at) {
+    const auto& request = *google::protobuf::MessageFactory::generated_factory()->GetPrototype(
+        service.method(at)->input_type());
+    v1::Empty reply;
+    EXPECT_FAILS(stranger.Call(request, reply), absl::StatusCode::kPermissionDenied,
+                 "wants a token");
+    EXPECT_FAILS(guesser.Call(request, reply), absl::StatusCode::kPermissionDenied,
+                 "does not know the token");
+  }
+  EXPECT_THAT(ReadFile(file_), Not(HasSubstr(ReadFile(admin_.token_file).substr(5, 16))));
+}
+
+TEST_F(Tokens, GiveRightsOnWholePartsOfNames) {
+  for (const char* name : {"team/a", "team-b", "models/gpt2"}) {
+    ckpt::Run run = server_.Open(admin_, name);
+    ASSERT_OK(SaveBytes(run, 0, "secret"));
+  }
+  const ckpt::RunOptions user = Make({.name = "user", .reads = {"models"}, .writes = {"team"}});
+  ckpt::Run own = server_.Open(user, "team/new");
+  EXPECT_EQ(Must(SaveBytes(own, 0, "secret")).bytes_sent, 6)
+      << "it has learnt what other runs hold";
+  EXPECT_EQ(Must(RestoreBytes(own.Find())), "secret");
+
+  ckpt::Run readable = server_.Open(user, "models/gpt2");
+  EXPECT_EQ(Must(RestoreBytes(readable.Find())), "secret");
+  EXPECT_FAILS(SaveBytes(readable, 1, "x"), Code::kDenied, R"("user" may not write "models/gpt2")");
+  EXPECT_FAILS(readable.Remove(0), Code::kDenied, "may not write");
+  EXPECT_FAILS(readable.Pin(0), Code::kDenied, "may not write");
+  for (const char* name : {"team-b", "no-such-run"}) {
+    EXPECT_FAILS(server_.Open(user, name).Find(), Code::kDenied, "may not read");
+    EXPECT_FAILS(server_.Open(user, name).List(), Code::kDenied, "may not read");
+    EXPECT_FAILS(ckpt::List(server_.Url(name), user), Code::kDenied, "may not read");
+  }
+  EXPECT_THAT(Listed("", user), ElementsAre("models/gpt2", "team/a", "team/new"));
+  EXPECT_THAT(Listed("team", Make({.name = "narrow", .reads = {"team/a"}})), ElementsAre("team/a"));
+}
+
+TEST_F(Tokens, AnothersSessionIsOfNoUse) {
+  ckpt::Run run = server_.Open(admin_);
+  const ckpt::Id id = Must(SaveBytes(run, 0, "secret")).id;
+  const auto control = [&](const ckpt::RunOptions& options) {
+    return client::Control(server_.address(), absl::Minutes(1),
+                           Must(client::Credentials::Load({options.token_file})));
+  };
+  v1::FindRequest find;
+  find.set_run("run");
+  v1::FindReply found;
+  ASSERT_OK(control(admin_).Call(find, found));
+  const ckpt::RunOptions other = Make({.name = "other", .writes = {"other"}});
+  const auto in_session = [&](auto request) {
+    request.set_session(found.lease().session());
+    v1::Empty reply;
+    EXPECT_FAILS(control(other).Call(request, reply), absl::StatusCode::kPermissionDenied,
+                 "may not read");
+  };
+  in_session(v1::ReadManifestRequest());
+  in_session(v1::RenewRequest());
+  in_session(v1::EndRequest());
+  v1::SealRequest seal;
+  seal.set_run("run");
+  seal.set_checkpoint(id.bytes.data(), id.bytes.size());
+  in_session(seal);
+  v1::MeasureDisksReply rates;
+  EXPECT_FAILS(control(other).Call(v1::MeasureDisksRequest(), rates),
+               absl::StatusCode::kPermissionDenied, "the whole store");
+}
+
+TEST_F(Tokens, RevokingOneEndsItsSaveUnlessItsFileHasANewOne) {
+  const ckpt::RunOptions user = Make({.name = "user", .writes = {""}});
+  const ckpt::RunOptions stale{.token_file = folder_ / "stale"};
+  std::filesystem::copy(user.token_file, stale.token_file);
+  std::string bytes = "x";
+  ckpt::Run rotated = server_.Open(user, "rotated");
+  ckpt::Run revoked = server_.Open(stale, "revoked");
+  ckpt::Save goes_on = Must(rotated.StartSave(0, StateOf(bytes), {.hold = true}));
+  ckpt::Save ends = Must(revoked.StartSave(0, StateOf(bytes), {.hold = true}));
+  std::filesystem::rename(Make({.name = "next", .writes = {""}}).token_file, user.token_file);
+  Revoke("user");
+  EXPECT_FAILS(ends.WaitDurable(), Code::kDenied, "revoked");
+  goes_on.Commit();
+  EXPECT_OK(goes_on.WaitDurable());
+}
+
+TEST_F(Tokens, AFileFromAnyEditorReadsTheSameAndABadOneChangesNothing) {
+  const ckpt::RunOptions user = Make({.name = "user", .reads = {"run"}});
+  const std::string clean = ReadFile(file_);
+  const std::string windows =
+      "# Ours.\r\n\r\n " + absl::StrReplaceAll(clean, {{"\n", " # Why.\r\n"}, {" ", " \t"}});
+  std::string utf16 = "\xff\xfe";
+  for (const char one : windows) utf16 += std::string{one, '\0'};
+  for (const std::string& text :
+       {"\xef\xbb\xbf" + windows, utf16, clean.substr(0, clean.size() - 1),
+        absl::StrReplaceAll(clean, {{"\n", "\r"}})}) {
+    WriteFile(file_, text);
+    const ckpt::RunOptions added = Make({.name = "added", .reads = {""}});
+    server_.Restart();
+    WriteFile(added.token_file, "\xef\xbb\xbf " + ReadFile(added.token_file) + "\r\n");
+    for (const ckpt::RunOptions& options : {admin_, user, added})
+      EXPECT_OK(server_.Open(options).List());
+  }
+  WriteFile(file_, clean + ReadFile(user.token_file));
+  const absl::Status bad = server::ReadTokenFile(file_).status();
+  EXPECT_FAILS(bad, absl::StatusCode::kInvalidArgument, "line 3: a name must not start with ckpt_");
+  EXPECT_THAT(std::string(bad.message()), Not(HasSubstr(ReadFile(user.token_file).substr(5, 16))));
+  WriteFile(folder_ / "guess", "ckpt_guess");
+  EXPECT_TRUE(EventuallyDenied({.token_file = folder_ / "guess"}));  // That has it read the file.
+  server_.Advance(absl::Seconds(2));
+  EXPECT_OK(server_.Open(user).List());
+  WriteFile(file_, "");
+  EXPECT_TRUE(EventuallyDenied(user));
+}
+
+TEST(Quota, CountsWhatTheRunsUnderAPrefixHaveOnTheDisks) {
+  FakeDisk disk(kFakeDirectories);
+  TestServer server(disk, {.quotas = {{"team", 5 * kMiB}, {"team/small", kMiB}}});
+  ckpt::Run first = server.Open({}, "team/a");
+  ckpt::Run second = server.Open({}, "team/b");
+  ckpt::Run small = server.Open({}, "team/small");
+  ckpt::Run free = server.Open({}, "team-b");
+  const std::string bytes = RandomBytes(3 * kMiB, 1);
+  EXPECT_FAILS(SaveBytes(small, 0, bytes), Code::kNoSpace, R"(the quota of "team/small" is 1 MiB)");
+  ASSERT_TRUE(Eventually([&] { return SaveBytes(first, 0, bytes).ok(); }));
+  ASSERT_OK(SaveBytes(first, 1, bytes)) << "bytes that are shared count once";
+  EXPECT_OK(SaveBytes(free, 0, bytes));
+  for (int start = 0; start < 2; ++start) {
+    EXPECT_FAILS(SaveBytes(second, 0, bytes), Code::kNoSpace, R"(the quota of "team" is 5 MiB)");
+    server.Restart();
+  }
+  ASSERT_OK(server.Open({}, "team/a").Remove(0));
+  EXPECT_FAILS(SaveBytes(second, 0, bytes), Code::kNoSpace, "quota");
+  ASSERT_OK(server.Open({}, "team/a").Remove(1));
+  EXPECT_OK(SaveBytes(second, 0, bytes));
+}
+
+class Tls : public testing::Test {
+ protected:
+  Tls() {
+    for (const char* authority : {"ca", "other-ca"}) Issue(authority, {});
+    Issue("server",
+          {"-CA", Pem("ca"), "-CAkey", Key("ca"), "-addext", "subjectAltName=IP:127.0.0.1"});
+    Issue("client", {"-CA", Pem("ca"), "-CAkey", Key("ca")});
+    Issue("stranger", {"-CA", Pem("other-ca"), "-CAkey", Key("other-ca")});
+  }
+
+  std::string Pem(const std::string& name) const { return folder_ / (name + ".pem"); }
+  std::string Key(const std::string& name) const { return folder_ / (name + ".key"); }
+
+  void Issue(const std::string& name, const std::vector<std::string>& more) const {
+    std::vector<std::string> command = absl::StrSplit(
+        "/usr/bin/openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2",
+        ' ');
+    command.insert(command.end(),
+                   {"-subj", "/CN=" + name, "-keyout", Key(name), "-out", Pem(name)});
+    command.insert(command.end(), more.begin(), more.end());
+    Process openssl(command);
+    ASSERT_EQ(openssl.Wait(), 0) << openssl.error();
+  }
+
+  ckpt::RunOptions As(const std::string& name) const {
+    return {.tls_ca = Pem("ca"), .tls_cert = Pem(name), .tls_key = Key(name)};
+  }
+
+  static void RoundTrip(const TestServer& server, const ckpt::RunOptions& options) {
+    ckpt::Run run = server.Open(options);
+    const std::string bytes = RandomBytes(9 * kMiB + 1, 1);
+    EXPECT_EQ(Must(SaveBytes(run, 0, bytes)).transport, "tcp");
+    EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes);
+  }
+
+  const TempDir folder_;
+};
+
+TEST_F(Tls, CarriesSavesAndRestoresAndEachMisfitIsNamed) {
+  const TestServer server("tcp", {.tls = {"", Pem("server"), Key("server")}});
+  WriteFile(Pem("windows"),
+            "\xef\xbb\xbf" + absl::StrReplaceAll(ReadFile(Pem("ca")), {{"\n", "\r\n"}}));
+  RoundTrip(server, {.tls_ca = Pem("windows")});
+  EXPECT_FAILS(ckpt::Run::Open(server.Url()), Code::kDenied, "speaks only TLS");
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), {.tls_ca = Pem("other-ca")}), Code::kDenied,
+               "not trusted");
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), {.tls_ca = Key("ca")}), Code::kInvalidArgument,
+               "no certificate");
+  EXPECT_FAILS(
+      ckpt::Run::Open(server.Url(),
+                      {.tls_ca = Pem("ca"), .tls_cert = Pem("client"), .tls_key = Key("ca")}),
+      Code::kInvalidArgument, "is not the key of");
+  EXPECT_FAILS(ckpt::Run::Open(TestServer().Url(), As("client")), Code::kDenied,
+               "does not speak TLS");
+  const TestServer misnamed("tcp", {.tls = {"", Pem("client"), Key("client")}});
+  EXPECT_FAILS(ckpt::Run::Open(misnamed.Url(), As("client")), Code::kDenied, "mismatch");
+}
+
+TEST_F(Tls, ThatIsMutualKeepsStrangersFromBothPlanes) {
+  const TestServer server("tcp", {.tls = {Pem("ca"), Pem("server"), Key("server")}});
+  RoundTrip(server, As("client"));
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), {.tls_ca = Pem("ca")}), Code::kDenied,
+               "wants a client certificate");
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), As("stranger")), Code::kDenied, "does not trust");
+
+  const auto credentials = [&](const std::string& name) {
+    return Must(client::Credentials::Load({"", {Pem("ca"), Pem(name), Key(name)}}));
+  };
+  v1::Lease lease;
+  EXPECT_FALSE(client::Control(server.address(), absl::Minutes(1), credentials("stranger"))
+                   .Call(v1::BeginProbeRequest(), lease)
+                   .ok());
+  ASSERT_OK(client::Control(server.address(), absl::Minutes(1), credentials("client"))
+                .Call(v1::BeginProbeRequest(), lease));
+  v1::Endpoint endpoint = lease.endpoints(0);
+  endpoint.set_host(server.address().host);
+  const auto link = [&](std::shared_ptr<const ckptd::Tls> tls) {
+    return client::NewTcpTransport(endpoint, std::move(tls))->Connect({absl::Minutes(1)}).status();
+  };
+  EXPECT_FALSE(link(nullptr).ok());
+  EXPECT_FALSE(link(credentials("stranger").tls).ok());
+  EXPECT_OK(link(credentials("client").tls));
+}
+
+}  // namespace
+}  // namespace ckptd::test
