@@ -74,10 +74,10 @@ class Assembly final : public Server {
     if (!data.IsLoopback()) RETURN_IF_ERROR(CheckExposure(options));
 
     ASSIGN_OR_RETURN(directories_, Directories::Open(disk, options.data_directories));
-    ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs()));
+    ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs(), options.quotas));
     ASSIGN_OR_RETURN(catalog_, Catalog::Open(disk, directories_.manifests(), *packs_,
                                              {options.clock, options.lease, options.reference_age,
-                                              options.cache_bytes, options.quotas}));
+                                              options.cache_bytes}));
     ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease,
                                                  Topology().Nodes()}));
     sessions_ = std::make_unique<Sessions>(

@@ -76,7 +76,7 @@ std::vector<Operation> Script() {
           Pinning(1, true),
           Pinning(1, false),
           Saving("save", 2, 2),
-          Saving("save with retention", 3, 3),
+          Saving("save", 3, 3),
           Saving("overwrite", 3, 4),
           Removing(3),
           Saving("save", 4, 5),
@@ -162,7 +162,7 @@ class Explorer {
     const std::string name = path.substr(path.rfind('/') + 1);
     const std::string what =
         name.find('.') == std::string::npos ? name : name.substr(name.rfind('.'));
-    if (change == "sync") return "sync of " + what;
+    if (change == "sync") return absl::StrCat("sync of ", what, operation_ == "pin" ? " in pin" : "");
     if (change != "syncdir") {
       last[path.substr(0, path.rfind('/'))] =
           change == "remove" && what == ".manifest" ? "remove in " + operation_ : change;
@@ -185,16 +185,22 @@ class Explorer {
     });
   }
 
-  static absl::StatusOr<State> Observe(Rig& rig) {
-    rig.Pass(2 * Rig::kLease);
+  static absl::StatusOr<State> LoadAll(Rig& rig) {
     ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> listed, rig.List());
     State state;
     for (const v1::Checkpoint& one : listed) {
       ASSIGN_OR_RETURN(const Blobs blobs, rig.Load(one.summary().run(), one.summary().step()));
       state[one.summary().step()] = {DigestOf(blobs), one.pinned()};
     }
-    RETURN_IF_ERROR(rig.CheckNoLeak());
     return state;
+  }
+
+  // What retention is about to take must be whole too.
+  static absl::StatusOr<State> Observe(Rig& rig) {
+    ASSIGN_OR_RETURN(const State state, LoadAll(rig));
+    rig.Pass(2 * Rig::kLease);
+    RETURN_IF_ERROR(rig.CheckNoLeak());
+    return Must(rig.List()).size() == state.size() ? state : LoadAll(rig);
   }
 
   bool Expect(const absl::StatusOr<State>& found, const std::set<State>& allowed) {
@@ -272,11 +278,12 @@ class Explorer {
     std::set<State> allowed = Around(operation, before, Retained(after));
     const bool is_save = after.size() > before.size() || operation.name == "overwrite";
     if (status.ok()) allowed = {Retained(after)};
-    if (!status.ok() && is_save && !absl::IsUnknown(status)) allowed = {before};
+    if (is_save && !status.ok() && !absl::IsUnknown(status)) {
+      allowed = {before};
+      violation_.Update(Annotate(rig->CheckNoLeak(), where_));
+    }
     CheckCuts(disk, allowed);
     CheckKill(disk, allowed);
-    if (is_save && !status.ok() && rig->List().ok())
-      violation_.Update(Annotate(rig->CheckNoLeak(), where_));
     if (operation.name.ends_with("pin")) {
       CheckNext(*rig, disk, Pinning(1, before.at(1).pinned), allowed);
     } else {

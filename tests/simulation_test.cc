@@ -224,6 +224,7 @@ class Simulation {
     EXPECT_FALSE(refused_.contains(id)) << "a rank had been told that it failed";
     model_.entries[key] = {id, request.keep_last()};
     contents_[id] = rank.whole;
+    managed_.erase(request.run());
     ++counts_["commits"];
   }
 
@@ -277,6 +278,7 @@ class Simulation {
     const auto at =
         std::next(model_.entries.begin(), static_cast<int>(Below(model_.entries.size())));
     const auto [run, step] = at->first;
+    managed_.insert(run);
     if (OneIn(2)) {
       at->second.pinned = !at->second.pinned;
       EXPECT_OK(rig_->catalog().Pin(run, step, at->second.pinned));
@@ -370,7 +372,7 @@ class Simulation {
     for (int round = 0; round < 3; ++round) rig_->Pass(absl::Hours(1));
     Compare();
     for (const auto& [key, entry] : model_.entries) {
-      EXPECT_FALSE(model_.Expired(key));
+      EXPECT_TRUE(!model_.Expired(key) || managed_.contains(key.first));
       EXPECT_TRUE(Must(rig_->Load(key.first, key.second)) == *contents_.at(entry.id));
     }
     EXPECT_OK(rig_->CheckNoLeak());
@@ -391,6 +393,7 @@ class Simulation {
   std::deque<v1::FindReply> readers_;
 
   Model model_;
+  std::set<std::string> managed_;  // Runs with a pin or a removal since their last commit.
   // These are by a checkpoint's id.
   std::map<std::string, std::set<int>> sealed_;
   std::map<std::string, std::shared_ptr<const Blobs>>

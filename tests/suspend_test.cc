@@ -66,7 +66,7 @@ class Suspend : public testing::Test {
   std::unique_ptr<Process> Start(Words words) const {
     words.insert(words.begin(),
                  {"env", "FAKE_CUDA=" + fake_.path(), "LD_PRELOAD=tests/support/cuda/libcuda.so.1",
-                  "client/cli/ckpt", "--json"});
+                  "ASAN_OPTIONS=verify_asan_link_order=0", "client/cli/ckpt", "--json"});
     return std::make_unique<Process>(words);
   }
 

@@ -69,7 +69,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(Disk& disk, std::string d
 absl::Status Catalog::Recover() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
-  ASSIGN_OR_RETURN(Recovered recovered, ReadRecords(disk_, directory_, packs_, quotas_));
+  ASSIGN_OR_RETURN(Recovered recovered, ReadRecords(disk_, directory_, packs_));
   const absl::MutexLock lock(&mutex_);
   runs_ = std::move(recovered.runs);
   const bool damaged = AnyDamaged();
@@ -134,7 +134,7 @@ absl::Status Catalog::Commit(Draft::Finished finished, const std::string& replac
                 .file = ManifestName(root.summary()),
                 .packs = std::make_shared<PackHolds>(std::move(finished.packs)),
                 .space = std::make_shared<Charge>(std::move(finished.space))};
-  AccountFor(root, packs_, quotas_);
+  AccountFor(root, packs_);
   record.space->Set(0);
   const std::string temporary = PathOf(TemporaryName(record.summary));
   absl::Status status = [&] {
@@ -188,6 +188,14 @@ void Catalog::Freeze(const std::string& key, const absl::Status& cause) {
   Log(Level::kError, frozen_.message());
 }
 
+// An unlink may fail and happen all the same. Retention must not count that checkpoint as kept.
+absl::Status Catalog::Unlink(const std::string& name) {
+  absl::Status removed = disk_.Remove(PathOf(name));
+  if (removed.ok()) return removed;
+  const absl::StatusOr<std::vector<std::string>> left = disk_.List(directory_);
+  return left.ok() && std::ranges::count(*left, name) == 0 ? absl::OkStatus() : removed;
+}
+
 absl::Status Catalog::Sync(const std::string& key) {
   if (const absl::Status synced = disk_.SyncDirectory(directory_); !synced.ok()) {
     Freeze(key, synced);
@@ -197,7 +205,7 @@ absl::Status Catalog::Sync(const std::string& key) {
 
 absl::Status Catalog::DropReplaced(const std::string& key, Record& record) {
   if (record.replaced_files.empty()) return absl::OkStatus();
-  for (const std::string& name : record.replaced_files) RETURN_IF_ERROR(disk_.Remove(PathOf(name)));
+  for (const std::string& name : record.replaced_files) RETURN_IF_ERROR(Unlink(name));
   RETURN_IF_ERROR(Sync(key));
   record.replaced_files.clear();
   return absl::OkStatus();
@@ -210,7 +218,7 @@ absl::Status Catalog::Drop(const std::string& key, const std::vector<int64_t>& s
   absl::Status status;
   for (const int64_t step : steps) {
     status = DropReplaced(key, records[step]);  // Or the older manifest would come back.
-    if (status.ok()) status = disk_.Remove(PathOf(records[step].file));
+    if (status.ok()) status = Unlink(records[step].file);
     if (!status.ok()) break;
     dropped.insert(records.extract(step));
   }
@@ -393,14 +401,17 @@ absl::Status Catalog::Pin(const std::string& run, int64_t step, bool pinned) {
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(frozen_);
   ASSIGN_OR_RETURN(Record* const record, Lookup(run, step));
-  // A pin that failed half way may have left its file, so taking one away is never skipped.
-  if (record->pinned && pinned) return absl::OkStatus();
-  const std::string path = PathOf(PinName(record->summary));
-  RETURN_IF_ERROR(disk_.Remove(path));
+  // An earlier call may have failed half way, so the disk is changed whatever the record says.
+  const std::string name = PinName(record->summary);
   if (pinned) {
-    ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk_.Create(path, Disk::Mode::kBuffered));
+    // Its name appears only once it is synced, since start-up believes that name.
+    const std::string temporary = PathOf(TemporaryName(record->summary));
+    RETURN_IF_ERROR(disk_.Remove(temporary));
+    ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk_.Create(temporary, Disk::Mode::kBuffered));
     RETURN_IF_ERROR(file->Sync());
-  }
+    RETURN_IF_ERROR(disk_.Rename(temporary, PathOf(name)));
+  } else {
+ RETURN_IF_ERROR(Unlink(name)); }
   RETURN_IF_ERROR(Sync(RunKey(run)));
   record->pinned = pinned;
   return absl::OkStatus();

@@ -14,7 +14,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -53,7 +52,6 @@ class Catalog {
     absl::Duration grace;
     absl::Duration reference_age;  // Of the oldest pack that a save may refer to.
     uint64_t cache_bytes;
-    std::map<std::string, uint64_t> quotas;  // By prefix.
   };
 
   // Recovers the directory.
@@ -63,8 +61,6 @@ class Catalog {
   // With no step, one above the latest.
   absl::StatusOr<Target> Prepare(const std::string& run, std::optional<int64_t> step,
                                  bool overwrite);
-  // For the disk space that a save to the run takes before its commit.
-  Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
 
   // The run's latest checkpoint, or null if there is none that can be read.
   std::unique_ptr<Base> BaseFor(const std::string& run);
@@ -106,6 +102,7 @@ class Catalog {
   absl::StatusOr<Record*> Lookup(const std::string& run, std::optional<int64_t> step);
   absl::StatusOr<Record*> Lookup(const v1::Summary& which);
   void Freeze(const std::string& key, const absl::Status& cause);
+  absl::Status Unlink(const std::string& name);
   absl::Status Sync(const std::string& key);
   absl::Status DropReplaced(const std::string& key, Record& record);
   absl::Status Drop(const std::string& key, const std::vector<int64_t>& steps);
@@ -116,7 +113,6 @@ class Catalog {
   const std::string directory_;
   Packs& packs_;
   const Options options_;
-  Quotas quotas_{options_.quotas};
   ReadCache cache_{disk_, options_.cache_bytes};
 
   absl::Mutex mutex_;

@@ -30,8 +30,7 @@ constexpr char kManifestSuffix[] = ".manifest";
 constexpr char kTemporarySuffix[] = ".tmp";
 constexpr char kPinSuffix[] = ".pin";
 
-absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Quotas& quotas,
-                  Record& record) {
+absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Record& record) {
   ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
   ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(std::move(file)));
   const v1::Root& root = manifest.root();
@@ -42,8 +41,8 @@ absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Quotas& quo
   for (const v1::PackRef& pack : root.packs()) {
     holds->push_back(HoldFor(pack, packs));
   }
-  AccountFor(root, packs, quotas);
-  record.space = std::make_shared<Charge>(quotas.For(root.summary().run()));
+  AccountFor(root, packs);
+  record.space = std::make_shared<Charge>(packs.SpaceFor(root.summary().run()));
   record.space->Set(manifest.file_bytes());
   record.summary = root.summary();
   record.generation = root.generation();
@@ -81,14 +80,13 @@ std::string PinName(const v1::Summary& summary) {
   return absl::BytesToHexString(summary.id()) + kPinSuffix;
 }
 
-void AccountFor(const v1::Root& root, Packs& packs, Quotas& quotas) {
+void AccountFor(const v1::Root& root, Packs& packs) {
   for (const v1::PackRef& pack : root.packs()) {
-    packs.Account(*Id::FromBytes(pack.id()), pack.length(), quotas.For(root.summary().run()));
+    packs.Account(*Id::FromBytes(pack.id()), pack.length(), root.summary().run());
   }
 }
 
-absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs,
-                                      Quotas& quotas) {
+absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
   Recovered recovered;
   std::set<std::string> pins;
@@ -109,7 +107,7 @@ absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, 
     }
 
     Record record{.file = name};
-    absl::Status loaded = Annotate(Load(disk, path, packs, quotas, record), path);
+    absl::Status loaded = Annotate(Load(disk, path, packs, record), path);
     if (absl::IsUnimplemented(loaded) || absl::IsUnavailable(loaded)) return loaded;
     if (!loaded.ok()) {
       record.summary.set_step(step);

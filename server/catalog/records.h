@@ -46,7 +46,7 @@ std::string TemporaryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
 
 // Counts the packs that the root names against the quotas of its run.
-void AccountFor(const v1::Root& root, Packs& packs, Quotas& quotas);
+void AccountFor(const v1::Root& root, Packs& packs);
 
 struct Recovered {
   Runs runs;
@@ -55,8 +55,7 @@ struct Recovered {
 
 // Changes nothing. A damaged manifest holds every pack, since any could be its own. Fails if a
 // manifest needs a newer ckptd.
-absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs,
-                                      Quotas& quotas);
+absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs);
 
 }  // namespace ckptd::server
 

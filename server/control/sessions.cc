@@ -86,7 +86,7 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
       run, request.has_step() ? std::optional(request.step()) : std::nullopt, request.overwrite());
   Draft::FindBase find_base;
   if (!request.full()) find_base = [&catalog = catalog_, run] { return catalog.BaseFor(run); };
-  const auto draft = std::make_shared<Draft>(packs_, std::move(find_base), catalog_.SpaceFor(run),
+  const auto draft = std::make_shared<Draft>(packs_, std::move(find_base), packs_.SpaceFor(run),
                                              Charge({&memory_}));
   if (target.ok() && request.world_size() == 1 && request.reserve_bytes() > 0) {
     RETURN_IF_ERROR(draft->Reserve(std::min(request.reserve_bytes(), kMaxTensorBytes)));

@@ -1,7 +1,7 @@
 // A store is made in three rounds, so that a crash in between can be told from a missing disk:
 //
-//  1. Every directory gets ckptd.json.new. Until all have, they still count as empty.
-//  2. The first directory gets manifests/, and every directory packs/.
+//  1. Every directory gets ckptd.json.new.
+//  2. The first directory gets manifests/, and every directory packs/. All still count as empty.
 //  3. Each ckptd.json.new is renamed to ckptd.json. Once one is, start-up finishes the others.
 #include "server/store/directories.h"
 
@@ -33,7 +33,7 @@ struct Directory {
 absl::Status CheckEmpty(Disk& disk, const Directory& directory) {
   for (const std::string& name : directory.names) {
     if (name == "lost+found" || name == kNewIdentity) continue;
-    if (directory.Has(kNewIdentity) && (name == kManifests || name == kPacks)) {
+    if (name == kManifests || name == kPacks) {
       ASSIGN_OR_RETURN(const std::vector<std::string> inside, disk.List(directory.Join(name)));
       if (inside.empty()) continue;
     }
@@ -58,8 +58,7 @@ absl::Status WriteIdentity(Disk& disk, const Directory& directory,
   RETURN_IF_ERROR(disk.Remove(path));
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Create(path, Disk::Mode::kBuffered));
   RETURN_IF_ERROR(WriteString(*file, 0, json));
-  RETURN_IF_ERROR(file->Sync());
-  return disk.SyncDirectory(directory.path);
+  return file->Sync();
 }
 
 // Rounds 1 and 2.

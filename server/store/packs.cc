@@ -26,8 +26,8 @@ std::string MarkerOf(absl::string_view path) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk,
-                                                   std::vector<std::string> directories) {
-  std::unique_ptr<Packs> packs(new Packs(disk, std::move(directories)));
+                                                   std::vector<std::string> directories, const std::map<std::string, uint64_t>& quotas) {
+  std::unique_ptr<Packs> packs(new Packs(disk, std::move(directories), Quotas(quotas)));
   const absl::MutexLock lock(&packs->mutex_);
   for (size_t index = 0; index < packs->directories_.size(); ++index) {
     const std::string& directory = packs->directories_[index];
@@ -119,13 +119,13 @@ std::vector<PackHold> Packs::HoldAll() {
   return holds;
 }
 
-void Packs::Account(const Id& id, uint64_t length, Charge charge) {
+void Packs::Account(const Id& id, uint64_t length, const std::string& run) {
   const absl::MutexLock lock(&mutex_);
   const auto found = packs_.find(id);
   if (found == packs_.end() || found->second.length > 0) return;
   Entry& entry = found->second;
   entry.length = length;
-  entry.charge = std::move(charge);
+  entry.charge = SpaceFor(run);
   entry.charge.Set(Occupied(length, entry.holes));
 }
 

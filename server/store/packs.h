@@ -29,7 +29,7 @@ struct Pack {
 // all keep holds. Dropping one deletes nothing by itself, so shutting down cannot.
 using PackHold = std::shared_ptr<const Pack>;
 
-// It must outlive its holds. Thread-safe.
+// It must outlive its holds and charges. Thread-safe.
 class Packs {
  public:
   struct NewPack {
@@ -38,8 +38,8 @@ class Packs {
     uint64_t capacity;
   };
 
-  static absl::StatusOr<std::unique_ptr<Packs>> Open(Disk& disk,
-                                                     std::vector<std::string> directories);
+  // `quotas` is by prefix.
+  static absl::StatusOr<std::unique_ptr<Packs>> Open(Disk& disk, std::vector<std::string> directories, const std::map<std::string, uint64_t>& quotas = {});
 
   // For each pack that a save is to fill side by side, its directory.
   const std::vector<size_t>& spread() const { return spread_; }
@@ -59,9 +59,11 @@ class Packs {
   PackHold Hold(const Id& id, Ranges unused = {});
   std::vector<PackHold> HoldAll();
 
-  // From now until it is deleted, the pack's length less its holes counts against `charge`, unless
-  // it counts already.
-  void Account(const Id& id, uint64_t length, Charge charge);
+  // An empty charge against the run's quotas.
+  Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
+  // From now until it is deleted, the pack's length less its holes counts against the run's quotas,
+  // unless it counts already.
+  void Account(const Id& id, uint64_t length, const std::string& run);
   absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
   // Marks it so, for good.
   void Suspect(const Pack& pack);
@@ -79,8 +81,7 @@ class Packs {
     Charge charge;
   };
 
-  Packs(Disk& disk, std::vector<std::string> directories)
-      : disk_(disk), directories_(std::move(directories)) {}
+  Packs(Disk& disk, std::vector<std::string> directories, Quotas quotas) : disk_(disk), directories_(std::move(directories)), quotas_(std::move(quotas)) {}
 
   Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -88,6 +89,7 @@ class Packs {
 
   Disk& disk_;
   const std::vector<std::string> directories_;
+  Quotas quotas_;
   std::vector<size_t> spread_;
   absl::Mutex collecting_;  // So that the space is free when any Collect returns.
   absl::Mutex mutex_;
