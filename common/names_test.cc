@@ -44,6 +44,9 @@ TEST(UrlTest, NamesWhatIsWrong) {
 
 TEST(TextTest, EscapesOnlyWhatATerminalWouldObey) {
   EXPECT_EQ(Printable("é\n\x1b\xc2\x9b\xff层"), R"(é\x0a\x1b\xc2\x9b\xff层)");
+  EXPECT_EQ(Printable("a\u2028b"), R"(a\xe2\x80\xa8b)");
+  EXPECT_EQ(Printable("ckptd_token_" + std::string(64, 'f') + "@ckptd_token_1"),
+            "ckptd_token_...@ckptd_token_1");
   EXPECT_FALSE(IsUtf8("\xc0\x80"));
   EXPECT_FALSE(IsUtf8("\xed\xa0\x80"));
   EXPECT_EQ(FormatBytes(17), "17 B");

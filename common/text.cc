@@ -1,6 +1,7 @@
 #include "common/text.h"
 
 #include <array>
+#include <cstring>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -33,6 +34,12 @@ Character FirstCharacter(absl::string_view text) {
   return {length, code};
 }
 
+// Also those that break a line, or turn the text around.
+bool IsControl(uint32_t code) {
+  return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
 }  // namespace
 
 bool IsUtf8(absl::string_view text) {
@@ -44,11 +51,21 @@ bool IsUtf8(absl::string_view text) {
   return true;
 }
 
+std::string HideTokens(absl::string_view text) {
+  std::string out(text);
+  for (size_t at = 0; (at = out.find(kTokenStart, at)) != std::string::npos;) {
+    at += std::strlen(kTokenStart);
+    const size_t digits = std::min(out.find_first_not_of("0123456789abcdef", at), out.size()) - at;
+    if (digits >= 16) out.replace(at, digits, "...");
+  }
+  return out;
+}
+
 std::string Printable(absl::string_view text) {
   std::string out;
   while (!text.empty()) {
     const auto [length, code] = FirstCharacter(text);
-    if (length == 0 || code < 0x20 || (code >= 0x7f && code < 0xa0)) {
+    if (length == 0 || IsControl(code)) {
       absl::StrAppendFormat(&out, "\\x%02x", static_cast<uint8_t>(text[0]));
       text.remove_prefix(1);
     } else {
@@ -56,7 +73,7 @@ std::string Printable(absl::string_view text) {
       text.remove_prefix(length);
     }
   }
-  return out;
+  return HideTokens(out);
 }
 
 std::string Quote(absl::string_view text) {

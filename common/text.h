@@ -14,7 +14,12 @@ namespace ckptd {
 
 bool IsUtf8(absl::string_view text);
 
-// The text with control characters and invalid UTF-8 written as escapes.
+// Every token starts so, and goes on in hex.
+inline constexpr char kTokenStart[] = "ckptd_token_";
+// For a message that may quote a token that was typed in the wrong place.
+std::string HideTokens(absl::string_view text);
+
+// The text with no token, and with control characters and invalid UTF-8 written as escapes.
 std::string Printable(absl::string_view text);
 
 // Printable, in double quotes, and shortened if very long.

@@ -84,9 +84,11 @@ class Assembly final : public Server {
         *catalog_, *packs_, memory_,
         Sessions::Options{options.clock, options.lease, [this] { return lanes_->turns(); }});
     RETURN_IF_ERROR(Listen(data, tls, options.local_links));
-    ASSIGN_OR_RETURN(control_,
-                     RpcServer::Start({data.Numeric().host, options.listen.port}, tls.get(),
-                                      ControlMethods(*tokens_, *sessions_, *catalog_, *packs_)));
+    ASSIGN_OR_RETURN(
+        control_,
+        RpcServer::Start({data.Numeric().host, options.listen.port}, tls.get(),
+                         ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_),
+                         memory_.limit()));
     ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub));
     address_ = {options.listen.host, control_->port()};
 
@@ -94,6 +96,7 @@ class Assembly final : public Server {
     Repeat([this] {
       sessions_->Tick();
       tokens_->Refresh();
+      if (tokens_->TakeChange()) sessions_->Review(*tokens_);
     });
     Repeat([this] { catalog_->Tidy(); });
     return absl::OkStatus();

@@ -7,12 +7,14 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "client/core/control.h"
 #include "client/transport/transport.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/control/token_file.h"
 #include "tests/support/process.h"
+#include "tests/support/rig.h"
 #include "tests/support/test_server.h"
 
 namespace ckptd::test {
@@ -70,7 +72,7 @@ TEST_F(Tokens, EveryMethodNeedsOne) {
     EXPECT_FAILS(guesser.Call(request, reply), absl::StatusCode::kPermissionDenied,
                  "does not know the token");
   }
-  EXPECT_THAT(ReadFile(file_), Not(HasSubstr(ReadFile(admin_.token_file).substr(5, 16))));
+  EXPECT_THAT(ReadFile(file_), Not(HasSubstr(ReadFile(admin_.token_file).substr(20, 16))));
 }
 
 TEST_F(Tokens, GiveRightsOnWholePartsOfNames) {
@@ -144,6 +146,27 @@ TEST_F(Tokens, RevokingOneEndsItsSaveUnlessItsFileHasANewOne) {
   EXPECT_OK(goes_on.WaitDurable());
 }
 
+TEST_F(Tokens, RevokingOneEndsItsLinksLongBeforeItsLease) {
+  const ckpt::RunOptions user = Make({.name = "user", .reads = {""}});
+  client::Control control(server_.address(), absl::Minutes(1),
+                          Must(client::Credentials::Load({user.token_file})));
+  v1::Lease lease;
+  ASSERT_OK(control.Call(v1::BeginProbeRequest(), lease));
+  v1::Endpoint endpoint = *lease.endpoints().rbegin();
+  endpoint.set_host(server_.address().host);
+  const auto links = [&] {
+    return client::NewTcpTransport(endpoint)->Connect({absl::Minutes(1)}).ok();
+  };
+  ASSERT_TRUE(links());
+  Revoke("user");
+  ASSERT_TRUE(EventuallyDenied(user));
+  for (int second = 0; second < 8; ++second) {
+    absl::SleepFor(absl::Milliseconds(150));
+    server_.Advance(absl::Seconds(1));
+  }
+  EXPECT_FALSE(links());
+}
+
 TEST_F(Tokens, AFileFromAnyEditorReadsTheSameAndABadOneChangesNothing) {
   const ckpt::RunOptions user = Make({.name = "user", .reads = {"run"}});
   const std::string clean = ReadFile(file_);
@@ -163,8 +186,9 @@ TEST_F(Tokens, AFileFromAnyEditorReadsTheSameAndABadOneChangesNothing) {
   }
   WriteFile(file_, clean + ReadFile(user.token_file));
   const absl::Status bad = server::ReadTokenFile(file_).status();
-  EXPECT_FAILS(bad, absl::StatusCode::kInvalidArgument, "line 3: a name must not start with ckpt_");
-  EXPECT_THAT(std::string(bad.message()), Not(HasSubstr(ReadFile(user.token_file).substr(5, 16))));
+  EXPECT_FAILS(bad, absl::StatusCode::kInvalidArgument,
+               "line 3: a name must not start with ckptd_token_");
+  EXPECT_THAT(std::string(bad.message()), Not(HasSubstr(ReadFile(user.token_file).substr(20, 16))));
   WriteFile(folder_ / "guess", "ckpt_guess");
   EXPECT_TRUE(EventuallyDenied({.token_file = folder_ / "guess"}));  // That has it read the file.
   server_.Advance(absl::Seconds(2));
@@ -193,6 +217,29 @@ TEST(Quota, CountsWhatTheRunsUnderAPrefixHaveOnTheDisks) {
   EXPECT_FAILS(SaveBytes(second, 0, bytes), Code::kNoSpace, "quota");
   ASSERT_OK(server.Open({}, "team/a").Remove(1));
   EXPECT_OK(SaveBytes(second, 0, bytes));
+}
+
+TEST(Quota, CountsSpaceThatIsSetAside) {
+  FakeDisk disk(kFakeDirectories);
+  const TestServer server(disk, {.quotas = {{"", 6 * kMiB}}});
+  client::Control control(server.address(), absl::Minutes(1));
+  const auto reserve_a_byte = [&](const std::string& run) {
+    v1::BeginSaveRequest request = Rig::SaveRequest(run, 1);
+    request.set_reserve_bytes(1);
+    v1::BeginSaveReply reply;
+    return control.Call(request, reply);
+  };
+  ASSERT_OK(reserve_a_byte("first"));
+  EXPECT_FAILS(reserve_a_byte("second"), absl::StatusCode::kResourceExhausted, "quota");
+}
+
+TEST(Quota, IsNotTakenUpByTheScrubber) {
+  FakeDisk disk(kFakeDirectories);
+  const TestServer server(disk,
+                          {.quotas = {{"", 5 * kMiB}}, .scrub = {kKiB, absl::Milliseconds(1)}});
+  ckpt::Run run = server.Open({.keep_last = 1});
+  for (int step = 0; step < 10; ++step)
+    ASSERT_OK(SaveBytes(run, step, RandomBytes(2 * kMiB, step)));
 }
 
 class Tls : public testing::Test {

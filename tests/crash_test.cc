@@ -72,15 +72,9 @@ Operation Removing(std::optional<int64_t> step) {
 }
 
 std::vector<Operation> Script() {
-  return {Saving("save", 1, 1),
-          Pinning(1, true),
-          Pinning(1, false),
-          Saving("save", 2, 2),
-          Saving("save", 3, 3),
-          Saving("overwrite", 3, 4),
-          Removing(3),
-          Saving("save", 4, 5),
-          Removing(std::nullopt)};
+  return {Saving("save", 1, 1), Pinning(1, true),     Pinning(1, false),
+          Saving("save", 2, 2), Saving("save", 3, 3), Saving("overwrite", 3, 4),
+          Removing(3),          Saving("save", 4, 5), Removing(std::nullopt)};
 }
 
 // Retention may come late, so states are compared as they will be after it.
@@ -162,7 +156,8 @@ class Explorer {
     const std::string name = path.substr(path.rfind('/') + 1);
     const std::string what =
         name.find('.') == std::string::npos ? name : name.substr(name.rfind('.'));
-    if (change == "sync") return absl::StrCat("sync of ", what, operation_ == "pin" ? " in pin" : "");
+    if (change == "sync")
+      return absl::StrCat("sync of ", what, operation_ == "pin" ? " in pin" : "");
     if (change != "syncdir") {
       last[path.substr(0, path.rfind('/'))] =
           change == "remove" && what == ".manifest" ? "remove in " + operation_ : change;
@@ -239,14 +234,13 @@ class Explorer {
     recovering = false;
     if (!Expect(shown, allowed)) return;
     CheckCuts(*left, {*shown});
-    CheckNext(**rig, *left, Saving("save", 9, 9), {*shown});
+    CheckNext(**rig, *left, Saving("save", 9, 9), {*shown}, false);
   }
 
-  // It may only be refused by a store that has frozen.
   void CheckNext(Rig& rig, const FakeDisk& disk, const Operation& next,
-                 const std::set<State>& allowed) {
+                 const std::set<State>& allowed, bool may_be_frozen) {
     const absl::Status status = next.run(rig);
-    if (absl::IsUnavailable(status)) return;
+    if (may_be_frozen && absl::IsUnavailable(status)) return;
     violation_.Update(Annotate(status, "after " + where_));
     std::set<State> then;
     for (State state : allowed) {
@@ -261,8 +255,10 @@ class Explorer {
               const absl::Status& fault) {
     const std::unique_ptr<Rig> rig = Must(Rig::Start(disk, directories_));
     rig->Pass(2 * Rig::kLease);
+    bool may_freeze = false;
     disk.SetHook([&](const std::string& change, const std::string& path) {
       if (at-- != 0) return absl::OkStatus();
+      may_freeze = change == "rename" || (change == "syncdir" && path.ends_with("manifests"));
       where_ = absl::StrCat(operation.name, ", with a fault at ", change, " ", path);
       // A file system that refuses a rename for want of space has not made it.
       return change == "rename" && absl::IsResourceExhausted(fault) ? ErrnoError(ENOSPC, path)
@@ -285,9 +281,9 @@ class Explorer {
     CheckCuts(disk, allowed);
     CheckKill(disk, allowed);
     if (operation.name.ends_with("pin")) {
-      CheckNext(*rig, disk, Pinning(1, before.at(1).pinned), allowed);
+      CheckNext(*rig, disk, Pinning(1, before.at(1).pinned), allowed, may_freeze);
     } else {
-      CheckNext(*rig, disk, Saving("save", 9, 9), allowed);
+      CheckNext(*rig, disk, Saving("save", 9, 9), allowed, may_freeze);
     }
     return true;
   }
@@ -323,6 +319,21 @@ TEST(PowerCut, AtAnyChangeLosesNothingAndEverySyncIsNeededForThat) {
       found = Explorer(kLayouts[at], sync).CutEverywhere();
     EXPECT_FAILS(found, Code::kDataLoss, "") << "nothing needs the " << sync;
     std::cout << "counted: without the " << sync << ": " << found.message() << "\n";
+  }
+}
+
+TEST(PowerCut, KeepsTheMarkOfASuspectPackAndBothSyncsAreNeededForThat) {
+  for (const std::string without : {"", "sync", "syncdir"}) {
+    FakeDisk disk(kFakeDirectories);
+    const std::unique_ptr<Rig> rig = Must(Rig::Start(disk));
+    ASSERT_OK(rig->Save(Rig::SaveRequest("run", 1), {{"w", "bytes"}}));
+    disk.FlipBit(disk.Paths(".pack")[0], 0);
+    disk.SetHook([&](const std::string& change, const std::string& /*path*/) {
+      return change == without ? FakeDisk::Skipped() : absl::OkStatus();
+    });
+    EXPECT_FAILS(rig->Load("run", 1), Code::kDataLoss, "");
+    const std::unique_ptr<FakeDisk> left = disk.AfterPowerCut();
+    EXPECT_EQ(Must(Must(Rig::Start(*left))->List())[0].suspect(), without.empty());
   }
 }
 

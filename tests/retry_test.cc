@@ -5,6 +5,7 @@
 #include <future>
 #include <string>
 
+#include "absl/time/clock.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/support/rig.h"
@@ -153,6 +154,44 @@ TEST_F(Restart, ADrainFinishesOpenSavesAndPutsOffNewOnes) {
   EXPECT_THAT(Must(put_off.WaitDurable()).fallback, HasSubstr("shutting down"));
 }
 
+TEST_F(Restart, ADrainWaitsForAllRanksOfARestoreAndNotForAnIdleReader) {
+  const ckpt::Id id = Must(SaveBytes(run_, 1, bytes_)).id;
+  const ckpt::Result<ckpt::Checkpoint> first = run_.Find();
+  EXPECT_FALSE(server_.Drain());
+  EXPECT_FAILS(server_.Open({.timeout = std::chrono::seconds(1)}).Find(), Code::kUnavailable,
+               "shutting down");
+  EXPECT_TRUE(Must(RestoreBytes(run_.Find(id))) == saved_);
+  server_.Advance(absl::Seconds(6));
+  EXPECT_TRUE(Eventually([&] { return server_.Drain(); }));
+  EXPECT_TRUE(Must(RestoreBytes(first)) == saved_);
+  EXPECT_FALSE(server_.Drain());
+}
+
+TEST_F(Restart, AnIdleReaderTakesItsHoldAgain) {
+  ckpt::Run run = server_.Open({.keep_last = 1});
+  ASSERT_OK(SaveBytes(run, 1, bytes_));
+  const ckpt::Result<ckpt::Checkpoint> idle = run.Find();
+  server_.Restart();
+  ASSERT_OK(SaveBytes(run, 2, "newer"));
+  // Slowly enough for it to come back within the grace, and to keep its lease.
+  for (int half = 0; half < 10; ++half) {
+    absl::SleepFor(absl::Milliseconds(500));
+    server_.Advance(absl::Seconds(2));
+  }
+  EXPECT_TRUE(Must(RestoreBytes(idle)) == saved_);
+}
+
+TEST_F(Restart, AListAndAPinWaitForIt) {
+  ASSERT_OK(SaveBytes(run_, 1, bytes_));
+  server_.Stop();
+  auto listed = std::async(std::launch::async, [&] { return run_.List(); });
+  auto pinned = std::async(std::launch::async, [&] { return run_.Pin(1); });
+  EXPECT_EQ(pinned.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout);
+  server_.Restart();
+  EXPECT_OK(listed.get());
+  EXPECT_OK(pinned.get());
+}
+
 class Lease : public testing::Test {
  protected:
   v1::BeginSaveReply Send(const v1::BeginSaveRequest& request) {
@@ -202,6 +241,15 @@ TEST_F(Lease, OfASealedRankIsNotCompletedByTheJobsNextStart) {
   rig_->Pass(2 * Rig::kLease);
   EXPECT_FAILS(old.get(), absl::StatusCode::kAborted, "rank 0 was lost");
   EXPECT_EQ(Must(rig_->List())[0].summary().id(), second.checkpoint());
+}
+
+TEST_F(Lease, AFirstCallThatComesAfterItsRetryChangesNothing) {
+  const v1::BeginSaveRequest first = Rig::SaveRequest("run", 1);
+  v1::BeginSaveRequest retry = first;
+  retry.set_again(true);
+  const v1::BeginSaveReply begun = Send(retry);
+  EXPECT_FAILS(rig_->Begin(first), absl::StatusCode::kUnavailable, "its own retry");
+  EXPECT_OK(rig_->Seal("run", begun).get());
 }
 
 TEST_F(Lease, ARankThatWakesHearsWhatTheOthersWereTold) {

@@ -83,7 +83,7 @@ std::string Dump(const Fields& fields) {
 }
 
 std::string ErrorJson(ckpt::Code code, const std::string& message) {
-  return Dump({{"error", {{"code", ckpt::CodeName(code)}, {"message", message}}}});
+  return Dump({{"error", {{"code", ckpt::CodeName(code)}, {"message", HideTokens(message)}}}});
 }
 
 int Fail(bool json, ckpt::Code code, const std::string& message) {

@@ -70,6 +70,22 @@ absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
   return session_ = std::make_shared<Session>(context_->control, reply.lease());
 }
 
+void Checkpoint::KeepHolding() {
+  while (!closing_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
+    {
+      const absl::MutexLock lock(&session_mutex_);
+      if (!absl::IsUnavailable(session_->verdict())) continue;
+    }
+    // Briefly, since operations wait for it.
+    const absl::Time deadline = SteadyNow() + Session::kCourtesy;
+    const auto held = Hold([&] {
+      return closing_.HasBeenNotified() || SteadyNow() > deadline ? absl::CancelledError()
+                                                                  : absl::OkStatus();
+    });
+    if (absl::IsAborted(held.status())) return;
+  }
+}
+
 absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
                                  const std::function<absl::Status(Session&)>& work) {
   const Tick tick = TickOf(progress);

@@ -5,12 +5,14 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "ckptd/control.pb.h"
 #include "client/core/context.h"
 #include "client/core/listing.h"
@@ -35,6 +37,8 @@ class Checkpoint {
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Find(std::shared_ptr<Context> context,
                                                           v1::FindRequest request);
 
+  ~Checkpoint() { closing_.Notify(); }
+
   const v1::Checkpoint& info() const { return info_; }
   // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
   absl::StatusOr<const Listing*> Entries(const Progress& progress = {});
@@ -50,6 +54,9 @@ class Checkpoint {
       : context_(std::move(context)),
         info_(found.checkpoint()),
         session_(std::make_shared<Session>(context_->control, found.lease())) {}
+
+  // Takes a new session after a restart, before retention takes the checkpoint.
+  void KeepHolding();
 
   // The session, which is a new one if the last has ended.
   absl::StatusOr<std::shared_ptr<Session>> Hold(const Tick& tick);
@@ -70,6 +77,8 @@ class Checkpoint {
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
   absl::Mutex mutex_;
   std::unique_ptr<Listing> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::Notification closing_;
+  std::jthread keeper_{[this] { KeepHolding(); }};
 };
 
 }  // namespace ckptd::client

@@ -5,7 +5,6 @@
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "common/socket.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -23,7 +22,7 @@ void DefaultTo(const char* variable, std::string& path) {
 // No error has any of the file's text.
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
   const absl::StatusOr<std::string> text = ReadTextFile(path);
-  if (!text.ok() && absl::StartsWith(path, "ckpt_") && path.size() > 64) {
+  if (!text.ok() && HideTokens(path) != path) {
     return absl::InvalidArgumentError("a token was given where the path of its file belongs");
   }
   RETURN_IF_ERROR(text.status());

@@ -11,6 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
 #include "client/core/exit_guard.h"
+#include "client/core/retries.h"
 #include "client/transport/routes.h"
 #include "common/id.h"
 #include "common/limits.h"
@@ -70,7 +71,7 @@ absl::Status List(Context& context, bool under,
   request.set_under(under);
   v1::ListReply reply;
   do {
-    RETURN_IF_ERROR(context.control.Call(request, reply));
+    RETURN_IF_ERROR(Retries(context.options.timeout).Call(context.control, request, reply, {}));
     for (const v1::Checkpoint& checkpoint : reply.checkpoints()) {
       visit(checkpoint);
       *request.mutable_after() = checkpoint.summary();
@@ -152,7 +153,7 @@ absl::Status Run::Pin(int64_t step, bool pinned) {
   request.set_step(step);
   request.set_pinned(pinned);
   v1::Empty reply;
-  return context_->control.Call(request, reply);
+  return Retries(context_->options.timeout).Call(context_->control, request, reply, {});
 }
 
 }  // namespace ckptd::client

@@ -407,11 +407,13 @@ absl::Status Catalog::Pin(const std::string& run, int64_t step, bool pinned) {
     // Its name appears only once it is synced, since start-up believes that name.
     const std::string temporary = PathOf(TemporaryName(record->summary));
     RETURN_IF_ERROR(disk_.Remove(temporary));
-    ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk_.Create(temporary, Disk::Mode::kBuffered));
+    ASSIGN_OR_RETURN(const std::shared_ptr<File> file,
+                     disk_.Create(temporary, Disk::Mode::kBuffered));
     RETURN_IF_ERROR(file->Sync());
     RETURN_IF_ERROR(disk_.Rename(temporary, PathOf(name)));
   } else {
- RETURN_IF_ERROR(Unlink(name)); }
+    RETURN_IF_ERROR(Unlink(name));
+  }
   RETURN_IF_ERROR(Sync(RunKey(run)));
   record->pinned = pinned;
   return absl::OkStatus();

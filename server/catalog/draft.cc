@@ -49,14 +49,13 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 absl::Status Draft::Reserve(uint64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(NeedSpace(bytes));
-  return writer_->Reserve(bytes);
+  RETURN_IF_ERROR(writer_->Reserve(bytes));
+  return NeedSpace(writer_->allocated());
 }
 
 absl::Status Draft::NeedSpace(uint64_t total) {
   const uint64_t more = total - std::min(total, space_.bytes());
-  if (space_.Add(more).ok()) return absl::OkStatus();
-  packs_.Collect();  // Deletions may be owed.
-  return space_.Add(more);
+  return packs_.WithRoom([&] { return space_.Add(more); });
 }
 
 absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
@@ -158,6 +157,7 @@ absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& 
                                                uint64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   if (!writer_) return Closed();
+  RETURN_IF_ERROR(refusal_);
   for (const v1::Piece& piece : put.pieces()) {
     const bool owed = senders_.SenderOf(piece.shard()) == rank;
     const uint64_t size = owed ? contents_[piece.shard()].bytes : 0;
@@ -170,10 +170,14 @@ absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& 
     unplaced_ -= std::min<uint64_t>(unplaced_, piece.length());
   }
   // For all that is still to come too, so that a save that cannot fit fails at its first put.
-  RETURN_IF_ERROR(NeedSpace(placed_ + bytes + unplaced_));
-  // More may yet be declared, so packs at least double.
+  const absl::Status room = NeedSpace(placed_ + bytes + unplaced_);
+  // More may yet be declared, so packs at least double, as far as the quotas allow.
+  const uint64_t expected = std::max(unplaced_, std::min(placed_, space_.room()));
+  absl::StatusOr<PackWriter::Place> place = room.ok() ? writer_->Allocate(bytes, expected) : room;
+  if (absl::IsResourceExhausted(place.status())) refusal_ = place.status();
   placed_ += bytes;
-  return writer_->Allocate(bytes, std::max(unplaced_, placed_ - bytes));
+  space_.Set(std::max(space_.bytes(), writer_->allocated()));
+  return place;
 }
 
 void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {

@@ -117,7 +117,7 @@ class Draft {
       ABSL_GUARDED_BY(mutex_);
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
-  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // Of a shard, which may be half added.
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // For want of room, or of a half-added shard.
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t unplaced_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -1,5 +1,7 @@
 #include "server/catalog/records.h"
 
+#include <openssl/sha.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,7 +19,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
-#include "common/digest.h"
 #include "common/id.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -65,7 +66,13 @@ void Insert(Steps& steps, Record record) {
 
 }  // namespace
 
-std::string RunKey(absl::string_view run) { return absl::BytesToHexString(AsBytes(Hash(run))); }
+// Rights are checked on the name, so nobody must be able to craft one with another's key.
+std::string RunKey(absl::string_view run) {
+  std::string hash(SHA256_DIGEST_LENGTH, '\0');
+  SHA256(reinterpret_cast<const uint8_t*>(run.data()), run.size(),
+         reinterpret_cast<uint8_t*>(hash.data()));
+  return absl::BytesToHexString(hash.substr(0, 16));
+}
 
 std::string ManifestName(const v1::Summary& summary) {
   return absl::StrCat(RunKey(summary.run()), "-", summary.step(), "-",

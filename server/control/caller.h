@@ -2,12 +2,16 @@
 #ifndef CKPTD_SERVER_CONTROL_CALLER_H_
 #define CKPTD_SERVER_CONTROL_CALLER_H_
 
+#include <array>
+#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 
 namespace ckptd::server {
+
+using TokenHash = std::array<uint8_t, 32>;
 
 // Rights are prefixes of runs. Whoever may write a run may read it too, since a save is told which
 // bytes the run has already.
@@ -25,6 +29,7 @@ struct Caller {
   std::string name;
   std::vector<std::string> reads;
   std::vector<std::string> writes;
+  TokenHash token{};
 };
 
 }  // namespace ckptd::server

@@ -1,5 +1,6 @@
 #include "server/control/rpc_server.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <deque>
@@ -9,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "google/protobuf/empty.pb.h"
 #include "grpcpp/grpcpp.h"
 #include "grpcpp/impl/codegen/proto_utils.h"
 #include "grpcpp/impl/service_type.h"
@@ -21,6 +23,7 @@ using google::protobuf::Message;
 using Codec = grpc::SerializationTraits<Message>;
 
 constexpr int kThreadsPerPool = 8;
+constexpr uint64_t kLeastBufferBytes = 256 * kMiB;
 // A client has a renewal going for each of its sessions, and a call for each of its threads.
 constexpr int kCallsPerConnection = 1024;
 
@@ -96,9 +99,10 @@ struct GrpcCall final : Call {
     return {found->second.data(), found->second.size()};
   }
 
-  absl::Status Parse(Message& request) override {
-    if (Codec::Deserialize(&bytes, &request).ok()) return absl::OkStatus();
-    return absl::InvalidArgumentError("a malformed request");
+  absl::string_view request() override {
+    if (!bytes.TrySingleSlice(&joined).ok()) std::ignore = bytes.DumpToSingleSlice(&joined);
+    bytes.Clear();
+    return {reinterpret_cast<const char*>(joined.begin()), joined.size()};
   }
 
   bool cancelled() const override { return is_over; }
@@ -116,6 +120,7 @@ struct GrpcCall final : Call {
   absl::Mutex answering;
   grpc::ServerContext context;
   grpc::ByteBuffer bytes;
+  grpc::Slice joined;
   grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder{&context};
   Event arrived{this};
   Event answered{this};
@@ -145,11 +150,13 @@ class GrpcServer final : public RpcServer, private grpc::Service {
     }
   }
 
-  absl::Status Listen(const HostPort& where, const Tls* tls) {
+  absl::Status Listen(const HostPort& where, const Tls* tls, uint64_t buffer_bytes) {
     grpc::ServerBuilder builder;
     builder.AddListeningPort(where.ToString(), CredentialsFor(tls), &port_);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
+    builder.SetResourceQuota(
+        grpc::ResourceQuota().Resize(std::max(buffer_bytes, kLeastBufferBytes)));
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     // A small message must not unpack into a large one.
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -192,6 +199,8 @@ class GrpcServer final : public RpcServer, private grpc::Service {
     const Method& method = methods_[call.method];
     if (method.pool == Method::Pool::kNone) return method.handle(call);
     (method.pool == Method::Pool::kGeneral ? general_ : declarations_).Add([&] {
+      // Its client has gone on, and a late effect could undo what it has done since.
+      if (call.cancelled()) return call.Answer(absl::CancelledError(), google::protobuf::Empty());
       method.handle(call);
     });
   }
@@ -208,9 +217,10 @@ class GrpcServer final : public RpcServer, private grpc::Service {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& where, const Tls* tls,
-                                                            std::vector<Method> methods) {
+                                                            std::vector<Method> methods,
+                                                            uint64_t buffer_bytes) {
   auto server = std::make_unique<GrpcServer>(std::move(methods));
-  RETURN_IF_ERROR(server->Listen(where, tls));
+  RETURN_IF_ERROR(server->Listen(where, tls, buffer_bytes));
   return server;
 }
 

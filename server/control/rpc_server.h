@@ -20,7 +20,7 @@ class Call {
  public:
   virtual ~Call() = default;
   virtual absl::string_view authorization() const = 0;
-  virtual absl::Status Parse(google::protobuf::Message& request) = 0;
+  virtual absl::string_view request() = 0;
   virtual bool cancelled() const = 0;
   virtual void Answer(const absl::Status& status, const google::protobuf::Message& reply) = 0;
 };
@@ -41,9 +41,10 @@ struct Method {
 // Serves until it is destroyed. That waits for the calls to be answered.
 class RpcServer {
  public:
-  // `tls` may be null.
+  // `tls` may be null. Past `buffer_bytes` of calls that wait, gRPC slows and then drops them.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& where, const Tls* tls,
-                                                          std::vector<Method> methods);
+                                                          std::vector<Method> methods,
+                                                          uint64_t buffer_bytes);
   virtual ~RpcServer() = default;
   virtual uint16_t port() const = 0;
 };

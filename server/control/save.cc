@@ -61,7 +61,7 @@ absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
   }
   if (draft_ == nullptr) return Check(request);
   joined_.insert(request.rank());
-  retried_ = retried_ || request.again();
+  if (request.again()) retried_.insert(request.rank());
   last_join_ = last_progress_ = now;
   return absl::OkStatus();
 }
@@ -72,7 +72,7 @@ void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
     return Abort(Error(Code::kAborted, "rank ", request.rank(), " went on to another save"));
   }
   // A retry may come late, or in vain. That is no reason to lose the later step too.
-  if ((retried_ || request.again()) && step() != next.step()) {
+  if ((!retried_.empty() || request.again()) && step() != next.step()) {
     return (step() < next.step() ? *this : next)
         .Abort(
             Error(Code::kAborted, "another rank went on to step ", std::max(step(), next.step())));

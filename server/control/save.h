@@ -43,6 +43,7 @@ class Save {
   // A rank that disagrees with the first, or comes twice, fails the save.
   absl::Status Join(const v1::BeginSaveRequest& request, absl::Time now);
   bool Has(int32_t rank) const { return joined_.contains(rank); }
+  bool RetriedBy(int32_t rank) const { return retried_.contains(rank); }
   // A rank of this job has come for `next` instead. Ranks have one save in flight, so this one is
   // lost. So is `next`, unless the rank was here first: the ranks are out of step.
   void Overtake(Save& next, const v1::BeginSaveRequest& request);
@@ -90,7 +91,7 @@ class Save {
   absl::Time first_declared_ = absl::InfiniteFuture();
   uint64_t activity_ = 0;
   bool overdue_ = false;
-  bool retried_ = false;  // By some rank.
+  std::set<int32_t> retried_;
 };
 
 }  // namespace ckptd::server

@@ -12,6 +12,9 @@ absl::StatusOr<std::shared_ptr<Save>> Saves::Join(const v1::BeginSaveRequest& re
   const Key key(request.run(), request.attempt(), step, request.sequence());
   const auto found = saves_.find(key);
   std::shared_ptr<Save> save = found == saves_.end() ? nullptr : found->second;
+  if (save != nullptr && !request.again() && !save->outcome() && save->RetriedBy(request.rank())) {
+    return absl::UnavailableError("the call has been overtaken by its own retry");
+  }
   if (save != nullptr && request.again() && save->Has(request.rank()))
     save->StartOver(request.rank());
   if (save == nullptr || (save->outcome() && !save->Expects(now))) {

@@ -8,6 +8,7 @@
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
+#include "server/control/weight.h"
 #include "server/store/disk_probe.h"
 
 namespace ckptd::server {
@@ -15,19 +16,32 @@ namespace {
 
 using Pool = Method::Pool;
 
+// Smaller requests are not counted, so that a session can be renewed and ended with no memory left.
+constexpr uint64_t kFreeRequestBytes = 64 * kKiB;
+
+absl::Status Parse(absl::string_view bytes, Charge& memory, google::protobuf::Message& request) {
+  const std::optional<uint64_t> weight = Weigh(bytes, *request.GetDescriptor());
+  if (weight > kFreeRequestBytes) RETURN_IF_ERROR(memory.Add(*weight));
+  if (weight && request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError("a malformed request");
+}
+
 class Table {
  public:
-  explicit Table(Tokens& tokens) : tokens_(tokens) {}
+  Table(Tokens& tokens, Budget& memory) : tokens_(tokens), memory_(memory) {}
 
   // `handle` gets the caller, the request and the call, which it must answer.
   template <typename Request, typename Handle>
   void AddCall(Pool pool, Handle handle) {
-    const auto checked = [&tokens = tokens_, handle](Call& call) {
+    const auto checked = [&tokens = tokens_, &memory = memory_, handle](Call& call) {
       const absl::StatusOr<std::shared_ptr<const Caller>> caller =
           tokens.Identify(call.authorization());
+      Charge charge({&memory});
       google::protobuf::Arena arena;
       Request& request = *google::protobuf::Arena::CreateMessage<Request>(&arena);
-      const absl::Status read = caller.ok() ? call.Parse(request) : caller.status();
+      const absl::Status read =
+          caller.ok() ? Parse(call.request(), charge, request) : caller.status();
       if (!read.ok()) return call.Answer(read, v1::Empty());
       handle(**caller, request, call);
     };
@@ -55,6 +69,7 @@ class Table {
 
  private:
   Tokens& tokens_;
+  Budget& memory_;
   std::vector<Method> methods_;
 };
 
@@ -103,8 +118,8 @@ absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, con
 }  // namespace
 
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   Packs& packs) {
-  Table table(tokens);
+                                   Packs& packs, Budget& memory) {
+  Table table(tokens, memory);
   table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, Ping);
   table.Add(Pool::kNone, sessions, &Sessions::Renew);
   table.Add(Pool::kNone, sessions, &Sessions::End);

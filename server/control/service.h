@@ -14,7 +14,7 @@ namespace ckptd::server {
 
 // Close the sessions before the server of these methods, so that no seal is left waiting.
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   Packs& packs);
+                                   Packs& packs, Budget& memory);
 
 }  // namespace ckptd::server
 

@@ -1,5 +1,6 @@
 #include "server/control/sessions.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/limits.h"
@@ -13,6 +14,10 @@ namespace {
 
 // With its tickets; and for a reader, its open files.
 constexpr uint64_t kBytesPerSession = 32 * kKiB;
+// Clients renew every second.
+constexpr absl::Duration kTimeToChangeTokens = absl::Seconds(3);
+// A drain takes a reader that has been silent for this long to be done.
+constexpr absl::Duration kReadersPause = absl::Seconds(5);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
@@ -40,6 +45,12 @@ absl::Status Sessions::Session::CheckRights(const Caller& caller) const {
   return save != nullptr ? caller.CheckWrite(run) : caller.CheckRead(run);
 }
 
+void Sessions::Session::NoteUse(absl::Time now) {
+  if (!reading()) return;
+  if (std::exchange(uses, grant->uses.load()) != uses || grant->lanes + grant->waiting_links > 0)
+    last_used = now;
+}
+
 void Sessions::Offer(const std::vector<v1::Endpoint>& endpoints) {
   const absl::MutexLock lock(&mutex_);
   endpoints_.insert(endpoints_.end(), endpoints.begin(), endpoints.end());
@@ -52,7 +63,13 @@ absl::StatusOr<Charge> Sessions::TakeMemory(uint64_t bytes) {
   return Error(Code::kUnavailable, "no room for another session: ", taken.message());
 }
 
-void Sessions::Open(Session session, v1::Lease& lease) {
+bool Sessions::IsBeingRead(const std::string& id) const {
+  return std::ranges::any_of(sessions_, [&](const auto& at) {
+    return at.second.reading() && at.second.grant->reader->manifest().root().summary().id() == id;
+  });
+}
+
+void Sessions::Open(const Caller& caller, Session session, v1::Lease& lease) {
   const std::string key = tickets_.NewKey(session.grant);
   lease.set_session(Id::Random().Bytes());
   lease.set_milliseconds(absl::ToInt64Milliseconds(options_.lease));
@@ -61,7 +78,9 @@ void Sessions::Open(Session session, v1::Lease& lease) {
     *lease.add_endpoints() = endpoint;
     lease.mutable_endpoints()->rbegin()->set_ticket_key(key);
   }
-  session.expires = options_.clock() + options_.lease;
+  session.token = caller.token;
+  session.last_used = options_.clock();
+  session.expires = session.last_used + options_.lease;
   sessions_[lease.session()] = std::move(session);
 }
 
@@ -70,6 +89,8 @@ absl::StatusOr<Sessions::Session*> Sessions::Use(const Caller& caller, const std
   if (found == sessions_.end()) return SessionGone();
   Session& session = found->second;
   RETURN_IF_ERROR(session.CheckRights(caller));
+  session.token = caller.token;
+  session.revoked = false;
   session.expires = options_.clock() + options_.lease;
   if (session.save != nullptr) RETURN_IF_ERROR(session.save->outcome().value_or(absl::OkStatus()));
   return &session;
@@ -100,7 +121,8 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
     return std::make_shared<Save>(request, *target, draft, std::move(own), options_.clock());
   };
   ASSIGN_OR_RETURN(const std::shared_ptr<Save> save, saves_.Join(request, make, options_.clock()));
-  Open({.run = run,
+  Open(caller,
+       {.run = run,
         .memory = std::move(memory),
         .grant = std::shared_ptr<Grant>(new Grant{
             .draft = save->draft(), .rank = request.rank(), .owner = OwnerOf(caller, run)}),
@@ -206,8 +228,9 @@ absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request
                                              4 * found.reader->manifest().root().ByteSizeLong()));
   *reply.mutable_checkpoint() = std::move(found.checkpoint);
   const absl::MutexLock lock(&mutex_);
-  if (draining_) return ShuttingDown();
-  Open({.run = run,
+  if (draining_ && !(request.has_id() && IsBeingRead(request.id()))) return ShuttingDown();
+  Open(caller,
+       {.run = run,
         .memory = std::move(memory),
         .grant = std::shared_ptr<Grant>(
             new Grant{.reader = std::move(found.reader), .owner = OwnerOf(caller, run)})},
@@ -221,18 +244,20 @@ absl::Status Sessions::ReadManifest(const Caller& caller, const v1::ReadManifest
   {
     const absl::MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
-    if (session->grant != nullptr) reader = session->grant->reader;
+    if (!session->reading()) return absl::InvalidArgumentError("the session is not a reader's");
+    reader = session->grant->reader;
+    ++session->grant->uses;
   }
-  if (reader == nullptr) return absl::InvalidArgumentError("the session is not a reader's");
   return reader->ReadPage(request, reply);
 }
 
-absl::Status Sessions::BeginProbe(const Caller& /*caller*/,
-                                  const v1::BeginProbeRequest& /*request*/, v1::Lease& lease) {
+absl::Status Sessions::BeginProbe(const Caller& caller, const v1::BeginProbeRequest& /*request*/,
+                                  v1::Lease& lease) {
   ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
   const absl::MutexLock lock(&mutex_);
   if (draining_) return ShuttingDown();
-  Open({.memory = std::move(memory),
+  Open(caller,
+       {.memory = std::move(memory),
         .grant = std::shared_ptr<Grant>(new Grant{.owner = Id::Random().Hex()})},
        lease);
   return absl::OkStatus();
@@ -277,9 +302,14 @@ void Sessions::Tick() {
     Session& session = at->second;
     const bool lapsed = now > session.expires;
     if (session.save != nullptr) {
+      if (lapsed && session.revoked) {
+        session.save->Abort(
+            Error(Code::kAborted, "the token of rank ", session.rank, " was revoked"));
+      }
       if (lapsed) session.save->Lose(session.rank, options_.lease, now);
       if (session.save->draft() == nullptr) session.grant.reset();
     }
+    session.NoteUse(now);
     const bool ended = lapsed && (session.save == nullptr || !session.save->committing());
     at = ended ? sessions_.erase(at) : std::next(at);
   }
@@ -289,9 +319,26 @@ void Sessions::Tick() {
   });
 }
 
+void Sessions::Review(Tokens& tokens) {
+  const absl::MutexLock lock(&mutex_);
+  std::map<TokenHash, std::shared_ptr<const Caller>> callers;
+  for (auto& [id, session] : sessions_) {
+    const auto [at, fresh] = callers.try_emplace(session.token);
+    if (fresh) at->second = tokens.Find(session.token);
+    if (at->second != nullptr && session.CheckRights(*at->second).ok()) continue;
+    session.revoked = true;
+    session.expires = std::min(session.expires, options_.clock() + kTimeToChangeTokens);
+  }
+}
+
 bool Sessions::Drain() {
   const absl::MutexLock lock(&mutex_);
   draining_ = true;
+  const absl::Time now = options_.clock();
+  for (auto& [id, session] : sessions_) {
+    session.NoteUse(now);
+    if (session.reading() && now - session.last_used < kReadersPause) return false;
+  }
   return !saves_.any_going_on();
 }
 

@@ -16,6 +16,7 @@
 #include "server/control/caller.h"
 #include "server/control/saves.h"
 #include "server/control/tickets.h"
+#include "server/control/tokens.h"
 #include "server/data/grant.h"
 #include "server/store/budget.h"
 
@@ -56,7 +57,10 @@ class Sessions {
 
   // Enforces leases and deadlines. Call it several times a second.
   void Tick();
-  // From now on, only the ranks of open saves get sessions. Returns whether no save is going on.
+  // Sessions whose tokens have lost their rights end soon, unless another token takes them over.
+  void Review(Tokens& tokens);
+  // From now on, only the ranks of saves and restores that are under way get sessions. Returns
+  // whether none is.
   bool Drain();
   // Fails the open saves, refuses new ones, and waits for those that are committing.
   void Close();
@@ -70,8 +74,14 @@ class Sessions {
     int32_t rank = 0;
     uint64_t progress = 0;
     absl::Time expires;
+    TokenHash token{};  // Of its last call.
+    bool revoked = false;
+    uint64_t uses = 0;  // Of its grant, when `last_used` was set.
+    absl::Time last_used;
 
+    bool reading() const { return grant != nullptr && grant->reader != nullptr; }
     absl::Status CheckRights(const Caller& caller) const;
+    void NoteUse(absl::Time now);
   };
 
   // Unavailable if there is no room, since sessions end by themselves.
@@ -81,7 +91,8 @@ class Sessions {
   absl::Status Recall(const v1::SealRequest& request);
 
   // These need `mutex_`.
-  void Open(Session session, v1::Lease& lease);
+  bool IsBeingRead(const std::string& id) const;
+  void Open(const Caller& caller, Session session, v1::Lease& lease);
   // Renews its lease. Fails if it has ended, or its save has failed.
   absl::StatusOr<Session*> Use(const Caller& caller, const std::string& id);
   void Commit(const std::shared_ptr<Save>& save);

@@ -49,6 +49,7 @@ absl::StatusOr<std::weak_ptr<const Grant>> Tickets::Admit(const v1::Hello& hello
   if (grant->waiting_links + grant->lanes >= kMaxLinksPerSession) {
     return Error(Code::kUnavailable, "a session may have ", kMaxLinksPerSession, " links at once");
   }
+  ++grant->uses;
   return key.grant;
 }
 

@@ -24,7 +24,6 @@
 namespace ckptd::server {
 namespace {
 
-constexpr char kTokenStart[] = "ckpt_";
 constexpr char kHashStart[] = "sha256:";
 
 absl::Status CheckTokenName(absl::string_view name) {
@@ -36,19 +35,18 @@ absl::Status CheckTokenName(absl::string_view name) {
   return absl::InvalidArgumentError("the name must be one that a run could have, with no spaces");
 }
 
-absl::StatusOr<TokenEntry> ParseLine(const std::vector<absl::string_view>& words) {
+absl::StatusOr<Caller> ParseLine(const std::vector<absl::string_view>& words) {
   RETURN_IF_ERROR(CheckTokenName(words[0]));
-  TokenEntry entry{};
+  Caller caller{.name = std::string(words[0])};
   absl::string_view hex = words.size() > 1 ? words[1] : "";
-  if (!absl::ConsumePrefix(&hex, kHashStart) || hex.size() != 2 * entry.hash.size() ||
+  if (!absl::ConsumePrefix(&hex, kHashStart) || hex.size() != 2 * caller.token.size() ||
       !std::ranges::all_of(hex, absl::ascii_isxdigit)) {
     return Error(Code::kInvalidArgument, "after the name must come ", kHashStart,
                  " and 64 hex digits; \"ckptd token\" writes such a line");
   }
-  std::ranges::copy(absl::HexStringToBytes(hex), entry.hash.begin());
+  std::ranges::copy(absl::HexStringToBytes(hex), caller.token.begin());
   if (words.size() == 2) return absl::InvalidArgumentError("it gives no read= or write= right");
 
-  Caller caller{.name = std::string(words[0])};
   for (size_t at = 2; at < words.size(); ++at) {
     absl::string_view word = words[at];
     const bool write = absl::ConsumePrefix(&word, "write=");
@@ -60,8 +58,7 @@ absl::StatusOr<TokenEntry> ParseLine(const std::vector<absl::string_view>& words
     }
     (write ? caller.writes : caller.reads).push_back(*prefix);
   }
-  entry.caller = std::make_shared<const Caller>(std::move(caller));
-  return entry;
+  return caller;
 }
 
 std::string LineFor(const Caller& caller, const TokenHash& hash) {
@@ -80,8 +77,8 @@ TokenHash HashToken(absl::string_view token) {
   return hash;
 }
 
-absl::StatusOr<std::vector<TokenEntry>> ParseTokenFile(absl::string_view text) {
-  std::vector<TokenEntry> entries;
+absl::StatusOr<Callers> ParseTokenFile(absl::string_view text) {
+  Callers entries;
   std::set<TokenHash> hashes;
   int number = 0;
   const char end_of_line = absl::StrContains(text, '\n') ? '\n' : '\r';
@@ -90,19 +87,19 @@ absl::StatusOr<std::vector<TokenEntry>> ParseTokenFile(absl::string_view text) {
     const std::vector<absl::string_view> words =
         absl::StrSplit(line.substr(0, line.find('#')), absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
     if (words.empty()) continue;
-    absl::StatusOr<TokenEntry> entry = ParseLine(words);
+    absl::StatusOr<Caller> entry = ParseLine(words);
     RETURN_IF_ERROR(Annotate(entry.status(), where));
-    if (!hashes.insert(entry->hash).second) {
+    if (!hashes.insert(entry->token).second) {
       return Error(Code::kInvalidArgument, where, ": an earlier line has the same hash");
     }
-    entries.push_back(*std::move(entry));
+    entries.push_back(std::make_shared<const Caller>(*std::move(entry)));
   }
   return entries;
 }
 
-absl::StatusOr<std::vector<TokenEntry>> ReadTokenFile(const std::string& path) {
+absl::StatusOr<Callers> ReadTokenFile(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  absl::StatusOr<std::vector<TokenEntry>> entries = ParseTokenFile(text);
+  absl::StatusOr<Callers> entries = ParseTokenFile(text);
   return entries.ok() ? entries : Annotate(entries.status(), Quote(path));
 }
 
@@ -112,9 +109,8 @@ absl::StatusOr<std::string> AddToken(const std::string& path, const Caller& call
   const Fd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
   if (!fd.valid() || flock(fd.get(), LOCK_EX) != 0)
     return ErrnoError(errno, "cannot open " + Quote(path));
-  ASSIGN_OR_RETURN(const std::vector<TokenEntry> entries, ReadTokenFile(path));
-  if (std::ranges::any_of(entries,
-                          [&](const auto& one) { return one.caller->name == caller.name; })) {
+  ASSIGN_OR_RETURN(const Callers entries, ReadTokenFile(path));
+  if (std::ranges::any_of(entries, [&](const auto& one) { return one->name == caller.name; })) {
     return Error(Code::kAlreadyExists, Quote(path), " has a token named ", Quote(caller.name),
                  "; take another name, or delete its line first");
   }

@@ -4,8 +4,6 @@
 #ifndef CKPTD_SERVER_CONTROL_TOKEN_FILE_H_
 #define CKPTD_SERVER_CONTROL_TOKEN_FILE_H_
 
-#include <array>
-#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,19 +13,14 @@
 
 namespace ckptd::server {
 
-using TokenHash = std::array<uint8_t, 32>;
-
-struct TokenEntry {
-  TokenHash hash;
-  std::shared_ptr<const Caller> caller;
-};
+using Callers = std::vector<std::shared_ptr<const Caller>>;
 
 // Tokens are 256 random bits, so a plain hash cannot be undone by guessing.
 TokenHash HashToken(absl::string_view token);
 
 // An error has the line's number and none of its text, which may be a token put there by mistake.
-absl::StatusOr<std::vector<TokenEntry>> ParseTokenFile(absl::string_view text);
-absl::StatusOr<std::vector<TokenEntry>> ReadTokenFile(const std::string& path);
+absl::StatusOr<Callers> ParseTokenFile(absl::string_view text);
+absl::StatusOr<Callers> ReadTokenFile(const std::string& path);
 
 // Makes a token, and adds it to the file, which need not exist.
 absl::StatusOr<std::string> AddToken(const std::string& path, const Caller& caller);

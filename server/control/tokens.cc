@@ -15,12 +15,12 @@ namespace {
 constexpr absl::Duration kEditingTime = absl::Seconds(1);
 
 // It takes as long whichever entry matches, and however much of one.
-std::shared_ptr<const Caller> Match(const std::vector<TokenEntry>& entries, const TokenHash& hash) {
-  const TokenEntry* found = nullptr;
-  for (const TokenEntry& entry : entries) {
-    if (CRYPTO_memcmp(entry.hash.data(), hash.data(), hash.size()) == 0) found = &entry;
+std::shared_ptr<const Caller> Match(const Callers& entries, const TokenHash& hash) {
+  const std::shared_ptr<const Caller>* found = nullptr;
+  for (const std::shared_ptr<const Caller>& entry : entries) {
+    if (CRYPTO_memcmp(entry->token.data(), hash.data(), hash.size()) == 0) found = &entry;
   }
-  return found == nullptr ? nullptr : found->caller;
+  return found == nullptr ? nullptr : *found;
 }
 
 }  // namespace
@@ -45,16 +45,26 @@ void Tokens::Refresh() {
   if (path_.empty()) return;
   const Stamp stamp = StampNow();
   const absl::MutexLock lock(&mutex_);
-  if (std::exchange(stamp_, stamp) == stamp) return;
-  absl::StatusOr<std::vector<TokenEntry>> read = ReadTokenFile(path_);
-  if (!read.ok())
+  if (stamp_ == stamp) return;
+  absl::StatusOr<Callers> read = ReadTokenFile(path_);
+  if (!read.ok()) {  // The cause may pass with no change to the file, so it is read again.
+    if (std::exchange(unreadable_, stamp) == stamp) return;
     return Log(Level::kError, "the tokens stay as they were: ", read.status().message());
+  }
+  stamp_ = stamp;
+  unreadable_.reset();
+  changed_ = true;
   Log(Level::kInfo, "read ", read->size(), " tokens from ", path_);
   if (clock_() > previous_until_) {
     previous_ = std::move(entries_);
     previous_until_ = clock_() + kEditingTime;
   }
   entries_ = *std::move(read);
+}
+
+bool Tokens::TakeChange() {
+  const absl::MutexLock lock(&mutex_);
+  return clock_() > previous_until_ && std::exchange(changed_, false);
 }
 
 std::shared_ptr<const Caller> Tokens::Find(const TokenHash& hash) {

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,22 +25,27 @@ class Tokens {
   absl::StatusOr<std::shared_ptr<const Caller>> Identify(absl::string_view authorization);
   // Reads the file if it has changed. One that cannot be read leaves the tokens as they were.
   void Refresh();
+  // True once after each change, when what it took away has stopped working.
+  bool TakeChange();
+  // Null if the token is not known.
+  std::shared_ptr<const Caller> Find(const TokenHash& hash);
 
  private:
   using Stamp = std::array<int64_t, 4>;
 
   Tokens(std::string path, Clock clock) : path_(std::move(path)), clock_(std::move(clock)) {}
   Stamp StampNow() const;
-  std::shared_ptr<const Caller> Find(const TokenHash& hash);
 
   const std::string path_;
   const Clock clock_;
   const std::shared_ptr<const Caller> anyone_ = std::make_shared<const Caller>(Caller::Anyone());
   absl::Mutex mutex_;
   Stamp stamp_ ABSL_GUARDED_BY(mutex_){};
-  std::vector<TokenEntry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Stamp> unreadable_ ABSL_GUARDED_BY(mutex_);  // That has been logged.
+  bool changed_ ABSL_GUARDED_BY(mutex_) = false;
+  Callers entries_ ABSL_GUARDED_BY(mutex_);
   // An editor may empty the file before it fills it, so what it had stays good for a moment.
-  std::vector<TokenEntry> previous_ ABSL_GUARDED_BY(mutex_);
+  Callers previous_ ABSL_GUARDED_BY(mutex_);
   absl::Time previous_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 

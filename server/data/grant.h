@@ -24,6 +24,7 @@ struct Grant {
   std::string owner;
   mutable std::atomic<int> waiting_links = 0;
   mutable std::atomic<int> lanes = 0;
+  mutable std::atomic<uint64_t> uses = 0;  // Links, and pages of the manifest.
 
   bool probe() const { return draft == nullptr && reader == nullptr; }
 };

@@ -1,5 +1,6 @@
 #include "server/store/budget.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,6 +15,14 @@ Charge& Charge::operator=(Charge&& other) noexcept {
   std::swap(budgets_, other.budgets_);
   std::swap(bytes_, other.bytes_);
   return *this;
+}
+
+uint64_t Charge::room() const {
+  uint64_t least = UINT64_MAX;
+  for (const Budget* budget : budgets_) {
+    least = std::min(least, budget->limit_ - std::min(budget->limit_, budget->used()));
+  }
+  return least;
 }
 
 absl::Status Charge::Add(uint64_t bytes) {

@@ -20,6 +20,7 @@ class Budget {
   Budget(std::string what, uint64_t limit, std::string advice)
       : what_(std::move(what)), limit_(limit), advice_(std::move(advice)) {}
 
+  uint64_t limit() const { return limit_; }
   uint64_t used() const { return used_; }
 
  private:
@@ -41,6 +42,9 @@ class Charge {
   ~Charge() { Set(0); }
 
   uint64_t bytes() const { return bytes_; }
+
+  // How much more every budget has room for.
+  uint64_t room() const;
 
   // ResourceExhausted, and no change, if a budget has no room.
   absl::Status Add(uint64_t bytes);

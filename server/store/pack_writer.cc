@@ -30,6 +30,7 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
     if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
     full = 0;
+    allocated_ += pack->capacity;
     room += RoundDown(pack->capacity, kSlotBytes);
     reserved_.push_back({.pack = *std::move(pack), .directory = directory});
   }
@@ -37,10 +38,10 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
 }
 
 absl::StatusOr<PackWriter::Place> PackWriter::Allocate(uint64_t bytes, uint64_t expected) {
-  absl::StatusOr<Place> place = AllocateAnywhere(bytes, expected);
-  if (!absl::IsResourceExhausted(place.status())) return place;
-  packs_.Collect();  // Deletions may be owed.
-  return AllocateAnywhere(bytes, expected);
+  absl::StatusOr<Place> place;
+  RETURN_IF_ERROR(
+      packs_.WithRoom([&] { return (place = AllocateAnywhere(bytes, expected)).status(); }));
+  return place;
 }
 
 absl::StatusOr<PackWriter::Place> PackWriter::AllocateAnywhere(uint64_t bytes, uint64_t expected) {
@@ -67,6 +68,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t
     const uint64_t wanted = RoundUp(share + share / 64 + bytes, kDiskAlignment);
     ASSIGN_OR_RETURN(Packs::NewPack pack,
                      packs_.Create(directory, bytes, std::min(wanted, kMaxPackBytes)));
+    allocated_ += pack.capacity;
     current = open_.size();
     open_.push_back({.pack = std::move(pack), .directory = directory});
   }

@@ -32,6 +32,9 @@ class PackWriter {
   // which sizes a new pack.
   absl::StatusOr<Place> Allocate(uint64_t bytes, uint64_t expected);
 
+  // What its packs take on the disks, filled or not.
+  uint64_t allocated() const { return allocated_; }
+
   // Trims and syncs the packs, then their directories. The writes must have completed.
   absl::StatusOr<std::vector<Written>> Finish();
 
@@ -46,6 +49,7 @@ class PackWriter {
   absl::StatusOr<Place> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
 
   Packs& packs_;
+  uint64_t allocated_ = 0;
   std::vector<Open> open_;
   std::vector<Open> reserved_;
   std::vector<std::optional<uint32_t>> current_;  // The packs being filled, as they are spread.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/log.h"
 #include "common/text.h"
@@ -25,8 +26,8 @@ std::string MarkerOf(absl::string_view path) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk,
-                                                   std::vector<std::string> directories, const std::map<std::string, uint64_t>& quotas) {
+absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk, std::vector<std::string> directories,
+                                                   const std::map<std::string, uint64_t>& quotas) {
   std::unique_ptr<Packs> packs(new Packs(disk, std::move(directories), Quotas(quotas)));
   const absl::MutexLock lock(&packs->mutex_);
   for (size_t index = 0; index < packs->directories_.size(); ++index) {
@@ -153,6 +154,17 @@ void Packs::Collect() {
     released.swap(released_);
   }
   for (const Id& id : released) Collect(id);
+}
+
+absl::Status Packs::WithRoom(const std::function<absl::Status()>& attempt) {
+  constexpr int kTries = 10;
+  absl::Status status = attempt();
+  for (int tried = 0; absl::IsResourceExhausted(status) && tried < kTries; ++tried) {
+    absl::SleepFor(tried * absl::Milliseconds(10));
+    Collect();
+    status = attempt();
+  }
+  return status;
 }
 
 void Packs::Collect(const Id& id) {

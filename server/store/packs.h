@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -39,7 +40,9 @@ class Packs {
   };
 
   // `quotas` is by prefix.
-  static absl::StatusOr<std::unique_ptr<Packs>> Open(Disk& disk, std::vector<std::string> directories, const std::map<std::string, uint64_t>& quotas = {});
+  static absl::StatusOr<std::unique_ptr<Packs>> Open(
+      Disk& disk, std::vector<std::string> directories,
+      const std::map<std::string, uint64_t>& quotas = {});
 
   // For each pack that a save is to fill side by side, its directory.
   const std::vector<size_t>& spread() const { return spread_; }
@@ -71,6 +74,9 @@ class Packs {
   // Deletes the packs, and the parts of packs, that no hold covers. A pack that cannot be deleted
   // is tried again next time.
   void Collect();
+  // Repeats an attempt that finds no room for a moment, since deletions may be owed, or may wait
+  // for the scrubber to let go.
+  absl::Status WithRoom(const std::function<absl::Status()>& attempt);
 
  private:
   struct Entry {
@@ -81,7 +87,8 @@ class Packs {
     Charge charge;
   };
 
-  Packs(Disk& disk, std::vector<std::string> directories, Quotas quotas) : disk_(disk), directories_(std::move(directories)), quotas_(std::move(quotas)) {}
+  Packs(Disk& disk, std::vector<std::string> directories, Quotas quotas)
+      : disk_(disk), directories_(std::move(directories)), quotas_(std::move(quotas)) {}
 
   Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

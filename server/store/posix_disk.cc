@@ -7,7 +7,9 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <map>
 
+#include "absl/synchronization/mutex.h"
 #include "common/limits.h"
 #include "server/store/posix_file.h"
 #include "server/store/thread_queue.h"
@@ -92,8 +94,8 @@ class PosixDisk final : public Disk {
 
   // On tmpfs a write is a copy by one core, under the file's lock.
   size_t FilesAtOnce(const std::string& directory) override {
-    const absl::StatusOr<Fd> fd = OpenDirectory(directory);
-    return fd.ok() && IsInMemory(fd->get()) ? 32 : 1;
+    const absl::StatusOr<int> fd = Kept(directory);
+    return fd.ok() && IsInMemory(*fd) ? 32 : 1;
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& directory) override {
@@ -108,8 +110,8 @@ class PosixDisk final : public Disk {
   }
 
   absl::Status SyncDirectory(const std::string& directory) override {
-    ASSIGN_OR_RETURN(const Fd fd, OpenDirectory(directory));
-    return fsync(fd.get()) == 0 ? absl::OkStatus() : Failed("sync", directory);
+    ASSIGN_OR_RETURN(const int fd, Kept(directory));
+    return fsync(fd) == 0 ? absl::OkStatus() : Failed("sync", directory);
   }
 
   absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) override {
@@ -135,7 +137,19 @@ class PosixDisk final : public Disk {
   }
 
  private:
+  // Start-up opens each, so that no later sync fails for want of a descriptor.
+  absl::StatusOr<int> Kept(const std::string& directory) {
+    const absl::MutexLock lock(&mutex_);
+    Fd& fd = directories_[directory];
+    if (!fd.valid()) {
+      ASSIGN_OR_RETURN(fd, OpenDirectory(directory));
+    }
+    return fd.get();
+  }
+
   IoEngine engine_;
+  absl::Mutex mutex_;
+  std::map<std::string, Fd> directories_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -73,10 +73,10 @@ void FuzzTokens(absl::string_view input) {
   if (!entries.ok())
     return Require(!absl::StrContains(entries.status().message(), "secret"),
                    "an error repeats no text");
-  for (const server::TokenEntry& entry : *entries) {
-    RequireText(entry.caller->name);
-    const bool all = std::ranges::count(entry.caller->writes, "") > 0;
-    Require(entry.caller->CheckWrite("").ok() == all &&
+  for (const auto& caller : *entries) {
+    RequireText(caller->name);
+    const bool all = std::ranges::count(caller->writes, "") > 0;
+    Require(caller->CheckWrite("").ok() == all &&
                 (!all || absl::StrContains(DecodeText(input), "write=/")),
             "only / gives every right");
   }

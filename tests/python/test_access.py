@@ -67,6 +67,8 @@ def test_a_server_with_tokens_and_tls(tmp_path):
         said = [
             call(*CKPT, "rm", f"{url}@1", "--json", **reader),
             call(*CKPT, "ls", url, "--token-file", tokens[0]),
+            call(*CKPT, "ls", url, "--json", "--token", tokens[0]),
+            call(*CKPT, "ls", url.replace("//", f"//{tokens[0]}@"), "--json"),
         ]
         assert (said[0].returncode, '"code":"denied"' in said[0].stdout) == (1, True)
         assert "a token was given where" in said[1].stderr
@@ -78,9 +80,9 @@ def test_a_server_with_tokens_and_tls(tmp_path):
         with open("tokens", "a") as file:
             file.write(f"oops {tokens[0]} read=/\n")
         said.append(call(*CKPTD, "--data-dir", ".", "--tokens", "tokens"))
-        assert (said[2].returncode, "line 3" in said[2].stderr) == (2, True)
+        assert (said[-1].returncode, "line 3" in said[-1].stderr) == (2, True)
     written = [(tmp_path / "log").read_text(), *(one.stdout + one.stderr for one in said)]
-    assert not any(token[5:21] in text for token in tokens for text in written)
+    assert not any(token[20:36] in text for token in tokens for text in written)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_a_server_with_tokens_and_tls(tmp_path):
         (["--tls-client-ca", "ca.pem"], "the server's own certificate"),
         (["--quota", "team"], "PREFIX=SIZE"),
         (["--quota", "team=-1"], "not a size"),
-        (["--quota", "team=99999999999999999999TiB"], "not a size"),
+        (["--quota", "team=99999999999999999999TiB"], "overflow"),
         (["--quota", "team=1G", "--quota", "team/=2G"], "second quota"),
         (["--scrub-interval", "soon"], "--scrub-interval"),
         (["--lanes", "0"], "--lanes"),

@@ -13,6 +13,8 @@ import time
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 import ckptd
 from ckptd._run import Run, Settings
@@ -149,6 +151,21 @@ def test_a_restore_rides_out_kills(server):
             reports.append(run.restore(target))
             killer.join()
             assert_same(target, saved)
+
+
+def test_dcp_rides_out_a_restart_between_its_saves(server):
+    def save(step):
+        writer = ckptd.dcp.Writer(f"{server.url}/run", step)
+        with pytest.warns(UserWarning, match="single process"):
+            dcp.save({"w": torch.ones(2)}, storage_writer=writer, no_dist=True)
+
+    save(1)
+    server.kill()
+    restart = threading.Timer(1, server.start)
+    restart.start()
+    save(2)
+    restart.join()
+    assert steps(f"{server.url}/run") == [1, 2]
 
 
 def test_a_client_that_wakes_after_its_lease_harms_nobody(start, tmp_path):

@@ -91,7 +91,8 @@ def read_shards(path, directories):
 
 def test_a_reader_written_from_the_docs_reads_it(store):
     def shards(run, step):
-        (path,) = store[0].glob(f"manifests/{digest(run.encode()).hex()}-{step}-*.manifest")
+        key = hashlib.sha256(run.encode()).hexdigest()[:32]
+        (path,) = store[0].glob(f"manifests/{key}-{step}-*.manifest")
         return list(read_shards(path, store))
 
     found = {name: content for name, _, _, content in shards(golden.RUN, 3)}

@@ -2,11 +2,13 @@
 
 import json
 import os
+import resource
 import socket
 import struct
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import grpc
@@ -15,7 +17,7 @@ import pytest
 
 import ckptd
 import fuzz_trees
-from support import CKPT, CKPTD, Server, assert_same, ckpt
+from support import CKPT, CKPTD, Server, assert_same, ckpt, eventually
 from wire import Message, encode
 
 # Threads' stacks count as data.
@@ -98,6 +100,53 @@ def test_a_tensor_past_a_limit(call, declared, why):
 def test_a_small_message_does_not_unpack_into_a_large_one(call):
     with pytest.raises(grpc.RpcError):
         call("Ping", (1, 1), (9, bytes(900 << 20)), compression=grpc.Compression.Gzip)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [b"\x12\0" * 1_000_000, encode((2, b"\x4a\0" * 1_000_000)), encode((3, bytes(2_000_000)))],
+    ids=["shards", "extents", "numbers"],
+)
+def test_small_requests_do_not_parse_into_large_ones(capped, fields):
+    with grpc.insecure_channel(capped.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        declare = channel.unary_unary("/ckptd.v1.Control/Declare")
+        for answer in [declare.future(fields, timeout=20) for _ in range(16)]:
+            assert "--metadata-memory" in answer.details()
+
+
+def test_running_out_of_descriptors_passes(tmp_path):
+    def make_token(name):
+        command = [*CKPTD, "token", name, "--tokens", "tokens", "--write", "/"]
+        Path(name).write_bytes(subprocess.check_output(command, timeout=20))
+        return {"token_file": name, "timeout": 5}
+
+    kept, lines = make_token("kept"), Path("tokens").read_text()
+    revoked = make_token("revoked")
+    with (
+        open("log", "w") as log,
+        Server(tmp_path / "store", "--tokens", "tokens", log=log) as server,
+        ckptd.open(f"{server.url}/run", **kept) as run,
+        ckptd.open(f"{server.url}/run", **revoked) as other,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        run.save({"w": np.ones(1)}, 1)
+        token = [("authorization", "Bearer " + Path("kept").read_text().strip())]
+
+        def call(method, *fields):
+            channel.unary_unary(f"/ckptd.v1.Control/{method}")(encode(*fields), 20, token)
+
+        call("Ping", (1, 1))
+        limit = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (0, limit[1]))
+        call("Remove", (1, "run"), (2, 1))
+        Path("tokens").write_text(lines)
+        eventually(lambda: "Too many open files" in Path("log").read_text())
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limit)
+        eventually(lambda: "read 1 tokens" in Path("log").read_text())
+        run.save({"w": np.ones(1)}, 2)
+        time.sleep(1.1)
+        with pytest.raises(ckptd.Denied):
+            other.load()
 
 
 def test_too_many_tensors(call):

@@ -150,7 +150,9 @@ std::unique_ptr<FakeDisk> FakeDisk::AfterPowerCut(uint64_t luck) const {
     after->names_[path] = node ? std::make_shared<Node>() : nullptr;
     if (node == nullptr) continue;
     Node& left = *after->names_[path];
-    if (node->synced != nullptr) left.bytes = node->synced;
+    left.bytes = node->synced
+                     ? node->synced
+                     : std::make_shared<std::string>(*node->bytes, 0, node->bytes->size() / 2);
     left.synced = left.bytes;
   }
   after->synced_names_ = after->names_;

@@ -38,8 +38,8 @@ class FakeDisk final : public server::Disk {
   static absl::Status Partly(absl::Status failure);
 
   // What a power cut would leave now. Bytes that were not synced are lost. Each bit of `luck` has
-  // one more thing reach the disk: the files that were never synced, and then each change of a
-  // name.
+  // one more thing reach the disk: half of each file that was never synced, and then each change of
+  // a name.
   std::unique_ptr<FakeDisk> AfterPowerCut(uint64_t luck = 0) const;
   // How many values of `luck` there are.
   uint64_t power_cuts() const;

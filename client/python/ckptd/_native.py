@@ -7,6 +7,7 @@ import functools
 import math
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from . import _abi
 from ._abi import check, lib
-from ._errors import InvalidArgument, quote
+from ._errors import InvalidArgument, Unavailable, quote
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -217,10 +218,23 @@ def take_report(call: Callable[[Any], int | None]) -> Report:
         lib.ckpt_report_free(out)
 
 
-def open_run(url: str, options: _abi.RunOptions) -> Handle:
+_reached: set[str] = set()
+
+
+def open_run(url: str, options: _abi.RunOptions, patient: bool = False) -> Handle:
+    """If `patient`, it waits for a run's server that has answered before."""
     run, address = Handle(lib.ckpt_run_free), c_string(url, "the URL")
-    abandoning(lambda: check(lib.ckpt_run_open(address, ctypes.byref(options), run.out)))
-    return run
+    deadline = time.monotonic() + (options.timeout_ms / 1000 if patient and url in _reached else 0)
+    while True:
+        try:
+            abandoning(lambda: check(lib.ckpt_run_open(address, ctypes.byref(options), run.out)))
+        except Unavailable:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.2)
+        else:
+            _reached.add(url)
+            return run
 
 
 class Checkpoint:

@@ -74,6 +74,7 @@ class Settings:
     host_budget: int | None = None
     incremental: bool = True
     credentials: Mapping[str, File] = field(default_factory=dict, hash=False)
+    reopens: bool = False  # For each use, so that opening has to ride out a restart too.
 
 
 class Run:
@@ -98,7 +99,7 @@ class Run:
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._last: Save | None = None
-        self._handle: Handle | None = open_run(url, options)
+        self._handle: Handle | None = open_run(url, options, settings.reopens)
 
     def save(self, state: object, step: int, *, overwrite: bool = False) -> Report:
         """Saves the state, and returns once the checkpoint, from all ranks, is durable."""

@@ -132,7 +132,14 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
     ) -> None:
         self._url, self._step, self._overwrite = url, step, overwrite
         self._settings = Settings(
-            keep_last, transport, timeout, gpu_budget, host_budget, incremental, credentials
+            keep_last,
+            transport,
+            timeout,
+            gpu_budget,
+            host_budget,
+            incremental,
+            credentials,
+            reopens=True,
         )
         self._group, self._planner = group, planner
         self._save: Save | None = None
@@ -261,7 +268,7 @@ class Reader(_OneRun, StorageReader):
         self._run = open_over(
             Group(None),
             url,
-            Settings(transport=transport, timeout=timeout, credentials=credentials),
+            Settings(transport=transport, timeout=timeout, credentials=credentials, reopens=True),
         )
         # Here, since DCP would hide the exception of a later look-up.
         self._adopt(self._run._checkpoint(step))
