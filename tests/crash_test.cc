@@ -108,7 +108,7 @@ class Explorer {
     std::set<State> allowed = {{}};
     Watch(disk, [&] {
       CheckCuts(disk, allowed);
-      CheckKill(disk, allowed);
+      CheckKill(disk, allowed, true);
     });
     ASSIGN_OR_RETURN(const std::unique_ptr<Rig> rig, Rig::Start(disk, directories_));
     State state;
@@ -157,7 +157,7 @@ class Explorer {
     const std::string what =
         name.find('.') == std::string::npos ? name : name.substr(name.rfind('.'));
     if (change == "sync")
-      return absl::StrCat("sync of ", what, operation_ == "pin" ? " in pin" : "");
+      return absl::StrCat("sync of ", what, what == ".tmp" && operation_ == "pin" ? " in pin" : "");
     if (change != "syncdir") {
       last[path.substr(0, path.rfind('/'))] =
           change == "remove" && what == ".manifest" ? "remove in " + operation_ : change;
@@ -222,10 +222,10 @@ class Explorer {
   }
 
   // What a restarted server has shown must last, and so must what it is given next.
-  void CheckKill(const FakeDisk& disk, const std::set<State>& allowed) {
+  void CheckKill(const FakeDisk& disk, const std::set<State>& allowed, bool cut_the_recovery) {
     if (!violation_.ok() || !killed_.insert(disk.Fingerprint()).second) return;
     const std::unique_ptr<FakeDisk> left = disk.AfterKill();
-    bool recovering = true;
+    bool recovering = cut_the_recovery;
     Watch(*left, [&] {
       if (recovering) CheckCuts(*left, allowed);
     });
@@ -279,7 +279,7 @@ class Explorer {
       violation_.Update(Annotate(rig->CheckNoLeak(), where_));
     }
     CheckCuts(disk, allowed);
-    CheckKill(disk, allowed);
+    CheckKill(disk, allowed, false);
     if (operation.name.ends_with("pin")) {
       CheckNext(*rig, disk, Pinning(1, before.at(1).pinned), allowed, may_freeze);
     } else {

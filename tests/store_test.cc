@@ -270,9 +270,9 @@ TEST_F(Store, AFaultAfterTheRenameIsUnknownAndFreesNothing) {
   ASSERT_OK(SaveBytes(run_, 0, "old"));
   FailOnce("syncdir", "manifests", EIO);
   EXPECT_FAILS(SaveBytes(run_, 1, "new"), Code::kOutcomeUnknown, "Input/output error");
-  EXPECT_FAILS(server_.Open({.timeout = std::chrono::seconds(1)}).Find(), Code::kUnavailable,
-               "until ckptd restarts");
-  EXPECT_FAILS(run_.List(), Code::kUnavailable, "until ckptd restarts");
+  ckpt::Run hasty = server_.Open({.timeout = std::chrono::seconds(1)});
+  EXPECT_FAILS(hasty.Find(), Code::kUnavailable, "until ckptd restarts");
+  EXPECT_FAILS(hasty.List(), Code::kUnavailable, "until ckptd restarts");
   EXPECT_FAILS(run_.Remove(0), Code::kUnavailable, "read-only");
   EXPECT_EQ(Must(RestoreBytes(run_.Find(0))), "old");
   Restart();
