@@ -111,7 +111,7 @@ def test_failures_commit_nothing_and_keep_their_cause(url):
     )
     assert "no global plan" in str(failed.exception())
     with pytest.raises(ckptd.Error, match="cancelled"):
-        ckptd.dcp._staging_runs[url, ckptd._run.Settings(), None]._last.wait(30)
+        ckptd.dcp._staging_runs[url, ckptd._run.Settings(reopens=True), None]._last.wait(30)
     with pytest.raises(dcp.CheckpointException, match="pass planner= to both"):
         dcp.async_save(state, storage_writer=Writer(url, step=1), planner=Renaming()).result()
     assert steps(url) == []

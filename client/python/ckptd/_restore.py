@@ -59,6 +59,8 @@ def _believing(node: Node, *also: type[Exception]) -> Iterator[None]:
     except (Error, UnknownDtype, MemoryError):
         raise
     except (*MALFORMED, *also) as error:
+        if not isinstance(error, MALFORMED) and type(error) not in also:
+            raise  # PyTorch derives the GPU's own failures from RuntimeError.
         raise Corrupt(f"{quote(node.path)} is malformed: {error!r}") from error
 
 
@@ -120,6 +122,8 @@ class Plan:
 
     def _allocate(self, node: Node, device: Any) -> Any:
         if node.kind != "numpy":
+            if node.info["dtype"].startswith(("qint", "quint")):  # Those are stored as composites.
+                raise Corrupt(f"{quote(node.path)} is malformed: it is quantized, with no scale")
             return _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
         assert node.entry is not None
         with _believing(node):
@@ -130,7 +134,7 @@ class Plan:
 
     def _compose(self, node: Node, items: dict[Any, Later]) -> Any:
         parts = {key: item() for key, item in items.items()}
-        with _believing(node, AttributeError):
+        with _believing(node, AttributeError, RuntimeError, NotImplementedError):
             return _arrays.tensors().compose(node.info, parts)
 
     def load(self, node: Node, device: Any, like: Any = None) -> Later:
