@@ -26,6 +26,10 @@ for target in "${targets[@]}"; do
   tar -xzf "$corpus" -C "$work/$target"
   fuzzer+=(-max_len=2048 -timeout=10 -close_fd_mask=2 "-artifact_prefix=$CACHE/$target-")
   "${fuzzer[@]}" -max_total_time="$seconds" "$work/$target"
-  "${fuzzer[@]}" -merge=1 -use_counters=0 "$work/$target-kept" "$work/$target"
+  if [[ $target == trees ]]; then
+    mv "$work/$target"/* "$work/$target-kept" # Under Atheris, a merge keeps nothing.
+  else
+    "${fuzzer[@]}" -merge=1 -use_counters=0 "$work/$target-kept" "$work/$target"
+  fi
   tar -czf "$corpus" --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner -C "$work/$target-kept" .
 done
