@@ -105,6 +105,9 @@ absl::StatusOr<HostPort> ParseHostPort(absl::string_view text) {
     return absl::InvalidArgumentError("write an IPv6 address as [ADDRESS] or [ADDRESS]:PORT");
   }
   if (host.empty()) return absl::InvalidArgumentError("the host is missing");
+  if (bracketed && !absl::StrContains(host, ':')) {
+    return absl::InvalidArgumentError("only an IPv6 address goes in brackets");
+  }
   const absl::string_view marks = bracketed ? ".-_:%" : ".-_";
   if (!std::ranges::all_of(
           host, [&](char c) { return absl::ascii_isalnum(c) || absl::StrContains(marks, c); })) {

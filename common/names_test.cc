@@ -30,6 +30,7 @@ TEST(UrlTest, NamesWhatIsWrong) {
            {"ckpt://h:0/r", "cannot be 0"},
            {"ckpt://h:65536/r", "up to 65535"},
            {"ckpt://::1/r", "IPv6"},
+           {"ckpt://[%]/r", "only an IPv6 address goes in brackets"},
            {"ckpt://h@3", "needs a run"},
            {"ckpt://h/r@-1", "whole number"},
            {"ckpt://h/r@9223372036854775808", "whole number"},
