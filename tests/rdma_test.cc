@@ -1,4 +1,5 @@
-// What needs verbs. `./dev test` runs it in the Soft-RoCE guest.
+// What needs verbs. `./dev test` runs it in the Soft-RoCE guest, and the tests that break a device
+// through device_fault.sh.
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -180,7 +181,13 @@ TEST_F(Registration, OnlyAutoFallsBackToTcp) {
   EXPECT_THAT(Steps(named), testing::ElementsAre(0));
 }
 
-// The guest's two devices are on subnets of their own. The last test leaves only the first.
+// Soft-RoCE may hang for good if a device fails in the middle of a handshake.
+constexpr size_t kALaneForEachLink = 9;
+bool AllConnected() {
+  return std::system("rdma resource show qp | grep -qE 'state (RESET|INIT|RTR)'") != 0;
+}
+
+// The guest's two devices are on subnets of their own.
 class TwoNics : public testing::Test {
  protected:
   static int SecondAddress(const std::string& verb) {
@@ -209,14 +216,15 @@ TEST_F(TwoNics, OneCarriesOnWhenTheOtherFails) {
   // The disk stalls, so that both devices have puts open when one fails.
   Gate gate;
   FakeDisk disk(kFakeDirectories);
-  const TestServer server(disk, {.listen = {RdmaAddress()}, .insecure = true});
+  const TestServer server(
+      disk, {.listen = {RdmaAddress()}, .insecure = true, .lanes = kALaneForEachLink});
   disk.SetHook([&](const std::string& change, const std::string& /*path*/) {
     if (change == "write") gate.progress()(0, 0);
     return absl::OkStatus();
   });
   const uint64_t before = PacketsOf("rxe1");
   auto failure = std::async(std::launch::async, [&] {
-    EXPECT_TRUE(Eventually([&] { return PacketsOf("rxe1") > before + 500; }));
+    EXPECT_TRUE(Eventually([&] { return PacketsOf("rxe1") > before + 500 && AllConnected(); }));
     const int status = SecondAddress("del");
     gate.Open();
     return status;
@@ -285,29 +293,27 @@ TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
   EXPECT_TRUE(remote == local);
 }
 
-// It comes last, in case the devices do not recover.
-TEST(LinkDown, IsWaitedForByASaveThatWasUnderWay) {
-  const auto set_links = [](const std::string& state) {
-    return std::system(("ip link set d0 " + state + " && ip link set d1 " + state).c_str());
-  };
+// The links stay down, since Soft-RoCE makes no new connections after they come back.
+TEST(LinkDown, ASaveThatWasUnderWayEndsOverTcp) {
   Gate gate;
   std::atomic<int> writes = 0;
   FakeDisk disk(kFakeDirectories);
-  const TestServer server(disk, {.listen = {RdmaAddress()}, .insecure = true, .lanes = 1});
+  const TestServer server(
+      disk, {.listen = {RdmaAddress()}, .insecure = true, .lanes = kALaneForEachLink});
   disk.SetHook([&](const std::string& change, const std::string& /*path*/) {
     if (change == "write" && ++writes > 2) gate.progress()(0, 0);
     return absl::OkStatus();
   });
-  std::string bytes = RandomBytes(8 * kSlotBytes, 6);
-  ckpt::Run run = server.Open({.transport = "rdma"});
+  std::string bytes = RandomBytes(6 * kSlotBytes, 6);
+  ckpt::Run run = server.Open();
   ckpt::Save save = Must(run.StartSave(0, StateOf(bytes)));
-  ASSERT_TRUE(Eventually([&] { return writes >= 6; }));
-  ASSERT_EQ(set_links("down"), 0);
+  ASSERT_TRUE(Eventually([&] { return writes > 2 && AllConnected(); }));
+  ASSERT_EQ(std::system("ip link set d0 down && ip link set d1 down"), 0);
   gate.Open();
-  EXPECT_FAILS(save.WaitDurable(std::chrono::seconds(12)), ckpt::Code::kPending, "");
-  ASSERT_EQ(set_links("up"), 0);
-  EXPECT_EQ(Must(save.WaitDurable()).transport, "rdma");
-  EXPECT_OK(Must(run.Find()).Verify());
+  const ckpt::Report report = Must(save.WaitDurable());
+  EXPECT_EQ(report.transport, "tcp");
+  EXPECT_THAT(report.fallback, HasSubstr("rdma from " + RdmaAddress()));
+  EXPECT_TRUE(Must(RestoreBytes(server.Open({.transport = "tcp"}).Find())) == bytes);
 }
 
 }  // namespace

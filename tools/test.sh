@@ -58,12 +58,14 @@ count "$status"
 say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
 set_up_guest
 targets=(//bench:all //tests:{rdma_test,power_cut_guest})
-verbs_tests=bazel-bin/tests/rdma_test
+device_faults=(TwoNics.OneCarriesOnWhenTheOtherFails LinkDown.ASaveThatWasUnderWayEndsOverTcp)
+verbs_tests="bazel-bin/tests/rdma_test --gtest_filter=-${device_faults[0]}:${device_faults[1]}"
 if have_cuda; then
   targets+=(//tests:arena_test)
   verbs_tests="bazel-bin/tests/arena_test --gtest_filter='*AnyTransport' && $verbs_tests"
 fi
 run_bazel build "${targets[@]}"
 in_guest tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests"
+for name in "${device_faults[@]}"; do in_guest tests/device_fault.sh "$name"; done
 in_guest tests/power_cut.sh
 finish

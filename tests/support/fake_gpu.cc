@@ -137,6 +137,11 @@ class FakeBuffer final : public Buffer {
   ~FakeBuffer() override {
     const std::span<std::byte> pages = client::WholePages(OnHost());
     madvise(pages.data(), pages.size(), MADV_REMOVE);
+    // The last one's address comes again, with other pages behind it.
+    Vram& vram = TheVram();
+    const std::lock_guard lock(vram.mutex);
+    vram.allocations.erase(bytes_.data() + bytes_.size());
+    if (pages.data() + pages.size() == vram.host + vram.used) vram.used = pages.data() - vram.host;
   }
 
   std::byte* data() override { return bytes_.data(); }

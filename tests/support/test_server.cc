@@ -47,7 +47,7 @@ TestServer::TestServer(FakeDisk& disk, server::ServerOptions options)
 
 void TestServer::Start() {
   options_.listen.port = 0;
-  options_.lanes = std::min<size_t>(options_.lanes, 4);
+  if (options_.lanes == server::ServerOptions().lanes) options_.lanes = 4;
   options_.clock = [this] { return SteadyNow() + absl::Milliseconds(skew_ms_.load()); };
   Restart();
 }
