@@ -102,7 +102,7 @@ class Cli : public testing::Test {
 TEST_F(Cli, AFolderComesBackByteForByteAfterAKill) {
   std::string header = R"({"__metadata__":{"note":"é"})";
   size_t end = 0;
-  for (const DType& dtype : std::span(kDTypes).subspan(1)) {
+  for (const auto& dtype : std::span(kDTypes).subspan(1)) {
     const std::string name(dtype.name);
     absl::StrAppend(&header, ",\"", name, R"(":{"dtype":")", name,
                     R"(","shape":[2,4],"data_offsets":[)", end, ",", end + dtype.bits, "]}");

@@ -203,7 +203,7 @@ class Explorer {
     const auto step = [](std::string* out, const auto& at) {
       absl::StrAppend(out, at.first, at.second.pinned ? " pinned" : "");
     };
-    violation_.Update(Error(Code::kDataLoss, "in ", where_, ": ",
+    violation_.Update(Error(absl::StatusCode::kDataLoss, "in ", where_, ": ",
                             found.ok() ? "it has the steps " + absl::StrJoin(*found, ", ", step)
                                        : std::string(found.status().message())));
     return false;
@@ -317,7 +317,7 @@ TEST(PowerCut, AtAnyChangeLosesNothingAndEverySyncIsNeededForThat) {
     absl::Status found;
     for (size_t at = 0; at < kLayouts.size() && found.ok(); ++at)
       found = Explorer(kLayouts[at], sync).CutEverywhere();
-    EXPECT_FAILS(found, Code::kDataLoss, "") << "nothing needs the " << sync;
+    EXPECT_FAILS(found, absl::StatusCode::kDataLoss, "") << "nothing needs the " << sync;
     std::cout << "counted: without the " << sync << ": " << found.message() << "\n";
   }
 }
@@ -331,7 +331,7 @@ TEST(PowerCut, KeepsTheMarkOfASuspectPackAndBothSyncsAreNeededForThat) {
     disk.SetHook([&](const std::string& change, const std::string& /*path*/) {
       return change == without ? FakeDisk::Skipped() : absl::OkStatus();
     });
-    EXPECT_FAILS(rig->Load("run", 1), Code::kDataLoss, "");
+    EXPECT_FAILS(rig->Load("run", 1), absl::StatusCode::kDataLoss, "");
     const std::unique_ptr<FakeDisk> left = disk.AfterPowerCut();
     EXPECT_EQ(Must(Must(Rig::Start(*left))->List())[0].suspect(), without.empty());
   }

@@ -23,4 +23,4 @@ for _ in 1 2 3; do
   ((status == driver_hung)) || break
   say "Soft-RoCE hung in the guest's kernel"
 done
-exit $status
+exit "$status"

@@ -195,7 +195,7 @@ class Simulation {
   }
 
   absl::Status Put(Rank& rank) {
-    const absl::Status put = rig_->Put(rank.begun.lease(), rank.blobs, rank.owed.front());
+    absl::Status put = rig_->Put(rank.begun.lease(), rank.blobs, rank.owed.front());
     if (!put.ok()) {
       RETURN_IF_ERROR(rig_->Renew(rank.begun.lease()));  // The session says why.
       return put;
@@ -217,8 +217,9 @@ class Simulation {
 
     const Model::Key key(request.run(), request.step());
     const absl::Status outcome = rank.answer.get();
-    EXPECT_EQ(outcome.code(),
-              model_.Accepts(key, request.replaces()) ? Code::kOk : Code::kAlreadyExists)
+    EXPECT_EQ(outcome.code(), model_.Accepts(key, request.replaces())
+                                  ? absl::StatusCode::kOk
+                                  : absl::StatusCode::kAlreadyExists)
         << outcome;
     if (!outcome.ok()) return;
     EXPECT_FALSE(refused_.contains(id)) << "a rank had been told that it failed";
@@ -257,7 +258,7 @@ class Simulation {
       const absl::StatusOr<v1::FindReply> found = rig_->Find(run, std::nullopt);
       const auto* latest = model_.Latest(run);
       if (latest == nullptr) {
-        EXPECT_FAILS(found, Code::kNotFound, "");
+        EXPECT_FAILS(found, absl::StatusCode::kNotFound, "");
         return;
       }
       ASSERT_OK(found);
@@ -283,7 +284,7 @@ class Simulation {
       at->second.pinned = !at->second.pinned;
       EXPECT_OK(rig_->catalog().Pin(run, step, at->second.pinned));
     } else if (at->second.pinned) {
-      EXPECT_FAILS(rig_->catalog().Remove(run, step), Code::kAlreadyExists, "pinned");
+      EXPECT_FAILS(rig_->catalog().Remove(run, step), absl::StatusCode::kAlreadyExists, "pinned");
     } else {
       EXPECT_OK(rig_->catalog().Remove(run, step));
       model_.entries.erase(at);

@@ -92,7 +92,7 @@ absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
   while (true) {
     const absl::StatusOr<std::shared_ptr<Session>> session =
         Hold([&] { return retries.Check(tick); });
-    const absl::Status status = session.ok() ? work(**session) : session.status();
+    absl::Status status = session.ok() ? work(**session) : session.status();
     if (status.ok()) return status;
     RETURN_IF_ERROR(session.ok() ? retries.After(status, **session, tick)
                                  : retries.After(status, tick));

@@ -86,7 +86,7 @@ Control::Answer Control::Try(const Message& request, Message& reply, absl::Durat
     const absl::MutexLock lock(&mutex_);
     token = token_;
   }
-  const Answer answer = TryAs(token, request, reply, limit, tick);
+  Answer answer = TryAs(token, request, reply, limit, tick);
   // A job outlives its token, if a new one is put in the file. A denied call has done nothing.
   const std::string newer =
       absl::IsPermissionDenied(answer.status) ? credentials_.RereadToken() : "";

@@ -26,7 +26,7 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
     return absl::InvalidArgumentError("a token was given where the path of its file belongs");
   }
   RETURN_IF_ERROR(text.status());
-  const std::string token(absl::StripAsciiWhitespace(*text));
+  std::string token(absl::StripAsciiWhitespace(*text));
   if (!token.empty() && token.size() <= kMaxTokenBytes &&
       std::ranges::all_of(token, absl::ascii_isgraph)) {
     return token;

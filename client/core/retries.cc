@@ -56,7 +56,7 @@ absl::Status Retries::After(const absl::Status& failure, Session& session, const
 absl::Status Retries::Call(Control& control, const google::protobuf::Message& request,
                            google::protobuf::Message& reply, const Tick& tick) {
   while (true) {
-    const absl::Status status = control.Call(request, reply, [&] { return Check(tick); });
+    absl::Status status = control.Call(request, reply, [&] { return Check(tick); });
     if (status.ok()) return status;
     RETURN_IF_ERROR(After(status, tick));
   }

@@ -152,7 +152,7 @@ absl::Status Save::Persist(Upload& upload) {
     return KeepGoing(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
   };
   while (true) {
-    const absl::Status status = Try(upload, tick);
+    absl::Status status = Try(upload, tick);
     if (status.ok() || session_ == nullptr) return status;
     RETURN_IF_ERROR(retries_.After(status, *session_, tick));
     session_->End(status.message(), /*again=*/true);

@@ -116,7 +116,7 @@ absl::StatusOr<std::string> AddToken(const std::string& path, const Caller& call
   }
 
   ASSIGN_OR_RETURN(const std::string old, ReadTextFile(path));
-  const std::string token = kTokenStart + Id::Random().Hex() + Id::Random().Hex();
+  std::string token = kTokenStart + Id::Random().Hex() + Id::Random().Hex();
   std::string text = old;
   if (!absl::StrContains(text, '\n')) std::ranges::replace(text, '\r', '\n');
   if (!text.empty() && text.back() != '\n') text += '\n';

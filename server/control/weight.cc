@@ -16,6 +16,7 @@ constexpr uint64_t kBytesPerNumber = 32;
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the types, none of which contains itself.
 std::optional<uint64_t> Weigh(absl::string_view bytes, const google::protobuf::Descriptor& type) {
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
                                                static_cast<int>(bytes.size()));

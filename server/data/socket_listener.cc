@@ -95,8 +95,8 @@ class SocketListener final : public Listener {
   void Listen(std::optional<Socket>& socket) {
     const auto message = socket->TryReceiveMessage(kMaxHelloBytes);
     if (message.ok() && !*message) return;
-    if (message.ok()) Hear(*std::move(socket), **message);
-    socket.reset();
+    Socket heard = *std::exchange(socket, std::nullopt);
+    if (message.ok()) Hear(std::move(heard), **message);
   }
 
   void Hear(Socket socket, const std::string& message) {

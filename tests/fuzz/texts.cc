@@ -31,6 +31,7 @@ void PlanPull(const std::vector<client::LaidOutFile>& layout, const client::Want
     stored.emplace(file.path, client::Item{.name = file.path, .blob = true, .bytes = 1});
   }
   std::vector<client::Item> items;
+  items.reserve(stored.size());
   for (const auto& [name, item] : stored) items.push_back(item);
   const absl::StatusOr<client::Excerpt> excerpt = client::TakeExcerpt(items, layout, wanted);
   if (!excerpt.ok()) return;

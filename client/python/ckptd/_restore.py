@@ -58,7 +58,7 @@ def _believing(node: Node, *also: type[Exception]) -> Iterator[None]:
         yield
     except (Error, UnknownDtype, MemoryError):
         raise
-    except (*MALFORMED, *also) as error:
+    except Exception as error:
         if not isinstance(error, MALFORMED) and type(error) not in also:
             raise  # PyTorch derives the GPU's own failures from RuntimeError.
         raise Corrupt(f"{quote(node.path)} is malformed: {error!r}") from error
