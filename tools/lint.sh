@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Every linter on all code. Warnings are errors. With --fix, it only reformats.
+# Every linter on all code. Warnings are errors. With --fix, it only reformats, and with
+# --install it only installs what it needs.
 set -euo pipefail
 source tools/setup.sh
 install_packages clang-format-19 clang-tidy-19 shellcheck
@@ -9,6 +10,11 @@ if ! buildifier=$(command -v buildifier); then
     die "lint needs buildifier, which Debian lacks: put it, or a conda client, on PATH"
   buildifier=$CACHE/buildifier/bin/buildifier
 fi
+if [[ ${1:-} != --fix ]]; then
+  set_up_build
+  set_up_fake_driver
+fi
+[[ ${1:-} != --install ]] || exit 0
 
 # files PATTERN... prints the project's files whose names match.
 files() {
@@ -41,10 +47,10 @@ ruff check -q --no-cache . || status=1
 mypy --cache-dir "$CACHE/mypy" || status=1
 
 say "clang-tidy"
-set_up_build
-set_up_fake_driver
-run_bazel build //proto:{manifest,link,control}_sources
-read -ra flags <<<"-I. -Iclient/include -isystem bazel-bin/proto $(pkg-config --cflags spdlog)"
+generated=$(mktemp -d)
+trap 'rm -rf "$generated"' EXIT
+protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto
+read -ra flags <<<"-I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then
   flags+=(-isystem "$(cuda_root)/include" -DCKPT_EXAMPLE_CUDA)

@@ -1,18 +1,16 @@
-"""A library of the C++ files in a folder."""
+"""Libraries whose files are compiled as one, since most of a compiler's time goes into the headers."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
-def folder_library(name, folder = "", **kwargs):
-    """Leaves out the tests.
-
-    Most of a compiler's time goes into the headers, so with --define=joined=1 it reads the files as one.
+def joined_library(name, sources, srcs = [], **kwargs):
+    """A cc_library.
 
     Args:
       name: the library's.
-      folder: within the package, with its slash.
+      sources: the C++ files to join. Their private names must differ.
+      srcs: private headers, and files to compile alone.
       **kwargs: for cc_library.
     """
-    sources = native.glob([folder + "*.cc"], exclude = ["*_test.cc"])
     joined = name + "_joined.cc"
     native.genrule(
         name = name + "_joined",
@@ -20,16 +18,13 @@ def folder_library(name, folder = "", **kwargs):
         outs = [joined],
         cmd = """printf '#include "%s"\\n' $(SRCS) >$@""",
     )
-    cc_library(
+    cc_library(name = name, srcs = [joined] + srcs, textual_hdrs = sources, **kwargs)
+
+def folder_library(name, **kwargs):
+    """A joined library of the package's files, without its tests."""
+    joined_library(
         name = name,
-        srcs = select({
-            "//tools/bazel:joined": [joined],
-            "//conditions:default": sources,
-        }),
-        hdrs = native.glob([folder + "*.h"]),
-        textual_hdrs = select({
-            "//tools/bazel:joined": sources,
-            "//conditions:default": [],
-        }),
+        sources = native.glob(["*.cc"], exclude = ["*_test.cc"]),
+        hdrs = native.glob(["*.h"]),
         **kwargs
     )
