@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Every linter on all code. Warnings are errors. With --fix, it only reformats, and with
-# --install it only installs what it needs.
+# Every linter on all code. Warnings are errors. With --fix, it only reformats.
 set -euo pipefail
 source tools/setup.sh
 install_packages clang-format-19 clang-tidy-19 shellcheck
@@ -10,11 +9,6 @@ if ! buildifier=$(command -v buildifier); then
     die "lint needs buildifier, which Debian lacks: put it, or a conda client, on PATH"
   buildifier=$CACHE/buildifier/bin/buildifier
 fi
-if [[ ${1:-} != --fix ]]; then
-  set_up_build
-  set_up_fake_driver
-fi
-[[ ${1:-} != --install ]] || exit 0
 
 # files PATTERN... prints the project's files whose names match.
 files() {
@@ -47,6 +41,8 @@ ruff check -q --no-cache . || status=1
 mypy --cache-dir "$CACHE/mypy" || status=1
 
 say "clang-tidy"
+set_up_build
+set_up_fake_driver
 generated=$(mktemp -d)
 trap 'rm -rf "$generated"' EXIT
 protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto

@@ -46,16 +46,9 @@ grep -a '^skipped: ' "$log" | sort | uniq -c || true
 
 [[ $sanitizer == asan ]] || finish
 
-say "running the Python tests, against the installed wheel"
 ./dev package
 set_up_python all
 install_wheel
-status=0
-pytest -q -rpfEs --color=no >"$log" 2>&1 || status=$?
-grep -av '^PASSED ' "$log" || true
-count "$status"
-
-say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
 set_up_guest
 targets=(//bench:all //tests:{rdma_test,power_cut_guest})
 device_faults=(TwoNics.OneCarriesOnWhenTheOtherFails LinkDown.ASaveThatWasUnderWayEndsOverTcp)
@@ -65,6 +58,14 @@ if have_cuda; then
   verbs_tests="bazel-bin/tests/arena_test --gtest_filter='*AnyTransport' && $verbs_tests"
 fi
 run_bazel build "${targets[@]}"
+
+say "running the Python tests, against the installed wheel"
+status=0
+pytest -q -rpfEs --color=no >"$log" 2>&1 || status=$?
+grep -av '^PASSED ' "$log" || true
+count "$status"
+
+say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
 in_guest tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests"
 for name in "${device_faults[@]}"; do in_guest tests/device_fault.sh "$name"; done
 in_guest tests/power_cut.sh
