@@ -58,14 +58,18 @@ else
   say "clang-tidy leaves out the files that need the CUDA Toolkit"
 fi
 
-# Most of the time goes into the headers, so the files of a folder are read as one: the tests, and
-# the rest. A program, and a file that is not C++, is read alone.
+# Most of the time goes into the headers, so many files are read as one: all of the client, all of the
+# server, and elsewhere a folder's tests, or its other files. A program, and a file that is not C++,
+# is read alone.
 batches() {
   local file key
   local -A joined
   for file in $(files '*.c' '*.cc' '*.cu' | grep -Ev "$needs_cuda"); do
-    key=${file%/*}
-    [[ $file != *_test.cc ]] || key+=_test
+    case $file in
+      *_test.cc) key=${file%/*}_test ;;
+      client/* | server/*) key=${file%%/*} ;;
+      *) key=${file%/*} ;;
+    esac
     if [[ $file != *.cc || $file == */no_cuda.cc || $file == */fake_checkpoint.cc ]] || grep -q '^int main' "$file"; then key=$file; fi
     joined[$key]+=" $file"
   done
