@@ -135,7 +135,8 @@ TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {
     client::MemoryMap memories;
     client::Memory& memory = *Must(memories.Find(buffer->data())).memory;
     if (managed) {
-      EXPECT_FAILS(memory.Export({buffer->data(), 1000}), absl::StatusCode::kUnavailable, "managed memory");
+      EXPECT_FAILS(memory.Export({buffer->data(), 1000}), absl::StatusCode::kUnavailable,
+                   "managed memory");
       continue;
     }
     const std::span<std::byte> whole = memory.Enclose({buffer->data() + 3, size - 3});

@@ -88,7 +88,9 @@ bool absl::Notification::WaitForNotificationWithTimeout(Duration timeout) const 
 }
 
 // The libraries that are not built for it either: it sees their memory, and not their atomics.
+// A stack ends at the first of them, so gRPC's use of Abseil shows as Abseil's.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
-  return "race:libgrpc.so\nrace:libgrpc++.so\nrace:libgpr.so\n";
+  return "race:libgrpc.so\nrace:libgrpc++.so\nrace:libgpr.so\n"
+         "race:libabsl_cord\nrace:libabsl_status\nrace:libabsl_strings\nrace:libabsl_time\n";
 }
