@@ -43,7 +43,8 @@ TEST(SharedSlots, ThatCouldShrinkAreRefused) {
   const Fd small = Must(Pages::AllocateShared(kSlotBytes)).second;
   const Fd none;
   for (const Fd* fd : {&unsealed, &small, &none}) {
-    EXPECT_FAILS(Pages::MapShared(*fd, kLaneBytes), Code::kInvalidArgument, "a sealed memfd");
+    EXPECT_FAILS(Pages::MapShared(*fd, kLaneBytes), absl::StatusCode::kInvalidArgument,
+                 "a sealed memfd");
   }
 }
 
@@ -58,7 +59,7 @@ TEST(Shm, IsPassedOverQuietlyOnAnotherHostUnlessItIsNamed) {
   EXPECT_EQ(automatic.name(), "tcp");
   EXPECT_THAT(automatic.reasons(), testing::ElementsAre("the server offers no rdma"));
   EXPECT_FAILS(client::Routes(offered, "shm", nullptr, {}, memories, 0).Current({absl::Minutes(1)}),
-               Code::kUnavailable, "shm: ckptd is not on this host");
+               absl::StatusCode::kUnavailable, "shm: ckptd is not on this host");
 }
 
 class Gds : public testing::Test {
