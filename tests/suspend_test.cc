@@ -22,6 +22,13 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using Words = std::vector<std::string>;
 
+// The trial transfer has to fit into it.
+#ifdef __SANITIZE_THREAD__
+constexpr absl::Duration kShortTimeout = absl::Seconds(8);
+#else
+constexpr absl::Duration kShortTimeout = absl::Seconds(3);
+#endif
+
 // A process that the fake driver takes for one with memory on both its GPUs.
 class Target {
  public:
@@ -190,13 +197,17 @@ TEST_F(Suspend, AFailureHalfWayPutsTheProcessBack) {
   const std::string undone = "lock checkpoint complete restore complete unlock ";
   Finish(*StartAnd({"suspend", pid_, url_},
                    [](Process& command) {
-                     for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGINT})
+                     for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGINT}) {
                        command.Signal(signal);
+                       // In a burst they may go to gRPC's threads, where ThreadSanitizer puts them
+                       // off.
+                       absl::SleepFor(absl::Milliseconds(200));
+                     }
                    }),
          1, "still runs");
   EXPECT_EQ(target_.TakeCalls(), undone);
   fs::remove(fake_ / "paused");
-  Finish(*StartAnd({"suspend", pid_, url_, "--timeout", "2s"},
+  Finish(*StartAnd({"suspend", pid_, url_, "--timeout", absl::FormatDuration(kShortTimeout)},
                    [&](Process& /*command*/) { server_.Stop(); }),
          4, "still runs");
   EXPECT_EQ(target_.TakeCalls(), undone);
@@ -205,8 +216,9 @@ TEST_F(Suspend, AFailureHalfWayPutsTheProcessBack) {
 
 TEST_F(Suspend, WithNoWayBackItWaitsForTheServer) {
   WriteFile(fake_ / "no_host_memory", std::to_string(5 * kMiB + 1));
-  const auto command = StartAnd({"suspend", pid_, url_, "--timeout", "2s"},
-                                [&](Process& /*command*/) { server_.Stop(); });
+  const auto command =
+      StartAnd({"suspend", pid_, url_, "--timeout", absl::FormatDuration(kShortTimeout)},
+               [&](Process& /*command*/) { server_.Stop(); });
   ASSERT_TRUE(
       Eventually([&] { return command->error().find("trying again") != std::string::npos; }));
   server_.Restart();
@@ -236,8 +248,10 @@ TEST_F(Suspend, AResumeTakesOnlyThisProcessesLastMemory) {
 }
 
 TEST_F(Suspend, TheDriversTimeDoesNotCountAgainstTheSave) {
-  const auto take_long = [&](Process& /*command*/) { absl::SleepFor(absl::Seconds(4)); };
-  Finish(*StartAnd({"suspend", pid_, url_, "--timeout", "2s"}, take_long), 0);
+  const auto take_long = [&](Process& /*command*/) { absl::SleepFor(2 * kShortTimeout); };
+  Finish(*StartAnd({"suspend", pid_, url_, "--timeout", absl::FormatDuration(kShortTimeout)},
+                   take_long),
+         0);
 }
 
 TEST_F(Suspend, AResumeThatCannotBeUndoneIsFinishedByTheNext) {
@@ -246,7 +260,9 @@ TEST_F(Suspend, AResumeThatCannotBeUndoneIsFinishedByTheNext) {
     server_.Stop();
     WriteFile(fake_ / "old", "");
   };
-  Finish(*StartAnd({"resume", pid_, url_, "--timeout", "2s"}, fail_both), 1, "only with this URL");
+  Finish(*StartAnd({"resume", pid_, url_, "--timeout", absl::FormatDuration(kShortTimeout)},
+                   fail_both),
+         1, "only with this URL");
   fs::remove(fake_ / "old");
   server_.Restart();
   Ckpt({"resume", pid_, url_});
@@ -259,7 +275,7 @@ TEST_F(Suspend, AResumeThatFailsCanBeTriedAgain) {
   Ckpt({"resume", pid_, url_}, 1, "it needs 5 MiB");
   fs::remove(fake_ / "full");
   target_.TakeCalls();
-  Finish(*StartAnd({"resume", pid_, url_, "--timeout", "2s"},
+  Finish(*StartAnd({"resume", pid_, url_, "--timeout", absl::FormatDuration(kShortTimeout)},
                    [&](Process& /*command*/) { server_.Stop(); }),
          4, "is still suspended");
   EXPECT_EQ(target_.TakeCalls(), "restore complete checkpoint complete ");
