@@ -11,6 +11,9 @@ inline constexpr char kVersion[] = "0.1.0";
 inline constexpr uint32_t kProtocolVersion = 1;
 // The details of every failed call that ckptd itself answers.
 inline constexpr char kAnsweredByServer[] = "ckptd";
+inline constexpr char kControlService[] = "ckptd.v1.Control";
+// A client of a cluster sends its id in this header, and any other store refuses the call.
+inline constexpr char kClusterHeader[] = "ckptd-cluster";
 inline constexpr uint16_t kDefaultPort = 7470;
 
 inline constexpr uint64_t kKiB = uint64_t{1} << 10;
@@ -40,6 +43,7 @@ inline constexpr size_t kMaxRunNameBytes = 512;
 inline constexpr size_t kMaxNameBytes = 16 * kKiB;
 inline constexpr size_t kMaxDimensions = 64;
 inline constexpr int32_t kMaxWorldSize = 1 << 20;
+inline constexpr uint32_t kMaxReplicas = 16;
 inline constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 50;
 
 constexpr uint64_t RoundDown(uint64_t value, uint64_t unit) { return value / unit * unit; }

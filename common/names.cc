@@ -29,8 +29,11 @@ absl::StatusOr<Url> ParseAfterScheme(absl::string_view text) {
     return absl::InvalidArgumentError("a step needs a run before it");
   }
   Url url;
-  ASSIGN_OR_RETURN(url.server, ParseHostPort(text.substr(0, slash)));
-  if (url.server.port == 0) return absl::InvalidArgumentError("the port cannot be 0");
+  for (const absl::string_view one : absl::StrSplit(text.substr(0, slash), ',')) {
+    ASSIGN_OR_RETURN(const HostPort server, ParseHostPort(absl::StripAsciiWhitespace(one)));
+    if (server.port == 0) return absl::InvalidArgumentError("the port cannot be 0");
+    if (std::ranges::count(url.servers, server) == 0) url.servers.push_back(server);
+  }
   absl::string_view path = text.substr(std::min(slash + 1, text.size()));
   if (path.empty()) return url;
 
@@ -124,7 +127,10 @@ absl::StatusOr<HostPort> ParseHostPort(absl::string_view text) {
 }
 
 std::string Url::ToString() const {
-  std::string text = absl::StrCat(kScheme, server.ToString());
+  std::string text(kScheme);
+  for (const HostPort& server : servers) {
+    absl::StrAppend(&text, &server == servers.data() ? "" : ",", server.ToString());
+  }
   if (!run.empty()) absl::StrAppend(&text, "/", run);
   if (step) absl::StrAppend(&text, "@", *step);
   return text;

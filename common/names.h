@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/limits.h"
 #include "common/status.h"
@@ -28,15 +29,16 @@ struct HostPort {
   uint16_t port = kDefaultPort;
 
   std::string ToString() const;
+  bool operator==(const HostPort&) const = default;
 };
 
 // HOST, HOST:PORT, [IPV6] or [IPV6]:PORT.
 absl::StatusOr<HostPort> ParseHostPort(absl::string_view text);
 
-// ckpt://HOST[:PORT][/RUN[@STEP]]
+// ckpt://HOST[:PORT][,HOST[:PORT]...][/RUN[@STEP]]
 struct Url {
-  HostPort server;
-  std::string run;  // Empty if the URL names only the server.
+  std::vector<HostPort> servers;  // Several are nodes of one cluster.
+  std::string run;                // Empty if the URL names only the server.
   std::optional<int64_t> step;
 
   std::string ToString() const;

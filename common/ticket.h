@@ -14,6 +14,8 @@ namespace ckptd {
 
 inline constexpr size_t kTicketIdBytes = 16;
 
+std::string HmacSha256(absl::string_view key, absl::string_view bytes);
+
 // The key's id, the serial number, and the first 16 bytes of the number's HMAC-SHA256.
 std::string MakeTicket(absl::string_view key, uint64_t serial);
 

@@ -1,12 +1,18 @@
 #include "server/flags.h"
 
 #include <CLI/CLI.hpp>
-
+#include <csignal>
+#include <cstdint>
+#include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -19,7 +25,9 @@ constexpr char kExamples[] = R"(Examples:
   ckptd --data-dir /mnt/nvme0/ckptd
   ckptd token trainer --tokens /etc/ckptd/tokens --write team/llama --read models > trainer.token
   ckptd --data-dir /mnt/nvme0/ckptd,/mnt/nvme1/ckptd --listen 0.0.0.0:7470 \
-        --tokens /etc/ckptd/tokens --tls-cert server.pem --tls-key server.key --quota team=20TiB)";
+        --tokens /etc/ckptd/tokens --tls-cert server.pem --tls-key server.key --quota team=20TiB
+  ckptd --data-dir /mnt/nvme0/ckptd --listen 10.0.0.11:7470 --tokens /etc/ckptd/tokens \
+        --etcd 10.0.0.1:2379,10.0.0.2:2379,10.0.0.3:2379 --replicas 2)";
 
 template <typename T>
 T Valid(const std::string& flag, absl::StatusOr<T> value) {
@@ -85,6 +93,70 @@ void DefineAccess(CLI::App& app, ServerOptions& options) {
           "The most that the runs at and under a name may store. May be repeated");
 }
 
+// With no port, it has `port`.
+HostPort ParseAddress(const std::string& flag, absl::string_view text, uint16_t port) {
+  text = absl::StripAsciiWhitespace(text);
+  HostPort address = Valid(flag, ParseHostPort(text));
+  if (absl::EndsWith(text, "]") || !absl::StrContains(text, ':')) address.port = port;
+  return address;
+}
+
+void DefineCluster(CLI::App& app, ClusterOptions& options) {
+  app.option_defaults()->group("Cluster");
+  const auto endpoints = [&options](const std::string& list) {
+    for (absl::string_view text : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
+      text = absl::StripSuffix(absl::StripAsciiWhitespace(text), "/");
+      const bool plain = absl::ConsumePrefix(&text, "http://");
+      if (absl::ConsumePrefix(&text, "https://") ? options.etcd_tls.authority.empty()
+                                                 : plain && !options.etcd_tls.authority.empty()) {
+        throw CLI::ValidationError("--etcd", "https:// needs --etcd-ca, and http:// excludes it");
+      }
+      options.etcd.push_back(ParseAddress("--etcd", text, 2379));
+    }
+    if (options.etcd.empty()) throw CLI::ValidationError("--etcd", "the host is missing");
+  };
+  // Options are handled in the order of their definitions, so these are known to the next.
+  AddFile(app, "--etcd-ca", options.etcd_tls.authority, "Use TLS with etcd, and trust this CA");
+  AddFile(app, "--etcd-cert", options.etcd_tls.certificate, "A client certificate for etcd");
+  AddFile(app, "--etcd-key", options.etcd_tls.key, "Its private key");
+  CLI::Option* etcd = app.add_option_function<std::string>("--etcd", endpoints,
+                                                           "Be a node of the cluster in this etcd")
+                          ->type_name("HOST:PORT[,...]");
+  app.add_option("--replicas", options.replicas, "On how many nodes everything is kept (default 2)")
+      ->type_name("N")
+      ->check(CLI::Range(1U, kMaxReplicas).description(""));
+  const auto prefix = [&options](const std::string& text) {
+    if (text.empty()) throw CLI::ValidationError("--etcd-prefix", "it is empty");
+    options.prefix = absl::StrCat(absl::StripSuffix(text, "/"), "/");
+  };
+  app.add_option_function<std::string>("--etcd-prefix", prefix,
+                                       "Of the cluster's keys (default /ckptd/)")
+      ->type_name("TEXT");
+  app.add_option_function<std::string>(
+         "--advertise",
+         [&options](const std::string& text) {
+           options.advertise = ParseAddress("--advertise", text, 0);
+         },
+         "Where clients and other nodes find this one (default: as --listen)")
+      ->type_name("HOST[:PORT]");
+  AddFile(app, "--tls-peer-ca", options.peer_authority,
+          "Who signed the other nodes' certificates (default: as --tls-client-ca)");
+  AddTime(app, "--node-timeout", options.node_timeout,
+          "After this long without a word to etcd, the node counts as down (default 10s)");
+  AddTime(app, "--repair-delay", options.repair_delay,
+          "How long a node may be down before its copies are made anew (default 5m)");
+  AddSize(app, "--repair-rate", options.repair_bytes_per_second,
+          "What this node copies in a second. 0 turns it off (default 256MiB)");
+  app.add_option("--rebuild", options.rebuild,
+                 "If etcd was lost: make its records anew from this many nodes' disks")
+      ->type_name("N")
+      ->check(CLI::Range(1, 100'000).description(""));
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_group() == etcd->get_group() && option != etcd) option->needs(etcd);
+  }
+  app.option_defaults()->group("Options");
+}
+
 void DefineServing(CLI::App& app, Flags& flags) {
   ServerOptions& options = flags.server;
   app.add_option("--data-dir", options.data_directories,
@@ -146,6 +218,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   CLI::App app("The checkpoint server: stores what clients save over RDMA or TCP.", "ckptd");
   app.set_version_flag("--version", kVersion);
   DefineServing(app, flags);
+  DefineCluster(app, flags.server.cluster);
   const CLI::App& token = DefineToken(app, flags.server.token_file, caller);
   app.footer(kExamples);
   try {

@@ -1,7 +1,6 @@
 #include "server/server.h"
 
 #include <unistd.h>
-
 #include <algorithm>
 #include <functional>
 #include <memory>
@@ -18,7 +17,8 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/topology.h"
-#include "server/catalog/catalog.h"
+#include "server/catalog/file_catalog.h"
+#include "server/cluster/cluster_catalog.h"
 #include "server/control/service.h"
 #include "server/control/sessions.h"
 #include "server/data/lanes.h"
@@ -73,24 +73,30 @@ class Assembly final : public Server {
     ASSIGN_OR_RETURN(tokens_, Tokens::Open(options.token_file, options.clock));
     if (!data.IsLoopback()) RETURN_IF_ERROR(CheckExposure(options));
 
+    if (!options.cluster.etcd.empty() && !options.cluster.advertise && data.IsWildcard()) {
+      return Error(Code::kInvalidArgument, "clients and other nodes cannot connect to ",
+                   options.listen.host, "; give --advertise");
+    }
     ASSIGN_OR_RETURN(directories_, Directories::Open(disk, options.data_directories));
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs(), options.quotas));
-    ASSIGN_OR_RETURN(catalog_, Catalog::Open(disk, directories_.manifests(), *packs_,
-                                             {options.clock, options.lease, options.reference_age,
-                                              options.cache_bytes}));
+    ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
     ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease,
                                                  Topology().Nodes()}));
     sessions_ = std::make_unique<Sessions>(
-        *catalog_, *packs_, memory_,
+        *catalog_, memory_,
         Sessions::Options{options.clock, options.lease, [this] { return lanes_->turns(); }});
     RETURN_IF_ERROR(Listen(data, tls, options.local_links));
-    ASSIGN_OR_RETURN(
-        control_,
-        RpcServer::Start({data.Numeric().host, options.listen.port}, tls.get(),
-                         ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_),
-                         memory_.limit()));
-    ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub));
+    std::vector<Method> methods = ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_);
+    if (node != nullptr) std::ranges::move(node->PeerMethods(), std::back_inserter(methods));
+    ASSIGN_OR_RETURN(control_, RpcServer::Start({data.Numeric().host, options.listen.port},
+                                                tls.get(), std::move(methods), memory_.limit()));
     address_ = {options.listen.host, control_->port()};
+    if (node != nullptr) {
+      HostPort advertised = options.cluster.advertise.value_or(address_);
+      if (advertised.port == 0) advertised.port = address_.port;
+      RETURN_IF_ERROR(node->Join(advertised));
+    }
+    ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub));
 
     // Apart, so that a slow deletion delays no deadline.
     Repeat([this] {
@@ -103,9 +109,32 @@ class Assembly final : public Server {
   }
 
   HostPort address() const override { return address_; }
-  bool Drain() override { return sessions_->Drain() && lanes_->idle(); }
+  bool Drain() override {
+    const bool own = sessions_->Drain();
+    return catalog_->Drain() && own && lanes_->idle();
+  }
 
  private:
+  // Returns it if it is a cluster's, and otherwise null.
+  absl::StatusOr<ClusterCatalog*> OpenCatalog(Disk& disk, const ServerOptions& options) {
+    if (!options.cluster.etcd.empty()) {
+      ASSIGN_OR_RETURN(catalog_, ClusterCatalog::Open(
+                                     {disk, directories_, *packs_, memory_, options.quotas,
+                                      options.lease, options.reference_age, options.cache_bytes},
+                                     options.cluster, options.tls));
+      return static_cast<ClusterCatalog*>(catalog_.get());
+    }
+    // By itself it would take the packs of manifests on other nodes for garbage.
+    if (directories_.stamped()) {
+      return Error(Code::kInvalidArgument, directories_.stamp_path(),
+                   " says that this is a node of a cluster; give --etcd");
+    }
+    ASSIGN_OR_RETURN(catalog_, FileCatalog::Open(disk, directories_, *packs_,
+                                                 {options.clock, options.lease,
+                                                  options.reference_age, options.cache_bytes}));
+    return nullptr;
+  }
+
   absl::Status Listen(const Address& data, const std::shared_ptr<const Tls>& tls,
                       bool local_links) {
     const Admit admit = [this](const v1::Hello& hello) {

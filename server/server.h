@@ -12,10 +12,10 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/names.h"
-#include "server/store/disk.h"
-
 #include "common/tls.h"
+#include "server/cluster/options.h"
 #include "server/data/scrubber.h"
+#include "server/store/disk.h"
 
 namespace ckptd::server {
 
@@ -34,6 +34,7 @@ struct ServerOptions {
   uint64_t cache_bytes = QuarterOfMemory();
   uint64_t metadata_bytes = QuarterOfMemory();
   Scrubber::Options scrub;
+  ClusterOptions cluster;
   absl::Duration reference_age = absl::Hours(24);
   absl::Duration lease = absl::Seconds(20);
   absl::Duration turn = absl::Seconds(2);

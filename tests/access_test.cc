@@ -13,7 +13,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/control/token_file.h"
-#include "tests/support/process.h"
+#include "tests/support/certificates.h"
 #include "tests/support/rig.h"
 #include "tests/support/test_server.h"
 
@@ -242,30 +242,8 @@ TEST(Quota, IsNotTakenUpByTheScrubber) {
     ASSERT_OK(SaveBytes(run, step, RandomBytes(2 * kMiB, step)));
 }
 
-class Tls : public testing::Test {
+class Tls : public testing::Test, protected Certificates {
  protected:
-  Tls() {
-    for (const char* authority : {"ca", "other-ca"}) Issue(authority, {});
-    Issue("server",
-          {"-CA", Pem("ca"), "-CAkey", Key("ca"), "-addext", "subjectAltName=IP:127.0.0.1"});
-    Issue("client", {"-CA", Pem("ca"), "-CAkey", Key("ca")});
-    Issue("stranger", {"-CA", Pem("other-ca"), "-CAkey", Key("other-ca")});
-  }
-
-  std::string Pem(const std::string& name) const { return folder_ / (name + ".pem"); }
-  std::string Key(const std::string& name) const { return folder_ / (name + ".key"); }
-
-  void Issue(const std::string& name, const std::vector<std::string>& more) const {
-    std::vector<std::string> command = absl::StrSplit(
-        "/usr/bin/openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2",
-        ' ');
-    command.insert(command.end(),
-                   {"-subj", "/CN=" + name, "-keyout", Key(name), "-out", Pem(name)});
-    command.insert(command.end(), more.begin(), more.end());
-    Process openssl(command);
-    ASSERT_EQ(openssl.Wait(), 0) << openssl.error();
-  }
-
   ckpt::RunOptions As(const std::string& name) const {
     return {.tls_ca = Pem("ca"), .tls_cert = Pem(name), .tls_key = Key(name)};
   }
@@ -276,8 +254,6 @@ class Tls : public testing::Test {
     EXPECT_EQ(Must(SaveBytes(run, 0, bytes)).transport, "tcp");
     EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes);
   }
-
-  const TempDir folder_;
 };
 
 TEST_F(Tls, CarriesSavesAndRestoresAndEachMisfitIsNamed) {

@@ -5,7 +5,7 @@ set -euo pipefail
 source tools/setup.sh
 set_up_build
 set_up_fake_driver
-install_packages openssl
+install_packages openssl etcd-server
 sanitizer=asan
 [[ ${1:-} != --tsan ]] || sanitizer=tsan
 

@@ -72,7 +72,8 @@ class Bencher {
     const client::Tick tick = [progress = bar_.callback()] {
       return progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
     };
-    const absl::Status measured = context_->control.Call(request, reply, tick);
+    const absl::Status measured =
+        context_->servers.Pick().Try(request, reply, context_->options.timeout, tick).status;
     if (absl::IsPermissionDenied(measured) && arguments_.only.empty()) {
       why_no_disks_ = std::string(measured.message());
       return;

@@ -2,9 +2,8 @@
 #ifndef CKPTD_CLIENT_CLI_COMMAND_H_
 #define CKPTD_CLIENT_CLI_COMMAND_H_
 
-#include <nlohmann/json.hpp>
-
 #include <cstdint>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -35,6 +34,9 @@ struct Arguments {
   std::string memory;
   std::string only;
   client::Wanted wanted;
+  std::string node;
+  bool undo = false;
+  uint32_t replicas = 0;
   int pid = 0;
   absl::Duration lock_timeout = absl::Seconds(10);
 };
@@ -45,6 +47,7 @@ using Fields = nlohmann::ordered_json;
 struct Output {
   Fields json;
   std::string text;
+  int exit_status = 0;
 };
 
 // Ends the command. Code::kInvalidArgument means that it was typed wrongly.
@@ -119,6 +122,10 @@ Output Show(const Arguments& arguments);
 Output Remove(const Arguments& arguments);
 Output Pin(const Arguments& arguments);
 Output Unpin(const Arguments& arguments);
+Output Doctor(const Arguments& arguments);
+Output Drain(const Arguments& arguments);
+Output Forget(const Arguments& arguments);
+Output Replicas(const Arguments& arguments);
 Output Bench(const Arguments& arguments);
 Output Suspend(const Arguments& arguments);
 Output Resume(const Arguments& arguments);

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 #include <CLI/CLI.hpp>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -33,6 +32,7 @@ namespace {
 
 constexpr char kFooter[] =
     R"(URL is ckpt://HOST[:PORT]/RUN[@STEP]. With no step it means the latest, and for push the next.
+For a cluster, name any of its nodes, or several with commas between.
 
 Examples:
   ckpt push ./gpt2 ckpt://store/models/gpt2
@@ -58,6 +58,11 @@ constexpr auto kCommands = std::to_array<Command>({
     {"rm", Remove, "Remove a checkpoint, or all of a run", "ckpt://store/llama@100"},
     {"pin", Pin, "Protect a checkpoint from retention and removal", "ckpt://store/llama@100"},
     {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
+    {"doctor", Doctor, "Show a store's nodes, their space, and what lacks copies", "ckpt://store"},
+    {"drain", Drain, "Have a cluster move its copies off a node", "ckpt://store 10.0.0.13:7470"},
+    {"forget", Forget, "Take a drained, stopped node out of its cluster",
+     "ckpt://store 10.0.0.13:7470"},
+    {"replicas", Replicas, "Change how many copies a cluster keeps", "ckpt://store 2"},
     {"bench", Bench, "Measure the link, the disks, and saves and restores",
      "ckpt://store --size 8GiB"},
     {"suspend", Suspend, "Make a process give up its GPUs, until it is resumed", "4711"},
@@ -161,6 +166,15 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP]")->required();
   if (command.run == Pull) DefinePull(sub, arguments);
   if (command.run == Remove) sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
+  if (command.run == Drain || command.run == Forget) {
+    sub.add_option("NODE", arguments.node, "Its address, or the start of its id")->required();
+  }
+  if (command.run == Drain) sub.add_flag("--undo", arguments.undo, "Let it take copies again");
+  if (command.run == Replicas) {
+    sub.add_option("N", arguments.replicas, "How many")
+        ->required()
+        ->check(CLI::Range(1U, kMaxReplicas).description(""));
+  }
   if (command.run == Bench) {
     const auto add_size = [&](const char* flag, uint64_t& size, const char* help) {
       sub.add_option(flag, size, help)
@@ -233,7 +247,7 @@ int Main(int argc, char** argv) {
   const Output output = command.run(arguments);
   if (absl::PrintF("%s", arguments.json ? Dump(output.json) : output.text) >= 0 &&
       std::fflush(stdout) == 0) {
-    return 0;
+    return output.exit_status;
   }
   const absl::Status unwritten = ErrnoError(errno, "done, but cannot write to standard output");
   return Fail(false, ckpt::Code::kFailed, std::string(unwritten.message()));

@@ -23,7 +23,7 @@ Output Run(const Arguments& arguments, const char* verb, const WithoutStore& wit
   const ProgressBar bar(absl::StrCat("process ", arguments.pid), /*stubborn=*/true);
   for (const int signal : {SIGHUP, SIGPIPE, SIGQUIT}) std::signal(signal, SIG_IGN);
 
-  if (arguments.url.server.host.empty()) {
+  if (arguments.url.servers.empty()) {
     Internally(without());
     const double seconds = absl::ToDoubleSeconds(SteadyNow() - start);
     return {{{"pid", arguments.pid}, {"seconds", seconds}},

@@ -9,7 +9,6 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-
 #include "common/clock.h"
 
 namespace ckptd::client {
@@ -19,6 +18,10 @@ constexpr size_t kMaxWaiting = 256;
 constexpr size_t kMaxReasons = 4;
 
 }  // namespace
+
+void Backlog::Totals::NoteStaged(const std::string& why) {
+  if (!why.empty() && why_staged.size() < kMaxReasons) why_staged.insert(why);
+}
 
 void Backlog::CarryOver(Totals totals) {
   const absl::MutexLock lock(&mutex_);
@@ -79,15 +82,16 @@ void Backlog::PutBack(Batch batch) {
   waiting_.push_front(std::move(batch));
 }
 
-void Backlog::Done(const Batch& batch, uint64_t staged, const std::string& why) {
+void Backlog::Done(Batch batch, uint64_t staged, const std::string& why) {
   const absl::MutexLock lock(&mutex_);
   --open_;
   totals_.done[batch.number] = true;
   last_done_ = SteadyNow();
   bytes_done_ = totals_.bytes += batch.bytes;
   totals_.staged += staged;
-  if (!why.empty() && totals_.why_staged.size() < kMaxReasons) totals_.why_staged.insert(why);
+  totals_.NoteStaged(why);
   if (batch.must_stage) distrusted_.insert(batch.memory);
+  if (relays()) listener_(std::move(batch), staged, why);
 }
 
 void Backlog::Damaged(const std::string& name, const std::string& cause) {

@@ -5,16 +5,19 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/core/plan.h"
+#include "common/status.h"
 #include "common/wait.h"
 
 namespace ckptd::client {
@@ -29,9 +32,17 @@ class Backlog {
     std::set<std::string> damaged;  // What a CHECK found, by name.
     std::string damage;
     std::vector<bool> done;  // By number.
-  };
 
-  explicit Backlog(std::unique_ptr<Event> stop) : stop_(std::move(stop)) {}
+    void NoteStaged(const std::string& why);
+  };
+  // Gets each batch that is done, with what Done was told.
+  using Listener = std::function<void(Batch batch, uint64_t staged, const std::string& why)>;
+
+  explicit Backlog(std::unique_ptr<Event> stop, Listener listener = nullptr)
+      : stop_(std::move(stop)), listener_(std::move(listener)) {}
+
+  // If so, a batch that the server has wrong is done too, and it is for the listener to go on.
+  bool relays() const { return listener_ != nullptr; }
   // Before the first batch: counts what an earlier transfer of the same batches got done.
   void CarryOver(Totals totals);
 
@@ -52,7 +63,7 @@ class Backlog {
   std::optional<Batch> Take();
   void PutBack(Batch batch);
   // `staged` is how many of its bytes were, and `why` may be empty if that needs no reason.
-  void Done(const Batch& batch, uint64_t staged, const std::string& why);
+  void Done(Batch batch, uint64_t staged, const std::string& why);
   void Damaged(const std::string& name, const std::string& cause);
 
   // Whether a direct transfer with this memory has been seen to fail where a staged one worked.
@@ -66,6 +77,7 @@ class Backlog {
   bool Await(const Ready& ready, absl::Duration limit);
 
   const std::unique_ptr<Event> stop_;
+  const Listener listener_;
   std::atomic<uint64_t> bytes_done_ = 0;
   mutable absl::Mutex mutex_;
   absl::Status outcome_ ABSL_GUARDED_BY(mutex_);

@@ -17,8 +17,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/core/match.h"
+#include "client/core/mover.h"
 #include "client/core/plan.h"
-#include "client/core/transfer.h"
 #include "common/box.h"
 #include "common/clock.h"
 #include "common/limits.h"
@@ -49,32 +49,34 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
                                                              v1::FindRequest request) {
   request.set_run(context->url.run);
   v1::FindReply reply;
-  RETURN_IF_ERROR(Retries(context->options.timeout).Call(context->control, request, reply, {}));
-  return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), reply));
+  Retries retries(context->options.timeout);
+  RETURN_IF_ERROR(retries.Call(context->servers, request, reply, {}));
+  return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), retries.answerer(), reply));
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
   const absl::MutexLock lock(&session_mutex_);
-  if (session_->Renew(tick).ok() && session_->answering()) return session_;
-  RETURN_IF_ERROR(session_->contact());
+  if (!session_->deserted() && session_->Renew(tick).ok() && session_->answering()) return session_;
+  if (!session_->clustered()) RETURN_IF_ERROR(session_->contact());
   v1::FindRequest request;
   request.set_run(context_->url.run);
   request.set_id(info_.summary().id());
   v1::FindReply reply;
-  const absl::Status found = context_->control.Call(request, reply, tick);
+  Control& control = context_->servers.Pick();
+  const absl::Status found = control.Call(request, reply, tick);
   if (absl::IsNotFound(found)) {
     return Error(Code::kAborted, "step ", info_.summary().step(),
                  " was removed while this process had no hold on it");
   }
   RETURN_IF_ERROR(found);
-  return session_ = std::make_shared<Session>(context_->control, reply.lease());
+  return session_ = std::make_shared<Session>(control, reply.lease());
 }
 
 void Checkpoint::KeepHolding() {
   while (!closing_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
     {
       const absl::MutexLock lock(&session_mutex_);
-      if (!absl::IsUnavailable(session_->verdict())) continue;
+      if (!absl::IsUnavailable(session_->verdict()) && !session_->deserted()) continue;
     }
     // Briefly, since operations wait for it.
     const absl::Time deadline = SteadyNow() + Session::kCourtesy;
@@ -94,17 +96,18 @@ absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
         Hold([&] { return retries.Check(tick); });
     absl::Status status = session.ok() ? work(**session) : session.status();
     if (status.ok()) return status;
-    RETURN_IF_ERROR(session.ok() ? retries.After(status, **session, tick)
-                                 : retries.After(status, tick));
+    // In a cluster, that one node has the session does not show that the bytes can be had.
+    RETURN_IF_ERROR(session.ok() && !(*session)->clustered()
+                        ? retries.After(status, **session, tick)
+                        : retries.After(status, tick));
   }
 }
 
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                                       Listing& shards) {
   Retries retries(context_->options.timeout);
-  return Persist(retries, progress, [&](Session& session) {
-    return shards.Read(context_->control, session, request, TickOf(progress));
-  });
+  return Persist(retries, progress,
+                 [&](Session& session) { return shards.Read(session, request, TickOf(progress)); });
 }
 
 absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {
@@ -237,8 +240,10 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& w
   for (const Want& want : wants)
     order.emplace_back(want.memory, want.stored->shard.first_block(), &want);
   std::ranges::sort(order);
-  const auto move = [&](Transfer& transfer) {
-    GetPlanner planner(kind, [&](Batch batch) { return transfer.Push(std::move(batch)); });
+  const auto move = [&](Mover& transfer) {
+    GetPlanner planner(
+        kind, [&](Batch batch) { return transfer.Push(std::move(batch)); },
+        transfer.pack_stripes());
     for (const auto& [memory, block, want] : order) {
       RETURN_IF_ERROR(
           planner.Add(want->stored->shard, want->stored->number, want->from, memory, &want->to));
@@ -249,11 +254,13 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& w
   Retries retries(context_->options.timeout);
   Backlog::Totals so_far;
   RETURN_IF_ERROR(Persist(retries, progress, [&](Session& session) {
-    ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
-                     Transfer::Create(*context_, session, footprint, report.bytes, progress));
+    ASSIGN_OR_RETURN(const std::unique_ptr<Mover> transfer,
+                     Mover::Create(*context_, session, footprint, report.bytes, progress));
+    const uint64_t before = so_far.bytes;
     transfer->CarryOver(std::move(so_far));
     absl::Status moved = move(*transfer);
     so_far = transfer->Abandon();
+    if (session.clustered() && so_far.bytes > before) retries.Progressed();
     return moved;
   }));
   if (!retries.note().empty()) report.fallbacks.push_back(retries.note());

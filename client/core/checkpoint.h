@@ -50,10 +50,10 @@ class Checkpoint {
   // The part of a stored shard that one view wants.
   struct Want;
 
-  Checkpoint(std::shared_ptr<Context> context, const v1::FindReply& found)
+  Checkpoint(std::shared_ptr<Context> context, Control& control, const v1::FindReply& found)
       : context_(std::move(context)),
         info_(found.checkpoint()),
-        session_(std::make_shared<Session>(context_->control, found.lease())) {}
+        session_(std::make_shared<Session>(control, found.lease())) {}
 
   // Takes a new session after a restart, before retention takes the checkpoint.
   void KeepHolding();

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/time/time.h"
-#include "client/core/control.h"
+#include "client/core/servers.h"
 #include "client/memory/memory_map.h"
 #include "common/id.h"
 #include "common/names.h"
@@ -29,11 +29,11 @@ struct Context {
   Context(Url where, RunOptions how, Credentials credentials)
       : url(std::move(where)),
         options(std::move(how)),
-        control(url.server, options.timeout, std::move(credentials)) {}
+        servers(options.timeout, std::move(credentials)) {}
 
   const Url url;
   const RunOptions options;
-  Control control;
+  Servers servers;
   MemoryMap memories;
 };
 

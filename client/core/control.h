@@ -1,39 +1,40 @@
-// Calls to the server's control plane.
+// Calls to one server's control plane.
 #ifndef CKPTD_CLIENT_CORE_CONTROL_H_
 #define CKPTD_CLIENT_CORE_CONTROL_H_
 
-#include <functional>
 #include <memory>
+#include <string>
 
-#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "client/core/credentials.h"
 #include "common/names.h"
-#include "google/protobuf/message.h"
+#include "common/rpc.h"
+#include "common/status.h"
 
 namespace ckptd::client {
 
-// Called about ten times a second during a wait. A failure ends the wait, and is its result.
-using Tick = std::function<absl::Status()>;
-inline constexpr absl::Duration kTickInterval = absl::Milliseconds(100);
+using ckptd::Tick;
+
+// Marks the failure to reach one node of a cluster, which says less than any node's answer.
+inline constexpr char kNodeSilence[] = "silence";
 
 // Thread-safe.
 class Control {
  public:
-  struct Answer {
-    absl::Status status;
-    bool from_server;  // Otherwise the server may or may not have acted on the call.
-  };
+  using Answer = RpcChannel::Answer;
 
   Control(HostPort server, absl::Duration timeout, Credentials credentials = {});
-  Control(const Control&) = delete;
-  Control& operator=(const Control&) = delete;
-  ~Control();
 
-  const HostPort& server() const { return server_; }
-  absl::Duration timeout() const { return timeout_; }
+  const HostPort& server() const { return channel_.server(); }
   const std::shared_ptr<const Tls>& tls() const { return credentials_.tls; }
+  absl::Duration timeout() const { return timeout_; }
+  // How long the server may be silent. In a cluster that leaves time to turn to other nodes.
+  absl::Duration patience() const;
+  // When it last gave no answer, or could not tell.
+  absl::Time last_failed() const;
+
+  // From now on, a server that is not a node of this cluster is Unavailable.
+  void ExpectCluster(const std::string& id);
 
   // The method is the one that takes this kind of request. No answer in time is Unavailable.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& reply,
@@ -42,18 +43,16 @@ class Control {
              absl::Duration limit, const Tick& tick);
 
  private:
-  struct Channel;
+  Answer TryOnce(const google::protobuf::Message& request, google::protobuf::Message& reply,
+                 absl::Duration limit, const Tick& tick, std::string& token);
 
-  std::shared_ptr<Channel> Connect();
-  Answer TryAs(const std::string& token, const google::protobuf::Message& request,
-               google::protobuf::Message& reply, absl::Duration limit, const Tick& tick);
-
-  const HostPort server_;
   const absl::Duration timeout_;
   const Credentials credentials_;
-  absl::Mutex mutex_;
+  RpcChannel channel_;
+  mutable absl::Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_) = credentials_.token;
-  std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);
+  std::string cluster_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_failed_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
 }  // namespace ckptd::client

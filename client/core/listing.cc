@@ -8,8 +8,7 @@
 
 namespace ckptd::client {
 
-absl::Status Listing::Read(Control& control, const Session& session,
-                           v1::ReadManifestRequest& request, const Tick& tick) {
+absl::Status Listing::Read(Session& session, v1::ReadManifestRequest& request, const Tick& tick) {
   using google::protobuf::Arena;
   const auto malformed = [] { return absl::InternalError("the server sent a malformed manifest"); };
   const auto add = [&](const v1::Shard& shard, uint64_t number) {
@@ -22,7 +21,7 @@ absl::Status Listing::Read(Control& control, const Session& session,
   request.set_session(session.id());
   while (true) {
     v1::ReadManifestReply& reply = *Arena::CreateMessage<v1::ReadManifestReply>(&arena_);
-    RETURN_IF_ERROR(control.Call(request, reply, tick));
+    RETURN_IF_ERROR(session.Call(request, reply, tick));
     if (reply.numbers_size() != reply.shards_size()) return malformed();
     for (int i = 0; i < reply.shards_size(); ++i)
       RETURN_IF_ERROR(add(reply.shards(i), reply.numbers(i)));

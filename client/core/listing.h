@@ -26,8 +26,7 @@ class Listing {
 
   // Appends all pages of the answer. Each request must be for later names than the last. One whose
   // call failed has its cursor where it can go on.
-  absl::Status Read(Control& control, const Session& session, v1::ReadManifestRequest& request,
-                    const Tick& tick);
+  absl::Status Read(Session& session, v1::ReadManifestRequest& request, const Tick& tick);
 
   // By name, rank and offset.
   std::span<const Stored> all() const { return shards_; }

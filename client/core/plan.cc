@@ -92,24 +92,28 @@ absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pat
       return Error(Code::kDataLoss, "the manifest lacks extents of ", NameOf(stored));
     }
     std::optional<v1::Piece> piece;
-    if (HasRoomFor(batch_, memory)) piece = Take(from, position, *extent, start);
+    const uint32_t stripe =
+        extent->pack() < pack_stripes_.size() ? pack_stripes_[extent->pack()] : 0;
+    Open& open = open_[stripe];
+    if (HasRoomFor(open.batch, memory)) piece = Take(open.layout, from, position, *extent, start);
     if (!piece) {
-      RETURN_IF_ERROR(Flush());
+      RETURN_IF_ERROR(Flush(stripe, open));
       continue;
     }
     piece->set_shard(number);
     const uint64_t length = PieceBytes(*piece);
-    Append(batch_, *std::move(piece), stored, memory, {to, position, length});
+    Append(open.batch, *std::move(piece), stored, memory, {to, position, length});
     position += length;
   }
   return absl::OkStatus();
 }
 
-std::optional<v1::Piece> GetPlanner::Take(const Pattern& from, uint64_t position,
-                                          const v1::Extent& extent, uint64_t start) {
+std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& from,
+                                          uint64_t position, const v1::Extent& extent,
+                                          uint64_t start) {
   const uint64_t within = from.OffsetOf(position) - start;
   const uint64_t begin = RoundDown(within, kBlockBytes);
-  const uint64_t room = layout_.Room(extent.pack(), extent.offset() + begin);
+  const uint64_t room = layout.Room(extent.pack(), extent.offset() + begin);
   v1::Piece piece;
   piece.set_offset(start + within);
   uint64_t end = 0;
@@ -118,7 +122,7 @@ std::optional<v1::Piece> GetPlanner::Take(const Pattern& from, uint64_t position
     piece.set_repeats(runs - 1);
     piece.set_stride(from.axes[0].stride);
     end = within + (runs - 1) * piece.stride() + from.run;
-    layout_.Reserve(PieceBytes(piece));
+    layout.Reserve(PieceBytes(piece));
   } else {
     const uint64_t fits =
         extent.length() - begin <= room ? extent.length() : begin + RoundDown(room, kBlockBytes);
@@ -126,14 +130,20 @@ std::optional<v1::Piece> GetPlanner::Take(const Pattern& from, uint64_t position
     end = std::min(fits, within + from.run - position % from.run);
     piece.set_length(end - within);
   }
-  layout_.Add(extent.pack(), extent.offset() + begin,
-              extent.offset() + std::min(RoundUp(end, kBlockBytes), extent.length()));
+  layout.Add(extent.pack(), extent.offset() + begin,
+             extent.offset() + std::min(RoundUp(end, kBlockBytes), extent.length()));
   return piece;
 }
 
+absl::Status GetPlanner::Flush(uint32_t stripe, Open& open) {
+  open.layout = {};
+  open.batch.stripe = stripe;
+  return EmitAs(kind_, open.batch, emit_);
+}
+
 absl::Status GetPlanner::Flush() {
-  layout_ = {};
-  return EmitAs(kind_, batch_, emit_);
+  for (auto& [stripe, open] : open_) RETURN_IF_ERROR(Flush(stripe, open));
+  return absl::OkStatus();
 }
 
 }  // namespace ckptd::client

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <utility>
@@ -15,6 +16,7 @@
 #include "client/memory/memory.h"
 #include "common/digest.h"
 #include "common/slot_layout.h"
+#include "common/status.h"
 
 namespace ckptd::client {
 
@@ -26,6 +28,11 @@ struct Batch {
   std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
   uint64_t bytes = 0;
   size_t number = 0;  // Among those of its transfer.
+
+  // In a cluster.
+  uint32_t stripe = 0;
+  size_t job = 0;   // Among those of the whole move.
+  v1::Reply reply;  // With just the spot, or the bad pieces and their cause.
 
   // The pipeline's notes on earlier tries.
   std::vector<const void*> broke_on;  // The route of each link that broke under it.
@@ -54,8 +61,9 @@ class PutPlanner {
 // Asks for just the bytes that are wanted, in pieces whose blocks fit a slot on the server.
 class GetPlanner {
  public:
-  // `kind` is GET or CHECK.
-  GetPlanner(v1::Request::Kind kind, Emit emit) : kind_(kind), emit_(std::move(emit)) {}
+  // `kind` is GET or CHECK. In a cluster, each pack has a stripe, and a batch stays within one.
+  GetPlanner(v1::Request::Kind kind, Emit emit, std::vector<uint32_t> pack_stripes = {})
+      : kind_(kind), emit_(std::move(emit)), pack_stripes_(std::move(pack_stripes)) {}
 
   // The bytes at `from` in a stored shard go to `to`, which has as many. A CHECK has no `to`.
   absl::Status Add(const v1::Shard& stored, uint64_t number, const Pattern& from, Memory* memory,
@@ -63,15 +71,21 @@ class GetPlanner {
   absl::Status Flush();
 
  private:
+  struct Open {
+    Batch batch;
+    ReadLayout layout;
+  };
+
+  absl::Status Flush(uint32_t stripe, Open& open);
   // The largest piece from `position` on that the slot has room for, which is then taken. `start`
   // is where the extent begins in its shard.
-  std::optional<v1::Piece> Take(const Pattern& from, uint64_t position, const v1::Extent& extent,
-                                uint64_t start);
+  static std::optional<v1::Piece> Take(ReadLayout& layout, const Pattern& from, uint64_t position,
+                                       const v1::Extent& extent, uint64_t start);
 
   const v1::Request::Kind kind_;
   const Emit emit_;
-  Batch batch_;
-  ReadLayout layout_;
+  const std::vector<uint32_t> pack_stripes_;
+  std::map<uint32_t, Open> open_;  // By stripe.
 };
 
 }  // namespace ckptd::client

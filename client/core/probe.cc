@@ -30,8 +30,9 @@ absl::StatusOr<Report> ProbeLink(Context& context, v1::Request::Kind kind,
                    mapping.memory->StartHashing(std::move(hashed), nullptr));
 
   v1::Lease lease;
-  RETURN_IF_ERROR(context.control.Call(v1::BeginProbeRequest(), lease));
-  Session session(context.control, lease);
+  Control& control = context.servers.Pick();
+  RETURN_IF_ERROR(control.Call(v1::BeginProbeRequest(), lease));
+  Session session(control, lease);
   v1::Shard shard;
   shard.set_name("the probe");
   ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,

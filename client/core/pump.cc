@@ -18,7 +18,8 @@
 namespace ckptd::client {
 namespace {
 
-// How long an idle link keeps its lane, in case the planner has more.
+// How long an idle link keeps its lane, in case the planner has more. In a cluster it is less,
+// since the more may well be for another node.
 constexpr absl::Duration kLinger = absl::Milliseconds(100);
 
 absl::Status Mismatch(const Batch& batch, size_t piece) {
@@ -64,7 +65,7 @@ absl::Status Pump::Run() {
       --unanswered_;
       while (!copying_.empty()) RETURN_IF_ERROR(Advance());
       RETURN_IF_ERROR(Handle(reply));
-    } else if (yield_ || !backlog_.AwaitWork(kLinger)) {
+    } else if (yield_ || !backlog_.AwaitWork(backlog_.relays() ? kLinger / 5 : kLinger)) {
       break;
     }
   }
@@ -127,17 +128,23 @@ absl::Status Pump::Handle(const v1::Reply& reply) {
     return absl::InternalError("the server answered what was not asked");
   }
   yield_ = yield_ || reply.yield();
-  const Batch& batch = load->batch();
+  Batch& batch = load->batch();
   const bool placed = !reply.places().empty();
   if (placed) RETURN_IF_ERROR(load->UseFiles(reply, link_->TakeDescriptors()));
   std::optional<size_t> bad;
   if (!reply.bad_pieces().empty()) bad = reply.bad_pieces(0);
 
   if (batch.request.kind() == v1::Request::PUT) {
+    if (reply.has_spot()) *batch.reply.mutable_spot() = reply.spot();
     v1::Request written;
     written.set_kind(v1::Request::WRITTEN);
     written.set_slot(slot);
     return placed ? Ask(written, {}) : Settle(slot, bad);
+  }
+  if (bad && backlog_.relays()) {
+    *batch.reply.mutable_bad_pieces() = reply.bad_pieces();
+    batch.reply.set_cause(reply.cause());
+    return Settle(slot, std::nullopt);
   }
   if (batch.request.kind() == v1::Request::CHECK) {
     for (const uint32_t piece : reply.bad_pieces()) {
@@ -158,7 +165,7 @@ absl::Status Pump::Settle(uint32_t slot, std::optional<size_t> wrong) {
   Batch& batch = settled->batch();
   if (!wrong) {
     ++route_.batches_done;
-    backlog_.Done(batch, settled->staged_bytes(), settled->why_staged());
+    backlog_.Done(std::move(batch), settled->staged_bytes(), settled->why_staged());
   } else if (!settled->any_in_place()) {
     return Mismatch(batch, *wrong);
   } else {

@@ -15,7 +15,7 @@ constexpr int kMaxSessionsLost = 10;
 constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
 
 bool MayPass(const absl::Status& failure) {
-  return absl::IsUnavailable(failure) && !failure.GetPayload(kFinal);
+  return absl::IsUnavailable(failure) && !IsFinal(failure);
 }
 
 }  // namespace
@@ -25,6 +25,13 @@ absl::Status Final(absl::Status failure) {
   return failure;
 }
 
+bool IsFinal(const absl::Status& failure) { return failure.GetPayload(kFinal).has_value(); }
+
+void Retries::Progressed() {
+  deadline_ = SteadyNow() + timeout_;
+  pause_ = absl::ZeroDuration();
+}
+
 absl::Status Retries::Check(const Tick& tick) const {
   if (tick) RETURN_IF_ERROR(tick());
   return SteadyNow() < deadline_ ? absl::OkStatus() : last_;
@@ -32,7 +39,13 @@ absl::Status Retries::Check(const Tick& tick) const {
 
 absl::Status Retries::After(const absl::Status& failure, const Tick& tick) {
   if (!MayPass(failure)) return failure;
+  if (failure == last_ && SteadyNow() >= deadline_) return failure;  // Check has ended the call.
   last_ = failure;
+  if (!failure.GetPayload(kNodeSilence)) {
+    last_answer_ = std::string(failure.message());
+  } else if (!last_answer_.empty()) {
+    last_ = Error(Code::kUnavailable, last_answer_, "; ", failure.message());
+  }
   if (note_.empty()) note_ = absl::StrCat("it was tried again after: ", failure.message());
   const absl::Time until = SteadyNow() + pause_;
   pause_ = std::min(2 * pause_ + absl::Milliseconds(10), kLongestPause);
@@ -48,15 +61,17 @@ absl::Status Retries::After(const absl::Status& failure, Session& session, const
   deadline_ = std::max(deadline_, session.last_alive() + timeout_);
   pause_ = absl::ZeroDuration();
   RETURN_IF_ERROR(After(failure, tick));
+  if (session.deserted()) return absl::OkStatus();
   // The call that got no answer may have been about to bring worse news.
   const absl::Status verdict = session.Renew([&] { return Check(tick); });
   return absl::IsUnavailable(verdict) ? absl::OkStatus() : verdict;
 }
 
-absl::Status Retries::Call(Control& control, const google::protobuf::Message& request,
+absl::Status Retries::Call(Servers& servers, const google::protobuf::Message& request,
                            google::protobuf::Message& reply, const Tick& tick) {
   while (true) {
-    absl::Status status = control.Call(request, reply, [&] { return Check(tick); });
+    answerer_ = &servers.Pick();
+    absl::Status status = answerer_->Call(request, reply, [&] { return Check(tick); });
     if (status.ok()) return status;
     RETURN_IF_ERROR(After(status, tick));
   }

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "client/core/control.h"
+#include "client/core/servers.h"
 #include "client/core/session.h"
 #include "common/clock.h"
 
@@ -13,6 +14,7 @@ namespace ckptd::client {
 
 // Marks a failure that a new session would not mend.
 absl::Status Final(absl::Status failure);
+bool IsFinal(const absl::Status& failure);
 
 // For one operation. It is tried again while it is Unavailable, until the timeout has passed since
 // the server last had its session. Not thread-safe.
@@ -23,10 +25,14 @@ class Retries {
   // Each returns the failure to give up with, or else OK after a pause.
   absl::Status After(const absl::Status& failure, const Tick& tick);
   absl::Status After(const absl::Status& failure, Session& session, const Tick& tick);
+  // The timeout starts anew.
+  void Progressed();
   // For a call that may be repeated.
-  absl::Status Call(Control& control, const google::protobuf::Message& request,
+  absl::Status Call(Servers& servers, const google::protobuf::Message& request,
                     google::protobuf::Message& reply, const Tick& tick);
 
+  // The server that answered it.
+  Control& answerer() const { return *answerer_; }
   // Calls `tick`, which may be null. Once the time is up, it returns the last failure.
   absl::Status Check(const Tick& tick) const;
   // For the report. Empty if nothing has failed.
@@ -38,7 +44,9 @@ class Retries {
   absl::Duration pause_;
   int sessions_lost_ = 0;
   absl::Status last_;
+  std::string last_answer_;
   std::string note_;
+  Control* answerer_ = nullptr;
 };
 
 }  // namespace ckptd::client

@@ -49,18 +49,7 @@ absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptio
   ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options.credentials));
   auto context =
       std::make_shared<Context>(std::move(parsed), std::move(options), std::move(credentials));
-  Control& control = context->control;
-  const auto check_tls = [&] {
-    return CheckTls(control.server(), control.tls().get(),
-                    std::min(control.timeout() / 4, Session::kCourtesy));
-  };
-  if (control.tls() != nullptr) RETURN_IF_ERROR(check_tls());  // First, or gRPC would log about it.
-  v1::PingRequest request;
-  request.set_protocol_version(kProtocolVersion);
-  v1::PingReply reply;
-  const Control::Answer answer = control.Try(request, reply, control.timeout(), {});
-  if (!answer.from_server && control.tls() == nullptr) RETURN_IF_ERROR(check_tls());
-  RETURN_IF_ERROR(answer.status);
+  RETURN_IF_ERROR(context->servers.Connect(context->url.servers));
   return context;
 }
 
@@ -71,7 +60,7 @@ absl::Status List(Context& context, bool under,
   request.set_under(under);
   v1::ListReply reply;
   do {
-    RETURN_IF_ERROR(Retries(context.options.timeout).Call(context.control, request, reply, {}));
+    RETURN_IF_ERROR(Retries(context.options.timeout).Call(context.servers, request, reply, {}));
     for (const v1::Checkpoint& checkpoint : reply.checkpoints()) {
       visit(checkpoint);
       *request.mutable_after() = checkpoint.summary();
@@ -143,7 +132,10 @@ absl::StatusOr<uint64_t> Run::Remove(std::optional<int64_t> step) {
   request.set_all(true);
   if (step) request.set_step(*step);
   v1::RemoveReply reply;
-  RETURN_IF_ERROR(context_->control.Call(request, reply));
+  // It cannot be repeated, so it must go to a node that works.
+  if (context_->servers.clustered())
+    RETURN_IF_ERROR(List(*context_, false, [](const v1::Checkpoint&) {}));
+  RETURN_IF_ERROR(context_->servers.Pick().Call(request, reply));
   return reply.removed();
 }
 
@@ -153,7 +145,7 @@ absl::Status Run::Pin(int64_t step, bool pinned) {
   request.set_step(step);
   request.set_pinned(pinned);
   v1::Empty reply;
-  return Retries(context_->options.timeout).Call(context_->control, request, reply, {});
+  return Retries(context_->options.timeout).Call(context_->servers, request, reply, {});
 }
 
 }  // namespace ckptd::client

@@ -100,14 +100,20 @@ void Save::Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequ
 
 absl::Status Save::BeginOnce(const Tick& tick) {
   v1::BeginSaveReply reply;
-  const absl::Status begun =
-      context_->control.Call(request_, reply, [&] { return retries_.Check(tick); });
+  const Tick checked = [&] { return retries_.Check(tick); };
+  Control* control = &context_->servers.Pick();
+  absl::Status begun = control->Call(request_, reply, checked);
+  for (int hops = 0; begun.ok() && !reply.coordinator().empty(); ++hops) {
+    ASSIGN_OR_RETURN(control, context_->servers.At(reply.coordinator()));
+    begun = hops < 3 ? control->Call(request_, reply, checked)
+                     : absl::UnavailableError("the nodes do not agree on who coordinates the save");
+  }
   request_.set_again(true);
   RETURN_IF_ERROR(begun);
   if (!request_.has_step()) step_ = reply.step();
   request_.set_step(reply.step());
   request_.set_replaces(reply.replaces());
-  session_ = std::make_unique<Session>(context_->control, reply.lease());
+  session_ = std::make_unique<Session>(*control, reply.lease());
   const absl::MutexLock lock(&mutex_);
   id_ = reply.checkpoint();
   return absl::OkStatus();
@@ -231,27 +237,42 @@ absl::Status Save::Seal() {
   request.set_checkpoint(id());
   // Only the seal's answer tells the outcome, so a cancellation asks and then waits a little.
   absl::Time give_up = absl::InfiniteFuture();
+  std::optional<Retries> inquiry;  // Any node of a cluster can settle what became of a save.
   const Tick tick = [&] {
     if (!KeepGoing(report_.bytes, report_.bytes)) {
       give_up = std::min(give_up, SteadyNow() + Session::kCourtesy);
       session_->End("cancelled");
     }
-    return SteadyNow() > give_up ? absl::CancelledError("cancelled") : session_->contact();
+    if (SteadyNow() > give_up) return absl::CancelledError("cancelled");
+    return inquiry ? inquiry->Check({}) : session_->contact();
+  };
+  const auto unknown = [](const absl::Status& last) {
+    return Error(Code::kUnknown, "it may have been committed; look it up when the server is back: ",
+                 last.message());
   };
   for (bool first = true;; first = false) {
-    v1::Empty reply;
+    v1::SealReply reply;
+    Control& control = inquiry ? context_->servers.Pick() : session_->control();
     const Control::Answer answer =
-        context_->control.Try(request, reply, absl::InfiniteDuration(), tick);
+        control.Try(request, reply, inquiry ? control.patience() : absl::InfiniteDuration(), tick);
+    if (answer.status.ok() && reply.lost()) {
+      return absl::UnavailableError("the save's session has ended, and it was not committed");
+    }
+    const bool open = !answer.from_server || absl::IsUnknown(answer.status) ||
+                      (inquiry && absl::IsUnavailable(answer.status));
+    if (session_->clustered() && open && (inquiry || answer.from_server || session_->deserted())) {
+      if (!inquiry) inquiry.emplace(context_->options.timeout);
+      request.clear_session();
+      request.set_inquiry(true);
+      if (inquiry->After(absl::UnavailableError(answer.status.message()), tick).ok()) continue;
+      return unknown(answer.status);
+    }
     // A denial says nothing about an earlier seal that got no answer.
     if (answer.from_server && (first || !absl::IsPermissionDenied(answer.status))) {
       return cancelled_ && absl::IsAborted(answer.status) ? absl::CancelledError("cancelled")
                                                           : answer.status;
     }
-    if (answer.from_server || !tick().ok() || cancelled_) {
-      return Error(Code::kUnknown,
-                   "it may have been committed; look it up when the server is back: ",
-                   answer.status.message());
-    }
+    if (answer.from_server || !tick().ok() || cancelled_) return unknown(answer.status);
     absl::SleepFor(kTickInterval);
   }
 }

@@ -19,7 +19,7 @@ namespace ckptd::client {
 Session::Session(Control& control, v1::Lease lease) : control_(control), lease_(std::move(lease)) {
   // Renewals also bring the news that another rank has failed, so they are never rare.
   const absl::Duration interval = std::min(
-      {absl::Seconds(1), absl::Milliseconds(lease_.milliseconds()) / 4, control_.timeout() / 4});
+      {absl::Seconds(1), absl::Milliseconds(lease_.milliseconds()) / 4, control_.patience() / 4});
   heartbeat_ = std::thread([this, interval] {
     while (!closing_.WaitForNotificationWithTimeout(interval)) Renew().IgnoreError();
   });
@@ -39,13 +39,22 @@ std::vector<v1::Endpoint> Session::endpoints() const {
   return endpoints;
 }
 
+absl::Status Session::Call(const google::protobuf::Message& request,
+                           google::protobuf::Message& reply, const Tick& tick) {
+  const Tick watched = [&] {
+    if (tick) RETURN_IF_ERROR(tick());
+    return clustered() ? contact() : absl::OkStatus();
+  };
+  return control_.Try(request, reply, control_.timeout(), watched).status;
+}
+
 absl::Status Session::Renew(const Tick& tick) {
   v1::RenewRequest request;
   request.set_session(id());
   if (waiting_) Progressed();
   request.set_progress(progress_ + queue_moves_);
   v1::RenewReply reply;
-  const Control::Answer answer = control_.Try(request, reply, control_.timeout(), [&] {
+  const Control::Answer answer = control_.Try(request, reply, control_.patience(), [&] {
     if (closing_.HasBeenNotified()) return absl::CancelledError("closing");
     return tick ? tick() : absl::OkStatus();
   });
@@ -69,7 +78,7 @@ absl::Status Session::verdict() const {
 
 absl::Status Session::contact() const {
   const absl::MutexLock lock(&mutex_);
-  return SteadyNow() - last_heard_ > control_.timeout() ? silence_ : absl::OkStatus();
+  return SteadyNow() - last_heard_ > control_.patience() ? silence_ : absl::OkStatus();
 }
 
 absl::Status Session::Check() const {
@@ -88,7 +97,7 @@ absl::Time Session::last_alive() const {
 }
 
 void Session::End(absl::string_view reason, bool again) {
-  if (ended_.exchange(true)) return;
+  if (ended_.exchange(true) || deserted()) return;
   v1::EndRequest request;
   request.set_session(id());
   request.set_reason(std::string(reason.substr(0, kKiB)));

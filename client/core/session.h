@@ -32,18 +32,25 @@ class Session {
   ~Session();
 
   const std::string& id() const { return lease_.session(); }
+  Control& control() const { return control_; }
+  bool clustered() const { return lease_.clustered(); }
   // Each has its host.
   std::vector<v1::Endpoint> endpoints() const;
 
   // Fails once the server has said that the session, or its save, is over.
   absl::Status verdict() const;
-  // Fails while the server has not been heard from for the timeout.
+  // Fails while the server has not been heard from for the control's patience.
   absl::Status contact() const;
   absl::Status Check() const;
   // Whether the last renewal was answered.
   bool answering() const;
+  // It was not, and the server is a node of a cluster, so that others are worth more than a wait.
+  bool deserted() const { return clustered() && !answering(); }
   // When the server was last known to have it.
   absl::Time last_alive() const;
+  // The call may take the whole timeout, for as long as the server answers renewals.
+  absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& reply,
+                    const Tick& tick);
   // Asks the server now, and returns the verdict.
   absl::Status Renew(const Tick& tick = {});
 

@@ -28,46 +28,40 @@ namespace {
 // In a row, with no batch done over the route meanwhile. The last is made with the batches staged.
 constexpr int kTriesPerRoute = 3;
 
-void AddNew(std::vector<std::string>& list, const auto& items) {
-  for (const std::string& item : items) {
-    if (std::ranges::count(list, item) == 0) list.push_back(item);
-  }
-}
-
-absl::Status DamageIn(const Backlog::Totals& totals) {
-  if (totals.damaged.empty()) return absl::OkStatus();
-
-  return Error(Code::kDataLoss, "damaged: ", absl::StrJoin(totals.damaged, ", "), ": ",
-               totals.damage);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Session& session,
                                                            Footprint footprint, uint64_t total,
-                                                           Progress progress) {
+                                                           Progress progress, Relay relay) {
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
   std::unique_ptr<Transfer> transfer(new Transfer(context, session, std::move(footprint), total,
-                                                  std::move(progress), std::move(stop)));
+                                                  std::move(progress), std::move(relay),
+                                                  std::move(stop)));
   RETURN_IF_ERROR(transfer->Explain(transfer->routes_.Current(transfer->patience_).status()));
   transfer->least_links_ = transfer->routes_.in_use();
-  transfer->links_wanted_ = transfer->routes_.links();
+  transfer->links_wanted_ = transfer->LinksWanted();
   return transfer;
 }
 
 Transfer::Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
-                   Progress progress, std::unique_ptr<Event> stop)
-    : context_(context),
+                   Progress progress, Relay relay, std::unique_ptr<Event> stop)
+    : Mover(total, std::move(progress)),
+      context_(context),
       session_(session),
-      total_(total),
-      progress_(std::move(progress)),
-      backlog_(std::move(stop)),
+      nodes_(relay.nodes),
+      backlog_(std::move(stop), std::move(relay.listener)),
       patience_{context.options.timeout, &backlog_.stop(), &session.queue_moves()},
-      routes_(session.endpoints(), context.options.transport, context.control.tls(),
+      routes_(session.endpoints(), context.options.transport, session.control().tls(),
               std::move(footprint), context.memories,
               uint64_t{context.options.attempt.bytes[0]} + context.options.rank) {}
 
 Transfer::~Transfer() { backlog_.Stop(absl::CancelledError("the transfer was given up")); }
+
+// Twice its even share, since the work does not come evenly.
+size_t Transfer::LinksWanted() const {
+  const size_t links = routes_.links();
+  return std::min(links, (2 * links + nodes_ - 1) / nodes_);
+}
 
 Backlog::Totals Transfer::Abandon() {
   backlog_.Stop(absl::CancelledError("the transfer was given up"));
@@ -83,11 +77,8 @@ absl::Status Transfer::Explain(const absl::Status& failure) {
 
 absl::Status Transfer::Tick() {
   RETURN_IF_ERROR(Explain(backlog_.outcome()));
-  if (SteadyNow() - last_report_ < kTickInterval / 2) return absl::OkStatus();
-  last_report_ = SteadyNow();
-  if (progress_ && !progress_(skipped_ + backlog_.bytes_done(), total_)) {
-    return absl::CancelledError("cancelled");
-  }
+  if (!ReportIsDue()) return absl::OkStatus();
+  RETURN_IF_ERROR(ReportProgress(backlog_.bytes_done()));
   return session_.Check();
 }
 
@@ -108,18 +99,14 @@ absl::Status Transfer::Finish(Report& report) {
   while (!backlog_.AwaitAllDone(kTickInterval)) RETURN_IF_ERROR(Tick());
   backlog_.Stop(absl::OkStatus());
   workers_.clear();
-  if (progress_ && !progress_(skipped_ + backlog_.bytes_done(), total_)) {
-    return absl::CancelledError("cancelled");
-  }
+  DescribeRoutes(report);
+  return Conclude(backlog_.totals(), report);
+}
 
-  const Backlog::Totals totals = backlog_.totals();
-  report.bytes_sent += totals.bytes;
-  report.bytes_staged += totals.staged;
+void Transfer::DescribeRoutes(Report& report) const {
   report.transport = routes_.name();
   report.registrations.merge(routes_.registrations());
   AddNew(report.fallbacks, routes_.reasons());
-  AddNew(report.fallbacks, totals.why_staged);
-  return DamageIn(totals);
 }
 
 absl::Status Transfer::UseOneLink(Route& route, const Patience& patience) {
@@ -156,7 +143,7 @@ void Transfer::Work(size_t worker) {
     if (!current.ok() && AwaitRoutes(current.status())) continue;
     if (!current.ok()) return backlog_.Stop(current.status());
     Route& route = **current;
-    links_wanted_ = routes_.links();
+    links_wanted_ = LinksWanted();
     if (std::exchange(tried, &route) != &route) tries = 0;
     if (tries == 0) moved_at = SteadyNow();
 

@@ -11,8 +11,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/core/backlog.h"
 #include "client/core/context.h"
+#include "client/core/mover.h"
 #include "client/core/report.h"
 #include "client/core/session.h"
 #include "client/transport/routes.h"
@@ -20,35 +20,34 @@
 
 namespace ckptd::client {
 
-// For one thread, which plans while the links work. Once the destructor has returned, nothing is in
-// flight and nothing is registered.
-class Transfer {
+class Transfer final : public Mover {
  public:
-  // `total` is how many bytes the progress counts to. The progress is called from this thread.
+  // For one of several, each with its own node.
+  struct Relay {
+    Backlog::Listener listener;
+    size_t nodes;
+  };
+
   static absl::StatusOr<std::unique_ptr<Transfer>> Create(Context& context, Session& session,
                                                           Footprint footprint, uint64_t total,
-                                                          Progress progress);
+                                                          Progress progress,
+                                                          Relay relay = {nullptr, 1});
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
-  ~Transfer();
+  ~Transfer() override;
 
-  // For a transfer that takes over from one that was abandoned, and is pushed the same batches.
-  void CarryOver(Backlog::Totals totals) { backlog_.CarryOver(std::move(totals)); }
-  Backlog::Totals Abandon();
-
-  // Waits while the links are far behind.
-  absl::Status Push(Batch batch);
-  // Counts bytes that need not move as done.
-  void Skip(uint64_t bytes) { skipped_ += bytes; }
-  // Reports progress, and fails if the transfer has. Call it in every other wait.
-  absl::Status Tick();
-  // Waits for all batches, and adds them to the report.
-  absl::Status Finish(Report& report);
+  void CarryOver(Backlog::Totals totals) override { backlog_.CarryOver(std::move(totals)); }
+  Backlog::Totals Abandon() override;
+  absl::Status Push(Batch batch) override;
+  absl::Status Tick() override;
+  absl::Status Finish(Report& report) override;
+  void DescribeRoutes(Report& report) const;
 
  private:
   Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
-           Progress progress, std::unique_ptr<Event> stop);
+           Progress progress, Relay relay, std::unique_ptr<Event> stop);
 
+  size_t LinksWanted() const;
   // A link that the server closed does not say why. The session does.
   absl::Status Explain(const absl::Status& failure);
   // Once every route has failed: whether to try them all again, after a pause.
@@ -58,10 +57,7 @@ class Transfer {
 
   Context& context_;
   Session& session_;
-  const uint64_t total_;
-  const Progress progress_;
-  uint64_t skipped_ = 0;
-  absl::Time last_report_ = absl::InfinitePast();
+  const size_t nodes_;
   Backlog backlog_;
   const Patience patience_;
   Routes routes_;

@@ -106,7 +106,7 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
       if (item.source.place == Place::kHost) report.bytes_copied_to_host += item.bytes();
     }
   }
-  std::unique_ptr<Transfer> transfer;
+  std::unique_ptr<Mover> transfer;
   PutPlanner planner([&](Batch batch) { return transfer->Push(std::move(batch)); });
   const Tick tick = [&] {
     if (transfer != nullptr) return transfer->Tick();
@@ -123,8 +123,8 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
     return absl::OkStatus();
   };
   const auto open = [&] {
-    ASSIGN_OR_RETURN(
-        transfer, Transfer::Create(context_, session, in_place ? InPlace() : capture_.footprint(),
+    ASSIGN_OR_RETURN(transfer,
+                     Mover::Create(context_, session, in_place ? InPlace() : capture_.footprint(),
                                    report.bytes, progress));
     return absl::OkStatus();
   };
@@ -187,24 +187,24 @@ absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put,
         page += shard.ByteSizeLong();
       }
       if (request.shards().empty()) continue;
-      RETURN_IF_ERROR(Call(request, tick, put, report).status());
+      RETURN_IF_ERROR(Call(session, request, tick, put, report).status());
       request.clear_shards();
       request.clear_may_differ();
     }
   }
   request.set_last(true);
   for (absl::Duration pause = absl::Milliseconds(1);; pause = std::min(2 * pause, kTickInterval)) {
-    ASSIGN_OR_RETURN(const bool wait, Call(request, tick, put, report));
+    ASSIGN_OR_RETURN(const bool wait, Call(session, request, tick, put, report));
     if (!wait) return absl::OkStatus();
     RETURN_IF_ERROR(tick());
     absl::SleepFor(pause);
   }
 }
 
-absl::StatusOr<bool> Upload::Call(const v1::DeclareRequest& request, const Tick& tick,
-                                  const Put& put, Report& report) {
+absl::StatusOr<bool> Upload::Call(Session& session, const v1::DeclareRequest& request,
+                                  const Tick& tick, const Put& put, Report& report) {
   v1::DeclareReply reply;
-  RETURN_IF_ERROR(context_.control.Call(request, reply, tick));
+  RETURN_IF_ERROR(session.Call(request, reply, tick));
   const auto stray = [] { return absl::InternalError("the server names an undeclared shard"); };
   for (const uint32_t index : reply.differing()) {
     if (index >= declared_.size()) return stray();

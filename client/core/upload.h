@@ -13,9 +13,9 @@
 #include "absl/status/statusor.h"
 #include "client/core/capture.h"
 #include "client/core/context.h"
+#include "client/core/mover.h"
 #include "client/core/report.h"
 #include "client/core/session.h"
-#include "client/core/transfer.h"
 #include "client/core/view.h"
 
 namespace ckptd::client {
@@ -67,8 +67,8 @@ class Upload {
 
   absl::Status Declare(Session& session, const Tick& tick, const Put& put, Report& report);
   // Returns whether the server said to wait.
-  absl::StatusOr<bool> Call(const v1::DeclareRequest& request, const Tick& tick, const Put& put,
-                            Report& report);
+  absl::StatusOr<bool> Call(Session& session, const v1::DeclareRequest& request, const Tick& tick,
+                            const Put& put, Report& report);
 
   Context& context_;
   std::map<Memory*, Group> groups_;

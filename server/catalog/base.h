@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_CATALOG_BASE_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,12 +12,12 @@
 #include "absl/time/time.h"
 #include "ckptd/manifest.pb.h"
 #include "common/digest.h"
+#include "common/status.h"
 #include "server/catalog/manifest.h"
-#include "server/catalog/reader.h"
 
 namespace ckptd::server {
 
-// It holds the packs, so it outlasts the checkpoint's removal. Not thread-safe.
+// Not thread-safe.
 class Base {
  public:
   struct Stored {
@@ -24,9 +25,12 @@ class Base {
     std::vector<Digest> digests;
   };
 
-  // Packs that were written longer than `max_age` ago are not referred to, since they may have
-  // rotted.
-  Base(Manifest manifest, PackHolds holds, Packs& packs, absl::Duration max_age);
+  // Fails for a pack, by its place in the root, that has failed a check.
+  using Sound = std::function<absl::Status(uint32_t pack)>;
+
+  // `present` is by pack. Those that were written longer than `max_age` ago are not referred to,
+  // since they may have rotted.
+  Base(Manifest manifest, std::vector<bool> present, Sound sound, absl::Duration max_age);
 
   // Whether it has a shard with these bytes, fit to refer to or not.
   bool Has(const std::string& digest) const { return shards_.contains(digest); }
@@ -34,7 +38,7 @@ class Base {
   std::optional<Stored> Find(const std::string& digest, uint64_t bytes) const;
 
   const v1::PackRef& ref(uint32_t pack) const { return manifest_.root().packs(pack); }
-  const Pack& pack(uint32_t pack) const { return *holds_[pack]; }
+  absl::Status Check(uint32_t pack) const { return sound_(pack); }
 
  private:
   struct Shard {
@@ -43,7 +47,7 @@ class Base {
   };
 
   const Manifest manifest_;
-  const PackHolds holds_;
+  const Sound sound_;
   std::vector<bool> fit_;  // By pack.
   absl::flat_hash_map<std::string, Shard> shards_;
 };

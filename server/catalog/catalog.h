@@ -1,127 +1,81 @@
-// The committed checkpoints: commit, look-up, pins, removal and retention.
-//
-// A commit follows packs that are already durable:
-//
-//  1. Write and sync the manifest under a temporary name. A failure here leaves nothing.
-//  2. Rename it, and sync the directory. It is now durable, and only now can be found.
-//  3. Unlink the manifest that it replaces and those that retention drops, and sync again.
-//  4. Let go of their packs. No pack is deleted while a manifest that names it could come back.
-//
-// After a failed sync of the directory, nobody knows what a restart will find there. So the catalog
-// then changes nothing, frees nothing, and gives no answer that a restart could contradict.
+// The committed checkpoints of a store, be that one server's disks or a cluster.
 #ifndef CKPTD_SERVER_CATALOG_CATALOG_H_
 #define CKPTD_SERVER_CATALOG_CATALOG_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
-#include <utility>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "ckptd/control.pb.h"
-#include "common/clock.h"
-#include "server/catalog/draft.h"
+#include "common/status.h"
+#include "server/catalog/intent.h"
 #include "server/catalog/reader.h"
-#include "server/catalog/records.h"
+#include "server/catalog/steps.h"
 
 namespace ckptd::server {
 
-// Thread-safe.
+// NotFound is always the truth. Where that cannot be known, the answer is Unavailable. Thread-safe.
 class Catalog {
  public:
-  // Where a save will go.
-  struct Target {
-    int64_t step = 0;
-    std::string replaces;  // The id of the checkpoint to overwrite, or empty.
-  };
+  using Locator = std::function<absl::Status(v1::Placement& placement)>;
+  // While it lives, the checkpoint's bytes stay.
   struct Found {
     v1::Checkpoint checkpoint;
     std::shared_ptr<Reader> reader;
+    Locator locate;  // In a cluster, where the reader has only the manifest.
+  };
+  // One of the two.
+  struct Attached {
+    std::shared_ptr<Sink> sink;
+    std::shared_ptr<Reader> reader;
   };
 
-  struct Options {
-    Clock clock;
-    // Retention spares what it finds at start-up for this long, so that readers can come back.
-    absl::Duration grace;
-    absl::Duration reference_age;  // Of the oldest pack that a save may refer to.
-    uint64_t cache_bytes;
-  };
+  virtual ~Catalog() = default;
 
-  // Recovers the directory.
-  static absl::StatusOr<std::unique_ptr<Catalog>> Open(Disk& disk, std::string directory,
-                                                       Packs& packs, Options options);
+  virtual absl::StatusOr<Target> Prepare(const v1::BeginSaveRequest& request) = 0;
+  // Does not wait. What the intent keeps in memory counts against `memory`.
+  virtual std::shared_ptr<Intent> Begin(const v1::BeginSaveRequest& request, const Target& target,
+                                        const Id& id, Charge memory) = 0;
+  // For a save whose session is gone: OK if it was committed, and NotFound if it never will be.
+  virtual absl::Status Recall(const std::string& run, const std::string& id) = 0;
 
-  // With no step, one above the latest.
-  absl::StatusOr<Target> Prepare(const std::string& run, std::optional<int64_t> step,
-                                 bool overwrite);
-
-  // The run's latest checkpoint, or null if there is none that can be read.
-  std::unique_ptr<Base> BaseFor(const std::string& run);
-  // The summary must have its run, step and id. Unknown if a restart may yet find it committed.
-  absl::Status Commit(Draft::Finished finished, const std::string& replaces);
-
-  absl::StatusOr<Found> Find(const v1::FindRequest& request);
-  // Of the runs that are `visible`. One whose manifests are all damaged has the empty name.
-  absl::Status List(const v1::ListRequest& request,
-                    const std::function<bool(const std::string& run)>& visible,
-                    v1::ListReply& reply);
-
-  // For the scrubber. Retention does not wait for this reader, so let go once `Has` is false.
-  absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which);
-  bool Has(const v1::Summary& which);
-  void Suspect(const v1::Summary& which);
+  virtual absl::StatusOr<Found> Find(const v1::FindRequest& request) = 0;
+  virtual absl::Status List(const v1::ListRequest& request, const Visible& visible,
+                            v1::ListReply& reply) = 0;
   // With no step, all of the run. Returns how many.
-  absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step);
-  absl::Status Pin(const std::string& run, int64_t step, bool pinned);
+  virtual absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step) = 0;
+  virtual absl::Status Pin(const std::string& run, int64_t step, bool pinned) = 0;
 
-  // Retries what retention had to skip, and deletes the packs that nobody holds.
-  void Tidy();
+  // For the scrubber: what this server has of the checkpoint. Retention does not wait for this
+  // reader, so let go once `Has` is false.
+  virtual absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) = 0;
+  virtual bool Has(const v1::Summary& which) = 0;
+  virtual void Suspect(const v1::Summary& which) = 0;
 
- private:
-  Catalog(Disk& disk, std::string directory, Packs& packs, Options options)
-      : disk_(disk),
-        directory_(std::move(directory)),
-        packs_(packs),
-        options_(std::move(options)) {}
+  // Retries what retention had to skip, and deletes what nobody needs. Call it often.
+  virtual void Tidy() = 0;
+  virtual absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) = 0;
 
-  std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
-  absl::Status Recover();
-  absl::StatusOr<Manifest> OpenManifest(const Record& record, const std::string& run) const;
-  absl::Status Publish(Record record, const std::string& replaces);
-
-  // The rest need `mutex_`.
-  absl::Status CheckTarget(const std::string& run, const Target& target) const;
-  absl::StatusOr<Record*> Lookup(const v1::FindRequest& request);
-  absl::StatusOr<Record*> Lookup(const std::string& run, std::optional<int64_t> step);
-  absl::StatusOr<Record*> Lookup(const v1::Summary& which);
-  void Freeze(const std::string& key, const absl::Status& cause);
-  absl::Status Unlink(const std::string& name);
-  absl::Status Sync(const std::string& key);
-  absl::Status DropReplaced(const std::string& key, Record& record);
-  absl::Status Drop(const std::string& key, const std::vector<int64_t>& steps);
-  void Retain(const std::string& key);
-  bool AnyDamaged() const;
-
-  Disk& disk_;
-  const std::string directory_;
-  Packs& packs_;
-  const Options options_;
-  ReadCache cache_{disk_, options_.cache_bytes};
-
-  absl::Mutex mutex_;
-  Runs runs_ ABSL_GUARDED_BY(mutex_);                   // None is empty.
-  std::set<std::string> owed_ ABSL_GUARDED_BY(mutex_);  // Runs whose retention is unfinished.
-  absl::Status frozen_ ABSL_GUARDED_BY(mutex_);         // Set by a failed sync or rename,
-  std::string uncertain_ ABSL_GUARDED_BY(mutex_);       // of a change to this run.
-  PackHolds frozen_packs_ ABSL_GUARDED_BY(mutex_);
+  // The rest is for clusters.
+  virtual std::string cluster() const { return ""; }  // Its id.
+  virtual absl::Status Introduce(v1::PingReply& /*reply*/) { return absl::OkStatus(); }
+  // To this node's part of a save or a checkpoint.
+  virtual absl::StatusOr<Attached> Attach(const v1::AttachRequest& /*request*/) {
+    return Intent::NoCluster();
+  }
+  virtual absl::Status Administer(const v1::AdministerRequest& /*request*/) {
+    return Intent::NoCluster();
+  }
+  // Keeps new saves away from this node. Returns whether none of another node's needs it any more.
+  virtual bool Drain() { return true; }
 };
+
+inline uint64_t BytesToReserve(const v1::BeginSaveRequest& request) {
+  return request.world_size() == 1 ? std::min(request.reserve_bytes(), kMaxTensorBytes) : 0;
+}
 
 }  // namespace ckptd::server
 

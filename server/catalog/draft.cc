@@ -30,8 +30,6 @@ constexpr uint64_t kBytesPerDimension = 48;
 constexpr uint64_t kBytesPerContent = 400;
 constexpr uint64_t kBytesPerBlock = 48;
 
-absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
-
 absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, int32_t rank_b) {
   if (a.name() != b.name()) return absl::OkStatus();
   if (a.has_rank() != b.has_rank()) {
@@ -46,22 +44,10 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 
 }  // namespace
 
-absl::Status Draft::Reserve(uint64_t bytes) {
-  const absl::MutexLock lock(&mutex_);
-  RETURN_IF_ERROR(NeedSpace(bytes));
-  RETURN_IF_ERROR(writer_->Reserve(bytes));
-  return NeedSpace(writer_->allocated());
-}
-
-absl::Status Draft::NeedSpace(uint64_t total) {
-  const uint64_t more = total - std::min(total, space_.bytes());
-  return packs_.WithRoom([&] { return space_.Add(more); });
-}
-
 absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
                             v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
-  if (!writer_) return Closed();
+  if (closed_) return Closed();
   RETURN_IF_ERROR(refusal_);
   if (find_base_) base_ = std::exchange(find_base_, nullptr)();
   if (!request.shards().empty()) ++activity_;
@@ -145,7 +131,7 @@ absl::StatusOr<size_t> Draft::ContentOf(v1::Shard& shard) {
 
 void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
-  unplaced_ += senders_.Assign([this](size_t content) { return contents_[content].uses > 0; });
+  owed_ += senders_.Assign([this](size_t content) { return contents_[content].uses > 0; });
   for (const Senders::Duty& duty : senders_.TakeDuties(rank)) {
     v1::DeclareReply::Need& need = *reply.add_needed();
     need.set_index(duty.index);
@@ -153,10 +139,8 @@ void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
   }
 }
 
-absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& put,
-                                               uint64_t bytes) {
+absl::Status Draft::Expect(int32_t rank, const v1::Request& put) {
   const absl::MutexLock lock(&mutex_);
-  if (!writer_) return Closed();
   RETURN_IF_ERROR(refusal_);
   for (const v1::Piece& piece : put.pieces()) {
     const bool owed = senders_.SenderOf(piece.shard()) == rank;
@@ -167,22 +151,18 @@ absl::StatusOr<PackWriter::Place> Draft::Place(int32_t rank, const v1::Request& 
       return Error(Code::kInvalidArgument, "rank ", rank,
                    " put bytes that are not whole blocks of a shard that it owes");
     }
-    unplaced_ -= std::min<uint64_t>(unplaced_, piece.length());
+    owed_ -= std::min<uint64_t>(owed_, piece.length());
   }
-  // For all that is still to come too, so that a save that cannot fit fails at its first put.
-  const absl::Status room = NeedSpace(placed_ + bytes + unplaced_);
-  // More may yet be declared, so packs at least double, as far as the quotas allow.
-  const uint64_t expected = std::max(unplaced_, std::min(placed_, space_.room()));
-  absl::StatusOr<PackWriter::Place> place = room.ok() ? writer_->Allocate(bytes, expected) : room;
-  if (absl::IsResourceExhausted(place.status())) refusal_ = place.status();
-  placed_ += bytes;
-  space_.Set(std::max(space_.bytes(), writer_->allocated()));
-  return place;
+  return absl::OkStatus();
 }
 
-void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {
+void Draft::Refuse(const absl::Status& why) {
   const absl::MutexLock lock(&mutex_);
-  if (!writer_) return;
+  refusal_.Update(why);
+}
+
+void Draft::Landed(const v1::Request& put, uint32_t pack, uint64_t offset) {
+  const absl::MutexLock lock(&mutex_);
   ++activity_;
   const char* next_digest = put.digests().data();
   uint64_t at = 0;
@@ -192,7 +172,7 @@ void Draft::Landed(const v1::Request& put, const PackWriter::Place& place) {
     std::memcpy(digests.data(), next_digest, digest_bytes);
     next_digest += digest_bytes;
     contents_[piece.shard()].landings.try_emplace(
-        piece.offset(), Landing{place.pack, place.offset + at, piece.length(), std::move(digests)});
+        piece.offset(), Landing{pack, offset + at, piece.length(), std::move(digests)});
     at = NextPieceOffset(at + piece.length());
   }
 }
@@ -243,19 +223,19 @@ absl::Status Draft::CheckEntries(v1::Summary& summary) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Draft::Finished> Draft::Finish() {
+absl::Status Draft::Close(v1::Summary& summary) {
   const absl::MutexLock lock(&mutex_);
-  PackWriter writer = *std::move(writer_);
-  writer_.reset();
-  const std::unique_ptr<Base> base = std::move(base_);
-  Finished finished{.space = std::move(space_)};
+  closed_ = true;
+  RETURN_IF_ERROR(refusal_);
+  return CheckEntries(summary);
+}
+
+absl::StatusOr<Draft::Finished> Draft::Finish(v1::Root root, std::vector<v1::PackRef> own) {
+  const absl::MutexLock lock(&mutex_);
+  Finished finished{.manifest = {.root = std::move(root)}, .base = std::move(base_)};
   ManifestContent& manifest = finished.manifest;
   v1::Summary& summary = *manifest.root.mutable_summary();
-  RETURN_IF_ERROR(refusal_);
-  RETURN_IF_ERROR(CheckEntries(summary));
-
-  ASSIGN_OR_RETURN(const std::vector<PackWriter::Written> written, writer.Finish());
-  PackList packs(written, base.get());
+  PackList packs(std::move(own), finished.base.get());
   for (const Content& content : contents_) {
     if (content.uses == 0) continue;
     RETURN_IF_ERROR(Locate(content, manifest.digests));
@@ -272,7 +252,7 @@ absl::StatusOr<Draft::Finished> Draft::Finish() {
     declared.shard->set_first_block(first.first_block());
     manifest.shards.push_back(declared.shard);
   }
-  ASSIGN_OR_RETURN(finished.packs, packs.Finish(packs_, manifest.root));
+  RETURN_IF_ERROR(packs.Finish(manifest.root));
   return finished;
 }
 

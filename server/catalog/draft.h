@@ -26,48 +26,47 @@
 #include "server/catalog/manifest.h"
 #include "server/catalog/reader.h"
 #include "server/catalog/senders.h"
-#include "server/store/pack_writer.h"
+#include "server/store/budget.h"
 
 namespace ckptd::server {
 
 // Shards with equal bytes are one content. Unless the base has it, one of the ranks that hold it
-// sends it. Dropping a draft frees its packs, unless they were committed. Thread-safe.
+// sends it. Thread-safe.
 class Draft {
  public:
   struct Finished {
-    ManifestContent manifest;  // Its summary has the sizes and counts.
-    PackHolds packs;
-    Charge space;
+    ManifestContent manifest;
+    std::unique_ptr<Base> base;  // It may be what keeps the inherited packs.
   };
 
   // Called at the first declaration. It may give null.
   using FindBase = std::function<std::unique_ptr<Base>()>;
 
-  // What it puts on the disks counts against `space`, and what it keeps in memory against `memory`.
-  Draft(Packs& packs, FindBase find_base, Charge space, Charge memory)
-      : packs_(packs),
-        find_base_(std::move(find_base)),
-        space_(std::move(space)),
-        memory_(std::move(memory)),
-        writer_(packs) {}
+  // What it keeps in memory counts against `memory`.
+  Draft(FindBase find_base, Charge memory)
+      : find_base_(std::move(find_base)), memory_(std::move(memory)) {}
 
-  // Before anything is put: sets space aside for this many bytes.
-  absl::Status Reserve(uint64_t bytes);
+  static absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
+
   absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
   // Shares out what has been declared so far, and adds this rank's share to the reply.
   void Assign(int32_t rank, v1::DeclareReply& reply);
 
-  // Checks that the rank owes the put's pieces, and finds room for a slot of `bytes`.
-  absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put, uint64_t bytes);
-  // The put was written to its place. A piece may land twice, when a link broke before its reply.
-  void Landed(const v1::Request& put, const PackWriter::Place& place);
-
+  // Checks that the rank owes the put's pieces.
+  absl::Status Expect(int32_t rank, const v1::Request& put);
+  // An expected put was written, to one of the save's own packs. Of two landings the first counts.
+  void Landed(const v1::Request& put, uint32_t pack, uint64_t offset);
+  // Everything fails with this from now on.
+  void Refuse(const absl::Status& why);
+  // Bytes that ranks were given to send, and have not.
+  uint64_t owed() const { return owed_; }
   // Changes whenever a rank gets something done.
   uint64_t activity() const { return activity_; }
 
-  // Checks that the shards are whole and cover their tensors, then makes the packs durable.
-  // Nothing can be added afterwards, and the draft holds no pack any more.
-  absl::StatusOr<Finished> Finish();
+  // Ends the declarations, checks that the shards cover their tensors, and counts them.
+  absl::Status Close(v1::Summary& summary);
+  // Then, once nothing lands any more: checks that the shards are whole, and completes the root.
+  absl::StatusOr<Finished> Finish(v1::Root root, std::vector<v1::PackRef> own);
 
  private:
   struct Landing {
@@ -95,20 +94,20 @@ class Draft {
   // Returns whether it differs from another rank's copy.
   absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status NeedSpace(uint64_t total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   absl::StatusOr<size_t> ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Appends the content's digests, and gives its first shard its extents and first block.
   static absl::Status Locate(const Content& content, std::vector<Digest>& digests);
 
-  Packs& packs_;
   std::atomic<uint64_t> activity_ = 0;
+  std::atomic<uint64_t> owed_ = 0;
   absl::Mutex mutex_;
   FindBase find_base_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Base> base_ ABSL_GUARDED_BY(mutex_);
-  Charge space_ ABSL_GUARDED_BY(mutex_);
+
   Charge memory_ ABSL_GUARDED_BY(mutex_);
-  std::optional<PackWriter> writer_ ABSL_GUARDED_BY(mutex_);  // Until it is finished.
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   const std::shared_ptr<google::protobuf::Arena> arena_ =
       std::make_shared<google::protobuf::Arena>();
   Shards shards_ ABSL_GUARDED_BY(mutex_);
@@ -118,8 +117,6 @@ class Draft {
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // For want of room, or of a half-added shard.
-  uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t unplaced_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ckptd::server

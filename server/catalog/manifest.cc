@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "common/digest.h"
+#include "common/id.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/shard.h"
@@ -84,10 +85,14 @@ absl::Status Damaged(const v1::PartRef& ref) {
 
 }  // namespace
 
-PackHold HoldFor(const v1::PackRef& ref, Packs& packs) {
+Ranges UnusedOf(const v1::PackRef& ref) {
   Ranges unused;
   for (const v1::PackRef::Gap& gap : ref.unused()) unused.push_back({gap.begin(), gap.end()});
-  return packs.Hold(Id::FromBytes(ref.id()).value_or(Id()), std::move(unused));
+  return unused;
+}
+
+PackHold HoldFor(const v1::PackRef& ref, Packs& packs) {
+  return packs.Hold(Id::FromBytes(ref.id()).value_or(Id()), UnusedOf(ref));
 }
 
 absl::Status WriteManifest(File& file, ManifestContent content) {
@@ -129,34 +134,68 @@ absl::Status WriteManifest(File& file, ManifestContent content) {
   return append(tail);
 }
 
-absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file) {
-  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file, Copies copies) {
+  Manifest manifest;
+  manifest.source_->file = std::move(file);
+  manifest.source_->copies = std::move(copies);
+  RETURN_IF_ERROR(manifest.FromAny([&](File& copy) { return manifest.ReadRoot(copy); }));
+  return manifest;
+}
+
+absl::Status Manifest::FromAny(const std::function<absl::Status(File& file)>& read) const {
+  std::shared_ptr<File> first;
+  {
+    const absl::MutexLock lock(&source_->mutex);
+    first = source_->file;
+  }
+  absl::Status status = read(*first);
+  if (status.ok() || !source_->copies.list) return status;
+  std::vector<std::shared_ptr<File>> wrong;
+  if (!absl::IsUnavailable(status)) wrong.push_back(first);
+  for (const std::shared_ptr<File>& copy : source_->copies.list()) {
+    if (copy == first) continue;
+    const absl::Status other = read(*copy);
+    if (other.ok()) {
+      for (const std::shared_ptr<File>& one : wrong) source_->copies.doubt(*one);
+      const absl::MutexLock lock(&source_->mutex);
+      source_->file = copy;
+      return absl::OkStatus();
+    }
+    if (!absl::IsUnavailable(other)) wrong.push_back(copy);
+    if (!absl::IsUnavailable(status)) status = other;  // The copy that is away may be right.
+  }
+  return status;
+}
+
+absl::Status Manifest::ReadRoot(File& file) {
+  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
   if (size < kMagic.size() + sizeof(Footer)) return absl::DataLossError("it is cut short");
   const uint64_t root_end = size - sizeof(Footer);
   Footer footer;
-  RETURN_IF_ERROR(file->Read(root_end, std::as_writable_bytes(std::span(&footer, 1))));
+  RETURN_IF_ERROR(file.Read(root_end, std::as_writable_bytes(std::span(&footer, 1))));
   if (footer.magic != kMagic || footer.root_length > std::min(root_end, kGiB)) {
     return absl::DataLossError("it does not end as a manifest does");
   }
   ASSIGN_OR_RETURN(const std::string bytes,
-                   ReadString(*file, root_end - footer.root_length, footer.root_length));
-  Manifest manifest;
-  if (Hash(bytes) != footer.root_digest || !manifest.root_.ParseFromString(bytes)) {
+                   ReadString(file, root_end - footer.root_length, footer.root_length));
+  if (Hash(bytes) != footer.root_digest || !root_.ParseFromString(bytes)) {
     return absl::DataLossError("its root does not match its digest");
   }
-  RETURN_IF_ERROR(CheckReadable(manifest.root_));
-  if (!IsSound(manifest.root_, root_end - footer.root_length)) {
+  RETURN_IF_ERROR(CheckReadable(root_));
+  if (!IsSound(root_, root_end - footer.root_length)) {
     return absl::DataLossError("its root has a field that is out of range");
   }
-  manifest.file_ = std::move(file);
-  manifest.file_bytes_ = size;
-  return manifest;
+  file_bytes_ = size;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> Manifest::ReadPartBytes(int index) const {
   const v1::PartRef& ref = root_.parts(index);
-  ASSIGN_OR_RETURN(std::string bytes, ReadString(*file_, ref.offset(), ref.length()));
-  if (AsBytes(Hash(bytes)) != ref.digest()) return Damaged(ref);
+  std::string bytes;
+  RETURN_IF_ERROR(FromAny([&](File& file) {
+    ASSIGN_OR_RETURN(bytes, ReadString(file, ref.offset(), ref.length()));
+    return AsBytes(Hash(bytes)) == ref.digest() ? absl::OkStatus() : Damaged(ref);
+  }));
   return bytes;
 }
 
@@ -173,14 +212,53 @@ absl::StatusOr<std::shared_ptr<const v1::Part>> Manifest::ReadPart(int index) co
   return std::shared_ptr<const v1::Part>(arena, part);
 }
 
-absl::StatusOr<std::vector<Digest>> Manifest::ReadDigests(uint64_t first, uint64_t count) const {
-  if (first > root_.blocks() || count > root_.blocks() - first) {
+absl::Status Manifest::ReadDigests(File& file, uint64_t first, std::span<Digest> digests) const {
+  if (first > root_.blocks() || digests.size() > root_.blocks() - first) {
     return absl::DataLossError("the manifest lacks some of its digests");
   }
-  std::vector<Digest> digests(count);
-  RETURN_IF_ERROR(file_->Read(root_.digests_offset() + first * sizeof(Digest),
-                              std::as_writable_bytes(std::span(digests))));
+  return file.Read(root_.digests_offset() + first * sizeof(Digest),
+                   std::as_writable_bytes(digests));
+}
+
+absl::StatusOr<std::vector<Digest>> Manifest::ReadDigests(uint64_t first, uint64_t count) const {
+  std::vector<Digest> digests(std::min(count, root_.blocks() + 1));
+  RETURN_IF_ERROR(FromAny([&](File& file) { return ReadDigests(file, first, digests); }));
   return digests;
+}
+
+absl::StatusOr<std::vector<Digest>> Manifest::ReadShardDigests(uint64_t first, uint64_t bytes,
+                                                               const std::string& digest) const {
+  std::vector<Digest> digests(std::min(BlockCount(bytes), root_.blocks() + 1));
+  RETURN_IF_ERROR(FromAny([&](File& file) {
+    RETURN_IF_ERROR(ReadDigests(file, first, digests));
+    if (ShardDigest(digests) == digest) return absl::OkStatus();
+    return absl::DataLossError("its digests in the manifest are wrong");
+  }));
+  return digests;
+}
+
+absl::Status Manifest::CheckDigests(uint64_t first, std::span<const Digest> found) const {
+  std::vector<Digest> stored(found.size());
+  absl::Status mismatch;
+  const absl::Status status = FromAny([&](File& file) {
+    RETURN_IF_ERROR(ReadDigests(file, first, stored));
+    if (std::ranges::equal(stored, found)) return absl::OkStatus();
+    return mismatch =
+               absl::DataLossError("the bytes on the server's disk do not match their digests");
+  });
+  // A pack is far larger than its digests, so it takes the blame while another copy is away.
+  return status.ok() || mismatch.ok() ? status : mismatch;
+}
+
+absl::Status Manifest::Check() const {
+  for (int index = 0; index < root_.parts_size(); ++index) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Part> part, ReadPart(index));
+    for (const v1::Shard& shard : part->shards()) {
+      RETURN_IF_ERROR(
+          ReadShardDigests(shard.first_block(), ShardBytes(shard), shard.digest()).status());
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ckptd::server

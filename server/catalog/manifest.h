@@ -3,14 +3,18 @@
 #define CKPTD_SERVER_CATALOG_MANIFEST_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "ckptd/manifest.pb.h"
 #include "common/digest.h"
+#include "common/status.h"
 #include "server/store/disk.h"
 #include "server/store/packs.h"
 
@@ -23,6 +27,7 @@ struct ManifestContent {
   std::vector<Digest> digests;
 };
 
+Ranges UnusedOf(const v1::PackRef& ref);
 // Covers what the manifest uses of the pack.
 PackHold HoldFor(const v1::PackRef& ref, Packs& packs);
 
@@ -32,8 +37,14 @@ absl::Status WriteManifest(File& file, ManifestContent content);
 // Keeps only the root in memory. Thread-safe.
 class Manifest {
  public:
+  // Where else the same file is.
+  struct Copies {
+    std::function<std::vector<std::shared_ptr<File>>()> list;
+    std::function<void(const File& copy)> doubt;  // It was wrong where another was right.
+  };
+
   // DataLoss if the file is damaged; Unimplemented if it needs a newer ckptd.
-  static absl::StatusOr<Manifest> Open(std::shared_ptr<File> file);
+  static absl::StatusOr<Manifest> Open(std::shared_ptr<File> file, Copies copies = {});
 
   const v1::Root& root() const { return root_; }
   uint64_t file_bytes() const { return file_bytes_; }
@@ -42,8 +53,26 @@ class Manifest {
   // These have no checksum of their own: a damaged one matches no block.
   absl::StatusOr<std::vector<Digest>> ReadDigests(uint64_t first, uint64_t count) const;
 
+  // These do check them, against the shard's digest or against those of bytes that were read.
+  absl::StatusOr<std::vector<Digest>> ReadShardDigests(uint64_t first, uint64_t bytes,
+                                                       const std::string& digest) const;
+  absl::Status CheckDigests(uint64_t first, std::span<const Digest> found) const;
+
+  // Reads and checks all of it.
+  absl::Status Check() const;
+
  private:
-  std::shared_ptr<File> file_;
+  struct Source {
+    Copies copies;
+    absl::Mutex mutex;
+    std::shared_ptr<File> file ABSL_GUARDED_BY(mutex);  // The last that gave a right answer.
+  };
+
+  absl::Status ReadRoot(File& file);
+  absl::Status ReadDigests(File& file, uint64_t first, std::span<Digest> digests) const;
+  absl::Status FromAny(const std::function<absl::Status(File& file)>& read) const;
+
+  std::shared_ptr<Source> source_ = std::make_shared<Source>();
   uint64_t file_bytes_ = 0;
   v1::Root root_;
 };

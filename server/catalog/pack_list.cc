@@ -7,13 +7,8 @@
 
 namespace ckptd::server {
 
-PackList::PackList(const std::vector<PackWriter::Written>& own, const Base* base) : base_(base) {
-  for (const PackWriter::Written& pack : own) {
-    v1::PackRef& ref = listed_.emplace_back().ref;
-    ref.set_id(pack.hold->id.Bytes());
-    ref.set_length(pack.length);
-    ref.set_written_unix_ms(absl::ToUnixMillis(absl::Now()));
-  }
+PackList::PackList(std::vector<v1::PackRef> own, const Base* base) : base_(base) {
+  for (v1::PackRef& pack : own) listed_.push_back({std::move(pack)});
 }
 
 void PackList::Use(v1::Extent& extent, bool inherited) {
@@ -25,13 +20,8 @@ void PackList::Use(v1::Extent& extent, bool inherited) {
   listed_[extent.pack()].used.push_back({extent.offset(), extent.offset() + extent.length()});
 }
 
-absl::StatusOr<PackHolds> PackList::Finish(Packs& packs, v1::Root& root) {
-  for (const auto& [index, place] : inherited_) {
-    if (!base_->pack(index).suspect) continue;
-    return Error(Code::kAborted, "it refers to ", base_->pack(index).path,
-                 ", which has just failed a check; save again, and those bytes will be sent");
-  }
-  PackHolds holds;
+absl::Status PackList::Finish(v1::Root& root) {
+  for (const auto& [index, place] : inherited_) RETURN_IF_ERROR(base_->Check(index));
   for (Listed& one : listed_) {
     v1::PackRef& ref = *root.add_packs() = std::move(one.ref);
     uint64_t used = 0;
@@ -43,9 +33,8 @@ absl::StatusOr<PackHolds> PackList::Finish(Packs& packs, v1::Root& root) {
       gap.set_begin(range.begin);
       gap.set_end(range.end);
     }
-    holds.push_back(HoldFor(ref, packs));
   }
-  return holds;
+  return absl::OkStatus();
 }
 
 }  // namespace ckptd::server

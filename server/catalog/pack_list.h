@@ -9,19 +9,19 @@
 #include "absl/status/statusor.h"
 #include "ckptd/manifest.pb.h"
 #include "server/catalog/base.h"
-#include "server/store/pack_writer.h"
+#include "server/store/ranges.h"
 
 namespace ckptd::server {
 
 class PackList {
  public:
   // `base` may be null.
-  PackList(const std::vector<PackWriter::Written>& own, const Base* base);
+  PackList(std::vector<v1::PackRef> own, const Base* base);
 
   // Notes that the checkpoint has the extent, and gives it its pack's place in the list.
   void Use(v1::Extent& extent, bool inherited);
   // Fails if an inherited pack has failed a check since the save was told that it need not send.
-  absl::StatusOr<PackHolds> Finish(Packs& packs, v1::Root& root);
+  absl::Status Finish(v1::Root& root);
 
  private:
   struct Listed {

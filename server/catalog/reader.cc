@@ -114,6 +114,7 @@ absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number
 absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index,
                                                        std::optional<Range> shared) {
   if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
+  if (IsElsewhere(index)) return absl::DataLossError("this node has no copy of the pack");
   const Pack& pack = *(*holds_)[index];
   const std::pair key(index, shared ? cache_.Admit(party_, pack, *shared) : Disk::Mode::kDirect);
   const absl::MutexLock lock(&mutex_);
@@ -126,7 +127,7 @@ absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index,
 }
 
 void Reader::Suspect(uint32_t index) {
-  if (index < holds_->size()) packs_.Suspect(*(*holds_)[index]);
+  if (index < holds_->size() && !IsElsewhere(index)) packs_.Suspect(*(*holds_)[index]);
 }
 
 }  // namespace ckptd::server

@@ -31,7 +31,8 @@ class Reader {
     std::map<int, std::shared_ptr<const v1::Part>> by_index ABSL_GUARDED_BY(mutex);
   };
 
-  // `holds` has the packs in the order of the manifest's root.
+  // `holds` has the packs in the order of the manifest's root. Those that are other nodes' are
+  // null.
   Reader(Manifest manifest, Packs& packs, ReadCache& cache, std::shared_ptr<const PackHolds> holds,
          std::shared_ptr<Parts> parts);
 
@@ -40,6 +41,9 @@ class Reader {
   absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
   // By its place in the manifest.
   absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
+  bool IsElsewhere(uint32_t pack) const {
+    return pack < holds_->size() && (*holds_)[pack] == nullptr;
+  }
   // With `shared`, the file is for reading just that range, which other readers may want too.
   absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index, std::optional<Range> shared = {});
   // Some of the pack could not be read, or was wrong.

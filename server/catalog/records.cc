@@ -1,7 +1,6 @@
 #include "server/catalog/records.h"
 
 #include <openssl/sha.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -28,7 +27,7 @@ namespace ckptd::server {
 namespace {
 
 constexpr char kManifestSuffix[] = ".manifest";
-constexpr char kTemporarySuffix[] = ".tmp";
+
 constexpr char kPinSuffix[] = ".pin";
 
 absl::Status Load(Disk& disk, const std::string& path, Packs& packs, Record& record) {
@@ -85,6 +84,18 @@ std::string TemporaryName(const v1::Summary& summary) {
 
 std::string PinName(const v1::Summary& summary) {
   return absl::BytesToHexString(summary.id()) + kPinSuffix;
+}
+
+std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name) {
+  NameKind kind = NameKind::kOther;
+  if (absl::ConsumeSuffix(&name, kManifestSuffix)) {
+    kind = NameKind::kManifest;
+  } else if (absl::ConsumeSuffix(&name, kPinSuffix)) {
+    kind = NameKind::kPin;
+  } else if (absl::ConsumeSuffix(&name, kTemporarySuffix)) {
+    kind = NameKind::kTemporary;
+  }
+  return {kind, Id::FromHex(name.substr(name.rfind('-') + 1))};
 }
 
 void AccountFor(const v1::Root& root, Packs& packs) {

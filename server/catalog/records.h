@@ -5,13 +5,16 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "ckptd/manifest.pb.h"
+#include "common/status.h"
 #include "server/catalog/reader.h"
 #include "server/store/disk.h"
 #include "server/store/packs.h"
@@ -44,6 +47,12 @@ std::string RunKey(absl::string_view run);
 std::string ManifestName(const v1::Summary& summary);
 std::string TemporaryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
+
+inline constexpr char kTemporarySuffix[] = ".tmp";
+
+enum class NameKind { kManifest, kPin, kTemporary, kOther };
+// With the checkpoint's id, if the name has one.
+std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name);
 
 // Counts the packs that the root names against the quotas of its run.
 void AccountFor(const v1::Root& root, Packs& packs);

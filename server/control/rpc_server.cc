@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdint>
 #include <deque>
+#include <map>
 #include <thread>
+#include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
@@ -93,8 +96,8 @@ struct GrpcCall final : Call {
   // The answer may have gone out before its thread is back from sending it.
   ~GrpcCall() override { const absl::MutexLock lock(&answering); }
 
-  absl::string_view authorization() const override {
-    const auto found = context.client_metadata().find("authorization");
+  absl::string_view header(const char* name) const override {
+    const auto found = context.client_metadata().find(name);
     if (found == context.client_metadata().end()) return "";
     return {found->second.data(), found->second.size()};
   }
@@ -136,6 +139,7 @@ class GrpcServer final : public RpcServer, private grpc::Service {
       AddMethod(new grpc::internal::RpcServiceMethod(
           methods_[index].path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
       MarkMethodRaw(index);
+      if (methods_[index].pool != Method::Pool::kNone) pools_.try_emplace(methods_[index].pool);
     }
   }
 
@@ -198,7 +202,7 @@ class GrpcServer final : public RpcServer, private grpc::Service {
   void Dispatch(GrpcCall& call) {
     const Method& method = methods_[call.method];
     if (method.pool == Method::Pool::kNone) return method.handle(call);
-    (method.pool == Method::Pool::kGeneral ? general_ : declarations_).Add([&] {
+    pools_[method.pool].Add([&] {
       // Its client has gone on, and a late effect could undo what it has done since.
       if (call.cancelled()) return call.Answer(absl::CancelledError(), google::protobuf::Empty());
       method.handle(call);
@@ -209,8 +213,7 @@ class GrpcServer final : public RpcServer, private grpc::Service {
   int port_ = 0;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  ThreadPool declarations_;
-  ThreadPool general_;
+  std::map<Method::Pool, ThreadPool> pools_;
   std::thread thread_;
 };
 

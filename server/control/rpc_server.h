@@ -19,7 +19,7 @@ namespace ckptd::server {
 class Call {
  public:
   virtual ~Call() = default;
-  virtual absl::string_view authorization() const = 0;
+  virtual absl::string_view header(const char* name) const = 0;
   virtual absl::string_view request() = 0;
   virtual bool cancelled() const = 0;
   virtual void Answer(const absl::Status& status, const google::protobuf::Message& reply) = 0;
@@ -31,6 +31,8 @@ struct Method {
     kNone,  // It never waits for a disk, and runs on the thread that takes the calls.
     kDeclarations,
     kGeneral,
+    kPeers,      // Calls from other nodes.
+    kSlowPeers,  // Those that sync files, or make calls of their own.
   };
 
   std::string path;

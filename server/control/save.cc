@@ -20,13 +20,14 @@
 
 namespace ckptd::server {
 
-Save::Save(v1::BeginSaveRequest first, Catalog::Target target, std::shared_ptr<Draft> draft,
+Save::Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_ptr<Intent> intent,
            Charge memory, absl::Time now)
     : first_(std::move(first)),
       target_(std::move(target)),
+      id_(id),
       timeout_(absl::Milliseconds(first_.timeout_ms())),
       memory_(std::move(memory)),
-      draft_(std::move(draft)),
+      intent_(std::move(intent)),
       last_join_(now),
       last_progress_(now) {}
 
@@ -59,7 +60,7 @@ absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
     lost_.erase(request.rank());
     return *outcome_;
   }
-  if (draft_ == nullptr) return Check(request);
+  if (intent_ == nullptr) return Check(request);
   joined_.insert(request.rank());
   if (request.again()) retried_.insert(request.rank());
   last_join_ = last_progress_ = now;
@@ -67,7 +68,7 @@ absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
 }
 
 void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
-  if (draft_ == nullptr || next.draft_ == nullptr) return;
+  if (intent_ == nullptr || next.intent_ == nullptr) return;
   if (joined_.contains(request.rank())) {
     return Abort(Error(Code::kAborted, "rank ", request.rank(), " went on to another save"));
   }
@@ -83,7 +84,7 @@ void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
 }
 
 void Save::Progressed(absl::Time now) {
-  if (draft_ != nullptr) last_progress_ = now;
+  if (intent_ != nullptr) last_progress_ = now;
 }
 
 bool Save::Declared(int32_t rank, bool last, absl::Time now) {
@@ -108,7 +109,7 @@ bool Save::Seal(int32_t rank, Waiter waiter) {
 }
 
 void Save::Abort(const absl::Status& why) {
-  if (draft_ != nullptr) Finish(why);
+  if (intent_ != nullptr) Finish(why);
 }
 
 void Save::StartOver(int32_t rank) {
@@ -134,7 +135,7 @@ std::string Save::RanksNotIn(const std::set<int32_t>& ranks) const {
 
 void Save::CheckDeadlines(absl::Time now) {
   if (outcome_) return;
-  if (draft_ != nullptr && std::exchange(activity_, draft_->activity()) != activity_) {
+  if (intent_ != nullptr && std::exchange(activity_, intent_->draft().activity()) != activity_) {
     last_progress_ = now;
   }
   const std::string limit = absl::FormatDuration(timeout_);
@@ -157,24 +158,21 @@ bool Save::Expects(absl::Time now) const {
          now - last_join_ <= std::min(2 * timeout_, absl::Hours(1));
 }
 
-std::function<absl::Status()> Save::StartCommit(Catalog& catalog, absl::Time now) {
+std::function<absl::Status()> Save::StartCommit(absl::Time now) {
   last_progress_ = now;
-  return [&catalog, draft = std::move(draft_), first = first_, target = target_, id = id_] {
-    ASSIGN_OR_RETURN(Draft::Finished finished, draft->Finish());
-    v1::Root& root = finished.manifest.root;
-    root.set_keep_last(first.keep_last());
-    v1::Summary& summary = *root.mutable_summary();
-    summary.set_run(first.run());
-    summary.set_step(target.step);
-    summary.set_id(id.Bytes());
-    summary.set_created_unix_ms(absl::ToUnixMillis(absl::Now()));
-    summary.set_world_size(first.world_size());
-    return catalog.Commit(std::move(finished), target.replaces);
-  };
+  v1::Root header;
+  header.set_keep_last(first_.keep_last());
+  v1::Summary& summary = *header.mutable_summary();
+  summary.set_run(first_.run());
+  summary.set_step(step());
+  summary.set_id(id_.Bytes());
+  summary.set_created_unix_ms(absl::ToUnixMillis(absl::Now()));
+  summary.set_world_size(first_.world_size());
+  return [intent = std::move(intent_), header] { return intent->Commit(header); };
 }
 
 void Save::Finish(const absl::Status& outcome) {
-  draft_.reset();
+  intent_.reset();
   outcome_ = outcome;
   Log(outcome.ok() ? Level::kInfo : Level::kWarning, "save ", id_.Hex(), " of ", first_.run(), "@",
       step(), outcome.ok() ? " is durable" : " failed: ", outcome.message());

@@ -16,7 +16,6 @@
 #include "ckptd/control.pb.h"
 #include "common/id.h"
 #include "server/catalog/catalog.h"
-#include "server/catalog/draft.h"
 
 namespace ckptd::server {
 
@@ -26,16 +25,16 @@ class Save {
  public:
   using Waiter = std::function<void(const absl::Status&)>;
 
-  // `memory` is for the save itself, which may outlast its draft.
-  Save(v1::BeginSaveRequest first, Catalog::Target target, std::shared_ptr<Draft> draft,
+  // `memory` is for the save itself, which may outlast its intent.
+  Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_ptr<Intent> intent,
        Charge memory, absl::Time now);
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }
   const std::string& replaces() const { return target_.replaces; }
-  const std::shared_ptr<Draft>& draft() const { return draft_; }  // Null unless open.
+  const std::shared_ptr<Intent>& intent() const { return intent_; }  // Null unless open.
   const std::optional<absl::Status>& outcome() const { return outcome_; }
-  bool committing() const { return draft_ == nullptr && !outcome_; }
+  bool committing() const { return intent_ == nullptr && !outcome_; }
 
   // Still committing, after its ranks were told that the outcome is unknown.
   bool overdue() const { return overdue_ && committing(); }
@@ -65,7 +64,7 @@ class Save {
   bool Expects(absl::Time now) const;
 
   // Closes the save. The result does the slow work, on any thread; give what it returns to Finish.
-  std::function<absl::Status()> StartCommit(Catalog& catalog, absl::Time now);
+  std::function<absl::Status()> StartCommit(absl::Time now);
   void Finish(const absl::Status& outcome);
 
  private:
@@ -75,11 +74,11 @@ class Save {
   void Tell(const absl::Status& status);
 
   const v1::BeginSaveRequest first_;
-  const Catalog::Target target_;
-  const Id id_ = Id::Random();
+  const Target target_;
+  const Id id_;
   const absl::Duration timeout_;
   const Charge memory_;
-  std::shared_ptr<Draft> draft_;
+  std::shared_ptr<Intent> intent_;
   std::optional<absl::Status> outcome_;
   std::set<int32_t> joined_;
   std::set<int32_t> declared_;

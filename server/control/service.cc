@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "common/names.h"
+#include "common/rpc.h"
 #include "common/status.h"
 #include "server/control/weight.h"
 #include "server/store/disk_probe.h"
@@ -27,27 +28,33 @@ absl::Status Parse(absl::string_view bytes, Charge& memory, google::protobuf::Me
   return absl::InvalidArgumentError("a malformed request");
 }
 
+// Whoever has taken over a node's address must not tell its clients that nothing is found.
+absl::Status CheckCluster(const Catalog& catalog, absl::string_view wanted) {
+  if (wanted.empty() || wanted == catalog.cluster()) return absl::OkStatus();
+  return Error(Code::kUnavailable, "the server is not a node of the cluster ", Quote(wanted));
+}
+
 class Table {
  public:
-  Table(Tokens& tokens, Budget& memory) : tokens_(tokens), memory_(memory) {}
+  Table(Tokens& tokens, Catalog& catalog, Budget& memory)
+      : tokens_(tokens), catalog_(catalog), memory_(memory) {}
 
   // `handle` gets the caller, the request and the call, which it must answer.
   template <typename Request, typename Handle>
   void AddCall(Pool pool, Handle handle) {
-    const auto checked = [&tokens = tokens_, &memory = memory_, handle](Call& call) {
+    const auto checked = [&tokens = tokens_, &catalog = catalog_, &memory = memory_,
+                          handle](Call& call) {
       const absl::StatusOr<std::shared_ptr<const Caller>> caller =
-          tokens.Identify(call.authorization());
+          tokens.Identify(call.header("authorization"));
       Charge charge({&memory});
       google::protobuf::Arena arena;
       Request& request = *google::protobuf::Arena::CreateMessage<Request>(&arena);
-      const absl::Status read =
-          caller.ok() ? Parse(call.request(), charge, request) : caller.status();
+      absl::Status read = CheckCluster(catalog, call.header(kClusterHeader));
+      if (read.ok()) read = caller.ok() ? Parse(call.request(), charge, request) : caller.status();
       if (!read.ok()) return call.Answer(read, v1::Empty());
       handle(**caller, request, call);
     };
-    methods_.push_back({absl::StrCat("/ckptd.v1.Control/",
-                                     absl::StripSuffix(Request::descriptor()->name(), "Request")),
-                        pool, checked});
+    methods_.push_back({MethodFor(kControlService, *Request::descriptor()), pool, checked});
   }
 
   // `handle` gets the caller, the request and the reply, and returns the status.
@@ -69,13 +76,15 @@ class Table {
 
  private:
   Tokens& tokens_;
+  Catalog& catalog_;
   Budget& memory_;
   std::vector<Method> methods_;
 };
 
-absl::Status Ping(const Caller& /*caller*/, const v1::PingRequest& request, v1::PingReply& reply) {
+absl::Status Ping(Catalog* catalog, const Caller& /*caller*/, const v1::PingRequest& request,
+                  v1::PingReply& reply) {
   reply.set_version(kVersion);
-  if (request.protocol_version() == kProtocolVersion) return absl::OkStatus();
+  if (request.protocol_version() == kProtocolVersion) return catalog->Introduce(reply);
   return Error(Code::kUnimplemented, "ckptd ", kVersion, " speaks protocol ", kProtocolVersion,
                " and the client ", request.protocol_version());
 }
@@ -100,6 +109,17 @@ absl::Status Pin(Catalog* catalog, const Caller& caller, const v1::PinRequest& r
   return catalog->Pin(request.run(), request.step(), request.pinned());
 }
 
+absl::Status Survey(Catalog* catalog, const Caller& caller, const v1::SurveyRequest& /*request*/,
+                    v1::SurveyReply& reply) {
+  return catalog->Survey([&](const std::string& run) { return caller.MayRead(run); }, reply);
+}
+
+absl::Status Administer(Catalog* catalog, const Caller& caller,
+                        const v1::AdministerRequest& request, v1::Empty& /*reply*/) {
+  RETURN_IF_ERROR(caller.CheckWrite(""));
+  return catalog->Administer(request);
+}
+
 // It writes outside every quota, so it takes the right to write everything.
 absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, const Caller& caller,
                                   const v1::MeasureDisksRequest& request, const Call& call) {
@@ -119,8 +139,8 @@ absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, con
 
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
                                    Packs& packs, Budget& memory) {
-  Table table(tokens, memory);
-  table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, Ping);
+  Table table(tokens, catalog, memory);
+  table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, std::bind_front(Ping, &catalog));
   table.Add(Pool::kNone, sessions, &Sessions::Renew);
   table.Add(Pool::kNone, sessions, &Sessions::End);
   table.Add(Pool::kDeclarations, sessions, &Sessions::Declare);
@@ -129,6 +149,11 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
   table.Add(Pool::kGeneral, sessions, &Sessions::ReadManifest);
   table.Add(Pool::kGeneral, sessions, &Sessions::List);
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginProbe);
+  table.Add(Pool::kGeneral, sessions, &Sessions::Locate);
+  table.Add(Pool::kGeneral, sessions, &Sessions::Attach);
+  table.Add<v1::SurveyRequest, v1::SurveyReply>(Pool::kGeneral, std::bind_front(Survey, &catalog));
+  table.Add<v1::AdministerRequest, v1::Empty>(Pool::kGeneral,
+                                              std::bind_front(Administer, &catalog));
   table.Add<v1::RemoveRequest, v1::RemoveReply>(Pool::kGeneral, std::bind_front(Remove, &catalog));
   table.Add<v1::PinRequest, v1::Empty>(Pool::kGeneral, std::bind_front(Pin, &catalog));
   // A rank that waits for the others holds no thread.
@@ -136,7 +161,11 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
       Pool::kGeneral,
       [&sessions](const Caller& caller, const v1::SealRequest& request, Call& call) {
         sessions.Seal(caller, request,
-                      [&call](const absl::Status& outcome) { call.Answer(outcome, v1::Empty()); });
+                      [&call, asking = request.inquiry()](const absl::Status& outcome) {
+                        v1::SealReply reply;
+                        reply.set_lost(asking && outcome == SessionGone());
+                        call.Answer(reply.lost() ? absl::OkStatus() : outcome, reply);
+                      });
       });
   table.AddCall<v1::MeasureDisksRequest>(
       Pool::kGeneral,

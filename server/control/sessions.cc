@@ -33,6 +33,10 @@ absl::Status CheckRequest(const v1::BeginSaveRequest& request) {
   return absl::OkStatus();
 }
 
+uint64_t BytesFor(const Reader* reader) {
+  return kBytesPerSession + (reader == nullptr ? 0 : 4 * reader->manifest().root().ByteSizeLong());
+}
+
 // Names have no spaces.
 std::string OwnerOf(const Caller& caller, const std::string& run) {
   return caller.name + " " + run;
@@ -42,7 +46,7 @@ std::string OwnerOf(const Caller& caller, const std::string& run) {
 
 absl::Status Sessions::Session::CheckRights(const Caller& caller) const {
   if (run.empty()) return absl::OkStatus();
-  return save != nullptr ? caller.CheckWrite(run) : caller.CheckRead(run);
+  return writes ? caller.CheckWrite(run) : caller.CheckRead(run);
 }
 
 void Sessions::Session::NoteUse(absl::Time now) {
@@ -73,6 +77,7 @@ void Sessions::Open(const Caller& caller, Session session, v1::Lease& lease) {
   const std::string key = tickets_.NewKey(session.grant);
   lease.set_session(Id::Random().Bytes());
   lease.set_milliseconds(absl::ToInt64Milliseconds(options_.lease));
+  lease.set_clustered(!catalog_.cluster().empty());
   for (const v1::Endpoint& endpoint : endpoints_) {
     if (endpoint.transport() == kGds && session.grant->probe()) continue;  // It has no files.
     *lease.add_endpoints() = endpoint;
@@ -103,32 +108,43 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
   RETURN_IF_ERROR(caller.CheckWrite(run));
   ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
   // Outside the lock, since a commit may hold the catalog for a while.
-  const absl::StatusOr<Catalog::Target> target = catalog_.Prepare(
-      run, request.has_step() ? std::optional(request.step()) : std::nullopt, request.overwrite());
-  Draft::FindBase find_base;
-  if (!request.full()) find_base = [&catalog = catalog_, run] { return catalog.BaseFor(run); };
-  const auto draft = std::make_shared<Draft>(packs_, std::move(find_base), packs_.SpaceFor(run),
-                                             Charge({&memory_}));
-  if (target.ok() && request.world_size() == 1 && request.reserve_bytes() > 0) {
-    RETURN_IF_ERROR(draft->Reserve(std::min(request.reserve_bytes(), kMaxTensorBytes)));
+  const absl::StatusOr<Target> target = catalog_.Prepare(request);
+  if (target.ok() && !target->elsewhere.empty()) {
+    reply.set_coordinator(target->elsewhere);
+    return absl::OkStatus();
   }
 
-  const absl::MutexLock lock(&mutex_);
-  const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Save>> {
-    if (draining_) return ShuttingDown();
-    RETURN_IF_ERROR(target.status());
-    ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
-    return std::make_shared<Save>(request, *target, draft, std::move(own), options_.clock());
-  };
-  ASSIGN_OR_RETURN(const std::shared_ptr<Save> save, saves_.Join(request, make, options_.clock()));
-  Open(caller,
-       {.run = run,
-        .memory = std::move(memory),
-        .grant = std::shared_ptr<Grant>(new Grant{
-            .draft = save->draft(), .rank = request.rank(), .owner = OwnerOf(caller, run)}),
-        .save = save,
-        .rank = request.rank()},
-       *reply.mutable_lease());
+  std::shared_ptr<Save> save;
+  std::shared_ptr<Intent> intent;
+  {
+    const absl::MutexLock lock(&mutex_);
+    const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Save>> {
+      if (draining_) return ShuttingDown();
+      RETURN_IF_ERROR(target.status());
+      ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
+      const Id id = Id::Random();
+      return std::make_shared<Save>(request, *target, id,
+                                    catalog_.Begin(request, *target, id, Charge({&memory_})),
+                                    std::move(own), options_.clock());
+    };
+    ASSIGN_OR_RETURN(save, saves_.Join(request, make, options_.clock()));
+    intent = save->intent();
+    Open(caller,
+         {.run = run,
+          .writes = true,
+          .memory = std::move(memory),
+          .grant = std::shared_ptr<Grant>(
+              new Grant{.sink = intent, .rank = request.rank(), .owner = OwnerOf(caller, run)}),
+          .save = save,
+          .rank = request.rank()},
+         *reply.mutable_lease());
+  }
+  if (absl::Status opened = intent->Open(); !opened.ok()) {
+    const absl::MutexLock lock(&mutex_);
+    save->Abort(opened);
+    sessions_.erase(reply.lease().session());
+    return opened;
+  }
   reply.set_step(save->step());
   reply.set_checkpoint(save->id().Bytes());
   reply.set_replaces(save->replaces());
@@ -137,30 +153,31 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
 
 absl::Status Sessions::Declare(const Caller& caller, const v1::DeclareRequest& request,
                                v1::DeclareReply& reply) {
-  std::shared_ptr<const Grant> grant;
   std::shared_ptr<Save> save;
+  std::shared_ptr<Intent> intent;
+  int32_t rank = 0;
   {
     const absl::MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
-    grant = session->grant;
     save = session->save;
+    rank = session->rank;
+    if (save != nullptr && session->grant != nullptr) intent = save->intent();
   }
-  if (grant == nullptr || save == nullptr)
-    return absl::InvalidArgumentError("the session has no open save");
-
-  absl::Status declared = grant->draft->Declare(grant->rank, request, reply);
+  if (intent == nullptr) return absl::InvalidArgumentError("the session has no open save");
+  absl::Status status = intent->draft().Declare(rank, request, reply);
   bool due = false;
-  {
+  if (status.ok()) {
     const absl::MutexLock lock(&mutex_);
-    if (!declared.ok()) {
-      save->Abort(declared);
-      return declared;
-    }
-    due = save->Declared(grant->rank, request.last(), options_.clock());
+    due = save->Declared(rank, request.last(), options_.clock());
   }
-  if (due) grant->draft->Assign(grant->rank, reply);
+  if (due) {
+    intent->draft().Assign(rank, reply);
+    status = intent->Assigned();
+  }
   reply.set_wait(request.last() && !due);
-  return absl::OkStatus();
+  const absl::MutexLock lock(&mutex_);
+  if (!status.ok()) save->Abort(status);
+  return status;
 }
 
 void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
@@ -183,7 +200,7 @@ void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
 }
 
 void Sessions::Commit(const std::shared_ptr<Save>& save) {
-  auto work = [this, save, commit = save->StartCommit(catalog_, options_.clock())]() mutable {
+  auto work = [this, save, commit = save->StartCommit(options_.clock())]() mutable {
     // Freeing a large draft is slow, so that comes after the answer.
     const auto owned = std::exchange(commit, nullptr);
     const absl::Status outcome = owned();
@@ -194,11 +211,8 @@ void Sessions::Commit(const std::shared_ptr<Save>& save) {
 }
 
 absl::Status Sessions::Recall(const v1::SealRequest& request) {
-  v1::FindRequest find;
-  find.set_run(request.run());
-  find.set_id(request.checkpoint());
   absl::Status found = CheckSettled(request.run());
-  if (found.ok()) found = catalog_.Find(find).status();
+  if (found.ok()) found = catalog_.Recall(request.run(), request.checkpoint());
   if (absl::IsNotFound(found)) return SessionGone();
   return found.ok() ? found : Error(Code::kUnknown, "the outcome is unknown: ", found.message());
 }
@@ -224,8 +238,7 @@ absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request
   RETURN_IF_ERROR(caller.CheckRead(run));
   RETURN_IF_ERROR(CheckSettled(run));
   ASSIGN_OR_RETURN(Catalog::Found found, catalog_.Find(request));
-  ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession +
-                                             4 * found.reader->manifest().root().ByteSizeLong()));
+  ASSIGN_OR_RETURN(Charge memory, TakeMemory(BytesFor(found.reader.get())));
   *reply.mutable_checkpoint() = std::move(found.checkpoint);
   const absl::MutexLock lock(&mutex_);
   if (draining_ && !(request.has_id() && IsBeingRead(request.id()))) return ShuttingDown();
@@ -233,7 +246,8 @@ absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request
        {.run = run,
         .memory = std::move(memory),
         .grant = std::shared_ptr<Grant>(
-            new Grant{.reader = std::move(found.reader), .owner = OwnerOf(caller, run)})},
+            new Grant{.reader = std::move(found.reader), .owner = OwnerOf(caller, run)}),
+        .locate = std::move(found.locate)},
        *reply.mutable_lease());
   return absl::OkStatus();
 }
@@ -249,6 +263,42 @@ absl::Status Sessions::ReadManifest(const Caller& caller, const v1::ReadManifest
     ++session->grant->uses;
   }
   return reader->ReadPage(request, reply);
+}
+
+absl::Status Sessions::Locate(const Caller& caller, const v1::LocateRequest& request,
+                              v1::Placement& reply) {
+  Catalog::Locator locate;
+  {
+    const absl::MutexLock lock(&mutex_);
+    ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
+    locate = session->locate;
+    if (session->save != nullptr && session->save->intent() != nullptr) {
+      locate = std::bind_front(&Intent::Locate, session->save->intent());
+      reply.mutable_attach()->set_rank(session->rank);
+    }
+  }
+  return locate ? locate(reply) : absl::InvalidArgumentError("the session has no placement");
+}
+
+absl::Status Sessions::Attach(const Caller& caller, const v1::AttachRequest& request,
+                              v1::Lease& lease) {
+  const std::string& run = request.run();
+  RETURN_IF_ERROR(CheckRunName(run));
+  RETURN_IF_ERROR(request.has_rank() ? caller.CheckWrite(run) : caller.CheckRead(run));
+  ASSIGN_OR_RETURN(const Catalog::Attached attached, catalog_.Attach(request));
+  ASSIGN_OR_RETURN(Charge memory, TakeMemory(BytesFor(attached.reader.get())));
+  const absl::MutexLock lock(&mutex_);
+  if (draining_ && !request.has_rank() && !IsBeingRead(request.checkpoint())) return ShuttingDown();
+  Open(caller,
+       {.run = run,
+        .writes = request.has_rank(),
+        .memory = std::move(memory),
+        .grant = std::shared_ptr<Grant>(new Grant{.sink = attached.sink,
+                                                  .rank = request.rank(),
+                                                  .reader = attached.reader,
+                                                  .owner = OwnerOf(caller, run)})},
+       lease);
+  return absl::OkStatus();
 }
 
 absl::Status Sessions::BeginProbe(const Caller& caller, const v1::BeginProbeRequest& /*request*/,
@@ -307,7 +357,7 @@ void Sessions::Tick() {
             Error(Code::kAborted, "the token of rank ", session.rank, " was revoked"));
       }
       if (lapsed) session.save->Lose(session.rank, options_.lease, now);
-      if (session.save->draft() == nullptr) session.grant.reset();
+      if (session.save->intent() == nullptr) session.grant.reset();
     }
     session.NoteUse(now);
     const bool ended = lapsed && (session.save == nullptr || !session.save->committing());

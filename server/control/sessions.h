@@ -33,8 +33,8 @@ class Sessions {
   };
 
   // `memory` is for the sessions, and the manifests of their saves. It must outlive the lanes.
-  Sessions(Catalog& catalog, Packs& packs, Budget& memory, Options options)
-      : catalog_(catalog), packs_(packs), options_(std::move(options)), memory_(memory) {}
+  Sessions(Catalog& catalog, Budget& memory, Options options)
+      : catalog_(catalog), options_(std::move(options)), memory_(memory) {}
 
   // What leases offer from now on.
   void Offer(const std::vector<v1::Endpoint>& endpoints);
@@ -50,6 +50,8 @@ class Sessions {
   absl::Status List(const Caller& caller, const v1::ListRequest& request, v1::ListReply& reply);
   absl::Status ReadManifest(const Caller& caller, const v1::ReadManifestRequest& request,
                             v1::ReadManifestReply& reply);
+  absl::Status Locate(const Caller& caller, const v1::LocateRequest& request, v1::Placement& reply);
+  absl::Status Attach(const Caller& caller, const v1::AttachRequest& request, v1::Lease& lease);
   absl::Status BeginProbe(const Caller& caller, const v1::BeginProbeRequest& request,
                           v1::Lease& lease);
   absl::Status Renew(const Caller& caller, const v1::RenewRequest& request, v1::RenewReply& reply);
@@ -68,10 +70,12 @@ class Sessions {
  private:
   struct Session {
     std::string run;  // Empty for a probe.
+    bool writes = false;
     Charge memory;
     std::shared_ptr<const Grant> grant;  // Null once its save has closed.
     std::shared_ptr<Save> save;          // Null unless it is a saver's.
     int32_t rank = 0;
+    Catalog::Locator locate;
     uint64_t progress = 0;
     absl::Time expires;
     TokenHash token{};  // Of its last call.
@@ -98,7 +102,7 @@ class Sessions {
   void Commit(const std::shared_ptr<Save>& save);
 
   Catalog& catalog_;
-  Packs& packs_;
+
   const Options options_;
   Budget& memory_;
   Tickets tickets_;

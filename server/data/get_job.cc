@@ -70,7 +70,10 @@ class GetJob final : public SlotJob {
     for (size_t index = 0; index < plans_.size(); ++index) {
       const Read& read = reads_[plans_[index].read];
       absl::Status status = read.request ? outcomes[*read.request] : read.outcome;
-      if (status.ok()) status = Check(plans_[index], digests_->Of(index));
+      if (status.ok()) {
+        status = reader_->manifest().CheckDigests(plans_[index].first_block, digests_->Of(index));
+        if (absl::IsUnavailable(status)) return status;
+      }
       if (status.ok()) continue;
       if (read.opened) reader_->Suspect(plans_[index].pack);
       if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
@@ -168,13 +171,6 @@ class GetJob final : public SlotJob {
       digests_->Arrived(std::to_address(step.end()));
     }
     return absl::OkStatus();
-  }
-
-  absl::Status Check(const Plan& plan, std::span<const Digest> digests) const {
-    ASSIGN_OR_RETURN(const std::vector<Digest> stored,
-                     reader_->manifest().ReadDigests(plan.first_block, digests.size()));
-    if (std::ranges::equal(stored, digests)) return absl::OkStatus();
-    return absl::DataLossError("the bytes on the server's disk do not match their digests");
   }
 
   static std::span<std::byte> Cut(const v1::Piece& piece, const Plan& plan) {

@@ -10,14 +10,14 @@
 
 #include "absl/status/statusor.h"
 #include "ckptd/link.pb.h"
-#include "server/catalog/draft.h"
+#include "server/catalog/intent.h"
 #include "server/catalog/reader.h"
 
 namespace ckptd::server {
 
-// Has a draft to put into, or a reader to get from. With neither it is a probe's.
+// Has a sink to put into, or a reader to get from. With neither it is a probe's.
 struct Grant {
-  std::shared_ptr<Draft> draft;
+  std::shared_ptr<Sink> sink;
   int32_t rank = 0;
   std::shared_ptr<Reader> reader;
   // Who it is, and on which run. Nobody else may see what its links leave in a lane's slots.
@@ -26,7 +26,7 @@ struct Grant {
   mutable std::atomic<int> lanes = 0;
   mutable std::atomic<uint64_t> uses = 0;  // Links, and pages of the manifest.
 
-  bool probe() const { return draft == nullptr && reader == nullptr; }
+  bool probe() const { return sink == nullptr && reader == nullptr; }
 };
 
 // The session owns its grant, and revokes it by letting go.

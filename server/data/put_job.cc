@@ -42,9 +42,9 @@ class PutJob final : public SlotJob {
   explicit PutJob(Put put) : put_(std::move(put)) {}
 
   absl::StatusOr<std::vector<IoQueue::Request>> Start() override {
-    if (!Check(put_, reply_) || put_.draft == nullptr) return std::vector<IoQueue::Request>();
+    if (!Check(put_, reply_) || put_.sink == nullptr) return std::vector<IoQueue::Request>();
     const std::span<std::byte> bytes = Stored(put_);
-    ASSIGN_OR_RETURN(place_, put_.draft->Place(put_.rank, put_.request, bytes.size()));
+    ASSIGN_OR_RETURN(place_, put_.sink->Place(put_.rank, put_.request, bytes.size()));
     ZeroGaps(bytes);
     return std::vector<IoQueue::Request>{
         {.write = true, .file = place_.file, .offset = place_.offset, .bytes = bytes}};
@@ -53,8 +53,8 @@ class PutJob final : public SlotJob {
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     answer.reply = std::move(reply_);
     if (outcomes.empty()) return absl::OkStatus();
-    RETURN_IF_ERROR(outcomes[0]);
-    put_.draft->Landed(put_.request, place_);
+    if (!outcomes[0].ok()) return put_.sink->WriteFailed(outcomes[0]);
+    put_.sink->Landed(put_.rank, put_.request, place_, answer.reply);
     return absl::OkStatus();
   }
 
@@ -84,15 +84,15 @@ class DirectPutJob final : public SlotJob {
       return std::vector<IoQueue::Request>{
           {.write = false, .file = place_.file, .offset = place_.offset, .bytes = bytes}};
     }
-    ASSIGN_OR_RETURN(place_, put_.draft->Place(put_.rank, put_.request, bytes.size()));
+    ASSIGN_OR_RETURN(place_, put_.sink->Place(put_.rank, put_.request, bytes.size()));
     awaits_client_ = true;
     return std::vector<IoQueue::Request>();
   }
 
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     if (awaits_client_) return GivePlaces(answer);
-    RETURN_IF_ERROR(outcomes[0]);
-    if (Check(put_, answer.reply)) put_.draft->Landed(put_.request, place_);
+    if (!outcomes[0].ok()) return put_.sink->WriteFailed(outcomes[0]);
+    if (Check(put_, answer.reply)) put_.sink->Landed(put_.rank, put_.request, place_, answer.reply);
     return absl::OkStatus();
   }
 

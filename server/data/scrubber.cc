@@ -89,12 +89,11 @@ class Scrubber::Round {
 
   // Each manifest has its own copy of them, even of bytes that it shares.
   absl::Status CheckDigests(const v1::Shard& shard) {
-    ASSIGN_OR_RETURN(
-        const std::vector<Digest> digests,
-        reader_->manifest().ReadDigests(shard.first_block(), BlockCount(ShardBytes(shard))));
-    if (ShardDigest(digests) != shard.digest())
-      Note(shard, "its digests in the manifest are wrong");
-    bytes_owed_ += std::span(digests).size_bytes();
+    const auto digests = reader_->manifest().ReadShardDigests(shard.first_block(),
+                                                              ShardBytes(shard), shard.digest());
+    if (!absl::IsDataLoss(digests.status())) RETURN_IF_ERROR(digests.status());
+    if (!digests.ok()) Note(shard, std::string(digests.status().message()));
+    bytes_owed_ += BlockCount(ShardBytes(shard)) * sizeof(Digest);
     return absl::OkStatus();
   }
 
@@ -105,7 +104,8 @@ class Scrubber::Round {
       if (std::cmp_greater_equal(extent.pack(), root.packs_size())) {
         return Error(Code::kDataLoss, "the manifest lists no pack ", extent.pack());
       }
-      for (uint64_t at = 0; at < extent.length(); at += kMiB) {
+      const uint64_t here = reader_->IsElsewhere(extent.pack()) ? 0 : extent.length();
+      for (uint64_t at = 0; at < here; at += kMiB) {
         const uint64_t length = std::min(kMiB, extent.length() - at);
         const uint64_t offset = extent.offset() + at;
         Place place(root.packs(static_cast<int>(extent.pack())).id(), offset, length);

@@ -42,7 +42,7 @@ inline absl::Status RunToEnd(SlotJob& job, Answer& answer) {
 absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot);
 
 struct Put {
-  std::shared_ptr<Draft> draft;  // Null for a probe, whose bytes are only checked.
+  std::shared_ptr<Sink> sink;  // Null for a probe, whose bytes are only checked.
   int32_t rank;
   v1::Request request;
   std::span<std::byte> slot;

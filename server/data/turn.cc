@@ -88,7 +88,7 @@ absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const
   }
   ASSIGN_OR_RETURN(Pieces pieces, LayOut(request, bytes));
   if (kind == v1::Request::PUT) {
-    Put put{grant.draft, grant.rank, std::move(request), bytes, SlotDigests(std::move(pieces))};
+    Put put{grant.sink, grant.rank, std::move(request), bytes, SlotDigests(std::move(pieces))};
     if (put.request.direct()) return NewDirectPutJob(std::move(put));
     RETURN_IF_ERROR(link_->Fill(put.digests, patience_));
     return NewPutJob(std::move(put));

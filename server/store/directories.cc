@@ -5,20 +5,20 @@
 //  3. Each ckptd.json.new is renamed to ckptd.json. Once one is, start-up finishes the others.
 #include "server/store/directories.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <algorithm>
 
 #include "ckptd/manifest.pb.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/text.h"
+#include "server/store/json_file.h"
 
 namespace ckptd::server {
 namespace {
 
 constexpr char kIdentity[] = "ckptd.json";
 constexpr char kNewIdentity[] = "ckptd.json.new";
+constexpr char kStamp[] = "cluster.json";
 constexpr char kManifests[] = "manifests";
 constexpr char kPacks[] = "packs";
 
@@ -44,23 +44,6 @@ absl::Status CheckEmpty(Disk& disk, const Directory& directory) {
   return absl::OkStatus();
 }
 
-absl::Status WriteIdentity(Disk& disk, const Directory& directory,
-                           const v1::DirectoryIdentity& identity) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  if (!google::protobuf::util::MessageToJsonString(identity, &json, options).ok()) {
-    return absl::InternalError("cannot encode the store's identity");
-  }
-  const std::string path = directory.Join(kNewIdentity);
-  RETURN_IF_ERROR(disk.Remove(path));
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Create(path, Disk::Mode::kBuffered));
-  RETURN_IF_ERROR(WriteString(*file, 0, json));
-  return file->Sync();
-}
-
 // Rounds 1 and 2.
 absl::Status Initialise(Disk& disk, std::vector<Directory>& directories) {
   v1::DirectoryIdentity identity;
@@ -71,7 +54,7 @@ absl::Status Initialise(Disk& disk, std::vector<Directory>& directories) {
     identity.add_siblings(Printable(directory.path));
   }
   for (Directory& directory : directories) {
-    RETURN_IF_ERROR(WriteIdentity(disk, directory, identity));
+    RETURN_IF_ERROR(WriteJson(disk, directory.Join(kNewIdentity), identity));
     directory.names = {kNewIdentity};
     identity.set_index(identity.index() + 1);
   }
@@ -90,13 +73,8 @@ absl::StatusOr<v1::DirectoryIdentity> ReadIdentity(Disk& disk, const Directory& 
                  "added to a store");
   }
   const std::string path = directory.Join(directory.Has(kIdentity) ? kIdentity : kNewIdentity);
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
-  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
-  ASSIGN_OR_RETURN(const std::string json, ReadString(*file, 0, std::min(size, kMiB)));
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
   v1::DirectoryIdentity identity;
-  const bool parsed = google::protobuf::util::JsonStringToMessage(json, &identity, options).ok();
+  ASSIGN_OR_RETURN(const bool parsed, ReadJson(disk, path, identity));
   if (parsed && identity.format_version() > kFormatVersion) {
     return Error(Code::kUnimplemented, directory.path, " has format version ",
                  identity.format_version(), " and this ckptd reads up to ", kFormatVersion,
@@ -157,6 +135,11 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
     RETURN_IF_ERROR(disk.SyncDirectory(directory.path));
     opened.packs_.push_back(directory.Join(kPacks));
   }
+  ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity,
+                   ReadIdentity(disk, {paths[0], {kIdentity}}));
+  opened.id_ = identity.store();
+  opened.stamp_path_ = arranged[0].Join(kStamp);
+  opened.stamped_ = arranged[0].Has(kStamp);
   opened.manifests_ = arranged[0].Join(kManifests);
   return opened;
 }

@@ -20,11 +20,18 @@ class Directories {
   // its checkpoints would look like garbage. The order of `paths` does not matter.
   static absl::StatusOr<Directories> Open(Disk& disk, const std::vector<std::string>& paths);
 
+  const std::string& id() const { return id_; }
+  // Of the file that a node of a cluster has, and a single server does not.
+  const std::string& stamp_path() const { return stamp_path_; }
+  bool stamped() const { return stamped_; }
   const std::string& manifests() const { return manifests_; }
   const std::vector<std::string>& packs() const { return packs_; }
 
  private:
   std::vector<std::unique_ptr<Disk::Lock>> locks_;
+  std::string id_;
+  std::string stamp_path_;
+  bool stamped_ = false;
   std::string manifests_;
   std::vector<std::string> packs_;
 };

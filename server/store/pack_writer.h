@@ -3,10 +3,15 @@
 #define CKPTD_SERVER_STORE_PACK_WRITER_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
+#include "ckptd/manifest.pb.h"
+#include "common/id.h"
+#include "common/status.h"
 #include "server/store/packs.h"
 
 namespace ckptd::server {
@@ -18,13 +23,12 @@ class PackWriter {
     uint32_t pack;  // Counted from 0 within the save.
     uint64_t offset;
     std::shared_ptr<File> file;
-  };
-  struct Written {
-    PackHold hold;
-    uint64_t length;
+    Id id;
+    uint64_t capacity;
   };
 
-  explicit PackWriter(Packs& packs) : packs_(packs), current_(packs.spread().size()) {}
+  explicit PackWriter(Packs& packs, std::function<Id()> new_id = Id::Random)
+      : packs_(packs), new_id_(std::move(new_id)), current_(packs.spread().size()) {}
 
   // Makes packs for this much ahead of time. Those that stay empty are dropped at the end.
   absl::Status Reserve(uint64_t bytes);
@@ -32,11 +36,14 @@ class PackWriter {
   // which sizes a new pack.
   absl::StatusOr<Place> Allocate(uint64_t bytes, uint64_t expected);
 
+  // Instead of Allocate, for a copy of another writer's packs.
+  absl::StatusOr<Place> Follow(const Id& id, uint64_t capacity, uint64_t offset, uint64_t bytes);
   // What its packs take on the disks, filled or not.
   uint64_t allocated() const { return allocated_; }
 
   // Trims and syncs the packs, then their directories. The writes must have completed.
-  absl::StatusOr<std::vector<Written>> Finish();
+  // It holds them until it is destroyed.
+  absl::StatusOr<std::vector<v1::PackRef>> Finish();
 
  private:
   struct Open {
@@ -48,7 +55,10 @@ class PackWriter {
   absl::StatusOr<Place> AllocateAnywhere(uint64_t bytes, uint64_t expected);
   absl::StatusOr<Place> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
 
+  Place PlaceIn(uint32_t pack, uint64_t offset) const;
+
   Packs& packs_;
+  std::function<Id()> new_id_;
   uint64_t allocated_ = 0;
   std::vector<Open> open_;
   std::vector<Open> reserved_;

@@ -1,11 +1,16 @@
 #include "server/store/packs.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/log.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace ckptd::server {
@@ -13,6 +18,7 @@ namespace {
 
 constexpr char kSuffix[] = ".pack";
 constexpr char kSuspectSuffix[] = ".suspect";
+constexpr char kPartialSuffix[] = ".partial";
 constexpr uint64_t kReserveBytes = 16 * kMiB;
 
 uint64_t Occupied(uint64_t length, const Ranges& holes) {
@@ -35,6 +41,9 @@ absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk, std::vector<std::
     packs->spread_.insert(packs->spread_.end(), disk.FilesAtOnce(directory), index);
     ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
     for (const std::string& name : names) {
+      if (absl::EndsWith(name, kPartialSuffix)) {
+        disk.Remove(absl::StrCat(directory, "/", name)).IgnoreError();
+      }
       absl::string_view stem = name;
       const bool marker = absl::ConsumeSuffix(&stem, kSuspectSuffix);
       if (!marker && !absl::ConsumeSuffix(&stem, kSuffix)) continue;
@@ -56,8 +65,7 @@ Packs::Entry& Packs::Add(const Id& id, const std::string& directory) {
   return entry;
 }
 
-absl::StatusOr<Packs::NewPack> Packs::Create(size_t directory, uint64_t needed, uint64_t wanted) {
-  const std::string& parent = directories_[directory];
+absl::StatusOr<uint64_t> Packs::Usable(const std::string& parent, uint64_t needed) {
   ASSIGN_OR_RETURN(const uint64_t free, disk_.FreeBytes(parent));
   const uint64_t usable = RoundDown(free - std::min(free, kReserveBytes), kDiskAlignment);
   if (usable < needed) {
@@ -65,14 +73,51 @@ absl::StatusOr<Packs::NewPack> Packs::Create(size_t directory, uint64_t needed, 
                  FormatBytes(free), " free, and ", FormatBytes(kReserveBytes),
                  " is kept in reserve; remove checkpoints or lower keep_last");
   }
+  return usable;
+}
+
+absl::StatusOr<Packs::NewPack> Packs::Create(const Id& id, size_t directory, uint64_t needed,
+                                             uint64_t wanted) {
+  const std::string& parent = directories_[directory];
+  ASSIGN_OR_RETURN(const uint64_t usable, Usable(parent, needed));
   NewPack pack{.capacity = std::min(wanted, usable)};
   {
     const absl::MutexLock lock(&mutex_);
-    pack.hold = Hold(Add(Id::Random(), parent), {});
+    if (packs_.contains(id)) return Error(Code::kInternal, "the pack ", id.Hex(), " exists");
+    pack.hold = Hold(Add(id, parent), {});
   }
   ASSIGN_OR_RETURN(pack.file, disk_.Create(pack.hold->path, Disk::Mode::kDirect));
   RETURN_IF_ERROR(pack.file->Allocate(pack.capacity));
   return pack;
+}
+
+absl::StatusOr<PackHold> Packs::Install(const Id& id, uint64_t length, uint64_t needed,
+                                        const std::function<absl::Status(File& file)>& fill) {
+  const PackHold old = Hold(id);
+  std::string parent = old->path.substr(0, old->path.rfind('/'));
+  if (parent.empty()) {
+    parent = std::ranges::max(directories_, {}, [&](const std::string& directory) {
+      return disk_.FreeBytes(directory).value_or(0);
+    });
+  }
+  RETURN_IF_ERROR(Usable(parent, needed).status());
+  const std::string partial = absl::StrCat(parent, "/", id.Hex(), kPartialSuffix);
+  const std::string path = absl::StrCat(parent, "/", id.Hex(), kSuffix);
+  const absl::Cleanup remove = [&] { disk_.Remove(partial).IgnoreError(); };
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk_.Create(partial, Disk::Mode::kBuffered));
+  RETURN_IF_ERROR(file->Truncate(length));
+  RETURN_IF_ERROR(fill(*file));
+  RETURN_IF_ERROR(file->Sync());
+  disk_.Evict(partial, 0, length);
+
+  const absl::MutexLock collecting(&collecting_);
+  RETURN_IF_ERROR(disk_.Rename(partial, path));
+  RETURN_IF_ERROR(disk_.SyncDirectory(parent));
+  RETURN_IF_ERROR(disk_.Remove(MarkerOf(path)));
+  const absl::MutexLock lock(&mutex_);
+  Entry& entry = packs_.contains(id) ? packs_[id] : Add(id, parent);
+  entry.pack.suspect = false;
+  return Hold(entry, {});
 }
 
 absl::Status Packs::SyncDirectory(size_t directory) {
@@ -120,6 +165,11 @@ std::vector<PackHold> Packs::HoldAll() {
   return holds;
 }
 
+bool Packs::Has(const Id& id) {
+  const absl::MutexLock lock(&mutex_);
+  return packs_.contains(id);
+}
+
 void Packs::Account(const Id& id, uint64_t length, const std::string& run) {
   const absl::MutexLock lock(&mutex_);
   const auto found = packs_.find(id);
@@ -130,15 +180,31 @@ void Packs::Account(const Id& id, uint64_t length, const std::string& run) {
   entry.charge.Set(Occupied(length, entry.holes));
 }
 
+uint64_t Packs::AccountedBytes() {
+  const absl::MutexLock lock(&mutex_);
+  uint64_t bytes = 0;
+  for (const auto& [id, entry] : packs_) bytes += entry.charge.bytes();
+  return bytes;
+}
+
 absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Disk::Mode mode) {
   if (pack.path.empty()) {
     return Error(Code::kDataLoss, "no data directory has ", pack.id.Hex(), kSuffix);
   }
-  return disk_.Open(pack.path, mode);
+  absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(pack.path, mode);
+  if (!file.ok()) ++troubles_;
+  return file;
+}
+
+bool Packs::IsThere(const Pack& pack, uint64_t length) {
+  if (pack.path.empty()) return false;
+  const absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(pack.path, Disk::Mode::kDirect);
+  return file.ok() && (*file)->Size().value_or(0) >= length;
 }
 
 void Packs::Suspect(const Pack& pack) {
   if (pack.suspect.exchange(true) || pack.path.empty()) return;
+  ++troubles_;
   const auto marker = disk_.Create(MarkerOf(pack.path), Disk::Mode::kBuffered);
   absl::Status marked = marker.ok() ? (*marker)->Sync() : marker.status();
   if (marked.ok()) marked = disk_.SyncDirectory(pack.path.substr(0, pack.path.rfind('/')));

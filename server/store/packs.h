@@ -51,8 +51,12 @@ class Packs {
 
   // Preallocates `wanted` bytes, or as little as `needed` on a disk that is nearly full. A reserve
   // is always left for manifests, pins and removals.
-  absl::StatusOr<NewPack> Create(size_t directory, uint64_t needed, uint64_t wanted);
+  absl::StatusOr<NewPack> Create(const Id& id, size_t directory, uint64_t needed, uint64_t wanted);
   absl::Status SyncDirectory(size_t directory);
+  // Has `fill` write a pack under another name, and then puts it durably in the place of any with
+  // this id. It writes up to `needed` bytes, which need no alignment.
+  absl::StatusOr<PackHold> Install(const Id& id, uint64_t length, uint64_t needed,
+                                   const std::function<absl::Status(File& file)>& fill);
   // Of any directory.
   absl::StatusOr<uint64_t> LeastFreeBytes();
   // Directories that share a disk each count it.
@@ -61,14 +65,21 @@ class Packs {
   // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
   PackHold Hold(const Id& id, Ranges unused = {});
   std::vector<PackHold> HoldAll();
+  bool Has(const Id& id);
 
   // An empty charge against the run's quotas.
   Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
   // From now until it is deleted, the pack's length less its holes counts against the run's quotas,
   // unless it counts already.
   void Account(const Id& id, uint64_t length, const std::string& run);
+  uint64_t AccountedBytes();
+
   absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
-  // Marks it so, for good.
+  // Whether it can be opened, and is not cut short.
+  bool IsThere(const Pack& pack, uint64_t length);
+  // Changes whenever a pack turns out suspect, or cannot be opened.
+  uint64_t troubles() const { return troubles_; }
+  // Marks it so, until it is replaced.
   void Suspect(const Pack& pack);
 
   // Deletes the packs, and the parts of packs, that no hold covers. A pack that cannot be deleted
@@ -93,11 +104,14 @@ class Packs {
   Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Collect(const Id& id);
+  // Less the reserve. Fails if that is not `needed`.
+  absl::StatusOr<uint64_t> Usable(const std::string& directory, uint64_t needed);
 
   Disk& disk_;
   const std::vector<std::string> directories_;
   Quotas quotas_;
   std::vector<size_t> spread_;
+  std::atomic<uint64_t> troubles_ = 0;
   absl::Mutex collecting_;  // So that the space is free when any Collect returns.
   absl::Mutex mutex_;
   std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);

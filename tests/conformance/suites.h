@@ -2,11 +2,14 @@
 #ifndef CKPTD_TESTS_CONFORMANCE_SUITES_H_
 #define CKPTD_TESTS_CONFORMANCE_SUITES_H_
 
+#include <cstdint>
 #include <cstdio>
+#include <deque>
 #include <memory>
 #include <string>
 #include <tuple>
 
+#include "common/limits.h"
 #include "tests/support/buffer.h"
 #include "tests/support/test_server.h"
 
@@ -22,6 +25,44 @@ namespace ckptd::test {
 class MemorySuite : public testing::TestWithParam<MemoryKind> {
  protected:
   void SetUp() override { SKIP_IF_MISSING(GetParam()) }
+};
+
+struct StoreKind {
+  const char* name;
+  uint64_t copies;
+  std::shared_ptr<std::deque<TestServer>> (*start)(server::ServerOptions options);
+};
+
+inline void PrintTo(const StoreKind& kind, std::ostream* out) { *out << kind.name; }
+
+class CatalogSuite : public testing::TestWithParam<StoreKind> {
+ protected:
+  static uint64_t copies() { return GetParam().copies; }
+  // Any number names one.
+  TestServer& server(size_t index) const { return (*servers_)[index % servers_->size()]; }
+  ckpt::Run Open(const ckpt::RunOptions& options = {}, const std::string& run = "run",
+                 size_t index = 0) const {
+    return server(index).Open(options, run);
+  }
+  void RestartAll() const {
+    for (TestServer& one : *servers_) one.Stop();
+    for (TestServer& one : *servers_) one.Restart();
+  }
+  uint64_t PackBytes() const {
+    uint64_t bytes = 0;
+    for (const TestServer& one : *servers_) bytes += one.PackBytes();
+    return bytes;
+  }
+  size_t Files() const {
+    size_t files = 0;
+    for (const TestServer& one : *servers_)
+      files += one.Packs().size() + one.Files(".manifest").size();
+    return files;
+  }
+
+ private:
+  const std::shared_ptr<std::deque<TestServer>> servers_ =
+      GetParam().start({.quotas = {{"small", 10 * kMiB}}});
 };
 
 // Its parameter is the transport's name.

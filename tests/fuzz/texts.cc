@@ -61,8 +61,7 @@ void FuzzUrl(absl::string_view input) {
   if (!url.ok()) return RequireText(std::string(url.status().message()));
   RequireText(url->ToString());
   const absl::StatusOr<Url> again = ParseUrl(url->ToString());
-  Require(again.ok() && again->server.host == url->server.host &&
-              again->server.port == url->server.port && again->run == url->run &&
+  Require(again.ok() && again->servers == url->servers && again->run == url->run &&
               again->step == url->step,
           "a URL reads back as it was written");
   Require(url->step.value_or(0) >= 0 && (url->run.empty() || CheckRunName(url->run).ok()),

@@ -7,6 +7,7 @@
 #include "common/link_messages.h"
 #include "common/shard.h"
 #include "common/ticket.h"
+#include "server/catalog/file_catalog.h"
 #include "server/data/slot_job.h"
 
 namespace ckptd::test {
@@ -33,12 +34,10 @@ absl::StatusOr<std::unique_ptr<Rig>> Rig::Start(FakeDisk& disk,
   const Clock clock = [&now = rig->now_] { return now; };
   ASSIGN_OR_RETURN(rig->directories_, server::Directories::Open(disk, directories));
   ASSIGN_OR_RETURN(rig->packs_, server::Packs::Open(disk, rig->directories_.packs()));
-  ASSIGN_OR_RETURN(rig->catalog_,
-                   server::Catalog::Open(disk, rig->directories_.manifests(), *rig->packs_,
-                                         {clock, kLease, absl::Hours(24), 0}));
+  ASSIGN_OR_RETURN(rig->catalog_, server::FileCatalog::Open(disk, rig->directories_, *rig->packs_,
+                                                            {clock, kLease, absl::Hours(24), 0}));
   rig->sessions_ = std::make_unique<server::Sessions>(
-      *rig->catalog_, *rig->packs_, rig->memory_,
-      server::Sessions::Options{clock, kLease, [] { return 0; }});
+      *rig->catalog_, rig->memory_, server::Sessions::Options{clock, kLease, [] { return 0; }});
   rig->sessions_->Offer({v1::Endpoint()});
   return rig;
 }
@@ -109,7 +108,7 @@ absl::Status Rig::Put(const v1::Lease& lease, const Blobs& blobs,
   ASSIGN_OR_RETURN(server::Pieces pieces, server::LayOut(request, slot_.bytes()));
   std::memcpy(pieces[0].data(), bytes.data(), bytes.size());
   server::Answer answer;
-  return Run(*server::NewPutJob({grant->draft, grant->rank, std::move(request), slot_.bytes(),
+  return Run(*server::NewPutJob({grant->sink, grant->rank, std::move(request), slot_.bytes(),
                                  server::SlotDigests(std::move(pieces))}),
              answer);
 }

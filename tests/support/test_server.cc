@@ -1,5 +1,6 @@
 #include "tests/support/test_server.h"
 
+#include <sys/stat.h>
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -53,17 +54,41 @@ void TestServer::Start() {
 }
 
 void TestServer::Restart() {
-  Stop();
-  server_ = Must(server::Server::Start(*disk_, options_));
-  options_.listen = server_->address();
+  if (const absl::Status started = TryRestart(); !started.ok())
+    throw std::runtime_error(std::string(started.message()));
 }
 
-std::vector<std::filesystem::path> TestServer::Packs() const {
-  std::vector<std::filesystem::path> packs;
-  for (const auto& file : std::filesystem::recursive_directory_iterator(directory_.path())) {
-    if (file.path().extension() == ".pack") packs.push_back(file.path());
+absl::Status TestServer::TryRestart() {
+  Stop();
+  ASSIGN_OR_RETURN(server_, server::Server::Start(*disk_, options_));
+  options_.listen = server_->address();
+  return absl::OkStatus();
+}
+
+void TestServer::Wipe() {
+  Stop();
+  for (const std::string& path : options_.data_directories) {
+    std::filesystem::remove_all(path);
+    std::filesystem::create_directory(path);
   }
-  return packs;
+}
+
+std::vector<std::filesystem::path> TestServer::Files(const std::string& extension) const {
+  std::vector<std::filesystem::path> files;
+  for (const auto& file : std::filesystem::recursive_directory_iterator(directory_.path())) {
+    if (file.path().extension() == extension) files.push_back(file.path());
+  }
+  return files;
+}
+
+uint64_t TestServer::PackBytes() const {
+  uint64_t bytes = 0;
+  for (const std::filesystem::path& path : Packs()) {
+    struct stat info{};
+    if (stat(path.c_str(), &info) == 0)
+      bytes += std::min<uint64_t>(info.st_blocks * 512, info.st_size);
+  }
+  return bytes;
 }
 
 std::string TestServer::Url(const std::string& run) const {

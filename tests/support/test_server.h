@@ -34,11 +34,20 @@ class TestServer {
   bool Drain() { return server_->Drain(); }
   // On the same port.
   void Restart();
+  absl::Status TryRestart();
+  // Stops it, and empties its directories.
+  void Wipe();
+  // For the next start.
+  server::ServerOptions& options() { return options_; }
   // Moves the clock of leases and deadlines.
   void Advance(absl::Duration time) { skew_ms_ += absl::ToInt64Milliseconds(time); }
 
   // On the real disk.
-  std::vector<std::filesystem::path> Packs() const;
+  const std::string& folder() const { return directory_.path(); }
+  std::vector<std::filesystem::path> Files(const std::string& extension) const;
+  std::vector<std::filesystem::path> Packs() const { return Files(".pack"); }
+  // Less their holes.
+  uint64_t PackBytes() const;
   HostPort address() const { return options_.listen; }
   std::string Url(const std::string& run = "run") const;
   ckpt::Run Open(const ckpt::RunOptions& options = {}, const std::string& run = "run") const;

@@ -191,7 +191,8 @@ typedef struct ckpt_report {
   uint64_t bytes_staged; /* Of those, copied through the library's buffers in host memory. */
   double seconds;        /* From the call until durable, or until restored. */
   double seconds_to_capture;
-  const char* transport;    /* "rdma", "shm", "tcp" or "gds". */
+  /* "rdma", "shm", "tcp" or "gds". With a cluster, all that were used, joined by "+", or "none". */
+  const char* transport;
   const char* registration; /* Over rdma, those used of "dma-buf", "peermem", "host", with "+". */
   const char* fallback;     /* Why a faster path was not taken or it took another try, or "". */
   size_t missing_count;     /* Names in the state and not in the checkpoint. */

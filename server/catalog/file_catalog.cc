@@ -1,4 +1,4 @@
-#include "server/catalog/catalog.h"
+#include "server/catalog/file_catalog.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -21,52 +21,21 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/catalog/file_intent.h"
 
 namespace ckptd::server {
-namespace {
 
-constexpr size_t kListPage = 2000;
-
-std::string Label(const std::string& run, int64_t step) {
-  return absl::StrCat("step ", step, " of the run ", Quote(run));
-}
-
-absl::Status Pinned(const std::string& run, int64_t step) {
-  return Error(Code::kAlreadyExists, Label(run, step), " is pinned; unpin it first");
-}
-
-v1::Checkpoint Describe(const Record& record, const std::string& run) {
-  v1::Checkpoint checkpoint;
-  *checkpoint.mutable_summary() = record.summary;
-  checkpoint.mutable_summary()->set_run(run);
-  checkpoint.set_pinned(record.pinned);
-  checkpoint.set_damage(record.damage);
-  const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
-  checkpoint.set_suspect(!record.damage.empty() || record.suspect ||
-                         std::ranges::any_of(*record.packs, failed));
-  return checkpoint;
-}
-
-// Empty if every manifest of the run is damaged.
-std::string RunName(const Steps& steps) {
-  for (const auto& [step, record] : steps) {
-    if (record.damage.empty()) return record.summary.run();
-  }
-  return "";
-}
-
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(Disk& disk, std::string directory,
-                                                       Packs& packs, Options options) {
-  std::unique_ptr<Catalog> catalog(
-      new Catalog(disk, std::move(directory), packs, std::move(options)));
+absl::StatusOr<std::unique_ptr<FileCatalog>> FileCatalog::Open(Disk& disk,
+                                                               const Directories& directories,
+                                                               Packs& packs, Options options) {
+  std::unique_ptr<FileCatalog> catalog(
+      new FileCatalog(disk, directories, packs, std::move(options)));
   RETURN_IF_ERROR(catalog->Recover());
   catalog->Tidy();
   return catalog;
 }
 
-absl::Status Catalog::Recover() {
+absl::Status FileCatalog::Recover() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
   ASSIGN_OR_RETURN(Recovered recovered, ReadRecords(disk_, directory_, packs_));
@@ -89,58 +58,51 @@ absl::Status Catalog::Recover() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Catalog::Target> Catalog::Prepare(const std::string& run,
-                                                 std::optional<int64_t> step, bool overwrite) {
-  const absl::MutexLock lock(&mutex_);
-  Target target{.step = step.value_or(0)};
-  if (const auto found = runs_.find(RunKey(run)); found != runs_.end()) {
-    const auto& [latest, record] = *found->second.rbegin();
-    if (!step) target.step = latest + (latest < INT64_MAX ? 1 : 0);
-    if (overwrite && step == latest) target.replaces = record.summary.id();
-  }
-  RETURN_IF_ERROR(CheckTarget(run, target));
-  return target;
-}
-
-absl::Status Catalog::CheckTarget(const std::string& run, const Target& target) const {
-  RETURN_IF_ERROR(frozen_);
+const Steps& FileCatalog::StepsOf(const std::string& run) const {
+  static const auto* const none = new Steps();
   const auto found = runs_.find(RunKey(run));
-  if (found == runs_.end()) return absl::OkStatus();
-  const auto& [latest, record] = *found->second.rbegin();
-  if (target.step > latest) return absl::OkStatus();
-  if (target.step < latest) {
-    return Error(Code::kAlreadyExists, Label(run, target.step), " is below its latest, ", latest,
-                 "; save under another run name to fork it, or remove the later steps with "
-                 "\"ckpt rm\"");
-  }
-  if (target.replaces != record.summary.id()) {
-    return Error(Code::kAlreadyExists, Label(run, latest),
-                 target.replaces.empty() ? " exists; save a later step, or ask to overwrite it"
-                                         : " was overwritten by another save meanwhile");
-  }
-  return record.pinned ? Pinned(run, latest) : absl::OkStatus();
+  return found == runs_.end() ? *none : found->second;
 }
 
-absl::Status Catalog::Commit(Draft::Finished finished, const std::string& replaces) {
-  v1::Root& root = finished.manifest.root;
+absl::StatusOr<Target> FileCatalog::Prepare(const v1::BeginSaveRequest& request) {
+  const absl::MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(frozen_);
+  return TargetIn(StepsOf(request.run()), request);
+}
+
+std::shared_ptr<Intent> FileCatalog::Begin(const v1::BeginSaveRequest& request,
+                                           const Target& target, const Id& /*id*/, Charge memory) {
+  return std::make_shared<FileIntent>(*this, packs_, request, target.replaces, std::move(memory));
+}
+
+absl::Status FileCatalog::Recall(const std::string& run, const std::string& id) {
+  v1::FindRequest request = RequestFor(run, std::nullopt);
+  request.set_id(id);
+  return Find(request).status();
+}
+
+absl::Status FileCatalog::Commit(ManifestContent manifest, PackHolds packs, Charge space,
+                                 const std::string& replaces) {
+  v1::Root& root = manifest.root;
   {
     const absl::MutexLock lock(&mutex_);
-    const absl::StatusOr<Record*> old = Lookup(root.summary().run(), root.summary().step());
+    const absl::StatusOr<Record*> old =
+        Lookup(RequestFor(root.summary().run(), root.summary().step()));
     root.set_generation(old.ok() ? (*old)->generation + 1 : 0);
   }
   Record record{.summary = root.summary(),
                 .generation = root.generation(),
                 .keep_last = root.keep_last(),
                 .file = ManifestName(root.summary()),
-                .packs = std::make_shared<PackHolds>(std::move(finished.packs)),
-                .space = std::make_shared<Charge>(std::move(finished.space))};
+                .packs = std::make_shared<PackHolds>(std::move(packs)),
+                .space = std::make_shared<Charge>(std::move(space))};
   AccountFor(root, packs_);
   record.space->Set(0);
   const std::string temporary = PathOf(TemporaryName(record.summary));
   absl::Status status = [&] {
     ASSIGN_OR_RETURN(const std::shared_ptr<File> file,
                      disk_.Create(temporary, Disk::Mode::kBuffered));
-    RETURN_IF_ERROR(WriteManifest(*file, std::move(finished.manifest)));
+    RETURN_IF_ERROR(WriteManifest(*file, std::move(manifest)));
     ASSIGN_OR_RETURN(const uint64_t size, file->Size());
     RETURN_IF_ERROR(record.space->Add(size));
     RETURN_IF_ERROR(file->Sync());
@@ -150,11 +112,12 @@ absl::Status Catalog::Commit(Draft::Finished finished, const std::string& replac
   return status;
 }
 
-absl::Status Catalog::Publish(Record record, const std::string& replaces) {
+absl::Status FileCatalog::Publish(Record record, const std::string& replaces) {
   const std::string run = record.summary.run();
   const std::string key = RunKey(run);
   const absl::MutexLock lock(&mutex_);
-  RETURN_IF_ERROR(CheckTarget(run, {record.summary.step(), replaces}));
+  RETURN_IF_ERROR(frozen_);
+  RETURN_IF_ERROR(CheckTarget(StepsOf(run), run, {record.summary.step(), replaces}));
 
   absl::Status status = disk_.Rename(PathOf(TemporaryName(record.summary)), PathOf(record.file));
   if (absl::IsResourceExhausted(status)) return status;
@@ -180,7 +143,7 @@ absl::Status Catalog::Publish(Record record, const std::string& replaces) {
   return absl::OkStatus();
 }
 
-void Catalog::Freeze(const std::string& key, const absl::Status& cause) {
+void FileCatalog::Freeze(const std::string& key, const absl::Status& cause) {
   frozen_ =
       Error(Code::kUnavailable, "the store is read-only until ckptd restarts: ", cause.message());
   uncertain_ = key;
@@ -189,21 +152,21 @@ void Catalog::Freeze(const std::string& key, const absl::Status& cause) {
 }
 
 // An unlink may fail and happen all the same. Retention must not count that checkpoint as kept.
-absl::Status Catalog::Unlink(const std::string& name) {
+absl::Status FileCatalog::Unlink(const std::string& name) {
   absl::Status removed = disk_.Remove(PathOf(name));
   if (removed.ok()) return removed;
   const absl::StatusOr<std::vector<std::string>> left = disk_.List(directory_);
   return left.ok() && std::ranges::count(*left, name) == 0 ? absl::OkStatus() : removed;
 }
 
-absl::Status Catalog::Sync(const std::string& key) {
+absl::Status FileCatalog::Sync(const std::string& key) {
   if (const absl::Status synced = disk_.SyncDirectory(directory_); !synced.ok()) {
     Freeze(key, synced);
   }
   return frozen_;
 }
 
-absl::Status Catalog::DropReplaced(const std::string& key, Record& record) {
+absl::Status FileCatalog::DropReplaced(const std::string& key, Record& record) {
   if (record.replaced_files.empty()) return absl::OkStatus();
   for (const std::string& name : record.replaced_files) RETURN_IF_ERROR(Unlink(name));
   RETURN_IF_ERROR(Sync(key));
@@ -211,7 +174,7 @@ absl::Status Catalog::DropReplaced(const std::string& key, Record& record) {
   return absl::OkStatus();
 }
 
-absl::Status Catalog::Drop(const std::string& key, const std::vector<int64_t>& steps) {
+absl::Status FileCatalog::Drop(const std::string& key, const std::vector<int64_t>& steps) {
   RETURN_IF_ERROR(frozen_);
   Steps& records = runs_[key];
   Steps dropped;  // Holds their packs until the sync.
@@ -227,30 +190,32 @@ absl::Status Catalog::Drop(const std::string& key, const std::vector<int64_t>& s
   return status;
 }
 
-bool Catalog::AnyDamaged() const {
+bool FileCatalog::IsSound() {
+  const absl::MutexLock lock(&mutex_);
+  return !AnyDamaged();
+}
+
+bool FileCatalog::AnyDamaged() const {
   return std::ranges::any_of(runs_, [](const auto& run) {
     return std::ranges::any_of(run.second,
                                [](const auto& at) { return !at.second.damage.empty(); });
   });
 }
 
-void Catalog::Retain(const std::string& key) {
+void FileCatalog::Retain(const std::string& key) {
   owed_.erase(key);
   const auto found = runs_.find(key);
   if (found == runs_.end() || !frozen_.ok()) return;
-  const Steps& steps = found->second;
-  const int64_t keep = steps.rbegin()->second.keep_last;
-  if (keep == 0 || std::cmp_less_equal(steps.size(), keep)) return;
-
+  const std::vector<int64_t> surplus = Expired(found->second);
+  if (surplus.empty()) return;
   const bool paused = AnyDamaged();
   std::vector<int64_t> expired;
-  for (auto at = steps.begin(), kept = std::prev(steps.end(), keep); at != kept; ++at) {
-    const Record& record = at->second;
-    if (record.pinned) continue;
+  for (const int64_t step : surplus) {
+    const Record& record = found->second.at(step);
     if (paused || record.packs.use_count() > 1 || options_.clock() < record.retain_until) {
       owed_.insert(key);
     } else {
-      expired.push_back(at->first);
+      expired.push_back(step);
     }
   }
   // The run's next commit tries again.
@@ -259,7 +224,7 @@ void Catalog::Retain(const std::string& key) {
   }
 }
 
-void Catalog::Tidy() {
+void FileCatalog::Tidy() {
   {
     const absl::MutexLock lock(&mutex_);
     for (const std::string& key : std::exchange(owed_, {})) Retain(key);
@@ -267,44 +232,23 @@ void Catalog::Tidy() {
   packs_.Collect();
 }
 
-absl::StatusOr<Record*> Catalog::Lookup(const std::string& run, std::optional<int64_t> step) {
-  v1::FindRequest request;
-  request.set_run(run);
-  if (step) request.set_step(*step);
-  return Lookup(request);
-}
-
-absl::StatusOr<Record*> Catalog::Lookup(const v1::Summary& which) {
-  ASSIGN_OR_RETURN(Record* const record, Lookup(which.run(), which.step()));
+absl::StatusOr<Record*> FileCatalog::Lookup(const v1::Summary& which) {
+  ASSIGN_OR_RETURN(Record* const record, Lookup(RequestFor(which.run(), which.step())));
   if (record->summary.id() == which.id()) return record;
   return Error(Code::kNotFound, Label(which.run(), which.step()), " was overwritten");
 }
 
-absl::StatusOr<Record*> Catalog::Lookup(const v1::FindRequest& request) {
+absl::StatusOr<Record*> FileCatalog::Lookup(const v1::FindRequest& request) {
   const std::string key = RunKey(request.run());
-  Steps none;
-  Steps& steps = runs_.contains(key) ? runs_[key] : none;
-  const auto has_id = [&](const auto& at) { return at.second.summary.id() == request.id(); };
-  auto found = steps.end();
-  if (request.has_step()) {
-    found = steps.find(request.step());
-  } else if (request.has_id()) {
-    found = std::ranges::find_if(steps, has_id);
-  } else if (!steps.empty() && key != uncertain_) {
-    found = std::prev(steps.end());
-  }
-  if (found != steps.end()) return &found->second;
-  if (key == uncertain_) return frozen_;
-
-  const std::string run = absl::StrCat("the run ", Quote(request.run()));
-  if (steps.empty()) return Error(Code::kNotFound, run, " has no checkpoints");
-  return Error(Code::kNotFound, run, " has no ",
-               request.has_id() ? "checkpoint " + absl::BytesToHexString(request.id())
-                                : absl::StrCat("step ", request.step()),
-               "; its latest step is ", steps.rbegin()->first);
+  const absl::StatusOr<int64_t> step = FindIn(StepsOf(request.run()), request);
+  const bool latest = !request.has_step() && !request.has_id();
+  if (key == uncertain_ && (latest || !step.ok())) return frozen_;
+  RETURN_IF_ERROR(step.status());
+  return &runs_[key][*step];
 }
 
-absl::StatusOr<Manifest> Catalog::OpenManifest(const Record& record, const std::string& run) const {
+absl::StatusOr<Manifest> FileCatalog::OpenManifest(const Record& record,
+                                                   const std::string& run) const {
   const std::string damaged = Label(run, record.summary.step()) + " is damaged: ";
   if (!record.damage.empty()) return Error(Code::kDataLoss, damaged, record.damage);
   const std::string path = PathOf(record.file);
@@ -313,7 +257,7 @@ absl::StatusOr<Manifest> Catalog::OpenManifest(const Record& record, const std::
   return manifest.ok() ? manifest : Annotate(manifest.status(), damaged + path);
 }
 
-absl::StatusOr<Catalog::Found> Catalog::Find(const v1::FindRequest& request) {
+absl::StatusOr<Catalog::Found> FileCatalog::Find(const v1::FindRequest& request) {
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(Record* const record, Lookup(request));
   ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(*record, request.run()));
@@ -323,7 +267,7 @@ absl::StatusOr<Catalog::Found> Catalog::Find(const v1::FindRequest& request) {
                std::make_shared<Reader>(std::move(manifest), packs_, cache_, record->packs, parts)};
 }
 
-absl::StatusOr<std::shared_ptr<Reader>> Catalog::Peek(const v1::Summary& which) {
+absl::StatusOr<std::shared_ptr<Reader>> FileCatalog::Peek(const v1::Summary& which) {
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const Record* record, Lookup(which));
   ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(*record, which.run()));
@@ -332,75 +276,79 @@ absl::StatusOr<std::shared_ptr<Reader>> Catalog::Peek(const v1::Summary& which) 
                                   std::make_shared<Reader::Parts>());
 }
 
-bool Catalog::Has(const v1::Summary& which) {
+bool FileCatalog::Has(const v1::Summary& which) {
   const absl::MutexLock lock(&mutex_);
   return Lookup(which).ok();
 }
 
-void Catalog::Suspect(const v1::Summary& which) {
+void FileCatalog::Suspect(const v1::Summary& which) {
   const absl::MutexLock lock(&mutex_);
   if (const absl::StatusOr<Record*> record = Lookup(which); record.ok()) (*record)->suspect = true;
 }
 
-std::unique_ptr<Base> Catalog::BaseFor(const std::string& run) {
+std::unique_ptr<Base> FileCatalog::BaseFor(const std::string& run) {
   absl::ReleasableMutexLock lock(&mutex_);
-  const absl::StatusOr<Record*> latest = Lookup(run, std::nullopt);
+  const absl::StatusOr<Record*> latest = Lookup(RequestFor(run, std::nullopt));
   absl::StatusOr<Manifest> manifest = latest.ok() ? OpenManifest(**latest, run) : latest.status();
   if (!manifest.ok()) return nullptr;
   PackHolds holds = *(*latest)->packs;  // A copy: retention need not wait, as it does for a reader.
   lock.Release();
-  return std::make_unique<Base>(*std::move(manifest), std::move(holds), packs_,
+  std::vector<bool> present;
+  for (const v1::PackRef& ref : manifest->root().packs()) {
+    present.push_back(packs_.IsThere(*holds[present.size()], ref.length()));
+  }
+  const Base::Sound sound = [holds = std::move(holds)](uint32_t pack) {
+    if (!holds[pack]->suspect) return absl::OkStatus();
+    return Error(Code::kAborted, "it refers to ", holds[pack]->path,
+                 ", which has just failed a check; save again, and those bytes will be sent");
+  };
+  return std::make_unique<Base>(*std::move(manifest), std::move(present), sound,
                                 options_.reference_age);
 }
 
-absl::Status Catalog::List(const v1::ListRequest& request,
-                           const std::function<bool(const std::string& run)>& visible,
-                           v1::ListReply& reply) {
-  const std::string own_key = RunKey(request.run());
+absl::Status FileCatalog::List(const v1::ListRequest& request, const Visible& visible,
+                               v1::ListReply& reply) {
   const absl::MutexLock lock(&mutex_);
-  if (own_key == uncertain_ && visible(request.run())) return frozen_;
-  std::multimap<std::string, const Steps*> listed;
+  if (RunKey(request.run()) == uncertain_ && visible(request.run())) return frozen_;
+  ListPage(runs_, request, visible, reply);
+  return absl::OkStatus();
+}
+
+absl::Status FileCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {
+  ASSIGN_OR_RETURN(const uint64_t free, packs_.TotalFreeBytes());
+  reply.set_replicas(1);
+  v1::SurveyReply::Node& node = *reply.add_nodes();
+  node.set_id(id_);
+  node.set_up(true);
+  node.set_free_bytes(free);
+  node.set_stored_bytes(packs_.AccountedBytes());
+  const absl::MutexLock lock(&mutex_);
+  node.set_trouble(std::string(frozen_.message()));
   for (const auto& [key, steps] : runs_) {
-    std::string name = key == own_key ? request.run() : RunName(steps);
-    if ((key == own_key || (request.under() && Covers(request.run(), name))) && visible(name)) {
-      listed.emplace(std::move(name), &steps);
-    }
-  }
-  const v1::Summary& after = request.after();
-  for (auto run = listed.lower_bound(after.run()); run != listed.end(); ++run) {
-    const auto& [name, steps] = *run;
-    const bool resumed = request.has_after() && name == after.run();
-    for (auto at = resumed ? steps->upper_bound(after.step()) : steps->begin(); at != steps->end();
-         ++at) {
-      reply.set_more(reply.checkpoints_size() == kListPage);
-      if (reply.more()) return absl::OkStatus();
-      *reply.add_checkpoints() = Describe(at->second, name);
+    for (const auto& [step, record] : steps) {
+      const std::string& run = record.summary.run();
+      if (visible(run)) Tally(record.summary, Describe(record, run).suspect() ? 0 : 1, reply);
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Catalog::Remove(const std::string& run, std::optional<int64_t> step) {
+absl::StatusOr<uint64_t> FileCatalog::Remove(const std::string& run, std::optional<int64_t> step) {
   std::vector<int64_t> steps;
   {
-    const std::string key = RunKey(run);
     const absl::MutexLock lock(&mutex_);
-    RETURN_IF_ERROR(Lookup(run, step).status());
-    for (const auto& [other, record] : runs_[key]) {
-      if (step.value_or(other) != other) continue;
-      if (record.pinned) return Pinned(run, other);
-      steps.push_back(other);
-    }
-    RETURN_IF_ERROR(Drop(key, steps));
+    RETURN_IF_ERROR(Lookup(RequestFor(run, step)).status());
+    ASSIGN_OR_RETURN(steps, StepsToRemove(StepsOf(run), run, step));
+    RETURN_IF_ERROR(Drop(RunKey(run), steps));
   }
   packs_.Collect();
   return steps.size();
 }
 
-absl::Status Catalog::Pin(const std::string& run, int64_t step, bool pinned) {
+absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned) {
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(frozen_);
-  ASSIGN_OR_RETURN(Record* const record, Lookup(run, step));
+  ASSIGN_OR_RETURN(Record* const record, Lookup(RequestFor(run, step)));
   // An earlier call may have failed half way, so the disk is changed whatever the record says.
   const std::string name = PinName(record->summary);
   if (pinned) {

@@ -1,0 +1,52 @@
+// The rules for a run's steps, wherever they are recorded: which may be saved, found and removed.
+#ifndef CKPTD_SERVER_CATALOG_STEPS_H_
+#define CKPTD_SERVER_CATALOG_STEPS_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckptd/control.pb.h"
+#include "common/status.h"
+#include "server/catalog/records.h"
+
+namespace ckptd::server {
+
+// Where a save will go.
+struct Target {
+  int64_t step = 0;
+  std::string replaces;   // The id of the checkpoint to overwrite, or empty.
+  std::string elsewhere;  // If set, the address of the node that coordinates the save. No more is.
+};
+
+using Visible = std::function<bool(const std::string& run)>;
+
+// Such as: step 3 of the run "llama".
+std::string Label(const std::string& run, int64_t step);
+v1::Checkpoint Describe(const Record& record, const std::string& run);
+
+absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request);
+absl::Status CheckTarget(const Steps& steps, const std::string& run, const Target& target);
+
+// With no step, for the latest.
+v1::FindRequest RequestFor(const std::string& run, std::optional<int64_t> step);
+// Returns the step.
+absl::StatusOr<int64_t> FindIn(const Steps& steps, const v1::FindRequest& request);
+// A run whose manifests are all damaged has the empty name.
+void ListPage(const Runs& runs, const v1::ListRequest& request, const Visible& visible,
+              v1::ListReply& reply);
+
+// Counts a checkpoint whose worst part has this many copies. The reply must have its `replicas`.
+void Tally(const v1::Summary& summary, uint32_t copies, v1::SurveyReply& reply);
+
+// With no step, all. Fails if one is pinned.
+absl::StatusOr<std::vector<int64_t>> StepsToRemove(const Steps& steps, const std::string& run,
+                                                   std::optional<int64_t> step);
+// Those that retention drops once nobody reads them.
+std::vector<int64_t> Expired(const Steps& steps);
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_STEPS_H_

@@ -1,0 +1,65 @@
+#include "server/cluster/adoption.h"
+
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/clock.h"
+#include "server/catalog/file_catalog.h"
+
+namespace ckptd::server {
+namespace {
+
+void Adopt(Site& site, const cluster::CheckpointRecord& record, RunState& run) {
+  const v1::Summary& summary = record.summary();
+  const Steps steps = run.ToSteps();
+  const auto [at, added] = run.checkpoints.try_emplace(HexId(summary), record);
+  if (record.pinned()) at->second.set_pinned(true);
+  if (const auto rival = steps.find(summary.step()); added && rival != steps.end()) {
+    const v1::Summary& other = rival->second.summary;
+    run.RecordOf(other.created_unix_ms() < summary.created_unix_ms() ? other : summary)
+        .set_removed(true);
+  }
+  for (const cluster::CheckpointRecord::Use& use : record.uses()) {
+    if (site.shelf.Has(use.stripe())) run.ClaimCopy(use.stripe(), site.id());
+  }
+}
+
+}  // namespace
+
+absl::Status TidySingleStore(const Host& host) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileCatalog> catalog,
+                   FileCatalog::Open(host.disk, host.directories, host.packs,
+                                     {SteadyNow, absl::InfiniteDuration(), host.reference_age, 0}));
+  if (catalog->IsSound()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "a manifest is damaged; start without --etcd, and remove its checkpoint first");
+}
+
+absl::Status ReportCheckpoints(Site& site) {
+  std::map<std::string, std::vector<cluster::CheckpointRecord>> by_run;
+  for (const std::string& stripe : site.shelf.StripesOfManifests()) {
+    ASSIGN_OR_RETURN(std::shared_ptr<File> file, site.shelf.OpenManifest(stripe));
+    const absl::StatusOr<Manifest> manifest = Manifest::Open(std::move(file));
+    if (absl::IsDataLoss(manifest.status())) {
+      site.shelf.Doubt(stripe);
+      continue;
+    }
+    RETURN_IF_ERROR(manifest.status());
+    cluster::CheckpointRecord record = RecordFor(manifest->root(), manifest->file_bytes());
+    record.set_pinned(site.shelf.IsPinned(stripe));
+    record.set_keep_last(0);  // Pins may be missing, so retention waits for the run's next save.
+    by_run[record.summary().run()].push_back(std::move(record));
+  }
+  for (const auto& [run, records] : by_run) {
+    RETURN_IF_ERROR(site.ledger.Update(run, [&](RunState& state, const Members& /*members*/) {
+      for (const cluster::CheckpointRecord& record : records) Adopt(site, record, state);
+      return absl::OkStatus();
+    }));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,20 @@
+// Putting the checkpoints that a node comes with into etcd: those of a single server that founds a
+// cluster, or of every node once etcd has been lost.
+#ifndef CKPTD_SERVER_CLUSTER_ADOPTION_H_
+#define CKPTD_SERVER_CLUSTER_ADOPTION_H_
+
+#include "common/status.h"
+#include "server/cluster/site.h"
+
+namespace ckptd::server {
+
+// Leaves the directories as a single server would after a restart. Fails if a manifest is damaged,
+// since a cluster could not tell which packs it needs.
+absl::Status TidySingleStore(const Host& host);
+
+// Its copies are recorded as lacking, for an audit to judge. It may be repeated.
+absl::Status ReportCheckpoints(Site& site);
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CLUSTER_ADOPTION_H_

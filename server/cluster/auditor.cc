@@ -1,0 +1,153 @@
+#include "server/cluster/auditor.h"
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "common/id.h"
+
+namespace ckptd::server {
+
+void Auditor::Pass() {
+  const ClusterView view = site_.ledger.CachedAll();
+  const bool troubled = std::exchange(troubles_, site_.shelf.troubles()) != troubles_;
+  bool changed =
+      std::erase_if(runs_, [&](const auto& at) { return !view.runs.contains(at.first); }) > 0 ||
+      view.runs.empty();
+  for (const auto& [key, run] : view.runs) {
+    if (site_.stop.HasBeenNotified()) return;
+    Memory& memory = runs_[key];
+    if (troubled) memory = {.needs = std::move(memory.needs)};
+    const RunView seen{view.members, run};
+    if (memory.done == seen) continue;
+    changed = true;
+    const bool deleted = DeleteLeaving(run->run);
+    if (Audit(seen, memory) && deleted) memory.done = seen;
+  }
+  if (changed) CountStrays(site_.ledger.CachedAll());
+}
+
+bool Auditor::DeleteLeaving(const std::string& run) {
+  const auto leaves = [&](const RunState& state, const std::string& stripe) {
+    const Copy* copy = state.CopyOn(stripe, site_.id());
+    return copy != nullptr && copy->state() == kLeaving;
+  };
+  const RunView cached = site_.ledger.Cached(run);
+  std::map<std::string, Shelf::Mark> marks;
+  for (const auto& [stripe, record] : cached.run->stripes) {
+    if (leaves(*cached.run, stripe)) marks[stripe] = site_.shelf.TryMark(stripe);
+  }
+  if (marks.empty()) return true;
+  const absl::StatusOr<RunView> fresh = site_.ledger.Read(run);
+  if (!fresh.ok() || !fresh->members->CheckEnough().ok()) return false;
+  const size_t left = std::erase_if(marks, [&](const auto& at) {
+    return at.second == nullptr || !leaves(*fresh->run, at.first) ||
+           !site_.shelf.Delete(at.first).ok();
+  });
+  const auto acknowledge = [&](RunState& state, const Members& /*members*/) {
+    for (const auto& [stripe, mark] : marks) {
+      if (!leaves(state, stripe)) continue;
+      auto& copies = *state.stripes[stripe].mutable_copies();
+      copies.erase(std::ranges::find(copies, site_.id(), &Copy::node));
+      if (copies.empty()) state.stripes.erase(stripe);
+    }
+    return absl::OkStatus();
+  };
+  return !marks.empty() && site_.ledger.Update(run, acknowledge).ok() && left == 0;
+}
+
+bool Auditor::Audit(const RunView& view, Memory& memory) {
+  const RunState& run = *view.run;
+  const bool narrow = view.members->CheckEnough().ok();
+  std::erase_if(memory.needs, [&](const auto& at) { return !run.checkpoints.contains(at.first); });
+  std::map<std::string, std::string> audited = std::exchange(memory.audited, {});
+  std::map<std::string, std::pair<bool, Shelf::Mark>> news;
+  bool complete = true;
+  for (const auto& [stripe, users] : run.UsersOfStripes()) {
+    const Copy* copy = run.CopyOn(stripe, site_.id());
+    if (copy == nullptr ? !site_.shelf.Has(stripe) : copy->state() == kLeaving) continue;
+    std::string basis =
+        absl::StrCat(copy == nullptr ? -1 : copy->state(), narrow, users[0]->pinned());
+    for (const cluster::CheckpointRecord* user : users) basis += user->summary().id();
+    if (audited[stripe] != basis) {
+      Shelf::Mark mark = site_.shelf.TryMark(stripe);
+      absl::StatusOr<bool> whole;
+      if (mark != nullptr) {
+        whole = stripe == StripeOf(users[0]->summary().id())
+                    ? AuditManifest(*users[0])
+                    : AuditPacks(stripe, users, narrow, memory);
+      }
+      complete = complete && whole.ok();
+      if (!whole.ok()) continue;
+      if (copy == nullptr || *whole != (copy->state() == kGood)) {
+        news[stripe] = {*whole, std::move(mark)};
+        continue;
+      }
+    }
+    memory.audited[stripe] = std::move(basis);
+  }
+  if (news.empty()) return complete;
+  const auto record = [&](RunState& state, const Members& /*members*/) {
+    for (const auto& [stripe, found] : news) {
+      Copy& copy = state.ClaimCopy(stripe, site_.id());
+      if (copy.state() == kLeaving) continue;
+      copy.set_state(found.first ? kGood : kLacking);
+      copy.set_stalled(false);
+    }
+    return absl::OkStatus();
+  };
+  return site_.ledger.Update(run.run, record).ok() && complete;
+}
+
+absl::StatusOr<bool> Auditor::AuditManifest(const cluster::CheckpointRecord& record) {
+  const std::string stripe = StripeOf(record.summary().id());
+  const absl::StatusOr<std::shared_ptr<File>> file = site_.shelf.OpenManifest(stripe);
+  const absl::StatusOr<Manifest> manifest = file.ok() ? Manifest::Open(*file) : file.status();
+  if (!manifest.ok() || manifest->root().summary().id() != record.summary().id() ||
+      site_.shelf.IsDoubted(stripe)) {
+    return false;
+  }
+  RETURN_IF_ERROR(site_.shelf.SetPinned(record.summary(), record.pinned()));
+  return true;
+}
+
+// A later checkpoint uses no byte of the stripe that one of these does not, since it could only
+// inherit it. So it does not matter if the view is old.
+absl::StatusOr<bool> Auditor::AuditPacks(const std::string& stripe, const Users& users, bool narrow,
+                                         Memory& memory) {
+  Needs needs;
+  for (const cluster::CheckpointRecord* user : users) {
+    const std::string id = HexId(user->summary());
+    if (!memory.needs.contains(id)) {
+      ASSIGN_OR_RETURN(const Manifest manifest, manifests_.Open(user->summary()));
+      for (const v1::PackRef& pack : manifest.root().packs()) {
+        memory.needs[id][StripeOf(pack.id())][*Id::FromBytes(pack.id())] = {pack.length(),
+                                                                            UnusedOf(pack)};
+      }
+    }
+    for (const auto& [pack, needed] : memory.needs[id][stripe]) {
+      Ranges& unused = needs.try_emplace(pack, needed).first->second.unused;
+      unused = InBoth(unused, needed.unused);
+    }
+  }
+  bool whole = true;
+  std::vector<PackHold> holds;
+  for (const auto& [id, needed] : needs) {
+    const Pack& pack = *holds.emplace_back(site_.packs.Hold(id, needed.unused));
+    whole = whole && !pack.suspect && site_.packs.IsThere(pack, needed.length);
+  }
+  if (narrow) site_.shelf.Narrow(stripe, std::move(holds));
+  return whole;
+}
+
+void Auditor::CountStrays(const ClusterView& view) {
+  const std::vector<std::string> here = site_.shelf.IdleStripes();
+  std::set<std::string> strays(here.begin(), here.end());
+  for (const auto& [key, run] : view.runs) {
+    for (const auto& [stripe, record] : run->stripes) strays.erase(stripe);
+  }
+  strays_ = strays.size();
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,312 @@
+#include "server/cluster/cluster_catalog.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+
+#include "absl/strings/escaping.h"
+#include "absl/time/clock.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "server/cluster/admin.h"
+#include "server/cluster/adoption.h"
+#include "server/cluster/cluster_intent.h"
+#include "server/cluster/repairer.h"
+
+namespace ckptd::server {
+
+absl::StatusOr<std::unique_ptr<ClusterCatalog>> ClusterCatalog::Open(Host host,
+                                                                     ClusterOptions options,
+                                                                     const TlsFiles& tls) {
+  TlsFiles peers = tls;
+  if (!options.peer_authority.empty()) peers.authority = options.peer_authority;
+  if (peers.authority.empty() != peers.key.empty()) {
+    return absl::InvalidArgumentError(
+        "nodes that speak TLS need --tls-cert, and --tls-peer-ca to check each other's");
+  }
+  ASSIGN_OR_RETURN(std::shared_ptr<const Tls> peer_tls, Tls::Load(Tls::End::kClient, peers));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> etcd_tls,
+                   Tls::Load(Tls::End::kClient, options.etcd_tls));
+  if (!host.directories.stamped()) RETURN_IF_ERROR(TidySingleStore(host));
+  std::unique_ptr<ClusterCatalog> catalog(
+      new ClusterCatalog(std::move(host), std::move(options), etcd_tls, std::move(peer_tls)));
+  RETURN_IF_ERROR(catalog->site_.shelf.Load());
+  return catalog;
+}
+
+std::vector<Method> ClusterCatalog::PeerMethods() {
+  using Pool = Method::Pool;
+  const Peers& peers = site_.peers;
+  return {
+      peers.Serve<cluster::StatusRequest, cluster::StatusReply>(
+          Pool::kPeers,
+          [this](const auto& /*request*/, cluster::StatusReply& reply) {
+            ASSIGN_OR_RETURN(const uint64_t free, site_.packs.TotalFreeBytes());
+            reply.set_free_bytes(free);
+            reply.set_stray_stripes(auditor_.strays());
+            reply.set_trouble(membership_.stopping() ? "it is shutting down"
+                                                     : site_.shelf.ailment());
+            return absl::OkStatus();
+          }),
+      peers.Serve<cluster::EnlistRequest, cluster::Done>(
+          Pool::kPeers,
+          [this](const auto& request, auto& /*reply*/) { return shares_.Enlist(request); }),
+      peers.Serve<cluster::ReadRequest, cluster::ReadReply>(
+          Pool::kPeers, std::bind_front(&Manifests::Serve, &manifests_)),
+      peers.Serve<cluster::SealRequest, cluster::SealReply>(
+          Pool::kSlowPeers,
+          [this](const cluster::SealRequest& request, cluster::SealReply& reply) {
+            ASSIGN_OR_RETURN(const std::shared_ptr<Share> share,
+                             shares_.Find(request.checkpoint()));
+            return share->Seal(request.cursor(), reply);
+          }),
+      peers.Serve<cluster::KeepRequest, cluster::Done>(
+          Pool::kSlowPeers,
+          [this](const cluster::KeepRequest& request, auto& /*reply*/) {
+            const v1::Summary& summary = request.summary();
+            ASSIGN_OR_RETURN(const std::shared_ptr<Share> share, shares_.Find(summary.id()));
+            const Shelf::Mark mark = share->MarkOf(StripeOf(summary.id()));
+            if (mark == nullptr) return absl::UnavailableError("the save has ended");
+            // The coordinator may have started since this node last looked.
+            site_.ledger.ReadMembers().IgnoreError();
+            return manifests_.Fetch(summary, request.from(), false,
+                                    [](uint64_t /*bytes*/) { return absl::OkStatus(); });
+          }),
+  };
+}
+
+absl::Status ClusterCatalog::Report() {
+  ASSIGN_OR_RETURN(const ClusterView view, site_.ledger.ReadAll());
+  if (view.members->Find(site_.id())->record.reported()) return absl::OkStatus();
+  RETURN_IF_ERROR(ReportCheckpoints(site_));
+  auditor_.Pass();
+  return site_.ledger.Amend([&](Members& members) {
+    cluster::NodeRecord& own = members.nodes[site_.id()].record;
+    if (!own.reported()) members.cluster.set_awaited(std::max(members.cluster.awaited(), 1U) - 1);
+    own.set_reported(true);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ClusterCatalog::Join(const HostPort& address) {
+  const auto persist = [&](const std::function<absl::Status()>& step) {
+    const absl::Time deadline = SteadyNow() + site_.options.node_timeout;
+    while (true) {
+      absl::Status status = UnknownAsUnavailable(step());
+      if (!absl::IsUnavailable(status) || SteadyNow() > deadline) return status;
+      absl::SleepFor(kTickInterval);
+    }
+  };
+  RETURN_IF_ERROR(persist([&] { return membership_.Join(address.ToString()); }));
+  RETURN_IF_ERROR(persist([&] { return Report(); }));
+  Log(Level::kInfo, "this is the node ", site_.id(), " of the cluster ", cluster(), ", at ",
+      address.ToString());
+  threads_.emplace_back([this] {
+    for (bool last = false; !last;) {
+      last = !site_.Pause(kPollInterval);
+      membership_.Stamp(site_.ledger.CachedAll());
+      auditor_.Pass();
+    }
+  });
+  if (site_.options.repair_bytes_per_second == 0) return absl::OkStatus();
+  threads_.emplace_back([this] {
+    for (Repairer repairer(site_, manifests_); site_.Pause(kPollInterval);) repairer.Pass();
+  });
+  return absl::OkStatus();
+}
+
+void ClusterCatalog::Tidy() {
+  site_.packs.Collect();
+  if (SteadyNow() - polled_at_ < kPollInterval - kTickInterval) return;
+  const absl::StatusOr<ClusterView> view = site_.ledger.ReadAll();
+  polled_at_ = SteadyNow();
+  if (!view.ok()) return;
+  shares_.Retire(*view);
+  settler_.Pass(*view);
+}
+
+absl::StatusOr<Target> ClusterCatalog::Prepare(const v1::BeginSaveRequest& request) {
+  ASSIGN_OR_RETURN(const RunView view, site_.ledger.Read(request.run()));
+  const Members& members = *view.members;
+  RETURN_IF_ERROR(members.CheckReady());
+  // The ranks of a save must meet on one node.
+  std::string coordinator = members.InChargeOf(request.attempt());
+  for (const auto& [id, intent] : view.run->intents) {
+    if (intent.attempt() == request.attempt() && members.IsPresent(intent.owner())) {
+      coordinator = intent.owner().node();
+    }
+  }
+  if (request.world_size() > 1 && !coordinator.empty() && coordinator != site_.id()) {
+    return Target{.elsewhere = members.AddressOf(coordinator)};
+  }
+  return TargetIn(view.run->ToSteps(), request);
+}
+
+std::shared_ptr<Intent> ClusterCatalog::Begin(const v1::BeginSaveRequest& request,
+                                              const Target& target, const Id& id, Charge memory) {
+  return std::make_shared<ClusterIntent>(site_, manifests_, request, target, id, std::move(memory));
+}
+
+absl::Status ClusterCatalog::Recall(const std::string& run, const std::string& id) {
+  return RecallIntent(site_.ledger, run, id);
+}
+
+absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& request) {
+  Found found;
+  Interests::Token hold;
+  RETURN_IF_ERROR(UnknownAsUnavailable(
+      site_.ledger.Update(request.run(), [&](RunState& run, const Members& members) {
+        RETURN_IF_ERROR(members.CheckReady());
+        const Steps steps = run.ToSteps();
+        ASSIGN_OR_RETURN(const int64_t step, FindIn(steps, request));
+        found.checkpoint = Describe(steps.at(step), request.run());
+        const std::string id = HexId(found.checkpoint.summary());
+        hold = site_.readers.For(id);
+        *run.holds[*hold].mutable_owner() = site_.self;
+        run.holds[*hold].set_checkpoint(id);
+        return absl::OkStatus();
+      })));
+  ASSIGN_OR_RETURN(found.reader, manifests_.NewReader(found.checkpoint.summary(), false));
+  found.locate = [this, hold, reader = found.reader](v1::Placement& placement) {
+    return Locate(reader->manifest().root(), placement);
+  };
+  return found;
+}
+
+absl::Status ClusterCatalog::Locate(const v1::Root& root, v1::Placement& placement) {
+  const v1::Summary& summary = root.summary();
+  // A restore needs no etcd once it has found its checkpoint.
+  const absl::StatusOr<RunView> fresh = site_.ledger.Read(summary.run());
+  const RunView view = fresh.value_or(site_.ledger.Cached(summary.run()));
+  if (!view.run->checkpoints.contains(HexId(summary))) {
+    return Error(Code::kAborted, "step ", summary.step(),
+                 " was removed while this process had no hold on it");
+  }
+  placement.set_cluster(cluster());
+  placement.mutable_attach()->set_run(summary.run());
+  placement.mutable_attach()->set_checkpoint(summary.id());
+  std::map<std::string, uint32_t> indexes;
+  for (const v1::PackRef& pack : root.packs()) {
+    const auto [at, added] = indexes.try_emplace(StripeOf(pack.id()), indexes.size());
+    placement.add_pack_stripes(at->second);
+    if (!added) continue;
+    v1::Placement::Stripe& stripe = *placement.add_stripes();
+    for (const Copy& copy : view.run->CopiesOf(at->first)) {
+      if (copy.state() == kLeaving) continue;
+      const std::string address = view.members->AddressOf(copy.node());
+      if (view.members->IsUp(copy.node())) {
+        stripe.add_nodes(address);
+        if (copy.state() == kGood) stripe.set_whole(stripe.nodes_size());
+      } else if (stripe.absent().empty()) {
+        stripe.set_absent("the node " + address + " is down");
+      }
+    }
+    if (!fresh.ok()) stripe.set_absent(std::string(fresh.status().message()));
+    if (stripe.nodes().empty() && stripe.absent().empty())
+      stripe.set_absent("no node has reported one");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Catalog::Attached> ClusterCatalog::Attach(const v1::AttachRequest& request) {
+  if (request.has_rank()) {
+    ASSIGN_OR_RETURN(std::shared_ptr<Share> share, shares_.Find(request.checkpoint()));
+    if (share->request().run() != request.run()) {
+      return absl::PermissionDeniedError("the save is another run's");
+    }
+    return Attached{.sink = std::move(share)};
+  }
+  const std::string id = absl::BytesToHexString(request.checkpoint());
+  RunView view = site_.ledger.Cached(request.run());
+  if (!view.run->checkpoints.contains(id)) {
+    ASSIGN_OR_RETURN(view, site_.ledger.Read(request.run()));
+  }
+  if (!view.run->checkpoints.contains(id)) {
+    return absl::UnavailableError("the checkpoint has been removed");
+  }
+  ASSIGN_OR_RETURN(std::shared_ptr<Reader> reader,
+                   manifests_.NewReader(view.run->checkpoints.at(id).summary(), true));
+  return Attached{.reader = std::move(reader)};
+}
+
+absl::Status ClusterCatalog::List(const v1::ListRequest& request, const Visible& visible,
+                                  v1::ListReply& reply) {
+  ClusterView view;
+  if (request.under()) {
+    ASSIGN_OR_RETURN(view, site_.ledger.ReadAll());
+  } else {
+    ASSIGN_OR_RETURN(const RunView one, site_.ledger.Read(request.run()));
+    view = {.members = one.members, .runs = {{RunKey(request.run()), one.run}}};
+  }
+  RETURN_IF_ERROR(view.members->CheckReady());
+  Runs runs;
+  for (const auto& [key, run] : view.runs) {
+    if (Covers(request.run(), run->run)) runs[key] = run->ToSteps();
+  }
+  ListPage(runs, request, visible, reply);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> ClusterCatalog::Remove(const std::string& run,
+                                                std::optional<int64_t> step) {
+  uint64_t removed = 0;
+  RETURN_IF_ERROR(
+      UnknownAsUnavailable(site_.ledger.Update(run, [&](RunState& state, const Members& members) {
+        RETURN_IF_ERROR(members.CheckEnough());
+        const Steps steps = state.ToSteps();
+        ASSIGN_OR_RETURN(const std::vector<int64_t> chosen, StepsToRemove(steps, run, step));
+        for (const int64_t one : chosen) state.RecordOf(steps.at(one).summary).set_removed(true);
+        removed = std::max(removed, chosen.size());
+        return absl::OkStatus();
+      })));
+  SettleNow(site_.ledger, run);
+  return removed;
+}
+
+absl::Status ClusterCatalog::Pin(const std::string& run, int64_t step, bool pinned) {
+  return UnknownAsUnavailable(
+      site_.ledger.Update(run, [&](RunState& state, const Members& members) {
+        RETURN_IF_ERROR(members.CheckReady());
+        const Steps steps = state.ToSteps();
+        RETURN_IF_ERROR(FindIn(steps, RequestFor(run, step)).status());
+        state.RecordOf(steps.at(step).summary).set_pinned(pinned);
+        return absl::OkStatus();
+      }));
+}
+
+absl::StatusOr<std::shared_ptr<Reader>> ClusterCatalog::Peek(const v1::Summary& which) {
+  if (!Has(which)) return absl::NotFoundError("it was removed");
+  return manifests_.NewReader(which, true);
+}
+
+bool ClusterCatalog::Has(const v1::Summary& which) {
+  const RunView view = site_.ledger.Cached(which.run());
+  const auto found = view.run->checkpoints.find(HexId(which));
+  return found != view.run->checkpoints.end() && !found->second.removed();
+}
+
+absl::Status ClusterCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {
+  return SurveyCluster(site_, visible, reply);
+}
+
+absl::Status ClusterCatalog::Introduce(v1::PingReply& reply) {
+  reply.set_cluster(cluster());
+  if (reply.cluster().empty())
+    return absl::UnavailableError("the node has not joined its cluster yet");
+  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+  for (const auto& [id, member] : members->nodes) {
+    if (member.presence) reply.add_nodes(member.record.address());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClusterCatalog::Administer(const v1::AdministerRequest& request) {
+  return AdministerCluster(site_, request);
+}
+
+bool ClusterCatalog::Drain() {
+  membership_.SayStopping();
+  return shares_.Drain();
+}
+
+}  // namespace ckptd::server

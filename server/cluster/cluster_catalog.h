@@ -1,0 +1,76 @@
+// The catalog of a cluster, as one of its nodes serves it.
+#ifndef CKPTD_SERVER_CLUSTER_CLUSTER_CATALOG_H_
+#define CKPTD_SERVER_CLUSTER_CLUSTER_CATALOG_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "common/names.h"
+#include "common/status.h"
+#include "server/catalog/catalog.h"
+#include "server/cluster/auditor.h"
+#include "server/cluster/membership.h"
+#include "server/cluster/settler.h"
+#include "server/cluster/share.h"
+
+namespace ckptd::server {
+
+class ClusterCatalog final : public Catalog {
+ public:
+  // `tls` is the server's own. Nothing is asked of etcd yet.
+  static absl::StatusOr<std::unique_ptr<ClusterCatalog>> Open(Host host, ClusterOptions options,
+                                                              const TlsFiles& tls);
+  ~ClusterCatalog() override { site_.stop.Notify(); }
+
+  // What other nodes call. They must be served, at `address`, before Join.
+  std::vector<Method> PeerMethods();
+  absl::Status Join(const HostPort& address);
+
+  absl::StatusOr<Target> Prepare(const v1::BeginSaveRequest& request) override;
+  std::shared_ptr<Intent> Begin(const v1::BeginSaveRequest& request, const Target& target,
+                                const Id& id, Charge memory) override;
+  absl::Status Recall(const std::string& run, const std::string& id) override;
+  absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
+  absl::Status List(const v1::ListRequest& request, const Visible& visible,
+                    v1::ListReply& reply) override;
+  absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step) override;
+  absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
+  absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) override;
+  bool Has(const v1::Summary& which) override;
+  // The file that failed has been marked, and an audit will record that.
+  void Suspect(const v1::Summary& /*which*/) override {}
+  void Tidy() override;
+  absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
+
+  std::string cluster() const override { return site_.ledger.cluster_id(); }
+  absl::Status Introduce(v1::PingReply& reply) override;
+  absl::StatusOr<Attached> Attach(const v1::AttachRequest& request) override;
+  absl::Status Administer(const v1::AdministerRequest& request) override;
+  bool Drain() override;
+
+ private:
+  ClusterCatalog(Host host, ClusterOptions options, const std::shared_ptr<const Tls>& etcd_tls,
+                 std::shared_ptr<const Tls> peer_tls)
+      : site_(std::move(host), std::move(options), etcd_tls, std::move(peer_tls)) {}
+
+  absl::Status Report();
+  absl::Status Locate(const v1::Root& root, v1::Placement& placement);
+
+  Site site_;
+  Manifests manifests_{site_};
+  Shares shares_{site_};
+  Settler settler_{site_};
+  Auditor auditor_{site_, manifests_};
+  Membership membership_{site_};
+  absl::Time polled_at_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CLUSTER_CLUSTER_CATALOG_H_

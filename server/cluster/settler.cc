@@ -1,0 +1,56 @@
+#include "server/cluster/settler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/clock.h"
+#include "server/cluster/rules.h"
+
+namespace ckptd::server {
+
+bool Settler::IsDead(const std::string& id, const cluster::IntentRecord& intent) const {
+  return site_.Owns(intent.owner()) && site_.saves.Current(id).empty();
+}
+
+bool Settler::IsDead(const std::string& id, const cluster::HoldRecord& hold) const {
+  return site_.Owns(hold.owner()) && site_.readers.Current(hold.checkpoint()) != id;
+}
+
+void Settler::Pass(const ClusterView& view) {
+  const absl::Time now = SteadyNow();
+  const std::map<std::string, absl::Time> orphaned = std::exchange(orphaned_, {});
+  std::map<std::string, RunView> settled = std::exchange(settled_, {});
+  const auto lapsed = [&](const std::string& hold) {
+    return orphaned_.contains(hold) && now - orphaned_[hold] >= site_.grace;
+  };
+  const auto dead = [&](const auto& at) { return IsDead(at.first, at.second); };
+
+  for (const auto& [key, run] : view.runs) {
+    bool due = std::ranges::any_of(run->intents, dead) || std::ranges::any_of(run->holds, dead);
+    const bool in_charge = view.members->InChargeOf(key) == site_.id();
+    for (const auto& [id, hold] : run->holds) {
+      if (view.members->IsPresent(hold.owner())) continue;
+      orphaned_[id] = orphaned.contains(id) ? orphaned.at(id) : now;
+      due = due || (in_charge && lapsed(id));
+    }
+    const RunView seen{view.members, run};
+    due = due || (in_charge && settled[key] != seen);
+    const auto change = [&](RunState& state, const Members& members) {
+      std::erase_if(state.intents, dead);
+      std::erase_if(state.holds, dead);
+      Settle(state, members, lapsed);
+      return absl::OkStatus();
+    };
+    if (!due || site_.ledger.Update(run->run, change).ok()) settled_[key] = seen;
+  }
+}
+
+void SettleNow(Ledger& ledger, const std::string& run) {
+  const auto change = [](RunState& state, const Members& members) {
+    Settle(state, members, [](const std::string& /*hold*/) { return false; });
+    return absl::OkStatus();
+  };
+  ledger.Update(run, change).IgnoreError();
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,396 @@
+// Clusters on a real etcd, with nodes that stop in good order. Python's tests kill and cut them
+// off.
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ckptd/cluster.pb.h"
+#include "client/core/control.h"
+#include "common/clock.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "server/control/token_file.h"
+#include "tests/conformance/suites.h"
+#include "tests/support/certificates.h"
+#include "tests/support/test_cluster.h"
+
+namespace ckptd::test {
+namespace {
+
+using ckpt::Code;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::shared_ptr<std::deque<TestServer>> OneServer(server::ServerOptions options) {
+  const auto servers = std::make_shared<std::deque<TestServer>>();
+  servers->emplace_back("tcp", std::move(options));
+  return servers;
+}
+
+std::shared_ptr<std::deque<TestServer>> ThreeNodes(server::ServerOptions options) {
+  const auto cluster = std::make_shared<TestCluster>(3, std::move(options));
+  return {cluster, &cluster->nodes()};
+}
+
+INSTANTIATE_TEST_SUITE_P(Every, CatalogSuite,
+                         testing::Values(StoreKind{"files", 1, OneServer},
+                                         StoreKind{"etcd", 2, ThreeNodes}));
+
+void FlipByte(const std::filesystem::path& path, uint64_t offset) {
+  std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
+  file.seekg(static_cast<std::streamoff>(offset));
+  const char byte = static_cast<char>(~file.get());
+  file.seekp(static_cast<std::streamoff>(offset));
+  file.put(byte);
+}
+
+// With the same name.
+std::vector<std::filesystem::path> CopiesOf(TestCluster& cluster, const std::string& extension) {
+  std::vector<std::filesystem::path> copies;
+  for (const TestServer& node : cluster.nodes()) {
+    for (const std::filesystem::path& path : node.Files(extension)) {
+      if (copies.empty() || copies[0].filename() == path.filename()) copies.push_back(path);
+    }
+  }
+  return copies;
+}
+
+v1::AdministerRequest DrainOf(const TestServer& node) {
+  v1::AdministerRequest request;
+  request.set_drain(node.address().ToString());
+  return request;
+}
+
+v1::AdministerRequest ForgetOf(const TestServer& node) {
+  v1::AdministerRequest request;
+  request.set_forget(node.address().ToString());
+  return request;
+}
+
+class Cluster : public testing::Test {
+ protected:
+  static constexpr auto kShort = std::chrono::milliseconds(1500);
+
+  void ExpectRestores(const TestCluster& cluster, const ckpt::RunOptions& options = {}) const {
+    EXPECT_TRUE(Must(RestoreBytes(cluster.Open(options).Find(1))) == bytes_);
+  }
+  void SaveTo(const TestCluster& cluster, const ckpt::RunOptions& options = {}) const {
+    ckpt::Run run = cluster.Open(options);
+    ASSERT_OK(SaveBytes(run, 1, bytes_));
+  }
+  static bool Heals(const TestCluster& cluster) {
+    return Eventually([&] { return cluster.Survey().short_checkpoints() == 0; });
+  }
+
+  const std::string bytes_ = RandomBytes(24 * kMiB, 1);
+};
+
+TEST_F(Cluster, StripesEvenlyAndSurvivesAnyOneNodeOverEachLocalTransport) {
+  for (const char* transport : {"tcp", "shm"}) {
+    TestCluster cluster(3, {}, transport);
+    ckpt::Run run = cluster[0].Open();
+    const ckpt::Report report = Must(SaveBytes(run, 1, bytes_));
+    EXPECT_EQ(report.transport, transport);
+    EXPECT_EQ(report.bytes_sent, bytes_.size());
+    for (TestServer& node : cluster.nodes()) {
+      EXPECT_NEAR(node.PackBytes(), 16 * kMiB, 5 * kMiB);
+      node.Stop();
+      EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes_);
+      node.Restart();
+    }
+    size_t recorded = 0;
+    for (const auto& [key, value] : TestEtcd::Shared().Entries(cluster.options().cluster.prefix)) {
+      recorded += value.size();
+    }
+    EXPECT_LT(recorded, 2 * kKiB);
+  }
+}
+
+TEST_F(Cluster, ASaveThatLosesANodeFinishesOnTheOthers) {
+  for (const int victim : {0, 1}) {
+    TestCluster cluster(3);
+    ckpt::Run run = cluster[0].Open();
+    std::string bytes = bytes_;
+    ckpt::Save save = Must(run.StartSave(1, StateOf(bytes), {.hold = true}));
+    ASSERT_TRUE(Eventually([&] { return cluster[victim].PackBytes() > 0; }));
+    cluster[victim].Stop();
+    save.Commit();
+    EXPECT_THAT(Must(save.WaitDurable()).fallback, HasSubstr("tried again"));
+    EXPECT_EQ(cluster.Survey().short_checkpoints(), 0);
+    cluster[victim].Restart();
+    EXPECT_TRUE(Eventually([&] { return cluster[victim].Packs().empty(); }));
+    ExpectRestores(cluster);
+  }
+}
+
+TEST_F(Cluster, ASaveInheritsNothingThatLacksACopy) {
+  TestCluster cluster(3);
+  SaveTo(cluster);
+  ckpt::Run run = cluster.Open();
+  cluster[2].Stop();
+  EXPECT_EQ(Must(SaveBytes(run, 2, bytes_)).bytes_sent, bytes_.size());
+  EXPECT_EQ(Must(SaveBytes(run, 3, bytes_)).bytes_sent, 0);
+  const v1::SurveyReply survey = cluster.Survey();
+  ASSERT_EQ(survey.worst_size(), 1);
+  EXPECT_EQ(survey.worst(0).summary().step(), 1);
+  EXPECT_EQ(survey.worst(0).copies(), 1);
+}
+
+TEST_F(Cluster, ACorruptOrMissingCopyIsReadAroundAndMended) {
+  TestCluster cluster(3, {.scrub = {.interval = absl::Milliseconds(500)}});
+  SaveTo(cluster);
+  for (const char* extension : {".pack", ".manifest"}) {
+    const std::vector<std::filesystem::path> copies = CopiesOf(cluster, extension);
+    ASSERT_EQ(copies.size(), 2);
+    const std::string right = ReadFile(copies[0]);
+    for (const std::filesystem::path& copy : copies) {
+      if (copy == copies[0]) FlipByte(copy, right.size() / 2);
+      if (copy == copies[1]) std::filesystem::remove(copy);
+      ExpectRestores(cluster);
+      EXPECT_OK(Must(cluster.Open().Find()).Verify());
+      EXPECT_TRUE(Eventually([&] {
+        return std::filesystem::exists(copy) && ReadFile(copy) == right;
+      })) << copy;
+      EXPECT_TRUE(Heals(cluster));
+    }
+  }
+}
+
+TEST_F(Cluster, DamageIsReportedOnlyWhenEveryCopyHasBeenSeenToHaveIt) {
+  TestCluster cluster(2, {.cluster = {.repair_bytes_per_second = 0}});
+  SaveTo(cluster);
+  const std::vector<std::filesystem::path> copies = CopiesOf(cluster, ".pack");
+  FlipByte(copies[0], 5);
+  EXPECT_THAT(Must(Must(cluster.Open().Find()).Verify()).fallback, HasSubstr("do not match"));
+  cluster[1].Stop();
+  EXPECT_FAILS(RestoreBytes(cluster.Open({.timeout = kShort}).Find()), Code::kUnavailable,
+               "is down");
+  cluster[1].Restart();
+  FlipByte(copies[1], 6);
+  EXPECT_FAILS(RestoreBytes(cluster.Open().Find()), Code::kCorrupt, "\"w\" is damaged");
+  EXPECT_FAILS(Must(cluster.Open().Find()).Verify(), Code::kCorrupt, "damaged: \"w\"");
+}
+
+TEST_F(Cluster, CopiesThatAreWrongInDifferentBlocksMendEachOther) {
+  TestCluster cluster(2);
+  SaveTo(cluster);
+  const std::vector<std::filesystem::path> copies = CopiesOf(cluster, ".pack");
+  const std::string right = ReadFile(copies[0]);
+  FlipByte(copies[0], 5);
+  FlipByte(copies[1], kBlockBytes + 5);
+  std::ignore = Must(cluster.Open().Find()).Verify();
+  EXPECT_TRUE(
+      Eventually([&] { return ReadFile(copies[0]) == right && ReadFile(copies[1]) == right; }));
+}
+
+TEST_F(Cluster, WithTooFewNodesOrNoEtcdNothingChanges) {
+  TestEtcd etcd;
+  TestCluster cluster(2, {}, "tcp", etcd);
+  SaveTo(cluster);
+  ckpt::Run run = cluster[0].Open({.timeout = kShort});
+  cluster[1].Stop();
+  EXPECT_FAILS(SaveBytes(run, 2, "two"), Code::kUnavailable, "too few nodes for 2 copies");
+  EXPECT_FAILS(run.Remove(1), Code::kUnavailable, "too few nodes for 2 copies");
+  cluster[1].Restart();
+
+  const ckpt::Result<ckpt::Checkpoint> found = cluster.Open().Find();
+  etcd.Kill();
+  EXPECT_FAILS(run.Find(9), Code::kUnavailable, "cannot reach etcd");
+  EXPECT_TRUE(Must(RestoreBytes(found)) == bytes_);
+  etcd.Start();
+  ExpectRestores(cluster);
+  EXPECT_EQ(cluster.PackBytes(), 2 * bytes_.size());
+}
+
+TEST_F(Cluster, ANodeIsAddedAndAnotherDrainedAndForgottenUnderAReader) {
+  TestCluster cluster(2);
+  SaveTo(cluster);
+  const ckpt::Result<ckpt::Checkpoint> reading = cluster[0].Open().Find();
+  EXPECT_FAILS(cluster.Administer(DrainOf(cluster[0])), absl::StatusCode::kFailedPrecondition,
+               "add a node first");
+  cluster.Add();
+  EXPECT_FAILS(cluster.Administer(ForgetOf(cluster[0])), absl::StatusCode::kFailedPrecondition,
+               "is up");
+  cluster[0].Stop();
+  EXPECT_FAILS(cluster.Administer(ForgetOf(cluster[0])), absl::StatusCode::kFailedPrecondition,
+               "still count on");
+  cluster[0].Restart();
+  ASSERT_OK(cluster.Administer(DrainOf(cluster[0])));
+  ckpt::Run run = cluster[0].Open();
+  ASSERT_OK(SaveBytes(run, 2, "two"));
+  EXPECT_TRUE(Eventually(
+      [&] { return cluster[0].Packs().empty() && cluster[0].Files(".manifest").empty(); }));
+  EXPECT_TRUE(Must(RestoreBytes(reading)) == bytes_);
+  cluster[0].Stop();
+  ASSERT_OK(cluster.Administer(ForgetOf(cluster[0])));
+  EXPECT_EQ(cluster.Survey().nodes_size(), 2);
+  EXPECT_FAILS(cluster[0].TryRestart(), absl::StatusCode::kFailedPrecondition,
+               "has forgotten this node");
+  cluster[1].Stop();
+  EXPECT_TRUE(Must(RestoreBytes(reading)) == bytes_);
+}
+
+TEST_F(Cluster, RepairKeepsToItsRateAndASurplusCopyIsTrimmed) {
+  TestCluster cluster(
+      3, {.cluster = {.repair_bytes_per_second = 4 * kMiB, .repair_delay = absl::Milliseconds(1)}});
+  SaveTo(cluster);
+  const uint64_t lost = cluster[2].PackBytes();
+  const absl::Time start = SteadyNow();
+  cluster[2].Stop();
+  EXPECT_TRUE(Heals(cluster));
+  EXPECT_GT(SteadyNow() - start, absl::Seconds(0.9) * lost / (2 * 4 * kMiB));
+  cluster[2].Restart();
+  EXPECT_TRUE(Eventually([&] { return cluster.PackBytes() == 2 * bytes_.size(); }));
+  ExpectRestores(cluster);
+}
+
+TEST_F(Cluster, ASingleStoreBecomesTheFirstNode) {
+  TestCluster cluster(0);
+  TestServer& first = cluster.nodes().emplace_back();
+  SaveTo(cluster);
+  ckpt::Run run = first.Open();
+  ASSERT_OK(SaveBytes(run, 2, bytes_));
+  ASSERT_OK(run.Pin(1));
+  first.options().cluster = cluster.options().cluster;
+  first.Restart();
+  EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes_);
+  EXPECT_EQ(cluster.Survey().short_checkpoints(), 2);
+  cluster.Add();
+  EXPECT_TRUE(Heals(cluster));
+  first.options().cluster = {};
+  EXPECT_FAILS(first.TryRestart(), absl::StatusCode::kInvalidArgument, "give --etcd");
+  ExpectRestores(cluster);
+  EXPECT_TRUE(Must(cluster.Open().List())[0].pinned);
+}
+
+TEST_F(Cluster, StrangersAreRefused) {
+  TestCluster ours(2);
+  TestCluster theirs(1);
+  const auto refuses = [&](TestServer& node, const char* text) {
+    node.options().cluster.etcd = ours.options().cluster.etcd;
+    node.options().cluster.prefix = ours.options().cluster.prefix;
+    EXPECT_THAT(std::string(node.TryRestart().message()), HasSubstr(text));
+  };
+  refuses(theirs[0], "this is a node of the cluster");
+  TestServer single;
+  EXPECT_FAILS(ckpt::Run::Open(absl::StrCat("ckpt://", single.address().ToString(), ",",
+                                            theirs[0].address().ToString(), "/run")),
+               Code::kInvalidArgument, "not a node of a cluster");
+  ckpt::Run run = single.Open();
+  ASSERT_OK(SaveBytes(run, 1, "mine"));
+  refuses(single, "only the first node");
+  TestServer other;
+  other.options().cluster.replicas = 3;
+  refuses(other, "keeps 2 copies");
+  other.options().cluster.replicas.reset();
+  std::filesystem::remove_all(other.folder());
+  std::filesystem::copy(ours[1].folder(), other.folder(), std::filesystem::copy_options::recursive);
+  refuses(other, "are a copy of");
+
+  cluster::Envelope forged;
+  forged.set_proof(std::string(32, 'x'));
+  EXPECT_FAILS(RpcChannel("ckptd", ours[0].address(), nullptr)
+                   .Call("/ckptd.cluster.Peer/Status", {}, forged, forged, absl::Minutes(1), {})
+                   .status,
+               absl::StatusCode::kPermissionDenied, "not a node of this cluster");
+}
+
+TEST_F(Cluster, AnotherStoreAtANodesAddressIsNotBelieved) {
+  TestCluster cluster(2);
+  SaveTo(cluster);
+  ckpt::Run run = cluster[0].Open();
+  cluster[0].Wipe();
+  cluster[0].options().cluster = {};
+  cluster[0].Restart();
+  EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes_);
+}
+
+TEST_F(Cluster, IsRebuiltFromTheDisksWhenEtcdIsLostOrStale) {
+  TestEtcd etcd;
+  TestCluster cluster(3, {}, "tcp", etcd);
+  const TempDir backup;
+  std::filesystem::copy(etcd.folder(), backup / "data", std::filesystem::copy_options::recursive);
+  SaveTo(cluster);
+  ckpt::Run run = cluster.Open({.timeout = kShort});
+  for (int step = 2; step < 6; ++step) ASSERT_OK(SaveBytes(run, step, bytes_));
+  ASSERT_OK(run.Pin(1));
+  ASSERT_TRUE(Eventually([&] { return CopiesOf(cluster, ".pin").size() == 2; }));
+
+  etcd.Kill();
+  std::filesystem::remove_all(etcd.folder());
+  std::filesystem::rename(backup / "data", etcd.folder());
+  etcd.Start();
+  EXPECT_FAILS(run.Find(), Code::kUnavailable, "gone back in time");
+  for (TestServer& node : cluster.nodes()) node.Stop();
+  EXPECT_FAILS(cluster[0].TryRestart(), absl::StatusCode::kFailedPrecondition, "etcd is older");
+  for (TestServer& node : cluster.nodes()) node.options().cluster.prefix = "/anew/";
+  EXPECT_FAILS(cluster[0].TryRestart(), absl::StatusCode::kFailedPrecondition, "see --rebuild");
+
+  for (TestServer& node : cluster.nodes()) {
+    if (&node == &cluster[2]) {
+      EXPECT_FAILS(run.Find(), Code::kUnavailable, "");
+    }
+    node.options().cluster.rebuild = 3;
+    node.Restart();
+  }
+  EXPECT_THAT(Steps(run), ElementsAre(1, 2, 3, 4, 5));
+  EXPECT_TRUE(Must(run.List())[0].pinned);
+  EXPECT_TRUE(Heals(cluster));
+  ExpectRestores(cluster);
+}
+
+TEST_F(Cluster, SpeaksTlsToClientsPeersAndEtcdAndChecksTokensOnEveryNode) {
+  const Certificates files;
+  const TlsFiles own{files.Pem("ca"), files.Pem("server"), files.Key("server")};
+  const TempDir folder;
+  const auto as = [&](const server::Caller& caller) {
+    WriteFile(folder / caller.name, Must(server::AddToken(folder / "tokens", caller)));
+    return ckpt::RunOptions{.token_file = folder / caller.name,
+                            .tls_ca = own.authority,
+                            .tls_cert = files.Pem("client"),
+                            .tls_key = files.Key("client")};
+  };
+  const ckpt::RunOptions writer = as({.name = "writer", .writes = {"run"}});
+  const ckpt::RunOptions reader = as({.name = "reader", .reads = {"run"}, .writes = {"other"}});
+  const TestEtcd etcd(own);
+  // The first endpoint is dead.
+  TestCluster cluster(2,
+                      {.token_file = folder / "tokens",
+                       .tls = own,
+                       .cluster = {.etcd = {{"127.0.0.1", 1}}, .etcd_tls = own}},
+                      "tcp", etcd);
+  SaveTo(cluster, writer);
+  ExpectRestores(cluster, reader);
+
+  ckpt::Run run = cluster.Open(writer);
+  std::string bytes = "held";
+  ckpt::Save save = Must(run.StartSave(2, StateOf(bytes), {.hold = true}));
+  client::Control control(
+      cluster[1].address(), absl::Minutes(1),
+      Must(client::Credentials::Load(
+          {reader.token_file, {reader.tls_ca, reader.tls_cert, reader.tls_key}})));
+  v1::AttachRequest attach;
+  attach.set_checkpoint(save.id().bytes.data(), save.id().bytes.size());
+  attach.set_rank(0);
+  v1::Lease lease;
+  for (const char* name : {"run", "other"}) {
+    attach.set_run(name);
+    EXPECT_FAILS(control.Call(attach, lease), absl::StatusCode::kPermissionDenied, "run");
+  }
+  EXPECT_FAILS(control.Call(DrainOf(cluster[0]), lease), absl::StatusCode::kPermissionDenied,
+               "the whole store");
+  save.Commit();
+  EXPECT_OK(save.WaitDurable());
+
+  cluster[1].options().cluster.etcd_tls = {own.authority};
+  cluster[1].options().cluster.node_timeout = absl::Milliseconds(1);
+  EXPECT_FAILS(cluster[1].TryRestart(), absl::StatusCode::kUnavailable, "cannot reach etcd");
+}
+
+}  // namespace
+}  // namespace ckptd::test

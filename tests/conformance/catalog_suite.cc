@@ -1,0 +1,183 @@
+// What every Catalog must do, as a client sees it.
+#include <cstdint>
+#include <future>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/id.h"
+#include "common/limits.h"
+#include "tests/conformance/suites.h"
+
+namespace ckptd::test {
+namespace {
+
+using ckpt::Code;
+using testing::ElementsAre;
+
+ckpt::State PairOf(std::string& frozen, std::string& trained) {
+  ckpt::State state;
+  state.AddBlob("frozen", &frozen);
+  state.AddBlob("trained", &trained);
+  return state;
+}
+
+TEST_P(CatalogSuite, FindsWhatWasCommittedAndNothingElseAlsoAfterARestart) {
+  ckpt::Run run = Open();
+  EXPECT_FAILS(run.Find(), Code::kNotFound, "has no checkpoints");
+  const std::string large = RandomBytes(21 * kMiB + 3, 1);
+  const ckpt::Id id = Must(SaveBytes(run, 3, large)).id;
+  ASSERT_OK(SaveBytes(run, 7, ""));
+  ASSERT_OK(SaveBytes(run, ckpt::kNext, "next"));
+  ASSERT_OK(run.Pin(7));
+  for (int restarts = 0; restarts < 2; ++restarts) {
+    EXPECT_THAT(Steps(run), ElementsAre(3, 7, 8));
+    EXPECT_TRUE(Must(run.List())[1].pinned);
+    EXPECT_TRUE(Must(RestoreBytes(run.Find(id))) == large);
+    EXPECT_OK(Must(run.Find(3)).Verify());
+    EXPECT_EQ(Must(RestoreBytes(run.Find(7))), "");
+    EXPECT_EQ(Must(RestoreBytes(run.Find())), "next");
+    EXPECT_FAILS(run.Find(4), Code::kNotFound, "its latest step is 8");
+    EXPECT_FAILS(run.Find(ckpt::NewAttempt()), Code::kNotFound, "has no checkpoint");
+    if (restarts == 0) RestartAll();
+  }
+}
+
+TEST_P(CatalogSuite, StepsOnlyRiseAndOnlyTheLatestIsOverwritten) {
+  ckpt::Run run = Open();
+  ASSERT_OK(SaveBytes(run, 1, "one"));
+  ASSERT_OK(SaveBytes(run, 2, "two"));
+  EXPECT_FAILS(SaveBytes(run, 2, "again"), Code::kConflict, "exists");
+  EXPECT_FAILS(SaveBytes(run, 1, "again", {.overwrite = true}), Code::kConflict,
+               "below its latest");
+  ASSERT_OK(SaveBytes(run, 2, "newer", {.overwrite = true}));
+  ASSERT_OK(run.Pin(2));
+  EXPECT_FAILS(SaveBytes(run, 2, "newest", {.overwrite = true}), Code::kConflict, "pinned");
+  EXPECT_THAT(Steps(run), ElementsAre(1, 2));
+  EXPECT_EQ(Must(RestoreBytes(run.Find())), "newer");
+}
+
+TEST_P(CatalogSuite, OfTwoSavesOfAStepOneWins) {
+  ckpt::Run slow = Open({}, "run", 0);
+  ckpt::Run fast = Open({}, "run", 1);
+  std::string bytes = "slow";
+  ckpt::Save held = Must(slow.StartSave(1, StateOf(bytes), {.hold = true}));
+  EXPECT_FAILS(fast.Find(), Code::kNotFound, "");
+  ASSERT_OK(SaveBytes(fast, 1, "fast"));
+  held.Commit();
+  EXPECT_FAILS(held.WaitDurable(), Code::kConflict, "exists");
+  EXPECT_EQ(Must(RestoreBytes(slow.Find())), "fast");
+}
+
+TEST_P(CatalogSuite, RanksThatNameDifferentServersCommitTogether) {
+  const ckpt::Id attempt = ckpt::NewAttempt();
+  const std::string whole = RandomBytes(18 * kMiB, 2);
+  const int64_t third = 6 * kMiB;
+  std::vector<std::future<ckpt::Status>> ranks;
+  ranks.reserve(3);
+  for (int rank = 0; rank < 3; ++rank) {
+    ranks.push_back(std::async(std::launch::async, [&, rank] {
+      ckpt::Run run = Open({.rank = rank, .world_size = 3, .attempt = attempt}, "run", rank);
+      std::string part = whole.substr(rank * third, third);
+      ckpt::State state;
+      state.Add("w", {.data = part.data(),
+                      .dtype = ckpt::DType::kU8,
+                      .shape = {third},
+                      .global_shape = {3 * third},
+                      .offset = {rank * third}});
+      return SaveState(run, 5, state).status();
+    }));
+  }
+  for (std::future<ckpt::Status>& rank : ranks) EXPECT_OK(rank.get());
+  EXPECT_TRUE(Must(RestoreBytes(Open().Find(5))) == whole);
+}
+
+TEST_P(CatalogSuite, RetentionSparesPinsAndWaitsForReaders) {
+  ckpt::Run run = Open({.keep_last = 1});
+  ASSERT_OK(SaveBytes(run, 1, "pinned"));
+  ASSERT_OK(run.Pin(1));
+  ASSERT_OK(SaveBytes(run, 2, "read"));
+  std::optional<ckpt::Checkpoint> reading = Must(Open({}, "run", 1).Find(2));
+  ASSERT_OK(SaveBytes(run, 3, "dropped"));
+  ASSERT_OK(SaveBytes(run, 4, "latest"));
+  EXPECT_THAT(Steps(run), ElementsAre(1, 2, 4));
+  reading.reset();
+  EXPECT_TRUE(Eventually([&] { return Steps(run) == std::vector<int64_t>{1, 4}; }));
+}
+
+TEST_P(CatalogSuite, RemovalIsAllOrNothingAndFreesTheSpaceOnceReadersAreDone) {
+  ckpt::Run run = Open();
+  const std::string bytes = RandomBytes(9 * kMiB, 3);
+  ASSERT_OK(SaveBytes(run, 1, bytes));
+  ASSERT_OK(SaveBytes(run, 2, "two"));
+  ASSERT_OK(run.Pin(2));
+  EXPECT_FAILS(run.Remove(2), Code::kConflict, "pinned");
+  EXPECT_FAILS(run.RemoveAll(), Code::kConflict, "pinned");
+  EXPECT_FAILS(run.Remove(3), Code::kNotFound, "no step 3");
+  EXPECT_FAILS(run.Pin(3), Code::kNotFound, "no step 3");
+  ASSERT_OK(run.Unpin(2));
+  {
+    const ckpt::Result<ckpt::Checkpoint> reading = Open({}, "run", 1).Find(1);
+    EXPECT_EQ(Must(run.RemoveAll()), 2);
+    EXPECT_FAILS(run.Find(1), Code::kNotFound, "has no checkpoints");
+    EXPECT_TRUE(Eventually([&] { return PackBytes() <= copies() * bytes.size(); }));
+    EXPECT_TRUE(Must(RestoreBytes(reading)) == bytes);
+  }
+  EXPECT_TRUE(Eventually([&] { return Files() == 0; }));
+}
+
+TEST_P(CatalogSuite, ASaveThatIsGivenUpLeavesNothing) {
+  ckpt::Run run = Open();
+  std::string bytes = RandomBytes(9 * kMiB, 4);
+  ckpt::Save save = Must(run.StartSave(1, StateOf(bytes), {.hold = true}));
+  EXPECT_TRUE(Eventually([&] { return PackBytes() >= bytes.size(); }));
+  save.Cancel();
+  EXPECT_FAILS(save.WaitDurable(), Code::kCancelled, "");
+  EXPECT_TRUE(Eventually([&] { return Files() == 0; }));
+  EXPECT_FAILS(run.Find(), Code::kNotFound, "");
+}
+
+TEST_P(CatalogSuite, ASaveInheritsFromABaseThatIsRemovedUnderIt) {
+  ckpt::Run run = Open();
+  std::string frozen = RandomBytes(24 * kMiB, 5);
+  std::string trained = RandomBytes(4 * kMiB, 6);
+  ASSERT_OK(SaveState(run, 1, PairOf(frozen, trained)));
+  const uint64_t before = PackBytes();
+  trained = RandomBytes(4 * kMiB, 7);
+  ckpt::Save save = Must(run.StartSave(2, PairOf(frozen, trained), {.hold = true}));
+  EXPECT_TRUE(Eventually([&] { return PackBytes() > before; }));
+  ASSERT_OK(Open({}, "run", 1).Remove(1));
+  save.Commit();
+  EXPECT_LE(Must(save.WaitDurable()).bytes_sent, trained.size());
+  // What only the base used is freed, even from within a pack.
+  EXPECT_TRUE(Eventually([&] { return PackBytes() < copies() * 29 * kMiB; }));
+  std::string frozen_back;
+  std::string trained_back;
+  ASSERT_OK(Must(run.Find()).Restore(PairOf(frozen_back, trained_back)));
+  EXPECT_TRUE(frozen_back == frozen && trained_back == trained);
+}
+
+TEST_P(CatalogSuite, AQuotaCountsAllRunsUnderItOnceWhicheverServerIsAsked) {
+  ckpt::Run first = Open({}, "small/a", 0);
+  ckpt::Run second = Open({}, "small/b", 1);
+  ASSERT_OK(SaveBytes(first, 1, RandomBytes(6 * kMiB, 8)));
+  EXPECT_FAILS(SaveBytes(second, 1, RandomBytes(6 * kMiB, 9)), Code::kNoSpace,
+               "the quota of \"small\" is 10 MiB");
+  ASSERT_OK(SaveBytes(second, 1, RandomBytes(3 * kMiB, 9)));
+  ASSERT_OK(first.Remove(1));
+  EXPECT_OK(SaveBytes(second, 2, RandomBytes(6 * kMiB, 10)));
+}
+
+TEST_P(CatalogSuite, ListsTheRunsUnderAPrefixInOrder) {
+  for (const char* name : {"team/b", "team", "teams", "team/a/x"}) {
+    ckpt::Run run = Open({}, name);
+    ASSERT_OK(SaveBytes(run, 0, name));
+  }
+  std::vector<std::string> runs;
+  for (const ckpt::CheckpointInfo& info : Must(ckpt::List(server(1).Url("team"))))
+    runs.push_back(info.run);
+  EXPECT_THAT(runs, ElementsAre("team", "team/a/x", "team/b"));
+}
+
+}  // namespace
+}  // namespace ckptd::test

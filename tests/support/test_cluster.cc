@@ -1,0 +1,112 @@
+#include "tests/support/test_cluster.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "client/core/servers.h"
+#include "common/fd.h"
+#include "common/id.h"
+#include "server/cluster/etcd.h"
+
+namespace ckptd::test {
+namespace {
+
+uint16_t FreePort() {
+  const Fd fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t length = sizeof(address);
+  if (bind(fd.get(), reinterpret_cast<sockaddr*>(&address), length) != 0 ||
+      getsockname(fd.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
+    throw std::runtime_error("no port is free");
+  }
+  return ntohs(address.sin_port);
+}
+
+absl::Status AskCluster(const std::string& url, const google::protobuf::Message& request,
+                        google::protobuf::Message& reply) {
+  client::Servers servers(absl::Minutes(1), {});
+  RETURN_IF_ERROR(servers.Connect(Must(ParseUrl(url)).servers));
+  return servers.Pick().Call(request, reply);
+}
+
+}  // namespace
+
+TestEtcd::TestEtcd(TlsFiles tls) : tls_(std::move(tls)), address_{"127.0.0.1", FreePort()} {
+  Start();
+}
+
+TestEtcd& TestEtcd::Shared() {
+  static TestEtcd etcd;
+  return etcd;
+}
+
+void TestEtcd::Start() {
+  const std::string url = (tls_.key.empty() ? "http://" : "https://") + address_.ToString();
+  std::vector<std::string> command = {"etcd",
+                                      "--data-dir=" + folder(),
+                                      "--listen-client-urls=" + url,
+                                      "--advertise-client-urls=" + url,
+                                      "--listen-peer-urls=http://127.0.0.1:0",
+                                      "--heartbeat-interval=20",
+                                      "--election-timeout=100",
+                                      "--enable-grpc-gateway=false"};
+  if (!tls_.key.empty()) {
+    command.insert(command.end(), {"--client-cert-auth", "--trusted-ca-file=" + tls_.authority,
+                                   "--cert-file=" + tls_.certificate, "--key-file=" + tls_.key});
+  }
+  process_.emplace(command);
+  if (!Eventually([&] { return absl::StrContains(process_->error(), "ready to serve client"); })) {
+    throw std::runtime_error("etcd does not start: " + process_->error());
+  }
+}
+
+std::map<std::string, std::string> TestEtcd::Entries(const std::string& prefix) const {
+  etcd::Transaction transaction;
+  *transaction.add_then()->mutable_get() = server::KeysUnder(prefix);
+  const etcd::Outcome outcome =
+      Must(server::Etcd({address_}, nullptr, absl::Minutes(1)).Read(transaction));
+  std::map<std::string, std::string> entries;
+  for (const etcd::Entry& entry : outcome.results(0).got().entries())
+    entries[entry.key()] = entry.value();
+  return entries;
+}
+
+TestCluster::TestCluster(size_t nodes, server::ServerOptions options, const std::string& transport,
+                         const TestEtcd& etcd)
+    : transport_(transport), options_(std::move(options)) {
+  options_.cluster.etcd.push_back(etcd.address());
+  options_.cluster.prefix = "/" + Id::Random().Hex() + "/";
+  while (nodes_.size() < nodes) Add();
+}
+
+std::string TestCluster::Url(const std::string& run) const {
+  ckptd::Url url{.run = run};
+  for (const TestServer& node : nodes_) url.servers.push_back(node.address());
+  return url.ToString();
+}
+
+ckpt::Run TestCluster::Open(const ckpt::RunOptions& options, const std::string& run) const {
+  return Must(ckpt::Run::Open(Url(run), options));
+}
+
+v1::SurveyReply TestCluster::Survey() const {
+  v1::SurveyReply reply;
+  EXPECT_OK(AskCluster(Url(), v1::SurveyRequest(), reply));
+  return reply;
+}
+
+absl::Status TestCluster::Administer(const v1::AdministerRequest& request) const {
+  v1::Empty reply;
+  return AskCluster(Url(), request, reply);
+}
+
+uint64_t TestCluster::PackBytes() const {
+  uint64_t bytes = 0;
+  for (const TestServer& node : nodes_) bytes += node.PackBytes();
+  return bytes;
+}
+
+}  // namespace ckptd::test
