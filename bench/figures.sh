@@ -71,12 +71,3 @@ make_model() {
   } >"$1"
   sync "$1"
 }
-
-# Prints a TCP port that nothing here listens on.
-free_port() {
-  local port=$((20000 + RANDOM % 10000))
-  while is_listening "$port"; do port=$((port + 1)); done
-  echo "$port"
-}
-
-is_listening() { grep -qsi ":$(printf %04x "$1") [0:]* 0A " /proc/net/tcp /proc/net/tcp6; }

@@ -9,6 +9,7 @@ bench/files.sh dist/bin "$1" || status=1
 bench/scale.sh dist/bin "$1" || status=1
 bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/load.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
+bench/cluster.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 if address=$(rdma_address); then
   bench/rdma.sh dist/bin "$1" "$address" 4096 || status=1
 else

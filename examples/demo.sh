@@ -21,10 +21,4 @@ echo "== killed both with SIGKILL"
 echo "== restarting ckptd, and restoring in a fresh process"
 start_server "$ckptd" "$work" "$host"
 "$train" check "$server_url/demo" "$mib" "$transport" | tee "$work/check.log"
-
-promised=$(sed -En 's/^step ([0-9]+) is durable.*/\1/p' "$work/train.log" | tail -n 1)
-restored=$(sed -En 's/^restored step ([0-9]+).*/\1/p' "$work/check.log")
-if ((restored < promised)); then
-  echo "step $promised was reported durable, and is lost" >&2
-  exit 1
-fi
+check_nothing_lost "$work/train.log" "$work/check.log"

@@ -2,12 +2,11 @@
 
 #include <fcntl.h>
 #include <unistd.h>
-#include <nlohmann/json.hpp>
-
 #include <csignal>
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -263,6 +262,12 @@ TEST(Library, ExportsOnlyItsOwnFunctions) {
   const Words symbols = absl::StrSplit(nm.out(), '\n', absl::SkipEmpty());
   EXPECT_THAT(symbols, testing::Each(testing::ContainsRegex("^(ckpt_|CKPT_0)")));
   EXPECT_THAT(symbols, testing::Contains("ckpt_run_open@@CKPT_0.1"));
+}
+
+TEST(Demo, RestoresFromAClusterThatHasLostANode) {
+  Process demo({"examples/cluster_demo.sh", kCkptd, kCkpt, "examples/train", "8"});
+  EXPECT_EQ(demo.Wait(), 0) << demo.error();
+  EXPECT_THAT(demo.out(), testing::ContainsRegex("bit for bit.*down.*1 of 2 +demo@"));
 }
 
 TEST(Demo, RestoresAfterBothEndsAreKilled) {

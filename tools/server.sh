@@ -1,4 +1,4 @@
-# Starting and killing a ckptd, for the demo and the benchmarks.
+# Starting and killing ckptd and etcd, for the demo and the benchmarks.
 # shellcheck shell=bash
 
 # await_line PATTERN FILE PID waits until the process has written such a line to the file.
@@ -28,6 +28,24 @@ start_server() {
   server_url=ckpt://$(sed -n 's/^listening on //p' "$2/ckptd.log")
 }
 
+# Prints a TCP port that nothing here listens on.
+free_port() {
+  local port=$((20000 + RANDOM % 10000))
+  while is_listening "$port"; do port=$((port + 1)); done
+  echo "$port"
+}
+
+is_listening() { grep -qsi ":$(printf %04x "$1") [0:]* 0A " /proc/net/tcp /proc/net/tcp6; }
+
+# start_etcd DIR starts one on loopback, and sets `etcd_pid` and `etcd_address`.
+start_etcd() {
+  etcd_address=127.0.0.1:$(free_port)
+  etcd --data-dir "$1/etcd" --listen-peer-urls http://127.0.0.1:0 \
+    --{listen,advertise}-client-urls="http://$etcd_address" >"$1/etcd.log" 2>&1 &
+  etcd_pid=$!
+  await_line 'serving .*client' "$1/etcd.log" "$etcd_pid"
+}
+
 # kill_now VARIABLE... sends SIGKILL to the processes whose ids they hold, and empties them.
 kill_now() {
   local name pids=()
@@ -36,4 +54,14 @@ kill_now() {
     printf -v "$name" ''
   done
   ((${#pids[@]} == 0)) || { kill -KILL "${pids[@]}" || true; wait "${pids[@]}" || true; } 2>/dev/null
+}
+
+# check_nothing_lost TRAIN_LOG CHECK_LOG, of examples/train.
+check_nothing_lost() {
+  local promised restored
+  promised=$(sed -En 's/^step ([0-9]+) is durable.*/\1/p' "$1" | tail -n 1)
+  restored=$(sed -En 's/^restored step ([0-9]+).*/\1/p' "$2")
+  ((restored < promised)) || return 0
+  echo "step $promised was reported durable, and is lost" >&2
+  return 1
 }

@@ -144,9 +144,11 @@ Output Verify(const Arguments& arguments) {
            {"step", report.step},
            {"id", report.id.ToString()},
            {"bytes", report.bytes},
-           {"seconds", report.seconds}},
-          absl::StrFormat("%s is whole: %s read and checked in %.2f s\n", url,
-                          FormatBytes(report.bytes), report.seconds)};
+           {"seconds", report.seconds},
+           {"fallback", report.fallback}},
+          absl::StrFormat("%s is whole: %s read and checked in %.2f s%s\n", url,
+                          FormatBytes(report.bytes), report.seconds,
+                          report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")")};
 }
 
 }  // namespace ckptd::cli

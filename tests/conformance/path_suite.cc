@@ -10,6 +10,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/conformance/suites.h"
+#include "tests/support/test_cluster.h"
 
 namespace ckptd::test {
 namespace {
@@ -174,6 +175,27 @@ TEST_P(PathSuite, MixesWithHostBlobsAndSendsTiedTensorsOnce) {
   EXPECT_FAILS(Must(run.Find()).Restore(state(*first)), ckpt::Code::kMismatch,
                "share their memory in the state");
   EXPECT_TRUE(first->Read() == bytes);
+}
+
+TEST_P(PathSuite, GoesStraightToEachNodeOfAClusterAndAroundOneThatStopsMidway) {
+  TestCluster cluster(3, {.cluster = {.node_timeout = absl::Minutes(1)}}, transport());
+  const std::string bytes = RandomBytes(13 * kMiB, 1);
+  const std::unique_ptr<Buffer> memory = kind().allocate(bytes.size());
+  memory->Write(bytes);
+  ckpt::State state;
+  state.AddBlob("w", memory->data(), bytes.size());
+  ckpt::Run run = cluster.Open({.transport = transport()});
+  EXPECT_EQ(Must(SaveState(run, 0, state, {.gpu_budget = 0, .host_budget = 0})).transport,
+            transport());
+  for (const TestServer& node : cluster.nodes()) EXPECT_GT(node.PackBytes(), 0);
+
+  memory->Write(std::string(bytes.size(), '\0'));
+  const ckpt::Progress stop = [&](uint64_t /*done*/, uint64_t total) {
+    if (total > 0) cluster[0].Stop();
+    return true;
+  };
+  EXPECT_OK(Must(run.Find()).Restore(state, {.progress = stop}));
+  EXPECT_TRUE(memory->Read() == bytes);
 }
 
 }  // namespace

@@ -1,0 +1,92 @@
+#!/usr/bin/env bash
+# cluster.sh BIN RANKS_BENCH DIR [MB_PER_S]: how saves and restores grow with the nodes, and what
+# coordination costs. The kernel caps each node's rate on DIR's disk, so that the host is not the
+# limit. That takes root.
+set -euo pipefail
+source bench/figures.sh
+bin=$1 ranks_bench=$2 cap=$((${4:-40} * 1000000)) mib=512
+
+work=$(mktemp -d -p "$3")
+groups=()
+trap 'kill_now node_{1..4} etcd_pid; rmdir "${groups[@]}" 2>/dev/null; rm -rf "$work"' EXIT
+
+source_device=$(findmnt -no SOURCE -T "$work")
+disk=$(lsblk -nspo MAJ:MIN,TYPE "$source_device" | awk '$2 != "part" { print $1; exit }')
+
+# throttle PID puts the process into a control group of its own.
+throttle() {
+  local group=/sys/fs/cgroup/ckptd-bench-$1
+  [[ ! -d /sys/fs/cgroup/blkio ]] || group=/sys/fs/cgroup/blkio/ckptd-bench-$1
+  mkdir "$group"
+  groups+=("$group")
+  if [[ -e $group/io.max ]]; then
+    echo "$disk rbps=$cap wbps=$cap" >"$group/io.max"
+  else
+    echo "$disk $cap" | tee "$group"/blkio.throttle.{read,write}_bps_device >/dev/null
+  fi
+  echo "$1" >"$group/cgroup.procs"
+}
+
+# start_cluster NODES COPIES [capped] replaces the cluster, and sets `server_url`.
+start_cluster() {
+  local node name
+  kill_now node_{1..4}
+  rm -rf "$work"/nodes.*
+  name=$(mktemp -d -p "$work" nodes.XXXXXX)
+  for ((node = 1; node <= $1; ++node)); do
+    start_server "$bin/ckptd" "$name/$node" 127.0.0.1 --etcd "$etcd_address" --etcd-prefix "$name" \
+      --replicas "$2" --repair-rate 1TB
+    printf -v "node_$node" %s "$server_pid"
+    [[ -z ${3:-} ]] || throttle "$server_pid"
+  done
+}
+
+# measure NAME SIZE
+measure() {
+  local result way
+  result=$("$bin/ckpt" bench "$server_url" --transport tcp --only store --memory host --size "$2" \
+    --repeat 1 --json)
+  for way in save restore; do record "$1, $way" "$(jq ".${way}_gb_per_s.median" <<<"$result")"; done
+}
+
+start_etcd "$work"
+for ((round = 0; round < ROUNDS; ++round)); do
+  for shape in "1 1" "4 1" "4 2"; do
+    # shellcheck disable=SC2086 # It is two numbers.
+    start_cluster $shape capped
+    measure "${shape/ / nodes, N=}" "${mib}MiB"
+  done
+done
+echo
+echo "$mib MiB over tcp, with each node's disk capped at $((cap / 1000000)) MB/s, medians of $ROUNDS:"
+show {"1 nodes, N=1","4 nodes, N=1","4 nodes, N=2"}", "{save,restore}
+for way in save restore; do compare "4 nodes, N=1, $way" "1 nodes, N=1, $way" 3.5; done
+
+start_cluster 4 2
+for ((round = 0; round < 4 * ROUNDS; ++round)); do measure small 1KB; done
+echo
+echo "Four nodes and two copies, not capped:"
+for way in save restore; do
+  printf '  %s of 1 KB: %.3g ms\n' "$way" "$(jq -n "1e-3 / $(median "small, $way")")"
+done
+for shape in "1 250000" "256 256"; do
+  for ((round = 0; round < ROUNDS; ++round)); do
+    # shellcheck disable=SC2086 # It is two numbers.
+    record "$shape" "$("$ranks_bench" "$server_url/${shape% *}-$round" $shape)"
+  done
+  printf '  save of %s tensors of 1 KiB with world_size %s: %.3g s\n' "${shape#* }" "${shape% *}" "$(median "$shape")"
+done
+
+is_whole() { "$bin/ckpt" doctor "$server_url" >/dev/null; }
+await_copies() { until is_whole; do ((SECONDS < deadline)) && sleep 0.1 || return; done; }
+make_model "$work/model.safetensors" 2048
+for ((round = 0; round < ROUNDS; ++round)); do
+  start_cluster 2 1
+  "$bin/ckpt" push "$work/model.safetensors" "$server_url/model" >/dev/null
+  "$bin/ckpt" replicas "$server_url" 2 >/dev/null
+  deadline=$((SECONDS + 300))
+  record repair "$(jq -n "1.074 / $(seconds await_copies)")"
+done
+echo "What each of two nodes copies from the other, with no limit on the rate:"
+show repair
+$all_met

@@ -1,0 +1,50 @@
+"""Nodes and etcd that are killed and cut off, in network namespaces."""
+
+import itertools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cluster_fault
+
+FIRST_SEED = int(os.environ.get("CKPT_FAULT_SEED", "0"))
+# Three rounds give each fault to each node.
+ROUNDS = range(int(os.environ.get("CKPT_FAULT_ROUNDS", "1")))
+TRIALS = [
+    (work, fault, FIRST_SEED + index + lap)
+    for lap in ROUNDS
+    for index, (work, fault) in enumerate(
+        itertools.product(cluster_fault.WORKS, cluster_fault.FAULTS)
+    )
+]
+# With its own process ids, so that all that a trial has started ends with it.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    """The trials mostly wait, so several run at once."""
+
+    def run(folder, trial):
+        command = [*ISOLATED, sys.executable, cluster_fault.__file__, folder, *map(str, trial)]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        logs = [f"{log.parent.name}:\n{log.read_text()[-3000:]}" for log in folder.glob("n*/log")]
+        return ended.returncode, "\n".join([ended.stdout, ended.stderr, *logs])
+
+    chosen = [
+        item.callspec.params["trial"]
+        for item in request.session.items
+        if "outcomes" in item.fixturenames
+    ]
+    with ThreadPoolExecutor(5) as pool:
+        yield {one: pool.submit(run, tmp_path_factory.mktemp("cluster"), one) for one in chosen}
+
+
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: "-".join(map(str, trial)))
+def test_a_fault_loses_no_checkpoint_and_hides_none(outcomes, trial):
+    status, output = outcomes[trial].result()
+    print(output)
+    assert status == 0
