@@ -28,6 +28,9 @@ absl::StatusOr<Url> ParseAfterScheme(absl::string_view text) {
   if (absl::StrContains(text.substr(0, slash), '@')) {
     return absl::InvalidArgumentError("a step needs a run before it");
   }
+  if (absl::StrContains(text, absl::StrCat(",", kScheme))) {
+    return absl::InvalidArgumentError("write several nodes as ckpt://A,B/RUN");
+  }
   Url url;
   for (const absl::string_view one : absl::StrSplit(text.substr(0, slash), ',')) {
     ASSIGN_OR_RETURN(const HostPort server, ParseHostPort(absl::StripAsciiWhitespace(one)));

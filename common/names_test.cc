@@ -17,6 +17,7 @@ TEST(UrlTest, ReadsEveryForm) {
            {"ckpt://store", "ckpt://store:7470"},
            {"ckpt://store/", "ckpt://store:7470"},
            {"CKPT://store:1/team/llama/", "ckpt://store:1/team/llama"},
+           {"ckpt://a, b:1,[::1],a/r", "ckpt://a:7470,b:1,[::1]:7470/r"},
            {" ckpt://[::1]:9/a@007\r\n", "ckpt://[::1]:9/a@7"},
            {"ckpt://h/模型@9223372036854775807", "ckpt://h:7470/模型@9223372036854775807"}}) {
     EXPECT_EQ(test::Must(ParseUrl(text)).ToString(), expected);
@@ -27,7 +28,10 @@ TEST(UrlTest, NamesWhatIsWrong) {
   for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
            {"store/run", "expected ckpt://"},
            {"ckpt:///run", "host is missing"},
+           {"ckpt://a,/r", "host is missing"},
+           {"ckpt://a:1,ckpt://b:2/r", "as ckpt://A,B/RUN"},
            {"ckpt://h:0/r", "cannot be 0"},
+           {"ckpt://a,b:0/r", "cannot be 0"},
            {"ckpt://h:65536/r", "up to 65535"},
            {"ckpt://::1/r", "IPv6"},
            {"ckpt://[%]/r", "only an IPv6 address goes in brackets"},

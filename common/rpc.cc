@@ -95,9 +95,10 @@ RpcChannel::Answer RpcChannel::Call(const std::string& method, const Headers& he
     if (stub_ == stub) stub_.reset();
   }
   if (!interrupted.ok()) return {interrupted, false};
-  const std::string cause = result.error_code() == grpc::DEADLINE_EXCEEDED
-                                ? "no answer for " + absl::FormatDuration(limit)
-                                : std::string(CauseIn(result.error_message()));
+  std::string cause = result.error_code() == grpc::DEADLINE_EXCEEDED
+                          ? "no answer for " + absl::FormatDuration(limit)
+                          : std::string(CauseIn(result.error_message()));
+  if (result.error_code() == grpc::UNIMPLEMENTED) cause = "another kind of server answers there";
   return {
       Error(Code::kUnavailable, "cannot reach ", what_, " at ", server_.ToString(), ": ", cause),
       false};

@@ -136,6 +136,9 @@ void DefineCluster(CLI::App& app, ClusterOptions& options) {
          "--advertise",
          [&options](const std::string& text) {
            options.advertise = ParseAddress("--advertise", text, 0);
+           if (options.advertise->host.find_first_not_of("0.:") == std::string::npos) {
+             throw CLI::ValidationError("--advertise", "nobody can connect to " + Quote(text));
+           }
          },
          "Where clients and other nodes find this one (default: as --listen)")
       ->type_name("HOST[:PORT]");

@@ -264,6 +264,8 @@ TEST_F(Cluster, ASingleStoreBecomesTheFirstNode) {
   EXPECT_TRUE(Heals(cluster));
   first.options().cluster = {};
   EXPECT_FAILS(first.TryRestart(), absl::StatusCode::kInvalidArgument, "give --etcd");
+  std::filesystem::remove(first.folder() + "/a/cluster.json");
+  EXPECT_FAILS(first.TryRestart(), absl::StatusCode::kInvalidArgument, "cluster.json is missing");
   ExpectRestores(cluster);
   EXPECT_TRUE(Must(cluster.Open().List())[0].pinned);
 }
@@ -276,6 +278,9 @@ TEST_F(Cluster, StrangersAreRefused) {
     node.options().cluster.prefix = ours.options().cluster.prefix;
     EXPECT_THAT(std::string(node.TryRestart().message()), HasSubstr(text));
   };
+  EXPECT_FAILS(ckpt::Run::Open(absl::StrCat("ckpt://", ours[0].address().ToString(), ",",
+                                            theirs[0].address().ToString(), "/run")),
+               Code::kInvalidArgument, "nodes of different clusters");
   refuses(theirs[0], "this is a node of the cluster");
   TestServer single;
   EXPECT_FAILS(ckpt::Run::Open(absl::StrCat("ckpt://", single.address().ToString(), ",",
@@ -288,6 +293,9 @@ TEST_F(Cluster, StrangersAreRefused) {
   other.options().cluster.replicas = 3;
   refuses(other, "keeps 2 copies");
   other.options().cluster.replicas.reset();
+  other.options().cluster.advertise = ours[1].address();
+  refuses(other, "another node is at");
+  other.options().cluster.advertise.reset();
   std::filesystem::remove_all(other.folder());
   std::filesystem::copy(ours[1].folder(), other.folder(), std::filesystem::copy_options::recursive);
   refuses(other, "are a copy of");
@@ -319,7 +327,10 @@ TEST_F(Cluster, IsRebuiltFromTheDisksWhenEtcdIsLostOrStale) {
   ckpt::Run run = cluster.Open({.timeout = kShort});
   for (int step = 2; step < 6; ++step) ASSERT_OK(SaveBytes(run, step, bytes_));
   ASSERT_OK(run.Pin(1));
-  ASSERT_TRUE(Eventually([&] { return CopiesOf(cluster, ".pin").size() == 2; }));
+  v1::AdministerRequest three;
+  three.set_replicas(3);
+  ASSERT_OK(cluster.Administer(three));
+  ASSERT_TRUE(Eventually([&] { return CopiesOf(cluster, ".pin").size() == 3; }));
 
   etcd.Kill();
   std::filesystem::remove_all(etcd.folder());
@@ -341,7 +352,72 @@ TEST_F(Cluster, IsRebuiltFromTheDisksWhenEtcdIsLostOrStale) {
   EXPECT_THAT(Steps(run), ElementsAre(1, 2, 3, 4, 5));
   EXPECT_TRUE(Must(run.List())[0].pinned);
   EXPECT_TRUE(Heals(cluster));
+  EXPECT_EQ(cluster.Survey().replicas(), 3);
   ExpectRestores(cluster);
+}
+
+TEST_F(Cluster, ASnapshotFromDuringASaveDeletesNothingWhateverEtcdsRevision) {
+  TestEtcd etcd;
+  TestCluster cluster(2, {}, "tcp", etcd);
+  ckpt::Run run = cluster.Open();
+  std::string bytes = bytes_;
+  ckpt::Save save = Must(run.StartSave(1, StateOf(bytes), {.hold = true}));
+  ASSERT_TRUE(Eventually([&] { return cluster.PackBytes() > 0; }));
+  const TempDir backup;
+  std::filesystem::copy(etcd.folder(), backup / "data", std::filesystem::copy_options::recursive);
+  save.Commit();
+  ASSERT_OK(save.WaitDurable());
+  for (TestServer& node : cluster.nodes()) node.Stop();
+
+  etcd.Kill();
+  std::filesystem::remove_all(etcd.folder());
+  std::filesystem::rename(backup / "data", etcd.folder());
+  etcd.Start();
+  for (int other = 0; other < 20; ++other) ASSERT_OK(etcd.Put("/other", ""));
+  EXPECT_FAILS(cluster[0].TryRestart(), absl::StatusCode::kFailedPrecondition, "etcd is older");
+  TestServer fresh;
+  fresh.options().cluster = cluster.options().cluster;
+  EXPECT_FAILS(fresh.TryRestart(), absl::StatusCode::kFailedPrecondition, "etcd is older");
+  EXPECT_EQ(cluster.PackBytes(), 2 * bytes_.size());
+}
+
+TEST_F(Cluster, AFullEtcdIsNamedAndStopsNoRestore) {
+  TestEtcd etcd;
+  TestCluster cluster(2, {}, "tcp", etcd);
+  SaveTo(cluster);
+  etcd.Kill();
+  etcd.Start({"--quota-backend-bytes=1"});
+  ASSERT_FALSE(etcd.Put("/other", "").ok());
+  ExpectRestores(cluster);
+  EXPECT_THAT(cluster.Survey().troubles(), ElementsAre(HasSubstr("etcd is full")));
+  EXPECT_FAILS(cluster.Open({.timeout = kShort}).Remove(1), Code::kUnavailable, "etcd is full");
+}
+
+TEST_F(Cluster, TheSurveyShowsSavesOnADrainingNodeAndQuotasThatDiffer) {
+  TestCluster cluster(3);
+  cluster[2].options().quotas["team"] = kGiB;
+  cluster[2].Restart();
+  EXPECT_THAT(cluster.Survey().troubles(), testing::Contains(HasSubstr("--quota flags")));
+  ckpt::Run run = cluster.Open();
+  std::string bytes = bytes_;
+  ckpt::Save save = Must(run.StartSave(1, StateOf(bytes), {.hold = true}));
+  ASSERT_TRUE(Eventually([&] { return cluster[0].PackBytes() > 0; }));
+  ASSERT_OK(cluster.Administer(DrainOf(cluster[0])));
+  const v1::SurveyReply survey = cluster.Survey();
+  for (const v1::SurveyReply::Node& node : survey.nodes()) EXPECT_EQ(node.saves(), 1);
+  save.Commit();
+}
+
+TEST_F(Cluster, ACopyThatANodeWillNotMendIsMadeElsewhere) {
+  TestCluster cluster(2, {.cluster = {.repair_bytes_per_second = 0}});
+  SaveTo(cluster);
+  cluster[0].Stop();
+  std::filesystem::remove(cluster[0].Packs()[0]);
+  cluster[0].Restart();
+  EXPECT_TRUE(Eventually([&] { return cluster.Survey().short_checkpoints() == 1; }));
+  cluster.Add().options().cluster.repair_bytes_per_second = kGiB;
+  cluster[2].Restart();
+  EXPECT_TRUE(Heals(cluster));
 }
 
 TEST_F(Cluster, SpeaksTlsToClientsPeersAndEtcdAndChecksTokensOnEveryNode) {

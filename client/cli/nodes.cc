@@ -30,7 +30,8 @@ v1::SurveyReply SurveyOf(client::Context& context) {
 
 std::string StateOf(const SurveyedNode& node) {
   if (!node.draining()) return node.up() ? "up" : "down";
-  return node.stored_bytes() == 0 ? "drained" : node.up() ? "draining" : "down, draining";
+  if (node.stored_bytes() == 0 && node.saves() == 0) return "drained";
+  return node.up() ? "draining" : "down, draining";
 }
 
 std::string RemarkOn(const SurveyedNode& node) {
@@ -41,6 +42,10 @@ std::string RemarkOn(const SurveyedNode& node) {
 
 Output ChangeCluster(const Arguments& arguments, const v1::AdministerRequest& request, Fields json,
                      const std::string& text) {
+  if (!arguments.url.run.empty()) {
+    throw Failure(ckpt::Code::kInvalidArgument,
+                  "this changes the whole cluster, so leave the run out of the URL");
+  }
   const std::shared_ptr<client::Context> context = ConnectToStore(arguments);
   SurveyOf(*context);  // Finds a node that works, since not every change can be repeated.
   v1::Empty reply;
@@ -54,7 +59,8 @@ Output ChangeCluster(const Arguments& arguments, const v1::AdministerRequest& re
 Output Doctor(const Arguments& arguments) {
   const std::shared_ptr<client::Context> context = ConnectToStore(arguments);
   const v1::SurveyReply survey = SurveyOf(*context);
-  bool healthy = survey.awaited() == 0 && survey.short_checkpoints() == 0;
+  bool healthy =
+      survey.awaited() == 0 && survey.short_checkpoints() == 0 && survey.troubles().empty();
   Fields nodes = Fields::array();
   std::vector<Row> rows = {{"NODE", "ADDRESS", "STATE", "STORED", "FREE", ""}};
   for (const SurveyedNode& node : survey.nodes()) {
@@ -77,6 +83,7 @@ Output Doctor(const Arguments& arguments) {
                          ? "a single server\n"
                          : absl::StrCat("cluster ", Printable(survey.cluster()),
                                         ", with --replicas ", survey.replicas(), "\n");
+  for (const std::string& trouble : survey.troubles()) text += Printable(trouble) + "\n";
   if (survey.awaited() > 0) {
     absl::StrAppend(&text, "it waits for ", survey.awaited(), " more of its nodes to report\n");
   }

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "client/core/session.h"
+#include "common/clock.h"
 #include "common/digest.h"
 #include "common/id.h"
 #include "common/limits.h"
@@ -32,18 +33,33 @@ absl::StatusOr<v1::PingReply> Greet(Control& control, const Tick& tick) {
 }  // namespace
 
 absl::Status Servers::Connect(const std::vector<HostPort>& named) {
-  std::atomic<Control*> first = nullptr;
+  absl::Mutex mutex;
+  Control* first = nullptr;
   v1::PingReply introduction;
+  absl::Time stop_waiting = absl::InfiniteFuture();
+  absl::Status mixed;
   const auto greet = [&](Control* control) {
-    ASSIGN_OR_RETURN(v1::PingReply reply, Greet(*control, [&] {
-                       return first == nullptr ? absl::OkStatus() : absl::CancelledError();
-                     }));
+    const std::string address = control->server().ToString();
+    // One that the first does not know is given a moment, since it may be of another store.
+    const auto tick = [&] {
+      const absl::MutexLock lock(&mutex);
+      const bool known = std::ranges::count(introduction.nodes(), address) > 0;
+      return known || SteadyNow() > stop_waiting ? absl::CancelledError() : absl::OkStatus();
+    };
+    ASSIGN_OR_RETURN(v1::PingReply reply, Greet(*control, tick));
     if (named.size() > 1 && reply.cluster().empty()) {
-      return Error(Code::kInvalidArgument, "the URL names several servers, and ckptd at ",
-                   control->server().ToString(), " is not a node of a cluster");
+      return Error(Code::kInvalidArgument, "the URL names several servers, and ckptd at ", address,
+                   " is not a node of a cluster");
     }
-    if (Control* none = nullptr; first.compare_exchange_strong(none, control)) {
+    const absl::MutexLock lock(&mutex);
+    if (first == nullptr) {
+      first = control;
       introduction = std::move(reply);
+      stop_waiting = SteadyNow() + std::min(timeout_ / 4, Session::kCourtesy);
+    } else if (reply.cluster() != introduction.cluster()) {
+      mixed = Error(Code::kInvalidArgument,
+                    "the URL names nodes of different clusters: ", first->server().ToString(),
+                    " and ", address);
     }
     return absl::OkStatus();
   };
@@ -63,6 +79,7 @@ absl::Status Servers::Connect(const std::vector<HostPort>& named) {
       refusal.Update(status);
     }
   }
+  RETURN_IF_ERROR(mixed);
   if (first == nullptr) {
     return refusal.ok() ? absl::UnavailableError(absl::StrJoin(silences, "; ")) : refusal;
   }

@@ -26,6 +26,19 @@ std::map<std::string, uint64_t> StoredBytes(const ClusterView& view) {
   return stored;
 }
 
+uint32_t SavesOn(const ClusterView& view, const std::string& node) {
+  uint32_t saves = 0;
+  for (const auto& [key, run] : view.runs) {
+    const auto here = [&](const std::string& stripe) {
+      return run->CopyOn(stripe, node) != nullptr;
+    };
+    for (const auto& [id, intent] : run->intents) {
+      saves += std::ranges::any_of(intent.stripes(), here) ? 1 : 0;
+    }
+  }
+  return saves;
+}
+
 // Of several that had one address, `up` says which is meant.
 absl::StatusOr<std::string> NodeNamed(const Members& members, const std::string& name, bool up) {
   const absl::StatusOr<HostPort> address = ParseHostPort(name);
@@ -68,6 +81,9 @@ absl::Status Forget(Site& site, const std::string& name, Members& members) {
                  " on the node ", members.AddressOf(node),
                  "; drain it and wait for the other nodes to copy them, or remove the checkpoints");
   }
+  if (SavesOn(view, node) > 0) {
+    return Error(Code::kUnavailable, "a save still counts on the node ", members.AddressOf(node));
+  }
   members.nodes.erase(node);
   return absl::OkStatus();
 }
@@ -80,6 +96,7 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
   reply.set_cluster(members.cluster.id());
   reply.set_replicas(members.cluster.replicas());
   reply.set_awaited(members.cluster.awaited());
+  if (std::string alarm = site.etcd.Alarm(); !alarm.empty()) reply.add_troubles(std::move(alarm));
   std::map<std::string, uint64_t> stored = StoredBytes(view);
   const auto answers = AskForStatus(site.peers, members);
   for (const auto& [id, member] : members.nodes) {
@@ -89,11 +106,17 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
     node.set_up(member.presence.has_value());
     node.set_draining(member.record.draining());
     node.set_stored_bytes(stored[id]);
+    node.set_saves(SavesOn(view, id));
     if (!node.up()) continue;
     const absl::StatusOr<cluster::StatusReply>& status = answers.at(id);
     node.set_trouble(status.ok() ? status->trouble() : std::string(status.status().message()));
     node.set_free_bytes(status.ok() ? status->free_bytes() : 0);
     node.set_stray_stripes(status.ok() ? status->stray_stripes() : 0);
+    if (status.ok() && std::map<std::string, uint64_t>(status->quotas().begin(),
+                                                       status->quotas().end()) != site.quotas) {
+      reply.add_troubles(absl::StrCat("the --quota flags of ", node.address(), " and ",
+                                      members.AddressOf(site.id()), " differ; make them the same"));
+    }
   }
   std::ranges::stable_sort(*reply.mutable_nodes(), {}, &v1::SurveyReply::Node::address);
   for (const auto& [key, run] : view.runs) {

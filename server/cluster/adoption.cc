@@ -13,15 +13,8 @@ namespace ckptd::server {
 namespace {
 
 void Adopt(Site& site, const cluster::CheckpointRecord& record, RunState& run) {
-  const v1::Summary& summary = record.summary();
-  const Steps steps = run.ToSteps();
-  const auto [at, added] = run.checkpoints.try_emplace(HexId(summary), record);
+  const auto at = run.checkpoints.try_emplace(HexId(record.summary()), record).first;
   if (record.pinned()) at->second.set_pinned(true);
-  if (const auto rival = steps.find(summary.step()); added && rival != steps.end()) {
-    const v1::Summary& other = rival->second.summary;
-    run.RecordOf(other.created_unix_ms() < summary.created_unix_ms() ? other : summary)
-        .set_removed(true);
-  }
   for (const cluster::CheckpointRecord::Use& use : record.uses()) {
     if (site.shelf.Has(use.stripe())) run.ClaimCopy(use.stripe(), site.id());
   }

@@ -5,7 +5,9 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "common/id.h"
+#include "common/log.h"
 
 namespace ckptd::server {
 
@@ -60,6 +62,7 @@ bool Auditor::DeleteLeaving(const std::string& run) {
 bool Auditor::Audit(const RunView& view, Memory& memory) {
   const RunState& run = *view.run;
   const bool narrow = view.members->CheckEnough().ok();
+  const bool repairs = site_.options.repair_bytes_per_second > 0;
   std::erase_if(memory.needs, [&](const auto& at) { return !run.checkpoints.contains(at.first); });
   std::map<std::string, std::string> audited = std::exchange(memory.audited, {});
   std::map<std::string, std::pair<bool, Shelf::Mark>> news;
@@ -80,7 +83,8 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
       }
       complete = complete && whole.ok();
       if (!whole.ok()) continue;
-      if (copy == nullptr || *whole != (copy->state() == kGood)) {
+      if (copy == nullptr || *whole != (copy->state() == kGood) ||
+          (!*whole && !repairs && !copy->stalled())) {
         news[stripe] = {*whole, std::move(mark)};
         continue;
       }
@@ -93,7 +97,7 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
       Copy& copy = state.ClaimCopy(stripe, site_.id());
       if (copy.state() == kLeaving) continue;
       copy.set_state(found.first ? kGood : kLacking);
-      copy.set_stalled(false);
+      copy.set_stalled(!found.first && !repairs);
     }
     return absl::OkStatus();
   };
@@ -147,7 +151,9 @@ void Auditor::CountStrays(const ClusterView& view) {
   for (const auto& [key, run] : view.runs) {
     for (const auto& [stripe, record] : run->stripes) strays.erase(stripe);
   }
-  strays_ = strays.size();
+  if (!view.members->CheckReady().ok() || strays_.exchange(strays.size()) >= strays.size()) return;
+  Log(Level::kWarning, "no record names the packs and manifests whose ids start with ",
+      absl::StrJoin(strays, ", "));
 }
 
 }  // namespace ckptd::server

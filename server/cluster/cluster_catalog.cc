@@ -44,6 +44,7 @@ std::vector<Method> ClusterCatalog::PeerMethods() {
             ASSIGN_OR_RETURN(const uint64_t free, site_.packs.TotalFreeBytes());
             reply.set_free_bytes(free);
             reply.set_stray_stripes(auditor_.strays());
+            reply.mutable_quotas()->insert(site_.quotas.begin(), site_.quotas.end());
             reply.set_trouble(membership_.stopping() ? "it is shutting down"
                                                      : site_.shelf.ailment());
             return absl::OkStatus();
@@ -104,7 +105,7 @@ absl::Status ClusterCatalog::Join(const HostPort& address) {
   threads_.emplace_back([this] {
     for (bool last = false; !last;) {
       last = !site_.Pause(kPollInterval);
-      membership_.Stamp(site_.ledger.CachedAll());
+      membership_.Stamp();
       auditor_.Pass();
     }
   });
@@ -154,7 +155,7 @@ absl::Status ClusterCatalog::Recall(const std::string& run, const std::string& i
 absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& request) {
   Found found;
   Interests::Token hold;
-  RETURN_IF_ERROR(UnknownAsUnavailable(
+  const absl::Status held =
       site_.ledger.Update(request.run(), [&](RunState& run, const Members& members) {
         RETURN_IF_ERROR(members.CheckReady());
         const Steps steps = run.ToSteps();
@@ -165,7 +166,9 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
         *run.holds[*hold].mutable_owner() = site_.self;
         run.holds[*hold].set_checkpoint(id);
         return absl::OkStatus();
-      })));
+      });
+  // What cannot be held cannot be removed either.
+  if (!IsEtcdFull(held)) RETURN_IF_ERROR(UnknownAsUnavailable(held));
   ASSIGN_OR_RETURN(found.reader, manifests_.NewReader(found.checkpoint.summary(), false));
   found.locate = [this, hold, reader = found.reader](v1::Placement& placement) {
     return Locate(reader->manifest().root(), placement);

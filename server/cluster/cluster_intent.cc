@@ -102,7 +102,13 @@ absl::Status ClusterIntent::Record(RunState& run, const Members& members) {
     intent.set_base(HexId(base_.emplace(steps.rbegin()->second.summary)));
   for (const Stripe& stripe : stripes_) {
     intent.add_stripes(stripe.id);
-    for (const std::string& node : stripe.nodes) run.ClaimCopy(stripe.id, node).set_state(kGood);
+    for (const std::string& node : stripe.nodes) {
+      if (!members.Keeps(node)) {
+        return Error(Code::kUnavailable, "the node ", members.AddressOf(node),
+                     " has just stopped taking copies");
+      }
+      run.ClaimCopy(stripe.id, node).set_state(kGood);
+    }
   }
   return absl::OkStatus();
 }

@@ -1,11 +1,14 @@
 #include "server/cluster/etcd.h"
 
+#include "absl/strings/match.h"
 #include "common/log.h"
 
 namespace ckptd::server {
 namespace {
 
 constexpr char kTransact[] = "/etcdserverpb.KV/Txn";
+constexpr char kFull[] =
+    "etcd is full; with etcdctl, compact and defragment it, and disarm its alarm";
 
 }  // namespace
 
@@ -22,7 +25,8 @@ absl::Status Etcd::CallCurrent(const char* method, const google::protobuf::Messa
   absl::Status status =
       endpoints_[index].Call(method, {{"hasleader", "true"}}, request, reply, limit_, {}).status;
   if (!status.ok()) current_.compare_exchange_strong(index, (index + 1) % endpoints_.size());
-  return status;
+  const bool full = absl::StrContains(status.message(), "database space exceeded");
+  return full ? absl::UnavailableError(kFull) : status;
 }
 
 absl::Status Etcd::CallAny(const char* method, const google::protobuf::Message& request,
@@ -87,6 +91,15 @@ void Etcd::Revoke(int64_t lease) {
   etcd::Lease reply;
   CallCurrent("/etcdserverpb.Lease/LeaseRevoke", request, reply).IgnoreError();
 }
+
+std::string Etcd::Alarm() {
+  etcd::Alarms reply;
+  CallCurrent("/etcdserverpb.Maintenance/Alarm", etcd::AskAlarms(), reply).IgnoreError();
+  if (reply.alarms().empty()) return "";
+  return reply.alarms(0).kind() == 1 ? kFull : "etcd has an alarm; see etcdctl alarm list";
+}
+
+bool IsEtcdFull(const absl::Status& status) { return status.message() == kFull; }
 
 etcd::Span KeysUnder(const std::string& prefix) {
   etcd::Span span;

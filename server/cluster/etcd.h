@@ -35,6 +35,8 @@ class Etcd {
   // Returns whether etcd still has it.
   absl::StatusOr<bool> Renew(int64_t lease);
   void Revoke(int64_t lease);
+  // What it has raised, with the remedy. Empty if nothing, or if it does not say.
+  std::string Alarm();
 
  private:
   absl::Status CallCurrent(const char* method, const google::protobuf::Message& request,
@@ -51,6 +53,8 @@ class Etcd {
 };
 
 // The keys that start so.
+bool IsEtcdFull(const absl::Status& status);
+
 etcd::Span KeysUnder(const std::string& prefix);
 void RequireUnchanged(const std::string& key, int64_t revision, etcd::Transaction& transaction);
 

@@ -57,6 +57,7 @@ absl::StatusOr<Members> ParseMembers(const std::string& prefix, const etcd::Entr
     RETURN_IF_ERROR(ParseIfUnder(prefix + kNodeKeys, entry, nodes));
     RETURN_IF_ERROR(ParseIfUnder(prefix + kPresenceKeys, entry, present));
     if (entry.key() == prefix + kChargedKey) members.charged_revision = entry.modified();
+    if (entry.key() == prefix + kStaleKey) members.stale = true;
     if (entry.key() != prefix + kClusterKey) continue;
     RETURN_IF_ERROR(ParseEntry(entry, members.cluster));
     members.revision = entry.modified();

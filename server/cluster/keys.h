@@ -15,6 +15,8 @@ namespace ckptd::server {
 inline constexpr char kMembersKeys[] = "members/";
 inline constexpr char kClusterKey[] = "members/cluster";
 inline constexpr char kChargedKey[] = "members/charged";
+inline constexpr char kChangesKey[] = "members/changes";
+inline constexpr char kStaleKey[] = "members/stale";
 inline constexpr char kNodeKeys[] = "members/node/";
 inline constexpr char kPresenceKeys[] = "members/up/";
 inline constexpr char kHeadKeys[] = "heads/";

@@ -42,7 +42,7 @@ std::string Ledger::cluster_id() const {
   return bound_.id();
 }
 
-absl::Status Ledger::Validate(const Members& members, int64_t revision, int64_t floor) {
+absl::Status Ledger::Validate(const Members& members, bool behind) {
   if (members.cluster.format_version() > kFormatVersion) {
     return Error(Code::kUnimplemented, "the cluster has format version ",
                  members.cluster.format_version(), "; use a newer ckptd");
@@ -50,7 +50,7 @@ absl::Status Ledger::Validate(const Members& members, int64_t revision, int64_t 
   if (node_.empty() || !astray_.ok()) return astray_;
   const char* fault = nullptr;
   if (members.Find(node_) == nullptr) fault = "this node has been forgotten";
-  if (revision < floor) fault = "etcd has gone back in time";
+  if (behind || members.stale) fault = "etcd has gone back in time";
   if (members.cluster.id() != bound_.id() || members.cluster.epoch() != bound_.epoch()) {
     fault = "etcd has lost the records that this node knew";
   }
@@ -62,26 +62,42 @@ absl::Status Ledger::Validate(const Members& members, int64_t revision, int64_t 
 
 absl::StatusOr<etcd::Outcome> Ledger::ReadWithMembers(etcd::Transaction transaction,
                                                       ClusterView& view) {
-  int64_t floor = 0;
+  int64_t least_revision = 0;
+  int64_t least_changes = 0;
   {
     const absl::MutexLock lock(&mutex_);
     RETURN_IF_ERROR(astray_);
     if (node_.empty() && transaction.ByteSizeLong() > 0) {
       return absl::UnavailableError("the node has not joined its cluster yet");
     }
-    floor = members_revision_;
+    least_revision = members_revision_;
+    least_changes = changes_;
   }
   *transaction.add_then()->mutable_get() = KeysUnder(prefix_ + kMembersKeys);
   *transaction.add_otherwise() = *transaction.then().rbegin();
   ASSIGN_OR_RETURN(etcd::Outcome outcome, etcd_.Read(transaction));
-  const etcd::Entries& entries = outcome.results().rbegin()->got();
+  etcd::Entries& entries = *outcome.mutable_results()->rbegin()->mutable_got();
+  int64_t changes = 0;
+  auto& all = *entries.mutable_entries();
+  if (const auto counter = std::ranges::find(all, prefix_ + kChangesKey, &etcd::Entry::key);
+      counter != all.end()) {
+    changes = counter->version();
+    all.erase(counter);  // Or the members would never be the same twice.
+  }
   ASSIGN_OR_RETURN(Members members, ParseMembers(prefix_, entries));
   std::string bytes = entries.SerializeAsString();
   outcome.mutable_results()->RemoveLast();
   view.revision = outcome.header().revision();
 
+  const bool behind = view.revision < least_revision || changes < least_changes;
+  if (behind && members.cluster.id() == cluster_id() &&
+      members.cluster.epoch() == CachedMembers()->cluster.epoch()) {
+    MarkStale();
+  }
+
   const absl::MutexLock lock(&mutex_);
-  RETURN_IF_ERROR(Validate(members, view.revision, floor));
+  RETURN_IF_ERROR(Validate(members, behind));
+  changes_ = std::max(changes_, changes);
   last_read_ = SteadyNow();
   const bool same = bytes == members_bytes_;
   view.members = same ? members_ : std::make_shared<const Members>(std::move(members));
@@ -181,6 +197,24 @@ absl::Duration Ledger::silent_for() const {
   return SteadyNow() - last_read_;
 }
 
+int64_t Ledger::changes() const {
+  const absl::MutexLock lock(&mutex_);
+  return changes_;
+}
+
+etcd::Transaction Ledger::NewChange(int64_t revision) const {
+  etcd::Transaction transaction;
+  RequireUnchanged(prefix_ + kClusterKey, revision, transaction);
+  *transaction.add_then() = PutOf(prefix_ + kChangesKey, cluster::Done());
+  return transaction;
+}
+
+void Ledger::MarkStale() {
+  etcd::Transaction transaction;
+  *transaction.add_then() = PutOf(prefix_ + kStaleKey, cluster::Done());
+  etcd_.Write(transaction).IgnoreError();
+}
+
 absl::Status Ledger::Update(const std::string& run, const Change& change, bool charges) {
   return UntilWritten([&]() -> absl::StatusOr<bool> {
     ASSIGN_OR_RETURN(const RunView before, Read(run));
@@ -199,9 +233,8 @@ absl::StatusOr<bool> Ledger::Write(const RunView& before, RunState after, bool c
       ChangesOf(RunPrefix(prefix_, key), *before.run, after);
   int64_t revision = before.run->revision;
   for (auto next = changes.begin(); next != changes.end();) {
-    etcd::Transaction transaction;
+    etcd::Transaction transaction = NewChange(before.members->revision);
     RequireUnchanged(head_key, revision, transaction);
-    RequireUnchanged(prefix_ + kClusterKey, before.members->revision, transaction);
     if (charges && next == changes.begin()) {
       RequireUnchanged(prefix_ + kChargedKey, before.members->charged_revision, transaction);
       *transaction.add_then() = PutOf(prefix_ + kChargedKey, head);
@@ -228,12 +261,11 @@ absl::Status Ledger::Amend(const std::function<absl::Status(Members& members)>& 
     ASSIGN_OR_RETURN(const ClusterView before, ReadMembers());
     Members after = *before.members;
     RETURN_IF_ERROR(change(after));
-    etcd::Transaction transaction;
+    etcd::Transaction transaction = NewChange(after.revision);
     for (etcd::Operation& one : ChangesOf(prefix_, *before.members, after)) {
       *transaction.add_then() = std::move(one);
     }
-    if (transaction.then().empty()) return true;
-    RequireUnchanged(prefix_ + kClusterKey, after.revision, transaction);
+    if (transaction.then_size() == 1) return true;
     ASSIGN_OR_RETURN(const etcd::Outcome outcome, etcd_.Write(transaction));
     return outcome.held();
   });

@@ -43,6 +43,8 @@ class Ledger {
   RunView Cached(const std::string& run) const;
   ClusterView CachedAll() const;
   absl::Duration silent_for() const;
+  // How many transactions have changed the records. Unlike etcd's revision, nothing else raises it.
+  int64_t changes() const;
 
   // Many changes take several transactions, in the order intents, holds, checkpoints, stripes. With
   // `charges`, it is also serial with all others that have it, whatever their runs.
@@ -50,6 +52,8 @@ class Ledger {
   // For the records of the cluster and its nodes.
   absl::Status Amend(const std::function<absl::Status(Members& members)>& change);
   absl::Status Announce(const std::string& node, const cluster::Presence& presence, int64_t lease);
+  // Stops the nodes that have seen too little to know that etcd has gone back in time.
+  void MarkStale();
 
  private:
   struct Seen {
@@ -59,10 +63,11 @@ class Ledger {
 
   // Adds a last get, of the members, to both branches. Takes it off the outcome, into the view.
   absl::StatusOr<etcd::Outcome> ReadWithMembers(etcd::Transaction transaction, ClusterView& view);
-  absl::Status Validate(const Members& members, int64_t revision, int64_t floor)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Validate(const Members& members, bool behind) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Remember(const std::string& key, std::shared_ptr<const RunState> run, int64_t revision);
+  // For a change to the records as they were when the cluster's had this revision.
+  etcd::Transaction NewChange(int64_t revision) const;
   // Returns false if another change came first.
   absl::StatusOr<bool> Write(const RunView& before, RunState after, bool charges);
 
@@ -76,6 +81,7 @@ class Ledger {
   std::shared_ptr<const Members> members_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Members>();
   std::string members_bytes_ ABSL_GUARDED_BY(mutex_);
   int64_t members_revision_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<std::string, Seen> runs_ ABSL_GUARDED_BY(mutex_);
   int64_t runs_revision_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the last ReadAll.
 };

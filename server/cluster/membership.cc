@@ -33,7 +33,7 @@ absl::Status Membership::Found(Members& members) const {
   record.set_format_version(kFormatVersion);
   record.set_id(stamp_ ? stamp_->cluster() : Id::Random().Hex());
   record.set_epoch(std::max(absl::ToUnixMillis(absl::Now()), stamp_ ? stamp_->epoch() + 1 : 0));
-  record.set_replicas(options.replicas.value_or(kDefaultReplicas));
+  record.set_replicas(stamp_ ? stamp_->replicas() : options.replicas.value_or(kDefaultReplicas));
   record.set_awaited(std::max(options.rebuild, 1U));
   members.nodes[site_.id()] = {};
   return absl::OkStatus();
@@ -57,11 +57,15 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
           "these directories hold checkpoints, which only the first node of a cluster may bring; "
           "start this node before the others, under a new --etcd-prefix");
     }
-    if (site_.options.replicas.value_or(record.replicas()) != record.replicas()) {
+    if (!stamp_ && site_.options.replicas.value_or(record.replicas()) != record.replicas()) {
       return Error(Code::kInvalidArgument, "the cluster keeps ", record.replicas(),
                    " copies, and --replicas is ", *site_.options.replicas);
     }
     members.nodes[site_.id()].record.set_reported(!stamp_);
+    // A node that was down may have missed a change, and copies too many do no harm.
+    if (stamp_ && record.awaited() > 0) {
+      members.cluster.set_replicas(std::max(record.replicas(), stamp_->replicas()));
+    }
   }
   members.nodes[site_.id()].record.set_address(address);
   return absl::OkStatus();
@@ -71,21 +75,31 @@ absl::Status Membership::Join(const std::string& address) {
   const std::string& path = site_.directories.stamp_path();
   if (site_.directories.stamped() && !stamp_) {
     ASSIGN_OR_RETURN(const bool parsed, ReadJson(site_.disk, path, stamp_.emplace()));
-    if (!parsed || stamp_->cluster().empty()) return Error(Code::kDataLoss, path, " is damaged");
+    if (!parsed || stamp_->cluster().empty() || stamp_->replicas() == 0)
+      return Error(Code::kDataLoss, path, " is damaged");
   }
   ASSIGN_OR_RETURN(ClusterView view, site_.ledger.ReadMembers());
   const cluster::ClusterRecord before = view.members->cluster;
-  if (stamp_ && stamp_->cluster() == before.id() &&
-      std::pair(stamp_->epoch(), stamp_->revision()) > std::pair(before.epoch(), view.revision)) {
+  if (view.members->stale || (stamp_ && stamp_->cluster() == before.id() &&
+                              std::pair(stamp_->epoch(), stamp_->changes()) >
+                                  std::pair(before.epoch(), site_.ledger.changes()))) {
+    site_.ledger.MarkStale();
     return absl::FailedPreconditionError(
-        "etcd is older than what this node has seen, as after a restore from a snapshot; start "
-        "the nodes with --rebuild, under a new --etcd-prefix");
+        "etcd is older than what the nodes have seen, as after a restore from a snapshot; start "
+        "them with --rebuild, under a new --etcd-prefix");
   }
   if (cluster::StatusReply status;
       view.members->IsUp(site_.id()) && !view.members->IsPresent(site_.self) &&
       site_.peers.Call(site_.id(), cluster::StatusRequest(), status).ok()) {
     return Error(Code::kFailedPrecondition, "these directories are a copy of those of the node ",
                  view.members->AddressOf(site_.id()), "; a new node needs empty ones");
+  }
+
+  for (const auto& [id, member] : view.members->nodes) {
+    if (cluster::StatusReply status; id != site_.id() && member.record.address() == address &&
+                                     site_.peers.Call(id, cluster::StatusRequest(), status).ok()) {
+      return Error(Code::kInvalidArgument, "another node is at ", address, "; check --advertise");
+    }
   }
 
   RETURN_IF_ERROR(UnknownAsUnavailable(
@@ -96,9 +110,8 @@ absl::Status Membership::Join(const std::string& address) {
     Log(Level::kWarning, "the cluster keeps ", record.replicas(),
         " copies, whatever --replicas says; \"ckpt replicas\" changes that");
   }
-  if (!stamp_ || stamp_->epoch() != record.epoch()) {
-    RETURN_IF_ERROR(WriteStamp(record, view.members->revision));
-  }
+  RETURN_IF_ERROR(WriteStamp());
+  RETURN_IF_ERROR(site_.directories.MarkClustered(site_.disk));
   site_.ledger.Bind(record, site_.id());
   RETURN_IF_ERROR(KeepPresent());
   thread_ = std::thread([this] {
@@ -131,11 +144,13 @@ absl::Status Membership::KeepPresent() {
   return site_.ledger.Announce(site_.id(), presence, lease_);
 }
 
-absl::Status Membership::WriteStamp(const cluster::ClusterRecord& record, int64_t revision) {
+absl::Status Membership::WriteStamp() {
+  const cluster::ClusterRecord record = site_.ledger.CachedMembers()->cluster;
   cluster::Stamp stamp;
   stamp.set_cluster(record.id());
   stamp.set_epoch(record.epoch());
-  stamp.set_revision(revision);
+  stamp.set_changes(site_.ledger.changes());
+  stamp.set_replicas(record.replicas());
   const std::string& path = site_.directories.stamp_path();
   RETURN_IF_ERROR(WriteJson(site_.disk, path + ".new", stamp));
   RETURN_IF_ERROR(site_.disk.Rename(path + ".new", path));
@@ -144,11 +159,8 @@ absl::Status Membership::WriteStamp(const cluster::ClusterRecord& record, int64_
   return absl::OkStatus();
 }
 
-void Membership::Stamp(const ClusterView& view) {
-  int64_t revision = view.members->revision;
-  for (const auto& [key, run] : view.runs) revision = std::max(revision, run->revision);
-  if (stamp_ && revision > stamp_->revision())
-    WriteStamp(view.members->cluster, revision).IgnoreError();
+void Membership::Stamp() {
+  if (stamp_ && site_.ledger.changes() > stamp_->changes()) WriteStamp().IgnoreError();
 }
 
 }  // namespace ckptd::server

@@ -25,14 +25,14 @@ class Membership {
   // Founds the cluster if there is none. It may be repeated while it is Unavailable.
   absl::Status Join(const std::string& address);
   // Notes in the stamp how far etcd has come. From one thread.
-  void Stamp(const ClusterView& view);
+  void Stamp();
   void SayStopping() { stopping_ = true; }
   bool stopping() const { return stopping_; }
 
  private:
   absl::Status Found(Members& members) const;
   absl::Status Enter(Members& members, const std::string& address) const;
-  absl::Status WriteStamp(const cluster::ClusterRecord& record, int64_t revision);
+  absl::Status WriteStamp();
   absl::Status KeepPresent();
 
   Site& site_;

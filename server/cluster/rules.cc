@@ -37,6 +37,11 @@ void Settle(RunState& run, const Members& members,
   std::set<std::string> needed;
   for (const auto& [id, hold] : run.holds) needed.insert(hold.checkpoint());
   const Steps steps = run.ToSteps();
+  for (auto& [id, record] : run.checkpoints) {
+    if (record.removed()) continue;
+    const Record& newest = steps.at(record.summary().step());
+    record.set_removed(HexId(newest.summary) != id && !newest.suspect && !record.pinned());
+  }
   for (const int64_t step : Expired(steps)) {
     const v1::Summary& summary = steps.at(step).summary;
     if (!needed.contains(HexId(summary))) run.RecordOf(summary).set_removed(true);

@@ -109,6 +109,18 @@ TEST_F(Rules, ARemovedCheckpointStaysForAReaderASaveOrWantOfNodes) {
   EXPECT_TRUE(run_.checkpoints.empty() && run_.intents.empty() && run_.holds.empty());
 }
 
+TEST_F(Rules, OfTwoCheckpointsOfAStepTheOlderGoesOnlyOnceTheNewerIsWhole) {
+  cluster::CheckpointRecord& newer = run_.checkpoints["02"];
+  newer.mutable_summary()->set_id("\x02");
+  newer.mutable_summary()->set_created_unix_ms(1);
+  newer.add_uses()->set_stripe("t");
+  EXPECT_EQ(Settled("gg--"), "gg--");
+  EXPECT_EQ(run_.ToSteps().at(0).summary.id(), "\x02");
+  run_.ClaimCopy("t", "c").set_state(kGood);
+  Settle(run_, members_, {});
+  EXPECT_THAT(run_.checkpoints, ElementsAre(testing::Key("02")));
+}
+
 TEST_F(Rules, ANodeThatIsDownIsWaitedForUnlessAnotherHasItsAddress) {
   members_.nodes["a"].presence.reset();
   EXPECT_EQ(Short("gg--", true).missing, 0);

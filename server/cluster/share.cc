@@ -90,13 +90,12 @@ absl::StatusOr<PackWriter::Place> Share::Place(int32_t rank, const v1::Request& 
   RETURN_IF_ERROR(memory_.Add(kBytesPerPut + landing.size()));
   // Nobody here knows how much is to come, so packs grow with the save.
   const uint64_t expected = 2 * stripe.placed + (bytes > kSlotBytes / 2 ? 4 * kSlotBytes : 0);
-  const absl::StatusOr<PackWriter::Place> place =
+  absl::StatusOr<PackWriter::Place> place =
       put.has_spot() ? Follow(stripe, put.spot(), bytes) : stripe.writer.Allocate(bytes, expected);
   if (!place.ok()) return refusal_ = site_.shelf.Ail(place.status());
-  if (place->pack == stripe.packs) {
-    ++stripe.packs;
-    site_.shelf.Keep(site_.packs.Hold(place->id));
-  }
+  const auto [numbered, fresh] = numbers_.try_emplace(place->id, numbers_.size());
+  if (fresh) site_.shelf.Keep(site_.packs.Hold(place->id));
+  place->pack = numbered->second;
   stripe.placed += bytes;
   placed_ += bytes;
   return puts_[key].place = *place;

@@ -46,7 +46,6 @@ class Share final : public Sink {
     cluster::EnlistRequest::Duty duty;
     Shelf::Mark mark;
     PackWriter writer;
-    uint32_t packs = 0;
     uint64_t placed = 0;
     std::map<std::pair<Id, uint64_t>, uint64_t> ends;  // Of the spots that it was told.
     Digest fingerprint;
@@ -68,6 +67,8 @@ class Share final : public Sink {
   absl::Mutex mutex_;
   Charge memory_ ABSL_GUARDED_BY(mutex_){{&site_.memory}};
   std::map<uint32_t, Stripe> stripes_ ABSL_GUARDED_BY(mutex_);  // By index.
+  // Over all stripes, since a gds client knows a pack's file by its number.
+  std::map<Id, uint32_t> numbers_ ABSL_GUARDED_BY(mutex_);
   std::map<Digest, Placed> puts_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> landings_ ABSL_GUARDED_BY(mutex_);
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;

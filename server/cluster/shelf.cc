@@ -138,7 +138,9 @@ absl::Status Shelf::Delete(const std::string& stripe) {
 absl::StatusOr<std::shared_ptr<File>> Shelf::OpenManifest(const std::string& stripe) {
   const std::string name = Snapshot(stripe).manifest;
   if (name.empty()) return absl::DataLossError("it has no copy of the manifest");
-  return disk_.Open(PathOf(name), Disk::Mode::kBuffered);
+  absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(PathOf(name), Disk::Mode::kBuffered);
+  if (!file.ok() && !absl::IsUnavailable(file.status())) Doubt(stripe);
+  return file;
 }
 
 bool Shelf::IsPinned(const std::string& stripe) { return !Snapshot(stripe).pin.empty(); }

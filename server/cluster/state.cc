@@ -91,7 +91,11 @@ bool RunState::empty() const {
 Steps RunState::ToSteps() const {
   Steps steps;
   for (const auto& [id, record] : checkpoints) {
-    if (record.removed()) continue;
+    const auto rival = steps.find(record.summary().step());
+    if (record.removed() || (rival != steps.end() && rival->second.summary.created_unix_ms() >
+                                                         record.summary().created_unix_ms())) {
+      continue;
+    }
     steps[record.summary().step()] = {
         .summary = record.summary(),
         .keep_last = record.keep_last(),

@@ -51,6 +51,7 @@ struct Members {
 
   int64_t revision = 0;  // Of the cluster's record, or 0 if it has none.
   int64_t charged_revision = 0;
+  bool stale = false;  // A node has found etcd to be older than what it had seen.
   cluster::ClusterRecord cluster;
   std::map<std::string, Member> nodes;
 };
@@ -59,7 +60,8 @@ struct RunState {
   using Users = std::map<std::string, std::vector<const cluster::CheckpointRecord*>>;
 
   bool empty() const;
-  // Without the removed ones. A checkpoint with a stripe that has no good copy is suspect.
+  // Without the removed ones. A checkpoint with a stripe that has no good copy is suspect. After a
+  // rebuild a step may have several, and the newest then hides the others.
   Steps ToSteps() const;
   cluster::CheckpointRecord& RecordOf(const v1::Summary& summary);
   // Null if the node has none.

@@ -136,12 +136,27 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
     opened.packs_.push_back(directory.Join(kPacks));
   }
   ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity,
-                   ReadIdentity(disk, {paths[0], {kIdentity}}));
+                   ReadIdentity(disk, {arranged[0].path, {kIdentity}}));
+  if (identity.clustered() && !arranged[0].Has(kStamp)) {
+    return Error(Code::kInvalidArgument, arranged[0].path, " is a node of a cluster, and its ",
+                 kStamp, " is missing; copy another node's, or empty the directories");
+  }
   opened.id_ = identity.store();
+  opened.first_ = arranged[0].path;
   opened.stamp_path_ = arranged[0].Join(kStamp);
   opened.stamped_ = arranged[0].Has(kStamp);
   opened.manifests_ = arranged[0].Join(kManifests);
   return opened;
+}
+
+absl::Status Directories::MarkClustered(Disk& disk) const {
+  const Directory first{first_, {kIdentity}};
+  ASSIGN_OR_RETURN(v1::DirectoryIdentity identity, ReadIdentity(disk, first));
+  if (identity.clustered()) return absl::OkStatus();
+  identity.set_clustered(true);
+  RETURN_IF_ERROR(WriteJson(disk, first.Join(kNewIdentity), identity));
+  RETURN_IF_ERROR(disk.Rename(first.Join(kNewIdentity), first.Join(kIdentity)));
+  return disk.SyncDirectory(first_);
 }
 
 }  // namespace ckptd::server

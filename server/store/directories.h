@@ -24,12 +24,15 @@ class Directories {
   // Of the file that a node of a cluster has, and a single server does not.
   const std::string& stamp_path() const { return stamp_path_; }
   bool stamped() const { return stamped_; }
+  // From now on they do not open without that file.
+  absl::Status MarkClustered(Disk& disk) const;
   const std::string& manifests() const { return manifests_; }
   const std::vector<std::string>& packs() const { return packs_; }
 
  private:
   std::vector<std::unique_ptr<Disk::Lock>> locks_;
   std::string id_;
+  std::string first_;
   std::string stamp_path_;
   bool stamped_ = false;
   std::string manifests_;

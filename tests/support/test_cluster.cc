@@ -43,7 +43,7 @@ TestEtcd& TestEtcd::Shared() {
   return etcd;
 }
 
-void TestEtcd::Start() {
+void TestEtcd::Start(const std::vector<std::string>& flags) {
   const std::string url = (tls_.key.empty() ? "http://" : "https://") + address_.ToString();
   std::vector<std::string> command = {"etcd",
                                       "--data-dir=" + folder(),
@@ -57,10 +57,19 @@ void TestEtcd::Start() {
     command.insert(command.end(), {"--client-cert-auth", "--trusted-ca-file=" + tls_.authority,
                                    "--cert-file=" + tls_.certificate, "--key-file=" + tls_.key});
   }
+  command.insert(command.end(), flags.begin(), flags.end());
   process_.emplace(command);
   if (!Eventually([&] { return absl::StrContains(process_->error(), "ready to serve client"); })) {
     throw std::runtime_error("etcd does not start: " + process_->error());
   }
+}
+
+absl::Status TestEtcd::Put(const std::string& key, const std::string& value) const {
+  etcd::Transaction transaction;
+  etcd::Put& put = *transaction.add_then()->mutable_put();
+  put.set_key(key);
+  put.set_value(value);
+  return server::Etcd({address_}, nullptr, absl::Minutes(1)).Write(transaction).status();
 }
 
 std::map<std::string, std::string> TestEtcd::Entries(const std::string& prefix) const {

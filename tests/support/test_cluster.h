@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/names.h"
 #include "common/status.h"
@@ -25,10 +26,12 @@ class TestEtcd {
   static TestEtcd& Shared();
 
   void Kill() { process_.reset(); }
-  void Start();
+  void Start(const std::vector<std::string>& flags = {});
   HostPort address() const { return address_; }
   // Its data.
   std::string folder() const { return directory_ / "data"; }
+  // As another user of it would.
+  absl::Status Put(const std::string& key, const std::string& value) const;
   // All under the prefix.
   std::map<std::string, std::string> Entries(const std::string& prefix) const;
 
