@@ -54,13 +54,13 @@ for ((round = 0; round < ROUNDS; ++round)); do
   for shape in "1 1" "4 1" "4 2"; do
     # shellcheck disable=SC2086 # It is two numbers.
     start_cluster $shape capped
-    measure "${shape/ / nodes, N=}" "${mib}MiB"
+    measure "nodes=${shape/ / N=}" "${mib}MiB"
   done
 done
 echo
 echo "$mib MiB over tcp, with each node's disk capped at $((cap / 1000000)) MB/s, medians of $ROUNDS:"
-show {"1 nodes, N=1","4 nodes, N=1","4 nodes, N=2"}", "{save,restore}
-for way in save restore; do compare "4 nodes, N=1, $way" "1 nodes, N=1, $way" 3.5; done
+show nodes={"1 N=1","4 N=1","4 N=2"}", "{save,restore}
+for way in save restore; do compare "nodes=4 N=1, $way" "nodes=1 N=1, $way" 3.5; done
 
 start_cluster 4 2
 for ((round = 0; round < 4 * ROUNDS; ++round)); do measure small 1KB; done
