@@ -77,7 +77,7 @@ for shape in "1 250000" "256 256"; do
   printf '  save of %s tensors of 1 KiB with world_size %s: %.3g s\n' "${shape#* }" "${shape% *}" "$(median "$shape")"
 done
 
-is_whole() { "$bin/ckpt" doctor "$server_url" >/dev/null; }
+is_whole() { "$bin/ckpt" doctor --only store "$server_url" >/dev/null; }
 await_copies() { until is_whole; do ((SECONDS < deadline)) && sleep 0.1 || return; done; }
 make_model "$work/model.safetensors" 2048
 for ((round = 0; round < ROUNDS; ++round)); do

@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <span>
@@ -74,6 +75,12 @@ absl::StatusOr<std::vector<Address>> Resolve(const HostPort& where) {
   }
   freeaddrinfo(list);
   return addresses;
+}
+
+absl::StatusOr<Address> ResolveToListen(const HostPort& where) {
+  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(where));
+  return *std::ranges::min_element(
+      addresses, {}, [](const Address& address) { return address.get()->sa_family != AF_INET; });
 }
 
 std::vector<InterfaceAddress> InterfaceAddresses() {

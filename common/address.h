@@ -33,6 +33,9 @@ class Address {
 // Never empty. An unknown name is Unavailable.
 absl::StatusOr<std::vector<Address>> Resolve(const HostPort& where);
 
+// Of a name such as localhost, the address that clients are most likely to have.
+absl::StatusOr<Address> ResolveToListen(const HostPort& where);
+
 struct InterfaceAddress {
   Address address;
   Address mask;

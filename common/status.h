@@ -29,6 +29,9 @@ using Code = absl::StatusCode;
 // never read as a missing checkpoint.
 absl::Status ErrnoError(int error, absl::string_view what);
 
+// As the public API names it, such as "no_space".
+const char* CauseName(Code code);
+
 // The same code, with "CONTEXT: " before the message. OK stays OK.
 absl::Status Annotate(const absl::Status& status, absl::string_view context);
 

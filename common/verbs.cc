@@ -1,6 +1,7 @@
 #include "common/verbs.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <cerrno>
@@ -48,6 +49,18 @@ absl::StatusOr<MemoryRegion> RegisterMemory(ibv_pd* domain, std::span<std::byte>
   if (region != nullptr) return region;
   const int error = errno;
   return VerbsError(error, absl::StrCat("register ", FormatBytes(bytes.size())), domain->context);
+}
+
+std::optional<uint64_t> LockedMemoryLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+    return std::nullopt;
+  // A capability counts only in the first user namespace, so the kernel is asked.
+  const size_t beyond = limit.rlim_cur + 1;
+  void* locked = mmap(nullptr, beyond, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+  if (locked == MAP_FAILED) return limit.rlim_cur;
+  munmap(locked, beyond);
+  return std::nullopt;
 }
 
 absl::Status VerbsError(int error, absl::string_view what, const ibv_context* device) {

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -43,6 +44,9 @@ absl::StatusOr<ProtectionDomain> AllocateDomain(ibv_context* device);
 // Work requests address the region by the pointers in `bytes`.
 absl::StatusOr<MemoryRegion> RegisterMemory(ibv_pd* domain, std::span<std::byte> bytes,
                                             unsigned access);
+
+// None if the process has no limit, or the privilege to pass it.
+std::optional<uint64_t> LockedMemoryLimit();
 
 // Unavailable: "cannot WHAT with DEVICE: why", and how to raise the locked-memory limit where that
 // is the likely cause. `device` may be null.

@@ -31,4 +31,4 @@ check_nothing_lost "$work/train.log" "$work/check.log"
 
 echo "== ckpt doctor, once the node's lease has lapsed"
 sleep 3
-"$ckpt" doctor "$url" || (($? == 1))
+"$ckpt" doctor --only store "$url" || (($? == 1))

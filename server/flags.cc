@@ -1,9 +1,10 @@
 #include "server/flags.h"
 
 #include <CLI/CLI.hpp>
-#include <csignal>
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <ranges>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,11 +18,15 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/config_file.h"
 
 namespace ckptd::server {
 namespace {
 
+constexpr uint16_t kDefaultMetricsPort = 7471;
+
 constexpr char kExamples[] = R"(Examples:
+  ckptd --config /etc/ckptd/ckptd.conf
   ckptd --data-dir /mnt/nvme0/ckptd
   ckptd token trainer --tokens /etc/ckptd/tokens --write team/llama --read models > trainer.token
   ckptd --data-dir /mnt/nvme0/ckptd,/mnt/nvme1/ckptd --listen 0.0.0.0:7470 \
@@ -165,7 +170,9 @@ void DefineServing(CLI::App& app, Flags& flags) {
   app.add_option("--data-dir", options.data_directories,
                  "The store's directories, one for each disk. Each must exist")
       ->type_name("DIR[,DIR...]")
-      ->delimiter(',');
+      ->delimiter(',')
+      ->transform(
+          [](const std::string& text) { return std::string(absl::StripAsciiWhitespace(text)); });
   const auto listen = [&options](const std::string& text) {
     options.listen = Valid("--listen", ParseHostPort(absl::StripAsciiWhitespace(text)));
   };
@@ -176,6 +183,17 @@ void DefineServing(CLI::App& app, Flags& flags) {
   app.add_option("--data-port", options.data_port,
                  "A fixed port for tcp links, for a firewall's sake")
       ->type_name("PORT");
+  app.add_option_function<std::string>(
+         "--metrics-listen",
+         [&options](const std::string& text) {
+           options.metrics = ParseAddress("--metrics-listen", text, kDefaultMetricsPort);
+         },
+         "Serve Prometheus metrics there, to anyone (default port 7471)")
+      ->type_name("HOST:PORT");
+  app.add_option_function<std::string>(
+         "--log-format", [&flags](const std::string& text) { flags.json_logs = text == "json"; },
+         "Of the lines on standard error (default text)")
+      ->check(CLI::IsMember({"text", "json"}));
   DefineAccess(app, options);
   app.add_option("--lanes", options.lanes,
                  "How many links move bytes at once, each with 16 MiB (default 16)")
@@ -213,6 +231,50 @@ CLI::App& DefineToken(CLI::App& app, std::string& path, Caller& caller) {
   return sub;
 }
 
+bool Gives(const std::string& word, const std::string& flag) {
+  return word == flag || word.starts_with(flag + "=");
+}
+
+// Those of the --config file, if there is one, that the command line does not override.
+absl::StatusOr<std::vector<Setting>> SettingsFor(const CLI::App& app,
+                                                 const std::vector<std::string>& words) {
+  const auto given = [&](const std::string& flag) {
+    return std::ranges::find_if(words, [&](const std::string& word) { return Gives(word, flag); });
+  };
+  const auto config = given("--config");
+  if (config == words.end() || (*config == "--config" && config + 1 == words.end()))
+    return std::vector<Setting>();
+  ASSIGN_OR_RETURN(
+      std::vector<Setting> settings,
+      ReadConfigFile(*config == "--config" ? config[1] : config->substr(config->find('=') + 1)));
+  for (const Setting& one : settings) {
+    const std::string name = one.flag.substr(2);
+    if (app.get_option_no_throw(one.flag) == nullptr || name == "config" || name == "help" ||
+        name == "version") {
+      return Error(Code::kInvalidArgument, one.place, ": there is no setting ", Quote(name),
+                   "; ckptd --help lists them");
+    }
+    if (&*std::ranges::find(settings, one.flag, &Setting::flag) != &one && name != "quota" &&
+        name != "data-dir") {
+      return Error(Code::kInvalidArgument, one.place, ": ", name, " is set twice");
+    }
+  }
+  std::erase_if(settings, [&](const Setting& one) { return given(one.flag) != words.end(); });
+  return settings;
+}
+
+// Where the setting is that the message names first.
+std::string PlaceOf(const std::string& message, const std::vector<Setting>& settings) {
+  const size_t start = std::min(message.find("--"), message.size());
+  const std::string flag = message.substr(start, message.find_first_of(" :", start) - start);
+  std::string place;
+  for (const Setting& one : settings) {
+    if (one.flag == flag && (place.empty() || absl::StrContains(message, one.value)))
+      place = one.place + ": ";
+  }
+  return place;
+}
+
 }  // namespace
 
 absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
@@ -220,18 +282,27 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   Caller caller;
   CLI::App app("The checkpoint server: stores what clients save over RDMA or TCP.", "ckptd");
   app.set_version_flag("--version", kVersion);
+  std::string config;
+  AddFile(app, "--config", config,
+          "Has lines of NAME = VALUE, for these flags. The command line comes first");
   DefineServing(app, flags);
   DefineCluster(app, flags.server.cluster);
   const CLI::App& token = DefineToken(app, flags.server.token_file, caller);
   app.footer(kExamples);
+  std::vector<std::string> words(argv + 1, argv + argc);
+  ASSIGN_OR_RETURN(const std::vector<Setting> settings, SettingsFor(app, words));
+  std::ranges::reverse(words);  // CLI11 takes them from the end.
+  for (const Setting& one : settings | std::views::reverse)
+    words.push_back(one.flag + "=" + one.value);
   try {
-    app.parse(argc, argv);
+    app.parse(words);
     if (!token && flags.server.data_directories.empty()) throw CLI::RequiredError("--data-dir");
     if (token && caller.reads.empty() && caller.writes.empty())
       throw CLI::RequiredError("--read or --write");
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() != 0)
-      return Error(Code::kInvalidArgument, error.what(), "; see ckptd --help");
+      return Error(Code::kInvalidArgument, PlaceOf(error.what(), settings), error.what(),
+                   "; see ckptd --help");
     app.exit(error);
     return std::nullopt;
   }

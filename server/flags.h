@@ -13,6 +13,7 @@ namespace ckptd::server {
 
 struct Flags {
   ServerOptions server;
+  bool json_logs = false;
   absl::Duration drain_timeout = absl::Seconds(25);
   std::optional<Caller> new_token;  // To add to the file of tokens, rather than serve.
 };

@@ -1,4 +1,5 @@
 // The ckptd program: starting, signals and the exit status.
+#include <grpc/support/log.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -64,6 +65,8 @@ absl::Status Serve(const Flags& flags) {
   std::signal(SIGXFSZ, SIG_IGN);
   RaiseLimits();
   StopCheckingLockOrder();
+  gpr_set_log_function(
+      [](gpr_log_func_args* line) { Log(Level::kWarning, "gRPC: ", line->message); });
 
   const std::unique_ptr<Disk> disk = NewPosixDisk(ChooseEngine());
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(*disk, flags.server));
@@ -79,6 +82,7 @@ absl::Status Serve(const Flags& flags) {
 absl::Status Main(int argc, char** argv) {
   ASSIGN_OR_RETURN(const std::optional<Flags> flags, ParseFlags(argc, argv));
   if (!flags) return absl::OkStatus();
+  if (flags->json_logs) LogAsJson();
   if (!flags->new_token) return Serve(*flags);
   ASSIGN_OR_RETURN(const std::string token, AddToken(flags->server.token_file, *flags->new_token));
   if (absl::PrintF("%s\n", token) >= 0 && std::fflush(stdout) == 0) return absl::OkStatus();

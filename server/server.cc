@@ -17,12 +17,14 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/topology.h"
+#include "common/verbs.h"
 #include "server/catalog/file_catalog.h"
 #include "server/cluster/cluster_catalog.h"
 #include "server/control/service.h"
 #include "server/control/sessions.h"
 #include "server/data/lanes.h"
 #include "server/data/listener.h"
+#include "server/metrics/exporter.h"
 #include "server/store/directories.h"
 #include "server/store/packs.h"
 
@@ -63,11 +65,7 @@ class Assembly final : public Server {
   }
 
   absl::Status Start(Disk& disk, const ServerOptions& options) {
-    ASSIGN_OR_RETURN(const std::vector<Address> addresses,
-                     Resolve({options.listen.host, options.data_port}));
-    // Of a name such as localhost, the address that clients are most likely to have.
-    const Address& data = *std::ranges::min_element(
-        addresses, {}, [](const Address& address) { return address.get()->sa_family != AF_INET; });
+    ASSIGN_OR_RETURN(const Address data, ResolveToListen({options.listen.host, options.data_port}));
     ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> tls,
                      Tls::Load(Tls::End::kServer, options.tls));
     ASSIGN_OR_RETURN(tokens_, Tokens::Open(options.token_file, options.clock));
@@ -80,23 +78,32 @@ class Assembly final : public Server {
     ASSIGN_OR_RETURN(directories_, Directories::Open(disk, options.data_directories));
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs(), options.quotas));
     ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
+    if (options.metrics) meters_ = Meters::Create();
+    Events& events = meters_ != nullptr ? *meters_ : Events::None();
     ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease,
-                                                 Topology().Nodes()}));
-    sessions_ = std::make_unique<Sessions>(
-        *catalog_, memory_,
-        Sessions::Options{options.clock, options.lease, [this] { return lanes_->turns(); }});
+                                                 Topology().Nodes(), events}));
+    sessions_ =
+        std::make_unique<Sessions>(*catalog_, memory_,
+                                   Sessions::Options{options.clock, options.lease,
+                                                     [this] { return lanes_->turns(); }, events});
     RETURN_IF_ERROR(Listen(data, tls, options.local_links));
-    std::vector<Method> methods = ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_);
-    if (node != nullptr) std::ranges::move(node->PeerMethods(), std::back_inserter(methods));
-    ASSIGN_OR_RETURN(control_, RpcServer::Start({data.Numeric().host, options.listen.port},
-                                                tls.get(), std::move(methods), memory_.limit()));
+    const auto inspect = [this, &disk, lanes = options.lanes] { return Inspect(disk, lanes); };
+    if (options.metrics) {
+      ASSIGN_OR_RETURN(exporter_, Exporter::Start(*options.metrics, *meters_, *catalog_, inspect));
+    }
+    std::vector<Method> methods = node != nullptr ? node->PeerMethods() : std::vector<Method>();
+    std::ranges::move(ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_, inspect),
+                      std::back_inserter(methods));
+    ASSIGN_OR_RETURN(control_,
+                     RpcServer::Start({data.Numeric().host, options.listen.port}, tls.get(),
+                                      std::move(methods), memory_.limit(), events));
     address_ = {options.listen.host, control_->port()};
     if (node != nullptr) {
       HostPort advertised = options.cluster.advertise.value_or(address_);
       if (advertised.port == 0) advertised.port = address_.port;
       RETURN_IF_ERROR(node->Join(advertised));
     }
-    ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub));
+    ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub, events));
 
     // Apart, so that a slow deletion delays no deadline.
     Repeat([this] {
@@ -105,13 +112,15 @@ class Assembly final : public Server {
       if (tokens_->TakeChange()) sessions_->Review(*tokens_);
     });
     Repeat([this] { catalog_->Tidy(); });
+    control_->SetServing(true);
     return absl::OkStatus();
   }
 
   HostPort address() const override { return address_; }
   bool Drain() override {
+    control_->SetServing(false);
     const bool own = sessions_->Drain();
-    return catalog_->Drain() && own && lanes_->idle();
+    return catalog_->Drain() && own && lanes_->busy() == 0;
   }
 
  private:
@@ -143,6 +152,7 @@ class Assembly final : public Server {
     const auto offer = [this](const char* kind,
                               absl::StatusOr<std::unique_ptr<Listener>> listener) {
       if (listener.ok()) return listeners_.push_back(*std::move(listener));
+      if (kind == absl::string_view(kRdma)) why_no_rdma_ = std::string(listener.status().message());
       Log(Level::kInfo, "no ", kind, " links: ", listener.status().message());
     };
     if (local_links) offer("shm or gds", ListenLocal(admit, *lanes_));
@@ -161,6 +171,28 @@ class Assembly final : public Server {
     return absl::OkStatus();
   }
 
+  v1::InspectReply Inspect(Disk& disk, size_t lanes) {
+    v1::InspectReply reply;
+    reply.set_version(kVersion);
+    for (const std::string& path : directories_.paths()) {
+      const Disk::Facts facts = disk.Describe(path);
+      v1::InspectReply::Disk& told = *reply.add_disks();
+      told.set_directory(path);
+      told.set_file_system(facts.file_system);
+      told.set_size_bytes(facts.size_bytes);
+      told.set_free_bytes(disk.FreeBytes(path).value_or(0));
+      reply.set_io_uring(facts.io_uring);
+    }
+    reply.set_why_no_rdma(why_no_rdma_);
+    if (const std::optional<uint64_t> limit = LockedMemoryLimit())
+      reply.set_locked_memory_limit(*limit);
+    reply.set_lanes(lanes);
+    reply.set_busy_lanes(lanes_->busy());
+    reply.set_waiting_links(lanes_->waiting());
+    sessions_->Describe(reply);
+    return reply;
+  }
+
   void Repeat(std::function<void()> chore) {
     chores_.emplace_back([this, chore = std::move(chore)] {
       while (!stop_.WaitForNotificationWithTimeout(kChoreInterval)) chore();
@@ -168,6 +200,7 @@ class Assembly final : public Server {
   }
 
   // Each may use those above it.
+  std::unique_ptr<Meters> meters_;
   Budget memory_;
   std::unique_ptr<Tokens> tokens_;
   Directories directories_;
@@ -176,6 +209,8 @@ class Assembly final : public Server {
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<Sessions> sessions_;
   std::vector<std::unique_ptr<Listener>> listeners_;
+  std::string why_no_rdma_;
+  std::unique_ptr<Exporter> exporter_;
   std::unique_ptr<RpcServer> control_;
   std::unique_ptr<Scrubber> scrubber_;
   HostPort address_;

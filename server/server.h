@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,7 @@ struct ServerOptions {
   std::vector<std::string> data_directories;
   HostPort listen = {.host = "127.0.0.1"};
   uint16_t data_port = 0;  // Of tcp links. 0 picks one.
+  std::optional<HostPort> metrics;
   bool insecure = false;
   std::string token_file;
   TlsFiles tls;

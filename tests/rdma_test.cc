@@ -25,6 +25,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/conformance/suites.h"
+#include "tests/hardware/acceptance.h"
 #include "tests/support/fake_gpu.h"
 
 namespace ckptd::test {
@@ -179,6 +180,22 @@ TEST_F(Registration, OnlyAutoFallsBackToTcp) {
   ckpt::Run named = server_.Open({.transport = "rdma"});
   EXPECT_FAILS(SaveBytes(named, 1, "other"), ckpt::Code::kUnavailable, "cannot register");
   EXPECT_THAT(Steps(named), testing::ElementsAre(0));
+}
+
+TEST_F(Registration, AcceptanceTellsADirectPathFromOneThatOnlyWorks) {
+  const auto tried = [&](const char* path) {
+    return TryPath(server_.Url("accepted"), path, kind_, kMiB);
+  };
+  EXPECT_EQ(tried("dma-buf").verdict, Outcome::kDirect);
+  EXPECT_THAT(tried("peermem").detail, HasSubstr("registered by dma-buf"));
+  gpu_.dma_buf = false;
+  const Outcome staged = tried("dma-buf");
+  EXPECT_EQ(staged.verdict, Outcome::kFailed);
+  EXPECT_THAT(staged.detail, HasSubstr("the fake GPU has no dma-buf"));
+  gpu_.peermem = true;
+  EXPECT_EQ(tried("peermem").verdict, Outcome::kDirect);
+  EXPECT_EQ(tried("tcp").verdict, Outcome::kStaged);
+  EXPECT_THAT(Must(ckpt::List(server_.Url("accepted"))), testing::IsEmpty());
 }
 
 // Soft-RoCE may hang for good if a device fails in the middle of a handshake.

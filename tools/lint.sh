@@ -33,7 +33,7 @@ status=0
 say "clang-format, buildifier and shellcheck"
 clang-format-19 --dry-run -Werror "${cpp[@]}" || status=1
 "$buildifier" -mode=check -lint=warn "${starlark[@]}" || status=1
-shellcheck -x dev .ci/run tools/guest/init "${shell[@]}" || status=1
+shellcheck -x dev .ci/run tools/guest/init deploy/debian/ckptd/{postinst,prerm} deploy/slurm/train.sbatch "${shell[@]}" || status=1
 
 say "ruff and mypy"
 ruff format -q --no-cache --check . || status=1
@@ -49,7 +49,7 @@ protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto
 read -ra flags <<<"-I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then
-  flags+=(-isystem "$(cuda_root)/include" -DCKPT_EXAMPLE_CUDA)
+  flags+=(-isystem "$(cuda_root)/include" -DCKPT_EXAMPLE_CUDA -DCKPT_ACCEPT_CUDA)
   [[ -z ${CKPT_CUFILE_HEADER:-} ]] || flags+=(-isystem "${CKPT_CUFILE_HEADER%/*}")
   ln -sf "$CKPT_NEWER_CUDA_HEADER" "$CACHE/newer_cuda.h"
   flags+=(-idirafter "$CACHE")

@@ -104,7 +104,7 @@ set_up_build() {
   install_packages g++ pkgconf protobuf-compiler libabsl-dev libcli11-dev \
     libgmock-dev libgrpc++-dev libgtest-dev libibverbs-dev libprotobuf-dev librdmacm-dev \
     libspdlog-dev libssl-dev liburing-dev libxxhash-dev nlohmann-json3-dev ibverbs-providers \
-    iproute2
+    iproute2 prometheus-cpp-dev
   find_bazel
   # For a checkout that is about to be deleted, as pip's is: leave no server or outputs behind.
   [[ -z ${CKPT_OUTPUT_BASE:-} ]] || bazel+=(--batch "--output_base=$CKPT_OUTPUT_BASE")
@@ -145,19 +145,29 @@ set_up_python() {
 
 install_wheel() { pip install -q --no-index --no-deps --force-reinstall dist/*.whl; }
 
-# Debian's own kernel has Soft-RoCE. It is unpacked, not installed.
+# unpack_package NAME FOLDER, for one whose install would start a service or change how this boots.
+unpack_package() {
+  say "unpacking Debian's $1 into $2"
+  update_package_lists
+  rm -rf "$2"
+  mkdir -p "$2"
+  (cd "$2" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$1")
+  dpkg -x "$2"/*.deb "$2"
+  rm "$2"/*.deb
+}
+
+set_up_promtool() {
+  PATH=$PATH:$CACHE/prometheus/usr/bin
+  command -v promtool >/dev/null || unpack_package prometheus "$CACHE/prometheus"
+}
+
+# Debian's own kernel has Soft-RoCE.
 set_up_guest() {
   install_packages qemu-system-x86 busybox-static cpio kmod e2fsprogs iproute2 ibverbs-providers
-  local guest=$CACHE/guest package
+  local guest=$CACHE/guest
   [[ -e $guest/unpacked ]] && return
   update_package_lists
-  package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
-  say "unpacking Debian's $package into $guest, for the Soft-RoCE guest"
-  rm -rf "$guest"
-  mkdir -p "$guest"
-  (cd "$guest" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package")
-  dpkg -x "$guest"/*.deb "$guest"
-  rm "$guest"/*.deb
+  unpack_package "$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')" "$guest"
   PATH=$PATH:/usr/sbin:/sbin depmod -b "$guest" "$(basename "$guest"/lib/modules/*)"
   touch "$guest/unpacked"
 }

@@ -5,7 +5,7 @@ set -euo pipefail
 source tools/setup.sh
 set_up_build
 set_up_fake_driver
-install_packages openssl etcd-server
+install_packages clang-19 libclang-rt-19-dev cmake etcd-server make openssl
 sanitizer=asan
 [[ ${1:-} != --tsan ]] || sanitizer=tsan
 
@@ -35,8 +35,13 @@ in_guest() {
   count "$status"
 }
 
+# Downloads, and tests that wait, would leave a core idle.
+[[ $sanitizer != asan ]] || (set_up_promtool && set_up_guest && set_up_python all) &
+jobs=$(($(nproc) + 1))
 status=0
-run_bazel test "--config=$sanitizer" //... --build_tests_only --keep_going || status=$?
+run_bazel test "--config=$sanitizer" //... --build_tests_only --keep_going "--jobs=$jobs" \
+  "--local_cpu_resources=$jobs" "--local_test_jobs=$jobs" || status=$?
+wait $!
 for target in $("${bazel[@]}" query "${bazel_flags[@]}" 'tests(//...)' 2>/dev/null); do
   target=${target#//}
   cat "bazel-testlogs/${target/://}/test.log" >>"$log" || status=1
@@ -49,10 +54,11 @@ grep -a '^skipped: ' "$log" | sort | uniq -c || true
 ./dev package
 set_up_python all
 install_wheel
-set_up_guest
-targets=(//bench:all //tests:{rdma_test,power_cut_guest})
+set_up_promtool
+targets=(//bench:all //tests:{rdma_test,power_cut_guest} //tests/hardware:accept)
 device_faults=(TwoNics.OneCarriesOnWhenTheOtherFails LinkDown.ASaveThatWasUnderWayEndsOverTcp)
 verbs_tests="bazel-bin/tests/rdma_test --gtest_filter=-${device_faults[0]}:${device_faults[1]}"
+verbs_tests="tests/doctor_guest.sh && $verbs_tests"
 if have_cuda; then
   targets+=(//tests:arena_test)
   verbs_tests="bazel-bin/tests/arena_test --gtest_filter='*AnyTransport' && $verbs_tests"

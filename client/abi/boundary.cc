@@ -34,25 +34,24 @@ constexpr absl::Duration kLongestTimeout = absl::Hours(24 * 365);
 
 struct CodeRow {
   ckpt_code code;
-  const char* name;
   Code inside;
 };
 
 constexpr auto kCodes = std::to_array<CodeRow>({
-    {CKPT_OK, "ok", Code::kOk},
-    {CKPT_FAILED, "failed", Code::kInternal},
-    {CKPT_INVALID_ARGUMENT, "invalid_argument", Code::kInvalidArgument},
-    {CKPT_NOT_FOUND, "not_found", Code::kNotFound},
-    {CKPT_UNAVAILABLE, "unavailable", Code::kUnavailable},
-    {CKPT_MISMATCH, "mismatch", Code::kFailedPrecondition},
-    {CKPT_CORRUPT, "corrupt", Code::kDataLoss},
-    {CKPT_CONFLICT, "conflict", Code::kAlreadyExists},
-    {CKPT_NO_SPACE, "no_space", Code::kResourceExhausted},
-    {CKPT_ABORTED, "aborted", Code::kAborted},
-    {CKPT_CANCELLED, "cancelled", Code::kCancelled},
-    {CKPT_OUTCOME_UNKNOWN, "outcome_unknown", Code::kUnknown},
-    {CKPT_PENDING, "pending", Code::kDeadlineExceeded},
-    {CKPT_DENIED, "denied", Code::kPermissionDenied},
+    {CKPT_OK, Code::kOk},
+    {CKPT_FAILED, Code::kInternal},
+    {CKPT_INVALID_ARGUMENT, Code::kInvalidArgument},
+    {CKPT_NOT_FOUND, Code::kNotFound},
+    {CKPT_UNAVAILABLE, Code::kUnavailable},
+    {CKPT_MISMATCH, Code::kFailedPrecondition},
+    {CKPT_CORRUPT, Code::kDataLoss},
+    {CKPT_CONFLICT, Code::kAlreadyExists},
+    {CKPT_NO_SPACE, Code::kResourceExhausted},
+    {CKPT_ABORTED, Code::kAborted},
+    {CKPT_CANCELLED, Code::kCancelled},
+    {CKPT_OUTCOME_UNKNOWN, Code::kUnknown},
+    {CKPT_PENDING, Code::kDeadlineExceeded},
+    {CKPT_DENIED, Code::kPermissionDenied},
 });
 
 struct OwnedReport : ckpt_report {
@@ -189,7 +188,7 @@ void ckpt_error_free(ckpt_error* error) { delete error; }
 
 const char* ckpt_code_name(ckpt_code code) {
   const auto* row = std::ranges::find(kCodes, code, &CodeRow::code);
-  return row == kCodes.end() ? "failed" : row->name;
+  return ckptd::CauseName(row == kCodes.end() ? ckptd::Code::kInternal : row->inside);
 }
 
 void ckpt_report_free(ckpt_report* report) {

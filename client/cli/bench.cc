@@ -17,8 +17,6 @@
 #include "client/cli/command.h"
 #include "client/cli/progress_bar.h"
 #include "client/core/probe.h"
-#include "common/clock.h"
-#include "common/id.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
 #include "common/text.h"
@@ -84,27 +82,9 @@ class Bencher {
   }
 
   void MeasureStore(BenchMemory& memory, ckpt::Run& run) {
-    ckpt::State state;
-    for (uint64_t at = 0; at < memory.bytes().size(); at += arguments_.tensor_size) {
-      const auto length =
-          static_cast<int64_t>(std::min(arguments_.tensor_size, memory.bytes().size() - at));
-      state.Add(absl::StrCat("tensor.", at / arguments_.tensor_size),
-                {.data = &memory.bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
-    }
-    memory.Scramble();
-    const std::vector<Digest> digests = memory.Digests();
-    const ckpt::SaveOptions in_place{
-        .progress = bar_.callback(), .gpu_budget = 0, .host_budget = 0};
-    absl::Time start = SteadyNow();
-    const ckpt::Report saved = Must(Must(run.StartSave(0, state, in_place)).WaitDurable());
-    Record(kSaving[2], saved, SteadyNow() - start);
-    memory.Clear();
-    start = SteadyNow();
-    const ckpt::Report restored =
-        Must(Must(run.Find(0)).Restore(state, {.progress = bar_.callback()}));
-    Record(kRestoring[2], restored, SteadyNow() - start);
-    if (memory.Digests() != digests) throw Failure(ckpt::Code::kCorrupt, "the restore is wrong");
-    Must(run.Remove(0));
+    const BenchMemory::Trip trip = memory.RoundTrip(run, arguments_.tensor_size, bar_.callback());
+    Record(kSaving[2], trip.saved, trip.until_durable);
+    Record(kRestoring[2], trip.restored, trip.until_restored);
   }
 
   void Describe(Output& output) const {
@@ -165,11 +145,8 @@ Output Bench(const Arguments& arguments) {
   const auto wanted = [&](const char* part) {
     return arguments.only.empty() || arguments.only == part;
   };
-  Arguments scratch = arguments;
-  absl::StrAppend(&scratch.url.run, scratch.url.run.empty() ? "" : "/", "bench-",
-                  Id::Random().Hex().substr(0, 12));
   BenchMemory memory(arguments.memory, arguments.only == "disks" ? 1 : arguments.size);
-  ckpt::Run run = OpenRun(scratch);
+  ckpt::Run run = OpenRun(ScratchUnder(arguments, "bench"));
   const absl::Cleanup remove = [&run] { run.RemoveAll(); };
 
   Bencher bencher(arguments);

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "client/cli/command.h"
+#include "common/clock.h"
 #include "common/id.h"
 #include "common/pages.h"
 #include "common/random_words.h"
@@ -25,7 +26,31 @@ BenchMemory::BenchMemory(const std::string& where, uint64_t size) {
 }
 
 void BenchMemory::Scramble() { Fill(true); }
-void BenchMemory::Clear() { Fill(false); }
+
+BenchMemory::Trip BenchMemory::RoundTrip(ckpt::Run& run, uint64_t tensor_bytes,
+                                         const ckpt::Progress& progress) {
+  ckpt::State state;
+  for (uint64_t at = 0; at < bytes().size(); at += tensor_bytes) {
+    const auto length = static_cast<int64_t>(std::min(tensor_bytes, bytes().size() - at));
+    state.Add(absl::StrCat("tensor.", at / tensor_bytes),
+              {.data = &bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
+  }
+  Scramble();
+  const std::vector<Digest> digests = Digests();
+  Trip trip;
+  absl::Time start = SteadyNow();
+  trip.saved =
+      Must(Must(run.StartSave(0, state, {.progress = progress, .gpu_budget = 0, .host_budget = 0}))
+               .WaitDurable());
+  trip.until_durable = SteadyNow() - start;
+  Fill(false);
+  start = SteadyNow();
+  trip.restored = Must(Must(run.Find(0)).Restore(state, {.progress = progress}));
+  trip.until_restored = SteadyNow() - start;
+  if (Digests() != digests) throw Failure(ckpt::Code::kCorrupt, "the restore is wrong");
+  Must(run.Remove(0));
+  return trip;
+}
 
 void BenchMemory::Fill(bool noise) {
   const uint64_t threads = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);

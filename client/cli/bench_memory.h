@@ -1,4 +1,4 @@
-// The bytes that bench moves: on a GPU or on the host.
+// The bytes that bench and doctor move: on a GPU or on the host.
 #ifndef CKPTD_CLIENT_CLI_BENCH_MEMORY_H_
 #define CKPTD_CLIENT_CLI_BENCH_MEMORY_H_
 
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/ckpt.hpp"
 #include "client/memory/memory_map.h"
 #include "common/digest.h"
 
@@ -25,10 +26,17 @@ class BenchMemory {
 
   // With bytes that no earlier call gave, and of which no two blocks are equal.
   void Scramble();
-  void Clear();
-  std::vector<Digest> Digests();
+  struct Trip {
+    ckpt::Report saved;
+    absl::Duration until_durable;
+    ckpt::Report restored;
+    absl::Duration until_restored;
+  };
+  // Saves new bytes in place, as step 0 of the run, restores and compares them, and removes that.
+  Trip RoundTrip(ckpt::Run& run, uint64_t tensor_bytes, const ckpt::Progress& progress);
 
  private:
+  std::vector<Digest> Digests();
   void Fill(bool noise);
 
   std::shared_ptr<std::byte> start_;

@@ -2,16 +2,18 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <iterator>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "client/cli/command.h"
+#include "client/cli/store.h"
 #include "client/cli/table.h"
 #include "common/box.h"
 #include "common/names.h"
@@ -20,9 +22,18 @@
 namespace ckptd::cli {
 namespace {
 
-std::string Created(const ckpt::CheckpointInfo& info) {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::FromUnixMillis(info.created_unix_ms),
-                          absl::UTCTimeZone());
+std::string Timestamp(int64_t unix_ms) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::FromUnixMillis(unix_ms), absl::UTCTimeZone());
+}
+
+// Such as "42 s" or "3 d". The two clocks may disagree a little.
+std::string Age(int64_t unix_ms) {
+  const int64_t seconds =
+      std::max<int64_t>(absl::ToInt64Seconds(absl::Now() - absl::FromUnixMillis(unix_ms)), 0);
+  for (const auto& [unit, length] : {std::pair("d", 86400), {"h", 3600}, {"min", 60}}) {
+    if (seconds >= 2 * length) return absl::StrCat(seconds / length, " ", unit);
+  }
+  return absl::StrCat(seconds, " s");
 }
 
 Fields FieldsOf(const ckpt::CheckpointInfo& info) {
@@ -31,7 +42,7 @@ Fields FieldsOf(const ckpt::CheckpointInfo& info) {
                    {"pinned", info.pinned},
                    {"suspect", info.suspect}};
   fields.update(!info.damage.empty() ? Fields{{"damage", info.damage}}
-                                     : Fields{{"created", Created(info)},
+                                     : Fields{{"created", Timestamp(info.created_unix_ms)},
                                               {"bytes", info.bytes},
                                               {"stored_bytes", info.stored_bytes},
                                               {"tensor_count", info.tensors},
@@ -40,31 +51,81 @@ Fields FieldsOf(const ckpt::CheckpointInfo& info) {
   return fields;
 }
 
+using Infos = std::vector<ckpt::CheckpointInfo>;
+using RunOverview = v1::OverviewReply::Run;
+
 Row RowOf(const ckpt::CheckpointInfo& info) {
   const std::string step = std::to_string(info.step);
-  if (!info.damage.empty()) return {step, "", "", "", "damaged: " + info.damage};
-  return {step, Created(info), FormatBytes(info.bytes), std::to_string(info.tensors),
+  if (!info.damage.empty()) return {step, "", "", "", "", "", "damaged: " + info.damage};
+  return {step,
+          Age(info.created_unix_ms),
+          FormatBytes(info.bytes),
+          FormatBytes(info.stored_bytes),
+          std::to_string(info.tensors),
+          std::to_string(info.world_size),
           absl::StrCat(info.pinned ? "pinned " : "", info.suspect ? "suspect: verify it" : "")};
 }
 
-// `others` is ordered by run and step.
-void ListRuns(const std::vector<ckpt::CheckpointInfo>& others, Output& output) {
-  std::vector<Row> rows = {{"CHECKPOINTS", "LATEST", "STORED", "RUN"}};
-  Fields& runs = output.json["runs"] = Fields::array();
-  for (auto first = others.begin(); first != others.end();) {
-    auto end = first;
-    uint64_t stored = 0;
-    for (; end != others.end() && end->run == first->run; ++end) stored += end->stored_bytes;
-    const int64_t latest = std::prev(end)->step;
-    runs.push_back({{"run", first->run},
-                    {"checkpoint_count", end - first},
-                    {"latest_step", latest},
-                    {"stored_bytes", stored}});
-    rows.push_back({std::to_string(end - first), std::to_string(latest), FormatBytes(stored),
-                    first->run.empty() ? "(unknown) damaged: " + first->damage : first->run});
-    first = end;
+uint64_t SumOf(const Infos& infos, uint64_t ckpt::CheckpointInfo::* bytes) {
+  uint64_t sum = 0;
+  for (const ckpt::CheckpointInfo& info : infos) sum += info.*bytes;
+  return sum;
+}
+
+Fields SavesOf(const RunOverview& run) {
+  Fields saves = Fields::array();
+  for (const v1::OverviewReply::Save& save : run.saves()) {
+    saves.push_back({{"step", save.step()},
+                     {"id", absl::BytesToHexString(save.id())},
+                     {"started", Timestamp(save.started_unix_ms())},
+                     {"world_size", save.world_size()}});
   }
-  if (!others.empty()) absl::StrAppend(&output.text, output.text.empty() ? "" : "\n", Table(rows));
+  return saves;
+}
+
+void ListSteps(const Infos& infos, const RunOverview& run, Output& output) {
+  Fields& checkpoints = output.json["checkpoints"] = Fields::array();
+  std::vector<Row> rows = {{"STEP", "AGE", "SIZE", "STORED", "TENSORS", "RANKS", ""}};
+  for (const ckpt::CheckpointInfo& info : infos) {
+    checkpoints.push_back(FieldsOf(info));
+    rows.push_back(RowOf(info));
+  }
+  for (const v1::OverviewReply::Save& save : run.saves()) {
+    rows.push_back({std::to_string(save.step()), Age(save.started_unix_ms()), "", "", "",
+                    std::to_string(save.world_size()), "saving"});
+  }
+  output.json.update({{"saves", SavesOf(run)}, {"disk_bytes", run.disk_bytes()}});
+  if (rows.size() > 1) output.text = Table(rows);
+  if (infos.size() < 2) return;
+  absl::StrAppend(&output.text, FormatBytes(SumOf(infos, &ckpt::CheckpointInfo::bytes)),
+                  " of checkpoints take ", FormatBytes(run.disk_bytes()), " on disk\n");
+}
+
+void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& overview,
+              Output& output) {
+  std::vector<Row> rows = {
+      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "RUN"}};
+  Fields& runs = output.json["runs"] = Fields::array();
+  for (const auto& [name, infos] : by_run) {
+    const RunOverview& run = (*overview.mutable_runs())[name];
+    const uint64_t bytes = SumOf(infos, &ckpt::CheckpointInfo::bytes);
+    const auto pinned = std::ranges::count(infos, true, &ckpt::CheckpointInfo::pinned);
+    runs.push_back({{"run", name},
+                    {"checkpoint_count", infos.size()},
+                    {"pinned_count", pinned},
+                    {"latest_step", infos.empty() ? Fields() : Fields(infos.back().step)},
+                    {"bytes", bytes},
+                    {"stored_bytes", SumOf(infos, &ckpt::CheckpointInfo::stored_bytes)},
+                    {"disk_bytes", run.disk_bytes()},
+                    {"saves", SavesOf(run)}});
+    rows.push_back({std::to_string(infos.size()), pinned == 0 ? "" : std::to_string(pinned),
+                    infos.empty() ? "" : std::to_string(infos.back().step),
+                    run.latest_unix_ms() == 0 ? "" : Age(run.latest_unix_ms()), FormatBytes(bytes),
+                    FormatBytes(run.disk_bytes()),
+                    run.saves().empty() ? "" : std::to_string(run.saves(0).step()),
+                    name.empty() ? "(unknown) damaged: " + infos[0].damage : name});
+  }
+  if (!by_run.empty()) absl::StrAppend(&output.text, output.text.empty() ? "" : "\n", Table(rows));
 }
 
 int64_t StepOf(const Arguments& arguments, const char* alternative) {
@@ -87,23 +148,28 @@ Output SetPinned(const Arguments& arguments, bool pinned) {
 
 Output List(const Arguments& arguments) {
   const Url& url = arguments.url;
-  Fields checkpoints = Fields::array();
-  std::vector<Row> rows = {{"STEP", "CREATED", "SIZE", "TENSORS", ""}};
-  std::vector<ckpt::CheckpointInfo> others;
+  // First, so that a save that ends meanwhile is not missed.
+  v1::OverviewRequest request;
+  request.set_run(url.run);
+  auto overview = Store(arguments).Ask<v1::OverviewReply>(request);
+  std::map<std::string, Infos> by_run;
   for (ckpt::CheckpointInfo& info : Must(ckpt::List(UrlAt(url, std::nullopt), arguments.run))) {
-    if (url.run.empty() || info.run != url.run) {
-      if (!url.step) others.push_back(std::move(info));
-    } else if (url.step.value_or(info.step) == info.step) {
-      checkpoints.push_back(FieldsOf(info));
-      rows.push_back(RowOf(info));
-    }
+    if (!url.step || (info.run == url.run && info.step == url.step))
+      by_run[info.run].push_back(std::move(info));
   }
-  if (url.step && checkpoints.empty()) {
+  if (url.step && by_run.empty()) {
     throw Failure(ckpt::Code::kNotFound, "there is no checkpoint " + url.ToString());
   }
-  Output output{.json = {{"url", url.ToString()}}, .text = checkpoints.empty() ? "" : Table(rows)};
-  if (!url.run.empty()) output.json["checkpoints"] = std::move(checkpoints);
-  ListRuns(others, output);
+  for (auto& [name, run] : *overview.mutable_runs()) {
+    if (url.step) run.clear_saves();
+    if (!run.saves().empty()) by_run[name];
+  }
+  Output output{.json = {{"url", url.ToString()}}};
+  if (!url.run.empty()) {
+    ListSteps(by_run[url.run], (*overview.mutable_runs())[url.run], output);
+    by_run.erase(url.run);
+  }
+  ListRuns(by_run, overview, output);
   if (output.text.empty()) output.text = "no checkpoints in " + url.ToString() + "\n";
   return output;
 }
@@ -128,9 +194,11 @@ Output Show(const Arguments& arguments) {
   }
   output.text = Table({{"url", url},
                        {"id", info.id.ToString()},
-                       {"created", Created(info)},
+                       {"created", absl::StrCat(Timestamp(info.created_unix_ms), ", ",
+                                                Age(info.created_unix_ms), " ago")},
                        {"size", absl::StrCat(FormatBytes(info.bytes), ", stored in ",
                                              FormatBytes(info.stored_bytes))},
+                       {"holds", absl::StrCat("tensors: ", info.tensors, ", blobs: ", info.blobs)},
                        {"ranks", std::to_string(info.world_size)},
                        {"pinned", info.pinned ? "yes" : "no"}}) +
                 "\n" + Table(rows);

@@ -16,6 +16,7 @@
 #include "client/abi/boundary.h"
 #include "client/abi/to_error.h"
 #include "client/formats/excerpt.h"
+#include "common/id.h"
 #include "common/limits.h"
 #include "common/names.h"
 
@@ -100,6 +101,13 @@ inline std::string UrlAt(Url url, std::optional<int64_t> step) {
 
 inline ckpt::Run OpenRun(const Arguments& arguments) {
   return Must(ckpt::Run::Open(UrlAt(arguments.url, std::nullopt), arguments.run));
+}
+
+// With a new run under the URL's.
+inline Arguments ScratchUnder(Arguments arguments, const char* purpose) {
+  absl::StrAppend(&arguments.url.run, arguments.url.run.empty() ? "" : "/", purpose, "-",
+                  Id::Random().Hex().substr(0, 12));
+  return arguments;
 }
 
 inline ckpt::Checkpoint FindCheckpoint(const Arguments& arguments) {

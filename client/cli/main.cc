@@ -35,6 +35,7 @@ constexpr char kFooter[] =
 For a cluster, name any of its nodes, or several with commas between.
 
 Examples:
+  ckpt doctor ckpt://store
   ckpt push ./gpt2 ckpt://store/models/gpt2
   ckpt ls ckpt://store/models/gpt2
   ckpt pull ckpt://store/models/gpt2@0 ./gpt2-copy
@@ -58,7 +59,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"rm", Remove, "Remove a checkpoint, or all of a run", "ckpt://store/llama@100"},
     {"pin", Pin, "Protect a checkpoint from retention and removal", "ckpt://store/llama@100"},
     {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
-    {"doctor", Doctor, "Show a store's nodes, their space, and what lacks copies", "ckpt://store"},
+    {"doctor", Doctor, "Check this host and a store, and say which path a save will take",
+     "ckpt://store"},
     {"drain", Drain, "Have a cluster move its copies off a node", "ckpt://store 10.0.0.13:7470"},
     {"forget", Forget, "Take a drained, stopped node out of its cluster",
      "ckpt://store 10.0.0.13:7470"},
@@ -163,7 +165,11 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
     sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   }
-  sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP]")->required();
+  sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP]")->required(command.run != Doctor);
+  if (command.run == Doctor) {
+    sub.add_option("--only", arguments.only, "Just that part, and no trial transfers")
+        ->check(CLI::IsMember({"host", "store"}));
+  }
   if (command.run == Pull) DefinePull(sub, arguments);
   if (command.run == Remove) sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
   if (command.run == Drain || command.run == Forget) {

@@ -39,8 +39,15 @@ class Device {
   virtual uint64_t FreeBytes() = 0;
 };
 
-// Those of the visible GPUs, by ordinal, as nvidia-smi prints them.
-absl::StatusOr<std::vector<std::string>> GpuUuids();
+struct GpuFacts {
+  std::string uuid;  // As nvidia-smi prints it.
+  std::string model;
+  std::string bus_address;
+  uint64_t memory_bytes = 0;
+};
+
+// The visible ones, by ordinal. It opens none.
+absl::StatusOr<std::vector<GpuFacts>> DescribeGpus();
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal);
 
 }  // namespace ckptd::client

@@ -46,7 +46,7 @@ std::unique_ptr<DeviceFinder> NewCudaFinder() { return std::make_unique<Refusing
 bool HasCudaSupport() { return false; }
 
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t /*bytes*/) { return NoSupport(); }
-absl::StatusOr<std::vector<std::string>> GpuUuids() { return NoSupport(); }
+absl::StatusOr<std::vector<GpuFacts>> DescribeGpus() { return NoSupport(); }
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int /*ordinal*/) { return NoSupport(); }
 
 }  // namespace ckptd::client

@@ -36,8 +36,8 @@ absl::StatusOr<std::string> Fingerprint(Context& context, const State& state) {
 
 absl::StatusOr<std::shared_ptr<Arena>> Arena::Create(int ordinal) {
   ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(ordinal));
-  ASSIGN_OR_RETURN(const std::vector<std::string> uuids, GpuUuids());
-  return std::shared_ptr<Arena>(new Arena(ordinal, uuids[ordinal], std::move(device)));
+  ASSIGN_OR_RETURN(const std::vector<GpuFacts> gpus, DescribeGpus());
+  return std::shared_ptr<Arena>(new Arena(ordinal, gpus[ordinal].uuid, std::move(device)));
 }
 
 Arena::~Arena() {

@@ -35,8 +35,8 @@ uint64_t AvailableMemory() {
 }  // namespace
 
 absl::Status AddGpu(const std::string& uuid, Context& context, v1::Request::Kind kind, Gpus& gpus) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> visible, GpuUuids());
-  const auto found = std::ranges::find(visible, uuid);
+  ASSIGN_OR_RETURN(const std::vector<GpuFacts> visible, DescribeGpus());
+  const auto found = std::ranges::find(visible, uuid, &GpuFacts::uuid);
   if (found == visible.end()) {
     return Error(Code::kInternal, "the process's GPU, ", Quote(uuid),
                  ", is not visible to this command; check CUDA_VISIBLE_DEVICES");

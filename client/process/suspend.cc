@@ -26,8 +26,8 @@ absl::StatusOr<uint64_t> OpenGpusOf(const CudaProcess& process, Context& context
   std::map<std::string, uint64_t> sizes = GpuBytesOf(process.pid());
   const bool known = !sizes.empty();
   if (!known) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> visible, GpuUuids());
-    for (const std::string& uuid : visible) sizes[uuid] = 0;
+    ASSIGN_OR_RETURN(const std::vector<GpuFacts> visible, DescribeGpus());
+    for (const GpuFacts& gpu : visible) sizes[gpu.uuid] = 0;
   }
   uint64_t total = 0;
   for (const auto& [uuid, bytes] : sizes) {

@@ -75,7 +75,8 @@ std::vector<LocalNic> FindLocalNics() {
     if (id.ok() && Cm().rdma_bind_addr(id->get(), interface.address.get()) == 0 &&
         (*id)->verbs != nullptr &&
         ports.emplace((*id)->verbs, (*id)->port_num, interface.address.get()->sa_family).second) {
-      nics.push_back({interface, NicOf(**id)});
+      nics.push_back(
+          {interface, NicOf(**id), ibv_get_device_name((*id)->verbs->device), (*id)->port_num});
     }
   }
   return nics;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ckptd/control.pb.h"
@@ -16,6 +17,8 @@ namespace ckptd::client {
 struct LocalNic {
   InterfaceAddress interface;
   PciDevice device;
+  std::string name;
+  int port = 0;
 };
 
 // This host's RDMA ports that have an address, each with its first.

@@ -58,6 +58,8 @@ class Catalog {
   // Retries what retention had to skip, and deletes what nobody needs. Call it often.
   virtual void Tidy() = 0;
   virtual absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) = 0;
+  // Only a cluster's knows of the saves in flight.
+  virtual absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) = 0;
 
   // The rest is for clusters.
   virtual std::string cluster() const { return ""; }  // Its id.

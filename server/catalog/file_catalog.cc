@@ -333,6 +333,24 @@ absl::Status FileCatalog::Survey(const Visible& visible, v1::SurveyReply& reply)
   return absl::OkStatus();
 }
 
+absl::Status FileCatalog::Overview(const Visible& visible, v1::OverviewReply& reply) {
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [key, steps] : runs_) {
+    v1::OverviewReply::Run* run = nullptr;
+    std::set<Id> packs;
+    uint64_t manifests = 0;
+    for (const auto& [step, record] : steps) {
+      if (!record.damage.empty() || !visible(record.summary.run())) continue;
+      run = &(*reply.mutable_runs())[record.summary.run()];
+      run->set_latest_unix_ms(record.summary.created_unix_ms());
+      for (const PackHold& pack : *record.packs) packs.insert(pack->id);
+      manifests += record.space->bytes();
+    }
+    if (run != nullptr) run->set_disk_bytes(manifests + packs_.AccountedBytes(packs));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<uint64_t> FileCatalog::Remove(const std::string& run, std::optional<int64_t> step) {
   std::vector<int64_t> steps;
   {

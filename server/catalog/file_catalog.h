@@ -63,6 +63,7 @@ class FileCatalog final : public Catalog {
   void Suspect(const v1::Summary& which) override;
   void Tidy() override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
+  absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
 
   // Whether no manifest is damaged.
   bool IsSound();

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "common/names.h"
 #include "common/text.h"
@@ -127,6 +128,27 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
         copies = std::min(copies, run->GoodCopies(use.stripe(), &members));
       }
       if (!record.removed()) Tally(record.summary(), copies, reply);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OverviewOfCluster(Site& site, const Visible& visible, v1::OverviewReply& reply) {
+  ASSIGN_OR_RETURN(const ClusterView view, site.ledger.ReadAll());
+  for (const auto& [key, run] : view.runs) {
+    if (!visible(run->run)) continue;
+    v1::OverviewReply::Run& told = (*reply.mutable_runs())[run->run];
+    for (const auto& [stripe, bytes] : run->StripeBytes())
+      told.set_disk_bytes(told.disk_bytes() + bytes);
+    if (const Steps steps = run->ToSteps(); !steps.empty()) {
+      told.set_latest_unix_ms(steps.rbegin()->second.summary.created_unix_ms());
+    }
+    for (const auto& [id, intent] : run->intents) {
+      v1::OverviewReply::Save& save = *told.add_saves();
+      save.set_step(intent.step());
+      save.set_id(absl::HexStringToBytes(id));
+      save.set_started_unix_ms(intent.started_unix_ms());
+      save.set_world_size(intent.world_size());
     }
   }
   return absl::OkStatus();

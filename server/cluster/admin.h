@@ -9,6 +9,7 @@
 namespace ckptd::server {
 
 absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& reply);
+absl::Status OverviewOfCluster(Site& site, const Visible& visible, v1::OverviewReply& reply);
 absl::Status AdministerCluster(Site& site, const v1::AdministerRequest& request);
 
 }  // namespace ckptd::server

@@ -292,6 +292,10 @@ absl::Status ClusterCatalog::Survey(const Visible& visible, v1::SurveyReply& rep
   return SurveyCluster(site_, visible, reply);
 }
 
+absl::Status ClusterCatalog::Overview(const Visible& visible, v1::OverviewReply& reply) {
+  return OverviewOfCluster(site_, visible, reply);
+}
+
 absl::Status ClusterCatalog::Introduce(v1::PingReply& reply) {
   reply.set_cluster(cluster());
   if (reply.cluster().empty())

@@ -46,6 +46,7 @@ class ClusterCatalog final : public Catalog {
   void Suspect(const v1::Summary& /*which*/) override {}
   void Tidy() override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
+  absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
 
   std::string cluster() const override { return site_.ledger.cluster_id(); }
   absl::Status Introduce(v1::PingReply& reply) override;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
+#include "absl/time/clock.h"
 #include "common/digest.h"
 #include "common/names.h"
 #include "common/text.h"
@@ -96,6 +97,8 @@ absl::Status ClusterIntent::Record(RunState& run, const Members& members) {
   *intent.mutable_owner() = site_.self;
   intent.set_attempt(request_.attempt());
   intent.set_step(target_.step);
+  intent.set_started_unix_ms(absl::ToUnixMillis(absl::Now()));
+  intent.set_world_size(request_.world_size());
   if (metered_) intent.set_charged(BytesToReserve(request_));
   base_.reset();
   if (!request_.full() && !steps.empty())

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -14,6 +15,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
 #include "grpcpp/impl/codegen/proto_utils.h"
 #include "grpcpp/impl/service_type.h"
@@ -26,6 +28,8 @@ using google::protobuf::Message;
 using Codec = grpc::SerializationTraits<Message>;
 
 constexpr int kThreadsPerPool = 8;
+// That service is synchronous, and needs no token.
+constexpr int kReflectionThreads = 4;
 constexpr uint64_t kLeastBufferBytes = 256 * kMiB;
 // A client has a renewal going for each of its sessions, and a call for each of its threads.
 constexpr int kCallsPerConnection = 1024;
@@ -92,7 +96,9 @@ struct GrpcCall final : Call {
     GrpcCall* call;
   };
 
-  explicit GrpcCall(int index) : method(index) { context.AsyncNotifyWhenDone(&over); }
+  GrpcCall(int index, Events& told) : method(index), events(told) {
+    context.AsyncNotifyWhenDone(&over);
+  }
   // The answer may have gone out before its thread is back from sending it.
   ~GrpcCall() override { const absl::MutexLock lock(&answering); }
 
@@ -112,6 +118,7 @@ struct GrpcCall final : Call {
 
   void Answer(const absl::Status& status, const Message& reply) override {
     const absl::MutexLock lock(&answering);
+    events.Failed(Events::Stage::kCall, status.code());
     if (!status.ok()) return responder.FinishWithError(ToGrpc(status), &answered);
     grpc::ByteBuffer encoded;
     bool owned = false;
@@ -120,6 +127,7 @@ struct GrpcCall final : Call {
   }
 
   const int method;
+  Events& events;
   absl::Mutex answering;
   grpc::ServerContext context;
   grpc::ByteBuffer bytes;
@@ -134,7 +142,8 @@ struct GrpcCall final : Call {
 
 class GrpcServer final : public RpcServer, private grpc::Service {
  public:
-  explicit GrpcServer(std::vector<Method> methods) : methods_(std::move(methods)) {
+  GrpcServer(std::vector<Method> methods, Events& events)
+      : methods_(std::move(methods)), events_(events) {
     for (int index = 0; index < std::ssize(methods_); ++index) {
       AddMethod(new grpc::internal::RpcServiceMethod(
           methods_[index].path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
@@ -155,12 +164,18 @@ class GrpcServer final : public RpcServer, private grpc::Service {
   }
 
   absl::Status Listen(const HostPort& where, const Tls* tls, uint64_t buffer_bytes) {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      grpc::EnableDefaultHealthCheckService(true);
+      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    });
     grpc::ServerBuilder builder;
     builder.AddListeningPort(where.ToString(), CredentialsFor(tls), &port_);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
-    builder.SetResourceQuota(
-        grpc::ResourceQuota().Resize(std::max(buffer_bytes, kLeastBufferBytes)));
+    builder.SetResourceQuota(grpc::ResourceQuota()
+                                 .Resize(std::max(buffer_bytes, kLeastBufferBytes))
+                                 .SetMaxThreads(kReflectionThreads));
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     // A small message must not unpack into a large one.
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -171,6 +186,7 @@ class GrpcServer final : public RpcServer, private grpc::Service {
     if (server_ == nullptr) {
       return Error(Code::kInternal, "cannot listen on ", where.ToString(), "; is the port in use?");
     }
+    SetServing(false);
     for (int index = 0; index < std::ssize(methods_); ++index) Expect(index);
     thread_ = std::thread([this] { Poll(); });
     return absl::OkStatus();
@@ -178,9 +194,14 @@ class GrpcServer final : public RpcServer, private grpc::Service {
 
   uint16_t port() const override { return port_; }
 
+  void SetServing(bool serving) override {
+    for (const char* service : {"", kControlService})
+      server_->GetHealthCheckService()->SetServingStatus(service, serving);
+  }
+
  private:
   void Expect(int method) {
-    auto* call = new GrpcCall(method);
+    auto* call = new GrpcCall(method, events_);
     RequestAsyncUnary(method, &call->context, &call->bytes, &call->responder, queue_.get(),
                       queue_.get(), &call->arrived);
   }
@@ -210,6 +231,7 @@ class GrpcServer final : public RpcServer, private grpc::Service {
   }
 
   const std::vector<Method> methods_;
+  Events& events_;
   int port_ = 0;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
@@ -221,8 +243,8 @@ class GrpcServer final : public RpcServer, private grpc::Service {
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& where, const Tls* tls,
                                                             std::vector<Method> methods,
-                                                            uint64_t buffer_bytes) {
-  auto server = std::make_unique<GrpcServer>(std::move(methods));
+                                                            uint64_t buffer_bytes, Events& events) {
+  auto server = std::make_unique<GrpcServer>(std::move(methods), events);
   RETURN_IF_ERROR(server->Listen(where, tls, buffer_bytes));
   return server;
 }

@@ -12,6 +12,7 @@
 #include "common/names.h"
 #include "common/tls.h"
 #include "google/protobuf/message.h"
+#include "server/metrics/events.h"
 
 namespace ckptd::server {
 
@@ -44,11 +45,14 @@ struct Method {
 class RpcServer {
  public:
   // `tls` may be null. Past `buffer_bytes` of calls that wait, gRPC slows and then drops them.
+  // Reflection lists the service of the last method.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& where, const Tls* tls,
                                                           std::vector<Method> methods,
-                                                          uint64_t buffer_bytes);
+                                                          uint64_t buffer_bytes, Events& events);
   virtual ~RpcServer() = default;
   virtual uint16_t port() const = 0;
+  // What gRPC's health service says. At first it is false.
+  virtual void SetServing(bool serving) = 0;
 };
 
 }  // namespace ckptd::server

@@ -21,15 +21,36 @@
 namespace ckptd::server {
 
 Save::Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_ptr<Intent> intent,
-           Charge memory, absl::Time now)
+           Charge memory, absl::Time now, Events& events)
     : first_(std::move(first)),
       target_(std::move(target)),
       id_(id),
       timeout_(absl::Milliseconds(first_.timeout_ms())),
       memory_(std::move(memory)),
+      events_(events),
       intent_(std::move(intent)),
       last_join_(now),
-      last_progress_(now) {}
+      last_progress_(now) {
+  Note("begun", Level::kInfo, "has begun");
+}
+
+void Save::Note(const char* outcome, Level level, absl::string_view words) const {
+  LogLine(level, absl::StrCat("save ", id_.Hex(), " of ", first_.run(), "@", step(), " ", words),
+          {{"save", id_.Hex()},
+           {"run", first_.run()},
+           {"step", step()},
+           {"ranks", first_.world_size()},
+           {"outcome", outcome},
+           {"milliseconds", absl::ToInt64Milliseconds(absl::Now() - started_)}});
+}
+
+void Save::Describe(v1::OverviewReply& reply) const {
+  v1::OverviewReply::Save& save = *(*reply.mutable_runs())[first_.run()].add_saves();
+  save.set_step(step());
+  save.set_id(id_.Bytes());
+  save.set_started_unix_ms(absl::ToUnixMillis(started_));
+  save.set_world_size(first_.world_size());
+}
 
 absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
   if (joined_.contains(request.rank())) {
@@ -174,8 +195,13 @@ std::function<absl::Status()> Save::StartCommit(absl::Time now) {
 void Save::Finish(const absl::Status& outcome) {
   intent_.reset();
   outcome_ = outcome;
-  Log(outcome.ok() ? Level::kInfo : Level::kWarning, "save ", id_.Hex(), " of ", first_.run(), "@",
-      step(), outcome.ok() ? " is durable" : " failed: ", outcome.message());
+  if (outcome.ok()) {
+    Note("durable", Level::kInfo, "is durable");
+    events_.SaveDurable(absl::Now() - started_);
+  } else {
+    Note(CauseName(outcome.code()), Level::kWarning, absl::StrCat("failed: ", outcome.message()));
+    events_.Failed(Events::Stage::kSave, outcome.code());
+  }
   Tell(outcome);
 }
 

@@ -12,10 +12,12 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "ckptd/control.pb.h"
 #include "common/id.h"
+#include "common/log.h"
 #include "server/catalog/catalog.h"
+#include "server/metrics/events.h"
 
 namespace ckptd::server {
 
@@ -27,7 +29,7 @@ class Save {
 
   // `memory` is for the save itself, which may outlast its intent.
   Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_ptr<Intent> intent,
-       Charge memory, absl::Time now);
+       Charge memory, absl::Time now, Events& events);
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }
@@ -35,6 +37,8 @@ class Save {
   const std::shared_ptr<Intent>& intent() const { return intent_; }  // Null unless open.
   const std::optional<absl::Status>& outcome() const { return outcome_; }
   bool committing() const { return intent_ == nullptr && !outcome_; }
+
+  void Describe(v1::OverviewReply& reply) const;
 
   // Still committing, after its ranks were told that the outcome is unknown.
   bool overdue() const { return overdue_ && committing(); }
@@ -72,12 +76,15 @@ class Save {
   // Such as "ranks 2, 3".
   std::string RanksNotIn(const std::set<int32_t>& ranks) const;
   void Tell(const absl::Status& status);
+  void Note(const char* outcome, Level level, absl::string_view words) const;
 
   const v1::BeginSaveRequest first_;
   const Target target_;
   const Id id_;
   const absl::Duration timeout_;
   const Charge memory_;
+  Events& events_;
+  const absl::Time started_ = absl::Now();
   std::shared_ptr<Intent> intent_;
   std::optional<absl::Status> outcome_;
   std::set<int32_t> joined_;

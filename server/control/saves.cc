@@ -42,8 +42,14 @@ absl::Status Saves::CheckSettled(const std::string& run) const {
   return absl::OkStatus();
 }
 
-bool Saves::any_going_on() const {
-  return std::ranges::any_of(saves_, [](const auto& at) { return !at.second->outcome(); });
+size_t Saves::going_on() const {
+  return std::ranges::count_if(saves_, [](const auto& at) { return !at.second->outcome(); });
+}
+
+void Saves::Describe(const Visible& visible, v1::OverviewReply& reply) const {
+  for (const auto& [key, save] : saves_) {
+    if (!save->outcome() && visible(std::get<0>(key))) save->Describe(reply);
+  }
 }
 
 void Saves::Tick(absl::Time now) {

@@ -23,7 +23,9 @@ class Saves {
                                              absl::Time now);
   // Fails while a commit to the run is going on whose ranks were told that its outcome is unknown.
   absl::Status CheckSettled(const std::string& run) const;
-  bool any_going_on() const;
+  size_t going_on() const;
+  // Adds those that are.
+  void Describe(const Visible& visible, v1::OverviewReply& reply) const;
 
   // Enforces their deadlines.
   void Tick(absl::Time now);

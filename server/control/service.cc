@@ -138,7 +138,8 @@ absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, con
 }  // namespace
 
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   Packs& packs, Budget& memory) {
+                                   Packs& packs, Budget& memory,
+                                   std::function<v1::InspectReply()> inspect) {
   Table table(tokens, catalog, memory);
   table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, std::bind_front(Ping, &catalog));
   table.Add(Pool::kNone, sessions, &Sessions::Renew);
@@ -151,6 +152,13 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginProbe);
   table.Add(Pool::kGeneral, sessions, &Sessions::Locate);
   table.Add(Pool::kGeneral, sessions, &Sessions::Attach);
+  table.Add(Pool::kGeneral, sessions, &Sessions::Overview);
+  table.Add<v1::InspectRequest, v1::InspectReply>(
+      Pool::kGeneral,
+      [inspect = std::move(inspect)](const Caller&, const auto&, v1::InspectReply& reply) {
+        reply = inspect();
+        return absl::OkStatus();
+      });
   table.Add<v1::SurveyRequest, v1::SurveyReply>(Pool::kGeneral, std::bind_front(Survey, &catalog));
   table.Add<v1::AdministerRequest, v1::Empty>(Pool::kGeneral,
                                               std::bind_front(Administer, &catalog));

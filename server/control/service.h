@@ -2,6 +2,7 @@
 #ifndef CKPTD_SERVER_CONTROL_SERVICE_H_
 #define CKPTD_SERVER_CONTROL_SERVICE_H_
 
+#include <functional>
 #include <vector>
 
 #include "server/catalog/catalog.h"
@@ -14,7 +15,8 @@ namespace ckptd::server {
 
 // Close the sessions before the server of these methods, so that no seal is left waiting.
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   Packs& packs, Budget& memory);
+                                   Packs& packs, Budget& memory,
+                                   std::function<v1::InspectReply()> inspect);
 
 }  // namespace ckptd::server
 

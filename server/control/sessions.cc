@@ -125,7 +125,7 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
       const Id id = Id::Random();
       return std::make_shared<Save>(request, *target, id,
                                     catalog_.Begin(request, *target, id, Charge({&memory_})),
-                                    std::move(own), options_.clock());
+                                    std::move(own), options_.clock(), options_.events);
     };
     ASSIGN_OR_RETURN(save, saves_.Join(request, make, options_.clock()));
     intent = save->intent();
@@ -229,6 +229,27 @@ absl::Status Sessions::List(const Caller& caller, const v1::ListRequest& request
                                   : caller.CheckRead(request.run()));
   if (caller.MayRead(request.run())) RETURN_IF_ERROR(CheckSettled(request.run()));
   return catalog_.List(request, [&](const std::string& run) { return caller.MayRead(run); }, reply);
+}
+
+absl::Status Sessions::Overview(const Caller& caller, const v1::OverviewRequest& request,
+                                v1::OverviewReply& reply) {
+  RETURN_IF_ERROR(caller.CheckList(request.run()));
+  const auto visible = [&](const std::string& run) {
+    return Covers(request.run(), run) && caller.MayRead(run);
+  };
+  RETURN_IF_ERROR(catalog_.Overview(visible, reply));
+  const absl::MutexLock lock(&mutex_);
+  if (catalog_.cluster().empty()) saves_.Describe(visible, reply);
+  return absl::OkStatus();
+}
+
+void Sessions::Describe(v1::InspectReply& reply) {
+  const absl::MutexLock lock(&mutex_);
+  reply.mutable_endpoints()->Add(endpoints_.begin(), endpoints_.end());
+  reply.set_sessions(sessions_.size());
+  reply.set_saves(saves_.going_on());
+  reply.set_metadata_bytes(memory_.used());
+  reply.set_metadata_limit(memory_.limit());
 }
 
 absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request,
@@ -389,7 +410,7 @@ bool Sessions::Drain() {
     session.NoteUse(now);
     if (session.reading() && now - session.last_used < kReadersPause) return false;
   }
-  return !saves_.any_going_on();
+  return saves_.going_on() == 0;
 }
 
 void Sessions::Close() {

@@ -30,6 +30,7 @@ class Sessions {
     Clock clock;
     absl::Duration lease;
     std::function<uint64_t()> lane_turns;  // How many links have had a lane.
+    Events& events = Events::None();
   };
 
   // `memory` is for the sessions, and the manifests of their saves. It must outlive the lanes.
@@ -56,6 +57,11 @@ class Sessions {
                           v1::Lease& lease);
   absl::Status Renew(const Caller& caller, const v1::RenewRequest& request, v1::RenewReply& reply);
   absl::Status End(const Caller& caller, const v1::EndRequest& request, v1::Empty& reply);
+
+  absl::Status Overview(const Caller& caller, const v1::OverviewRequest& request,
+                        v1::OverviewReply& reply);
+  // Its endpoints, sessions, saves and memory.
+  void Describe(v1::InspectReply& reply);
 
   // Enforces leases and deadlines. Call it several times a second.
   void Tick();

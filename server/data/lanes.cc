@@ -43,7 +43,7 @@ void StayOn(const std::vector<int>& cpus) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Lanes>> Lanes::Start(Disk& disk, const Options& options) {
-  std::unique_ptr<Lanes> lanes(new Lanes());
+  std::unique_ptr<Lanes> lanes(new Lanes(options.events));
   ASSIGN_OR_RETURN(lanes->stop_, Event::Create());
   lanes->turn_ = options.turn;
   lanes->patience_ = {options.patience, lanes->stop_.get()};
@@ -72,9 +72,14 @@ void Lanes::Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant
   HandOut();
 }
 
-bool Lanes::idle() {
+size_t Lanes::busy() {
   const absl::MutexLock lock(&mutex_);
-  return std::ranges::all_of(lanes_, &Lane::idle);
+  return std::ranges::count(lanes_, false, &Lane::idle);
+}
+
+size_t Lanes::waiting() {
+  const absl::MutexLock lock(&mutex_);
+  return waiting_.size();
 }
 
 std::pair<std::deque<Lanes::Waiting>::iterator, int> Lanes::Neediest() {
@@ -131,7 +136,7 @@ void Lanes::Work(Lane& lane, const std::shared_ptr<const Pages>& slots, IoQueue&
       owner = live->owner;
     }
     const absl::Status ended =
-        Turn(std::move(next.link), next.grant, slots, queue, patience_)
+        Turn(std::move(next.link), next.grant, slots, queue, patience_, events_)
             .Serve([&](absl::Duration held) { return IsWanted(next.grant, held); });
     if (const auto live = next.grant.lock()) --live->lanes;
     if (absl::IsInvalidArgument(ended) || absl::IsInternal(ended)) {

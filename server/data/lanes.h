@@ -31,6 +31,7 @@ class Lanes {
     absl::Duration turn;  // While others wait, a link is asked to leave after this long.
     absl::Duration patience;
     std::vector<std::vector<int>> nodes;  // The cores of each.
+    Events& events;
   };
 
   static absl::StatusOr<std::unique_ptr<Lanes>> Start(Disk& disk, const Options& options);
@@ -42,7 +43,8 @@ class Lanes {
   void Enqueue(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant);
   // How many links have had one.
   uint64_t turns() const { return turns_; }
-  bool idle();
+  size_t busy();
+  size_t waiting();
 
  private:
   struct Waiting {
@@ -56,7 +58,7 @@ class Lanes {
     Waiting next;
   };
 
-  Lanes() = default;
+  explicit Lanes(Events& events) : events_(events) {}
   void Work(Lane& lane, const std::shared_ptr<const Pages>& slots, IoQueue& queue);
   // Its link is null once the lanes are stopping.
   Waiting Next(Lane& lane);
@@ -65,6 +67,7 @@ class Lanes {
   std::pair<std::deque<Waiting>::iterator, int> Neediest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsWanted(const std::weak_ptr<const Grant>& holder, absl::Duration held);
 
+  Events& events_;
   std::unique_ptr<Event> stop_;
   absl::Duration turn_;
   Patience patience_;

@@ -30,6 +30,7 @@ class Link {
  public:
   virtual ~Link() = default;
 
+  virtual const char* transport() const = 0;
   // A core that is near where the link's bytes arrive, if that is known.
   virtual std::optional<int> near_cpu() const = 0;
   // Whether it can carry descriptors.

@@ -75,6 +75,8 @@ class RdmaLink final : public Link {
         reads_in_(reads_in),
         near_cpus_(NicOf(*id_).near_cpus) {}
 
+  const char* transport() const override { return kRdma; }
+
   std::optional<int> near_cpu() const override {
     return near_cpus_.empty() ? std::nullopt : std::optional(near_cpus_[0]);
   }

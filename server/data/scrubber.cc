@@ -48,6 +48,7 @@ class Scrubber::Round {
       if (scrubber_.stop_.HasBeenNotified()) return;
       Scrub(all[(first + at) % all.size()]);
     }
+    scrubber_.events_.ScrubRoundEnded();
     Log(Level::kInfo, "scrubbed ", all.size(), " checkpoints, reading ", FormatBytes(bytes_), "; ",
         damaged_checkpoints_, " are damaged");
   }
@@ -65,6 +66,7 @@ class Scrubber::Round {
         absl::IsNotFound(walked) || absl::IsCancelled(walked) || absl::IsUnavailable(walked);
     if (damaged.empty() && (walked.ok() || put_off)) return;
     ++damaged_checkpoints_;
+    scrubber_.events_.Failed(Events::Stage::kScrub, Code::kDataLoss);
     scrubber_.catalog_.Suspect(checkpoint);
     const std::vector<std::string> names(damaged.begin(), damaged.end());
     Log(Level::kError, checkpoint.run(), "@", checkpoint.step(), " is damaged: ",
@@ -159,6 +161,7 @@ class Scrubber::Round {
   absl::Status Pay(uint64_t more) {
     const uint64_t bytes = std::exchange(bytes_owed_, 0) + more;
     bytes_ += bytes;
+    scrubber_.events_.Scrubbed(bytes);
     paid_until_ = std::max(
         SteadyNow(), paid_until_ + absl::Seconds(1) * bytes / scrubber_.options_.bytes_per_second);
     do {
@@ -190,14 +193,14 @@ class Scrubber::Round {
   std::vector<Place> places_;
 };
 
-absl::StatusOr<std::unique_ptr<Scrubber>> Scrubber::Start(Catalog& catalog,
-                                                          const Options& options) {
+absl::StatusOr<std::unique_ptr<Scrubber>> Scrubber::Start(Catalog& catalog, const Options& options,
+                                                          Events& events) {
   ASSIGN_OR_RETURN(Pages slot, Pages::Allocate(kSlotBytes));
-  return std::unique_ptr<Scrubber>(new Scrubber(catalog, options, std::move(slot)));
+  return std::unique_ptr<Scrubber>(new Scrubber(catalog, options, events, std::move(slot)));
 }
 
-Scrubber::Scrubber(Catalog& catalog, const Options& options, Pages slot)
-    : catalog_(catalog), options_(options), slot_(std::move(slot)) {
+Scrubber::Scrubber(Catalog& catalog, const Options& options, Events& events, Pages slot)
+    : catalog_(catalog), options_(options), events_(events), slot_(std::move(slot)) {
   if (options_.bytes_per_second > 0) thread_ = std::jthread([this] { Run(); });
 }
 

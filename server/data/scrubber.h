@@ -13,6 +13,7 @@
 #include "common/limits.h"
 #include "common/pages.h"
 #include "server/catalog/catalog.h"
+#include "server/metrics/events.h"
 
 namespace ckptd::server {
 
@@ -25,7 +26,8 @@ class Scrubber {
     absl::Duration interval = absl::Hours(24);  // From the start of one round to that of the next.
   };
 
-  static absl::StatusOr<std::unique_ptr<Scrubber>> Start(Catalog& catalog, const Options& options);
+  static absl::StatusOr<std::unique_ptr<Scrubber>> Start(Catalog& catalog, const Options& options,
+                                                         Events& events);
   Scrubber(const Scrubber&) = delete;
   Scrubber& operator=(const Scrubber&) = delete;
   ~Scrubber() { stop_.Notify(); }
@@ -33,11 +35,12 @@ class Scrubber {
  private:
   class Round;
 
-  Scrubber(Catalog& catalog, const Options& options, Pages slot);
+  Scrubber(Catalog& catalog, const Options& options, Events& events, Pages slot);
   void Run();
 
   Catalog& catalog_;
   const Options options_;
+  Events& events_;
   const Pages slot_;
   absl::Notification stop_;
   std::jthread thread_;

@@ -51,6 +51,8 @@ class TcpLink final : public SocketLink {
  public:
   using SocketLink::SocketLink;
 
+  const char* transport() const override { return kTcp; }
+
   std::optional<int> near_cpu() const override {
     int cpu = -1;
     socklen_t length = sizeof(cpu);
@@ -85,6 +87,7 @@ class LocalLink final : public SocketLink {
     if (hello.has_cpu()) cpu_ = hello.cpu();
   }
 
+  const char* transport() const override { return kShm; }
   std::optional<int> near_cpu() const override { return cpu_; }
   bool local() const override { return true; }
 

@@ -31,6 +31,7 @@ absl::Status Revoked() { return absl::AbortedError("the link's session has ended
 
 Turn::~Turn() {
   link_.reset();
+  events_.DiskRequests(-static_cast<int64_t>(running_));
   while (running_ > 0) {
     Await(queue_.fd(), POLLIN, {kTick}).IgnoreError();
     running_ -= queue_.Reap().size();
@@ -98,6 +99,17 @@ absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const
   return NewEchoJob(bytes, std::move(pieces));
 }
 
+Turn::Tally Turn::TallyFor(const v1::Request& request, const Grant& grant) const {
+  using enum Events::Operation;
+  Tally tally{request.direct() ? kGds : link_->transport(), kRestore, 0, SteadyNow()};
+  if (request.kind() == v1::Request::PUT) tally.operation = kSave;
+  if (request.kind() == v1::Request::CHECK) tally.operation = kVerify;
+  if (grant.probe()) tally.operation = kProbe;
+  for (const v1::Piece& piece : request.pieces())
+    tally.bytes += piece.length() * (uint64_t{1} + piece.repeats());
+  return tally;
+}
+
 absl::Status Turn::Begin(v1::Request request) {
   const uint32_t index = request.slot();
   if (index >= kSlotsPerLane || work_[index].job != nullptr) {
@@ -106,10 +118,12 @@ absl::Status Turn::Begin(v1::Request request) {
   const std::shared_ptr<const Grant> grant = grant_.lock();
   if (grant == nullptr) return Revoked();
   Slot& slot = work_[index];
+  if (request.kind() != v1::Request::WRITTEN) tallies_[index] = TallyFor(request, *grant);
   ASSIGN_OR_RETURN(slot.job, JobFor(std::move(request), *grant));
   absl::StatusOr<std::vector<IoQueue::Request>> requests = slot.job->Start();
   if (!requests.ok() || requests->empty()) return Reply(index, requests.status());
   slot.outcomes.resize(requests->size());
+  events_.DiskRequests(std::ssize(*requests));
   for (IoQueue::Request& io : *requests) {
     io.tag = slot.running++ * kSlotsPerLane + index;
     ++running_;
@@ -121,6 +135,7 @@ absl::Status Turn::Begin(v1::Request request) {
 void Turn::Reap() {
   std::vector<IoQueue::Completion> completions = queue_.Reap();
   running_ -= completions.size();
+  if (!completions.empty()) events_.DiskRequests(-std::ssize(completions));
   for (IoQueue::Completion& done : completions) {
     const uint32_t index = done.tag % kSlotsPerLane;
     work_[index].outcomes[done.tag / kSlotsPerLane] = std::move(done.status);
@@ -136,7 +151,20 @@ absl::Status Turn::Reply(uint32_t index, const absl::Status& started) {
   if (status.ok() && slot.job->unfinished()) unfinished_[index] = std::move(slot.job);
   answer.reply.set_slot(index);
   answer.reply.set_yield(yield_);
-  return link_->Send(answer, patience_);
+  absl::Status sent = link_->Send(answer, patience_);
+  const Tally& tally = tallies_[index];
+  if (!status.ok() || !sent.ok()) {
+    events_.Failed(Events::Stage::kSlot, status.ok() ? sent.code() : status.code());
+  } else if (!answer.reply.bad_pieces().empty()) {
+    // A put's bytes are wrong when its memory has changed.
+    events_.Failed(Events::Stage::kSlot, tally.operation == Events::Operation::kSave ||
+                                                 tally.operation == Events::Operation::kProbe
+                                             ? Code::kAborted
+                                             : Code::kDataLoss);
+  } else if (unfinished_[index] == nullptr) {
+    events_.SlotServed(tally.transport, tally.operation, tally.bytes, SteadyNow() - tally.start);
+  }
+  return sent;
 }
 
 }  // namespace ckptd::server

@@ -19,6 +19,7 @@
 #include "server/data/grant.h"
 #include "server/data/link.h"
 #include "server/data/slot_job.h"
+#include "server/metrics/events.h"
 #include "server/store/disk.h"
 
 namespace ckptd::server {
@@ -27,12 +28,14 @@ class Turn {
  public:
   // `patience` is for a client that stalls, within a message or after being asked to leave.
   Turn(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant,
-       std::shared_ptr<const Pages> slots, IoQueue& queue, const Patience& patience)
+       std::shared_ptr<const Pages> slots, IoQueue& queue, const Patience& patience,
+       Events& events = Events::None())
       : link_(std::move(link)),
         grant_(std::move(grant)),
         slots_(std::move(slots)),
         queue_(queue),
-        patience_(patience) {}
+        patience_(patience),
+        events_(events) {}
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   // Closes the link, then waits for the disks. After that nothing touches the slots.
@@ -49,6 +52,15 @@ class Turn {
     size_t running = 0;
   };
 
+  // A direct put has one for both of its requests.
+  struct Tally {
+    const char* transport;
+    Events::Operation operation;
+    uint64_t bytes;
+    absl::Time start;
+  };
+
+  Tally TallyFor(const v1::Request& request, const Grant& grant) const;
   absl::Status Begin(v1::Request request);
   absl::StatusOr<std::unique_ptr<SlotJob>> JobFor(v1::Request request, const Grant& grant);
   void Reap();
@@ -59,8 +71,10 @@ class Turn {
   std::shared_ptr<const Pages> slots_;
   IoQueue& queue_;
   const Patience patience_;
+  Events& events_;
   std::array<Slot, kSlotsPerLane> work_;
   std::array<std::unique_ptr<SlotJob>, kSlotsPerLane> unfinished_;
+  std::array<Tally, kSlotsPerLane> tallies_{};
   std::array<bool, kSlotsPerLane> has_noise_{};
   std::deque<uint32_t> finished_;  // Slots whose disk I/O is done.
   size_t running_ = 0;

@@ -133,6 +133,7 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
       RETURN_IF_ERROR(disk.Rename(directory.Join(kNewIdentity), directory.Join(kIdentity)));
     }
     RETURN_IF_ERROR(disk.SyncDirectory(directory.path));
+    opened.paths_.push_back(directory.path);
     opened.packs_.push_back(directory.Join(kPacks));
   }
   ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity,
@@ -142,7 +143,7 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
                  kStamp, " is missing; copy another node's, or empty the directories");
   }
   opened.id_ = identity.store();
-  opened.first_ = arranged[0].path;
+
   opened.stamp_path_ = arranged[0].Join(kStamp);
   opened.stamped_ = arranged[0].Has(kStamp);
   opened.manifests_ = arranged[0].Join(kManifests);
@@ -150,13 +151,13 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
 }
 
 absl::Status Directories::MarkClustered(Disk& disk) const {
-  const Directory first{first_, {kIdentity}};
+  const Directory first{paths_[0], {kIdentity}};
   ASSIGN_OR_RETURN(v1::DirectoryIdentity identity, ReadIdentity(disk, first));
   if (identity.clustered()) return absl::OkStatus();
   identity.set_clustered(true);
   RETURN_IF_ERROR(WriteJson(disk, first.Join(kNewIdentity), identity));
   RETURN_IF_ERROR(disk.Rename(first.Join(kNewIdentity), first.Join(kIdentity)));
-  return disk.SyncDirectory(first_);
+  return disk.SyncDirectory(first.path);
 }
 
 }  // namespace ckptd::server

@@ -26,13 +26,15 @@ class Directories {
   bool stamped() const { return stamped_; }
   // From now on they do not open without that file.
   absl::Status MarkClustered(Disk& disk) const;
+  // By their index in the store.
+  const std::vector<std::string>& paths() const { return paths_; }
   const std::string& manifests() const { return manifests_; }
   const std::vector<std::string>& packs() const { return packs_; }
 
  private:
   std::vector<std::unique_ptr<Disk::Lock>> locks_;
   std::string id_;
-  std::string first_;
+  std::vector<std::string> paths_;
   std::string stamp_path_;
   bool stamped_ = false;
   std::string manifests_;

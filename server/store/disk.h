@@ -77,6 +77,12 @@ class Disk {
     virtual ~Lock() = default;
   };
 
+  struct Facts {
+    std::string file_system;
+    uint64_t size_bytes = 0;
+    bool io_uring = false;
+  };
+
   virtual ~Disk() = default;
 
   // Fails if the name exists.
@@ -98,6 +104,8 @@ class Disk {
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& directory) = 0;
   virtual absl::Status SyncDirectory(const std::string& directory) = 0;
   virtual absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) = 0;
+  // For people. What is not known is left empty.
+  virtual Facts Describe(const std::string& /*directory*/) { return {}; }
   // Fails if anyone holds it.
   virtual absl::StatusOr<std::unique_ptr<Lock>> LockDirectory(const std::string& directory) = 0;
 

@@ -187,6 +187,16 @@ uint64_t Packs::AccountedBytes() {
   return bytes;
 }
 
+uint64_t Packs::AccountedBytes(const std::set<Id>& ids) {
+  const absl::MutexLock lock(&mutex_);
+  uint64_t bytes = 0;
+  for (const Id& id : ids) {
+    if (const auto found = packs_.find(id); found != packs_.end())
+      bytes += found->second.charge.bytes();
+  }
+  return bytes;
+}
+
 absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Disk::Mode mode) {
   if (pack.path.empty()) {
     return Error(Code::kDataLoss, "no data directory has ", pack.id.Hex(), kSuffix);

@@ -73,6 +73,7 @@ class Packs {
   // unless it counts already.
   void Account(const Id& id, uint64_t length, const std::string& run);
   uint64_t AccountedBytes();
+  uint64_t AccountedBytes(const std::set<Id>& ids);
 
   absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
   // Whether it can be opened, and is not cut short.

@@ -1,9 +1,11 @@
 #include "server/store/posix_disk.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/vfs.h>
 
 #include <cerrno>
 #include <filesystem>
@@ -50,6 +52,27 @@ absl::StatusOr<Fd> OpenDirectory(const std::string& path) {
   Fd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!fd.valid()) return Failed("open the directory", path);
   return fd;
+}
+
+std::string FileSystemName(int64_t magic) {
+  switch (magic) {
+    case EXT4_SUPER_MAGIC:
+      return "ext4";
+    case XFS_SUPER_MAGIC:
+      return "xfs";
+    case BTRFS_SUPER_MAGIC:
+      return "btrfs";
+    case TMPFS_MAGIC:
+      return "tmpfs";
+    case RAMFS_MAGIC:
+      return "ramfs";
+    case OVERLAYFS_SUPER_MAGIC:
+      return "overlayfs";
+    case NFS_SUPER_MAGIC:
+      return "nfs";
+    default:
+      return absl::StrCat("file system 0x", absl::Hex(magic));
+  }
 }
 
 class PosixDisk final : public Disk {
@@ -119,6 +142,13 @@ class PosixDisk final : public Disk {
     if (statvfs(directory.c_str(), &facts) != 0) return Failed("measure", directory);
     // A file system with no fixed size reports no blocks at all.
     return facts.f_blocks == 0 ? UINT64_MAX : facts.f_bavail * facts.f_frsize;
+  }
+
+  Facts Describe(const std::string& directory) override {
+    struct statfs system{};
+    const bool known = statfs(directory.c_str(), &system) == 0;
+    return {known ? FileSystemName(system.f_type) : "", system.f_blocks * system.f_frsize,
+            engine_ == IoEngine::kUring};
   }
 
   absl::StatusOr<std::unique_ptr<Lock>> LockDirectory(const std::string& directory) override {

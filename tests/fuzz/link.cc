@@ -31,6 +31,7 @@ class FuzzedClient final : public server::Link {
  public:
   FuzzedClient(Messages messages, bool local) : messages_(messages), local_(local) {}
 
+  const char* transport() const override { return kTcp; }
   std::optional<int> near_cpu() const override { return std::nullopt; }
   bool local() const override { return local_; }
   absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,

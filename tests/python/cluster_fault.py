@@ -145,7 +145,7 @@ class Trial:
                 task.result()
 
     def is_mended(self):
-        report = ckpt("doctor", self.cluster.url)
+        report = ckpt("doctor", self.cluster.url, "--only=store")
         up = sum(node["up"] for node in report.get("nodes", []))
         return up == 3 and report["lacking_count"] == 0
 

@@ -12,11 +12,13 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+CHECKOUT = Path(__file__).parents[2]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no GPU")
 
 # Each rank is a new process, forked from one that has only imported these.
@@ -32,6 +34,8 @@ _processes.set_forkserver_preload(
 )
 
 
+# With a network and process ids of its own, so that all that it has started ends with it.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 CKPTD = [sys.executable, "-c", "import _ckptd_native as b; b.ckptd()"]
 CKPT = [sys.executable, "-c", "import _ckptd_native as b; b.ckpt()"]
 
@@ -41,7 +45,8 @@ class Server:
         folders = folders if isinstance(folders, list) else [folders]
         for folder in folders:
             folder.mkdir(exist_ok=True)
-        self._command = [*command, "--data-dir", ",".join(map(str, folders)), *flags]
+        data = ["--data-dir", ",".join(map(str, folders))] if folders else []
+        self._command = [*command, *data, *flags]
         self._log, self.address = log, "127.0.0.1:0"
         self.start()
 
@@ -69,6 +74,23 @@ class Server:
 
     def __exit__(self, *_):
         self.kill()
+
+
+def call(*command, **environment):
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=600, env=os.environ | environment
+    )
+
+
+def must(*command, **environment):
+    """Returns what it printed."""
+    ended = call(*command, **environment)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def channel_to(server):
+    return grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)])
 
 
 def ckpt(*arguments):

@@ -1,21 +1,12 @@
 """Tokens and TLS as an operator sets them up, through the wheel's own OpenSSL."""
 
-import os
-import subprocess
-
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptd
-from support import CKPT, CKPTD, Server, assert_same, ckpt
-
-
-def call(*command, **environment):
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
-    )
+from support import CKPT, CKPTD, Server, assert_same, call, ckpt
 
 
 def make_token(tmp_path, name, *rights):

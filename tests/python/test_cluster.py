@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cluster_fault
+from support import ISOLATED
 
 FIRST_SEED = int(os.environ.get("CKPT_FAULT_SEED", "0"))
 # Three rounds give each fault to each node.
@@ -20,8 +21,6 @@ TRIALS = [
         itertools.product(cluster_fault.WORKS, cluster_fault.FAULTS)
     )
 ]
-# With its own process ids, so that all that a trial has started ends with it.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ import pytest
 
 import ckptd
 import fuzz_trees
-from support import CKPT, CKPTD, Server, assert_same, ckpt, eventually
+from support import CKPT, CKPTD, Server, assert_same, channel_to, ckpt, eventually
 from wire import Message, encode
 
 # Threads' stacks count as data.
@@ -36,7 +36,7 @@ def capped(tmp_path_factory):
 @pytest.fixture
 def call(capped):
     sessions = []
-    with grpc.insecure_channel(capped.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(capped) as channel:
 
         def call(method, *fields, **options):
             send = channel.unary_unary(f"/ckptd.v1.Control/{method}")
@@ -108,7 +108,7 @@ def test_a_small_message_does_not_unpack_into_a_large_one(call):
     ids=["shards", "extents", "numbers"],
 )
 def test_small_requests_do_not_parse_into_large_ones(capped, fields):
-    with grpc.insecure_channel(capped.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(capped) as channel:
         declare = channel.unary_unary("/ckptd.v1.Control/Declare")
         for answer in [declare.future(fields, timeout=20) for _ in range(16)]:
             assert "--metadata-memory" in answer.details()
@@ -127,7 +127,7 @@ def test_running_out_of_descriptors_passes(tmp_path):
         Server(tmp_path / "store", "--tokens", "tokens", log=log) as server,
         ckptd.open(f"{server.url}/run", **kept) as run,
         ckptd.open(f"{server.url}/run", **revoked) as other,
-        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        channel_to(server) as channel,
     ):
         run.save({"w": np.ones(1)}, 1)
         token = [("authorization", "Bearer " + Path("kept").read_text().strip())]

@@ -3,13 +3,10 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from support import Server
-
-CHECKOUT = Path(__file__).parents[2]
+from support import CHECKOUT, Server
 
 JOB = """
 import ctypes, importlib.util, subprocess, sys

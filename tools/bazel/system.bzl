@@ -18,6 +18,7 @@ _LIBRARIES = {
     "gtest_main": ["gmock_main"],
     "json": ["nlohmann_json"],
     "openssl": ["openssl"],
+    "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "rdma": ["libibverbs"],
     "spdlog": ["spdlog"],
@@ -78,6 +79,9 @@ def _system_libraries(ctx):
             [flag[2:] for flag in _pkg_config(ctx, "--cflags", modules) if flag.startswith("-D")],
             ["-Wl,--as-needed"] + _pkg_config(ctx, "--libs", modules),
         ))
+
+    # It has no pkg-config module.
+    build.append('cc_library(name = "grpc_reflection", linkopts = ["-lgrpc++_reflection"], deps = [":grpc"])')
     cuda_bin = _link_cuda(ctx)
     if cuda_bin:
         build.append(_CUDA_TARGETS)

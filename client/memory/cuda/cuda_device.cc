@@ -1,3 +1,4 @@
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <memory>
@@ -23,7 +24,7 @@ class CudaDevice final : public Device {
     cu_.cuDeviceGetAttribute(&capable, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
                              device);
     kind_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    kind_.location = {CU_MEM_LOCATION_TYPE_DEVICE, {device}};
+    kind_.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
     kind_.allocFlags.gpuDirectRDMACapable = capable != 0 ? 1 : 0;
   }
   ~CudaDevice() override { cu_.cuDevicePrimaryCtxRelease(device_); }
@@ -121,23 +122,30 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> GpuUuids() {
+absl::StatusOr<std::vector<GpuFacts>> DescribeGpus() {
   ASSIGN_OR_RETURN(const Driver* cu, Driver::Start());
   int count = 0;
   RETURN_IF_ERROR(cu->Check(cu->cuDeviceGetCount(&count), "count the GPUs"));
-  std::vector<std::string> uuids;
+  std::vector<GpuFacts> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     CUdevice device = 0;
     CUuuid uuid{};
     RETURN_IF_ERROR(cu->Check(cu->cuDeviceGet(&device, ordinal), "find a GPU"));
     RETURN_IF_ERROR(cu->Check(cu->cuDeviceGetUuid(&uuid, device), "identify a GPU"));
-    std::string& text = uuids.emplace_back("GPU");
+    std::array<char, 256> model{};
+    std::array<char, 32> address{};
+    size_t bytes = 0;
+    cu->cuDeviceGetName(model.data(), model.size() - 1, device);
+    cu->cuDeviceGetPCIBusId(address.data(), address.size() - 1, device);
+    cu->cuDeviceTotalMem(&bytes, device);
+    std::string& text =
+        gpus.emplace_back(GpuFacts{"GPU", model.data(), address.data(), bytes}).uuid;
     for (size_t at = 0; at < sizeof(uuid.bytes); ++at) {
       if (at <= 10 && at % 2 == 0 && at != 2) text += '-';
       absl::StrAppendFormat(&text, "%02x", static_cast<uint8_t>(uuid.bytes[at]));
     }
   }
-  return uuids;
+  return gpus;
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal) {

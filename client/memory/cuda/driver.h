@@ -36,7 +36,8 @@ namespace ckptd::client {
   X(cuCtxSynchronize) X(cuDeviceGetCount) X(cuDeviceGetUuid) \
   X(cuMemAddressFree) X(cuMemAddressReserve) X(cuMemCreate) \
   X(cuMemGetAllocationGranularity) X(cuMemMap) X(cuMemRelease) \
-  X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpy) X(cuMemsetD8)
+  X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpy) X(cuMemsetD8) \
+  X(cuDeviceGetName) X(cuDeviceTotalMem)
 // clang-format on
 
 struct Driver {

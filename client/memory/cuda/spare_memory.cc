@@ -68,7 +68,7 @@ absl::Status SpareMemory::MakePool() {
       cu.Check(cu.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), "make a stream"));
   stream_ = Own(gpu_, stream, cu.cuStreamDestroy);
   const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                  .location = {CU_MEM_LOCATION_TYPE_DEVICE, {device_}}};
+                                  .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device_}};
   CUmemoryPool pool = nullptr;
   RETURN_IF_ERROR(cu.Check(cu.cuMemPoolCreate(&pool, &properties), "make a memory pool"));
   pool_ = Own(gpu_, pool, cu.cuMemPoolDestroy);

@@ -1,0 +1,182 @@
+#include "client/cli/trials.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/bench_memory.h"
+#include "client/cli/progress_bar.h"
+#include "client/core/probe.h"
+#include "client/core/run.h"
+#include "client/transport/routes.h"
+#include "common/link_messages.h"
+#include "common/socket.h"
+#include "common/text.h"
+
+namespace ckptd::cli {
+namespace {
+
+using doctor::Finding;
+using doctor::Verdict;
+
+constexpr uint64_t kTrialBytes = 4 * kSlotBytes;
+constexpr std::chrono::milliseconds kTrialTimeout = std::chrono::seconds(15);
+
+struct Taken {
+  std::string transport;
+  std::string registration;
+  bool staged;
+  std::string fallback;
+};
+
+class Trier {
+ public:
+  Trier(Arguments arguments, const doctor::Host& host)
+      : arguments_(std::move(arguments)),
+        host_(host),
+        memory_(host.gpus.empty() ? "host" : "gpu", kTrialBytes) {
+    arguments_.run.timeout = std::min(arguments_.run.timeout, kTrialTimeout);
+  }
+
+  Finding TryTransport(const std::string& name, const HostPort& node,
+                       const v1::InspectReply& server) {
+    const auto offered = std::ranges::find(server.endpoints(), name, &v1::Endpoint::transport);
+    const bool has_nic = std::ranges::any_of(host_.nics, &doctor::Nic::usable);
+    if (offered == server.endpoints().end()) {
+      if (name != kRdma) return {Verdict::kNote, name, "the server does not offer it"};
+      return {has_nic ? Verdict::kWarning : Verdict::kNote, name,
+              "the server does not offer it: " + server.why_no_rdma(),
+              has_nic ? "have ckptd listen beyond loopback, and run ckpt doctor on its host" : ""};
+    }
+    if (name == kRdma && !has_nic)
+      return {Verdict::kNote, name, "not tried, since this host has no NIC for it"};
+    if ((name == kShm || name == kGds) && !Socket::ConnectLocal(offered->host()).ok()) {
+      return {Verdict::kNote, name,
+              "not tried, since ckptd is on another host or in another network namespace"};
+    }
+    if (name == kGds && (memory_.on_host() || !host_.gds.ok())) {
+      return {Verdict::kNote, name, "not tried, since it needs a GPU and cuFile"};
+    }
+    try {
+      // gds has no link of its own to probe.
+      const Taken taken = name == kGds ? SaveAndRestore(name) : Probe(node, name);
+      const std::string text = FormatBytes(kTrialBytes) + " went each way, " + Manner(taken);
+      if (name != kRdma || !taken.staged) return {Verdict::kOk, name, text};
+      return {Verdict::kWarning, name, text + ": " + taken.fallback,
+              "see this host's findings on dma-buf, BAR1, memlock, ACS and the IOMMU"};
+    } catch (const Failure& failure) {
+      if (failure.code() == ckpt::Code::kCancelled) throw;
+      const bool spare =
+          name == kGds && (!host_.native_gds.ok() || failure.code() == ckpt::Code::kDenied);
+      return {spare ? Verdict::kNote : Verdict::kProblem, name, failure.what(),
+              FixFor(name, *offered)};
+    }
+  }
+
+  Finding TryNode(const HostPort& node) {
+    try {
+      const Taken taken = Probe(node, arguments_.run.transport);
+      return {
+          Verdict::kOk, "node",
+          absl::StrCat(node.ToString(), " is reached over ", taken.transport, ", ", Manner(taken))};
+    } catch (const Failure& failure) {
+      if (failure.code() == ckpt::Code::kCancelled) throw;
+      return {Verdict::kProblem, "node", failure.what(),
+              "run ckpt doctor ckpt://" + node.ToString()};
+    }
+  }
+
+  void TrySave(const HostPort& node, Trials& trials) {
+    Taken taken;
+    try {
+      try {
+        taken = SaveAndRestore(arguments_.run.transport);
+        trials.findings.push_back(
+            {Verdict::kOk, "save", "a scratch checkpoint was saved, restored and removed"});
+      } catch (const Failure& failure) {
+        if (failure.code() != ckpt::Code::kDenied) throw;
+        trials.findings.push_back({Verdict::kNote, "save",
+                                   absl::StrCat("none was tried: ", failure.what()),
+                                   "put a run that the token may write into the URL"});
+        taken = Probe(node, arguments_.run.transport);
+      }
+    } catch (const Failure& failure) {
+      if (failure.code() == ckpt::Code::kCancelled) throw;
+      return trials.findings.push_back({Verdict::kProblem, "save", failure.what(),
+                                        "mend what is named above, and see the server's log"});
+    }
+    trials.transport = taken.transport;
+    trials.path = taken.transport + ", " + Manner(taken);
+    if (!taken.fallback.empty()) absl::StrAppend(&trials.path, " (", taken.fallback, ")");
+  }
+
+ private:
+  static std::string FixFor(const std::string& transport, const v1::Endpoint& endpoint) {
+    if (transport == kTcp) {
+      return absl::StrCat("open the server's port ", endpoint.port(),
+                          " in any firewall; ckptd --data-port keeps it the same");
+    }
+    if (transport == kRdma)
+      return "mend any finding on memlock; then try the fabric itself, with rping to " +
+             endpoint.host();
+    if (transport == kGds)
+      return "it needs a store on ext4 or XFS, /run/udev, ckptd's user, and the right to write";
+    return "let this process make and map a memfd, and see the server's log";
+  }
+
+  std::string Manner(const Taken& taken) const {
+    const std::string from = memory_.on_host() ? "from host memory" : "from GPU memory";
+    if (taken.staged) return from + " through host buffers";
+    if (memory_.on_host()) return from;
+    return absl::StrCat("straight ", from, taken.registration.empty() ? "" : " by ",
+                        taken.registration);
+  }
+
+  Taken Probe(const HostPort& node, const std::string& transport) {
+    client::RunOptions options = InternalOptions(arguments_);
+    options.transport = transport == kGds ? kShm : transport;
+    const auto context = Internally(client::Connect(Url{{node}}.ToString(), std::move(options)));
+    memory_.Scramble();
+    Taken taken{};
+    for (const auto kind : {v1::Request::PUT, v1::Request::GET}) {
+      const client::Report report =
+          Internally(client::ProbeLink(*context, kind, memory_.bytes(), bar_.callback()));
+      if (taken.staged) continue;
+      taken = {report.transport, absl::StrJoin(report.registrations, " and "),
+               report.bytes_staged > 0, absl::StrJoin(report.fallbacks, "; ")};
+    }
+    return taken;
+  }
+
+  Taken SaveAndRestore(const std::string& transport) {
+    Arguments scratch = ScratchUnder(arguments_, "doctor");
+    scratch.run.transport = transport;
+    ckpt::Run run = OpenRun(scratch);
+    const absl::Cleanup remove = [&run] { run.RemoveAll(); };
+    const ckpt::Report saved = memory_.RoundTrip(run, kTrialBytes, bar_.callback()).saved;
+    return {saved.transport, saved.registration, saved.bytes_staged > 0, saved.fallback};
+  }
+
+  Arguments arguments_;
+  const doctor::Host& host_;
+  BenchMemory memory_;
+  const ProgressBar bar_{"trial"};
+};
+
+}  // namespace
+
+Trials RunTrials(const Arguments& arguments, const doctor::Host& host, const HostPort& node,
+                 const v1::InspectReply& server, const std::vector<HostPort>& others) {
+  Trier trier(arguments, host);
+  Trials trials;
+  for (const char* transport : {kShm, kRdma, kTcp, kGds}) {
+    trials.findings.push_back(trier.TryTransport(transport, node, server));
+  }
+  for (const HostPort& other : others) trials.findings.push_back(trier.TryNode(other));
+  trier.TrySave(node, trials);
+  return trials;
+}
+
+}  // namespace ckptd::cli

@@ -1,0 +1,26 @@
+// From facts to findings. Plain values in, plain values out.
+#ifndef CKPTD_CLIENT_DOCTOR_JUDGE_H_
+#define CKPTD_CLIENT_DOCTOR_JUDGE_H_
+
+#include <string>
+
+#include "ckptd/control.pb.h"
+#include "client/doctor/finding.h"
+#include "client/doctor/host.h"
+
+namespace ckptd::doctor {
+
+Findings JudgeHost(const Host& host);
+// How a save from the host to another should go, such as "rdma, from GPU memory by dma-buf".
+std::string ExpectedPath(const Host& host);
+
+Findings JudgeServer(const v1::InspectReply& server, const std::string& address);
+Findings JudgeStore(const v1::SurveyReply& survey);
+
+inline bool IsDrained(const v1::SurveyReply::Node& node) {
+  return node.draining() && node.stored_bytes() == 0 && node.saves() == 0;
+}
+
+}  // namespace ckptd::doctor
+
+#endif  // CKPTD_CLIENT_DOCTOR_JUDGE_H_

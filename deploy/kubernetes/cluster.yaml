@@ -1,0 +1,94 @@
+# A cluster, with a ckptd on every node that has this label:
+#   kubectl label node NODE... ckptd/storage=cluster
+#   ckptd token trainer --tokens tokens --write / > trainer.token
+#   kubectl create secret generic ckptd-tokens --from-file tokens
+#   kubectl create secret generic ckptd-etcd --from-file ca.pem --from-file client.pem --from-file client.key
+# Set the image, the disk's path, the RDMA resource and etcd's addresses. It needs an etcd that is not
+# Kubernetes' own, and that asks for client certificates. Jobs then use ckpt://ckptd/RUN.
+apiVersion: v1
+kind: Service
+metadata:
+  name: ckptd
+spec:
+  # Clients open their data links to the node itself.
+  clusterIP: None
+  selector: {app.kubernetes.io/name: ckptd}
+  ports:
+    - {name: control, port: 7470}
+    - {name: metrics, port: 7471}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: ckptd
+spec:
+  # One node at a time, so that every checkpoint keeps a copy that is up.
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 1}
+  minReadySeconds: 30
+  selector:
+    matchLabels: {app.kubernetes.io/name: ckptd}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: ckptd}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7471"}
+    spec:
+      nodeSelector: {ckptd/storage: cluster}
+      # RDMA connections are made to the addresses of the host's NICs.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 60
+      containers:
+        - name: ckptd
+          image: registry.example/ckptd:0.1.0
+          env:
+            - name: NODE_ADDRESS
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
+          args:
+            - --etcd=10.0.0.1,10.0.0.2,10.0.0.3
+            - --etcd-ca=/etc/ckptd/etcd/ca.pem
+            - --etcd-cert=/etc/ckptd/etcd/client.pem
+            - --etcd-key=/etc/ckptd/etcd/client.key
+            - --replicas=2
+            - --advertise=$(NODE_ADDRESS)
+            - --data-dir=/mnt/nvme0/ckptd
+            - --listen=0.0.0.0:7470
+            - --metrics-listen=0.0.0.0:7471
+            - --tokens=/etc/ckptd/tokens/tokens
+            - --log-format=json
+            # By default these are shares of the host's memory, not of the pod's.
+            - --cache-size=16GiB
+            - --metadata-memory=8GiB
+          ports:
+            - {name: control, containerPort: 7470}
+            - {name: metrics, containerPort: 7471}
+          # The kubelet's gRPC probe speaks no TLS. With a certificate, use tcpSocket.
+          readinessProbe:
+            grpc: {port: 7470}
+            periodSeconds: 2
+          resources:
+            requests: {cpu: "8", memory: 32Gi}
+            # As your RDMA device plugin names it.
+            limits: {rdma/hca_shared_devices_a: 1}
+          securityContext:
+            # A pod cannot raise its memlock limit, and only root keeps an added capability.
+            runAsUser: 0
+            capabilities: {drop: [ALL], add: [IPC_LOCK]}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            # The runtime's default profile blocks io_uring.
+            seccompProfile: {type: Unconfined}
+          volumeMounts:
+            - {name: nvme0, mountPath: /mnt/nvme0/ckptd}
+            - {name: tokens, mountPath: /etc/ckptd/tokens, readOnly: true}
+            - {name: etcd, mountPath: /etc/ckptd/etcd, readOnly: true}
+      volumes:
+        # It must exist, so that a disk that is not mounted is not taken for a new store.
+        - name: nvme0
+          hostPath: {path: /mnt/nvme0/ckptd, type: Directory}
+        - name: tokens
+          secret: {secretName: ckptd-tokens}
+        - name: etcd
+          secret: {secretName: ckptd-etcd}

@@ -1,0 +1,187 @@
+"""Runs the examples of the README and the docs, and follows their links."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import ckptd
+from support import CHECKOUT, ISOLATED, Server, ckpt, must, needs_gpu, steps
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+# Lines that are left out, by why they are.
+NOT_RUN = {
+    "they build or test the project": r"\./dev |bazel|.*pytest |tests/|\S+ bazel-bin/",
+    "they change the machine": r"sudo ",
+    "they need a GPU": r"ckpt (suspend|resume) |vllm |.*compute-sanitizer",
+    "they need another service": r"docker |kubectl |.*sbatch ",
+}
+
+
+class Example(NamedTuple):
+    page: str
+    text: str
+
+
+def examples(language):
+    return [
+        Example(page.name, text)
+        for page in PAGES
+        for text in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+    ]
+
+
+def runnable(example):
+    lines = example.text.replace("\\\n", " ").splitlines()
+    left_out = "|".join(["#|$", *NOT_RUN.values()])
+    return "\n".join(line for line in lines if not re.match(left_out, line))
+
+
+def name_of(example):
+    return f"{example.page}: {example.text.splitlines()[0][:40]}"
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """The files that the examples name, and a store with a model and a training run."""
+    folder = tmp_path_factory.mktemp("prepared")
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], 8)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+    for name in ("llama", "gpt2"):
+        model.save_pretrained(folder / name)
+    with Server(folder / "prepared-store") as server:
+        ckpt("push", folder / "llama", f"{server.url}/models/llama")
+        with ckptd.open(f"{server.url}/llama") as run:
+            run.save({"model": model.state_dict()}, 9000)
+    for name in ("mnt/nvme0/ckptd", "mnt/nvme1/ckptd", "etc/ckptd"):
+        (folder / name).mkdir(parents=True)
+    must(
+        *["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"],
+        *["-keyout", folder / "server.key", "-out", folder / "server.pem"],
+    )
+    shutil.copy(folder / "server.pem", folder / "ca.pem")
+    (folder / "dist").symlink_to(CHECKOUT / "dist")
+    return folder
+
+
+SHELL = """
+set -e
+source "$CHECKOUT/tools/server.sh"
+unset http_proxy https_proxy HTTP_PROXY HTTPS_PROXY
+ip link set lo up
+ip address add 10.0.0.1/24 dev lo
+ckptd() {
+  [[ $1 != token ]] || { command ckptd "$@"; return; }
+  command ckptd "$@" >"log$((++servers))" 2>&1 &
+  await_line '^listening on' "log$servers" $!
+}
+"""
+A_SERVER = "ckptd --data-dir prepared-store --metrics-listen 127.0.0.1\n"
+A_TOKEN = """
+ckptd token admin --tokens etc/ckptd/tokens --write / >admin.token
+export CKPT_TOKEN_FILE=admin.token
+"""
+THE_REST_OF_A_CLUSTER = """
+etcd --{listen,advertise}-client-urls=http://10.0.0.1:2379 >etcd.log 2>&1 &
+await_line 'serving .*client' etcd.log $!
+mkdir second
+ckptd --data-dir second --listen 10.0.0.12 --tokens etc/ckptd/tokens --etcd 10.0.0.1
+"""
+
+
+@pytest.mark.parametrize(
+    "example", [one for one in examples("sh") if runnable(one) and "g++" not in one.text], ids=name_of
+)
+def test_a_shell_example(example, prepared):
+    shutil.copytree(prepared, ".", symlinks=True, dirs_exist_ok=True)
+    script = re.sub(r"/(mnt|etc)/", r"\1/", runnable(example)).replace("//store", "//localhost")
+    if "--no-tensors" in script:
+        shutil.rmtree("llama")
+    if "--etcd" in script:
+        script = A_TOKEN + THE_REST_OF_A_CLUSTER + script
+    elif "--data-dir" not in script:
+        Path("trainer.token").write_text("ckptd_token_" + "0" * 64)
+        script = A_SERVER + script
+    elif "ckptd token" not in script:
+        script = A_TOKEN + script
+    must(*ISOLATED, "bash", "-c", SHELL + script, CHECKOUT=str(CHECKOUT))
+
+
+def with_marks(example):
+    return pytest.param(example, marks=[needs_gpu] * ("Arena" in example.text), id=name_of(example))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("example", [with_marks(one) for one in examples("python")])
+def test_a_python_example(example, prepared, url):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ckpt("push", prepared / "llama", f"{url}/models/llama")
+    model = torch.nn.Linear(2, 2, device=device)
+    opt = torch.optim.AdamW(model.parameters())
+
+    def train_step():
+        model(torch.ones(2, device=device)).sum().backward()
+        opt.step()
+
+    scope = {
+        **{"ckptd": ckptd, "dcp": dcp, "json": json, "url": f"{url}/llama", "steps": 200},
+        **{"LlamaConfig": LlamaConfig, "LlamaForCausalLM": LlamaForCausalLM},
+        **{"model": model, "opt": opt, "sched": torch.optim.lr_scheduler.StepLR(opt, 50)},
+        **{"state": {"model": model.state_dict()}, "train_step": train_step},
+        **dict.fromkeys(["build_model", "build_cache"], lambda: torch.ones(9, device=device)),
+        "wait_for_a_request": lambda: None,
+    }
+    exec(example.text.replace("ckpt://store", url).replace('"cuda"', repr(device)), scope)
+    if "Arena" in example.text:
+        assert scope["model"].sum() == 9
+    elif "from_pretrained" in example.text:
+        stored = LlamaForCausalLM.from_pretrained(prepared / "llama")
+        assert torch.equal(scope["model"].lm_head.weight.cpu(), stored.lm_head.weight)
+    else:
+        assert steps(f"{url}/llama") == [100, 200]
+
+
+PROGRAM = """
+#include <ckpt/ckpt.hpp>
+int main() {
+  std::vector<char> memory(4096 * 4096 * 2);
+  void *gpu_pointer = memory.data(), *ptr = gpu_pointer, *ptr2 = gpu_pointer, *stream = nullptr;
+  std::string rng_string = "seed";
+  const int rank = 0, step = 100;
+  ckpt::State state;
+  %s
+}
+"""
+
+
+def test_the_cpp_examples(url):
+    blocks = [re.sub("#include.*", "", one.text) for one in examples("cpp")]
+    body = "".join(f"{{{block}}}" for block in blocks).replace("ckpt://store", url)
+    Path("job.cc").write_text(PROGRAM % body)
+    Path("dist").symlink_to(CHECKOUT / "dist")
+    (build,) = [one.text for one in examples("sh") if "g++" in one.text]
+    must("bash", "-ec", build + "./a.out")
+    assert steps(f"{url}/llama") == [100]
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
