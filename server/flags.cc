@@ -43,11 +43,14 @@ T Valid(const std::string& flag, absl::StatusOr<T> value) {
 uint64_t ParseSize(const std::string& flag, const std::string& text) {
   std::string digits = text;
   uint64_t bytes = 0;
-  if (!CLI::AsSizeValue(true)(digits).empty() || !absl::SimpleAtoi(digits, &bytes) ||
-      bytes > 1024 * kMaxTensorBytes) {
-    throw CLI::ValidationError(flag, Quote(text) + " is not a size such as 512MiB or 20TB");
+  try {
+    if (CLI::AsSizeValue(true)(digits).empty() && absl::SimpleAtoi(digits, &bytes) &&
+      bytes <= 1024 * kMaxTensorBytes) {
+      return bytes;
+    }
+  } catch (const CLI::ValidationError&) {  // NOLINT(bugprone-empty-catch): it names no flag.
   }
-  return bytes;
+  throw CLI::ValidationError(flag, Quote(text) + " is not a size such as 512MiB or 20TB");
 }
 
 void AddSize(CLI::App& app, const std::string& flag, uint64_t& size, const char* help) {

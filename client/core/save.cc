@@ -54,7 +54,7 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
   if (!begun.ok()) status.Update(options.step ? save->retries_.After(begun, {}) : begun);
   if (status.ok()) status = save->Launch(*upload, options);
   if (status.ok()) return save;
-  if (save->session_ != nullptr) save->session_->End(status.message());
+  if (save->session_ != nullptr) save->session_->End(status);
   return status;
 }
 
@@ -95,7 +95,7 @@ absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptio
 void Save::Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
                    absl::string_view reason) {
   Save save(std::move(context), sequence, {.step = step});
-  if (save.BeginOnce().ok()) save.session_->End(reason);
+  if (save.BeginOnce().ok()) save.session_->End(absl::InvalidArgumentError(reason));
 }
 
 absl::Status Save::BeginOnce(const Tick& tick) {
@@ -142,7 +142,7 @@ void Save::Run(std::shared_ptr<Upload> upload) {
   report_.id = id();
   report_.duration = SteadyNow() - start_;
   if (!retries_.note().empty()) report_.fallbacks.push_back(retries_.note());
-  if (session_ != nullptr) session_->End(status.message());
+  if (session_ != nullptr) session_->End(status);
   session_.reset();
   upload.reset();
   DropKeepAlives();
@@ -161,7 +161,7 @@ absl::Status Save::Persist(Upload& upload) {
     absl::Status status = Try(upload, tick);
     if (status.ok() || session_ == nullptr) return status;
     RETURN_IF_ERROR(retries_.After(status, *session_, tick));
-    session_->End(status.message(), /*again=*/true);
+    session_->End(status, /*again=*/true);
     session_.reset();
     if (TakeStateBack(upload)) continue;
     // The other ranks would wait for this one.
@@ -241,7 +241,7 @@ absl::Status Save::Seal() {
   const Tick tick = [&] {
     if (!KeepGoing(report_.bytes, report_.bytes)) {
       give_up = std::min(give_up, SteadyNow() + Session::kCourtesy);
-      session_->End("cancelled");
+      session_->End(absl::CancelledError("cancelled"));
     }
     if (SteadyNow() > give_up) return absl::CancelledError("cancelled");
     return inquiry ? inquiry->Check({}) : session_->contact();

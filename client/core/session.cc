@@ -28,7 +28,7 @@ Session::Session(Control& control, v1::Lease lease) : control_(control), lease_(
 Session::~Session() {
   closing_.Notify();
   heartbeat_.join();
-  End("its handle was closed");
+  End(absl::CancelledError("its handle was closed"));
 }
 
 std::vector<v1::Endpoint> Session::endpoints() const {
@@ -96,11 +96,12 @@ absl::Time Session::last_alive() const {
   return last_alive_;
 }
 
-void Session::End(absl::string_view reason, bool again) {
+void Session::End(const absl::Status& why, bool again) {
   if (ended_.exchange(true) || deserted()) return;
   v1::EndRequest request;
   request.set_session(id());
-  request.set_reason(std::string(reason.substr(0, kKiB)));
+  request.set_reason(std::string(why.message().substr(0, kKiB)));
+  request.set_cause(why.raw_code());
   request.set_again(again);
   v1::Empty reply;
   control_.Try(request, reply, std::min(kCourtesy, control_.timeout()), {});

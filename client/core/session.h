@@ -62,7 +62,7 @@ class Session {
   const std::atomic<uint64_t>& queue_moves() const { return queue_moves_; }
   // Fails an open save on every rank, or with `again` has them start it over. The destructor ends
   // it too.
-  void End(absl::string_view reason, bool again = false);
+  void End(const absl::Status& why, bool again = false);
 
  private:
   Control& control_;

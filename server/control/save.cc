@@ -133,6 +133,11 @@ void Save::Abort(const absl::Status& why) {
   if (intent_ != nullptr) Finish(why);
 }
 
+void Save::GiveUp(int32_t rank, const absl::Status& why) {
+  if (intent_ == nullptr) return;
+  Finish(Error(Code::kAborted, "rank ", rank, " gave up the save: ", why.message()), why.code());
+}
+
 void Save::StartOver(int32_t rank) {
   Abort(Error(Code::kUnavailable, "rank ", rank, " starts the save over"));
 }
@@ -192,15 +197,15 @@ std::function<absl::Status()> Save::StartCommit(absl::Time now) {
   return [intent = std::move(intent_), header] { return intent->Commit(header); };
 }
 
-void Save::Finish(const absl::Status& outcome) {
+void Save::Finish(const absl::Status& outcome, Code cause) {
   intent_.reset();
   outcome_ = outcome;
   if (outcome.ok()) {
     Note("durable", Level::kInfo, "is durable");
     events_.SaveDurable(absl::Now() - started_);
   } else {
-    Note(CauseName(outcome.code()), Level::kWarning, absl::StrCat("failed: ", outcome.message()));
-    events_.Failed(Events::Stage::kSave, outcome.code());
+    Note(CauseName(cause), Level::kWarning, absl::StrCat("failed: ", outcome.message()));
+    events_.Failed(Events::Stage::kSave, cause);
   }
   Tell(outcome);
 }

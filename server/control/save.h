@@ -59,6 +59,8 @@ class Save {
   bool Seal(int32_t rank, Waiter waiter);
   // Does nothing unless the save is open.
   void Abort(const absl::Status& why);
+  // Aborts it for the other ranks. What is counted is the rank's own cause.
+  void GiveUp(int32_t rank, const absl::Status& why);
   // Aborts it, such that the ranks begin it anew.
   void StartOver(int32_t rank);
   // The rank's lease has lapsed.
@@ -69,13 +71,14 @@ class Save {
 
   // Closes the save. The result does the slow work, on any thread; give what it returns to Finish.
   std::function<absl::Status()> StartCommit(absl::Time now);
-  void Finish(const absl::Status& outcome);
+  void Finish(const absl::Status& outcome) { Finish(outcome, outcome.code()); }
 
  private:
   absl::Status Check(const v1::BeginSaveRequest& request) const;
   // Such as "ranks 2, 3".
   std::string RanksNotIn(const std::set<int32_t>& ranks) const;
   void Tell(const absl::Status& status);
+  void Finish(const absl::Status& outcome, absl::StatusCode cause);
   void Note(const char* outcome, Level level, absl::string_view words) const;
 
   const v1::BeginSaveRequest first_;

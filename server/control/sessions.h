@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "ckptd/control.pb.h"
 #include "common/clock.h"
+#include "common/limits.h"
 #include "server/catalog/catalog.h"
 #include "server/control/caller.h"
 #include "server/control/saves.h"
@@ -94,6 +95,15 @@ class Sessions {
     void NoteUse(absl::Time now);
   };
 
+  // With its tickets; and for a reader, its open files.
+  static constexpr uint64_t kBytesPerSession = 32 * kKiB;
+  static uint64_t BytesFor(const Reader* reader);
+  static absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
+  // Names have no spaces.
+  static std::string OwnerOf(const Caller& caller, const std::string& run) {
+    return caller.name + " " + run;
+  }
+
   // Unavailable if there is no room, since sessions end by themselves.
   absl::StatusOr<Charge> TakeMemory(uint64_t bytes);
   absl::Status CheckSettled(const std::string& run);
@@ -108,7 +118,6 @@ class Sessions {
   void Commit(const std::shared_ptr<Save>& save);
 
   Catalog& catalog_;
-
   const Options options_;
   Budget& memory_;
   Tickets tickets_;

@@ -78,7 +78,7 @@ class Server:
 
 def call(*command, **environment):
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=600, env=os.environ | environment
+        command, capture_output=True, text=True, timeout=240, env=os.environ | environment
     )
 
 

@@ -24,9 +24,8 @@ BUILDS = {
         project=$PWD && cd "$CHECKOUT" && source tools/setup.sh && find_bazel && cd "$project"
         # Only so that it builds with no network.
         sed -n '/^# Bazel/,$p' "$CHECKOUT/WORKSPACE" | sed "s|tools/|$CHECKOUT/&|" >WORKSPACE
-        "${bazel[@]}" --batch --output_user_root="$CACHE/consumer" build "${bazel_flags[@]}" //:job
+        "${bazel[@]}" --batch --output_base="$PWD/../out" build "${bazel_flags[@]}" //:job
         cp bazel-bin/job .
-        rm -rf "$(realpath bazel-out)/../../.."
     """,
 }
 

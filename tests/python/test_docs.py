@@ -79,8 +79,9 @@ ip link set lo up
 ip address add 10.0.0.1/24 dev lo
 ckptd() {
   [[ $1 != token ]] || { command ckptd "$@"; return; }
-  command ckptd "$@" >"log$((++servers))" 2>&1 &
-  await_line '^listening on' "log$servers" $!
+  log=$(mktemp -p .)
+  command ckptd "$@" >"$log" 2>&1 &
+  await_line '^listening on' "$log" $!
 }
 """
 A_SERVER = "ckptd --data-dir prepared-store --metrics-listen 127.0.0.1\n"

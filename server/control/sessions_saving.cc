@@ -1,0 +1,143 @@
+// A rank's way through a save: it begins, declares and seals, and the last to seal commits.
+#include <utility>
+
+#include "common/limits.h"
+#include "common/link_messages.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "server/control/sessions.h"
+
+namespace ckptd::server {
+namespace {
+
+absl::Status CheckRequest(const v1::BeginSaveRequest& request) {
+  RETURN_IF_ERROR(CheckRunName(request.run()));
+  if (request.step() < 0 || request.keep_last() < 0 || request.timeout_ms() <= 0 ||
+      request.rank() < 0 || request.rank() >= request.world_size() ||
+      request.world_size() > kMaxWorldSize || !Id::FromBytes(request.attempt()) ||
+      (request.world_size() > 1 && !request.has_step())) {
+    return absl::InvalidArgumentError(
+        "a save's step, rank, world size, attempt, retention or timeout is out of range");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveRequest& request,
+                                 v1::BeginSaveReply& reply) {
+  const std::string& run = request.run();
+  RETURN_IF_ERROR(CheckRequest(request));
+  RETURN_IF_ERROR(caller.CheckWrite(run));
+  ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
+  // Outside the lock, since a commit may hold the catalog for a while.
+  const absl::StatusOr<Target> target = catalog_.Prepare(request);
+  if (target.ok() && !target->elsewhere.empty()) {
+    reply.set_coordinator(target->elsewhere);
+    return absl::OkStatus();
+  }
+
+  std::shared_ptr<Save> save;
+  std::shared_ptr<Intent> intent;
+  {
+    const absl::MutexLock lock(&mutex_);
+    const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Save>> {
+      if (draining_) return ShuttingDown();
+      RETURN_IF_ERROR(target.status());
+      ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
+      const Id id = Id::Random();
+      return std::make_shared<Save>(request, *target, id,
+                                    catalog_.Begin(request, *target, id, Charge({&memory_})),
+                                    std::move(own), options_.clock(), options_.events);
+    };
+    ASSIGN_OR_RETURN(save, saves_.Join(request, make, options_.clock()));
+    intent = save->intent();
+    Open(caller,
+         {.run = run,
+          .writes = true,
+          .memory = std::move(memory),
+          .grant = std::shared_ptr<Grant>(
+              new Grant{.sink = intent, .rank = request.rank(), .owner = OwnerOf(caller, run)}),
+          .save = save,
+          .rank = request.rank()},
+         *reply.mutable_lease());
+  }
+  if (absl::Status opened = intent->Open(); !opened.ok()) {
+    const absl::MutexLock lock(&mutex_);
+    save->Abort(opened);
+    sessions_.erase(reply.lease().session());
+    return opened;
+  }
+  reply.set_step(save->step());
+  reply.set_checkpoint(save->id().Bytes());
+  reply.set_replaces(save->replaces());
+  return absl::OkStatus();
+}
+
+absl::Status Sessions::Declare(const Caller& caller, const v1::DeclareRequest& request,
+                               v1::DeclareReply& reply) {
+  std::shared_ptr<Save> save;
+  std::shared_ptr<Intent> intent;
+  int32_t rank = 0;
+  {
+    const absl::MutexLock lock(&mutex_);
+    ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
+    save = session->save;
+    rank = session->rank;
+    if (save != nullptr && session->grant != nullptr) intent = save->intent();
+  }
+  if (intent == nullptr) return absl::InvalidArgumentError("the session has no open save");
+  absl::Status status = intent->draft().Declare(rank, request, reply);
+  bool due = false;
+  if (status.ok()) {
+    const absl::MutexLock lock(&mutex_);
+    due = save->Declared(rank, request.last(), options_.clock());
+  }
+  if (due) {
+    intent->draft().Assign(rank, reply);
+    status = intent->Assigned();
+  }
+  reply.set_wait(request.last() && !due);
+  const absl::MutexLock lock(&mutex_);
+  if (!status.ok()) save->Abort(status);
+  return status;
+}
+
+void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
+                    const Save::Waiter& waiter) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    const auto found = sessions_.find(request.session());
+    if (found != sessions_.end() && found->second.save != nullptr) {
+      Session& session = found->second;
+      if (const absl::Status allowed = session.CheckRights(caller); !allowed.ok())
+        return waiter(allowed);
+      session.grant.reset();  // Its lanes go back before it waits.
+      session.save->Progressed(options_.clock());
+      if (session.save->Seal(session.rank, waiter)) Commit(session.save);
+      return;
+    }
+  }
+  const absl::Status allowed = caller.CheckRead(request.run());
+  waiter(allowed.ok() ? Recall(request) : allowed);
+}
+
+void Sessions::Commit(const std::shared_ptr<Save>& save) {
+  auto work = [this, save, commit = save->StartCommit(options_.clock())]() mutable {
+    // Freeing a large draft is slow, so that comes after the answer.
+    const auto owned = std::exchange(commit, nullptr);
+    const absl::Status outcome = owned();
+    const absl::MutexLock lock(&mutex_);
+    save->Finish(outcome);
+  };
+  commits_.push_back(std::async(std::launch::async, std::move(work)));
+}
+
+absl::Status Sessions::Recall(const v1::SealRequest& request) {
+  absl::Status found = CheckSettled(request.run());
+  if (found.ok()) found = catalog_.Recall(request.run(), request.checkpoint());
+  if (absl::IsNotFound(found)) return SessionGone();
+  return found.ok() ? found : Error(Code::kUnknown, "the outcome is unknown: ", found.message());
+}
+
+}  // namespace ckptd::server
