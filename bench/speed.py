@@ -123,9 +123,8 @@ class Bench:
         whole = timed(lambda: run.save(self.state, 1))
         self.record(f"{store} save: ckptd", whole)
         self.time_load(f"{store} restore: ckptd", lambda: run.restore(self.state))
-        if (
-            store == "tmpfs"
-        ):  # There a page's first read is the slowest, and peers' files are read often.
+        # There a page's first read is the slowest, and peers' files are read often.
+        if store == "tmpfs":
             self.time_load(READ_AGAIN, lambda: run.restore(self.state))
 
         changed: list[torch.Tensor] = []

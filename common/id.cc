@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 
@@ -34,5 +35,7 @@ std::optional<Id> Id::FromHex(absl::string_view text) {
 }
 
 std::string Id::Hex() const { return absl::BytesToHexString(Bytes()); }
+
+uint64_t RandomSeed() { return std::bit_cast<std::array<uint64_t, 2>>(Id::Random().bytes)[0]; }
 
 }  // namespace ckptd

@@ -26,6 +26,8 @@ struct Id {
   auto operator<=>(const Id&) const = default;
 };
 
+uint64_t RandomSeed();
+
 }  // namespace ckptd
 
 #endif  // CKPTD_COMMON_ID_H_

@@ -63,6 +63,7 @@ absl::Status CheckRunName(absl::string_view run) {
   if (run.size() > kMaxRunNameBytes) {
     return bad(absl::StrCat("is longer than ", kMaxRunNameBytes, " bytes"));
   }
+  if (HideTokens(run) != run) return bad("looks like a token");
   if (Printable(run) != run) return bad("has a control character or is not UTF-8");
   if (const size_t at = run.find_first_of(" @?#\\"); at != absl::string_view::npos) {
     return bad(absl::StrCat("may not contain ", Quote(run.substr(at, 1))));

@@ -41,6 +41,7 @@ TEST(UrlTest, NamesWhatIsWrong) {
            {"ckpt://h/a/../b", R"("..")"},
            {"ckpt://h/a b", R"(may not contain " ")"},
            {"ckpt://h/a\x1b[0m", "control character"},
+           {"ckpt://h/ckptd_token_0123456789abcdef", "looks like a token"},
            {"ckpt://h/\xff", "UTF-8"},
            {"ckpt://h/" + std::string(513, 'x'), "longer than 512"}}) {
     EXPECT_FAILS(ParseUrl(text), Code::kInvalidArgument, cause) << text;

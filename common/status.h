@@ -5,7 +5,8 @@
 //   DataLoss: a digest does not match          AlreadyExists: the step exists, or is pinned
 //   ResourceExhausted: the disks are full      Aborted: the save or read was given up
 //   Cancelled: by the caller                   Unknown: a commit's outcome is unknown
-//   PermissionDenied: by a token, or by TLS    Internal: anything else
+//   PermissionDenied: by a token, or by TLS    DeadlineExceeded: a wait's own limit ran out
+//   Internal: anything else
 #ifndef CKPTD_COMMON_STATUS_H_
 #define CKPTD_COMMON_STATUS_H_
 

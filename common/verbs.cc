@@ -66,11 +66,8 @@ std::optional<uint64_t> LockedMemoryLimit() {
 absl::Status VerbsError(int error, absl::string_view what, const ibv_context* device) {
   std::string failed = absl::StrCat("cannot ", what);
   if (device != nullptr) absl::StrAppend(&failed, " with ", ibv_get_device_name(device->device));
-  rlimit limit{};
-  if ((error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
-      limit.rlim_cur != RLIM_INFINITY) {
-    return Error(Code::kUnavailable, failed, ": the locked-memory limit is ",
-                 FormatBytes(limit.rlim_cur),
+  if (const auto limit = LockedMemoryLimit(); limit && (error == ENOMEM || error == EPERM)) {
+    return Error(Code::kUnavailable, failed, ": the locked-memory limit is ", FormatBytes(*limit),
                  "; lift it with \"ulimit -l unlimited\" or LimitMEMLOCK=infinity");
   }
   return absl::UnavailableError(ErrnoError(error, failed).message());

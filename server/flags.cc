@@ -45,7 +45,7 @@ uint64_t ParseSize(const std::string& flag, const std::string& text) {
   uint64_t bytes = 0;
   try {
     if (CLI::AsSizeValue(true)(digits).empty() && absl::SimpleAtoi(digits, &bytes) &&
-      bytes <= 1024 * kMaxTensorBytes) {
+        bytes <= 1024 * kMaxTensorBytes) {
       return bytes;
     }
   } catch (const CLI::ValidationError&) {  // NOLINT(bugprone-empty-catch): it names no flag.

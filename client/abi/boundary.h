@@ -11,7 +11,6 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ckpt/ckpt.h"
-#include "client/abi/to_error.h"
 #include "client/core/checkpoint.h"
 #include "client/core/run.h"
 #include "common/status.h"
@@ -39,6 +38,9 @@ struct ckpt_checkpoint : ckptd::client::Handle<std::unique_ptr<ckptd::client::Ch
 };
 
 namespace ckptd::client {
+
+// Null for OK.
+ckpt_error* ToError(const absl::Status& status);
 
 // Runs the body of a C function, which no exception may leave.
 template <typename Body>

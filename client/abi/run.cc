@@ -10,7 +10,6 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/abi/boundary.h"
-#include "client/transport/routes.h"
 #include "common/log.h"
 #include "common/status.h"
 

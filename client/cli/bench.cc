@@ -12,7 +12,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/abi/boundary.h"
 #include "client/cli/bench_memory.h"
 #include "client/cli/command.h"
 #include "client/cli/progress_bar.h"
@@ -67,9 +66,7 @@ class Bencher {
     request.set_bytes(arguments_.size);
     request.set_limit_ms(arguments_.run.timeout.count() / 4);
     v1::MeasureDisksReply reply;
-    const client::Tick tick = [progress = bar_.callback()] {
-      return progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
-    };
+    const client::Tick tick = [progress = bar_.callback()] { return client::Consult(progress); };
     const absl::Status measured =
         context_->servers.Pick().Try(request, reply, context_->options.timeout, tick).status;
     if (absl::IsPermissionDenied(measured) && arguments_.only.empty()) {

@@ -59,7 +59,7 @@ void BenchMemory::Fill(bool noise) {
     const std::span<std::byte> buffer = Must(queue->Buffer());
     std::ranges::fill(buffer, std::byte{0});
     for (uint64_t at = first * kSlotBytes; at < bytes().size(); at += threads * kSlotBytes) {
-      if (noise) FillWithNoise(buffer, Hash(Id::Random().Bytes()).low);
+      if (noise) FillWithNoise(buffer, RandomSeed());
       Must(queue->CopyIn(buffer.data(), {&region_, at, std::min(kSlotBytes, bytes().size() - at)}));
       Must(queue->Wait());
     }

@@ -14,7 +14,6 @@
 #include "absl/time/time.h"
 #include "ckpt/ckpt.hpp"
 #include "client/abi/boundary.h"
-#include "client/abi/to_error.h"
 #include "client/formats/excerpt.h"
 #include "common/id.h"
 #include "common/limits.h"

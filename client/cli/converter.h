@@ -18,7 +18,7 @@ class Converter {
   void Add(const client::Item& stored, const std::string& dtype, std::byte* to);
   // As they are stored.
   uint64_t bytes() const { return bytes_; }
-  // Adds its bytes to the report's, and a note if values overflowed. Throws a Failure.
+  // Adds its reads to the report, and a note if values overflowed. Throws a Failure.
   void Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& progress, ckpt::Report& report,
            std::vector<std::string>& notes) const;
 

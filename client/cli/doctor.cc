@@ -126,7 +126,7 @@ class Examination {
     std::vector<Row> rows = {{"", "NODE", "ADDRESS", "STATE", "STORED", "FREE"}};
     for (const v1::SurveyReply::Node& node : survey.nodes()) {
       const std::string address = node.address().empty() ? asked.ToString() : node.address();
-      const bool drained = doctor::IsDrained(node);
+      const bool drained = node.drained();
       nodes.push_back({{"id", node.id()},
                        {"address", address},
                        {"up", node.up()},

@@ -22,7 +22,6 @@
 #include "client/cli/command.h"
 #include "client/formats/floats.h"
 #include "client/transport/routes.h"
-#include "common/box.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"

@@ -10,7 +10,6 @@
 #include "client/cli/progress_bar.h"
 #include "client/core/probe.h"
 #include "client/core/run.h"
-#include "client/transport/routes.h"
 #include "common/link_messages.h"
 #include "common/socket.h"
 #include "common/text.h"

@@ -14,10 +14,25 @@
 namespace ckptd::client {
 namespace {
 
-constexpr size_t kMaxWaiting = 256;
 constexpr size_t kMaxReasons = 4;
 
 }  // namespace
+
+bool Backlog::Totals::Has(size_t number) {
+  done.resize(std::max(done.size(), number + 1));
+  return done[number];
+}
+
+void Backlog::Totals::NoteDone(size_t number, uint64_t all_bytes, uint64_t staged_bytes) {
+  done[number] = true;
+  bytes += all_bytes;
+  staged += staged_bytes;
+}
+
+void Backlog::Totals::NoteDamaged(const std::string& name, const std::string& cause) {
+  damaged.insert(name);
+  if (damage.empty()) damage = cause;
+}
 
 void Backlog::Totals::NoteStaged(const std::string& why) {
   if (!why.empty() && why_staged.size() < kMaxReasons) why_staged.insert(why);
@@ -63,8 +78,7 @@ bool Backlog::AwaitWork(absl::Duration limit) {
 size_t Backlog::Push(Batch batch) {
   const absl::MutexLock lock(&mutex_);
   batch.number = pushed_++;
-  totals_.done.resize(std::max(totals_.done.size(), pushed_));
-  if (totals_.done[batch.number]) return open_;
+  if (totals_.Has(batch.number)) return open_;
   waiting_.push_back(std::move(batch));
   return ++open_;
 }
@@ -85,10 +99,9 @@ void Backlog::PutBack(Batch batch) {
 void Backlog::Done(Batch batch, uint64_t staged, const std::string& why) {
   const absl::MutexLock lock(&mutex_);
   --open_;
-  totals_.done[batch.number] = true;
+  totals_.NoteDone(batch.number, batch.bytes, staged);
   last_done_ = SteadyNow();
-  bytes_done_ = totals_.bytes += batch.bytes;
-  totals_.staged += staged;
+  bytes_done_ = totals_.bytes;
   totals_.NoteStaged(why);
   if (batch.must_stage) distrusted_.insert(batch.memory);
   if (relays()) listener_(std::move(batch), staged, why);
@@ -96,8 +109,7 @@ void Backlog::Done(Batch batch, uint64_t staged, const std::string& why) {
 
 void Backlog::Damaged(const std::string& name, const std::string& cause) {
   const absl::MutexLock lock(&mutex_);
-  totals_.damaged.insert(name);
-  if (totals_.damage.empty()) totals_.damage = cause;
+  totals_.NoteDamaged(name, cause);
 }
 
 bool Backlog::Distrusts(const Memory* memory) const {

@@ -33,8 +33,13 @@ class Backlog {
     std::string damage;
     std::vector<bool> done;  // By number.
 
+    // Makes room for that batch, and says whether it was carried over as done.
+    bool Has(size_t number);
+    void NoteDone(size_t number, uint64_t all_bytes, uint64_t staged_bytes);
     void NoteStaged(const std::string& why);
+    void NoteDamaged(const std::string& name, const std::string& cause);
   };
+  static constexpr size_t kMaxWaiting = 256;
   // Gets each batch that is done, with what Done was told.
   using Listener = std::function<void(Batch batch, uint64_t staged, const std::string& why)>;
 

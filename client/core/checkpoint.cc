@@ -1,17 +1,12 @@
 #include "client/core/checkpoint.h"
 
-#include <algorithm>
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -19,10 +14,8 @@
 #include "client/core/match.h"
 #include "client/core/mover.h"
 #include "client/core/plan.h"
-#include "common/box.h"
 #include "common/clock.h"
 #include "common/limits.h"
-#include "common/shard.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -31,19 +24,10 @@ namespace {
 
 // Lets the caller cancel before any bytes move.
 Tick TickOf(const Progress& progress) {
-  return [&progress] {
-    return !progress || progress(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
-  };
+  return [&progress] { return Consult(progress); };
 }
 
 }  // namespace
-
-struct Checkpoint::Want {
-  const Listing::Stored* stored;
-  Pattern from;
-  Memory* memory = nullptr;
-  Region to;
-};
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Context> context,
                                                              v1::FindRequest request) {
@@ -137,34 +121,6 @@ absl::Status Checkpoint::ReadShardsOf(const State& state, const Progress& progre
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Checkpoint::DropTied(std::vector<Want>& wants) {
-  std::map<std::tuple<std::byte*, Pattern, Pattern, uint64_t>, const v1::Shard*> filled;
-  absl::flat_hash_map<const std::byte*, int> users(wants.size());
-  for (const Want& want : wants) ++users[want.to.base];
-  if (users.size() == wants.size()) return 0;
-  std::vector<Want> kept;
-  uint64_t tied = 0;
-  for (Want& want : wants) {
-    if (users[want.to.base] == 1) {
-      kept.push_back(std::move(want));
-      continue;
-    }
-    const v1::Shard& shard = want.stored->shard;
-    const auto [first, added] =
-        filled.try_emplace({want.to.base, want.to.pattern, want.from, ShardBytes(shard)}, &shard);
-    if (!added && first->second->digest() == shard.digest()) {
-      tied += want.from.bytes();
-    } else if (!added && want.from.bytes() == ShardBytes(shard)) {
-      return Error(Code::kFailedPrecondition, NameOf(*first->second), " and ", NameOf(shard),
-                   " share their memory in the state, and differ in the checkpoint");
-    } else {
-      kept.push_back(std::move(want));
-    }
-  }
-  wants = std::move(kept);
-  return tied;
-}
-
 absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
   const absl::Time start = SteadyNow();
   const State views = ForRank(state, context_->options.rank);
@@ -182,32 +138,15 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
   if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
 
-  std::vector<Want> wants;
-  wants.reserve(views.size());
-  Footprint footprint{.written = true};
+  ASSIGN_OR_RETURN(const RestorePlan plan, PlanRestore(views, shards, context_->memories));
   std::set<Memory*> memories;
-  Locator locator(context_->memories);
-  for (const View& view : views) {
-    const Box box = BoxOf(*view.shard);
-    for (const Listing::Stored& stored :
-         OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
-      const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
-      if (!both) continue;
-      Want& want = wants.emplace_back(Want{.stored = &stored,
-                                           .from = PatternOf(*both, stored.shard, {}),
-                                           .to = view.RegionOf(*both)});
-      ASSIGN_OR_RETURN(want.memory, locator.Locate(view, want.to));
-      footprint.Add(want.memory, want.to);
-      memories.insert(want.memory);
-    }
-  }
-  ASSIGN_OR_RETURN(const uint64_t tied, DropTied(wants));
+  for (const Want& want : plan.wants) memories.insert(want.memory);
   for (Memory* memory : memories) {
     RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
   }
-  const absl::Status moved = Move(v1::Request::GET, wants, footprint, options.progress, report);
+  const absl::Status moved = Move(v1::Request::GET, plan, options.progress, report);
   if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
-  report.bytes += tied;
+  report.bytes += plan.tied_bytes;
   report.duration = SteadyNow() - start;
   return report;
 }
@@ -216,37 +155,25 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   const absl::Time start = SteadyNow();
   Listing shards;
   RETURN_IF_ERROR(ReadManifest({}, progress, shards));
-  std::vector<Want> wants;
-  for (const Listing::Stored& stored : shards.all()) {
-    const uint64_t bytes = ShardBytes(stored.shard);
-    if (bytes > 0) wants.push_back({.stored = &stored, .from = {.run = bytes}});
-  }
   Report report;
-  RETURN_IF_ERROR(Move(v1::Request::CHECK, wants, {}, progress, report));
+  RETURN_IF_ERROR(Move(v1::Request::CHECK, PlanVerify(shards), progress, report));
   report.bytes_sent = 0;
   report.duration = SteadyNow() - start;
   return report;
 }
 
-absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& wants,
-                              const Footprint& footprint, const Progress& progress,
-                              Report& report) {
+absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
+                              const Progress& progress, Report& report) {
   report.step = info_.summary().step();
   report.id = info_.summary().id();
-  for (const Want& want : wants) report.bytes += want.from.bytes();
-  // In the order they were saved in, so that neighbours on disk share a read.
-  std::vector<std::tuple<Memory*, uint64_t, const Want*>> order;
-  order.reserve(wants.size());
-  for (const Want& want : wants)
-    order.emplace_back(want.memory, want.stored->shard.first_block(), &want);
-  std::ranges::sort(order);
+  for (const Want& want : plan.wants) report.bytes += want.from.bytes();
   const auto move = [&](Mover& transfer) {
     GetPlanner planner(
         kind, [&](Batch batch) { return transfer.Push(std::move(batch)); },
         transfer.pack_stripes());
-    for (const auto& [memory, block, want] : order) {
+    for (const Want& want : plan.wants) {
       RETURN_IF_ERROR(
-          planner.Add(want->stored->shard, want->stored->number, want->from, memory, &want->to));
+          planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, &want.to));
     }
     RETURN_IF_ERROR(planner.Flush());
     return transfer.Finish(report);
@@ -255,7 +182,7 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const std::vector<Want>& w
   Backlog::Totals so_far;
   RETURN_IF_ERROR(Persist(retries, progress, [&](Session& session) {
     ASSIGN_OR_RETURN(const std::unique_ptr<Mover> transfer,
-                     Mover::Create(*context_, session, footprint, report.bytes, progress));
+                     Mover::Create(*context_, session, plan.footprint, report.bytes, progress));
     const uint64_t before = so_far.bytes;
     transfer->CarryOver(std::move(so_far));
     absl::Status moved = move(*transfer);

@@ -7,7 +7,6 @@
 #include <optional>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -17,10 +16,10 @@
 #include "client/core/context.h"
 #include "client/core/listing.h"
 #include "client/core/report.h"
+#include "client/core/restore_plan.h"
 #include "client/core/retries.h"
 #include "client/core/session.h"
 #include "client/core/view.h"
-#include "client/transport/transport.h"
 
 namespace ckptd::client {
 
@@ -47,9 +46,6 @@ class Checkpoint {
   absl::StatusOr<Report> Verify(const Progress& progress);
 
  private:
-  // The part of a stored shard that one view wants.
-  struct Want;
-
   Checkpoint(std::shared_ptr<Context> context, Control& control, const v1::FindReply& found)
       : context_(std::move(context)),
         info_(found.checkpoint()),
@@ -66,10 +62,8 @@ class Checkpoint {
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                             Listing& shards);
   absl::Status ReadShardsOf(const State& state, const Progress& progress, Listing& shards);
-  // Tied tensors share their memory, which is filled once. Returns the bytes that this saves.
-  static absl::StatusOr<uint64_t> DropTied(std::vector<Want>& wants);
-  absl::Status Move(v1::Request::Kind kind, const std::vector<Want>& wants,
-                    const Footprint& footprint, const Progress& progress, Report& report);
+  absl::Status Move(v1::Request::Kind kind, const RestorePlan& plan, const Progress& progress,
+                    Report& report);
 
   const std::shared_ptr<Context> context_;
   const v1::Checkpoint info_;

@@ -12,9 +12,9 @@
 
 namespace ckptd::client {
 
-// `entries` has one shard of each stored tensor and blob, by name and rank. Another dtype or shape
-// is FailedPrecondition. So are missing and unread names if `strict`; else the report lists them.
-// Other ranks' values never count as unread.
+// `entries` has at least one shard of each stored tensor and blob, by name and rank. Another dtype
+// or shape is FailedPrecondition. So are missing and unread names if `strict`; else the report
+// lists them. Other ranks' values never count as unread.
 absl::Status Match(const State& state, const Listing& entries, int32_t rank, bool strict,
                    Report& report);
 

@@ -23,8 +23,7 @@ bool Mover::ReportIsDue() {
 }
 
 absl::Status Mover::ReportProgress(uint64_t moved) const {
-  return !progress_ || progress_(skipped_ + moved, total_) ? absl::OkStatus()
-                                                           : absl::CancelledError("cancelled");
+  return Consult(progress_, skipped_ + moved, total_);
 }
 
 absl::Status Mover::Conclude(const Backlog::Totals& totals, Report& report) const {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 
 namespace ckptd::client {
@@ -34,6 +35,11 @@ struct Report {
 
 // Returns whether to go on.
 using Progress = std::function<bool(uint64_t bytes_done, uint64_t bytes_total)>;
+
+// Cancelled if it says to stop. It may be null.
+inline absl::Status Consult(const Progress& progress, uint64_t done = 0, uint64_t total = 0) {
+  return !progress || progress(done, total) ? absl::OkStatus() : absl::CancelledError("cancelled");
+}
 
 }  // namespace ckptd::client
 

@@ -7,7 +7,6 @@
 #include "absl/strings/str_join.h"
 #include "client/core/session.h"
 #include "common/clock.h"
-#include "common/digest.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/text.h"
@@ -89,7 +88,7 @@ absl::Status Servers::Connect(const std::vector<HostPort>& named) {
   for (const std::string& address : introduction.nodes()) RETURN_IF_ERROR(At(address).status());
   const absl::MutexLock lock(&mutex_);
   // So that the clients of a node that dies do not all turn to the same other.
-  std::ranges::shuffle(controls_, std::mt19937_64(Hash(Id::Random().Bytes()).low));
+  std::ranges::shuffle(controls_, std::mt19937_64(RandomSeed()));
   std::ranges::stable_partition(controls_, [&](const auto& one) { return one.get() == first; });
   return absl::OkStatus();
 }

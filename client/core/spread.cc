@@ -13,7 +13,7 @@ namespace ckptd::client {
 namespace {
 
 // No more than a transfer takes without waiting.
-constexpr size_t kMaxJobs = 256;
+constexpr size_t kMaxJobs = Backlog::kMaxWaiting;
 constexpr char kNoTransport[] = "none";
 
 std::set<std::string> NodesOf(const v1::Placement::Stripe& stripe) {
@@ -29,7 +29,7 @@ absl::StatusOr<std::unique_ptr<Spread>> Spread::Create(Context& context, Session
       new Spread(context, session, std::move(footprint), total, std::move(progress)));
   ASSIGN_OR_RETURN(spread->placement_, spread->Locate());
   context.servers.ExpectCluster(spread->placement_.cluster());
-  std::mt19937_64 random(Hash(Id::Random().Bytes()).low);
+  std::mt19937_64 random(RandomSeed());
   for (const v1::Placement::Stripe& stripe : spread->placement_.stripes()) {
     for (const std::string& address : stripe.nodes()) spread->nodes_[address];
     if (!spread->saving()) continue;
@@ -80,8 +80,7 @@ absl::Status Spread::Push(Batch batch) {
     return absl::DataLossError("the manifest lists no pack for some of its bytes");
   }
   const size_t number = batch.job = pushed_++;
-  totals_.done.resize(std::max(totals_.done.size(), pushed_));
-  if (totals_.done[number]) return absl::OkStatus();
+  if (totals_.Has(number)) return absl::OkStatus();
   jobs_[number].batch = std::move(batch);
   return Continue(number);
 }
@@ -115,9 +114,7 @@ absl::Status Spread::Continue(size_t number) {
     if (job.answered.empty()) break;
   }
   if (!job.pending.empty()) return absl::OkStatus();
-  totals_.done[number] = true;
-  totals_.bytes += job.batch.bytes;
-  totals_.staged += job.staged;
+  totals_.NoteDone(number, job.batch.bytes, job.staged);
   session_.Progressed();
   jobs_.erase(number);
   return absl::OkStatus();
@@ -159,8 +156,9 @@ absl::Status Spread::ContinueRead(Job& job) {
   }
   RETURN_IF_ERROR(ConfirmDamage(job));
   if (!check) return Error(Code::kDataLoss, name, " is damaged: ", job.cause);
-  for (const uint32_t piece : *job.bad) totals_.damaged.insert(NameOf(*job.batch.shards[piece]));
-  if (totals_.damage.empty()) totals_.damage = job.cause;
+  for (const uint32_t piece : *job.bad) {
+    totals_.NoteDamaged(NameOf(*job.batch.shards[piece]), job.cause);
+  }
   return absl::OkStatus();
 }
 

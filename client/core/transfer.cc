@@ -19,7 +19,6 @@
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "common/wait.h"
 
 namespace ckptd::client {

@@ -13,7 +13,6 @@
 #include "absl/status/statusor.h"
 #include "client/core/capture.h"
 #include "client/core/context.h"
-#include "client/core/mover.h"
 #include "client/core/report.h"
 #include "client/core/session.h"
 #include "client/core/view.h"

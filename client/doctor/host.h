@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "client/process/nvml.h"
+#include "client/memory/nvml.h"
 #include "common/topology.h"
 
 namespace ckptd::doctor {

@@ -17,10 +17,6 @@ std::string ExpectedPath(const Host& host);
 Findings JudgeServer(const v1::InspectReply& server, const std::string& address);
 Findings JudgeStore(const v1::SurveyReply& survey);
 
-inline bool IsDrained(const v1::SurveyReply::Node& node) {
-  return node.draining() && node.stored_bytes() == 0 && node.saves() == 0;
-}
-
 }  // namespace ckptd::doctor
 
 #endif  // CKPTD_CLIENT_DOCTOR_JUDGE_H_

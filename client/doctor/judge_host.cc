@@ -15,7 +15,8 @@ namespace {
 using enum Verdict;
 using absl::StrCat;
 
-// A transfer keeps four windows of this size registered, and one more for each link.
+// A transfer keeps four windows registered, and one more for each link. On the host each has
+// 64 MiB, and on a GPU up to 1 GiB.
 constexpr uint64_t kEnoughLockedBytes = kGiB;
 constexpr uint64_t kEnoughBar1Bytes = 8 * kGiB;
 constexpr int kBestMtu = 4096;

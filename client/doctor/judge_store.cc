@@ -74,7 +74,7 @@ Findings JudgeStore(const v1::SurveyReply& survey) {
   for (const v1::SurveyReply::Node& node : survey.nodes()) {
     const std::string name = node.address().empty() ? "the server" : node.address();
     taking += node.up() && !node.draining() ? 1 : 0;
-    if (!node.up() && !IsDrained(node)) {
+    if (!node.up() && !node.drained()) {
       findings.push_back({kProblem, "node", name + " is down",
                           StrCat("start it; or drain and forget ", node.id().substr(0, 8),
                                  ", if it is gone for good")});

@@ -15,7 +15,7 @@
 
 namespace ckptd::client {
 
-// Blobs under this are the format's own, and are not pulled as files.
+// Blobs under this are the format's own: the layout, files whose names were taken, and trees.
 inline constexpr char kReservedFolder[] = ".ckpt/";
 inline constexpr char kLayoutBlob[] = ".ckpt/layout.json";
 // Before the names of the blobs in which the Python package records how a state was nested.

@@ -5,13 +5,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "client/process/nvml.h"
+#include "client/memory/nvml.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/rdma_cm.h"
 #include "common/shard.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace ckptd::client {
 namespace {

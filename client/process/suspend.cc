@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/memory/nvml.h"
 #include "client/process/cuda_process.h"
 #include "client/process/image.h"
 #include "client/process/mapped_memory.h"
-#include "client/process/nvml.h"
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"

@@ -22,6 +22,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/catalog/file_intent.h"
+#include "server/catalog/recovery.h"
 
 namespace ckptd::server {
 

@@ -1,4 +1,4 @@
-// The files of the manifest directory: their names, and reading them all at start-up.
+// What stands for a checkpoint: its record in memory, and the names of its files.
 #ifndef CKPTD_SERVER_CATALOG_RECORDS_H_
 #define CKPTD_SERVER_CATALOG_RECORDS_H_
 
@@ -16,7 +16,6 @@
 #include "ckptd/manifest.pb.h"
 #include "common/status.h"
 #include "server/catalog/reader.h"
-#include "server/store/disk.h"
 #include "server/store/packs.h"
 
 namespace ckptd::server {
@@ -48,6 +47,8 @@ std::string ManifestName(const v1::Summary& summary);
 std::string TemporaryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
 
+inline constexpr char kManifestSuffix[] = ".manifest";
+inline constexpr char kPinSuffix[] = ".pin";
 inline constexpr char kTemporarySuffix[] = ".tmp";
 
 enum class NameKind { kManifest, kPin, kTemporary, kOther };
@@ -56,15 +57,6 @@ std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name);
 
 // Counts the packs that the root names against the quotas of its run.
 void AccountFor(const v1::Root& root, Packs& packs);
-
-struct Recovered {
-  Runs runs;
-  std::vector<std::string> leftovers;  // Temporary files, and pins of nothing.
-};
-
-// Changes nothing. A damaged manifest holds every pack, since any could be its own. Fails if a
-// manifest needs a newer ckptd.
-absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs);
 
 }  // namespace ckptd::server
 

@@ -17,8 +17,9 @@ namespace ckptd::server {
 // Where a save will go.
 struct Target {
   int64_t step = 0;
-  std::string replaces;   // The id of the checkpoint to overwrite, or empty.
-  std::string elsewhere;  // If set, the address of the node that coordinates the save. No more is.
+  std::string replaces;  // The id of the checkpoint to overwrite, or empty.
+  // The address of the node that coordinates the save. With it, the other fields are unset.
+  std::string elsewhere;
 };
 
 using Visible = std::function<bool(const std::string& run)>;

@@ -13,7 +13,8 @@ namespace ckptd::server {
 
 void Auditor::Pass() {
   const ClusterView view = site_.ledger.CachedAll();
-  const bool troubled = std::exchange(troubles_, site_.shelf.troubles()) != troubles_;
+  const uint64_t troubles = site_.shelf.troubles();
+  const bool troubled = std::exchange(troubles_, troubles) != troubles;
   bool changed =
       std::erase_if(runs_, [&](const auto& at) { return !view.runs.contains(at.first); }) > 0 ||
       view.runs.empty();

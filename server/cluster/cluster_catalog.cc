@@ -12,6 +12,7 @@
 #include "server/cluster/adoption.h"
 #include "server/cluster/cluster_intent.h"
 #include "server/cluster/repairer.h"
+#include "server/cluster/survey.h"
 
 namespace ckptd::server {
 

@@ -52,9 +52,9 @@ class Etcd {
   bool probing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-// The keys that start so.
 bool IsEtcdFull(const absl::Status& status);
 
+// The keys that start so.
 etcd::Span KeysUnder(const std::string& prefix);
 void RequireUnchanged(const std::string& key, int64_t revision, etcd::Transaction& transaction);
 

@@ -74,9 +74,11 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
 absl::Status Membership::Join(const std::string& address) {
   const std::string& path = site_.directories.stamp_path();
   if (site_.directories.stamped() && !stamp_) {
-    ASSIGN_OR_RETURN(const bool parsed, ReadJson(site_.disk, path, stamp_.emplace()));
-    if (!parsed || stamp_->cluster().empty() || stamp_->replicas() == 0)
+    cluster::Stamp stamp;
+    ASSIGN_OR_RETURN(const bool parsed, ReadJson(site_.disk, path, stamp));
+    if (!parsed || stamp.cluster().empty() || stamp.replicas() == 0)
       return Error(Code::kDataLoss, path, " is damaged");
+    stamp_ = std::move(stamp);
   }
   ASSIGN_OR_RETURN(ClusterView view, site_.ledger.ReadMembers());
   const cluster::ClusterRecord before = view.members->cluster;
@@ -151,10 +153,7 @@ absl::Status Membership::WriteStamp() {
   stamp.set_epoch(record.epoch());
   stamp.set_changes(site_.ledger.changes());
   stamp.set_replicas(record.replicas());
-  const std::string& path = site_.directories.stamp_path();
-  RETURN_IF_ERROR(WriteJson(site_.disk, path + ".new", stamp));
-  RETURN_IF_ERROR(site_.disk.Rename(path + ".new", path));
-  RETURN_IF_ERROR(site_.disk.SyncDirectory(path.substr(0, path.rfind('/'))));
+  RETURN_IF_ERROR(ReplaceJson(site_.disk, site_.directories.stamp_path(), stamp));
   stamp_ = std::move(stamp);
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@
 #include "common/status.h"
 #include "server/cluster/ledger.h"
 #include "server/cluster/options.h"
-#include "server/control/rpc_server.h"
+#include "server/rpc/rpc_server.h"
 
 namespace ckptd::server {
 

@@ -58,7 +58,7 @@ class Shelf {
   // The manifest here has failed a check.
   void Doubt(const std::string& stripe);
   bool IsDoubted(const std::string& stripe);
-  // Changes whenever a file here has.
+  // Changes whenever a file here has failed a check.
   uint64_t troubles() const { return doubts_ + packs_.troubles(); }
 
   // A write or a sync has failed, so the node takes no new copies for a while. Returns what the

@@ -161,9 +161,8 @@ std::string Save::RanksNotIn(const std::set<int32_t>& ranks) const {
 
 void Save::CheckDeadlines(absl::Time now) {
   if (outcome_) return;
-  if (intent_ != nullptr && std::exchange(activity_, intent_->draft().activity()) != activity_) {
-    last_progress_ = now;
-  }
+  const auto activity = intent_ != nullptr ? intent_->draft().activity() : activity_;
+  if (std::exchange(activity_, activity) != activity) last_progress_ = now;
   const std::string limit = absl::FormatDuration(timeout_);
   if (std::cmp_less(joined_.size(), first_.world_size())) {
     if (now - last_join_ <= timeout_) return;

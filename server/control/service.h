@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "server/catalog/catalog.h"
-#include "server/control/rpc_server.h"
 #include "server/control/sessions.h"
 #include "server/control/tokens.h"
+#include "server/rpc/rpc_server.h"
 #include "server/store/packs.h"
 
 namespace ckptd::server {

@@ -30,7 +30,8 @@ absl::Status Sessions::Session::CheckRights(const Caller& caller) const {
 
 void Sessions::Session::NoteUse(absl::Time now) {
   if (!reading()) return;
-  if (std::exchange(uses, grant->uses.load()) != uses || grant->lanes + grant->waiting_links > 0)
+  const uint64_t counted = grant->uses;
+  if (std::exchange(uses, counted) != counted || grant->lanes + grant->waiting_links > 0)
     last_used = now;
 }
 
@@ -220,8 +221,10 @@ absl::Status Sessions::End(const Caller& caller, const v1::EndRequest& request,
   if (session.save != nullptr) {
     if (request.again()) session.save->StartOver(session.rank);
     const auto cause = static_cast<Code>(request.cause());
-    session.save->GiveUp(session.rank,
-    Error(cause > Code::kOk && cause <= Code::kUnauthenticated ? cause : Code::kAborted, Printable(request.reason().substr(0, kKiB))));
+    session.save->GiveUp(
+        session.rank,
+        Error(cause > Code::kOk && cause <= Code::kUnauthenticated ? cause : Code::kAborted,
+              Printable(request.reason().substr(0, kKiB))));
     // Its seal may be repeated, and must find the save.
     if (session.save->committing()) return absl::OkStatus();
   }

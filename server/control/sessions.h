@@ -98,7 +98,9 @@ class Sessions {
   // With its tickets; and for a reader, its open files.
   static constexpr uint64_t kBytesPerSession = 32 * kKiB;
   static uint64_t BytesFor(const Reader* reader);
-  static absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
+  static absl::Status ShuttingDown() {
+    return absl::UnavailableError("the server is shutting down");
+  }
   // Names have no spaces.
   static std::string OwnerOf(const Caller& caller, const std::string& run) {
     return caller.name + " " + run;

@@ -29,13 +29,15 @@ class Scrubber::Round {
  public:
   explicit Round(Scrubber& scrubber) : scrubber_(scrubber) {}
 
-  void Run() {
+  // Fails if it cannot begin.
+  absl::Status Run() {
     std::vector<v1::Summary> all;
     v1::ListRequest request;
     request.set_under(true);
     for (bool more = true; more;) {
       v1::ListReply page;
-      scrubber_.catalog_.List(request, [](const std::string&) { return true; }, page).IgnoreError();
+      RETURN_IF_ERROR(
+          scrubber_.catalog_.List(request, [](const std::string&) { return true; }, page));
       for (const v1::Checkpoint& one : page.checkpoints()) {
         *request.mutable_after() = one.summary();
         if (one.damage().empty()) all.push_back(one.summary());
@@ -45,12 +47,13 @@ class Scrubber::Round {
     // From anywhere, so that restarts do not keep it from the end.
     const size_t first = all.size() * Id::Random().bytes[0] / 256;
     for (size_t at = 0; at < all.size(); ++at) {
-      if (scrubber_.stop_.HasBeenNotified()) return;
+      if (scrubber_.stop_.HasBeenNotified()) return absl::OkStatus();
       Scrub(all[(first + at) % all.size()]);
     }
     scrubber_.events_.ScrubRoundEnded();
     Log(Level::kInfo, "scrubbed ", all.size(), " checkpoints, reading ", FormatBytes(bytes_), "; ",
         damaged_checkpoints_, " are damaged");
+    return absl::OkStatus();
   }
 
  private:
@@ -208,7 +211,10 @@ void Scrubber::Run() {
   absl::Time next = SteadyNow() + std::min(options_.interval, kFirstRoundAfter);
   while (!stop_.WaitForNotificationWithTimeout(next - SteadyNow())) {
     next = SteadyNow() + options_.interval;
-    Round(*this).Run();
+    if (const absl::Status begun = Round(*this).Run(); !begun.ok()) {
+      Log(Level::kWarning, "the scrubber will try again: ", begun.message());
+      next = std::min(next, SteadyNow() + kFirstRoundAfter);
+    }
   }
 }
 

@@ -69,7 +69,7 @@ void ReadStore(const v1::SurveyReply& survey, Readings& out) {
   int down = 0;
   int troubles = survey.troubles_size();
   for (const v1::SurveyReply::Node& node : survey.nodes()) {
-    down += node.up() || (node.draining() && node.stored_bytes() == 0) ? 0 : 1;
+    down += node.up() || node.drained() ? 0 : 1;
     troubles += node.trouble().empty() ? 0 : 1;
   }
   out.Add("nodes", "Nodes of the store.", survey.nodes_size());

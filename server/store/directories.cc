@@ -155,9 +155,7 @@ absl::Status Directories::MarkClustered(Disk& disk) const {
   ASSIGN_OR_RETURN(v1::DirectoryIdentity identity, ReadIdentity(disk, first));
   if (identity.clustered()) return absl::OkStatus();
   identity.set_clustered(true);
-  RETURN_IF_ERROR(WriteJson(disk, first.Join(kNewIdentity), identity));
-  RETURN_IF_ERROR(disk.Rename(first.Join(kNewIdentity), first.Join(kIdentity)));
-  return disk.SyncDirectory(first.path);
+  return ReplaceJson(disk, first.Join(kIdentity), identity);
 }
 
 }  // namespace ckptd::server

@@ -25,6 +25,13 @@ absl::Status WriteJson(Disk& disk, const std::string& path,
   return file->Sync();
 }
 
+absl::Status ReplaceJson(Disk& disk, const std::string& path,
+                         const google::protobuf::Message& message) {
+  RETURN_IF_ERROR(WriteJson(disk, path + ".new", message));
+  RETURN_IF_ERROR(disk.Rename(path + ".new", path));
+  return disk.SyncDirectory(path.substr(0, path.rfind('/')));
+}
+
 absl::StatusOr<bool> ReadJson(Disk& disk, const std::string& path,
                               google::protobuf::Message& message) {
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));

@@ -13,6 +13,9 @@ namespace ckptd::server {
 // Replaces the file, not atomically. Syncs it, and not its name.
 absl::Status WriteJson(Disk& disk, const std::string& path,
                        const google::protobuf::Message& message);
+// Atomically and durably, by way of PATH.new.
+absl::Status ReplaceJson(Disk& disk, const std::string& path,
+                         const google::protobuf::Message& message);
 // Returns whether it could be parsed. Unknown fields are passed over.
 absl::StatusOr<bool> ReadJson(Disk& disk, const std::string& path,
                               google::protobuf::Message& message);

@@ -103,10 +103,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::Follow(const Id& id, uint64_t capa
     }
     return status;
   };
-  if (pack == open_.size()) {
-    RETURN_IF_ERROR(packs_.WithRoom(create));
-    allocated_ += capacity;
-  }
+  if (pack == open_.size()) RETURN_IF_ERROR(packs_.WithRoom(create));
   open_[pack].used = std::max(open_[pack].used, offset + bytes);
   return PlaceIn(pack, offset);
 }

@@ -85,7 +85,7 @@ def test_a_server_with_tokens_and_tls(tmp_path):
         (["--tls-client-ca", "ca.pem"], "the server's own certificate"),
         (["--quota", "team"], "PREFIX=SIZE"),
         (["--quota", "team=-1"], "not a size"),
-        (["--quota", "team=99999999999999999999TiB"], "--quota: \"team=99999999999999999999TiB\": "),
+        (["--quota", "team=99999999999999999999TiB"], '--quota: "team=99999999999999999999TiB": '),
         (["--quota", "team=1G", "--quota", "team/=2G"], "second quota"),
         (["--scrub-interval", "soon"], "--scrub-interval"),
         (["--lanes", "0"], "--lanes"),

@@ -42,7 +42,16 @@ def test_a_project_with_its_own_grpc_builds_against_the_library(system, server, 
     shutil.copytree(CHECKOUT / "tests/consumer", "project")
     script = f"cd project\n{BUILDS[system]}\nldd ./job\n./job {server.address} run"
     printed = must(
-        *["unshare", "--map-root-user", "--mount", "sh", "-c", INSTALLED, tmp_path / "root", script],
+        *[
+            "unshare",
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-c",
+            INSTALLED,
+            tmp_path / "root",
+            script,
+        ],
         CHECKOUT=str(CHECKOUT),
         no_grpc_proxy="127.0.0.1",
     )

@@ -98,7 +98,9 @@ ckptd --data-dir second --listen 10.0.0.12 --tokens etc/ckptd/tokens --etcd 10.0
 
 
 @pytest.mark.parametrize(
-    "example", [one for one in examples("sh") if runnable(one) and "g++" not in one.text], ids=name_of
+    "example",
+    [one for one in examples("sh") if runnable(one) and "g++" not in one.text],
+    ids=name_of,
 )
 def test_a_shell_example(example, prepared):
     shutil.copytree(prepared, ".", symlinks=True, dirs_exist_ok=True)
@@ -185,4 +187,6 @@ def test_every_link_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [
+        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
+    ] == []

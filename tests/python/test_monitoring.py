@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -13,45 +12,16 @@ import pytest
 
 import ckptd
 from support import CHECKOUT, CKPT, CKPTD, Server, call, channel_to, ckpt, eventually, must
+from watched import Watched, begin
 from wire import Message, encode
 
 MONITORING = CHECKOUT / "deploy/monitoring"
 MIB = 1 << 20
 
 
-class Watched(Server):
-    def __init__(self, *flags):
-        with open("log", "w") as log:
-            flags = ("--metrics-listen", "127.0.0.1:0", "--log-format", "json", *flags)
-            super().__init__(Path("store"), *flags, log=log)
-
-    def log(self):
-        return [json.loads(line) for line in Path("log").read_text().splitlines()]
-
-    def page(self):
-        (url,) = re.findall(r"http://\S+/metrics", Path("log").read_text())
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return direct.open(url, timeout=60).read().decode()
-
-    def metric(self, name, **labels):
-        """The sum of the series that have those labels."""
-        series = re.findall(rf"^ckptd_{name}(\{{.*\}})? (\S+)$", self.page(), re.MULTILINE)
-        wanted = [f'{key}="{value}"' for key, value in labels.items()]
-        values = [float(value) for has, value in series if all(one in has for one in wanted)]
-        assert values, f"there is no {name} with {labels}"
-        return sum(values)
-
-
 def save(url, step=1, **options):
     with ckptd.open(url, **options) as run:
         return run.save({"w": np.arange(MIB // 8)}, step)
-
-
-def begin(channel, run, step):
-    """Returns the session of a save that waits for its second rank."""
-    request = encode((1, run), (2, step), (3, os.urandom(16)), (6, 2), (9, 60_000))
-    reply = Message(channel.unary_unary("/ckptd.v1.Control/BeginSave")(request, timeout=60))
-    return reply.messages(1)[0].get(1)
 
 
 def test_metrics_count_what_happened():

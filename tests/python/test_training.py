@@ -223,7 +223,7 @@ def test_lists_wrappers_extras_and_forks(url):
 
     saver, new_stages, new_optimizers, new_extra = pipeline(url + "-fork", 1)
     with saver:
-        assert saver.resume(init=url + "@3") == 3
+        assert saver.resume(init=url + "@3\r\n") == 3
         saver.save(7)
         assert saver.resume(init=url + "@3") == 7
     for old, new in zip([*stages, extra["ema"]], [*new_stages, new_extra["ema"]], strict=True):

@@ -279,6 +279,7 @@ absl::Status FakeDisk::Punch(const std::string& path, uint64_t offset, uint64_t 
 
 void FakeDisk::Evict(const std::string& path, uint64_t offset, uint64_t length) {
   const std::lock_guard lock(mutex_);
+  if (!names_.contains(path)) return;
   std::set<uint64_t>& cached = names_.at(path)->cached;
   cached.erase(cached.lower_bound(offset), cached.lower_bound(offset + length));
 }

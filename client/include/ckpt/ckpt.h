@@ -166,7 +166,8 @@ typedef struct ckpt_run_options {
 
 typedef struct ckpt_run ckpt_run;
 
-/* Opens ckpt://HOST[:PORT]/RUN, and checks that the server answers. The run need not exist. */
+/* Opens ckpt://HOST[:PORT]/RUN, and checks that the server answers. The run need not exist.
+ * Several nodes of a cluster may be named, with commas between. */
 CKPT_API ckpt_error* ckpt_run_open(const char* url, const ckpt_run_options* options,
                                    ckpt_run** run);
 /* Waits for the last save, and returns its failure if nobody has seen that yet. */
@@ -238,7 +239,8 @@ typedef struct ckpt_save_options {
   int64_t gpu_budget;
   int64_t host_budget;
   /* For the default gpu_budget: how many more bytes than now the caller may allocate, from 1 up.
-   * With 0 the library finds out by watching the GPU, and the run's first save takes none. */
+   * With 0 the library finds out by watching the GPU, and the run's first save takes none.
+   * Nor does a save of step 0, whatever this says. */
   int64_t gpu_headroom;
   int64_t hold; /* Non-zero: nothing is committed until this rank calls ckpt_save_commit. */
 } ckpt_save_options;

@@ -14,6 +14,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t bytes) {
   ASSIGN_OR_RETURN(const Driver* cu, Driver::Start());
   CUdevice device = 0;
   RETURN_IF_ERROR(cu->Check(cu->cuDeviceGet(&device, 0), "find a GPU"));
+  // Never released, so that later allocations find the context that the library has loaded into.
   Gpu gpu{*cu, nullptr};
   RETURN_IF_ERROR(cu->Check(cu->cuDevicePrimaryCtxRetain(&gpu.context, device), "open the GPU"));
   const Current current(gpu);

@@ -20,11 +20,11 @@
 #include "client/memory/cuda/driver.h"
 #include "client/memory/cuda/launcher.h"
 #include "client/memory/cuda/mark.h"
+#include "client/memory/cuda/outputs.h"
 #include "client/memory/cuda/spare_memory.h"
 #include "client/memory/memory.h"
 #include "common/digest.h"
 #include "common/fd.h"
-#include "common/limits.h"
 #include "common/status.h"
 
 namespace ckptd::client {

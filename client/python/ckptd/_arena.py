@@ -16,7 +16,8 @@ from . import _abi
 from ._abi import check, lib
 from ._credentials import File, c_paths
 from ._errors import InvalidArgument, make_error
-from ._native import Handle, Report, c_string, cancellably, milliseconds, take_report
+from ._interrupts import cancellably
+from ._native import Handle, Report, c_string, milliseconds, take_report
 
 
 @functools.cache

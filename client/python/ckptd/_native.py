@@ -1,4 +1,4 @@
-"""Owners for the C handles, and calls on them that Ctrl-C can interrupt."""
+"""Owners for the C handles, and the calls on them."""
 
 from __future__ import annotations
 
@@ -6,19 +6,17 @@ import ctypes
 import functools
 import math
 import struct
-import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from . import _abi
 from ._abi import check, lib
 from ._errors import InvalidArgument, Unavailable, quote
+from ._interrupts import abandoning, cancellably
 
-T = TypeVar("T")
 Shape = tuple[int, ...]
 
 _MAX_DIMENSIONS = 64
@@ -81,55 +79,6 @@ class Handle:
 
     def __del__(self) -> None:
         self._free(self._as_parameter_)
-
-
-def interruptibly(call: Callable[[], T], interrupted: Callable[[Future[T]], object]) -> T:
-    """Runs a call that may block, while the main thread stays free to handle signals.
-
-    If a handler raises, `interrupted` gets the call, which is still going on.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        return call()
-    future: Future[T] = Future()
-
-    def work(future: Future[T]) -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    try:
-        threading.Thread(target=work, args=(future,), name="ckptd", daemon=True).start()
-    except RuntimeError:  # The interpreter is shutting down.
-        return call()
-    try:
-        # The signal may go to another thread, and then does not end a wait of this one.
-        while not wait([future], timeout=0.1).done:
-            pass
-        return future.result()
-    except BaseException:
-        if not future.done():
-            interrupted(future)
-        raise
-    finally:
-        del future  # Or its exception, and so the caller's state, would be in a cycle.
-
-
-def abandoning(call: Callable[[], T]) -> T:
-    """For a call that touches none of the caller's memory, and so can be left to itself."""
-    return interruptibly(call, lambda _: None)
-
-
-def cancellably(call: Callable[[Any], T]) -> T:
-    """For a call that takes a ckpt_progress_fn. Ctrl-C cancels it, and waits for it to end."""
-    stop = threading.Event()
-    progress = _abi.Progress(lambda *_: stop.is_set())
-
-    def cancel(going: Future[T]) -> None:
-        stop.set()
-        wait([going])
-
-    return interruptibly(lambda: call(progress), cancel)
 
 
 def milliseconds(timeout: float | timedelta) -> int:

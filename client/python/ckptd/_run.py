@@ -21,17 +21,8 @@ from ._errors import Error, InvalidArgument, Mismatch, NotFound, quote
 from ._flatten import Flat
 from ._flattener import Flattener
 from ._group import WORLD, Group
-from ._native import (
-    Checkpoint,
-    Handle,
-    Report,
-    abandoning,
-    c_string,
-    interruptibly,
-    make_state,
-    milliseconds,
-    open_run,
-)
+from ._interrupts import abandoning, interruptibly
+from ._native import Checkpoint, Handle, Report, c_string, make_state, milliseconds, open_run
 from ._restore import Plan
 from ._save import Save
 from ._stored import Stored
@@ -57,7 +48,7 @@ def _budget(value: int | None, what: str) -> int:
 def split_step(url: str) -> tuple[str, int | None]:
     """The run and the step of ckpt://HOST/RUN[@STEP]."""
     c_string(url, "the URL")
-    run, at, step = url.partition("@")
+    run, at, step = url.strip().partition("@")
     if at and not (step.isascii() and step.isdigit()):
         raise InvalidArgument(f"the step in {quote(url)} is not a number")
     return run, int(step) if at else None

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from . import _abi
 from ._abi import lib
+from ._interrupts import result_of, stoppable
 from ._native import dtype_code
 from ._paths import join
 from ._restore import Later, Plan
@@ -59,8 +58,7 @@ def stream(
     stored: Stored, root: Node, device: Any, hold: contextlib.ExitStack
 ) -> Generator[tuple[str, Any], None, None]:
     """Closes `hold` when the result ends, is closed or is dropped."""
-    stop = threading.Event()
-    progress = _abi.Progress(lambda *_: stop.is_set())
+    stop, progress = stoppable()
 
     # The memory is allocated by the caller's thread, and so on its stream and from its pool.
     def start(
@@ -79,9 +77,7 @@ def stream(
                 yield None
                 while ahead:
                     (read, values), ahead = ahead, next(started, None)
-                    while not wait([read], timeout=0.1).done:
-                        pass
-                    read.result()
+                    result_of(read)
                     while values:
                         yield values[0][0], values.popleft()[1]()
             finally:

@@ -1,6 +1,6 @@
 // What NVML, the library behind nvidia-smi, knows.
-#ifndef CKPTD_CLIENT_PROCESS_NVML_H_
-#define CKPTD_CLIENT_PROCESS_NVML_H_
+#ifndef CKPTD_CLIENT_MEMORY_NVML_H_
+#define CKPTD_CLIENT_MEMORY_NVML_H_
 
 #include <sys/types.h>
 
@@ -28,4 +28,4 @@ std::optional<Bar1> Bar1Of(const std::string& bus_address);
 
 }  // namespace ckptd::client
 
-#endif  // CKPTD_CLIENT_PROCESS_NVML_H_
+#endif  // CKPTD_CLIENT_MEMORY_NVML_H_

@@ -1,7 +1,7 @@
 // Unary gRPC calls on a fixed number of threads. gRPC's synchronous server starts a thread for each
 // call that it has, and thousands of ranks call at once.
-#ifndef CKPTD_SERVER_CONTROL_RPC_SERVER_H_
-#define CKPTD_SERVER_CONTROL_RPC_SERVER_H_
+#ifndef CKPTD_SERVER_RPC_RPC_SERVER_H_
+#define CKPTD_SERVER_RPC_RPC_SERVER_H_
 
 #include <functional>
 #include <memory>
@@ -57,4 +57,4 @@ class RpcServer {
 
 }  // namespace ckptd::server
 
-#endif  // CKPTD_SERVER_CONTROL_RPC_SERVER_H_
+#endif  // CKPTD_SERVER_RPC_RPC_SERVER_H_

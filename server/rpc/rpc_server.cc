@@ -1,4 +1,4 @@
-#include "server/control/rpc_server.h"
+#include "server/rpc/rpc_server.h"
 
 #include <algorithm>
 #include <array>
@@ -28,7 +28,7 @@ using google::protobuf::Message;
 using Codec = grpc::SerializationTraits<Message>;
 
 constexpr int kThreadsPerPool = 8;
-// That service is synchronous, and needs no token.
+// The reflection service is synchronous, and needs no token.
 constexpr int kReflectionThreads = 4;
 constexpr uint64_t kLeastBufferBytes = 256 * kMiB;
 // A client has a renewal going for each of its sessions, and a call for each of its threads.

@@ -1,4 +1,4 @@
-#include "client/process/nvml.h"
+#include "client/memory/nvml.h"
 
 #include <dlfcn.h>
 

@@ -1,0 +1,39 @@
+// Which stored bytes go where in a restore. It moves nothing.
+#ifndef CKPTD_CLIENT_CORE_RESTORE_PLAN_H_
+#define CKPTD_CLIENT_CORE_RESTORE_PLAN_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/core/listing.h"
+#include "client/core/view.h"
+#include "client/memory/memory_map.h"
+#include "client/transport/transport.h"
+
+namespace ckptd::client {
+
+// The part of a stored shard that one view wants.
+struct Want {
+  const Listing::Stored* stored;
+  Pattern from;
+  Memory* memory = nullptr;
+  Region to;
+};
+
+// It points into the listing.
+struct RestorePlan {
+  // In the order they were saved in, so that neighbours on disk share a read.
+  std::vector<Want> wants;
+  Footprint footprint;
+  uint64_t tied_bytes = 0;  // Of views that share their memory with another, which is filled once.
+};
+
+absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
+                                        MemoryMap& memories);
+// Every byte, to nowhere.
+RestorePlan PlanVerify(const Listing& shards);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CORE_RESTORE_PLAN_H_

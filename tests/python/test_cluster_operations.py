@@ -1,0 +1,70 @@
+"""A cluster as its operator sees it: through ckpt, the metrics and the log."""
+
+import contextlib
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ckptd
+from support import CKPT, call, channel_to, ckpt, eventually
+from watched import Watched, begin
+
+
+@pytest.fixture
+def cluster():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{free.getsockname()[1]}"
+    command = ["etcd", "--listen-peer-urls=http://127.0.0.1:0"]
+    command += [f"--{verb}-client-urls={url}" for verb in ("listen", "advertise")]
+    with open("etcd.log", "w") as log, contextlib.ExitStack() as stack:
+        etcd = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+        stack.callback(etcd.kill)
+        eventually(lambda: "serving insecure client" in Path("etcd.log").read_text())
+        flags = ["--etcd", url, "--node-timeout=2s", "--scrub-interval=200ms"]
+        nodes = [stack.enter_context(Watched(*flags, name=name)) for name in "abc"]
+        with ckptd.open(f"{nodes[0].url}/run") as run:
+            run.save({"w": np.arange(1000, dtype=np.float32)}, 1)
+        yield etcd, nodes
+
+
+def test_a_node_is_drained_and_forgotten(cluster):
+    _, (first, second, leaving) = cluster
+
+    def states():
+        listed = call(*CKPT, "doctor", "--only=store", first.url).stdout.splitlines()
+        return "".join(line for line in listed if leaving.address in line)
+
+    found = ckpt("doctor", first.url)["findings"]
+    reached = [one["text"].split()[0] for one in found if one["check"] == "node"]
+    assert sorted(reached) == sorted([second.address, leaving.address])
+    assert "is up; drain it" in call(*CKPT, "forget", first.url, leaving.address).stderr
+    assert ckpt("drain", first.url, leaving.address)["draining"]
+    assert "add a node first" in call(*CKPT, "replicas", first.url, "3").stderr
+    eventually(lambda: "up, drained" in states())
+    leaving.kill()
+    eventually(lambda: "down, drained" in states())
+    assert (first.metric("nodes"), first.metric("nodes_down")) == (3, 0)
+    assert ckpt("forget", first.url, leaving.address)["forgotten"]
+    assert ckpt("replicas", second.url, "1")["replicas"] == 1
+    report = ckpt("doctor", "--only=store", first.url)
+    assert (len(report["nodes"]), report["replicas"], report["healthy"]) == (2, 1, True)
+
+
+def test_every_node_shows_the_whole_store_until_etcd_is_gone(cluster):
+    etcd, nodes = cluster
+    assert ckpt("pull", f"{nodes[1].url}/run", "out", "--dtype", "bf16")["transport"] == "shm"
+    for node in nodes:
+        with channel_to(node) as channel, contextlib.suppress(IndexError):
+            begin(channel, "run", 2)  # Only the node that is to coordinate it gives a session.
+    for node in nodes:
+        assert {save["step"] for save in ckpt("ls", f"{node.url}/run")["saves"]} == {2}
+        assert node.metric("run_disk_bytes", run="run") >= 4000
+
+    etcd.kill()
+    eventually(lambda: any("scrubber will try again" in one["message"] for one in node.log()))
+    rounds = node.metric("scrub_rounds_total")
+    assert node.metric("catalog_up") == 0
+    assert node.metric("scrub_rounds_total") == rounds
