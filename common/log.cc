@@ -36,6 +36,8 @@ void LogAsJson() {
   log_as_json = true;
 }
 
+bool LogsAsJson() { return log_as_json; }
+
 void LogLine(Level level, absl::string_view line, std::initializer_list<LogField> fields) {
   std::string text = log_as_json ? JsonString(line) : Printable(line);
   for (const LogField& field : fields) {

@@ -24,6 +24,7 @@ struct LogField {
 
 // From now on, each line is a JSON object.
 void LogAsJson();
+bool LogsAsJson();
 
 void LogLine(Level level, absl::string_view line, std::initializer_list<LogField> fields = {});
 

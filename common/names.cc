@@ -112,6 +112,9 @@ absl::StatusOr<HostPort> ParseHostPort(absl::string_view text) {
     return absl::InvalidArgumentError("write an IPv6 address as [ADDRESS] or [ADDRESS]:PORT");
   }
   if (host.empty()) return absl::InvalidArgumentError("the host is missing");
+  if (std::ranges::all_of(host, absl::ascii_isdigit)) {
+    return Error(Code::kInvalidArgument, Quote(host), " is a number, not a host; write HOST:PORT");
+  }
   if (bracketed && !absl::StrContains(host, ':')) {
     return absl::InvalidArgumentError("only an IPv6 address goes in brackets");
   }

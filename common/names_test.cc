@@ -29,6 +29,7 @@ TEST(UrlTest, NamesWhatIsWrong) {
            {"store/run", "expected ckpt://"},
            {"ckpt:///run", "host is missing"},
            {"ckpt://a,/r", "host is missing"},
+           {"ckpt://7470/r", "a number, not a host"},
            {"ckpt://a:1,ckpt://b:2/r", "as ckpt://A,B/RUN"},
            {"ckpt://h:0/r", "cannot be 0"},
            {"ckpt://a,b:0/r", "cannot be 0"},

@@ -1,7 +1,10 @@
 #include "server/flags.h"
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cerrno>
 #include <cstdint>
 #include <functional>
 #include <ranges>
@@ -24,6 +27,7 @@ namespace ckptd::server {
 namespace {
 
 constexpr uint16_t kDefaultMetricsPort = 7471;
+constexpr uint64_t kLeastMetadataBytes = kMiB;
 
 constexpr char kExamples[] = R"(Examples:
   ckptd --config /etc/ckptd/ckptd.conf
@@ -234,6 +238,28 @@ CLI::App& DefineToken(CLI::App& app, std::string& path, Caller& caller) {
   return sub;
 }
 
+// What matters only to a server that is about to start.
+void CheckServing(const CLI::App& app, const ServerOptions& options) {
+  const std::vector<std::string>& directories = options.data_directories;
+  if (directories.empty()) throw CLI::RequiredError("--data-dir");
+  for (const std::string& path : directories) {
+    if (std::ranges::count(directories, path) > 1)
+      throw CLI::ValidationError("--data-dir", path + " is listed twice");
+  }
+  if (options.metadata_bytes < kLeastMetadataBytes) {
+    throw CLI::ValidationError("--metadata-memory",
+                               "it must be at least " + FormatBytes(kLeastMetadataBytes));
+  }
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->empty() || option->get_type_name() != "FILE") continue;
+    const auto path = option->as<std::string>();
+    if (access(path.c_str(), R_OK) == 0) continue;
+    const int error = errno;
+    throw CLI::ValidationError(
+        option->get_name(), std::string(ErrnoError(error, "cannot read " + Quote(path)).message()));
+  }
+}
+
 bool Gives(const std::string& word, const std::string& flag) {
   return word == flag || word.starts_with(flag + "=");
 }
@@ -272,8 +298,11 @@ std::string PlaceOf(const std::string& message, const std::vector<Setting>& sett
   const std::string flag = message.substr(start, message.find_first_of(" :", start) - start);
   std::string place;
   for (const Setting& one : settings) {
-    if (one.flag == flag && (place.empty() || absl::StrContains(message, one.value)))
-      place = one.place + ": ";
+    if (one.flag != flag) continue;
+    for (const absl::string_view value : absl::StrSplit(one.value, ',', absl::SkipWhitespace())) {
+      if (place.empty() || absl::StrContains(message, absl::StripAsciiWhitespace(value)))
+        place = one.place + ": ";
+    }
   }
   return place;
 }
@@ -299,7 +328,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
     words.push_back(one.flag + "=" + one.value);
   try {
     app.parse(words);
-    if (!token && flags.server.data_directories.empty()) throw CLI::RequiredError("--data-dir");
+    if (!token) CheckServing(app, flags.server);
     if (token && caller.reads.empty() && caller.writes.empty())
       throw CLI::RequiredError("--read or --write");
   } catch (const CLI::ParseError& error) {

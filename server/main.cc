@@ -22,7 +22,11 @@ namespace {
 
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
-  absl::FPrintF(stderr, "ckptd: %s\n", Printable(status.message()));
+  if (LogsAsJson()) {
+    Log(Level::kError, status.message());
+  } else {
+    absl::FPrintF(stderr, "ckptd: %s\n", Printable(status.message()));
+  }
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 

@@ -53,6 +53,19 @@ absl::Status CheckExposure(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
+// The first start fixes a store's directories, so one that cannot listen must fail before that.
+absl::Status CheckPorts(const ServerOptions& options) {
+  std::vector<Fd> held;
+  const auto hold = [&held](const HostPort& where) -> absl::Status {
+    ASSIGN_OR_RETURN(const Address address, ResolveToListen(where));
+    ASSIGN_OR_RETURN(held.emplace_back(), BindTcp(address));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(Annotate(hold(options.listen), "--listen"));
+  RETURN_IF_ERROR(Annotate(hold({options.listen.host, options.data_port}), "--data-port"));
+  return options.metrics ? Annotate(hold(*options.metrics), "--metrics-listen") : absl::OkStatus();
+}
+
 class Assembly final : public Server {
  public:
   explicit Assembly(uint64_t metadata_bytes)
@@ -65,7 +78,10 @@ class Assembly final : public Server {
   }
 
   absl::Status Start(Disk& disk, const ServerOptions& options) {
-    ASSIGN_OR_RETURN(const Address data, ResolveToListen({options.listen.host, options.data_port}));
+    const absl::StatusOr<Address> resolved =
+        ResolveToListen({options.listen.host, options.data_port});
+    RETURN_IF_ERROR(Annotate(resolved.status(), "--listen"));
+    const Address& data = *resolved;
     ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> tls,
                      Tls::Load(Tls::End::kServer, options.tls));
     ASSIGN_OR_RETURN(tokens_, Tokens::Open(options.token_file, options.clock));
@@ -75,7 +91,10 @@ class Assembly final : public Server {
       return Error(Code::kInvalidArgument, "clients and other nodes cannot connect to ",
                    options.listen.host, "; give --advertise");
     }
-    ASSIGN_OR_RETURN(directories_, Directories::Open(disk, options.data_directories));
+    RETURN_IF_ERROR(CheckPorts(options));
+    absl::StatusOr<Directories> directories = Directories::Open(disk, options.data_directories);
+    RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
+    directories_ = *std::move(directories);
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs(), options.quotas));
     ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
     if (options.metrics) meters_ = Meters::Create();

@@ -248,9 +248,11 @@ TEST_F(Cli, TheServerRefusesWhatWouldBeUnsafe) {
   ExpectExit({kCkptd, "--data-dir", empty, "--cache-size", "-1"}, 2, "--cache-size");
   ExpectExit({kCkptd, "--data-dir", empty, "--listen", "h:p"}, 2, "--listen");
   ExpectExit({kCkptd, "--data-dir", empty, "--listen", "0.0.0.0:0"}, 2, "--insecure");
-  ExpectExit({kCkptd, "--data-dir", root_ / "unmounted"}, 1, "No such file");
-  ExpectExit({kCkptd, "--data-dir", root_ / "store"}, 1, "in use by another ckptd");
-  ExpectExit({kCkptd, "--data-dir", empty, "--listen", base_.substr(7)}, 1, "is the port in use?");
+  ExpectExit({kCkptd, "--data-dir", root_ / "unmounted", "--listen=127.0.0.1:0"}, 1,
+             "No such file");
+  ExpectExit({kCkptd, "--data-dir", root_ / "store", "--listen=127.0.0.1:0"}, 1,
+             "in use by another ckptd");
+  ExpectExit({kCkptd, "--data-dir", empty, "--listen", base_.substr(7)}, 1, "already in use");
   ExpectExit({kCkpt, "push", "--help"}, 0, "Example:");
   server_->Signal(SIGTERM);
   EXPECT_EQ(server_->Wait(), 0);

@@ -43,6 +43,8 @@ expect BlamesAMemlockLimitOf64KiB 1 \
 expect AcceptanceIsIncompleteWithoutAGpu 5 '^rdma +host +direct' '^tcp +host' '^INCOMPLETE' \
   -- env CKPT_ACCEPT_MIB=1 "CKPT_ACCEPT_REPORT=$work/report" \
   tests/hardware/run.sh "$ckpt" bazel-bin/tests/hardware/accept "$server_url"
+expect AcceptanceFailsAPathThatItCannotTry 1 '^dma-buf +FAILED' \
+  -- bazel-bin/tests/hardware/accept "$server_url" 1 dma-buf
 kill_now server_pid
 
 start_server "$work/limited-ckptd" "$work/b" "$host" --lanes 2

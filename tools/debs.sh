@@ -42,7 +42,7 @@ server() {
   install -D -m 644 -t "$root/etc/ckptd" deploy/ckptd.conf
   install -D -m 644 -t "$root/lib/systemd/system" deploy/ckptd.service
   mkdir -p "$root/usr/share/doc/ckptd"
-  cp -r --parents README.md docs deploy/{kubernetes,monitoring,slurm} "$root/usr/share/doc/ckptd"
+  cp -r --parents README.md docs deploy/{ckptd.*,kubernetes,monitoring,slurm} "$root/usr/share/doc/ckptd"
   pack ckptd "$root"/usr/bin/*
 }
 

@@ -109,6 +109,8 @@ set_up_build() {
   # For a checkout that is about to be deleted, as pip's is: leave no server or outputs behind.
   [[ -z ${CKPT_OUTPUT_BASE:-} ]] || bazel+=(--batch "--output_base=$CKPT_OUTPUT_BASE")
   if have_cuda; then
+    (($(nvcc --version | sed -En 's/.*release ([0-9]+).*/\1/p') >= 12)) ||
+      die "$(command -v nvcc) is older than CUDA 12; put a newer one on PATH, or set CKPT_CUDA=off"
     find_cufile || say "gds is off: neither the CUDA Toolkit nor PyPI gave a cufile.h"
   else
     say "GPU support is off: nvcc is not on PATH, or CKPT_CUDA is off"

@@ -104,15 +104,19 @@ void ListSteps(const Infos& infos, const RunOverview& run, Output& output) {
 void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& overview,
               Output& output) {
   std::vector<Row> rows = {
-      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "RUN"}};
+      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "RUN", ""}};
   Fields& runs = output.json["runs"] = Fields::array();
   for (const auto& [name, infos] : by_run) {
     const RunOverview& run = (*overview.mutable_runs())[name];
     const uint64_t bytes = SumOf(infos, &ckpt::CheckpointInfo::bytes);
     const auto pinned = std::ranges::count(infos, true, &ckpt::CheckpointInfo::pinned);
+    const auto suspect = std::ranges::count_if(infos, [](const ckpt::CheckpointInfo& info) {
+      return info.suspect || !info.damage.empty();
+    });
     runs.push_back({{"run", name},
                     {"checkpoint_count", infos.size()},
                     {"pinned_count", pinned},
+                    {"suspect_count", suspect},
                     {"latest_step", infos.empty() ? Fields() : Fields(infos.back().step)},
                     {"bytes", bytes},
                     {"stored_bytes", SumOf(infos, &ckpt::CheckpointInfo::stored_bytes)},
@@ -123,7 +127,8 @@ void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& ove
                     run.latest_unix_ms() == 0 ? "" : Age(run.latest_unix_ms()), FormatBytes(bytes),
                     FormatBytes(run.disk_bytes()),
                     run.saves().empty() ? "" : std::to_string(run.saves(0).step()),
-                    name.empty() ? "(unknown) damaged: " + infos[0].damage : name});
+                    name.empty() ? "(unknown) damaged: " + infos[0].damage : name,
+                    suspect == 0 ? "" : absl::StrCat(suspect, " suspect")});
   }
   if (!by_run.empty()) absl::StrAppend(&output.text, output.text.empty() ? "" : "\n", Table(rows));
 }

@@ -70,12 +70,17 @@ class Examination {
   }
 
   void Unanswered(const Failure& failure) {
-    Add("server", "The server",
-        {{doctor::Verdict::kProblem, "server", failure.what(),
-          failure.code() == ckpt::Code::kDenied
-              ? "give --token-file, and --tls-ca if and only if the server has a certificate"
-              : "see that ckptd runs and that its --listen is reachable from here; in a cluster, "
-                "that etcd has a quorum"}});
+    const auto problem = [&](const char* check, const char* fix) {
+      return doctor::Findings{
+          {doctor::Verdict::kProblem, check, failure.what(), FixFor(failure, fix)}};
+    };
+    if (output_.json.contains("server_version")) {
+      Add("store", "The store",
+          problem("cluster", "see that etcd has a quorum, and that this node reaches it"));
+    } else {
+      Add("server", "The server",
+          problem("server", "see that ckptd runs, and that its --listen is reachable from here"));
+    }
     output_.json["error"] = {{"code", ckpt::CodeName(failure.code())},
                              {"message", HideTokens(failure.what())}};
     if (failure.code() == ckpt::Code::kUnavailable) output_.exit_status = 4;
@@ -85,11 +90,12 @@ class Examination {
   // With `host`, it also tries transfers.
   void AskStore(const std::optional<doctor::Host>& host) {
     Store store(arguments_);
-    const auto survey = store.Ask<v1::SurveyReply>(v1::SurveyRequest());
+
     const auto server = store.Ask<v1::InspectReply>(v1::InspectRequest());
     const HostPort node = store.node();
     output_.json["server_version"] = server.version();
     Add("server", "The server", doctor::JudgeServer(server, node.ToString()));
+    const auto survey = store.Ask<v1::SurveyReply>(v1::SurveyRequest());
     std::vector<HostPort> others;
     doctor::Findings findings = doctor::JudgeStore(survey);
     for (const v1::SurveyReply::Node& other : survey.nodes()) {

@@ -206,7 +206,7 @@ void MustBeTypedRight(const absl::Status& status) {
 int Main(int argc, char** argv) {
   Arguments arguments;
   std::string url;
-  std::string timeout = "60s";
+  std::string timeout;
   CLI::App app("Stores and fetches checkpoints on a ckptd server.", "ckpt");
   app.fallthrough();
   app.require_subcommand(0, 1);
@@ -215,8 +215,8 @@ int Main(int argc, char** argv) {
   app.add_option("--transport", arguments.run.transport,
                  "auto, rdma, shm, tcp or gds. One given by name never falls back")
       ->capture_default_str();
-  app.add_option("--timeout", timeout, "How long anything may go without progress")
-      ->capture_default_str();
+  app.add_option("--timeout", timeout,
+                 "How long anything may go without progress (default 60s, and 15s for doctor)");
   const auto add_file = [&](const char* flag, std::string& path, const char* help) {
     // An unset variable in a script must not turn TLS off.
     app.add_option(flag, path, help)->type_name("FILE")->check([](const std::string& text) {
@@ -245,6 +245,7 @@ int Main(int argc, char** argv) {
     arguments.url = *parsed;
   }
   MustBeTypedRight(client::CheckTransportName(arguments.run.transport));
+  if (app.count("--timeout") == 0) timeout = command.run == Doctor ? "15s" : "60s";
   arguments.run.timeout = absl::ToChronoMilliseconds(ParseTimeout("--timeout", timeout));
 
   ExplainBusErrors(arguments.json);

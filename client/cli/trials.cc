@@ -1,10 +1,11 @@
 #include "client/cli/trials.h"
 
 #include <algorithm>
-#include <chrono>
+
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/bench_memory.h"
 #include "client/cli/progress_bar.h"
@@ -21,7 +22,6 @@ using doctor::Finding;
 using doctor::Verdict;
 
 constexpr uint64_t kTrialBytes = 4 * kSlotBytes;
-constexpr std::chrono::milliseconds kTrialTimeout = std::chrono::seconds(15);
 
 struct Taken {
   std::string transport;
@@ -35,9 +35,7 @@ class Trier {
   Trier(Arguments arguments, const doctor::Host& host)
       : arguments_(std::move(arguments)),
         host_(host),
-        memory_(host.gpus.empty() ? "host" : "gpu", kTrialBytes) {
-    arguments_.run.timeout = std::min(arguments_.run.timeout, kTrialTimeout);
-  }
+        memory_(host.can_use_gpu() ? "gpu" : "host", kTrialBytes) {}
 
   Finding TryTransport(const std::string& name, const HostPort& node,
                        const v1::InspectReply& server) {
@@ -70,7 +68,7 @@ class Trier {
       const bool spare =
           name == kGds && (!host_.native_gds.ok() || failure.code() == ckpt::Code::kDenied);
       return {spare ? Verdict::kNote : Verdict::kProblem, name, failure.what(),
-              FixFor(name, *offered)};
+              spare ? FixForLink(name, *offered) : FixFor(failure, FixForLink(name, *offered))};
     }
   }
 
@@ -83,7 +81,7 @@ class Trier {
     } catch (const Failure& failure) {
       if (failure.code() == ckpt::Code::kCancelled) throw;
       return {Verdict::kProblem, "node", failure.what(),
-              "run ckpt doctor ckpt://" + node.ToString()};
+              FixFor(failure, "run ckpt doctor ckpt://" + node.ToString())};
     }
   }
 
@@ -103,8 +101,9 @@ class Trier {
       }
     } catch (const Failure& failure) {
       if (failure.code() == ckpt::Code::kCancelled) throw;
-      return trials.findings.push_back({Verdict::kProblem, "save", failure.what(),
-                                        "mend what is named above, and see the server's log"});
+      return trials.findings.push_back(
+          {Verdict::kProblem, "save", failure.what(),
+           FixFor(failure, "mend what is named above, and see the server's log")});
     }
     trials.transport = taken.transport;
     trials.path = taken.transport + ", " + Manner(taken);
@@ -112,7 +111,7 @@ class Trier {
   }
 
  private:
-  static std::string FixFor(const std::string& transport, const v1::Endpoint& endpoint) {
+  static std::string FixForLink(const std::string& transport, const v1::Endpoint& endpoint) {
     if (transport == kTcp) {
       return absl::StrCat("open the server's port ", endpoint.port(),
                           " in any firewall; ckptd --data-port keeps it the same");
@@ -165,6 +164,20 @@ class Trier {
 };
 
 }  // namespace
+
+std::string FixFor(const Failure& failure, std::string otherwise) {
+  const auto names = [&](const char* word) { return absl::StrContains(failure.what(), word); };
+  if (names("--metadata-memory")) return "raise the server's --metadata-memory";
+  if (failure.code() == ckpt::Code::kNoSpace) {
+    return names("quota") ? "remove checkpoints with ckpt rm, or raise the server's --quota"
+                          : "remove checkpoints with ckpt rm, or free the server's disks";
+  }
+  if (failure.code() != ckpt::Code::kDenied) return otherwise;
+  if (!names("TLS") && !names("certificate"))
+    return "give --token-file, with a token that is in the server's --tokens file";
+  return "give --tls-ca if and only if the server has a certificate, use a host name that is in "
+         "it, and give --tls-cert if the server asks for one";
+}
 
 Trials RunTrials(const Arguments& arguments, const doctor::Host& host, const HostPort& node,
                  const v1::InspectReply& server, const std::vector<HostPort>& others) {

@@ -18,6 +18,9 @@ struct Trials {
   std::string path;       // The same in words.
 };
 
+// The fix for the failure's cause, if that is not the connection's fault.
+std::string FixFor(const Failure& failure, std::string otherwise);
+
 // Tries every transport with `node`, which is the `server`, and the best one with the `others` of
 // its cluster. Then it saves, restores and removes a scratch checkpoint, if the token allows that.
 Trials RunTrials(const Arguments& arguments, const doctor::Host& host, const HostPort& node,

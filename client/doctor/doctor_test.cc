@@ -133,6 +133,8 @@ TEST_F(GpuHost, HasEachFaultNamedWithItsFix) {
   };
   const auto cases = std::to_array<Case>({
       {[](Host& host) { host.gpus.clear(); }, "^problem gpu.*nvidia-smi", "^rdma, from host"},
+      {[](Host& host) { host.allocated = absl::InternalError("out of memory"); },
+       "^problem gpu: GPU 0 cannot be tried: out of memory.*CUDA_VISIBLE", "^rdma, from host"},
       {[](Host& host) { host.gpus[0].bar1 = {256 * kMiB, 200 * kMiB}; }, "^warning bar1.*Resizable",
        "dma-buf"},
       {[](Host& host) { host.gpus[0].pci = {.path = {"pci0000:97"}}; }, "^warning distance.*is far",

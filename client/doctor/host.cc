@@ -34,7 +34,7 @@ absl::Status TryFirstGpu(Host& host) {
 absl::Status ExamineGpus(Host& host) {
   ASSIGN_OR_RETURN(const std::vector<client::GpuFacts> all, client::DescribeGpus());
   if (all.empty()) return absl::UnavailableError("CUDA sees no GPU");
-  RETURN_IF_ERROR(TryFirstGpu(host));
+  host.allocated = TryFirstGpu(host);
   for (const client::GpuFacts& gpu : all) {
     host.gpus.push_back({absl::StrCat("GPU ", host.gpus.size()), gpu.model, gpu.memory_bytes,
                          client::Bar1Of(gpu.bus_address), Topology().Gpu(gpu.bus_address)});

@@ -50,7 +50,8 @@ struct Host {
   bool nvidia_card = false;  // On the PCI bus, with a driver or not.
   std::string driver;
   std::vector<Gpu> gpus;
-  absl::Status exported;  // Of some memory of the first GPU, as a dma-buf.
+  absl::Status allocated;  // Some memory on the first GPU.
+  absl::Status exported;   // That memory, as a dma-buf.
   bool peermem = false;
   absl::Status gds;
   absl::Status native_gds;
@@ -64,6 +65,8 @@ struct Host {
   // By bus address. A bridge whose configuration cannot be read is left out.
   std::map<std::string, bool> acs_redirects;
   std::map<std::string, bool> iommu_translates;
+
+  bool can_use_gpu() const { return !gpus.empty() && allocated.ok(); }
 };
 
 Host ExamineHost();

@@ -57,6 +57,11 @@ void JudgeGpus(const Host& host, Findings& findings) {
                 host.driver.empty() ? "" : ", driver ", host.driver)});
   }
   for (const Gpu& gpu : host.gpus) findings.push_back(JudgeBar1(gpu));
+  if (!host.allocated.ok()) {
+    return findings.push_back(
+        {kProblem, "gpu", StrCat("GPU 0 cannot be tried: ", host.allocated.message()),
+         "end the job that fills or holds it, or choose another with CUDA_VISIBLE_DEVICES"});
+  }
 
   const Verdict lacking = HasRdma(host) && !HasDmaBuf(host) && !host.peermem ? kWarning : kNote;
   if (!host.exported.ok()) {
@@ -257,7 +262,7 @@ std::string ExpectedPath(const Host& host) {
   const bool rdma = std::ranges::any_of(
       host.nics, [](const Nic& nic) { return nic.usable() && nic.registered.ok(); });
   const std::string transport = rdma ? "rdma" : "tcp";
-  if (host.gpus.empty()) return transport + ", from host memory";
+  if (!host.can_use_gpu()) return transport + ", from host memory";
   if (!rdma || (!HasDmaBuf(host) && !host.peermem))
     return transport + ", from GPU memory through host buffers";
   return StrCat("rdma, straight from GPU memory by ", HasDmaBuf(host) ? "dma-buf" : "peermem");

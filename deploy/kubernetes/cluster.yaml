@@ -85,7 +85,8 @@ spec:
             - {name: tokens, mountPath: /etc/ckptd/tokens, readOnly: true}
             - {name: etcd, mountPath: /etc/ckptd/etcd, readOnly: true}
       volumes:
-        # It must exist, so that a disk that is not mounted is not taken for a new store.
+        # It must exist, so that a disk that is not mounted is not taken for a new store. It must
+        # belong to root, who has no other rights in this pod.
         - name: nvme0
           hostPath: {path: /mnt/nvme0/ckptd, type: Directory}
         - name: tokens

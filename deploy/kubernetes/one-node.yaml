@@ -70,7 +70,8 @@ spec:
             - {name: nvme0, mountPath: /mnt/nvme0/ckptd}
             - {name: tokens, mountPath: /etc/ckptd/tokens, readOnly: true}
       volumes:
-        # It must exist, so that a disk that is not mounted is not taken for a new store.
+        # It must exist, so that a disk that is not mounted is not taken for a new store. It must
+        # belong to root, who has no other rights in this pod.
         - name: nvme0
           hostPath: {path: /mnt/nvme0/ckptd, type: Directory}
         - name: tokens

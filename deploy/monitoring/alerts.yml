@@ -39,7 +39,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has found bytes that do not match their digests"
-          description: Its log names the tensors. Check the disk.
+          description: ckpt doctor lists the checkpoints that are damaged. If it lists none, suspect the network.
 
       - alert: CkptdSavesFailing
         expr: increase(ckptd_failures_total{stage="save", cause!="cancelled"}[30m]) > 2

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "ckptd/control.pb.h"
 #include "common/address.h"
+#include "common/fd.h"
 #include "common/link_messages.h"
 #include "common/status.h"
 #include "common/tls.h"
@@ -25,6 +26,9 @@ class Listener {
   // Without tickets.
   virtual std::vector<v1::Endpoint> endpoints() const = 0;
 };
+
+// Returns a non-blocking socket that listens.
+absl::StatusOr<Fd> BindTcp(const Address& address);
 
 // `tls` may be null.
 absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,

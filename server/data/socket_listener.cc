@@ -137,19 +137,27 @@ absl::StatusOr<std::unique_ptr<Listener>> ListenOn(Fd fd,
 
 }  // namespace
 
+absl::StatusOr<Fd> BindTcp(const Address& address) {
+  Fd fd(socket(address.get()->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  if (fd.valid() && setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) == 0 &&
+      bind(fd.get(), address.get(), address.length()) == 0 && listen(fd.get(), SOMAXCONN) == 0) {
+    return fd;
+  }
+  const int error = errno;
+  const std::string what = "cannot listen on " + address.Numeric().ToString();
+  if (error != EADDRNOTAVAIL) return ErrnoError(error, what);
+  return Error(Code::kInternal, what, ": this host has no such address");
+}
+
 absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,
                                                     std::shared_ptr<const Tls> tls, Admit admit,
                                                     Lanes& lanes) {
+  ASSIGN_OR_RETURN(Fd fd, BindTcp(address));
   Address bound = address;
   socklen_t length = bound.length();
-  Fd fd(socket(address.get()->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
-      bind(fd.get(), address.get(), length) != 0 || listen(fd.get(), SOMAXCONN) != 0 ||
-      getsockname(fd.get(), bound.get(), &length) != 0) {
-    const int error = errno;
-    return ErrnoError(error, "cannot listen for data links on " + address.Numeric().ToString());
-  }
+  if (getsockname(fd.get(), bound.get(), &length) != 0)
+    return ErrnoError(errno, "cannot find the data port");
   return ListenOn(std::move(fd), {kTcp}, {"", bound.Numeric().port}, std::move(tls),
                   std::move(admit), lanes);
 }

@@ -42,7 +42,13 @@ int Accept(const std::vector<std::string>& words) {
   for (size_t at = 2; at < words.size(); ++at) {
     const std::string& path = words[at];
     refuse_dma_buf = path == "peermem";
-    for (const MemoryKind& kind : KindsFor(path)) {
+    const std::vector<MemoryKind> kinds = KindsFor(path);
+    if (kinds.empty()) {
+      std::printf("%-21sFAILED  this program finds no GPU, or was built without nvcc\n",
+                  path.c_str());
+      status = 1;
+    }
+    for (const MemoryKind& kind : kinds) {
       const Outcome outcome = TryPath(words[0], path, kind, mib * kMiB + 12'345);
       std::printf("%-9s%-12s%-8s%s\n", path.c_str(), kind.name, kVerdicts[outcome.verdict],
                   outcome.detail.c_str());

@@ -1,6 +1,7 @@
 """A cluster as its operator sees it: through ckpt, the metrics and the log."""
 
 import contextlib
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -68,3 +69,6 @@ def test_every_node_shows_the_whole_store_until_etcd_is_gone(cluster):
     rounds = node.metric("scrub_rounds_total")
     assert node.metric("catalog_up") == 0
     assert node.metric("scrub_rounds_total") == rounds
+    examined = call(*CKPT, "doctor", node.url, "--timeout=4s")
+    assert examined.returncode == 4
+    assert re.search("ok +server.*problem +cluster.*fix: see that etcd", examined.stdout, re.S)

@@ -56,6 +56,22 @@ def test_it_does_what_its_token_allows(right, verdict):
     assert (found["trials", "save"]["verdict"], report["transport"]) == (verdict, "shm")
 
 
+def test_a_full_quota_is_not_blamed_on_the_path():
+    with Server(Path("store"), "--quota", "team=1MiB") as server:
+        _, found = doctor(f"{server.url}/team", status=1)
+    assert found["trials", "tcp"]["verdict"] == "ok"
+    assert "--quota" in found["trials", "save"]["fix"]
+
+
+def test_a_server_without_tls_is_not_blamed_on_the_token(server):
+    must(
+        *["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=ca"],
+        *["-keyout", "ca.key", "-out", "ca.pem"],
+    )
+    _, found = doctor(server.url, "--tls-ca", "ca.pem", status=1)
+    assert found["server", "server"]["fix"].startswith("give --tls-ca if and only if")
+
+
 def test_known_damage_is_a_problem(server):
     with ckptd.open(f"{server.url}/run") as run:
         run.save({"w": np.arange(9)}, 4)
@@ -65,3 +81,5 @@ def test_known_damage_is_a_problem(server):
     report, found = doctor(server.url, "--only", "store", status=1)
     assert report["lacking"] == [{"run": "run", "step": 4, "copies": 0}]
     assert found["store", "copies"]["verdict"] == "problem"
+    assert ckpt("ls", server.url)["runs"][0]["suspect_count"] == 1
+    assert must(*CKPT, "ls", server.url).endswith("run  1 suspect\n")

@@ -1,6 +1,8 @@
 """ckptd's config file."""
 
+import json
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -56,6 +58,12 @@ def test_the_command_line_comes_first(clean):
         ("insecure = maybe", "--insecure"),
         ("replicas = 3", "--replicas requires --etcd"),
         ("tokens =", "tokens has no value"),
+        ("tokens = absent", '--tokens: cannot read "absent": No such file'),
+        ("tls-client-ca = absent", "--tls-client-ca: cannot read"),
+        ("listen = 7470", '--listen: "7470" is a number, not a host'),
+        ("metrics-listen = 7471", '--metrics-listen: "7471" is a number'),
+        ("metadata-memory = 8", "--metadata-memory: it must be at least 1 MiB"),
+        ("data-dir = a, a", "--data-dir: a is listed twice"),
         ('tokens = "a', "its quote is not closed"),
         ("[server]", "is not NAME = VALUE"),
     ],
@@ -65,6 +73,25 @@ def test_a_bad_setting_stops_start_up_and_is_named(clean, line, why):
     refused = call(*CKPTD, "--config", "ckptd.conf")
     assert refused.returncode == 2
     assert re.search(f"ckptd.conf, line 6: .*{re.escape(why)}", refused.stderr), refused.stderr
+    assert not list(Path("disk#1").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("listen = 127.0.0.1:{taken}", "--listen: cannot listen.*in use"),
+        ("listen = 127.0.0.1:0\ndata-port = {taken}", "--data-port: cannot listen.*in use"),
+        ("listen = 127.0.0.1:0\nmetrics-listen = 192.0.2.9", "--metrics-listen: .*no such address"),
+        ("listen = 127.0.0.1:0\ndata-dir = unmounted", "--data-dir: .*unmounted: No such file"),
+    ],
+)
+def test_what_may_pass_is_named_and_leaves_no_store(clean, line, why):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        Path("ckptd.conf").write_text(clean + line.format(taken=taken.getsockname()[1]))
+        refused = call(*CKPTD, "--config", "ckptd.conf")
+    last = json.loads(refused.stderr.splitlines()[-1])
+    assert (refused.returncode, last["level"]) == (1, "error")
+    assert re.match(why, last["message"]), last
     assert not list(Path("disk#1").iterdir())
 
 
