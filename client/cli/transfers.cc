@@ -77,8 +77,9 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
                          {"fallback", report.fallback},
                          {"notes", notes}}};
   output.text = absl::StrFormat(
-      "%s %s: %s in %.2f s, %.2f GB/s over %s%s\n", verb, url, FormatBytes(report.bytes), seconds,
-      GigabytesPerSecond(report.bytes, seconds), report.transport,
+      "%s %s: %s in %.2f s, %.2f GB/s%s%s\n", verb, url, FormatBytes(report.bytes), seconds,
+      GigabytesPerSecond(report.bytes, seconds),
+      report.transport == "none" ? ", with no bytes to move" : " over " + report.transport,
       report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")");
   for (const std::string& note : notes) absl::StrAppend(&output.text, "note: ", note, "\n");
   return output;

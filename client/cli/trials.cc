@@ -45,7 +45,7 @@ class Trier {
       if (name != kRdma) return {Verdict::kNote, name, "the server does not offer it"};
       return {has_nic ? Verdict::kWarning : Verdict::kNote, name,
               "the server does not offer it: " + server.why_no_rdma(),
-              has_nic ? "have ckptd listen beyond loopback, and run ckpt doctor on its host" : ""};
+              has_nic ? FixForServer(server) : ""};
     }
     if (name == kRdma && !has_nic)
       return {Verdict::kNote, name, "not tried, since this host has no NIC for it"};
@@ -111,6 +111,12 @@ class Trier {
   }
 
  private:
+  static const char* FixForServer(const v1::InspectReply& server) {
+    if (absl::StrContains(server.why_no_rdma(), "loopback"))
+      return "have ckptd listen beyond loopback";
+    return "run ckpt doctor where ckptd runs, in its container if it has one; then restart ckptd";
+  }
+
   static std::string FixForLink(const std::string& transport, const v1::Endpoint& endpoint) {
     if (transport == kTcp) {
       return absl::StrCat("open the server's port ", endpoint.port(),

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "client/core/session.h"
+#include "common/address.h"
 #include "common/clock.h"
 #include "common/id.h"
 #include "common/limits.h"
@@ -27,6 +28,14 @@ absl::StatusOr<v1::PingReply> Greet(Control& control, const Tick& tick) {
   if (!answer.from_server && control.tls() == nullptr && tick().ok()) RETURN_IF_ERROR(check_tls());
   RETURN_IF_ERROR(answer.status);
   return reply;
+}
+
+// A session's calls and links must all reach one node, so such a name serves only to find the
+// nodes.
+bool MayNameSeveral(const HostPort& name, const v1::PingReply& cluster) {
+  if (cluster.nodes().empty() || std::ranges::count(cluster.nodes(), name.ToString()) > 0)
+    return false;
+  return Resolve(name).value_or(std::vector<Address>()).size() > 1;
 }
 
 }  // namespace
@@ -86,10 +95,12 @@ absl::Status Servers::Connect(const std::vector<HostPort>& named) {
 
   ExpectCluster(introduction.cluster());
   for (const std::string& address : introduction.nodes()) RETURN_IF_ERROR(At(address).status());
+  const bool ambiguous = MayNameSeveral(first->server(), introduction);
   const absl::MutexLock lock(&mutex_);
   // So that the clients of a node that dies do not all turn to the same other.
   std::ranges::shuffle(controls_, std::mt19937_64(RandomSeed()));
   std::ranges::stable_partition(controls_, [&](const auto& one) { return one.get() == first; });
+  if (ambiguous) controls_.erase(controls_.begin());
   return absl::OkStatus();
 }
 

@@ -48,15 +48,15 @@ spec:
                 fieldRef: {fieldPath: status.hostIP}
           args:
             - --etcd=10.0.0.1,10.0.0.2,10.0.0.3
-            - --etcd-ca=/etc/ckptd/etcd/ca.pem
-            - --etcd-cert=/etc/ckptd/etcd/client.pem
-            - --etcd-key=/etc/ckptd/etcd/client.key
+            - --etcd-ca=/run/ckptd/etcd/ca.pem
+            - --etcd-cert=/run/ckptd/etcd/client.pem
+            - --etcd-key=/run/ckptd/etcd/client.key
             - --replicas=2
             - --advertise=$(NODE_ADDRESS)
             - --data-dir=/mnt/nvme0/ckptd
             - --listen=0.0.0.0:7470
             - --metrics-listen=0.0.0.0:7471
-            - --tokens=/etc/ckptd/tokens/tokens
+            - --tokens=/run/ckptd/tokens/tokens
             - --log-format=json
             # By default these are shares of the host's memory, not of the pod's.
             - --cache-size=16GiB
@@ -82,8 +82,8 @@ spec:
             seccompProfile: {type: Unconfined}
           volumeMounts:
             - {name: nvme0, mountPath: /mnt/nvme0/ckptd}
-            - {name: tokens, mountPath: /etc/ckptd/tokens, readOnly: true}
-            - {name: etcd, mountPath: /etc/ckptd/etcd, readOnly: true}
+            - {name: tokens, mountPath: /run/ckptd/tokens, readOnly: true}
+            - {name: etcd, mountPath: /run/ckptd/etcd, readOnly: true}
       volumes:
         # It must exist, so that a disk that is not mounted is not taken for a new store. It must
         # belong to root, who has no other rights in this pod.

@@ -42,7 +42,7 @@ spec:
             - --data-dir=/mnt/nvme0/ckptd
             - --listen=0.0.0.0:7470
             - --metrics-listen=0.0.0.0:7471
-            - --tokens=/etc/ckptd/tokens/tokens
+            - --tokens=/run/ckptd/tokens/tokens
             - --log-format=json
             # By default these are shares of the host's memory, not of the pod's.
             - --cache-size=16GiB
@@ -68,7 +68,7 @@ spec:
             seccompProfile: {type: Unconfined}
           volumeMounts:
             - {name: nvme0, mountPath: /mnt/nvme0/ckptd}
-            - {name: tokens, mountPath: /etc/ckptd/tokens, readOnly: true}
+            - {name: tokens, mountPath: /run/ckptd/tokens, readOnly: true}
       volumes:
         # It must exist, so that a disk that is not mounted is not taken for a new store. It must
         # belong to root, who has no other rights in this pod.

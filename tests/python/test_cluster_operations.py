@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ckptd
-from support import CKPT, call, channel_to, ckpt, eventually
+from support import CKPT, call, channel_to, ckpt, eventually, must
 from watched import Watched, begin
 
 
@@ -52,6 +52,16 @@ def test_a_node_is_drained_and_forgotten(cluster):
     assert ckpt("replicas", second.url, "1")["replicas"] == 1
     report = ckpt("doctor", "--only=store", first.url)
     assert (len(report["nodes"]), report["replicas"], report["healthy"]) == (2, 1, True)
+
+
+def test_a_name_with_several_addresses_serves_only_to_find_the_nodes(cluster):
+    _, nodes = cluster
+    Path("hosts").write_text("127.0.0.2 nodes\n127.0.0.1 nodes\n")
+    with_hosts = ["unshare", "-rm", "sh", "-c", 'mount --bind hosts /etc/hosts && "$@"', "sh"]
+    url = nodes[0].url.replace("127.0.0.1", "nodes")
+    examined = must(*with_hosts, *CKPT, "doctor", url, "--transport=tcp", RESOLV_MULTI="on")
+    assert re.search(r"server +ckptd \S+ at 127.0.0.1:", examined)
+    assert examined.count("is reached over tcp") == 2
 
 
 def test_every_node_shows_the_whole_store_until_etcd_is_gone(cluster):

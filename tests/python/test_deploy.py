@@ -91,6 +91,8 @@ def test_a_kubernetes_manifest_is_valid_and_so_are_its_flags(name):
     flags = [flag.replace("$(NODE_ADDRESS)", "192.0.2.1") for flag in container["args"]]
     mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
     assert all(path.startswith(mounts) for path in re.findall("=(/\\S+)", " ".join(flags)))
+    # The package has files there, and a folder cannot be mounted on one.
+    assert not any(mount.startswith("/etc/ckptd") for mount in mounts)
     # Making a token reads all flags, and opens no socket.
     must(*CKPTD, *flags, "token", "a", "--tokens", "tokens", "--read", "/")
 
