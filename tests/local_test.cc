@@ -125,6 +125,17 @@ TEST_F(Gds, ThatFailsIsLeftForShmUnlessItIsNamed) {
   EXPECT_THAT(Must(SaveBytes(named, 1, "on the host")).fallback, HasSubstr("cuFile was not used"));
 }
 
+TEST_F(Gds, ThatFailsOnEveryLinkInTurnIsGivenUpWithItsCause) {
+  gpu_.files_fail = gpu_.failures_overlap = true;
+  constexpr int64_t kSeveralLanes = 3 * kLaneBytes;
+  const auto memory = FakeGpuKind().allocate(kSeveralLanes);
+  ckpt::State state;
+  state.Add("w", {.data = memory->data(), .dtype = ckpt::DType::kU8, .shape = {kSeveralLanes}});
+  ckpt::Run run = server_.Open({.transport = "gds"});
+  EXPECT_FAILS(SaveState(run, 1, state, {.gpu_budget = 0, .host_budget = 0}),
+               ckpt::Code::kUnavailable, "Input/output error");
+}
+
 TEST_F(Gds, WritesAreReadBackAndReadsCheckedWhereTheyLand) {
   gpu_.native_gds = gpu_.misroutes = true;
   for (const ckpt::Report& report : RoundTrip("gds")) {

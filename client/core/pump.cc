@@ -165,6 +165,7 @@ absl::Status Pump::Settle(uint32_t slot, std::optional<size_t> wrong) {
   Batch& batch = settled->batch();
   if (!wrong) {
     ++route_.batches_done;
+    route_.links_broken = 0;
     backlog_.Done(std::move(batch), settled->staged_bytes(), settled->why_staged());
   } else if (!settled->any_in_place()) {
     return Mismatch(batch, *wrong);

@@ -26,6 +26,8 @@ namespace {
 
 // In a row, with no batch done over the route meanwhile. The last is made with the batches staged.
 constexpr int kTriesPerRoute = 3;
+// Links that break in turn leave one up at all times, so their route needs a limit of its own.
+constexpr size_t kBreaksPerLink = 6;
 
 }  // namespace
 
@@ -117,7 +119,9 @@ absl::Status Transfer::UseOneLink(Route& route, const Patience& patience) {
   RETURN_IF_ERROR(link.status());
   ++route.links_up;
   const absl::Cleanup down = [&route] { --route.links_up; };
-  return Pump(*std::move(link), route, backlog_, context_.memories).Run();
+  absl::Status pumped = Pump(*std::move(link), route, backlog_, context_.memories).Run();
+  if (!pumped.ok()) ++route.links_broken;
+  return pumped;
 }
 
 bool Transfer::AwaitRoutes(const absl::Status& failure) {
@@ -154,9 +158,10 @@ void Transfer::Work(size_t worker) {
     tries = status.ok() || route.batches_done != before ? 0 : tries + 1;
     if (status.ok()) continue;
     // With a link up, the route may work and have no room for one more.
+    const bool tried_out =
+        tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience.timeout);
     const bool hopeless =
-        route.links_up == 0 &&
-        (tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience.timeout));
+        (tried_out && route.links_up == 0) || route.links_broken >= kBreaksPerLink * links_wanted_;
     routes_.Failed(route, status, hopeless);
     if (!hopeless) Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
   }

@@ -151,7 +151,8 @@ void Routes::Explain(const Rail& rail, const absl::Status& why) {
   std::string way = kind_;
   if (rail.source) absl::StrAppend(&way, " from ", rail.source->Numeric().host);
   if (rail.endpoint.port() != 0) absl::StrAppend(&way, " to ", AddressOf(rail.endpoint).ToString());
-  reasons_.push_back(absl::StrCat(way, ": ", why.message()));
+  std::string reason = absl::StrCat(way, ": ", why.message());
+  if (std::ranges::count(reasons_, reason) == 0) reasons_.push_back(std::move(reason));
 }
 
 size_t Routes::in_use() const {

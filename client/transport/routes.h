@@ -35,7 +35,8 @@ struct Route {
   bool replaceable;
   std::atomic<int> links_up = 0;
   std::atomic<uint64_t> batches_done = 0;
-  bool explained = false;  // Guarded by the Routes.
+  std::atomic<size_t> links_broken = 0;  // Since a batch was last done.
+  bool explained = false;                // Guarded by the Routes.
 };
 
 // Several routes are in use at once where rdma is striped over several NICs. Thread-safe.

@@ -262,7 +262,7 @@ TEST_P(LinkSuite, AnEndedSessionLosesItsLaneAndItsTicket) {
   Peer paused(server, GetParam(), RandomBytes(kMiB, 6));
   paused.BeginSave("other");
   const auto stale = Must(paused.Connect());
-  paused.session().End("paused for too long");
+  paused.session().End(absl::AbortedError("paused for too long"));
 
   Peer next(server, GetParam(), RandomBytes(kMiB, 7));
   next.BeginSave();

@@ -166,6 +166,7 @@ class FakeFile final : public client::DeviceFile {
   absl::Status Move(bool write, uint64_t offset, std::span<std::byte> bytes) override {
     std::byte* memory =
         TheVram().OnHost(bytes.data()) + (TheFakeGpu().misroutes ? kCapacity / 2 : 0);
+    if (TheFakeGpu().failures_overlap) AwaitTheNextCall();
     if (TheFakeGpu().files_fail) return ErrnoError(EIO, "the fake file");
     const auto at = static_cast<off_t>(offset);
     const ssize_t moved = write ? pwrite(fd_.get(), memory, bytes.size(), at)
@@ -178,6 +179,12 @@ class FakeFile final : public client::DeviceFile {
   }
 
  private:
+  static void AwaitTheNextCall() {
+    static std::atomic<int> calls = 0;
+    const int mine = ++calls;
+    for (int ms = 0; ms < 1000 && calls == mine; ++ms) usleep(1000);
+  }
+
   const Fd fd_;
 };
 
@@ -290,7 +297,7 @@ FakeGpu& TheFakeGpu() {
 
 void FakeGpu::Reset() {
   dma_buf = true;
-  peermem = misroutes = full = native_gds = files_fail = false;
+  peermem = misroutes = full = native_gds = files_fail = failures_overlap = false;
   registrations_left = -1;
   max_region_bytes = spare_bytes = 0;
   bytes_copied = 0;

@@ -22,6 +22,7 @@ struct FakeGpu {
   bool full = false;              // and whether an allocation fails all the same.
   bool native_gds = false;        // Otherwise its files are in compatibility mode.
   bool files_fail = false;
+  bool failures_overlap = false;  // Each waits, for up to a second, until the next has begun.
 
   std::atomic<uint64_t> bytes_copied = 0;  // To or from the host.
   std::atomic<int> live_regions = 0;       // Of any memory.
