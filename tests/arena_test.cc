@@ -29,7 +29,7 @@ fs::path Built(const char* path) {
 }
 
 template <typename... Arguments>
-void Cuda(const char* name, Arguments... arguments) {
+void CallDriver(const char* name, Arguments... arguments) {
   static void* const driver =
       dlopen(fs::exists("/dev/nvidiactl") ? "libcuda.so.1"
                                           : Built("tests/support/cuda/libcuda.so.1").c_str(),
@@ -39,20 +39,20 @@ void Cuda(const char* name, Arguments... arguments) {
 }
 
 void Write(void* to, const std::string& bytes) {
-  Cuda("cuMemcpy", to, bytes.data(), bytes.size());
-  Cuda("cuCtxSynchronize");
+  CallDriver("cuMemcpy", to, bytes.data(), bytes.size());
+  CallDriver("cuCtxSynchronize");
 }
 
 std::string Read(void* from, size_t size) {
   std::string bytes(size, '\0');
-  Cuda("cuMemcpy", bytes.data(), from, size);
+  CallDriver("cuMemcpy", bytes.data(), from, size);
   return bytes;
 }
 
 size_t FreeOnGpu() {
   size_t free = 0;
   size_t total = 0;
-  Cuda("cuMemGetInfo_v2", &free, &total);
+  CallDriver("cuMemGetInfo_v2", &free, &total);
   return free;
 }
 
@@ -71,9 +71,9 @@ std::multiset<std::string> LinksAndDevices() {
 
 ckpt::Arena NewArena() {
   void* context = nullptr;
-  Cuda("cuInit", 0U);
-  Cuda("cuDevicePrimaryCtxRetain", &context, 0);
-  Cuda("cuCtxPushCurrent_v2", context);
+  CallDriver("cuInit", 0U);
+  CallDriver("cuDevicePrimaryCtxRetain", &context, 0);
+  CallDriver("cuCtxPushCurrent_v2", context);
   return Must(ckpt::Arena::Create(0));
 }
 

@@ -131,7 +131,7 @@ class Trier {
   }
 
   std::string Manner(const Taken& taken) const {
-    const std::string from = memory_.on_host() ? "from host memory" : "from GPU memory";
+    std::string from = memory_.on_host() ? "from host memory" : "from GPU memory";
     if (taken.staged) return from + " through host buffers";
     if (memory_.on_host()) return from;
     return absl::StrCat("straight ", from, taken.registration.empty() ? "" : " by ",

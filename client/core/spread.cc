@@ -195,7 +195,7 @@ absl::Status Spread::Answered(const News& news) {
 
 absl::Status Spread::Lost(const std::string& address, const absl::Status& why) {
   const bool gone = absl::IsUnavailable(why) || absl::IsAborted(why);
-  const absl::Status named = Annotate(why, "the node " + address);
+  absl::Status named = Annotate(why, "the node " + address);
   if (saving()) {
     // A node drops a save that has failed elsewhere, and does not know why.
     if (gone && session_.answering()) RETURN_IF_ERROR(session_.Renew());

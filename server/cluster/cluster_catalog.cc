@@ -106,6 +106,8 @@ absl::Status ClusterCatalog::Join(const HostPort& address) {
   threads_.emplace_back([this] {
     for (bool last = false; !last;) {
       last = !site_.Pause(kPollInterval);
+      // A commit of a moment ago may be known only to the node that made it.
+      if (last) site_.ledger.ReadMembers().IgnoreError();
       membership_.Stamp();
       auditor_.Pass();
     }

@@ -77,7 +77,7 @@ absl::StatusOr<std::shared_ptr<Manifests::Shared>> Manifests::Share(const v1::Su
     if (std::shared_ptr<Shared> shared = open_[summary.id()].lock()) return shared;
   }
   ASSIGN_OR_RETURN(Manifest manifest, Open(summary));
-  const std::shared_ptr<Shared> shared(new Shared{std::move(manifest)});
+  std::shared_ptr<Shared> shared(new Shared{std::move(manifest)});
   const absl::MutexLock lock(&mutex_);
   open_[summary.id()] = shared;
   return shared;

@@ -60,7 +60,7 @@ class RemoteFile final : public File {
     cluster::ReadRequest request = which_;
     request.set_offset(offset);
     request.set_length(std::min(length, kSlotBytes));
-    const auto reply = std::make_shared<cluster::ReadReply>();
+    auto reply = std::make_shared<cluster::ReadReply>();
     RETURN_IF_ERROR(peers_.Call(node_, request, *reply));
     return reply;
   }

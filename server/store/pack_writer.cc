@@ -99,7 +99,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::Follow(const Id& id, uint64_t capa
       absl::StatusOr<Packs::NewPack> made = packs_.Create(id, directory, capacity, capacity);
       status = made.status();
       if (made.ok()) open_.push_back({.pack = *std::move(made), .directory = directory});
-      if (!made.ok()) packs_.Collect();  // Its id is needed again.
+      if (!status.ok()) packs_.Collect();  // Its id is needed again.
     }
     return status;
   };

@@ -82,7 +82,7 @@ def test_a_server_with_tokens_and_tls(tmp_path):
         (["--listen", "0.0.0.0:0"], "give --tokens or --tls-client-ca, or pass --insecure"),
         (["--tokens", ""], "--tokens"),
         (["--tokens", "missing"], '"missing": No such file'),
-        (["--tls-client-ca", "ca.pem"], "the server's own certificate"),
+        (["--tls-client-ca", __file__], "the server's own certificate"),
         (["--quota", "team"], "PREFIX=SIZE"),
         (["--quota", "team=-1"], "not a size"),
         (["--quota", "team=99999999999999999999TiB"], '--quota: "team=99999999999999999999TiB": '),
