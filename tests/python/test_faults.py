@@ -107,6 +107,9 @@ def test_random_kills_lose_no_acknowledged_checkpoint(server, start, tmp_path):
                 acknowledged |= set(map(int, output(writer).split()))
             else:
                 writer.send_signal(signal.SIGSTOP)  # Or it would save faster than this checks.
+                await_stop(writer)
+                if select.select([writer.stdout], [], [], 0)[0]:
+                    acknowledged |= acknowledgements(writer)
             if victim != "writer":
                 server.start()
             listed = steps(url)
@@ -119,8 +122,6 @@ def test_random_kills_lose_no_acknowledged_checkpoint(server, start, tmp_path):
             acknowledged &= set(listed[-2:])
             if victim == "server":
                 writer.send_signal(signal.SIGCONT)
-                while select.select([writer.stdout], [], [], 0)[0]:
-                    acknowledged |= acknowledgements(writer)
             else:
                 writer = start(SAVE_FOREVER, url)
     writer.kill()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import struct
 import subprocess
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +21,7 @@ MAGIC = b"ckptdMAN"
 
 @pytest.fixture(params=golden.STORES, ids=lambda path: path.name)
 def store(request, tmp_path):
-    with tarfile.open(request.param) as tar:
-        tar.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "-xf", request.param, "-C", tmp_path, "--no-same-owner"], check=True)
     return [tmp_path / name for name in golden.DIRECTORIES]
 
 
