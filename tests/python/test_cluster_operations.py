@@ -69,7 +69,8 @@ def test_every_node_shows_the_whole_store_until_etcd_is_gone(cluster):
     assert ckpt("pull", f"{nodes[1].url}/run", "out", "--dtype", "bf16")["transport"] == "shm"
     for node in nodes:
         with channel_to(node) as channel, contextlib.suppress(IndexError):
-            begin(channel, "run", 2)  # Only the node that is to coordinate it gives a session.
+            # Only the node that is to coordinate this attempt gives a session.
+            begin(channel, "run", 2, attempt=bytes(range(16)))
     for node in nodes:
         assert {save["step"] for save in ckpt("ls", f"{node.url}/run")["saves"]} == {2}
         assert node.metric("run_disk_bytes", run="run") >= 4000

@@ -34,8 +34,9 @@ class Watched(Server):
         return sum(values)
 
 
-def begin(channel, run, step):
+def begin(channel, run, step, attempt=None):
     """Returns the session of a save that waits for its second rank."""
-    request = encode((1, run), (2, step), (3, os.urandom(16)), (6, 2), (9, 60_000))
+    attempt = attempt or os.urandom(16)
+    request = encode((1, run), (2, step), (3, attempt), (6, 2), (9, 60_000))
     reply = Message(channel.unary_unary("/ckptd.v1.Control/BeginSave")(request, timeout=60))
     return reply.messages(1)[0].get(1)
