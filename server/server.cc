@@ -77,7 +77,7 @@ class Assembly final : public Server {
     stop_.Notify();
   }
 
-  absl::Status Start(Disk& disk, const ServerOptions& options) {
+  absl::Status Assemble(Disk& disk, const ServerOptions& options) {
     const absl::StatusOr<Address> resolved =
         ResolveToListen({options.listen.host, options.data_port});
     RETURN_IF_ERROR(Annotate(resolved.status(), "--listen"));
@@ -243,7 +243,7 @@ uint64_t QuarterOfMemory() { return sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PA
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Disk& disk, const ServerOptions& options) {
   auto server = std::make_unique<Assembly>(options.metadata_bytes);
-  RETURN_IF_ERROR(server->Start(disk, options));
+  RETURN_IF_ERROR(server->Assemble(disk, options));
   return server;
 }
 

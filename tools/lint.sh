@@ -2,7 +2,7 @@
 # Every linter on all code. Warnings are errors. With --fix, it only reformats.
 set -euo pipefail
 source tools/setup.sh
-install_packages clang-format-19 clang-tidy-19 shellcheck
+install_packages clang-format-19 clang-tidy-22 libclang-rt-22-dev shellcheck
 set_up_python all
 if ! buildifier=$(command -v buildifier); then
   install_from_conda buildifier buildifier ||
@@ -84,7 +84,7 @@ tidy() {
   [[ ${sources[0]} == *.cu ]] &&
     language+=(--cuda-host-only -nocudainc -nocudalib -include tools/cuda_builtins.h)
   for other in "${sources[@]:1}"; do language+=(-include "$other"); done
-  clang-tidy-19 --quiet "${sources[0]}" -- "${language[@]}" "${@:1:$#-1}" \
+  clang-tidy-22 --quiet "${sources[0]}" -- "${language[@]}" "${@:1:$#-1}" \
     2> >(grep -v ' generated' >&2)
 }
 export -f tidy

@@ -10,13 +10,13 @@ sanitizer=asan
 [[ ${1:-} != --tsan ]] || sanitizer=tsan
 
 passed=0 failed=0
-log=$(mktemp)
-trap 'rm -f "$log"' EXIT
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
 
-# Counts the cases in a log of GoogleTest or pytest. A failure that no case owns up to, such as a
-# crash, counts as one.
+# count STATUS LOG counts the cases in a log of GoogleTest or pytest. A failure that no case owns up
+# to, such as a crash, counts as one.
 count() {
-  local status=$1 good bad
+  local status=$1 log=$2 good bad
   good=$(grep -acE '^(\[       OK \]|PASSED )' "$log" || true)
   bad=$(grep -acE '^(\[  FAILED  \].* ms\)$|FAILED |ERROR )' "$log" || true)
   ((bad > 0 || (status == 0 && good > 0))) || bad=1
@@ -28,15 +28,16 @@ finish() {
   exit $((failed > 0))
 }
 
+# in_guest NAME COMMAND... leaves the command's log and status, to be counted later.
 in_guest() {
-  status=0
-  "$@" >"$log" 2>&1 || status=$?
-  if ((status == 0)); then grep -a PASSED "$log"; else cat "$log"; fi
-  count "$status"
+  local status=0
+  "${@:2}" >"$work/$1.guest" 2>&1 || status=$?
+  echo "$status" >"$work/$1.status"
 }
 
 # Downloads, and tests that wait, would leave a core idle.
-[[ $sanitizer != asan ]] || (set_up_promtool && set_up_guest && set_up_python all) &
+[[ $sanitizer != asan ]] ||
+  (set_up_promtool && set_up_guest && set_up_python all && say "the tests' tools are installed") &
 jobs=$(($(nproc) + 1))
 status=0
 run_bazel test "--config=$sanitizer" //... --build_tests_only --keep_going "--jobs=$jobs" \
@@ -44,10 +45,10 @@ run_bazel test "--config=$sanitizer" //... --build_tests_only --keep_going "--jo
 wait $!
 for target in $("${bazel[@]}" query "${bazel_flags[@]}" 'tests(//...)' 2>/dev/null); do
   target=${target#//}
-  cat "bazel-testlogs/${target/://}/test.log" >>"$log" || status=1
+  cat "bazel-testlogs/${target/://}/test.log" >>"$work/cpp" || status=1
 done
-count "$status"
-grep -a '^skipped: ' "$log" | sort | uniq -c || true
+count "$status" "$work/cpp"
+grep -a '^skipped: ' "$work/cpp" | sort | uniq -c || true
 
 [[ $sanitizer == asan ]] || finish
 
@@ -65,14 +66,26 @@ if have_cuda; then
 fi
 run_bazel build "${targets[@]}"
 
+say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
+{
+  in_guest verbs tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests"
+  for name in "${device_faults[@]}"; do in_guest "$name" tests/device_fault.sh "$name"; done
+  in_guest power_cut tests/power_cut.sh
+} &
+guests=$!
+
 say "running the Python tests, against the installed wheel"
 status=0
-pytest -q -rpfEs --color=no >"$log" 2>&1 || status=$?
-grep -av '^PASSED ' "$log" || true
-count "$status"
+# Without stored bytecode, each new process would compile PyTorch again.
+PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$CACHE/bytecode \
+  pytest -q -rpfEs --color=no >"$work/python" 2>&1 || status=$?
+grep -av '^PASSED ' "$work/python" || true
+count "$status" "$work/python"
 
-say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
-in_guest tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests"
-for name in "${device_faults[@]}"; do in_guest tests/device_fault.sh "$name"; done
-in_guest tests/power_cut.sh
+wait "$guests"
+for log in "$work"/*.guest; do
+  status=$(<"${log%.guest}.status")
+  if ((status == 0)); then grep -a PASSED "$log"; else cat "$log"; fi
+  count "$status" "$log"
+done
 finish

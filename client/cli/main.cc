@@ -262,6 +262,7 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace ckptd::cli
 
+// NOLINTNEXTLINE(bugprone-exception-escape): by a branch of nlohmann::json that is never taken.
 int main(int argc, char** argv) {
   // Known before the parse, so that a usage error is JSON too.
   const bool json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
