@@ -17,7 +17,7 @@ for target in "${targets[@]}"; do
     fuzzer=(python tests/python/fuzz_trees.py)
   else
     set_up_build
-    install_packages clang-19 libclang-rt-19-dev
+    install_packages clang-19 libclang-rt-19-dev lld-19
     run_bazel build --config=fuzz //tests/fuzz:fuzzer
     fuzzer=(env "CKPT_FUZZ_TARGET=$target" "$(realpath bazel-bin/tests/fuzz/fuzzer)")
   fi

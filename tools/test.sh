@@ -5,7 +5,7 @@ set -euo pipefail
 source tools/setup.sh
 set_up_build
 set_up_fake_driver
-install_packages clang-19 libclang-rt-19-dev cmake etcd-server git make openssl
+install_packages clang-19 libclang-rt-19-dev lld-19 cmake etcd-server git make openssl
 sanitizer=asan
 [[ ${1:-} != --tsan ]] || sanitizer=tsan
 
