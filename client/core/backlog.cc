@@ -1,6 +1,5 @@
 #include "client/core/backlog.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -18,14 +17,9 @@ constexpr size_t kMaxReasons = 4;
 
 }  // namespace
 
-bool Backlog::Totals::Has(size_t number) {
-  done.resize(std::max(done.size(), number + 1));
-  return done[number];
-}
-
-void Backlog::Totals::NoteDone(size_t number, uint64_t all_bytes, uint64_t staged_bytes) {
-  done[number] = true;
-  bytes += all_bytes;
+void Backlog::Totals::NoteDone(const Batch& batch, uint64_t staged_bytes) {
+  if (coverage != nullptr) coverage->Add(batch.spans);
+  bytes += batch.bytes;
   staged += staged_bytes;
 }
 
@@ -77,8 +71,6 @@ bool Backlog::AwaitWork(absl::Duration limit) {
 
 size_t Backlog::Push(Batch batch) {
   const absl::MutexLock lock(&mutex_);
-  batch.number = pushed_++;
-  if (totals_.Has(batch.number)) return open_;
   waiting_.push_back(std::move(batch));
   return ++open_;
 }
@@ -99,7 +91,7 @@ void Backlog::PutBack(Batch batch) {
 void Backlog::Done(Batch batch, uint64_t staged, const std::string& why) {
   const absl::MutexLock lock(&mutex_);
   --open_;
-  totals_.NoteDone(batch.number, batch.bytes, staged);
+  totals_.NoteDone(batch, staged);
   last_done_ = SteadyNow();
   bytes_done_ = totals_.bytes;
   totals_.NoteStaged(why);

@@ -16,6 +16,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "client/core/coverage.h"
 #include "client/core/plan.h"
 #include "common/status.h"
 #include "common/wait.h"
@@ -31,11 +32,9 @@ class Backlog {
     std::set<std::string> why_staged;
     std::set<std::string> damaged;  // What a CHECK found, by name.
     std::string damage;
-    std::vector<bool> done;  // By number.
+    Coverage* coverage = nullptr;  // If set, it is told of every batch that is done.
 
-    // Makes room for that batch, and says whether it was carried over as done.
-    bool Has(size_t number);
-    void NoteDone(size_t number, uint64_t all_bytes, uint64_t staged_bytes);
+    void NoteDone(const Batch& batch, uint64_t staged_bytes);
     void NoteStaged(const std::string& why);
     void NoteDamaged(const std::string& name, const std::string& cause);
   };
@@ -48,7 +47,7 @@ class Backlog {
 
   // If so, a batch that the server has wrong is done too, and it is for the listener to go on.
   bool relays() const { return listener_ != nullptr; }
-  // Before the first batch: counts what an earlier transfer of the same batches got done.
+  // Before the first batch: counts what earlier tries of the operation got done.
   void CarryOver(Totals totals);
 
   // Set once the transfer has failed or finished.
@@ -60,7 +59,7 @@ class Backlog {
   // For the planner. Both return false if the time runs out or the transfer has stopped.
   bool AwaitRoom(absl::Duration limit);
   bool AwaitAllDone(absl::Duration limit);
-  // Returns how many batches are not done. One that was carried over is dropped.
+  // Returns how many batches are not done.
   size_t Push(Batch batch);
 
   // For the links. A batch that is taken is then either done or put back.
@@ -87,7 +86,6 @@ class Backlog {
   mutable absl::Mutex mutex_;
   absl::Status outcome_ ABSL_GUARDED_BY(mutex_);
   std::deque<Batch> waiting_ ABSL_GUARDED_BY(mutex_);
-  size_t pushed_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t open_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time last_done_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::set<const Memory*> distrusted_ ABSL_GUARDED_BY(mutex_);

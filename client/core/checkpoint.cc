@@ -11,11 +11,13 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "client/core/coverage.h"
 #include "client/core/match.h"
 #include "client/core/mover.h"
 #include "client/core/plan.h"
 #include "common/clock.h"
 #include "common/limits.h"
+#include "common/shard.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -138,7 +140,8 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
   if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
 
-  ASSIGN_OR_RETURN(const RestorePlan plan, PlanRestore(views, shards, context_->memories));
+  ASSIGN_OR_RETURN(const RestorePlan plan,
+                   PlanRestore(views, shards, report.missing, context_->memories));
   std::set<Memory*> memories;
   for (const Want& want : plan.wants) memories.insert(want.memory);
   for (Memory* memory : memories) {
@@ -167,19 +170,25 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
   report.step = info_.summary().step();
   report.id = info_.summary().id();
   for (const Want& want : plan.wants) report.bytes += want.from.bytes();
+  Coverage coverage;
+  const auto missing = [&](const Want& want) {
+    return coverage.Missing(&want.to, want.from.bytes());
+  };
   const auto move = [&](Mover& transfer) {
     GetPlanner planner(
         kind, [&](Batch batch) { return transfer.Push(std::move(batch)); },
         transfer.pack_stripes());
     for (const Want& want : plan.wants) {
-      RETURN_IF_ERROR(
-          planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, &want.to));
+      for (const Span& span : missing(want)) {
+        RETURN_IF_ERROR(
+            planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, span));
+      }
     }
     RETURN_IF_ERROR(planner.Flush());
     return transfer.Finish(report);
   };
   Retries retries(context_->options.timeout);
-  Backlog::Totals so_far;
+  Backlog::Totals so_far{.coverage = &coverage};
   RETURN_IF_ERROR(Persist(retries, progress, [&](Session& session) {
     ASSIGN_OR_RETURN(const std::unique_ptr<Mover> transfer,
                      Mover::Create(*context_, session, plan.footprint, report.bytes, progress));
@@ -190,6 +199,10 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
     if (session.clustered() && so_far.bytes > before) retries.Progressed();
     return moved;
   }));
+  for (const Want& want : plan.wants) {
+    if (missing(want).empty()) continue;
+    return Error(Code::kInternal, "some bytes of ", NameOf(want.stored->shard), " were never read");
+  }
   if (!retries.note().empty()) report.fallbacks.push_back(retries.note());
   return absl::OkStatus();
 }

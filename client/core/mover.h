@@ -30,7 +30,7 @@ class Mover {
 
   // For a GetPlanner.
   virtual std::vector<uint32_t> pack_stripes() const { return {}; }
-  // For one that takes over from one that was abandoned, and is pushed the same batches.
+  // For one that takes over from one that was abandoned, and is pushed what that left undone.
   virtual void CarryOver(Backlog::Totals totals) = 0;
   virtual Backlog::Totals Abandon() = 0;
 

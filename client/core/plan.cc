@@ -80,10 +80,10 @@ absl::Status PutPlanner::Flush() {
 }
 
 absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pattern& from,
-                             Memory* memory, const Region* to) {
+                             Memory* memory, const Span& to) {
   auto extent = stored.extents().begin();
   uint64_t start = 0;
-  for (uint64_t position = 0; position < from.bytes();) {
+  for (uint64_t position = to.offset, end = to.offset + to.length; position < end;) {
     const auto offset = static_cast<uint64_t>(from.OffsetOf(position));
     for (; extent != stored.extents().end() && offset >= start + extent->length(); ++extent) {
       start += extent->length();
@@ -95,21 +95,23 @@ absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pat
     const uint32_t stripe =
         extent->pack() < pack_stripes_.size() ? pack_stripes_[extent->pack()] : 0;
     Open& open = open_[stripe];
-    if (HasRoomFor(open.batch, memory)) piece = Take(open.layout, from, position, *extent, start);
+    if (HasRoomFor(open.batch, memory)) {
+      piece = Take(open.layout, from, position, end - position, *extent, start);
+    }
     if (!piece) {
       RETURN_IF_ERROR(Flush(stripe, open));
       continue;
     }
     piece->set_shard(number);
     const uint64_t length = PieceBytes(*piece);
-    Append(open.batch, *std::move(piece), stored, memory, {to, position, length});
+    Append(open.batch, *std::move(piece), stored, memory, {to.region, position, length});
     position += length;
   }
   return absl::OkStatus();
 }
 
 std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& from,
-                                          uint64_t position, const v1::Extent& extent,
+                                          uint64_t position, uint64_t most, const v1::Extent& extent,
                                           uint64_t start) {
   const uint64_t within = from.OffsetOf(position) - start;
   const uint64_t begin = RoundDown(within, kBlockBytes);
@@ -117,7 +119,9 @@ std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& fro
   v1::Piece piece;
   piece.set_offset(start + within);
   uint64_t end = 0;
-  if (const uint64_t runs = RunsToJoin(from, position, extent.length() - within, room); runs > 1) {
+  const uint64_t runs =
+      std::min(RunsToJoin(from, position, extent.length() - within, room), most / from.run);
+  if (runs > 1) {
     piece.set_length(from.run);
     piece.set_repeats(runs - 1);
     piece.set_stride(from.axes[0].stride);
@@ -127,7 +131,7 @@ std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& fro
     const uint64_t fits =
         extent.length() - begin <= room ? extent.length() : begin + RoundDown(room, kBlockBytes);
     if (fits <= within) return std::nullopt;
-    end = std::min(fits, within + from.run - position % from.run);
+    end = std::min({fits, within + from.run - position % from.run, within + most});
     piece.set_length(end - within);
   }
   layout.Add(extent.pack(), extent.offset() + begin,

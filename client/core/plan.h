@@ -27,7 +27,6 @@ struct Batch {
   std::vector<Span> spans;               // For each piece, its place at this end.
   std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
   uint64_t bytes = 0;
-  size_t number = 0;  // Among those of its transfer.
 
   // In a cluster.
   uint32_t stripe = 0;
@@ -65,9 +64,10 @@ class GetPlanner {
   GetPlanner(v1::Request::Kind kind, Emit emit, std::vector<uint32_t> pack_stripes = {})
       : kind_(kind), emit_(std::move(emit)), pack_stripes_(std::move(pack_stripes)) {}
 
-  // The bytes at `from` in a stored shard go to `to`, which has as many. A CHECK has no `to`.
+  // The bytes at `from` in a stored shard belong in a region that has as many. This asks for those
+  // of the span `to`. A CHECK does not touch the region.
   absl::Status Add(const v1::Shard& stored, uint64_t number, const Pattern& from, Memory* memory,
-                   const Region* to);
+                   const Span& to);
   absl::Status Flush();
 
  private:
@@ -77,10 +77,10 @@ class GetPlanner {
   };
 
   absl::Status Flush(uint32_t stripe, Open& open);
-  // The largest piece from `position` on that the slot has room for, which is then taken. `start`
-  // is where the extent begins in its shard.
+  // The largest piece from `position` on, of up to `most` bytes, that the slot has room for, which
+  // is then taken. `start` is where the extent begins in its shard.
   static std::optional<v1::Piece> Take(ReadLayout& layout, const Pattern& from, uint64_t position,
-                                       const v1::Extent& extent, uint64_t start);
+                                       uint64_t most, const v1::Extent& extent, uint64_t start);
 
   const v1::Request::Kind kind_;
   const Emit emit_;

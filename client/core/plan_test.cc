@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "client/core/capture_plan.h"
+#include "client/core/coverage.h"
 #include "client/transport/registrar.h"
 #include "common/box.h"
 #include "common/digest.h"
@@ -143,10 +144,67 @@ TEST(GetPlannerTest, AsksForExactlyTheBoxInPiecesThatFit) {
       }
       return absl::OkStatus();
     });
-    ASSERT_OK(planner.Add(stored, 0, from, nullptr, nullptr));
+    ASSERT_OK(planner.Add(stored, 0, from, nullptr, {nullptr, 0, from.bytes()}));
     ASSERT_OK(planner.Flush());
     ASSERT_EQ(position, from.bytes()) << round;
   }
+}
+
+// Each try cuts its batches by other stripes, and only some of them land.
+TEST(GetPlannerTest, TriesThatAreCutDifferentlyAskForEveryByteThatHasNotLanded) {
+  std::mt19937_64 random(4);
+  for (int round = 0; round < 40; ++round) {
+    const Shape shape = {1 + Below(random, 300), 1 + Below(random, 60000)};
+    v1::Shard stored;
+    for (uint64_t left = Box::Whole(shape).Elements(); left > 0;) {
+      v1::Extent& extent = *stored.add_extents();
+      extent.set_pack(random() % 4);
+      extent.set_offset(64 * (random() % kGiB));
+      extent.set_length(std::min(left, kBlockBytes * (1 + random() % 20)));
+      left -= extent.length();
+    }
+    const Pattern from = Pattern::Of(RandomBox(random, shape), shape, {}, 8);
+    const Region to;
+    Coverage coverage;
+    std::string times_landed(from.bytes(), 0);
+    for (const uint32_t stripes : {4, 1, 3, 2}) {
+      const auto land = [&](const Batch& batch) {
+        if (stripes != 2 && random() % 2 == 0) return absl::OkStatus();
+        auto piece = batch.request.pieces().begin();
+        for (const Span& span : batch.spans) {
+          EXPECT_EQ(piece++->offset(), from.OffsetOf(span.offset));
+          for (char& times : std::span(times_landed).subspan(span.offset, span.length)) ++times;
+        }
+        coverage.Add(batch.spans);
+        return absl::OkStatus();
+      };
+      GetPlanner planner(v1::Request::GET, land, {0, 1 % stripes, 2 % stripes, 3 % stripes});
+      for (const Span& span : coverage.Missing(&to, from.bytes())) {
+        ASSERT_OK(planner.Add(stored, 0, from, nullptr, span));
+      }
+      ASSERT_OK(planner.Flush());
+    }
+    ASSERT_EQ(times_landed.find_first_not_of('\1'), std::string::npos) << round;
+    ASSERT_TRUE(coverage.Missing(&to, from.bytes()).empty());
+  }
+}
+
+TEST(CoverageTest, JoinsSpansInAnyOrderAndTellsWhatIsLeft) {
+  const Region region;
+  const Region other;
+  Coverage coverage;
+  const auto missing = [&](const Region& of) {
+    std::vector<std::pair<uint64_t, uint64_t>> spans;
+    for (const Span& span : coverage.Missing(&of, 100)) spans.emplace_back(span.offset, span.length);
+    return spans;
+  };
+  using testing::ElementsAre;
+  using testing::Pair;
+  coverage.Add({{{&region, 50, 10}, {&region, 10, 10}, {&region, 20, 5}}});
+  EXPECT_THAT(missing(region), ElementsAre(Pair(0, 10), Pair(25, 25), Pair(60, 40)));
+  coverage.Add({{{&region, 5, 94}}});
+  EXPECT_THAT(missing(region), ElementsAre(Pair(0, 5), Pair(99, 1)));
+  EXPECT_THAT(missing(other), ElementsAre(Pair(0, 100)));
 }
 
 TEST(PlanWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {

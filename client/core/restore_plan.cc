@@ -59,12 +59,14 @@ void SortAsSaved(std::vector<Want>& wants) {
 }  // namespace
 
 absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
+                                        const std::vector<std::string>& missing,
                                         MemoryMap& memories) {
   RestorePlan plan{.footprint = {.written = true}};
   plan.wants.reserve(views.size());
   Locator locator(memories);
   for (const View& view : views) {
     const Box box = BoxOf(*view.shard);
+    uint64_t filled = 0;
     for (const Listing::Stored& stored :
          OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
       const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
@@ -74,6 +76,12 @@ absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shard
                                                 .to = view.RegionOf(*both)});
       ASSIGN_OR_RETURN(want.memory, locator.Locate(view, want.to));
       plan.footprint.Add(want.memory, want.to);
+      filled += both->Elements();
+    }
+    if (filled != box.Elements() &&
+        (filled > 0 || !std::ranges::binary_search(missing, view.shard->name()))) {
+      return Error(Code::kDataLoss, "the manifest has ", filled, " of the ", box.Elements(),
+                   " elements that are wanted of ", NameOf(*view.shard));
     }
   }
   ASSIGN_OR_RETURN(plan.tied_bytes, DropTied(plan.wants));

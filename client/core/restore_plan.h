@@ -3,6 +3,7 @@
 #define CKPTD_CLIENT_CORE_RESTORE_PLAN_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,7 +30,9 @@ struct RestorePlan {
   uint64_t tied_bytes = 0;  // Of views that share their memory with another, which is filled once.
 };
 
+// Fails unless the shards fill every view, but for those whose names are `missing`, which is sorted.
 absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
+                                        const std::vector<std::string>& missing,
                                         MemoryMap& memories);
 // Every byte, to nowhere.
 RestorePlan PlanVerify(const Listing& shards);

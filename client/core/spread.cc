@@ -80,7 +80,6 @@ absl::Status Spread::Push(Batch batch) {
     return absl::DataLossError("the manifest lists no pack for some of its bytes");
   }
   const size_t number = batch.job = pushed_++;
-  if (totals_.Has(number)) return absl::OkStatus();
   jobs_[number].batch = std::move(batch);
   return Continue(number);
 }
@@ -114,7 +113,7 @@ absl::Status Spread::Continue(size_t number) {
     if (job.answered.empty()) break;
   }
   if (!job.pending.empty()) return absl::OkStatus();
-  totals_.NoteDone(number, job.batch.bytes, job.staged);
+  totals_.NoteDone(job.batch, job.staged);
   session_.Progressed();
   jobs_.erase(number);
   return absl::OkStatus();

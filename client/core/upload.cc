@@ -155,11 +155,16 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
   transfer->Skip(skipped);
   RETURN_IF_ERROR(finish());
   if (in_place) RETURN_IF_ERROR(turn_to_copies());
-  if (later.empty()) return absl::OkStatus();
-  RETURN_IF_ERROR(open());
-  transfer->Skip(skipped + report.bytes_sent);
-  for (const auto& [item, number] : later) RETURN_IF_ERROR(put(*item, number));
-  return finish();
+  if (!later.empty()) {
+    RETURN_IF_ERROR(open());
+    transfer->Skip(skipped + report.bytes_sent);
+    for (const auto& [item, number] : later) RETURN_IF_ERROR(put(*item, number));
+    RETURN_IF_ERROR(finish());
+  }
+  // The server checks each shard's ranges and digest before it commits.
+  if (skipped + report.bytes_sent == report.bytes) return absl::OkStatus();
+  return Error(Code::kInternal, "the server asked for ", report.bytes - skipped,
+               " bytes, and acknowledged ", report.bytes_sent);
 }
 
 absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put, Report& report) {

@@ -149,7 +149,8 @@ void PlanGets(const server::Grant& grant) {
     client::GetPlanner planner(v1::Request::CHECK, [&](const client::Batch& /*batch*/) {
       return ++batches < 4 ? absl::OkStatus() : absl::CancelledError("enough");
     });
-    planner.Add(shard, 0, {.run = ShardBytes(shard)}, nullptr, nullptr).IgnoreError();
+    const uint64_t bytes = ShardBytes(shard);
+    planner.Add(shard, 0, {.run = bytes}, nullptr, {.length = bytes}).IgnoreError();
   }
 }
 
