@@ -6,9 +6,12 @@
 namespace ckptd {
 
 absl::Status ErrnoError(int error, absl::string_view what) {
-  const bool full = error == ENOSPC || error == EDQUOT;
-  return Error(full ? Code::kResourceExhausted : Code::kInternal, what, ": ",
-               std::generic_category().message(error));
+  Code code = Code::kInternal;
+  if (error == ENOSPC || error == EDQUOT) code = Code::kResourceExhausted;
+  if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
+    code = Code::kUnavailable;
+  }
+  return Error(code, what, ": ", std::generic_category().message(error));
 }
 
 const char* CauseName(Code code) {

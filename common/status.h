@@ -26,8 +26,8 @@ absl::Status Error(absl::StatusCode code, const Parts&... parts) {
 
 using Code = absl::StatusCode;
 
-// "WHAT: strerror". A full disk is ResourceExhausted and all else Internal: a missing file must
-// never read as a missing checkpoint.
+// "WHAT: strerror". A full disk is ResourceExhausted, and a want of descriptors or memory is
+// Unavailable. All else is Internal: a missing file must never read as a missing checkpoint.
 absl::Status ErrnoError(int error, absl::string_view what);
 
 // As the public API names it, such as "no_space".

@@ -1,6 +1,5 @@
 #include "server/server.h"
 
-#include <unistd.h>
 #include <algorithm>
 #include <functional>
 #include <memory>
@@ -26,6 +25,8 @@
 #include "server/data/listener.h"
 #include "server/metrics/exporter.h"
 #include "server/store/directories.h"
+#include "server/store/known_directories.h"
+#include "server/store/memory_limit.h"
 #include "server/store/packs.h"
 
 namespace ckptd::server {
@@ -66,6 +67,21 @@ absl::Status CheckPorts(const ServerOptions& options) {
   return options.metrics ? Annotate(hold(*options.metrics), "--metrics-listen") : absl::OkStatus();
 }
 
+absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& options) {
+  const std::vector<std::string>& paths = options.data_directories;
+  if (options.state_directory.empty()) return Directories::Open(disk, paths);
+  const KnownDirectories known(disk, options.state_directory);
+  ASSIGN_OR_RETURN(Directories directories, Directories::Open(disk, paths, [&] {
+                     return options.new_store ? absl::OkStatus() : known.CheckMayCreate(paths);
+                   }));
+  if (const absl::Status kept = known.Remember(paths, directories.id()); !kept.ok()) {
+    Log(Level::kWarning,
+        "a later start could take an unmounted disk for an empty one: ", kept.message(),
+        "; set XDG_STATE_HOME to a directory that ckptd can write");
+  }
+  return directories;
+}
+
 class Assembly final : public Server {
  public:
   explicit Assembly(uint64_t metadata_bytes)
@@ -92,7 +108,7 @@ class Assembly final : public Server {
                    options.listen.host, "; give --advertise");
     }
     RETURN_IF_ERROR(CheckPorts(options));
-    absl::StatusOr<Directories> directories = Directories::Open(disk, options.data_directories);
+    absl::StatusOr<Directories> directories = OpenDirectories(disk, options);
     RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
     directories_ = *std::move(directories);
     ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs(), options.quotas));
@@ -130,6 +146,7 @@ class Assembly final : public Server {
       tokens_->Refresh();
       if (tokens_->TakeChange()) sessions_->Review(*tokens_);
     });
+    Repeat([this] { sessions_->FreeEnded(); });
     Repeat([this] { catalog_->Tidy(); });
     control_->SetServing(true);
     return absl::OkStatus();
@@ -239,7 +256,9 @@ class Assembly final : public Server {
 
 }  // namespace
 
-uint64_t QuarterOfMemory() { return sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PAGESIZE); }
+uint64_t QuarterOfMemory() { return MemoryLimit() / 4; }
+
+size_t DefaultLanes() { return std::clamp<size_t>(QuarterOfMemory() / kLaneBytes, 1, 16); }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Disk& disk, const ServerOptions& options) {
   auto server = std::make_unique<Assembly>(options.metadata_bytes);

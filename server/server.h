@@ -20,10 +20,15 @@
 
 namespace ckptd::server {
 
+// Of what the host and the cgroup allow.
 uint64_t QuarterOfMemory();
+// 16, or as many as fit that.
+size_t DefaultLanes();
 
 struct ServerOptions {
   std::vector<std::string> data_directories;
+  std::string state_directory;  // Remembers where they were. Empty: nothing does.
+  bool new_store = false;       // Whatever that says.
   HostPort listen = {.host = "127.0.0.1"};
   uint16_t data_port = 0;  // Of tcp links. 0 picks one.
   std::optional<HostPort> metrics;
@@ -32,7 +37,7 @@ struct ServerOptions {
   TlsFiles tls;
   std::map<std::string, uint64_t> quotas;  // By prefix.
   bool local_links = true;                 // shm and gds.
-  size_t lanes = 16;
+  size_t lanes = DefaultLanes();
   uint64_t cache_bytes = QuarterOfMemory();
   uint64_t metadata_bytes = QuarterOfMemory();
   Scrubber::Options scrub;

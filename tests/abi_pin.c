@@ -90,6 +90,7 @@ FIELD(ckpt_run_options, token_file, 64, const char*);
 FIELD(ckpt_run_options, tls_ca, 72, const char*);
 FIELD(ckpt_run_options, tls_cert, 80, const char*);
 FIELD(ckpt_run_options, tls_key, 88, const char*);
+FIELD(ckpt_run_options, must_resume, 96, int64_t);
 
 FIELD(ckpt_name, data, 0, const char*);
 FIELD(ckpt_name, length, 8, size_t);
@@ -139,6 +140,9 @@ FIELD(ckpt_info, world_size, 80, int32_t);
 FIELD(ckpt_info, pinned, 84, int32_t);
 FIELD(ckpt_info, damage, 88, const char*);
 FIELD(ckpt_info, suspect, 96, int64_t);
+FIELD(ckpt_info, damaged, 104, int64_t);
+FIELD(ckpt_info, writer, 112, const char*);
+FIELD(ckpt_info, origin, 120, const char*);
 
 FIELD(ckpt_entry, struct_size, 0, size_t);
 FIELD(ckpt_entry, name, 8, const char*);
@@ -155,6 +159,7 @@ FIELD(ckpt_restore_options, stream, 8, void*);
 FIELD(ckpt_restore_options, progress, 16, ckpt_progress_fn);
 FIELD(ckpt_restore_options, progress_context, 24, void*);
 FIELD(ckpt_restore_options, relaxed, 32, int64_t);
+FIELD(ckpt_restore_options, peek, 40, int64_t);
 
 FIELD(ckpt_arena_options, struct_size, 0, size_t);
 FIELD(ckpt_arena_options, transport, 8, const char*);

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
-#include <fstream>
 #include <memory>
 #include <string>
 #include <utility>
@@ -40,14 +39,6 @@ std::shared_ptr<std::deque<TestServer>> ThreeNodes(server::ServerOptions options
 INSTANTIATE_TEST_SUITE_P(Every, CatalogSuite,
                          testing::Values(StoreKind{"files", 1, OneServer},
                                          StoreKind{"etcd", 2, ThreeNodes}));
-
-void FlipByte(const std::filesystem::path& path, uint64_t offset) {
-  std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
-  file.seekg(static_cast<std::streamoff>(offset));
-  const char byte = static_cast<char>(~file.get());
-  file.seekp(static_cast<std::streamoff>(offset));
-  file.put(byte);
-}
 
 // With the same name.
 std::vector<std::filesystem::path> CopiesOf(TestCluster& cluster, const std::string& extension) {
@@ -270,6 +261,37 @@ TEST_F(Cluster, ASingleStoreBecomesTheFirstNode) {
   EXPECT_TRUE(Must(cluster.Open().List())[0].pinned);
 }
 
+TEST_F(Cluster, ARestoreIsWholeIfItsServerBecomesANodeMeanwhile) {
+  TestCluster cluster(0);
+  TestServer& server = cluster.nodes().emplace_back("tcp", server::ServerOptions{.lanes = 1});
+  ckpt::Run run = server.Open();
+  std::vector<std::string> saved;
+  for (uint64_t at = 0; at < 60; ++at) saved.push_back(RandomBytes(100'000 + at * 49'999, at));
+  std::vector<std::string> restored(saved.size());
+  const auto state_of = [](std::vector<std::string>& blobs) {
+    ckpt::State state;
+    for (size_t at = 0; at < blobs.size(); ++at) state.AddBlob(std::to_string(at), &blobs[at]);
+    return state;
+  };
+  ASSERT_OK(SaveState(run, 1, state_of(saved)));
+  // With one of its two disks away, it gets only the batches of the other.
+  const std::string away = server.folder() + "/b";
+  const ckpt::Checkpoint found = Must(run.Find());
+  std::filesystem::rename(away, away + ".away");
+  const auto convert = [&](uint64_t done, uint64_t /*total*/) {
+    if (done == 0 || std::filesystem::exists(away)) return true;
+    server.Stop();
+    std::filesystem::rename(away + ".away", away);
+    server.options().cluster = cluster.options().cluster;
+    server.Restart();
+    return true;
+  };
+  const ckpt::Report report = Must(found.Restore(state_of(restored), {.progress = convert}));
+  EXPECT_THAT(report.fallback, HasSubstr("tried again"));
+  EXPECT_EQ(report.bytes_sent, report.bytes);
+  EXPECT_TRUE(restored == saved);
+}
+
 TEST_F(Cluster, StrangersAreRefused) {
   TestCluster ours(2);
   TestCluster theirs(1);
@@ -354,6 +376,34 @@ TEST_F(Cluster, IsRebuiltFromTheDisksWhenEtcdIsLostOrStale) {
   EXPECT_TRUE(Heals(cluster));
   EXPECT_EQ(cluster.Survey().replicas(), 3);
   ExpectRestores(cluster);
+}
+
+TEST_F(Cluster, ARebuildServesACheckpointOnlyOnceAllItsPacksAreThere) {
+  TestCluster cluster(2, {.cluster = {.replicas = 1}});
+  ckpt::Run run = cluster.Open();
+  ASSERT_OK(SaveBytes(run, 1, bytes_));
+  const ckpt::Id removed = Must(SaveBytes(run, 2, RandomBytes(24 * kMiB, 2))).id;
+  for (TestServer& node : cluster.nodes()) node.Stop();
+  // One pack of step 2 is gone, as if its removal had been under way.
+  for (const std::filesystem::path& pack : cluster[0].Packs()) {
+    if (bytes_.find(ReadFile(pack).substr(0, 64)) != std::string::npos) continue;
+    std::filesystem::remove(pack);
+    break;
+  }
+  for (TestServer& node : cluster.nodes()) {
+    node.options().cluster.prefix += "anew/";
+    node.options().cluster.rebuild = 2;
+    node.Restart();
+  }
+  EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes_);
+  EXPECT_THAT(Steps(run), ElementsAre(1));
+  EXPECT_THAT(cluster.Survey().troubles(), ElementsAre(HasSubstr("--id " + removed.ToString())));
+
+  v1::RemoveRequest request;
+  request.set_id(removed.bytes.data(), removed.bytes.size());
+  v1::RemoveReply reply;
+  ASSERT_OK(client::Control(cluster[0].address(), absl::Minutes(1)).Call(request, reply));
+  EXPECT_TRUE(Eventually([&] { return cluster.PackBytes() == bytes_.size(); }));
 }
 
 TEST_F(Cluster, ASnapshotFromDuringASaveDeletesNothingWhateverEtcdsRevision) {

@@ -63,8 +63,7 @@ Operation Pinning(int64_t step, bool pinned) {
 }
 
 Operation Removing(std::optional<int64_t> step) {
-  return {step ? "remove" : "remove all",
-          [=](Rig& rig) { return rig.catalog().Remove("run", step).status(); },
+  return {step ? "remove" : "remove all", [=](Rig& rig) { return rig.Remove("run", step); },
           [=](State& state) {
             std::erase_if(state,
                           [&](const auto& at) { return step.value_or(at.first) == at.first; });

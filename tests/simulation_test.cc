@@ -284,9 +284,9 @@ class Simulation {
       at->second.pinned = !at->second.pinned;
       EXPECT_OK(rig_->catalog().Pin(run, step, at->second.pinned));
     } else if (at->second.pinned) {
-      EXPECT_FAILS(rig_->catalog().Remove(run, step), absl::StatusCode::kAlreadyExists, "pinned");
+      EXPECT_FAILS(rig_->Remove(run, step), absl::StatusCode::kAlreadyExists, "pinned");
     } else {
-      EXPECT_OK(rig_->catalog().Remove(run, step));
+      EXPECT_OK(rig_->Remove(run, step));
       model_.entries.erase(at);
     }
   }

@@ -3,6 +3,8 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <utility>
@@ -204,19 +206,72 @@ TEST_F(Store, AnyBitOfAManifestIsChecked) {
   }
 }
 
-TEST_F(Store, ADamagedLatestIsAnErrorAndNothingIsDeleted) {
+TEST_F(Store, ADamagedLatestManifestIsAnErrorAndBlocksNoSave) {
   for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
   const std::string path = disk_.Paths(".manifest")[1];
   disk_.FlipBit(path, -40);
   Restart();
   EXPECT_FAILS(run_.Find(), Code::kCorrupt, R"(step 2 of the run "run" is damaged)");
+  EXPECT_FAILS(run_.Find(), Code::kCorrupt, "the newest sound step is 1");
   EXPECT_THAT(Must(run_.List())[1].damage, testing::HasSubstr(path));
-  server_.Advance(absl::Minutes(1));
-  for (const int step : {3, 4}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
-  EXPECT_THAT(Steps(run_), ElementsAre(1, 2, 3, 4));
-  EXPECT_EQ(disk_.Paths(".pack").size(), 4);
-  ASSERT_OK(run_.Remove(2));
+  ASSERT_OK(RestoreBytes(run_.Find(1)));
+  ASSERT_OK(SaveBytes(run_, 2, "again"));
   EXPECT_TRUE(EventuallyHasPacks(2));
+  Restart();
+  EXPECT_EQ(Must(RestoreBytes(run_.Find())), "again");
+}
+
+TEST_F(Store, ACheckpointThatOnlySharesAFileWithDamageIsNotReplaced) {
+  std::array bytes = {RandomBytes(300000, 1), RandomBytes(100000, 2)};
+  ckpt::State state;
+  state.AddBlob("frozen", bytes.data());
+  state.AddBlob("trained", &bytes[1]);
+  ASSERT_OK(SaveState(run_, 1, state));
+  const std::string shared = disk_.Paths(".pack")[0];
+  bytes[1] = "other";
+  ASSERT_OK(SaveState(run_, 2, state));
+  disk_.FlipBit(shared, 390000);
+  EXPECT_FAILS(Must(run_.Find(1)).Verify(), Code::kCorrupt, "step 2 uses a file that has failed");
+  ckpt::Run other = server_.Open();
+  EXPECT_FAILS(SaveBytes(other, 1, "new"), Code::kConflict, "below its latest");
+
+  disk_.FlipBit(shared, 390000);
+  ASSERT_TRUE(Must(run_.List())[0].damaged);
+  ASSERT_OK(Must(run_.Find(1)).Verify());
+  EXPECT_FALSE(Must(run_.List())[0].damaged);
+}
+
+TEST_F(Store, ASaveRidesOutAShortageOrIsToldToTryAgain) {
+  for (const char* suffix : {".tmp", ".pack"}) {
+    std::atomic<int> refusals = 0;
+    disk_.SetHook([&](const std::string& change, const std::string& path) {
+      const bool refused = change == "create" && path.ends_with(suffix) && ++refusals <= 10;
+      return refused ? ErrnoError(EMFILE, path) : absl::OkStatus();
+    });
+    EXPECT_EQ(Must(SaveBytes(run_, ckpt::kNext, suffix)).bytes_sent, std::strlen(suffix));
+    disk_.SetHook({});
+  }
+  disk_.SetHook([](const std::string& change, const std::string& path) {
+    return change == "write" ? ErrnoError(ENOMEM, path) : absl::OkStatus();
+  });
+  ckpt::Run hasty = server_.Open({.timeout = std::chrono::seconds(3)});
+  EXPECT_FAILS(SaveBytes(hasty, 9, "x"), Code::kUnavailable, "Cannot allocate memory");
+}
+
+TEST(Unmounted, ADiskThatIsAwayIsNeverCorruptionAndNothingIsForgotten) {
+  TestServer server;
+  ckpt::Run run = server.Open();
+  ckpt::Run hasty = server.Open({.timeout = std::chrono::seconds(1)});
+  ASSERT_OK(SaveBytes(run, 1, "bytes"));
+  const ckpt::Result<ckpt::Checkpoint> found = hasty.Find();
+  std::filesystem::rename(server.folder(), server.folder() + ".away");
+  EXPECT_FAILS(RestoreBytes(found), Code::kUnavailable, "is its disk mounted?");
+  EXPECT_FAILS(hasty.Find(), Code::kUnavailable, "");
+  EXPECT_FAILS(hasty.Remove(1), Code::kUnavailable, "is its disk mounted?");
+  std::filesystem::rename(server.folder() + ".away", server.folder());
+  EXPECT_FALSE(Must(run.List())[0].suspect);
+  EXPECT_EQ(Must(RestoreBytes(run.Find())), "bytes");
+  EXPECT_OK(SaveBytes(run, 2, "more"));
 }
 
 TEST_F(Store, AFullDiskFailsTheSaveAndARemovalMakesRoom) {
@@ -262,13 +317,16 @@ TEST_F(Store, AFaultBeforeTheRenameLeavesNothing) {
         << change << suffix;
     EXPECT_EQ(Must(RestoreBytes(run_.Find())), "old");
     EXPECT_TRUE(EventuallyHasPacks(1));
-    EXPECT_THAT(disk_.Paths(".tmp"), ElementsAre());
+    EXPECT_TRUE(Eventually([&] { return disk_.Paths(".tmp").empty(); }));
   }
 }
 
 TEST_F(Store, AFaultAfterTheRenameIsUnknownAndFreesNothing) {
   ASSERT_OK(SaveBytes(run_, 0, "old"));
-  FailOnce("syncdir", "manifests", EIO);
+  disk_.SetHook([&](const std::string& change, const std::string& /*path*/) {
+    if (change == "rename") FailOnce("syncdir", "manifests", EIO);
+    return absl::OkStatus();
+  });
   EXPECT_FAILS(SaveBytes(run_, 1, "new"), Code::kOutcomeUnknown, "Input/output error");
   ckpt::Run hasty = server_.Open({.timeout = std::chrono::seconds(1)});
   EXPECT_FAILS(hasty.Find(), Code::kUnavailable, "until ckptd restarts");
@@ -282,7 +340,7 @@ TEST_F(Store, AFaultAfterTheRenameIsUnknownAndFreesNothing) {
 TEST_F(Store, ACommitThatIsOverdueIsNeverNotFound) {
   Gate disk;
   disk_.SetHook([&](const std::string& change, const std::string& path) {
-    if (change == "sync" && path.ends_with(".tmp")) disk.progress()(0, 0);
+    if (change == "write" && path.ends_with(".tmp")) disk.progress()(0, 0);
     return absl::OkStatus();
   });
   std::string bytes = "slow";

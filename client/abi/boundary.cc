@@ -103,7 +103,8 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
                      : std::min(absl::Milliseconds(given.timeout_ms), kLongestTimeout),
       .incremental = given.full_saves == 0,
       .credentials = {path(given.token_file),
-                      {path(given.tls_ca), path(given.tls_cert), path(given.tls_key)}}};
+                      {path(given.tls_ca), path(given.tls_cert), path(given.tls_key)}},
+      .must_resume = given.must_resume != 0};
   std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
   return options;
 }
@@ -133,7 +134,10 @@ ckpt_info ToInfo(const v1::Checkpoint& checkpoint) {
           .world_size = summary.world_size(),
           .pinned = checkpoint.pinned() ? 1 : 0,
           .damage = checkpoint.damage().c_str(),
-          .suspect = checkpoint.suspect() ? 1 : 0};
+          .suspect = checkpoint.suspect() ? 1 : 0,
+          .damaged = checkpoint.damaged() ? 1 : 0,
+          .writer = summary.writer().c_str(),
+          .origin = summary.origin().c_str()};
 }
 
 absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {

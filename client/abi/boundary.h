@@ -47,6 +47,8 @@ template <typename Body>
 ckpt_error* Guarded(const Body& body) {
   try {
     return ToError(body());
+  } catch (const std::bad_alloc&) {
+    return ToError(absl::UnavailableError("this process is out of memory"));
   } catch (const std::exception& error) {
     return ToError(absl::InternalError(error.what()));
   }

@@ -92,7 +92,8 @@ ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const ckpt_stat
     ASSIGN_OR_RETURN(const ckpt_restore_options given, ReadSized(options));
     const RestoreOptions read{.stream = given.stream,
                               .strict = given.relaxed == 0,
-                              .progress = ToProgress(given.progress, given.progress_context)};
+                              .progress = ToProgress(given.progress, given.progress_context),
+                              .peek = given.peek != 0};
     return GiveReport(checkpoint->value->Restore(state->views, read), report);
   });
 }

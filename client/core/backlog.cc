@@ -1,5 +1,6 @@
 #include "client/core/backlog.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -88,11 +89,24 @@ void Backlog::PutBack(Batch batch) {
   waiting_.push_front(std::move(batch));
 }
 
+void Backlog::Defer(Batch batch, const absl::Status& why) {
+  const absl::MutexLock lock(&mutex_);
+  waiting_.push_front(std::move(batch));
+  deferred_since_ = std::min(deferred_since_, SteadyNow());
+  why_deferred_ = why;
+}
+
+absl::Status Backlog::CheckDeferred(absl::Duration limit) const {
+  const absl::MutexLock lock(&mutex_);
+  return SteadyNow() - deferred_since_ > limit ? why_deferred_ : absl::OkStatus();
+}
+
 void Backlog::Done(Batch batch, uint64_t staged, const std::string& why) {
   const absl::MutexLock lock(&mutex_);
   --open_;
   totals_.NoteDone(batch, staged);
   last_done_ = SteadyNow();
+  deferred_since_ = absl::InfiniteFuture();
   bytes_done_ = totals_.bytes;
   totals_.NoteStaged(why);
   if (batch.must_stage) distrusted_.insert(batch.memory);

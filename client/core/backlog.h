@@ -66,6 +66,8 @@ class Backlog {
   bool AwaitWork(absl::Duration limit);
   std::optional<Batch> Take();
   void PutBack(Batch batch);
+  // Puts back a batch that the server is short of something for.
+  void Defer(Batch batch, const absl::Status& why);
   // `staged` is how many of its bytes were, and `why` may be empty if that needs no reason.
   void Done(Batch batch, uint64_t staged, const std::string& why);
   void Damaged(const std::string& name, const std::string& cause);
@@ -74,6 +76,8 @@ class Backlog {
   bool Distrusts(const Memory* memory) const;
   uint64_t bytes_done() const { return bytes_done_; }
   absl::Time last_done() const;
+  // Fails once batches have been deferred for this long, with none done.
+  absl::Status CheckDeferred(absl::Duration limit) const;
   Totals totals() const;
 
  private:
@@ -88,6 +92,8 @@ class Backlog {
   std::deque<Batch> waiting_ ABSL_GUARDED_BY(mutex_);
   size_t open_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time last_done_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  absl::Time deferred_since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+  absl::Status why_deferred_ ABSL_GUARDED_BY(mutex_);
   std::set<const Memory*> distrusted_ ABSL_GUARDED_BY(mutex_);
   Totals totals_ ABSL_GUARDED_BY(mutex_);
 };

@@ -36,7 +36,11 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
   request.set_run(context->url.run);
   v1::FindReply reply;
   Retries retries(context->options.timeout);
-  RETURN_IF_ERROR(retries.Call(context->servers, request, reply, {}));
+  const absl::Status found = retries.Call(context->servers, request, reply, {});
+  if (absl::IsNotFound(found) && request.which_case() == v1::FindRequest::WHICH_NOT_SET) {
+    context->lineage.FoundEmpty();
+  }
+  RETURN_IF_ERROR(found);
   return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), retries.answerer(), reply));
 }
 
@@ -82,11 +86,25 @@ absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
         Hold([&] { return retries.Check(tick); });
     absl::Status status = session.ok() ? work(**session) : session.status();
     if (status.ok()) return status;
+    if (absl::IsDataLoss(status)) return Assess(status, progress);
     // In a cluster, that one node has the session does not show that the bytes can be had.
     RETURN_IF_ERROR(session.ok() && !(*session)->clustered()
                         ? retries.After(status, **session, tick)
                         : retries.After(status, tick));
   }
+}
+
+absl::Status Checkpoint::Assess(const absl::Status& outcome, const Progress& progress) {
+  const absl::StatusOr<std::shared_ptr<Session>> session = Hold(TickOf(progress));
+  if (!session.ok()) return outcome;
+  v1::AssessRequest request;
+  request.set_session((*session)->id());
+  request.set_whole(outcome.ok());
+  v1::AssessReply reply;
+  (*session)->Call(request, reply, TickOf(progress)).IgnoreError();
+  if (outcome.ok() || reply.advice().empty()) return outcome;
+  return Error(outcome.code(), outcome.message(), "; step ", info_.summary().step(),
+               " is damaged, and ", reply.advice());
 }
 
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
@@ -149,6 +167,7 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   }
   const absl::Status moved = Move(v1::Request::GET, plan, options.progress, report);
   if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
+  if (!options.peek) context_->lineage.Restored(report.step, report.id);
   report.bytes += plan.tied_bytes;
   report.duration = SteadyNow() - start;
   return report;
@@ -160,6 +179,7 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   RETURN_IF_ERROR(ReadManifest({}, progress, shards));
   Report report;
   RETURN_IF_ERROR(Move(v1::Request::CHECK, PlanVerify(shards), progress, report));
+  if (info_.damaged()) RETURN_IF_ERROR(Assess(absl::OkStatus(), progress));
   report.bytes_sent = 0;
   report.duration = SteadyNow() - start;
   return report;

@@ -27,6 +27,7 @@ struct RestoreOptions {
   void* stream = nullptr;
   bool strict = true;
   Progress progress;
+  bool peek = false;  // The job does not go on from it.
 };
 
 // Its session holds the checkpoint's bytes on the server. Thread-safe.
@@ -59,6 +60,9 @@ class Checkpoint {
   // Repeats the work, with a new session if need be, while the server is unavailable.
   absl::Status Persist(Retries& retries, const Progress& progress,
                        const std::function<absl::Status(Session&)>& work);
+  // Tells the server of damage, so that it blocks no save, and adds which step is sound. Given OK,
+  // after a check of every byte, it tells that there is none.
+  absl::Status Assess(const absl::Status& outcome, const Progress& progress);
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                             Listing& shards);
   absl::Status ReadShardsOf(const State& state, const Progress& progress, Listing& shards);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/time/time.h"
+#include "client/core/lineage.h"
 #include "client/core/servers.h"
 #include "client/memory/memory_map.h"
 #include "common/id.h"
@@ -23,6 +24,7 @@ struct RunOptions {
   absl::Duration timeout;
   bool incremental = true;
   CredentialFiles credentials;
+  bool must_resume = false;
 };
 
 struct Context {
@@ -35,6 +37,7 @@ struct Context {
   const RunOptions options;
   Servers servers;
   MemoryMap memories;
+  Lineage lineage{options.must_resume};
 };
 
 }  // namespace ckptd::client

@@ -111,8 +111,8 @@ absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pat
 }
 
 std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& from,
-                                          uint64_t position, uint64_t most, const v1::Extent& extent,
-                                          uint64_t start) {
+                                          uint64_t position, uint64_t most,
+                                          const v1::Extent& extent, uint64_t start) {
   const uint64_t within = from.OffsetOf(position) - start;
   const uint64_t begin = RoundDown(within, kBlockBytes);
   const uint64_t room = layout.Room(extent.pack(), extent.offset() + begin);

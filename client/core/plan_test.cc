@@ -195,7 +195,8 @@ TEST(CoverageTest, JoinsSpansInAnyOrderAndTellsWhatIsLeft) {
   Coverage coverage;
   const auto missing = [&](const Region& of) {
     std::vector<std::pair<uint64_t, uint64_t>> spans;
-    for (const Span& span : coverage.Missing(&of, 100)) spans.emplace_back(span.offset, span.length);
+    for (const Span& span : coverage.Missing(&of, 100))
+      spans.emplace_back(span.offset, span.length);
     return spans;
   };
   using testing::ElementsAre;

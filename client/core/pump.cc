@@ -119,9 +119,17 @@ absl::Status Pump::Advance() {
 }
 
 absl::Status Pump::Handle(const v1::Reply& reply) {
-  RETURN_IF_ERROR(ToStatus(reply.failure()));
+  const absl::Status failure = ToStatus(reply.failure());
   const uint32_t slot = reply.slot();
   Load* load = slot < loads_.size() ? loads_[slot].get() : nullptr;
+  // The link works, and the server's shortage may pass. In a cluster, other nodes stand in.
+  if (absl::IsUnavailable(failure) && load != nullptr && !backlog_.relays()) {
+    yield_ = yield_ || reply.yield();
+    backlog_.Defer(std::move(std::exchange(loads_[slot], nullptr)->batch()), failure);
+    Poll({}, {kTickInterval, &backlog_.stop()}).IgnoreError();
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(failure);
   if (load == nullptr || std::ranges::any_of(reply.bad_pieces(), [&](uint32_t piece) {
         return piece >= load->batch().spans.size();
       })) {

@@ -30,7 +30,8 @@ struct RestorePlan {
   uint64_t tied_bytes = 0;  // Of views that share their memory with another, which is filled once.
 };
 
-// Fails unless the shards fill every view, but for those whose names are `missing`, which is sorted.
+// Fails unless the shards fill every view, but for those whose names are `missing`, which is
+// sorted.
 absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
                                         const std::vector<std::string>& missing,
                                         MemoryMap& memories);

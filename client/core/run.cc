@@ -136,6 +136,7 @@ absl::StatusOr<uint64_t> Run::Remove(std::optional<int64_t> step) {
   if (context_->servers.clustered())
     RETURN_IF_ERROR(List(*context_, false, [](const v1::Checkpoint&) {}));
   RETURN_IF_ERROR(context_->servers.Pick().Call(request, reply));
+  context_->lineage.Removed(step);
   return reply.removed();
 }
 

@@ -1,5 +1,8 @@
 #include "client/core/save.h"
 
+#include <sys/utsname.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <memory>
@@ -14,11 +17,18 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace ckptd::client {
 namespace {
 
 absl::Status Pending() { return absl::DeadlineExceededError("the save is still going on"); }
+
+std::string ThisProcess() {
+  utsname names{};
+  uname(&names);
+  return absl::StrCat(Printable(names.nodename), ", process ", getpid());
+}
 
 }  // namespace
 
@@ -38,6 +48,8 @@ Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOption
   request_.set_full(!run.incremental);
   request_.set_keep_last(run.keep_last);
   request_.set_reserve_bytes(options.reserve);
+  if (auto parents = context_->lineage.parents()) *request_.mutable_parents() = *std::move(parents);
+  request_.set_origin(ThisProcess());
   request_.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
 }
 
@@ -140,6 +152,8 @@ void Save::Run(std::shared_ptr<Upload> upload) {
   const absl::Status status = Persist(*upload);
   report_.step = step_;
   report_.id = id();
+  if (status.ok()) context_->lineage.Saved(step_, report_.id);
+  if (absl::IsUnknown(status)) context_->lineage.MayHaveSaved(step_, report_.id);
   report_.duration = SteadyNow() - start_;
   if (!retries_.note().empty()) report_.fallbacks.push_back(retries_.note());
   if (session_ != nullptr) session_->End(status);

@@ -79,6 +79,8 @@ absl::Status Transfer::Explain(const absl::Status& failure) {
 absl::Status Transfer::Tick() {
   RETURN_IF_ERROR(Explain(backlog_.outcome()));
   if (!ReportIsDue()) return absl::OkStatus();
+  // Before the server gives a save up for its lack of progress, which would hide the cause.
+  RETURN_IF_ERROR(Explain(backlog_.CheckDeferred(patience_.timeout * 0.8)));
   RETURN_IF_ERROR(ReportProgress(backlog_.bytes_done()));
   return session_.Check();
 }

@@ -21,10 +21,14 @@ namespace ckptd::server {
 class Catalog {
  public:
   using Locator = std::function<absl::Status(v1::Placement& placement)>;
+  // A reader has checked all of the checkpoint and found it `whole`, or else has met damage.
+  // Records that if it is so, and for damage returns which step to use instead.
+  using Assessor = std::function<absl::StatusOr<std::string>(bool whole)>;
   // While it lives, the checkpoint's bytes stay.
   struct Found {
     v1::Checkpoint checkpoint;
     std::shared_ptr<Reader> reader;
+    Assessor assess;
     Locator locate;  // In a cluster, where the reader has only the manifest.
   };
   // One of the two.
@@ -45,15 +49,16 @@ class Catalog {
   virtual absl::StatusOr<Found> Find(const v1::FindRequest& request) = 0;
   virtual absl::Status List(const v1::ListRequest& request, const Visible& visible,
                             v1::ListReply& reply) = 0;
-  // With no step, all of the run. Returns how many.
-  virtual absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step) = 0;
+  // Returns how many.
+  virtual absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
+                                          const std::string& who) = 0;
   virtual absl::Status Pin(const std::string& run, int64_t step, bool pinned) = 0;
 
   // For the scrubber: what this server has of the checkpoint. Retention does not wait for this
   // reader, so let go once `Has` is false.
   virtual absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) = 0;
   virtual bool Has(const v1::Summary& which) = 0;
-  virtual void Suspect(const v1::Summary& which) = 0;
+  virtual void NoteScrubbed(const v1::Summary& which, bool whole) = 0;
 
   // Retries what retention had to skip, and deletes what nobody needs. Call it often.
   virtual void Tidy() = 0;

@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_CATALOG_FILE_INTENT_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -15,8 +16,9 @@ namespace ckptd::server {
 
 class FileIntent final : public Intent {
  public:
-  FileIntent(FileCatalog& catalog, Packs& packs, const v1::BeginSaveRequest& request,
+  FileIntent(FileCatalog& catalog, Packs& packs, const v1::BeginSaveRequest& request, const Id& id,
              std::string replaces, Charge memory);
+  ~FileIntent() override;
 
   absl::Status Open() override;
   Draft& draft() override { return draft_; }
@@ -24,19 +26,25 @@ class FileIntent final : public Intent {
                                           uint64_t bytes) override;
   void Landed(int32_t rank, const v1::Request& put, const PackWriter::Place& place,
               v1::Reply& reply) override;
-  absl::Status Commit(const v1::Root& header) override;
+  absl::Status Commit(const v1::Root& header, const std::optional<v1::Parents>& parents) override;
 
  private:
   absl::Status NeedSpace(uint64_t total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Makes it at the first call, which must be `before_packs` if there are to be any.
+  absl::StatusOr<std::shared_ptr<File>> ManifestFile(bool before_packs)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Store(const v1::Root& header, const std::optional<v1::Parents>& parents);
 
   FileCatalog& catalog_;
   Packs& packs_;
+  const Id id_;
   const std::string replaces_;
   Draft draft_;
   absl::Mutex mutex_;
   uint64_t to_reserve_ ABSL_GUARDED_BY(mutex_);
   Charge space_ ABSL_GUARDED_BY(mutex_);                      // Against the run's quotas.
   std::optional<PackWriter> writer_ ABSL_GUARDED_BY(mutex_);  // Until the commit.
+  std::optional<absl::StatusOr<std::shared_ptr<File>>> manifest_ ABSL_GUARDED_BY(mutex_);
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

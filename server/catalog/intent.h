@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_CATALOG_INTENT_H_
 
 #include <cstdint>
+#include <optional>
 
 #include "ckptd/control.pb.h"
 #include "ckptd/link.pb.h"
@@ -37,9 +38,10 @@ class Intent : public Sink {
   virtual absl::Status Assigned() { return absl::OkStatus(); }
   // Which nodes take the puts, in a cluster.
   virtual absl::Status Locate(v1::Placement& /*placement*/) { return NoCluster(); }
-  // `header` has the retention, and the summary's run, step, id, time and world size. Unknown if it
-  // may yet turn out committed.
-  virtual absl::Status Commit(const v1::Root& header) = 0;
+  // `header` has the retention, and the summary's run, step, id, time, world size and writer.
+  // Unknown if it may yet turn out committed.
+  virtual absl::Status Commit(const v1::Root& header,
+                              const std::optional<v1::Parents>& parents) = 0;
 
   static absl::Status NoCluster() {
     return absl::InvalidArgumentError("this ckptd is not a node of a cluster");

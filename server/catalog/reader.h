@@ -2,6 +2,7 @@
 #ifndef CKPTD_SERVER_CATALOG_READER_H_
 #define CKPTD_SERVER_CATALOG_READER_H_
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -48,6 +49,9 @@ class Reader {
   absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index, std::optional<Range> shared = {});
   // Some of the pack could not be read, or was wrong.
   void Suspect(uint32_t index);
+  // Bytes of this very checkpoint could not be read, or were wrong.
+  void NoteDamage() { found_damage_ = true; }
+  bool found_damage() const { return found_damage_; }
 
  private:
   int PartOf(uint64_t number) const;
@@ -60,6 +64,7 @@ class Reader {
   const std::shared_ptr<const PackHolds> holds_;
   const std::shared_ptr<Parts> parts_;
   std::vector<uint64_t> part_starts_ = {0};  // Ends with the number of shards.
+  std::atomic<bool> found_damage_ = false;
 
   absl::Mutex mutex_;
   std::map<std::pair<uint32_t, Disk::Mode>, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);

@@ -30,6 +30,14 @@ std::string PinName(const v1::Summary& summary) {
   return absl::BytesToHexString(summary.id()) + kPinSuffix;
 }
 
+std::string DamageMarkName(const v1::Summary& summary) {
+  return absl::BytesToHexString(summary.id()) + kDamageMarkSuffix;
+}
+
+std::string TombstoneName(const v1::Summary& summary) {
+  return absl::BytesToHexString(summary.id()) + kTombstoneSuffix;
+}
+
 std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name) {
   NameKind kind = NameKind::kOther;
   if (absl::ConsumeSuffix(&name, kManifestSuffix)) {
@@ -38,6 +46,10 @@ std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name) {
     kind = NameKind::kPin;
   } else if (absl::ConsumeSuffix(&name, kTemporarySuffix)) {
     kind = NameKind::kTemporary;
+  } else if (absl::ConsumeSuffix(&name, kDamageMarkSuffix)) {
+    kind = NameKind::kDamageMark;
+  } else if (absl::ConsumeSuffix(&name, kTombstoneSuffix)) {
+    kind = NameKind::kTombstone;
   }
   return {kind, Id::FromHex(name.substr(name.rfind('-') + 1))};
 }

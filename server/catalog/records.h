@@ -26,13 +26,15 @@ struct Record {
   uint64_t generation = 0;
   int64_t keep_last = 0;
   std::string file;
-  std::vector<std::string> replaced_files;  // Older manifests of this step that are still there.
-  std::shared_ptr<const PackHolds> packs;   // Each reader shares this.
-  std::weak_ptr<Reader::Parts> parts;       // And this.
-  std::shared_ptr<Charge> space;            // Of the manifest's file.
+  std::vector<Record> replaced;            // Older manifests of this step that are still there.
+  std::shared_ptr<const PackHolds> packs;  // Each reader shares this.
+  std::weak_ptr<Reader::Parts> parts;      // And this.
+  std::shared_ptr<Charge> space;           // Of the manifest's file.
   bool pinned = false;
-  bool suspect = false;  // The manifest has failed a check since start-up.
-  std::string damage;
+  bool suspect = false;  // In a cluster: one of its stripes has no good copy.
+  bool damaged = false;  // Its manifest is unreadable, or bytes of its own have failed a check.
+  std::string damage;    // Why its manifest is unreadable.
+  bool leaving = false;  // Its removal is on its way to the disk.
   absl::Time retain_until = absl::InfinitePast();
 };
 
@@ -46,12 +48,16 @@ std::string RunKey(absl::string_view run);
 std::string ManifestName(const v1::Summary& summary);
 std::string TemporaryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
+std::string DamageMarkName(const v1::Summary& summary);
+std::string TombstoneName(const v1::Summary& summary);
 
 inline constexpr char kManifestSuffix[] = ".manifest";
 inline constexpr char kPinSuffix[] = ".pin";
 inline constexpr char kTemporarySuffix[] = ".tmp";
+inline constexpr char kDamageMarkSuffix[] = ".damaged";
+inline constexpr char kTombstoneSuffix[] = ".removed";
 
-enum class NameKind { kManifest, kPin, kTemporary, kOther };
+enum class NameKind { kManifest, kPin, kTemporary, kDamageMark, kTombstone, kOther };
 // With the checkpoint's id, if the name has one.
 std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name);
 

@@ -1,9 +1,9 @@
-// Reading a single server's manifest directory at start-up.
+// Reading a single server's manifest directory at start-up, and finding out what each pack is.
 #ifndef CKPTD_SERVER_CATALOG_RECOVERY_H_
 #define CKPTD_SERVER_CATALOG_RECOVERY_H_
 
+#include <map>
 #include <string>
-#include <vector>
 
 #include "server/catalog/records.h"
 #include "server/store/disk.h"
@@ -12,12 +12,14 @@ namespace ckptd::server {
 
 struct Recovered {
   Runs runs;
-  std::vector<std::string> leftovers;  // Temporary files, and pins of nothing.
+  // By name: the files that are to be deleted, with the packs that they prove to be garbage.
+  std::map<std::string, PackHolds> tombstones;
 };
 
-// Changes nothing. A damaged manifest holds every pack, since any could be its own. Fails if a
-// manifest needs a newer ckptd.
-absl::StatusOr<Recovered> ReadRecords(Disk& disk, const std::string& directory, Packs& packs);
+// Deletes nothing. It takes back the packs that manifests name, and sets aside what it cannot
+// explain. A damaged manifest holds the packs that it might use. If a manifest needs a newer ckptd,
+// this fails and changes nothing.
+absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Packs& packs);
 
 }  // namespace ckptd::server
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -24,6 +25,26 @@ std::string RunName(const Steps& steps) {
   return "";
 }
 
+bool IsSuspect(const Record& record) {
+  const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
+  return record.damaged || record.suspect ||
+         (record.packs != nullptr && std::ranges::any_of(*record.packs, failed));
+}
+
+// Null if there is none.
+const Record* LatestUndamaged(const Steps& steps) {
+  for (const auto& [step, record] : std::views::reverse(steps)) {
+    if (!record.damaged) return &record;
+  }
+  return nullptr;
+}
+
+// An unreadable manifest does not tell its run.
+v1::Summary WithRun(v1::Summary summary, const std::string& run) {
+  if (summary.run().empty()) summary.set_run(run);
+  return summary;
+}
+
 }  // namespace
 
 std::string Label(const std::string& run, int64_t step) {
@@ -36,41 +57,74 @@ v1::Checkpoint Describe(const Record& record, const std::string& run) {
   checkpoint.mutable_summary()->set_run(run);
   checkpoint.set_pinned(record.pinned);
   checkpoint.set_damage(record.damage);
-  const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
-  checkpoint.set_suspect(!record.damage.empty() || record.suspect ||
-                         (record.packs != nullptr && std::ranges::any_of(*record.packs, failed)));
+  checkpoint.set_damaged(record.damaged);
+  checkpoint.set_suspect(IsSuspect(record));
   return checkpoint;
 }
 
 absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request) {
-  Target target{.step = request.step()};
-  if (!steps.empty()) {
-    const auto& [latest, record] = *steps.rbegin();
-    if (!request.has_step()) {
-      target.step = latest + (latest < INT64_MAX ? 1 : 0);
-    } else if (request.overwrite() && request.step() == latest) {
-      target.replaces = record.summary.id();
-    }
+  Target target{.step = request.step(),
+                .history = CheckHistory(steps, request.run(), ParentsIn(request))};
+  if (!request.has_step() && !steps.empty()) {
+    const int64_t latest = steps.rbegin()->first;
+    target.step = latest + (latest < INT64_MAX ? 1 : 0);
+  } else if (request.overwrite() && steps.contains(target.step)) {
+    target.replaces = steps.at(target.step).summary.id();
   }
   RETURN_IF_ERROR(CheckTarget(steps, request.run(), target));
   return target;
 }
 
 absl::Status CheckTarget(const Steps& steps, const std::string& run, const Target& target) {
-  if (steps.empty()) return absl::OkStatus();
-  const auto& [latest, record] = *steps.rbegin();
-  if (target.step > latest) return absl::OkStatus();
-  if (target.step < latest) {
-    return Error(Code::kAlreadyExists, Label(run, target.step), " is below its latest, ", latest,
+  const Record* latest = LatestUndamaged(steps);
+  if (latest != nullptr && target.step < latest->summary.step()) {
+    return Error(Code::kAlreadyExists, Label(run, target.step), " is below its latest, ",
+                 latest->summary.step(),
                  "; save under another run name to fork it, or remove the later steps with "
                  "\"ckpt rm\"");
   }
-  if (target.replaces != record.summary.id()) {
-    return Error(Code::kAlreadyExists, Label(run, latest),
+  const auto taken = steps.find(target.step);
+  if (taken == steps.end()) return absl::OkStatus();
+  const Record& record = taken->second;
+  if (!record.damaged && target.replaces != record.summary.id()) {
+    return Error(Code::kAlreadyExists, Label(run, target.step),
                  target.replaces.empty() ? " exists; save a later step, or ask to overwrite it"
                                          : " was overwritten by another save meanwhile");
   }
-  return record.pinned ? Pinned(run, latest) : absl::OkStatus();
+  return record.pinned ? Pinned(run, target.step) : absl::OkStatus();
+}
+
+absl::Status CheckHistory(const Steps& steps, const std::string& run,
+                          const std::optional<v1::Parents>& parents) {
+  if (!parents) return absl::OkStatus();
+  for (const auto& [step, record] : std::views::reverse(steps)) {
+    if (std::ranges::count(parents->ids(), record.summary.id()) > 0) break;
+    if (record.damaged) continue;
+    return Error(Code::kAlreadyExists, "the latest checkpoint of the run ", Quote(run), " is step ",
+                 step, ", saved by ", WriterOf(record.summary),
+                 parents->ids().empty()
+                     ? ", and this job has not resumed from it"
+                     : ", and is not the one that this job last resumed or saved",
+                 "; resume from it, or give this job a run name of its own");
+  }
+  return absl::OkStatus();
+}
+
+std::optional<v1::Parents> ParentsIn(const v1::BeginSaveRequest& request) {
+  return request.rank() == 0 && request.has_parents() ? std::optional(request.parents())
+                                                      : std::nullopt;
+}
+
+std::string SoundStepAdvice(const Steps& steps, int64_t damaged) {
+  std::string doubtful;
+  for (const auto& [step, record] : std::views::reverse(steps)) {
+    if (step == damaged || record.damaged) continue;
+    if (!IsSuspect(record)) return absl::StrCat("the newest sound step is ", step, doubtful);
+    if (!doubtful.empty()) continue;
+    doubtful = absl::StrCat("; step ", step, " uses a file that has failed a check, and \"ckpt ",
+                            "verify\" tells whether it is whole");
+  }
+  return "no other step of the run is known to be sound" + doubtful;
 }
 
 v1::FindRequest RequestFor(const std::string& run, std::optional<int64_t> step) {
@@ -78,6 +132,10 @@ v1::FindRequest RequestFor(const std::string& run, std::optional<int64_t> step) 
   request.set_run(run);
   if (step) request.set_step(*step);
   return request;
+}
+
+absl::Status NoCheckpoint(const std::string& id) {
+  return Error(Code::kNotFound, "the store has no checkpoint ", absl::BytesToHexString(id));
 }
 
 absl::StatusOr<int64_t> FindIn(const Steps& steps, const v1::FindRequest& request) {
@@ -131,25 +189,56 @@ void Tally(const v1::Summary& summary, uint32_t copies, v1::SurveyReply& reply) 
   if (worst.size() > kNamed) worst.RemoveLast();
 }
 
-absl::StatusOr<std::vector<int64_t>> StepsToRemove(const Steps& steps, const std::string& run,
-                                                   std::optional<int64_t> step) {
-  RETURN_IF_ERROR(FindIn(steps, RequestFor(run, step)).status());
-  std::vector<int64_t> chosen;
-  for (const auto& [other, record] : steps) {
-    if (step.value_or(other) != other) continue;
-    if (record.pinned) return Pinned(run, other);
-    chosen.push_back(other);
+absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::RemoveRequest& request,
+                                               const std::string& who) {
+  v1::FindRequest find = RequestFor(request.run(), std::nullopt);
+  if (request.has_step()) find.set_step(request.step());
+  if (request.has_id()) find.set_id(request.id());
+  ASSIGN_OR_RETURN(const int64_t named, FindIn(steps, find));
+  std::vector<Removal> chosen;
+  for (const auto& [step, record] : steps) {
+    if (!request.all() && step != named) continue;
+    const v1::Summary summary = WithRun(record.summary, request.run());
+    if (record.pinned && summary.run().empty()) {
+      return Error(Code::kAlreadyExists, "the checkpoint is pinned; unpin step ", step,
+                   " of its run, or stop ckptd and delete ", PinName(summary));
+    }
+    if (record.pinned) return Pinned(summary.run(), step);
+    chosen.push_back(
+        {summary, who, request.all() ? "on request, with its whole run" : "on request"});
   }
   return chosen;
 }
 
-std::vector<int64_t> Expired(const Steps& steps) {
-  const int64_t keep = steps.empty() ? 0 : steps.rbegin()->second.keep_last;
-  std::vector<int64_t> expired;
-  if (keep == 0 || std::cmp_less_equal(steps.size(), keep)) return expired;
-  for (auto at = steps.begin(), kept = std::prev(steps.end(), keep); at != kept; ++at) {
-    if (!at->second.pinned) expired.push_back(at->first);
+std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary) {
+  std::vector<Removal> superseded;
+  for (auto at = steps.lower_bound(summary.step()); at != steps.end(); ++at) {
+    const Record& record = at->second;
+    if (record.pinned) continue;
+    superseded.push_back(
+        {WithRun(record.summary, summary.run()), WriterOf(summary),
+         record.damaged
+             ? absl::StrCat("it was damaged, and the run went on with a new step ", summary.step())
+             : "it was overwritten"});
   }
+  return superseded;
+}
+
+std::vector<Removal> Expired(const Steps& steps) {
+  const Record* latest = LatestUndamaged(steps);
+  std::vector<Removal> expired;
+  if (latest == nullptr || latest->keep_last == 0) return expired;
+  int64_t kept = 0;
+  for (const auto& [step, record] : std::views::reverse(steps)) {
+    if (kept < latest->keep_last) {
+      kept += IsSuspect(record) ? 0 : 1;
+    } else if (!record.pinned) {
+      expired.push_back({WithRun(record.summary, latest->summary.run()), WriterOf(latest->summary),
+                         absl::StrCat("retention, since step ", latest->summary.step(),
+                                      " has keep_last=", latest->keep_last)});
+    }
+  }
+  std::ranges::reverse(expired);
   return expired;
 }
 

@@ -10,6 +10,7 @@
 
 #include "ckptd/control.pb.h"
 #include "common/status.h"
+#include "server/catalog/audit_log.h"
 #include "server/catalog/records.h"
 
 namespace ckptd::server {
@@ -20,6 +21,8 @@ struct Target {
   std::string replaces;  // The id of the checkpoint to overwrite, or empty.
   // The address of the node that coordinates the save. With it, the other fields are unset.
   std::string elsewhere;
+  // A failure if the rank that asked may not add to the run, so that the save fails on every rank.
+  absl::Status history;
 };
 
 using Visible = std::function<bool(const std::string& run)>;
@@ -28,11 +31,19 @@ using Visible = std::function<bool(const std::string& run)>;
 std::string Label(const std::string& run, int64_t step);
 v1::Checkpoint Describe(const Record& record, const std::string& run);
 
+// A checkpoint that is known to be damaged is passed over by these three, and so blocks no save.
 absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request);
 absl::Status CheckTarget(const Steps& steps, const std::string& run, const Target& target);
+// With no parents, a save may follow any checkpoint.
+absl::Status CheckHistory(const Steps& steps, const std::string& run,
+                          const std::optional<v1::Parents>& parents);
+std::optional<v1::Parents> ParentsIn(const v1::BeginSaveRequest& request);
+// For the error of a damaged step: which one to use instead.
+std::string SoundStepAdvice(const Steps& steps, int64_t damaged);
 
 // With no step, for the latest.
 v1::FindRequest RequestFor(const std::string& run, std::optional<int64_t> step);
+absl::Status NoCheckpoint(const std::string& id);
 // Returns the step.
 absl::StatusOr<int64_t> FindIn(const Steps& steps, const v1::FindRequest& request);
 // A run whose manifests are all damaged has the empty name.
@@ -42,11 +53,13 @@ void ListPage(const Runs& runs, const v1::ListRequest& request, const Visible& v
 // Counts a checkpoint whose worst part has this many copies. The reply must have its `replicas`.
 void Tally(const v1::Summary& summary, uint32_t copies, v1::SurveyReply& reply);
 
-// With no step, all. Fails if one is pinned.
-absl::StatusOr<std::vector<int64_t>> StepsToRemove(const Steps& steps, const std::string& run,
-                                                   std::optional<int64_t> step);
-// Those that retention drops once nobody reads them.
-std::vector<int64_t> Expired(const Steps& steps);
+// Fails if one is pinned.
+absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::RemoveRequest& request,
+                                               const std::string& who);
+// Those that a new checkpoint takes the place of: that of its step, and damaged ones above it.
+std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary);
+// Those that retention drops once nobody reads them. Only sound ones count as kept.
+std::vector<Removal> Expired(const Steps& steps);
 
 }  // namespace ckptd::server
 

@@ -43,6 +43,7 @@ absl::Status ReportCheckpoints(Site& site) {
     RETURN_IF_ERROR(manifest.status());
     cluster::CheckpointRecord record = RecordFor(manifest->root(), manifest->file_bytes());
     record.set_pinned(site.shelf.IsPinned(stripe));
+    record.set_unproven(site.directories.stamped());  // A single server's were all published.
     record.set_keep_last(0);  // Pins may be missing, so retention waits for the run's next save.
     by_run[record.summary().run()].push_back(std::move(record));
   }
@@ -53,6 +54,13 @@ absl::Status ReportCheckpoints(Site& site) {
     }));
   }
   return absl::OkStatus();
+}
+
+std::string WhyWithheld(const v1::Summary& summary) {
+  return absl::StrCat("the rebuild found ", Label(summary.run(), summary.step()),
+                      " without all of its packs, so it is not served; start the nodes that are "
+                      "missing, or remove it with ckpt rm URL --id ",
+                      HexId(summary));
 }
 
 }  // namespace ckptd::server

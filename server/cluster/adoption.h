@@ -3,6 +3,8 @@
 #ifndef CKPTD_SERVER_CLUSTER_ADOPTION_H_
 #define CKPTD_SERVER_CLUSTER_ADOPTION_H_
 
+#include <string>
+
 #include "common/status.h"
 #include "server/cluster/site.h"
 
@@ -14,6 +16,9 @@ absl::Status TidySingleStore(const Host& host);
 
 // Its copies are recorded as lacking, for an audit to judge. It may be repeated.
 absl::Status ReportCheckpoints(Site& site);
+
+// For people: what is wrong with a checkpoint that a rebuild withholds; and what to do.
+std::string WhyWithheld(const v1::Summary& summary);
 
 }  // namespace ckptd::server
 

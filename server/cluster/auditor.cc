@@ -11,24 +11,28 @@
 
 namespace ckptd::server {
 
-void Auditor::Pass() {
+bool Auditor::Pass() {
   const ClusterView view = site_.ledger.CachedAll();
   const uint64_t troubles = site_.shelf.troubles();
   const bool troubled = std::exchange(troubles_, troubles) != troubles;
   bool changed =
       std::erase_if(runs_, [&](const auto& at) { return !view.runs.contains(at.first); }) > 0 ||
       view.runs.empty();
+  bool complete = true;
   for (const auto& [key, run] : view.runs) {
-    if (site_.stop.HasBeenNotified()) return;
+    if (site_.stop.HasBeenNotified()) return false;
     Memory& memory = runs_[key];
     if (troubled) memory = {.needs = std::move(memory.needs)};
     const RunView seen{view.members, run};
     if (memory.done == seen) continue;
     changed = true;
     const bool deleted = DeleteLeaving(run->run);
-    if (Audit(seen, memory) && deleted) memory.done = seen;
+    const bool audited = Audit(seen, memory);
+    if (audited && deleted) memory.done = seen;
+    complete = complete && audited;
   }
   if (changed) CountStrays(site_.ledger.CachedAll());
+  return complete;
 }
 
 bool Auditor::DeleteLeaving(const std::string& run) {
@@ -109,6 +113,7 @@ absl::StatusOr<bool> Auditor::AuditManifest(const cluster::CheckpointRecord& rec
   const std::string stripe = StripeOf(record.summary().id());
   const absl::StatusOr<std::shared_ptr<File>> file = site_.shelf.OpenManifest(stripe);
   const absl::StatusOr<Manifest> manifest = file.ok() ? Manifest::Open(*file) : file.status();
+  if (absl::IsUnavailable(manifest.status())) return manifest.status();
   if (!manifest.ok() || manifest->root().summary().id() != record.summary().id() ||
       site_.shelf.IsDoubted(stripe)) {
     return false;
@@ -140,7 +145,8 @@ absl::StatusOr<bool> Auditor::AuditPacks(const std::string& stripe, const Users&
   std::vector<PackHold> holds;
   for (const auto& [id, needed] : needs) {
     const Pack& pack = *holds.emplace_back(site_.packs.Hold(id, needed.unused));
-    whole = whole && !pack.suspect && site_.packs.IsThere(pack, needed.length);
+    ASSIGN_OR_RETURN(const bool there, site_.packs.IsThere(pack, needed.length));
+    whole = whole && there && !pack.suspect;
   }
   if (narrow) site_.shelf.Narrow(stripe, std::move(holds));
   return whole;

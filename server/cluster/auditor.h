@@ -20,7 +20,8 @@ class Auditor {
  public:
   Auditor(Site& site, Manifests& manifests) : site_(site), manifests_(manifests) {}
 
-  void Pass();
+  // Returns whether every copy here has been judged.
+  bool Pass();
   uint64_t strays() const { return strays_; }
 
  private:

@@ -84,10 +84,27 @@ absl::Status ClusterCatalog::Report() {
   auditor_.Pass();
   return site_.ledger.Amend([&](Members& members) {
     cluster::NodeRecord& own = members.nodes[site_.id()].record;
-    if (!own.reported()) members.cluster.set_awaited(std::max(members.cluster.awaited(), 1U) - 1);
+    if (!own.reported() && members.cluster.awaited() > 0) {
+      members.cluster.set_awaited(members.cluster.awaited() - 1);
+      own.set_auditing(site_.directories.stamped());
+    }
     own.set_reported(true);
     return absl::OkStatus();
   });
+}
+
+void ClusterCatalog::FinishRebuild() {
+  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+  if (!members->Find(site_.id())->record.auditing() || members->cluster.awaited() > 0) return;
+  if (!site_.ledger.ReadAll().ok()) return;
+  // A manifest that no node can read must not keep the whole cluster waiting.
+  audit_deadline_ = std::min(audit_deadline_, SteadyNow() + site_.options.node_timeout);
+  if (!auditor_.Pass() && SteadyNow() < audit_deadline_) return;
+  const auto finish = [&](Members& now) {
+    now.nodes[site_.id()].record.set_auditing(false);
+    return absl::OkStatus();
+  };
+  site_.ledger.Amend(finish).IgnoreError();
 }
 
 absl::Status ClusterCatalog::Join(const HostPort& address) {
@@ -110,6 +127,7 @@ absl::Status ClusterCatalog::Join(const HostPort& address) {
       if (last) site_.ledger.ReadMembers().IgnoreError();
       membership_.Stamp();
       auditor_.Pass();
+      if (!last) FinishRebuild();
     }
   });
   if (site_.options.repair_bytes_per_second == 0) return absl::OkStatus();
@@ -172,11 +190,46 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
       });
   // What cannot be held cannot be removed either.
   if (!IsEtcdFull(held)) RETURN_IF_ERROR(UnknownAsUnavailable(held));
-  ASSIGN_OR_RETURN(found.reader, manifests_.NewReader(found.checkpoint.summary(), false));
+  const v1::Summary& summary = found.checkpoint.summary();
+  absl::StatusOr<std::shared_ptr<Reader>> opened = manifests_.NewReader(summary, false);
+  if (absl::IsDataLoss(opened.status())) {
+    ASSIGN_OR_RETURN(const std::string advice, SetDamaged(summary, true));
+    return Error(Code::kDataLoss, opened.status().message(), "; ", advice);
+  }
+  ASSIGN_OR_RETURN(found.reader, std::move(opened));
+  found.assess = [this, reader = found.reader](bool whole) { return Assess(*reader, whole); };
   found.locate = [this, hold, reader = found.reader](v1::Placement& placement) {
     return Locate(reader->manifest().root(), placement);
   };
   return found;
+}
+
+absl::StatusOr<std::string> ClusterCatalog::SetDamaged(const v1::Summary& summary, bool damaged) {
+  std::string advice;
+  RETURN_IF_ERROR(UnknownAsUnavailable(
+      site_.ledger.Update(summary.run(), [&](RunState& run, const Members& /*members*/) {
+        if (run.checkpoints.contains(HexId(summary))) run.RecordOf(summary).set_damaged(damaged);
+        advice = SoundStepAdvice(run.ToSteps(), summary.step());
+        return absl::OkStatus();
+      })));
+  if (damaged) {
+    Log(Level::kError, Label(summary.run(), summary.step()), " is marked as damaged; ", advice);
+  }
+  return advice;
+}
+
+absl::StatusOr<std::string> ClusterCatalog::Assess(const Reader& reader, bool whole) {
+  const v1::Summary& summary = reader.manifest().root().summary();
+  if (whole || reader.found_damage()) return SetDamaged(summary, reader.found_damage());
+  // The nodes that were read have yet to record that their copies are wrong.
+  const absl::Time deadline = SteadyNow() + site_.options.call_limit();
+  do {
+    ASSIGN_OR_RETURN(const RunView view, site_.ledger.Read(summary.run()));
+    const auto record = view.run->checkpoints.find(HexId(summary));
+    if (record == view.run->checkpoints.end()) break;
+    if (view.run->LacksAStripe(record->second)) return SetDamaged(summary, true);
+  } while (SteadyNow() < deadline && site_.Pause(kTickInterval));
+  return "";
 }
 
 absl::Status ClusterCatalog::Locate(const v1::Root& root, v1::Placement& placement) {
@@ -253,18 +306,34 @@ absl::Status ClusterCatalog::List(const v1::ListRequest& request, const Visible&
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> ClusterCatalog::Remove(const std::string& run,
-                                                std::optional<int64_t> step) {
+absl::StatusOr<uint64_t> ClusterCatalog::Remove(const v1::RemoveRequest& request,
+                                                const std::string& who) {
+  const std::string id = absl::BytesToHexString(request.id());
+  std::string run = request.run();
+  if (run.empty()) {
+    ASSIGN_OR_RETURN(const ClusterView view, site_.ledger.ReadAll());
+    RETURN_IF_ERROR(view.members->CheckReady());
+    for (const auto& [key, state] : view.runs) {
+      if (state->checkpoints.contains(id)) run = state->run;
+    }
+    if (run.empty()) return NoCheckpoint(request.id());
+  }
   uint64_t removed = 0;
-  RETURN_IF_ERROR(
-      UnknownAsUnavailable(site_.ledger.Update(run, [&](RunState& state, const Members& members) {
-        RETURN_IF_ERROR(members.CheckEnough());
-        const Steps steps = state.ToSteps();
-        ASSIGN_OR_RETURN(const std::vector<int64_t> chosen, StepsToRemove(steps, run, step));
-        for (const int64_t one : chosen) state.RecordOf(steps.at(one).summary).set_removed(true);
-        removed = std::max(removed, chosen.size());
-        return absl::OkStatus();
-      })));
+  const auto remove = [&](RunState& state,
+                          const Members& members) -> absl::StatusOr<std::vector<Removal>> {
+    RETURN_IF_ERROR(members.CheckEnough());
+    std::vector<Removal> chosen;
+    if (const auto at = state.checkpoints.find(id);
+        at != state.checkpoints.end() && !at->second.removed() && state.IsWithheld(at->second)) {
+      chosen.push_back({at->second.summary(), who, "on request"});
+    } else {
+      ASSIGN_OR_RETURN(chosen, Requested(state.ToSteps(), request, who));
+    }
+    for (const Removal& removal : chosen) state.RecordOf(removal.summary).set_removed(true);
+    removed = std::max(removed, chosen.size());
+    return chosen;
+  };
+  RETURN_IF_ERROR(UnknownAsUnavailable(UpdateAndLog(site_.ledger, run, remove)));
   SettleNow(site_.ledger, run);
   return removed;
 }

@@ -38,12 +38,13 @@ class ClusterCatalog final : public Catalog {
   absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
   absl::Status List(const v1::ListRequest& request, const Visible& visible,
                     v1::ListReply& reply) override;
-  absl::StatusOr<uint64_t> Remove(const std::string& run, std::optional<int64_t> step) override;
+  absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
+                                  const std::string& who) override;
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
   absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) override;
   bool Has(const v1::Summary& which) override;
-  // The file that failed has been marked, and an audit will record that.
-  void Suspect(const v1::Summary& /*which*/) override {}
+  // That was only this node's copy. A file that failed has been marked, and an audit records that.
+  void NoteScrubbed(const v1::Summary& /*which*/, bool /*whole*/) override {}
   void Tidy() override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
@@ -60,6 +61,11 @@ class ClusterCatalog final : public Catalog {
       : site_(std::move(host), std::move(options), etcd_tls, std::move(peer_tls)) {}
 
   absl::Status Report();
+  // In a rebuild, once all nodes have reported: says which packs this one has of their checkpoints.
+  void FinishRebuild();
+  // Returns which step to use instead.
+  absl::StatusOr<std::string> SetDamaged(const v1::Summary& summary, bool damaged);
+  absl::StatusOr<std::string> Assess(const Reader& reader, bool whole);
   absl::Status Locate(const v1::Root& root, v1::Placement& placement);
 
   Site site_;
@@ -69,6 +75,7 @@ class ClusterCatalog final : public Catalog {
   Auditor auditor_{site_, manifests_};
   Membership membership_{site_};
   absl::Time polled_at_;
+  absl::Time audit_deadline_ = absl::InfiniteFuture();
   std::vector<std::jthread> threads_;
 };
 

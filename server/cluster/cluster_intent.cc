@@ -257,11 +257,13 @@ absl::StatusOr<cluster::CheckpointRecord> ClusterIntent::StoreManifest(ManifestC
   return RecordFor(root, size);
 }
 
-absl::Status ClusterIntent::Publish(const cluster::CheckpointRecord& record, RunState& run,
-                                    const Members& members) const {
+absl::StatusOr<std::vector<Removal>> ClusterIntent::Publish(
+    const cluster::CheckpointRecord& record, const std::optional<v1::Parents>& parents,
+    RunState& run, const Members& members) const {
   if (run.intents.erase(id_.Hex()) == 0) return IntentGone();
   const Steps steps = run.ToSteps();
   RETURN_IF_ERROR(CheckTarget(steps, run.run, target_));
+  RETURN_IF_ERROR(CheckHistory(steps, run.run, parents));
   std::set<std::string> used;
   for (const cluster::CheckpointRecord::Use& use : record.uses()) {
     used.insert(use.stripe());
@@ -269,15 +271,17 @@ absl::Status ClusterIntent::Publish(const cluster::CheckpointRecord& record, Run
       return absl::UnavailableError("bytes that the save refers to have just lost a copy");
     }
   }
-  if (steps.contains(target_.step)) run.RecordOf(steps.at(target_.step).summary).set_removed(true);
+  std::vector<Removal> superseded = Superseded(steps, record.summary());
+  for (const Removal& removal : superseded) run.RecordOf(removal.summary).set_removed(true);
   run.checkpoints[id_.Hex()] = record;
   for (const Stripe& stripe : stripes_) {
     if (!used.contains(stripe.id)) run.stripes.erase(stripe.id);  // It was sealed with no files.
   }
-  return absl::OkStatus();
+  return superseded;
 }
 
-absl::Status ClusterIntent::Commit(const v1::Root& header) {
+absl::Status ClusterIntent::Commit(const v1::Root& header,
+                                   const std::optional<v1::Parents>& parents) {
   const Interests::Token interest = std::move(interest_);
   v1::Root root = header;
   RETURN_IF_ERROR(draft_.Close(*root.mutable_summary()));
@@ -290,8 +294,11 @@ absl::Status ClusterIntent::Commit(const v1::Root& header) {
   for (const cluster::CheckpointRecord::Use& use : record.uses()) {
     if (std::ranges::count(stripes_, use.stripe(), &Stripe::id) > 0) bytes += use.bytes();
   }
-  absl::Status status = Charging(
-      bytes, [&](RunState& run, const Members& members) { return Publish(record, run, members); });
+  std::vector<Removal> superseded;
+  absl::Status status = Charging(bytes, [&](RunState& run, const Members& members) {
+    ASSIGN_OR_RETURN(superseded, Publish(record, parents, run, members));
+    return absl::OkStatus();
+  });
   if (absl::IsUnknown(status)) {
     const absl::Status recalled = RecallIntent(site_.ledger, request_.run(), id_.Bytes());
     if (absl::IsNotFound(recalled)) return absl::UnavailableError(status.message());
@@ -299,6 +306,7 @@ absl::Status ClusterIntent::Commit(const v1::Root& header) {
   } else {
     RETURN_IF_ERROR(status);
   }
+  for (const Removal& removal : superseded) LogRemoval(removal);
   SettleNow(site_.ledger, request_.run());
   return absl::OkStatus();
 }

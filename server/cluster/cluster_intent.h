@@ -33,7 +33,7 @@ class ClusterIntent final : public Intent {
   Draft& draft() override { return draft_; }
   absl::Status Assigned() override;
   absl::Status Locate(v1::Placement& placement) override;
-  absl::Status Commit(const v1::Root& header) override;
+  absl::Status Commit(const v1::Root& header, const std::optional<v1::Parents>& parents) override;
 
   // Puts go to shares.
   absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put,
@@ -56,8 +56,10 @@ class ClusterIntent final : public Intent {
   // Returns the packs.
   absl::StatusOr<std::vector<v1::PackRef>> SealShares();
   absl::StatusOr<cluster::CheckpointRecord> StoreManifest(ManifestContent content);
-  absl::Status Publish(const cluster::CheckpointRecord& record, RunState& run,
-                       const Members& members) const;
+  // Returns the checkpoints that this removes.
+  absl::StatusOr<std::vector<Removal>> Publish(const cluster::CheckpointRecord& record,
+                                               const std::optional<v1::Parents>& parents,
+                                               RunState& run, const Members& members) const;
 
   Site& site_;
   Manifests& manifests_;

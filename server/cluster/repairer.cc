@@ -54,8 +54,9 @@ void Repairer::Pass() {
       const uint32_t kept = std::ranges::count_if(copies, [&](const Copy& copy) {
         return copy.state() == kGood && members.Keeps(copy.node());
       });
-      if (kept >= members.cluster.replicas() ||
-          std::ranges::all_of(users, &cluster::CheckpointRecord::removed)) {
+      if (kept >= members.cluster.replicas() || std::ranges::all_of(users, [&](const auto* user) {
+            return user->removed() || run->IsWithheld(*user);
+          })) {
         continue;
       }
       well = false;

@@ -26,9 +26,10 @@ void Trim(cluster::StripeRecord& stripe, const Members& members) {
 
 }  // namespace
 
-void Settle(RunState& run, const Members& members,
-            const std::function<bool(const std::string& hold)>& lapsed) {
-  if (!members.CheckEnough().ok()) return;
+std::vector<Removal> Settle(RunState& run, const Members& members,
+                            const std::function<bool(const std::string& hold)>& lapsed) {
+  std::vector<Removal> removals;
+  if (!members.CheckEnough().ok()) return removals;
   std::erase_if(run.intents, [&](const auto& at) { return !members.IsPresent(at.second.owner()); });
   std::erase_if(run.holds, [&](const auto& at) {
     return !members.IsPresent(at.second.owner()) && lapsed(at.first);
@@ -38,14 +39,17 @@ void Settle(RunState& run, const Members& members,
   for (const auto& [id, hold] : run.holds) needed.insert(hold.checkpoint());
   const Steps steps = run.ToSteps();
   for (auto& [id, record] : run.checkpoints) {
-    if (record.removed()) continue;
+    if (record.removed() || run.IsWithheld(record)) continue;
+    record.set_unproven(false);
     const Record& newest = steps.at(record.summary().step());
-    record.set_removed(HexId(newest.summary) != id && !newest.suspect && !record.pinned());
+    if (HexId(newest.summary) != id && !newest.suspect && !record.pinned()) {
+      removals.push_back({record.summary(), WriterOf(newest.summary), "it was overwritten"});
+    }
   }
-  for (const int64_t step : Expired(steps)) {
-    const v1::Summary& summary = steps.at(step).summary;
-    if (!needed.contains(HexId(summary))) run.RecordOf(summary).set_removed(true);
+  for (Removal& removal : Expired(steps)) {
+    if (!needed.contains(HexId(removal.summary))) removals.push_back(std::move(removal));
   }
+  for (const Removal& removal : removals) run.RecordOf(removal.summary).set_removed(true);
   for (const auto& [id, intent] : run.intents) needed.insert(intent.base());
   std::erase_if(run.checkpoints,
                 [&](const auto& at) { return at.second.removed() && !needed.contains(at.first); });
@@ -64,6 +68,7 @@ void Settle(RunState& run, const Members& members,
     }
   }
   std::erase_if(run.stripes, [](const auto& at) { return at.second.copies().empty(); });
+  return removals;
 }
 
 Shortage ShortageOf(const RunState& run, const std::string& stripe, const Members& members,

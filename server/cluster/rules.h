@@ -7,15 +7,17 @@
 #include <string>
 #include <vector>
 
+#include "server/catalog/audit_log.h"
 #include "server/cluster/state.h"
 
 namespace ckptd::server {
 
 // Drops the intents of nodes that are gone and the holds that have `lapsed`, applies retention, and
 // marks the copies that are not needed as leaving. A needed stripe loses a copy only while it has
-// enough good ones on other nodes that are up. With too few nodes it does nothing.
-void Settle(RunState& run, const Members& members,
-            const std::function<bool(const std::string& hold)>& lapsed);
+// enough good ones on other nodes that are up. With too few nodes it does nothing. Returns the
+// checkpoints that it removed.
+std::vector<Removal> Settle(RunState& run, const Members& members,
+                            const std::function<bool(const std::string& hold)>& lapsed);
 
 struct Shortage {
   uint32_t copies = 0;  // That are good, or on their way.

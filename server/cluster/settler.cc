@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "common/clock.h"
+#include "common/log.h"
+#include "server/cluster/adoption.h"
 #include "server/cluster/rules.h"
 
 namespace ckptd::server {
@@ -35,22 +37,39 @@ void Settler::Pass(const ClusterView& view) {
     }
     const RunView seen{view.members, run};
     due = due || (in_charge && settled[key] != seen);
+    if (in_charge && due && view.members->CheckReady().ok()) LogWithheld(*run);
     const auto change = [&](RunState& state, const Members& members) {
       std::erase_if(state.intents, dead);
       std::erase_if(state.holds, dead);
-      Settle(state, members, lapsed);
-      return absl::OkStatus();
+      return Settle(state, members, lapsed);
     };
-    if (!due || site_.ledger.Update(run->run, change).ok()) settled_[key] = seen;
+    if (!due || UpdateAndLog(site_.ledger, run->run, change).ok()) settled_[key] = seen;
   }
+}
+
+void Settler::LogWithheld(const RunState& run) {
+  for (const auto& [id, record] : run.checkpoints) {
+    if (!record.removed() && run.IsWithheld(record) && withheld_.insert(id).second) {
+      Log(Level::kWarning, WhyWithheld(record.summary()));
+    }
+  }
+}
+
+absl::Status UpdateAndLog(Ledger& ledger, const std::string& run, const RemovingChange& change) {
+  std::vector<Removal> removals;
+  RETURN_IF_ERROR(ledger.Update(run, [&](RunState& state, const Members& members) {
+    ASSIGN_OR_RETURN(removals, change(state, members));
+    return absl::OkStatus();
+  }));
+  for (const Removal& removal : removals) LogRemoval(removal);
+  return absl::OkStatus();
 }
 
 void SettleNow(Ledger& ledger, const std::string& run) {
   const auto change = [](RunState& state, const Members& members) {
-    Settle(state, members, [](const std::string& /*hold*/) { return false; });
-    return absl::OkStatus();
+    return Settle(state, members, [](const std::string& /*hold*/) { return false; });
   };
-  ledger.Update(run, change).IgnoreError();
+  UpdateAndLog(ledger, run, change).IgnoreError();
 }
 
 }  // namespace ckptd::server

@@ -3,9 +3,13 @@
 #ifndef CKPTD_SERVER_CLUSTER_SETTLER_H_
 #define CKPTD_SERVER_CLUSTER_SETTLER_H_
 
+#include <functional>
 #include <map>
+#include <set>
 #include <string>
+#include <vector>
 
+#include "server/catalog/audit_log.h"
 #include "server/cluster/site.h"
 
 namespace ckptd::server {
@@ -20,11 +24,19 @@ class Settler {
  private:
   bool IsDead(const std::string& id, const cluster::IntentRecord& intent) const;
   bool IsDead(const std::string& id, const cluster::HoldRecord& hold) const;
+  void LogWithheld(const RunState& run);
 
   Site& site_;
   std::map<std::string, RunView> settled_;
   std::map<std::string, absl::Time> orphaned_;  // Since when each hold's owner has been gone.
+  std::set<std::string> withheld_;              // The checkpoints that have been logged as such.
 };
+
+// Returns the checkpoints that it removes.
+using RemovingChange =
+    std::function<absl::StatusOr<std::vector<Removal>>(RunState& run, const Members& members)>;
+// Logs them once the change is made.
+absl::Status UpdateAndLog(Ledger& ledger, const std::string& run, const RemovingChange& change);
 
 // So that the caller sees retention at work. If it fails, a pass makes up for it.
 void SettleNow(Ledger& ledger, const std::string& run);

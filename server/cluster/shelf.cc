@@ -13,8 +13,7 @@
 namespace ckptd::server {
 
 absl::Status Shelf::SyncAll() {
-  const std::set<size_t> directories(packs_.spread().begin(), packs_.spread().end());
-  for (const size_t index : directories) RETURN_IF_ERROR(packs_.SyncDirectory(index));
+  RETURN_IF_ERROR(packs_.SyncDirectories());
   return disk_.SyncDirectory(directory_);
 }
 
@@ -163,7 +162,10 @@ void Shelf::Doubt(const std::string& stripe) {
 bool Shelf::IsDoubted(const std::string& stripe) { return Snapshot(stripe).doubted; }
 
 absl::Status Shelf::Ail(const absl::Status& why) {
-  if (why.ok() || absl::IsResourceExhausted(why) || absl::IsInvalidArgument(why)) return why;
+  if (why.ok() || absl::IsResourceExhausted(why) || absl::IsInvalidArgument(why) ||
+      absl::IsUnavailable(why)) {
+    return why;
+  }
   Log(Level::kError, why.message());
   const absl::MutexLock lock(&mutex_);
   ailment_ = std::string(why.message());

@@ -70,9 +70,14 @@ std::string Members::AddressOf(const std::string& node) const {
   return Find(node) == nullptr ? node : Find(node)->record.address();
 }
 
+uint32_t Members::Awaited() const {
+  if (cluster.awaited() > 0) return cluster.awaited();
+  return std::ranges::count_if(nodes, [](const auto& at) { return at.second.record.auditing(); });
+}
+
 absl::Status Members::CheckReady() const {
-  if (cluster.awaited() == 0) return absl::OkStatus();
-  return Error(Code::kUnavailable, "the cluster waits for ", cluster.awaited(),
+  if (Awaited() == 0) return absl::OkStatus();
+  return Error(Code::kUnavailable, "the cluster waits for ", Awaited(),
                " more of its nodes to report what they hold");
 }
 
@@ -88,20 +93,25 @@ bool RunState::empty() const {
   return intents.empty() && holds.empty() && checkpoints.empty() && stripes.empty();
 }
 
+bool RunState::LacksAStripe(const cluster::CheckpointRecord& record) const {
+  return std::ranges::any_of(record.uses(),
+                             [&](const auto& use) { return GoodCopies(use.stripe()) == 0; });
+}
+
 Steps RunState::ToSteps() const {
   Steps steps;
   for (const auto& [id, record] : checkpoints) {
     const auto rival = steps.find(record.summary().step());
-    if (record.removed() || (rival != steps.end() && rival->second.summary.created_unix_ms() >
-                                                         record.summary().created_unix_ms())) {
+    if (record.removed() || IsWithheld(record) ||
+        (rival != steps.end() &&
+         rival->second.summary.created_unix_ms() > record.summary().created_unix_ms())) {
       continue;
     }
-    steps[record.summary().step()] = {
-        .summary = record.summary(),
-        .keep_last = record.keep_last(),
-        .pinned = record.pinned(),
-        .suspect = std::ranges::any_of(
-            record.uses(), [&](const auto& use) { return GoodCopies(use.stripe()) == 0; })};
+    steps[record.summary().step()] = {.summary = record.summary(),
+                                      .keep_last = record.keep_last(),
+                                      .pinned = record.pinned(),
+                                      .suspect = LacksAStripe(record),
+                                      .damaged = record.damaged()};
   }
   return steps;
 }

@@ -44,7 +44,9 @@ struct Members {
   std::string InChargeOf(const std::string& subject) const;
   std::string AddressOf(const std::string& node) const;
 
-  // Unavailable until the nodes have reported.
+  // How many nodes have yet to say what they hold.
+  uint32_t Awaited() const;
+  // Unavailable until none has.
   absl::Status CheckReady() const;
   // And while fewer are up than there should be copies. Nothing is deleted then.
   absl::Status CheckEnough() const;
@@ -60,8 +62,14 @@ struct RunState {
   using Users = std::map<std::string, std::vector<const cluster::CheckpointRecord*>>;
 
   bool empty() const;
-  // Without the removed ones. A checkpoint with a stripe that has no good copy is suspect. After a
-  // rebuild a step may have several, and the newest then hides the others.
+  // Whether one of its stripes has no good copy.
+  bool LacksAStripe(const cluster::CheckpointRecord& record) const;
+  // A rebuild found it without all of its packs, so it may have been removed, or never committed.
+  bool IsWithheld(const cluster::CheckpointRecord& record) const {
+    return record.unproven() && LacksAStripe(record);
+  }
+  // Without the removed and the withheld ones. After a rebuild a step may have several, and the
+  // newest then hides the others.
   Steps ToSteps() const;
   cluster::CheckpointRecord& RecordOf(const v1::Summary& summary);
   // Null if the node has none.

@@ -35,7 +35,8 @@ absl::Status ListWanted(Site& site, const Manifest& manifest, const std::string&
     const v1::PackRef& ref = manifest.root().packs(index);
     if (StripeOf(ref.id()) != stripe) continue;
     const PackHold here = HoldFor(ref, site.packs);
-    if (!here->suspect && site.packs.IsThere(*here, ref.length())) continue;
+    ASSIGN_OR_RETURN(const bool there, site.packs.IsThere(*here, ref.length()));
+    if (there && !here->suspect) continue;
     (by_index[index] = &wanted[here->id])->length = ref.length();
   }
   for (int index = 0; index < manifest.root().parts_size() && !by_index.empty(); ++index) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/escaping.h"
+#include "server/cluster/adoption.h"
 
 namespace ckptd::server {
 
@@ -36,7 +37,7 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
   const Members& members = *view.members;
   reply.set_cluster(members.cluster.id());
   reply.set_replicas(members.cluster.replicas());
-  reply.set_awaited(members.cluster.awaited());
+  reply.set_awaited(members.Awaited());
   if (std::string alarm = site.etcd.Alarm(); !alarm.empty()) reply.add_troubles(std::move(alarm));
   std::map<std::string, uint64_t> stored = StoredBytes(view);
   const auto answers = AskForStatus(site.peers, members);
@@ -68,7 +69,12 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
       for (const auto& use : record.uses()) {
         copies = std::min(copies, run->GoodCopies(use.stripe(), &members));
       }
-      if (!record.removed()) Tally(record.summary(), copies, reply);
+      if (record.removed()) continue;
+      if (!run->IsWithheld(record)) {
+        Tally(record.summary(), copies, reply);
+      } else if (reply.awaited() == 0) {
+        reply.add_troubles(WhyWithheld(record.summary()));
+      }
     }
   }
   return absl::OkStatus();

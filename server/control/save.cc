@@ -19,9 +19,14 @@
 #include "common/text.h"
 
 namespace ckptd::server {
+namespace {
 
-Save::Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_ptr<Intent> intent,
-           Charge memory, absl::Time now, Events& events)
+constexpr size_t kMaxOriginBytes = 128;
+
+}  // namespace
+
+Save::Save(v1::BeginSaveRequest first, const std::string& writer, Target target, const Id& id,
+           std::shared_ptr<Intent> intent, Charge memory, absl::Time now, Events& events)
     : first_(std::move(first)),
       target_(std::move(target)),
       id_(id),
@@ -31,14 +36,23 @@ Save::Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_
       intent_(std::move(intent)),
       last_join_(now),
       last_progress_(now) {
+  summary_.set_run(first_.run());
+  summary_.set_step(step());
+  summary_.set_id(id_.Bytes());
+  summary_.set_world_size(first_.world_size());
+  summary_.set_writer(Printable(writer));
+  summary_.set_origin(Printable(first_.origin().substr(0, kMaxOriginBytes)));
   Note("begun", Level::kInfo, "has begun");
 }
 
 void Save::Note(const char* outcome, Level level, absl::string_view words) const {
-  LogLine(level, absl::StrCat("save ", id_.Hex(), " of ", first_.run(), "@", step(), " ", words),
+  LogLine(level,
+          absl::StrCat("save ", id_.Hex(), " of ", first_.run(), "@", step(), " by ",
+                       WriterOf(summary_), " ", words),
           {{"save", id_.Hex()},
            {"run", first_.run()},
            {"step", step()},
+           {"who", WriterOf(summary_)},
            {"ranks", first_.world_size()},
            {"outcome", outcome},
            {"milliseconds", absl::ToInt64Milliseconds(absl::Now() - started_)}});
@@ -83,6 +97,7 @@ absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
   }
   if (intent_ == nullptr) return Check(request);
   joined_.insert(request.rank());
+  if (request.rank() == 0) parents_ = ParentsIn(request);
   if (request.again()) retried_.insert(request.rank());
   last_join_ = last_progress_ = now;
   return absl::OkStatus();
@@ -187,13 +202,11 @@ std::function<absl::Status()> Save::StartCommit(absl::Time now) {
   last_progress_ = now;
   v1::Root header;
   header.set_keep_last(first_.keep_last());
-  v1::Summary& summary = *header.mutable_summary();
-  summary.set_run(first_.run());
-  summary.set_step(step());
-  summary.set_id(id_.Bytes());
-  summary.set_created_unix_ms(absl::ToUnixMillis(absl::Now()));
-  summary.set_world_size(first_.world_size());
-  return [intent = std::move(intent_), header] { return intent->Commit(header); };
+  *header.mutable_summary() = summary_;
+  header.mutable_summary()->set_created_unix_ms(absl::ToUnixMillis(absl::Now()));
+  return [intent = std::move(intent_), header, parents = parents_] {
+    return intent->Commit(header, parents);
+  };
 }
 
 void Save::Finish(const absl::Status& outcome, Code cause) {

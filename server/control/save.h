@@ -28,8 +28,8 @@ class Save {
   using Waiter = std::function<void(const absl::Status&)>;
 
   // `memory` is for the save itself, which may outlast its intent.
-  Save(v1::BeginSaveRequest first, Target target, const Id& id, std::shared_ptr<Intent> intent,
-       Charge memory, absl::Time now, Events& events);
+  Save(v1::BeginSaveRequest first, const std::string& writer, Target target, const Id& id,
+       std::shared_ptr<Intent> intent, Charge memory, absl::Time now, Events& events);
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }
@@ -45,6 +45,7 @@ class Save {
 
   // A rank that disagrees with the first, or comes twice, fails the save.
   absl::Status Join(const v1::BeginSaveRequest& request, absl::Time now);
+  size_t joined() const { return joined_.size(); }
   bool Has(int32_t rank) const { return joined_.contains(rank); }
   bool RetriedBy(int32_t rank) const { return retried_.contains(rank); }
   // A rank of this job has come for `next` instead. Ranks have one save in flight, so this one is
@@ -83,6 +84,8 @@ class Save {
 
   const v1::BeginSaveRequest first_;
   const Target target_;
+  v1::Summary summary_;                 // As far as it is known before the commit.
+  std::optional<v1::Parents> parents_;  // Once rank 0 has joined.
   const Id id_;
   const absl::Duration timeout_;
   const Charge memory_;

@@ -46,6 +46,12 @@ size_t Saves::going_on() const {
   return std::ranges::count_if(saves_, [](const auto& at) { return !at.second->outcome(); });
 }
 
+size_t Saves::ranks() const {
+  size_t ranks = 0;
+  for (const auto& [key, save] : saves_) ranks += save->joined();
+  return ranks;
+}
+
 void Saves::Describe(const Visible& visible, v1::OverviewReply& reply) const {
   for (const auto& [key, save] : saves_) {
     if (!save->outcome() && visible(std::get<0>(key))) save->Describe(reply);

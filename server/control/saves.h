@@ -24,6 +24,7 @@ class Saves {
   // Fails while a commit to the run is going on whose ranks were told that its outcome is unknown.
   absl::Status CheckSettled(const std::string& run) const;
   size_t going_on() const;
+  size_t ranks() const;  // Of all the saves here.
   // Adds those that are.
   void Describe(const Visible& visible, v1::OverviewReply& reply) const;
 

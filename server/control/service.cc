@@ -9,6 +9,7 @@
 #include "common/names.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "server/catalog/audit_log.h"
 #include "server/control/weight.h"
 #include "server/store/disk_probe.h"
 
@@ -91,13 +92,12 @@ absl::Status Ping(Catalog* catalog, const Caller& /*caller*/, const v1::PingRequ
 
 absl::Status Remove(Catalog* catalog, const Caller& caller, const v1::RemoveRequest& request,
                     v1::RemoveReply& reply) {
-  RETURN_IF_ERROR(CheckRunName(request.run()));
+  if (!request.run().empty() || !request.has_id()) RETURN_IF_ERROR(CheckRunName(request.run()));
   RETURN_IF_ERROR(caller.CheckWrite(request.run()));
-  if (!request.has_step() && !request.all()) {
-    return absl::InvalidArgumentError("a removal needs a step, or all");
+  if (!request.has_step() && !request.all() && !Id::FromBytes(request.id())) {
+    return absl::InvalidArgumentError("a removal needs a step, an id, or all");
   }
-  const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
-  ASSIGN_OR_RETURN(const uint64_t removed, catalog->Remove(request.run(), step));
+  ASSIGN_OR_RETURN(const uint64_t removed, catalog->Remove(request, caller.name));
   reply.set_removed(removed);
   return absl::OkStatus();
 }
@@ -106,7 +106,9 @@ absl::Status Pin(Catalog* catalog, const Caller& caller, const v1::PinRequest& r
                  v1::Empty& /*reply*/) {
   RETURN_IF_ERROR(CheckRunName(request.run()));
   RETURN_IF_ERROR(caller.CheckWrite(request.run()));
-  return catalog->Pin(request.run(), request.step(), request.pinned());
+  RETURN_IF_ERROR(catalog->Pin(request.run(), request.step(), request.pinned()));
+  LogPin(request.run(), request.step(), request.pinned(), caller.name);
+  return absl::OkStatus();
 }
 
 absl::Status Survey(Catalog* catalog, const Caller& caller, const v1::SurveyRequest& /*request*/,
@@ -148,6 +150,7 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginSave);
   table.Add(Pool::kGeneral, sessions, &Sessions::Find);
   table.Add(Pool::kGeneral, sessions, &Sessions::ReadManifest);
+  table.Add(Pool::kGeneral, sessions, &Sessions::Assess);
   table.Add(Pool::kGeneral, sessions, &Sessions::List);
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginProbe);
   table.Add(Pool::kGeneral, sessions, &Sessions::Locate);

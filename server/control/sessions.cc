@@ -67,6 +67,13 @@ void Sessions::Open(const Caller& caller, Session session, v1::Lease& lease) {
   session.last_used = options_.clock();
   session.expires = session.last_used + options_.lease;
   sessions_[lease.session()] = std::move(session);
+  NoteContention();
+}
+
+void Sessions::NoteContention() {
+  // Sessions that are not of a save count if they could be what fills the budget.
+  const uint64_t others = sessions_.size() - std::min(sessions_.size(), saves_.ranks());
+  memory_.SetContended(intents_.size() > 1 || others * kBytesPerSession > memory_.limit() / 8);
 }
 
 absl::StatusOr<Sessions::Session*> Sessions::Use(const Caller& caller, const std::string& id) {
@@ -132,6 +139,7 @@ absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request
         .memory = std::move(memory),
         .grant = std::shared_ptr<Grant>(
             new Grant{.reader = std::move(found.reader), .owner = OwnerOf(caller, run)}),
+        .assess = std::move(found.assess),
         .locate = std::move(found.locate)},
        *reply.mutable_lease());
   return absl::OkStatus();
@@ -147,7 +155,22 @@ absl::Status Sessions::ReadManifest(const Caller& caller, const v1::ReadManifest
     reader = session->grant->reader;
     ++session->grant->uses;
   }
-  return reader->ReadPage(request, reply);
+  absl::Status status = reader->ReadPage(request, reply);
+  if (absl::IsDataLoss(status)) reader->NoteDamage();
+  return status;
+}
+
+absl::Status Sessions::Assess(const Caller& caller, const v1::AssessRequest& request,
+                              v1::AssessReply& reply) {
+  Catalog::Assessor assess;
+  {
+    const absl::MutexLock lock(&mutex_);
+    ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
+    assess = session->assess;
+  }
+  if (!assess) return absl::InvalidArgumentError("the session has found no checkpoint");
+  ASSIGN_OR_RETURN(*reply.mutable_advice(), assess(request.whole()));
+  return absl::OkStatus();
 }
 
 absl::Status Sessions::Locate(const Caller& caller, const v1::LocateRequest& request,
@@ -213,6 +236,7 @@ absl::Status Sessions::Renew(const Caller& caller, const v1::RenewRequest& reque
 
 absl::Status Sessions::End(const Caller& caller, const v1::EndRequest& request,
                            v1::Empty& /*reply*/) {
+  decltype(sessions_)::node_type ended;  // Freed after the lock.
   const absl::MutexLock lock(&mutex_);
   const auto found = sessions_.find(request.session());
   if (found == sessions_.end()) return absl::OkStatus();
@@ -228,7 +252,7 @@ absl::Status Sessions::End(const Caller& caller, const v1::EndRequest& request,
     // Its seal may be repeated, and must find the save.
     if (session.save->committing()) return absl::OkStatus();
   }
-  sessions_.erase(found);
+  ended = sessions_.extract(found);
   return absl::OkStatus();
 }
 
@@ -252,9 +276,24 @@ void Sessions::Tick() {
     at = ended ? sessions_.erase(at) : std::next(at);
   }
   saves_.Tick(now);
+  NoteContention();
   commits_.remove_if([](const std::future<void>& commit) {
     return commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });
+}
+
+void Sessions::FreeEnded() {
+  std::vector<std::shared_ptr<Intent>> ended;
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (std::shared_ptr<Intent>& intent : intents_) {
+      if (intent.use_count() == 1) ended.push_back(std::move(intent));
+    }
+  }
+  if (ended.empty()) return;
+  ended.clear();
+  const absl::MutexLock lock(&mutex_);
+  intents_.remove(nullptr);  // Only now, since their memory counted until now.
 }
 
 void Sessions::Review(Tokens& tokens) {

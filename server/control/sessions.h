@@ -52,6 +52,8 @@ class Sessions {
   absl::Status List(const Caller& caller, const v1::ListRequest& request, v1::ListReply& reply);
   absl::Status ReadManifest(const Caller& caller, const v1::ReadManifestRequest& request,
                             v1::ReadManifestReply& reply);
+  absl::Status Assess(const Caller& caller, const v1::AssessRequest& request,
+                      v1::AssessReply& reply);
   absl::Status Locate(const Caller& caller, const v1::LocateRequest& request, v1::Placement& reply);
   absl::Status Attach(const Caller& caller, const v1::AttachRequest& request, v1::Lease& lease);
   absl::Status BeginProbe(const Caller& caller, const v1::BeginProbeRequest& request,
@@ -66,6 +68,9 @@ class Sessions {
 
   // Enforces leases and deadlines. Call it several times a second.
   void Tick();
+  // Frees what the saves that have ended leave behind. That is slow for large ones, so no call does
+  // it. Call it as often, from another thread.
+  void FreeEnded();
   // Sessions whose tokens have lost their rights end soon, unless another token takes them over.
   void Review(Tokens& tokens);
   // From now on, only the ranks of saves and restores that are under way get sessions. Returns
@@ -82,6 +87,7 @@ class Sessions {
     std::shared_ptr<const Grant> grant;  // Null once its save has closed.
     std::shared_ptr<Save> save;          // Null unless it is a saver's.
     int32_t rank = 0;
+    Catalog::Assessor assess;
     Catalog::Locator locate;
     uint64_t progress = 0;
     absl::Time expires;
@@ -118,6 +124,8 @@ class Sessions {
   // Renews its lease. Fails if it has ended, or its save has failed.
   absl::StatusOr<Session*> Use(const Caller& caller, const std::string& id);
   void Commit(const std::shared_ptr<Save>& save);
+  // Tells the budget whether more than one job is using it.
+  void NoteContention();
 
   Catalog& catalog_;
   const Options options_;
@@ -128,6 +136,7 @@ class Sessions {
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<v1::Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Session> sessions_ ABSL_GUARDED_BY(mutex_);
+  std::list<std::shared_ptr<Intent>> intents_ ABSL_GUARDED_BY(mutex_);  // Until FreeEnded.
   Saves saves_ ABSL_GUARDED_BY(mutex_);
   std::list<std::future<void>> commits_ ABSL_GUARDED_BY(mutex_);
 };

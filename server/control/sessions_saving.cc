@@ -30,7 +30,7 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
   RETURN_IF_ERROR(CheckRequest(request));
   RETURN_IF_ERROR(caller.CheckWrite(run));
   ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
-  // Outside the lock, since a commit may hold the catalog for a while.
+  // Outside the lock, since in a cluster it asks etcd.
   const absl::StatusOr<Target> target = catalog_.Prepare(request);
   if (target.ok() && !target->elsewhere.empty()) {
     reply.set_coordinator(target->elsewhere);
@@ -46,11 +46,15 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
       RETURN_IF_ERROR(target.status());
       ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
       const Id id = Id::Random();
-      return std::make_shared<Save>(request, *target, id,
-                                    catalog_.Begin(request, *target, id, Charge({&memory_})),
+      intents_.push_back(catalog_.Begin(request, *target, id, Charge({&memory_})));
+      return std::make_shared<Save>(request, caller.name, *target, id, intents_.back(),
                                     std::move(own), options_.clock(), options_.events);
     };
     ASSIGN_OR_RETURN(save, saves_.Join(request, make, options_.clock()));
+    if (target.ok() && !target->history.ok()) {
+      save->Abort(target->history);
+      return target->history;
+    }
     intent = save->intent();
     Open(caller,
          {.run = run,
@@ -124,9 +128,7 @@ void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
 
 void Sessions::Commit(const std::shared_ptr<Save>& save) {
   auto work = [this, save, commit = save->StartCommit(options_.clock())]() mutable {
-    // Freeing a large draft is slow, so that comes after the answer.
-    const auto owned = std::exchange(commit, nullptr);
-    const absl::Status outcome = owned();
+    const absl::Status outcome = std::exchange(commit, nullptr)();
     const absl::MutexLock lock(&mutex_);
     save->Finish(outcome);
   };

@@ -72,9 +72,10 @@ class GetJob final : public SlotJob {
       absl::Status status = read.request ? outcomes[*read.request] : read.outcome;
       if (status.ok()) {
         status = reader_->manifest().CheckDigests(plans_[index].first_block, digests_->Of(index));
-        if (absl::IsUnavailable(status)) return status;
       }
       if (status.ok()) continue;
+      if (absl::IsUnavailable(status)) return status;
+      if (!reader_->IsElsewhere(plans_[index].pack)) reader_->NoteDamage();
       if (read.opened) reader_->Suspect(plans_[index].pack);
       if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
       reply.add_bad_pieces(index);

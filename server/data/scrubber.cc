@@ -67,10 +67,11 @@ class Scrubber::Round {
     const std::set<std::string> damaged = std::exchange(damaged_, {});
     const bool put_off =
         absl::IsNotFound(walked) || absl::IsCancelled(walked) || absl::IsUnavailable(walked);
-    if (damaged.empty() && (walked.ok() || put_off)) return;
+    if (damaged.empty() && walked.ok()) return scrubber_.catalog_.NoteScrubbed(checkpoint, true);
+    if (damaged.empty() && put_off) return;
     ++damaged_checkpoints_;
     scrubber_.events_.Failed(Events::Stage::kScrub, Code::kDataLoss);
-    scrubber_.catalog_.Suspect(checkpoint);
+    scrubber_.catalog_.NoteScrubbed(checkpoint, false);
     const std::vector<std::string> names(damaged.begin(), damaged.end());
     Log(Level::kError, checkpoint.run(), "@", checkpoint.step(), " is damaged: ",
         names.empty() ? std::string(walked.message())

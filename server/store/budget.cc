@@ -32,9 +32,10 @@ absl::Status Charge::Add(uint64_t bytes) {
     do {
       if (used <= budget.limit_ && bytes <= budget.limit_ - used) continue;
       for (auto taken = budgets_.begin(); taken != at; ++taken) (*taken)->used_ -= bytes;
-      return Error(Code::kResourceExhausted, budget.what_, " is ", FormatBytes(budget.limit_),
-                   ", and ", FormatBytes(bytes), " more is needed with ", FormatBytes(used),
-                   " in use; ", budget.advice_);
+      const bool passes = budget.contended_ && bytes_ + bytes <= budget.limit_;
+      return Error(passes ? Code::kUnavailable : Code::kResourceExhausted, budget.what_, " is ",
+                   FormatBytes(budget.limit_), ", and ", FormatBytes(bytes),
+                   " more is needed with ", FormatBytes(used), " in use; ", budget.advice_);
     } while (!budget.used_.compare_exchange_weak(used, used + bytes));
   }
   bytes_ += bytes;

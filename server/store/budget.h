@@ -22,6 +22,8 @@ class Budget {
 
   uint64_t limit() const { return limit_; }
   uint64_t used() const { return used_; }
+  // While several users share it who each give their bytes back soon, a refusal may pass.
+  void SetContended(bool contended) { contended_ = contended; }
 
  private:
   friend class Charge;
@@ -30,6 +32,7 @@ class Budget {
   const uint64_t limit_;
   const std::string advice_;
   std::atomic<uint64_t> used_ = 0;
+  std::atomic<bool> contended_ = false;
 };
 
 // Bytes that count against some budgets for as long as it lives. Not thread-safe.
@@ -46,7 +49,7 @@ class Charge {
   // How much more every budget has room for.
   uint64_t room() const;
 
-  // ResourceExhausted, and no change, if a budget has no room.
+  // ResourceExhausted, and no change, if a budget has no room. Unavailable if that may pass.
   absl::Status Add(uint64_t bytes);
   // Whatever the limits, for bytes that are there already.
   void Set(uint64_t bytes);

@@ -27,6 +27,7 @@ struct Directory {
   std::vector<std::string> names;
 
   bool Has(const char* name) const { return std::ranges::count(names, name) > 0; }
+  bool Identified() const { return Has(kIdentity) || Has(kNewIdentity); }
   std::string Join(const std::string& name) const { return absl::StrCat(path, "/", name); }
 };
 
@@ -67,11 +68,6 @@ absl::Status Initialise(Disk& disk, std::vector<Directory>& directories) {
 }
 
 absl::StatusOr<v1::DirectoryIdentity> ReadIdentity(Disk& disk, const Directory& directory) {
-  if (!directory.Has(kIdentity) && !directory.Has(kNewIdentity)) {
-    return Error(Code::kInvalidArgument, directory.path, " has no ", kIdentity,
-                 " while other data directories have; is its disk mounted? Directories cannot be "
-                 "added to a store");
-  }
   const std::string path = directory.Join(directory.Has(kIdentity) ? kIdentity : kNewIdentity);
   v1::DirectoryIdentity identity;
   ASSIGN_OR_RETURN(const bool parsed, ReadJson(disk, path, identity));
@@ -89,12 +85,21 @@ absl::StatusOr<v1::DirectoryIdentity> ReadIdentity(Disk& disk, const Directory& 
 
 // Returns them by their index in the store.
 absl::StatusOr<std::vector<Directory>> Arrange(Disk& disk, const std::vector<Directory>& given) {
-  ASSIGN_OR_RETURN(const v1::DirectoryIdentity first, ReadIdentity(disk, given[0]));
+  const Directory& known = *std::ranges::find_if(given, &Directory::Identified);
+  ASSIGN_OR_RETURN(const v1::DirectoryIdentity first, ReadIdentity(disk, known));
   std::vector<Directory> arranged(first.siblings_size());
   for (const Directory& directory : given) {
+    if (!directory.Identified() && given.size() > arranged.size()) {
+      return Error(Code::kInvalidArgument, directory.path, " is not part of the store in ",
+                   known.path, ", and directories cannot be added to a store");
+    }
+    if (!directory.Identified()) {
+      return Error(Code::kUnavailable, directory.path, " has no ", kIdentity,
+                   " while other data directories have; is its disk mounted?");
+    }
     ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity, ReadIdentity(disk, directory));
     if (identity.store() != first.store() || identity.siblings_size() != first.siblings_size()) {
-      return Error(Code::kInvalidArgument, directory.path, " and ", given[0].path,
+      return Error(Code::kInvalidArgument, directory.path, " and ", known.path,
                    " belong to different stores");
     }
     Directory& place = arranged[identity.index()];
@@ -115,7 +120,8 @@ absl::StatusOr<std::vector<Directory>> Arrange(Disk& disk, const std::vector<Dir
 
 }  // namespace
 
-absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std::string>& paths) {
+absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std::string>& paths,
+                                              const std::function<absl::Status()>& may_create) {
   if (paths.empty()) return absl::InvalidArgumentError("no data directory was given");
   Directories opened;
   std::vector<Directory> given;
@@ -125,6 +131,7 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
     given.push_back({path, std::move(names)});
   }
   if (std::ranges::none_of(given, [](const Directory& one) { return one.Has(kIdentity); })) {
+    if (may_create) RETURN_IF_ERROR(may_create());
     RETURN_IF_ERROR(Initialise(disk, given));
   }
   ASSIGN_OR_RETURN(const std::vector<Directory> arranged, Arrange(disk, given));

@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_STORE_DIRECTORIES_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,7 +19,9 @@ class Directories {
   // Makes a new store only if every directory is empty. A directory that is missing, foreign,
   // listed twice or of a newer format is an error, and nothing is changed: were a disk left out,
   // its checkpoints would look like garbage. The order of `paths` does not matter.
-  static absl::StatusOr<Directories> Open(Disk& disk, const std::vector<std::string>& paths);
+  // `may_create` is asked before a new store is made, and can refuse that.
+  static absl::StatusOr<Directories> Open(Disk& disk, const std::vector<std::string>& paths,
+                                          const std::function<absl::Status()>& may_create = {});
 
   const std::string& id() const { return id_; }
   // Of the file that a node of a cluster has, and a single server does not.

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "gtest/gtest.h"
+#include "server/store/known_directories.h"
 #include "server/store/posix_disk.h"
 #include "tests/support/checks.h"
 
@@ -35,9 +36,10 @@ TEST_F(DirectoriesTest, OpensInAnyOrder) {
 
 TEST_F(DirectoriesTest, RefusesAMissingForeignOrRepeatedDirectory) {
   EXPECT_FAILS(Open({"a"}), Code::kInvalidArgument, "/b is not among those given");
-  EXPECT_FAILS(Open({"a", "c"}), Code::kInvalidArgument, "is its disk mounted?");
+  EXPECT_FAILS(Open({"a", "c"}), Code::kUnavailable, "is its disk mounted?");
+  EXPECT_FAILS(Open({"c", "a", "b"}), Code::kInvalidArgument, "cannot be added");
   EXPECT_TRUE(std::filesystem::is_empty(root_ / "c"));
-  EXPECT_FAILS(Open({"a", "none"}), Code::kInternal, "No such file");
+  EXPECT_FAILS(Open({"a", "none"}), Code::kUnavailable, "No such file");
   EXPECT_FAILS(Open({"a", "b", "a"}), Code::kInternal, "listed twice");
   std::filesystem::copy(root_ / "b", root_ / "copy");
   EXPECT_FAILS(Open({"a", "b", "copy"}), Code::kInvalidArgument, "is a copy of");
@@ -50,6 +52,18 @@ TEST_F(DirectoriesTest, RefusesOtherPeoplesFilesAndNewerFormats) {
   EXPECT_FAILS(Open({"c"}), Code::kInvalidArgument, "thesis.tex");
   test::WriteFile(root_ / "a/ckptd.json", R"({"format_version": 2})");
   EXPECT_FAILS(Open({"a", "b"}), Code::kUnimplemented, "use a newer ckptd");
+}
+
+TEST_F(DirectoriesTest, APathThatHeldAStoreGetsANewOneOnlyOnTheSameFileSystem) {
+  const KnownDirectories known(*disk_, root_ / "state");
+  std::filesystem::create_directory_symlink(root_ / "c", root_ / "data");
+  EXPECT_OK(known.CheckMayCreate({root_ / "data"}));
+  ASSERT_OK(known.Remember({root_ / "data"}, "id"));
+  EXPECT_OK(known.CheckMayCreate({root_ / "data"}));
+  std::filesystem::remove(root_ / "data");
+  std::filesystem::create_directory_symlink("/proc", root_ / "data");
+  EXPECT_FAILS(known.CheckMayCreate({root_ / "d", root_ / "./data/"}), Code::kUnavailable,
+               "--new-store");
 }
 
 }  // namespace

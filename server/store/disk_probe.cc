@@ -12,6 +12,7 @@
 #include "common/limits.h"
 #include "common/pages.h"
 #include "common/random_words.h"
+#include "server/store/pack_ids.h"
 #include "server/store/pack_writer.h"
 
 namespace ckptd::server {
@@ -57,7 +58,7 @@ absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Durat
   FillWithNoise(buffers.bytes(), bytes);
   ASSIGN_OR_RETURN(const uint64_t free, packs.LeastFreeBytes());
   const size_t slots = std::max<size_t>(std::min(bytes, free / 2) / kSlotBytes, 1);
-  PackWriter writer(packs);
+  PackWriter writer(packs, [] { return NewPackIdFor(kScratchSave); });
   std::vector<PackWriter::Place> places;
   absl::Mutex mutex;
   const auto write = [&](size_t slot, std::span<std::byte> buffer) {

@@ -28,6 +28,7 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
   for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
     const size_t directory = packs_.spread()[stream % current_.size()];
     absl::StatusOr<Packs::NewPack> pack = packs_.Create(new_id_(), directory, kSlotBytes, share);
+    failed_ = failed_ || !pack.ok();
     if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
     full = 0;
@@ -49,6 +50,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::AllocateAnywhere(uint64_t bytes, u
   absl::StatusOr<Place> place;
   for (size_t tried = 0; tried < current_.size(); ++tried) {
     place = AllocateIn(turn_++ % current_.size(), bytes, expected);
+    failed_ = failed_ || !place.ok();
     if (!absl::IsResourceExhausted(place.status())) break;
   }
   return place;

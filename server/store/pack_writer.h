@@ -27,7 +27,7 @@ class PackWriter {
     uint64_t capacity;
   };
 
-  explicit PackWriter(Packs& packs, std::function<Id()> new_id = Id::Random)
+  PackWriter(Packs& packs, std::function<Id()> new_id)
       : packs_(packs), new_id_(std::move(new_id)), current_(packs.spread().size()) {}
 
   // Makes packs for this much ahead of time. Those that stay empty are dropped at the end.
@@ -40,6 +40,8 @@ class PackWriter {
   absl::StatusOr<Place> Follow(const Id& id, uint64_t capacity, uint64_t offset, uint64_t bytes);
   // What its packs take on the disks, filled or not.
   uint64_t allocated() const { return allocated_; }
+  // Whether it may have made packs that Finish does not return.
+  bool has_spares() const { return !reserved_.empty() || failed_; }
 
   // Trims and syncs the packs, then their directories. The writes must have completed.
   // It holds them until it is destroyed.
@@ -60,6 +62,7 @@ class PackWriter {
   Packs& packs_;
   std::function<Id()> new_id_;
   uint64_t allocated_ = 0;
+  bool failed_ = false;  // To make a pack, which may exist all the same.
   std::vector<Open> open_;
   std::vector<Open> reserved_;
   std::vector<std::optional<uint32_t>> current_;  // The packs being filled, as they are spread.

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/limits.h"
@@ -19,6 +18,7 @@ namespace {
 constexpr char kSuffix[] = ".pack";
 constexpr char kSuspectSuffix[] = ".suspect";
 constexpr char kPartialSuffix[] = ".partial";
+constexpr char kAsideSuffix[] = ".aside";
 constexpr uint64_t kReserveBytes = 16 * kMiB;
 
 uint64_t Occupied(uint64_t length, const Ranges& holes) {
@@ -30,29 +30,37 @@ std::string MarkerOf(absl::string_view path) {
   return absl::StrCat(absl::StripSuffix(path, kSuffix), kSuspectSuffix);
 }
 
+std::string AsidePath(absl::string_view directory, const Id& id) {
+  return absl::StrCat(directory, "/", id.Hex(), kAsideSuffix);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk, std::vector<std::string> directories,
                                                    const std::map<std::string, uint64_t>& quotas) {
   std::unique_ptr<Packs> packs(new Packs(disk, std::move(directories), Quotas(quotas)));
   const absl::MutexLock lock(&packs->mutex_);
+  std::map<Id, std::string> markers;
   for (size_t index = 0; index < packs->directories_.size(); ++index) {
     const std::string& directory = packs->directories_[index];
     packs->spread_.insert(packs->spread_.end(), disk.FilesAtOnce(directory), index);
     ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
     for (const std::string& name : names) {
-      if (absl::EndsWith(name, kPartialSuffix)) {
-        disk.Remove(absl::StrCat(directory, "/", name)).IgnoreError();
-      }
-      absl::string_view stem = name;
-      const bool marker = absl::ConsumeSuffix(&stem, kSuspectSuffix);
-      if (!marker && !absl::ConsumeSuffix(&stem, kSuffix)) continue;
+      const std::string path = absl::StrCat(directory, "/", name);
+      const std::string stem = name.substr(0, name.find('.'));
       const std::optional<Id> id = Id::FromHex(stem);
       if (!id) continue;
-      Pack& pack = marker && packs->packs_.contains(*id) ? packs->packs_[*id].pack
-                                                         : packs->Add(*id, directory).pack;
-      pack.suspect = pack.suspect || marker;
-      packs->released_.insert(*id);
+      if (name == stem + kPartialSuffix) disk.Remove(path).IgnoreError();
+      if (name == stem + kSuspectSuffix) markers[*id] = path;
+      if (name == stem + kAsideSuffix) packs->aside_[*id] = directory;
+      if (name == stem + kSuffix) packs->released_.insert(packs->Add(*id, directory).pack.id);
+    }
+  }
+  for (const auto& [id, path] : markers) {
+    if (packs->packs_.contains(id)) {
+      packs->packs_[id].pack.suspect = true;
+    } else if (!packs->aside_.contains(id)) {
+      disk.Remove(path).IgnoreError();
     }
   }
   return packs;
@@ -124,6 +132,11 @@ absl::Status Packs::SyncDirectory(size_t directory) {
   return disk_.SyncDirectory(directories_[directory]);
 }
 
+absl::Status Packs::SyncDirectories() {
+  for (const std::string& directory : directories_) RETURN_IF_ERROR(disk_.SyncDirectory(directory));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<uint64_t> Packs::LeastFreeBytes() {
   uint64_t least = UINT64_MAX;
   for (const std::string& directory : directories_) {
@@ -157,12 +170,55 @@ PackHold Packs::Hold(const Id& id, Ranges unused) {
   return found != packs_.end() ? Hold(found->second, std::move(unused)) : PackHold(new Pack{id});
 }
 
-std::vector<PackHold> Packs::HoldAll() {
+std::vector<PackHold> Packs::HoldStartingWith(const std::string& prefix) {
+  Id first;
+  std::ranges::copy(prefix, first.bytes.begin());
   std::vector<PackHold> holds;
   const absl::MutexLock lock(&mutex_);
-  holds.reserve(packs_.size());
-  for (auto& [id, entry] : packs_) holds.push_back(Hold(entry, {}));
+  for (auto at = packs_.lower_bound(first);
+       at != packs_.end() && at->first.Bytes().starts_with(prefix); ++at) {
+    holds.push_back(Hold(at->second, {}));
+  }
   return holds;
+}
+
+absl::Status Packs::TakeBack(const Id& id) {
+  const absl::MutexLock lock(&mutex_);
+  if (packs_.contains(id) || !aside_.contains(id)) return absl::OkStatus();
+  const std::string directory = std::move(aside_.extract(id).mapped());
+  Pack& pack = Add(id, directory).pack;
+  RETURN_IF_ERROR(disk_.Rename(AsidePath(directory, id), pack.path));
+  pack.suspect = disk_.Open(MarkerOf(pack.path), Disk::Mode::kBuffered).ok();
+  Log(Level::kInfo, "took back ", pack.path, ", which a manifest names again");
+  return absl::OkStatus();
+}
+
+absl::Status Packs::SetAsideUnheld() {
+  const absl::MutexLock lock(&mutex_);
+  for (auto at = packs_.begin(); at != packs_.end();) {
+    auto& [id, entry] = *at;
+    if (!entry.holds.empty()) {
+      entry.holes = entry.UnusedByAll();
+      entry.charge.Set(Occupied(entry.length, entry.holes));
+      ++at;
+      continue;
+    }
+    const std::string directory = entry.pack.path.substr(0, entry.pack.path.rfind('/'));
+    RETURN_IF_ERROR(disk_.Rename(entry.pack.path, AsidePath(directory, id)));
+    Log(Level::kWarning, "no manifest names ", entry.pack.path, "; it is set aside as ",
+        AsidePath(directory, id));
+    aside_[id] = directory;
+    at = packs_.erase(at);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Packs::PathsSetAside() {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<std::string> paths;
+  paths.reserve(aside_.size());
+  for (const auto& [id, directory] : aside_) paths.push_back(AsidePath(directory, id));
+  return paths;
 }
 
 bool Packs::Has(const Id& id) {
@@ -202,14 +258,16 @@ absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Di
     return Error(Code::kDataLoss, "no data directory has ", pack.id.Hex(), kSuffix);
   }
   absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(pack.path, mode);
-  if (!file.ok()) ++troubles_;
+  if (!file.ok() && !absl::IsUnavailable(file.status())) ++troubles_;
   return file;
 }
 
-bool Packs::IsThere(const Pack& pack, uint64_t length) {
+absl::StatusOr<bool> Packs::IsThere(const Pack& pack, uint64_t length) {
   if (pack.path.empty()) return false;
   const absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(pack.path, Disk::Mode::kDirect);
-  return file.ok() && (*file)->Size().value_or(0) >= length;
+  const absl::StatusOr<uint64_t> size = file.ok() ? (*file)->Size() : file.status();
+  if (absl::IsUnavailable(size.status())) return size.status();
+  return size.ok() && *size >= length;
 }
 
 void Packs::Suspect(const Pack& pack) {
@@ -222,14 +280,16 @@ void Packs::Suspect(const Pack& pack) {
       marked.ok() ? "" : " until ckptd restarts: ", marked.message());
 }
 
-void Packs::Collect() {
+bool Packs::Collect() {
   const absl::MutexLock collecting(&collecting_);
   std::set<Id> released;
   {
     const absl::MutexLock lock(&mutex_);
     released.swap(released_);
   }
-  for (const Id& id : released) Collect(id);
+  bool all = true;
+  for (const Id& id : released) all = Collect(id) && all;
+  return all;
 }
 
 absl::Status Packs::WithRoom(const std::function<absl::Status()>& attempt) {
@@ -243,37 +303,42 @@ absl::Status Packs::WithRoom(const std::function<absl::Status()>& attempt) {
   return status;
 }
 
-void Packs::Collect(const Id& id) {
+Ranges Packs::Entry::UnusedByAll() const {
+  Ranges unused = holds.front();
+  for (const Ranges& by_one : holds) unused = InBoth(unused, by_one);
+  return unused;
+}
+
+bool Packs::Collect(const Id& id) {
   std::string path;
   Ranges holes;
   decltype(packs_)::node_type unheld;
   {
     const absl::MutexLock lock(&mutex_);
     const auto found = packs_.find(id);
-    if (found == packs_.end()) return;
+    if (found == packs_.end()) return true;
     Entry& entry = found->second;
     path = entry.pack.path;
     if (entry.holds.empty()) {
       unheld = packs_.extract(found);
     } else {
-      holes = entry.holds.front();
-      for (const Ranges& unused : entry.holds) holes = InBoth(holes, unused);
-      if (holes == entry.holes) return;
-      entry.holes = holes;
-      entry.charge.Set(Occupied(entry.length, holes));
+      const Ranges before = std::exchange(entry.holes, entry.UnusedByAll());
+      holes = Without(entry.holes, before);
+      entry.charge.Set(Occupied(entry.length, entry.holes));
     }
   }
   // Space that is not freed here still goes with its pack.
   for (const Range& hole : holes)
     disk_.Punch(path, hole.begin, hole.end - hole.begin).IgnoreError();
-  if (unheld.empty()) return;
+  if (unheld.empty()) return true;
   if (disk_.Remove(path).ok() &&
       (!unheld.mapped().pack.suspect || disk_.Remove(MarkerOf(path)).ok())) {
-    return;
+    return true;
   }
   const absl::MutexLock lock(&mutex_);
   packs_.insert(std::move(unheld));
   released_.insert(id);
+  return false;
 }
 
 }  // namespace ckptd::server

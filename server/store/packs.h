@@ -53,6 +53,7 @@ class Packs {
   // is always left for manifests, pins and removals.
   absl::StatusOr<NewPack> Create(const Id& id, size_t directory, uint64_t needed, uint64_t wanted);
   absl::Status SyncDirectory(size_t directory);
+  absl::Status SyncDirectories();
   // Has `fill` write a pack under another name, and then puts it durably in the place of any with
   // this id. It writes up to `needed` bytes, which need no alignment.
   absl::StatusOr<PackHold> Install(const Id& id, uint64_t length, uint64_t needed,
@@ -64,8 +65,18 @@ class Packs {
 
   // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
   PackHold Hold(const Id& id, Ranges unused = {});
-  std::vector<PackHold> HoldAll();
+  std::vector<PackHold> HoldAll() { return HoldStartingWith(""); }
+  // Of those whose ids start with these bytes.
+  std::vector<PackHold> HoldStartingWith(const std::string& prefix);
   bool Has(const Id& id);
+
+  // For start-up. A pack that is set aside has another name, and counts as missing until it is
+  // taken back. Taking back any other does nothing.
+  absl::Status TakeBack(const Id& id);
+  // Sets aside every pack that has no hold. What the holds leave unused of the others stays as it
+  // is too, since a manifest that is away may use it.
+  absl::Status SetAsideUnheld();
+  std::vector<std::string> PathsSetAside();
 
   // An empty charge against the run's quotas.
   Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
@@ -76,16 +87,16 @@ class Packs {
   uint64_t AccountedBytes(const std::set<Id>& ids);
 
   absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
-  // Whether it can be opened, and is not cut short.
-  bool IsThere(const Pack& pack, uint64_t length);
+  // Whether it can be opened, and is not cut short. Fails if that cannot be told for now.
+  absl::StatusOr<bool> IsThere(const Pack& pack, uint64_t length);
   // Changes whenever a pack turns out suspect, or cannot be opened.
   uint64_t troubles() const { return troubles_; }
   // Marks it so, until it is replaced.
   void Suspect(const Pack& pack);
 
   // Deletes the packs, and the parts of packs, that no hold covers. A pack that cannot be deleted
-  // is tried again next time.
-  void Collect();
+  // is tried again next time. Returns whether there was none such.
+  bool Collect();
   // Repeats an attempt that finds no room for a moment, since deletions may be owed, or may wait
   // for the scrubber to let go.
   absl::Status WithRoom(const std::function<absl::Status()>& attempt);
@@ -97,6 +108,8 @@ class Packs {
     Ranges holes;
     uint64_t length = 0;  // Once it is accounted for.
     Charge charge;
+
+    Ranges UnusedByAll() const;  // It must have a hold.
   };
 
   Packs(Disk& disk, std::vector<std::string> directories, Quotas quotas)
@@ -104,7 +117,7 @@ class Packs {
 
   Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Collect(const Id& id);
+  bool Collect(const Id& id);
   // Less the reserve. Fails if that is not `needed`.
   absl::StatusOr<uint64_t> Usable(const std::string& directory, uint64_t needed);
 
@@ -116,7 +129,8 @@ class Packs {
   absl::Mutex collecting_;  // So that the space is free when any Collect returns.
   absl::Mutex mutex_;
   std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);
-  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);  // Since they were last collected.
+  std::map<Id, std::string> aside_ ABSL_GUARDED_BY(mutex_);  // With their directories.
+  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);            // Since they were last collected.
 };
 
 }  // namespace ckptd::server

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <filesystem>
@@ -20,12 +21,17 @@
 namespace ckptd::server {
 namespace {
 
-absl::Status Failed(absl::string_view verb, const std::string& path) {
-  const int error = errno;
-  const absl::Status failed = ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
-  // These say nothing about the file, and pass.
-  const bool passing = error == EMFILE || error == ENFILE || error == ENOMEM;
-  return passing ? absl::UnavailableError(failed.message()) : failed;
+// The store never removes a directory, so one that is gone has been unmounted or moved.
+absl::Status CheckMounted(const std::string& path) {
+  const std::string directory = std::filesystem::path(path).parent_path();
+  if (directory.empty() || access(directory.c_str(), F_OK) == 0) return absl::OkStatus();
+  return Error(Code::kUnavailable, ErrnoError(errno, "cannot reach " + directory).message(),
+               "; is its disk mounted?");
+}
+
+absl::Status Failed(absl::string_view verb, const std::string& path, int error = errno) {
+  if (error == ENOENT || error == ESTALE || error == ENOTCONN) RETURN_IF_ERROR(CheckMounted(path));
+  return ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
 }
 
 // Leaves the file buffered if its file system has no O_DIRECT, or none at our alignment.
@@ -50,7 +56,7 @@ absl::StatusOr<std::shared_ptr<File>> OpenFile(const std::string& path, int flag
 
 absl::StatusOr<Fd> OpenDirectory(const std::string& path) {
   Fd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!fd.valid()) return Failed("open the directory", path);
+  if (!fd.valid()) return Failed("open the directory", path + "/");
   return fd;
 }
 
@@ -92,7 +98,8 @@ class PosixDisk final : public Disk {
   }
 
   absl::Status Remove(const std::string& path) override {
-    return unlink(path.c_str()) == 0 || errno == ENOENT ? absl::OkStatus() : Failed("remove", path);
+    if (unlink(path.c_str()) == 0) return absl::OkStatus();
+    return errno == ENOENT ? CheckMounted(path) : Failed("remove", path);
   }
 
   absl::Status MakeDirectory(const std::string& path) override {
@@ -128,7 +135,7 @@ class PosixDisk final : public Disk {
          at.increment(error)) {
       names.push_back(at->path().filename());
     }
-    if (error) return ErrnoError(error.value(), absl::StrCat("cannot list ", directory));
+    if (error) return Failed("list", directory + "/", error.value());
     return names;
   }
 
@@ -139,7 +146,7 @@ class PosixDisk final : public Disk {
 
   absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) override {
     struct statvfs facts{};
-    if (statvfs(directory.c_str(), &facts) != 0) return Failed("measure", directory);
+    if (statvfs(directory.c_str(), &facts) != 0) return Failed("measure", directory + "/");
     // A file system with no fixed size reports no blocks at all.
     return facts.f_blocks == 0 ? UINT64_MAX : facts.f_bavail * facts.f_frsize;
   }

@@ -30,4 +30,13 @@ Ranges InBoth(const Ranges& a, const Ranges& b) {
   return both;
 }
 
+Ranges Without(const Ranges& all, const Ranges& some) {
+  Ranges others = {{0, UINT64_MAX}};
+  for (const Range& range : some) {
+    others.back().end = range.begin;
+    others.push_back({range.end, UINT64_MAX});
+  }
+  return InBoth(all, others);
+}
+
 }  // namespace ckptd::server

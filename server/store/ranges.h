@@ -20,6 +20,7 @@ using Ranges = std::vector<Range>;
 // What `used`, in any order, leaves of a file: the gaps that are aligned, and worth freeing.
 Ranges GapsAround(std::vector<Range> used, uint64_t length);
 Ranges InBoth(const Ranges& a, const Ranges& b);
+Ranges Without(const Ranges& all, const Ranges& some);
 
 }  // namespace ckptd::server
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "tests/conformance/suites.h"
@@ -67,6 +68,89 @@ TEST_P(CatalogSuite, OfTwoSavesOfAStepOneWins) {
   held.Commit();
   EXPECT_FAILS(held.WaitDurable(), Code::kConflict, "exists");
   EXPECT_EQ(Must(RestoreBytes(slow.Find())), "fast");
+}
+
+TEST_P(CatalogSuite, OfTwoJobsOnOneRunTheSecondIsRefusedAndRemovesNothing) {
+  ckpt::Run first = Open({.keep_last = 1}, "run", 0);
+  ckpt::Run second = Open({.keep_last = 1}, "run", 1);
+  for (ckpt::Run* job : {&first, &second}) EXPECT_FAILS(job->Find(), Code::kNotFound, "");
+  std::string bytes = "second";
+  ckpt::Save under_way = Must(second.StartSave(100, StateOf(bytes), {.hold = true}));
+  ASSERT_OK(SaveBytes(first, 10, "first"));
+  under_way.Commit();
+  EXPECT_FAILS(under_way.WaitDurable(), Code::kConflict, "is step 10, saved by");
+  EXPECT_FAILS(SaveBytes(second, 200, "second"), Code::kConflict, "has not resumed from it");
+  EXPECT_THAT(Steps(first), ElementsAre(10));
+
+  EXPECT_EQ(Must(RestoreBytes(second.Find())), "first");
+  ASSERT_OK(SaveBytes(second, 20, "second"));
+  EXPECT_FAILS(SaveBytes(first, 30, "first"), Code::kConflict, "last resumed or saved");
+  EXPECT_FAILS(SaveBytes(first, 20, "first", {.overwrite = true}), Code::kConflict, "is step 20");
+}
+
+TEST_P(CatalogSuite, AJobSavesOnlyOnTopOfWhatItResumedOrSaved) {
+  for (const int step : {1, 2}) {
+    ckpt::Run single = Open();
+    ASSERT_OK(SaveBytes(single, step, "x"));
+  }
+  ckpt::Run job = Open({.must_resume = true});
+  std::string bytes = "x";
+  EXPECT_FAILS(SaveBytes(job, 3, "y"), Code::kConflict, "has not resumed");
+  ASSERT_OK(Must(job.Find()).Restore(StateOf(bytes), {.peek = true}));
+  ASSERT_OK(RestoreBytes(job.Find(1)));
+  EXPECT_FAILS(SaveBytes(job, 3, "y"), Code::kConflict, "is step 2");
+  ASSERT_OK(RestoreBytes(job.Find()));
+  ASSERT_OK(SaveBytes(job, 3, "y"));
+  ASSERT_OK(RestoreBytes(job.Find(1)));  // To evaluate it.
+  ASSERT_OK(SaveBytes(job, 4, "y"));
+  ASSERT_OK(job.Remove(4));
+  EXPECT_OK(SaveBytes(job, 5, "y"));
+}
+
+TEST_P(CatalogSuite, EveryRankHearsThatTheJobDidNotResume) {
+  ckpt::Run other = Open();
+  ASSERT_OK(SaveBytes(other, 1, "x"));
+  for (const int first : {0, 1}) {
+    const ckpt::Id attempt = ckpt::NewAttempt();
+    const auto open = [&](int rank) {
+      return Open({.rank = rank, .world_size = 2, .attempt = attempt, .must_resume = true});
+    };
+    ckpt::Run early = open(first);
+    ckpt::Run late = open(1 - first);
+    std::string bytes = "y";
+    ckpt::Result<ckpt::Save> save = early.StartSave(2, StateOf(bytes));
+    EXPECT_FAILS(SaveBytes(late, 2, bytes), Code::kConflict, "has not resumed");
+    EXPECT_FAILS(save.ok() ? save->WaitDurable() : save.status(), Code::kConflict, "not resumed");
+  }
+}
+
+TEST_P(CatalogSuite, ADamagedCheckpointNamesASoundOneAndBlocksNoSave) {
+  ckpt::Run run = Open();
+  for (const int step : {10, 20, 30, 40})
+    ASSERT_OK(SaveBytes(run, step, absl::StrCat("of ", step)));
+  Rot("of 30");
+  Rot("of 40");
+  EXPECT_FAILS(Must(run.Find(30)).Verify(), Code::kCorrupt, "step 30 is damaged");
+  EXPECT_FAILS(RestoreBytes(run.Find()), Code::kCorrupt, "the newest sound step is 20");
+  RestartAll();
+  ckpt::Run job = Open({.must_resume = true});
+  EXPECT_TRUE(Must(job.List())[3].damaged);
+  EXPECT_FAILS(SaveBytes(job, 30, "new"), Code::kConflict, "is step 20");
+  ASSERT_OK(RestoreBytes(job.Find(20)));
+  ASSERT_OK(SaveBytes(job, 30, "new"));
+  EXPECT_THAT(Steps(job), ElementsAre(10, 20, 30));
+  EXPECT_EQ(Must(RestoreBytes(job.Find())), "new");
+}
+
+TEST_P(CatalogSuite, ADamagedCheckpointDoesNotCountForRetention) {
+  ckpt::Run run = Open({.keep_last = 2});
+  for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run, step, absl::StrCat("of ", step)));
+  Rot("of 2");
+  EXPECT_FAILS(Must(run.Find()).Verify(), Code::kCorrupt, "the newest sound step is 1");
+  ASSERT_OK(SaveBytes(run, 3, "of 3"));
+  EXPECT_THAT(Steps(run), ElementsAre(1, 2, 3));
+  ASSERT_OK(SaveBytes(run, 4, "of 4"));
+  EXPECT_TRUE(Eventually([&] { return Steps(run) == std::vector<int64_t>{3, 4}; }));
 }
 
 TEST_P(CatalogSuite, RanksThatNameDifferentServersCommitTogether) {

@@ -53,6 +53,14 @@ class CatalogSuite : public testing::TestWithParam<StoreKind> {
     for (const TestServer& one : *servers_) bytes += one.PackBytes();
     return bytes;
   }
+  // In every copy of the packs that start with these bytes.
+  void Rot(const std::string& start) const {
+    for (const TestServer& one : *servers_) {
+      for (const std::filesystem::path& pack : one.Packs()) {
+        if (ReadFile(pack).starts_with(start)) FlipByte(pack, 0);
+      }
+    }
+  }
   size_t Files() const {
     size_t files = 0;
     for (const TestServer& one : *servers_)

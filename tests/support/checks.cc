@@ -39,6 +39,14 @@ void WriteFile(const std::filesystem::path& path, const std::string& bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
 }
 
+void FlipByte(const std::filesystem::path& path, uint64_t offset) {
+  std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
+  file.seekg(static_cast<std::streamoff>(offset));
+  const char byte = static_cast<char>(~file.get());
+  file.seekp(static_cast<std::streamoff>(offset));
+  file.put(byte);
+}
+
 bool Eventually(const std::function<bool()>& condition) {
   const absl::Time deadline = SteadyNow() + absl::Minutes(1);
   while (!condition()) {

@@ -57,6 +57,7 @@ std::string RandomBytes(size_t size, uint64_t seed);
 std::string ReadFile(const std::filesystem::path& path);
 // Makes the folders above it too.
 void WriteFile(const std::filesystem::path& path, const std::string& bytes);
+void FlipByte(const std::filesystem::path& path, uint64_t offset);
 
 // For what a background thread will do. Gives up after a minute.
 bool Eventually(const std::function<bool()>& condition);

@@ -49,6 +49,7 @@ Rig::~Rig() {
 void Rig::Pass(absl::Duration time) {
   now_ += time;
   sessions_->Tick();
+  sessions_->FreeEnded();
   catalog_->Tidy();
 }
 
@@ -197,6 +198,14 @@ absl::StatusOr<std::vector<v1::Checkpoint>> Rig::List() {
   v1::ListReply reply;
   RETURN_IF_ERROR(sessions_->List(caller_, request, reply));
   return std::vector(reply.checkpoints().begin(), reply.checkpoints().end());
+}
+
+absl::Status Rig::Remove(const std::string& run, std::optional<int64_t> step) {
+  v1::RemoveRequest request;
+  request.set_run(run);
+  request.set_all(true);
+  if (step) request.set_step(*step);
+  return catalog_->Remove(request, "the rig").status();
 }
 
 absl::Status Rig::CheckNoLeak() {

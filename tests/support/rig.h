@@ -53,6 +53,8 @@ class Rig {
   absl::Status Save(const v1::BeginSaveRequest& request, const Blobs& blobs);
   absl::StatusOr<Blobs> Load(const std::string& run, int64_t step);
   absl::StatusOr<std::vector<v1::Checkpoint>> List();
+  // With no step, all.
+  absl::Status Remove(const std::string& run, std::optional<int64_t> step);
   // Fails if the disk has a file, or a large part of a pack, that no checkpoint needs.
   absl::Status CheckNoLeak();
 

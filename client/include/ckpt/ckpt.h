@@ -40,7 +40,7 @@ typedef enum ckpt_code {
   CKPT_UNAVAILABLE = 4,      /* No answer from the server, or none in time. Try again. */
   CKPT_MISMATCH = 5,         /* The state does not fit the checkpoint, or ranks disagree. */
   CKPT_CORRUPT = 6,          /* Stored or delivered bytes do not match their digests. */
-  CKPT_CONFLICT = 7,         /* The step exists, is too low, or is pinned; or an arena's state. */
+  CKPT_CONFLICT = 7,         /* With the run's steps, pins or history; or an arena's state. */
   CKPT_NO_SPACE = 8,         /* The server's disks or a quota are full; or an arena's GPU. */
   CKPT_ABORTED = 9,          /* Memory changed before it was captured, or a rank was lost. */
   CKPT_CANCELLED = 10,       /* The caller cancelled. */
@@ -162,6 +162,8 @@ typedef struct ckpt_run_options {
   const char* tls_ca;
   const char* tls_cert;
   const char* tls_key;
+  /* Non-zero: until this handle has restored, it may save only to a run that has no checkpoint. */
+  int64_t must_resume;
 } ckpt_run_options;
 
 typedef struct ckpt_run ckpt_run;
@@ -253,6 +255,10 @@ typedef struct ckpt_save ckpt_save;
  * If the server restarts, the save starts over by itself, within the timeout. That needs the bytes:
  * either they were all copied, or no call has said yet that they are captured.
  *
+ * A run has one history. Once rank 0's handle has restored, saved or found the run empty, the save
+ * is a CKPT_CONFLICT unless the run's latest checkpoint is one that the handle last saved or has
+ * restored since. Checkpoints that are known to be damaged are passed over.
+ *
  * Waits first for the run's previous save, and returns its failure if nobody has seen that. Every
  * rank must save the same steps, and try each equally often; a call that only returned the
  * previous failure is no try. */
@@ -298,6 +304,9 @@ typedef struct ckpt_info {
   int32_t pinned;
   const char* damage; /* Why its manifest is unreadable, or "". Then only step and id are known. */
   int64_t suspect;    /* Non-zero: a file that it uses has failed a check. A verify says more. */
+  int64_t damaged;    /* Non-zero: `damage` is set, or bytes of its own have failed a check. */
+  const char* writer; /* Who saved it: the name of a token or a user, or an address. May be "". */
+  const char* origin; /* The host and process that saved it, by their own word. May be "". */
 } ckpt_info;
 
 /* A tensor or blob in a checkpoint. A per-rank name has one entry for each rank that saved it. */
@@ -335,6 +344,7 @@ typedef struct ckpt_restore_options {
   ckpt_progress_fn progress; /* Called from the caller's thread. */
   void* progress_context;
   int64_t relaxed; /* Non-zero: missing and unread names go into the report, not into an error. */
+  int64_t peek;    /* Non-zero: the job does not go on from this, so its saves may not follow it. */
 } ckpt_restore_options;
 
 /* Fills the state's memory and checks it there. Names, dtypes and shapes are compared first: after

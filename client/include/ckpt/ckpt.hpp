@@ -103,6 +103,7 @@ class Checkpoint {
 
     auto c = internal::TransferOptions<ckpt_restore_options>(options.stream, options.progress);
     c.relaxed = options.strict ? 0 : 1;
+    c.peek = options.peek ? 1 : 0;
     ckpt_report* report = nullptr;
     ckpt_error* error = ckpt_checkpoint_restore(handle_.get(), built->get(), &c, &report);
     if (error == nullptr) {

@@ -48,6 +48,7 @@ struct RunOptions {
   std::string tls_ca{};
   std::string tls_cert{};
   std::string tls_key{};
+  bool must_resume = false;
 };
 
 // Return false to cancel. Must not throw.
@@ -68,6 +69,7 @@ struct RestoreOptions {
   void* stream = nullptr;  // A cudaStream_t.
   bool strict = true;      // False: missing and unread names go into the report.
   Progress progress{};
+  bool peek = false;  // The job does not go on from this checkpoint.
 };
 
 struct Report {
@@ -103,6 +105,9 @@ struct CheckpointInfo {
   bool pinned = false;
   std::string damage;
   bool suspect = false;
+  bool damaged = false;
+  std::string writer;
+  std::string origin;
 };
 
 // A stored tensor or blob.
@@ -147,6 +152,7 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   c.transport = options.transport.c_str();
   c.timeout_ms = options.timeout.count();
   c.full_saves = options.incremental ? 0 : 1;
+  c.must_resume = options.must_resume ? 1 : 0;
   CopyCredentials(options, c);
   return c;
 }
@@ -227,7 +233,10 @@ inline CheckpointInfo FromC(const ckpt_info& c) {
           .world_size = c.world_size,
           .pinned = c.pinned != 0,
           .damage = c.damage,
-          .suspect = c.suspect != 0};
+          .suspect = c.suspect != 0,
+          .damaged = c.damaged != 0,
+          .writer = c.writer,
+          .origin = c.origin};
 }
 
 inline void AppendInfo(void* list, const ckpt_info* info) {
