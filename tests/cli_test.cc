@@ -204,6 +204,25 @@ TEST_F(Cli, PullsWhatAProgramSavedAndStaysInItsFolder) {
                      testing::EndsWith(bytes)));
 }
 
+TEST_F(Cli, StoredNamesReachTheTerminalAsText) {
+  std::string bytes = "1234";
+  ckpt::State state;
+  state.Add("t\x1b[2J\xc2\x9b", {.data = bytes.data(), .dtype = ckpt::DType::kF32, .shape = {1}});
+  state.AddBlob("b\x1b]0;\a\r\x7f", &bytes);
+  ASSERT_OK(Must(Must(ckpt::Run::Open(url_)).StartSave(0, state)).WaitDurable());
+  for (const Words& command : std::vector<Words>{{kCkpt, "show", url_},
+                                                 {kCkpt, "show", url_, "--json"},
+                                                 {kCkpt, "pull", url_, out_, "--select", "none"},
+                                                 {kCkpt, "pull", url_, out_}}) {
+    Process process(command);
+    process.Wait();
+    const std::string said = process.out() + process.error();
+    EXPECT_THAT(said, HasSubstr("1b]0;"));
+    EXPECT_EQ(said.find_first_of("\x1b\a\r\x7f\x9b"), std::string::npos) << said;
+  }
+  EXPECT_EQ(ReadFile(out_ + "/_b%1B%5D0%3B%07%0D%7F"), bytes);
+}
+
 TEST_F(Cli, TheShardedExampleResumesOnAnotherNumberOfRanks) {
   ExpectExit({"examples/sharded", url_, "4", "5"}, 0, "rank 3 equals an uninterrupted run");
   ExpectExit({"examples/sharded", url_, "3", "10"}, 0,

@@ -27,6 +27,7 @@ struct Arguments {
   ckpt::RunOptions run;
   bool json = false;
   bool overwrite = false;
+  bool follow_links = false;
   bool all = false;
   uint64_t size = kGiB;
   uint64_t tensor_size = 32 * kMiB;
@@ -64,11 +65,13 @@ inline void Must(const ckpt::Status& status) {
   if (!status.ok()) throw Failure(status.code(), status.message());
 }
 
-// For trouble with local files.
+// For trouble with local files or memory, which is never a mistake in the command line.
 inline void Must(const absl::Status& status) {
   if (status.ok()) return;
-  throw Failure(absl::IsResourceExhausted(status) ? ckpt::Code::kNoSpace : ckpt::Code::kFailed,
-                std::string(status.message()));
+  ckpt::Code code = ckpt::Code::kFailed;
+  if (absl::IsResourceExhausted(status)) code = ckpt::Code::kNoSpace;
+  if (absl::IsUnavailable(status)) code = ckpt::Code::kUnavailable;
+  throw Failure(code, std::string(status.message()));
 }
 
 template <template <typename> typename Result, typename T>

@@ -1,6 +1,6 @@
 #include "client/cli/converter.h"
 
-#include <set>
+#include <algorithm>
 #include <span>
 
 #include "absl/strings/str_cat.h"
@@ -29,14 +29,14 @@ void Converter::Add(const client::Item& stored, const std::string& dtype, std::b
 }
 
 void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& progress,
-                    ckpt::Report& report, std::vector<std::string>& notes) const {
-  const Pages buffer = Must(Pages::Allocate(kBufferBytes));
+                    ckpt::Report& report) const {
+  if (parts_.empty()) return;
+  const Pages buffer = Must(Pages::Allocate(std::min(bytes_, kBufferBytes)));
   const uint64_t total = report.bytes + bytes_;
   const auto overall = [&](uint64_t done, uint64_t) {
     return progress(report.bytes + done, total);
   };
   const auto numbers = [](const Shape& shape) { return std::vector(shape.begin(), shape.end()); };
-  std::set<std::string> overflowed;
   for (auto next = parts_.begin(); next != parts_.end();) {
     const auto first = next;
     ckpt::State state;
@@ -61,15 +61,16 @@ void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& pr
     for (const Part& part : std::span(first, next)) {
       if (client::ConvertFloats(part.stored.dtype, rest.first(part.bytes), part.dtype, part.to) >
           0) {
-        overflowed.insert(Quote(part.stored.name));
+        throw Failure(
+            ckpt::Code::kMismatch,
+            absl::StrCat("the tensor ", Quote(part.stored.name), " has values too large for ",
+                         part.dtype, ", which would become infinite; ",
+                         part.dtype == "F16" ? "try --dtype bf16, or " : "",
+                         "pull without --dtype"));
       }
       rest = rest.subspan(part.bytes);
     }
   }
-  if (overflowed.empty()) return;
-  notes.push_back(
-      absl::StrCat("values too large for ", parts_[0].dtype, " became infinite in ",
-                   ListSome(std::vector(overflowed.begin(), overflowed.end()), overflowed.size())));
 }
 
 }  // namespace ckptd::cli

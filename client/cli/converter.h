@@ -18,9 +18,9 @@ class Converter {
   void Add(const client::Item& stored, const std::string& dtype, std::byte* to);
   // As they are stored.
   uint64_t bytes() const { return bytes_; }
-  // Adds its reads to the report, and a note if values overflowed. Throws a Failure.
-  void Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& progress, ckpt::Report& report,
-           std::vector<std::string>& notes) const;
+  // Adds its reads to the report. Throws a Failure, also if a finite value would become infinite.
+  void Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& progress,
+           ckpt::Report& report) const;
 
  private:
   struct Part {

@@ -1,10 +1,8 @@
 // ckpt's command line: parsing it, printing the result, and the exit status.
 
-#include <unistd.h>
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
@@ -20,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "client/cli/command.h"
+#include "client/cli/failures.h"
 #include "client/formats/floats.h"
 #include "client/transport/routes.h"
 #include "common/names.h"
@@ -40,7 +39,7 @@ Examples:
   ckpt pull ckpt://store/models/gpt2@0 ./gpt2-copy
   ckpt bench ckpt://store --transport rdma --size 8GiB
 
-Exit status: 0 done, 1 failed, 2 usage, 3 no such checkpoint, 4 unavailable (try again).)";
+Exit status: 0 done, 1 failed, 2 usage, 3 no such checkpoint, 4 temporary (try again).)";
 
 struct Command {
   const char* name;
@@ -69,49 +68,6 @@ constexpr auto kCommands = std::to_array<Command>({
     {"suspend", Suspend, "Make a process give up its GPUs, until it is resumed", "4711"},
     {"resume", Resume, "Give a suspended process its GPUs back", "4711"},
 });
-
-int ExitStatus(ckpt::Code code) {
-  switch (code) {
-    case ckpt::Code::kInvalidArgument:
-      return 2;
-    case ckpt::Code::kNotFound:
-      return 3;
-    case ckpt::Code::kUnavailable:
-    case ckpt::Code::kOutcomeUnknown:
-      return 4;
-    default:
-      return 1;
-  }
-}
-
-std::string Dump(const Fields& fields) {
-  return fields.dump(-1, ' ', true, Fields::error_handler_t::replace) + "\n";
-}
-
-std::string ErrorJson(ckpt::Code code, const std::string& message) {
-  return Dump({{"error", {{"code", ckpt::CodeName(code)}, {"message", HideTokens(message)}}}});
-}
-
-int Fail(bool json, ckpt::Code code, const std::string& message) {
-  absl::FPrintF(stderr, "ckpt: %s\n", Printable(message));
-  if (json) absl::PrintF("%s", ErrorJson(code, message));
-  return ExitStatus(code);
-}
-
-// Files are mapped, so one that shrinks, or a disk that fails, raises SIGBUS.
-void ExplainBusErrors(bool json) {
-  static constexpr char kWhy[] = "a file shrank, or its disk failed, while it was in use";
-  static const auto* const line = new std::string(absl::StrCat("ckpt: ", kWhy, "\n"));
-  static const auto* const object =
-      new std::string(json ? ErrorJson(ckpt::Code::kFailed, kWhy) : "");
-  std::signal(SIGBUS, [](int /*signal*/) {
-    static std::atomic_flag once;
-    while (once.test_and_set()) pause();
-    std::ignore = write(STDERR_FILENO, line->data(), line->size());
-    std::ignore = write(STDOUT_FILENO, object->data(), object->size());
-    _exit(1);
-  });
-}
 
 absl::Duration ParseTimeout(const char* flag, const std::string& text) {
   const absl::StatusOr<absl::Duration> timeout = ParseTime(text);
@@ -160,6 +116,8 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   if (command.run == Push) {
     sub.add_option("PATH", arguments.path, "A safetensors file or a model folder")->required();
     sub.add_flag("--overwrite", arguments.overwrite, "Replace the step if it exists");
+    sub.add_flag("--follow-links", arguments.follow_links,
+                 "Store any file that a link outside the folder points to, not only weights");
     sub.add_flag("!--full", arguments.run.incremental, "Send even what the latest checkpoint has");
     sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
@@ -248,15 +206,16 @@ int Main(int argc, char** argv) {
   if (app.count("--timeout") == 0) timeout = command.run == Doctor ? "15s" : "60s";
   arguments.run.timeout = absl::ToChronoMilliseconds(ParseTimeout("--timeout", timeout));
 
-  ExplainBusErrors(arguments.json);
+  ReportFatalErrors(arguments.json);
+  CheckRoomToConnect();
   std::signal(SIGXFSZ, SIG_IGN);
   const Output output = command.run(arguments);
-  if (absl::PrintF("%s", arguments.json ? Dump(output.json) : output.text) >= 0 &&
+  if (absl::PrintF("%s", arguments.json ? JsonLine(output.json) : output.text) >= 0 &&
       std::fflush(stdout) == 0) {
     return output.exit_status;
   }
   const absl::Status unwritten = ErrnoError(errno, "done, but cannot write to standard output");
-  return Fail(false, ckpt::Code::kFailed, std::string(unwritten.message()));
+  return ReportFailure(false, ckpt::Code::kFailed, std::string(unwritten.message()));
 }
 
 }  // namespace
@@ -268,9 +227,7 @@ int main(int argc, char** argv) {
   const bool json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
   try {
     return ckptd::cli::Main(argc, argv);
-  } catch (const ckptd::cli::Failure& failure) {
-    return ckptd::cli::Fail(json, failure.code(), failure.what());
-  } catch (const std::exception& error) {
-    return ckptd::cli::Fail(json, ckpt::Code::kFailed, error.what());
+  } catch (const std::exception&) {
+    return ckptd::cli::ReportException(json);
   }
 }

@@ -9,7 +9,7 @@ namespace ckptd::cli {
 
 using Row = std::vector<std::string>;
 
-// The last column may be anything; the others are padded.
+// Cells may hold any bytes, and are made Printable. All columns but the last are padded.
 std::string Table(const std::vector<Row>& rows);
 
 }  // namespace ckptd::cli

@@ -14,7 +14,9 @@
 #include "absl/time/time.h"
 #include "client/cli/command.h"
 #include "client/cli/converter.h"
+#include "client/cli/failures.h"
 #include "client/cli/progress_bar.h"
+#include "client/formats/conversion.h"
 #include "client/formats/folder_plan.h"
 #include "client/formats/model_reader.h"
 #include "client/formats/new_folder.h"
@@ -47,17 +49,34 @@ std::vector<Item> ItemsOf(const ckpt::Checkpoint& checkpoint) {
   return items;
 }
 
+std::string ReadWholeBlob(const ckpt::Checkpoint& checkpoint, const Item& blob) {
+  std::string bytes(blob.bytes, '\0');
+  ckpt::State state;
+  AddTo(state, blob, reinterpret_cast<std::byte*>(bytes.data()));
+  Must(checkpoint.Restore(state, {.strict = false}));
+  return bytes;
+}
+
 std::vector<client::LaidOutFile> LayoutOf(const ckpt::Checkpoint& checkpoint,
                                           const std::vector<Item>& items) {
   const auto found = std::ranges::find(items, client::kLayoutBlob, &Item::name);
   if (found == items.end() || !found->blob || found->rank) return {};
-  std::string blob;
-  ckpt::State state;
-  state.AddBlob(client::kLayoutBlob, &blob);
-  Must(checkpoint.Restore(state, {.strict = false}));
-  absl::StatusOr<std::vector<client::LaidOutFile>> layout = client::DecodeLayout(blob);
+  Must(Annotate(client::CheckLayoutSize(found->bytes), client::kLayoutBlob));
+  absl::StatusOr<std::vector<client::LaidOutFile>> layout =
+      client::DecodeLayout(ReadWholeBlob(checkpoint, *found));
   Must(Annotate(layout.status(), client::kLayoutBlob));
   return *std::move(layout);
+}
+
+client::Excerpt ExcerptOf(const ckpt::Checkpoint& checkpoint, const client::Wanted& wanted) {
+  const std::vector<Item> items = ItemsOf(checkpoint);
+  client::Excerpt excerpt =
+      Internally(client::TakeExcerpt(items, LayoutOf(checkpoint, items), wanted));
+  if (!wanted.dtype.empty()) {
+    const auto read = [&](const Item& blob) { return ReadWholeBlob(checkpoint, blob); };
+    Internally(client::CompleteConversion(wanted.dtype, read, excerpt));
+  }
+  return excerpt;
 }
 
 }  // namespace
@@ -81,15 +100,19 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
       GigabytesPerSecond(report.bytes, seconds),
       report.transport == "none" ? ", with no bytes to move" : " over " + report.transport,
       report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")");
-  for (const std::string& note : notes) absl::StrAppend(&output.text, "note: ", note, "\n");
+  for (const std::string& note : notes)
+    absl::StrAppend(&output.text, "note: ", Printable(note), "\n");
   return output;
 }
 
 Output Push(const Arguments& arguments) {
   const absl::Time start = SteadyNow();
-  const client::Model model = Must(client::ReadModel(arguments.path));
+  const client::Model model = Must(
+      client::ReadModel(arguments.path, arguments.follow_links ? client::OutsideFiles::kAll
+                                                               : client::OutsideFiles::kWeights));
   ckpt::State state;
   for (const client::Model::Part& part : model.parts) AddTo(state, part.item, part.data);
+  CheckRoomToConnect();  // The model's headers may have taken it.
   ckpt::Run run = OpenRun(arguments);
   const ProgressBar bar("push");
   ckpt::Save save =
@@ -101,21 +124,24 @@ Output Push(const Arguments& arguments) {
 Output Pull(const Arguments& arguments) {
   const absl::Time start = SteadyNow();
   const ckpt::Checkpoint checkpoint = FindCheckpoint(arguments);
-  const std::vector<Item> items = ItemsOf(checkpoint);
-  const client::Excerpt excerpt =
-      Internally(client::TakeExcerpt(items, LayoutOf(checkpoint, items), arguments.wanted));
+  const client::Excerpt excerpt = ExcerptOf(checkpoint, arguments.wanted);
   client::FolderPlan plan = client::PlanFolder(excerpt.items, excerpt.layout);
 
   const ProgressBar bar("pull");
   const std::unique_ptr<client::NewFolder> folder = Must(client::NewFolder::Create(arguments.path));
   ckpt::State state;
   Converter converter;
+  uint64_t read_earlier = 0;
   for (const client::FolderPlan::File& file : plan.files) {
     const std::span<std::byte> bytes = Must(folder->Add(file.path, file.size));
     std::ranges::copy(std::as_bytes(std::span(file.preamble)), bytes.begin());
     for (const auto& [item, offset] : file.items) {
       const Item& stored = excerpt.stored.at({item.name, item.rank});
-      if (stored.dtype == item.dtype) {
+      if (const auto text = excerpt.rewritten.find({item.name, item.rank});
+          text != excerpt.rewritten.end()) {
+        std::ranges::copy(std::as_bytes(std::span(text->second)), bytes.data() + offset);
+        read_earlier += stored.bytes;
+      } else if (stored.dtype == item.dtype) {
         AddTo(state, stored, bytes.data() + offset);
       } else {
         converter.Add(stored, item.dtype, bytes.data() + offset);
@@ -128,8 +154,9 @@ Output Pull(const Arguments& arguments) {
   };
   ckpt::Report report = Must(checkpoint.Restore(state, {.strict = false, .progress = overall}));
   plan.notes.insert(plan.notes.end(), excerpt.notes.begin(), excerpt.notes.end());
-  converter.Run(checkpoint, progress, report, plan.notes);
+  converter.Run(checkpoint, progress, report);
   Must(folder->Publish());
+  report.bytes += read_earlier;
   if (arguments.wanted.select.empty() && !arguments.wanted.no_tensors) {
     report.bytes = checkpoint.info().bytes;  // With the layout, as push counts.
   }

@@ -1,7 +1,5 @@
 #include "client/formats/excerpt.h"
 
-#include <algorithm>
-#include <array>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -9,7 +7,6 @@
 #include "absl/strings/strip.h"
 #include "client/formats/floats.h"
 #include "common/dtype.h"
-#include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -52,29 +49,6 @@ std::optional<LaidOutFile> Moved(LaidOutFile file, const std::string& folder,
   return file;
 }
 
-// Weights that a push kept as a blob: a second copy of the model, or one in another format.
-bool IsWeightsFile(const Item& item) {
-  constexpr uint64_t kLarge = 16 * kMiB;  // Small files of these types are as often settings.
-  constexpr std::array kTypes = {".bin",  ".ckpt", ".gguf", ".h5",  ".msgpack",
-                                 ".onnx", ".ot",   ".pt",   ".pth", ".tflite"};
-  const auto has_type = [&](const char* type) { return item.name.ends_with(type); };
-  return item.blob && (has_type(".safetensors") ||
-                       (item.bytes >= kLarge && std::ranges::any_of(kTypes, has_type)));
-}
-
-// What a user might take `--dtype` to have done otherwise.
-void NoteOnConversion(Excerpt& excerpt) {
-  bool quantized = false;
-  for (const auto& [key, item] : excerpt.stored) {
-    quantized = quantized || (item.dtype.starts_with('F') && !IsConvertible(item.dtype));
-    if (IsWeightsFile(item) || key.first == "config.json") {
-      excerpt.notes.push_back(Quote(key.first) + " is as it was stored, with its old dtype");
-    }
-  }
-  if (quantized)
-    excerpt.notes.emplace_back("quantized tensors were kept, and any scales of theirs converted");
-}
-
 absl::Status NothingAt(const std::string& select, const std::vector<Item>& items) {
   std::set<std::string> tops;
   for (const Item& item : items) {
@@ -92,7 +66,7 @@ absl::StatusOr<Excerpt> TakeExcerpt(const std::vector<Item>& items,
                                     const std::vector<LaidOutFile>& layout, const Wanted& wanted) {
   std::string folder = absl::StrJoin(absl::StrSplit(wanted.select, '/', absl::SkipEmpty()), "/");
   if (!folder.empty()) folder += '/';
-  std::map<std::pair<std::string, std::optional<int>>, const Item*> loose;
+  std::map<Excerpt::Key, const Item*> loose;
   for (const Item& item : items) loose[{item.name, item.rank}] = &item;
   if (!layout.empty()) loose.erase({kLayoutBlob, std::nullopt});
 
@@ -101,6 +75,10 @@ absl::StatusOr<Excerpt> TakeExcerpt(const std::vector<Item>& items,
   for (const LaidOutFile& file : layout) {
     std::optional<LaidOutFile> moved = Moved(file, folder, wanted.dtype);
     if (!moved) continue;
+    if (moved->content.header.size() > Safetensors::kMaxHeaderBytes) {
+      return Error(Code::kFailedPrecondition, "in ", wanted.dtype, ", the header of ",
+                   Quote(file.path), " would be too large for safetensors; pull without --dtype");
+    }
     matched = true;
     for (const TensorInFile& tensor : file.content.tensors) {
       const Item stored = ItemOf(file, tensor);
@@ -122,12 +100,15 @@ absl::StatusOr<Excerpt> TakeExcerpt(const std::vector<Item>& items,
       continue;
     }
     // Such as "a" beside "a/a".
+    const size_t length = name->size();
     while (!excerpt.stored.try_emplace({*name, item.rank}, item).second) name->insert(0, "_");
+    if (name->size() > length) {
+      excerpt.notes.push_back(absl::StrCat(Quote(item.name), " was written as ", Quote(*name)));
+    }
     excerpt.items.push_back(Converted(item, wanted.dtype));
     excerpt.items.back().name = *std::move(name);
   }
   if (!matched) return NothingAt(wanted.select, items);
-  if (!wanted.dtype.empty()) NoteOnConversion(excerpt);
   return excerpt;
 }
 

@@ -20,13 +20,17 @@ struct Wanted {
 };
 
 struct Excerpt {
+  using Key = std::pair<std::string, std::optional<int>>;  // An item's name and rank.
+
   std::vector<Item> items;
   std::vector<LaidOutFile> layout;
-  std::map<std::pair<std::string, std::optional<int>>, Item> stored;  // By an item's name and rank.
+  std::map<Key, Item> stored;
+  std::map<Key, std::string> rewritten;  // Blobs that get this text in place of the stored bytes.
   std::vector<std::string> notes;
 };
 
 // FailedPrecondition if `select` matches nothing, or the layout lists what the items lack.
+// With a dtype, CompleteConversion must follow.
 absl::StatusOr<Excerpt> TakeExcerpt(const std::vector<Item>& items,
                                     const std::vector<LaidOutFile>& layout, const Wanted& wanted);
 

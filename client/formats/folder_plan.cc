@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 #include <string>
@@ -15,7 +16,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
-#include "client/formats/json.h"
 #include "common/text.h"
 
 namespace ckptd::client {
@@ -27,8 +27,11 @@ constexpr size_t kLongestPath = 2048;
 bool IsPlainPath(const std::string& path) {
   for (const absl::string_view part : absl::StrSplit(path, '/')) {
     if (part.empty() || part == "." || part == ".." || part.size() > kLongestFileName) return false;
+    // These tools run the commands that such a folder names, even to draw a shell's prompt.
+    if (absl::EqualsIgnoreCase(part, ".git") || absl::EqualsIgnoreCase(part, ".hg")) return false;
   }
-  return path.size() <= kLongestPath && !absl::StrContains(path, '\0');
+  const bool has_controls = Printable(path) != HideTokens(path);
+  return path.size() <= kLongestPath && !has_controls;
 }
 
 std::string Escape(const std::string& name) {
@@ -70,7 +73,7 @@ class Planner {
   void AddTensors(const std::vector<const Item*>& tensors, std::optional<int> rank,
                   uint64_t largest_file) {
     const std::vector<std::vector<TensorInFile>> shards = Split(tensors, largest_file);
-    Json weights;
+    nlohmann::json weights;
     uint64_t total = 0;
     for (size_t i = 0; i < shards.size(); ++i) {
       const std::string path = AddSafetensors(
@@ -86,7 +89,8 @@ class Planner {
     }
     if (shards.size() == 1) return;
     std::string index =
-        Json({{"metadata", {{"total_size", total}}}, {"weight_map", weights}}).dump(2) + "\n";
+        nlohmann::json({{"metadata", {{"total_size", total}}}, {"weight_map", weights}}).dump(2) +
+        "\n";
     FolderPlan::File& file = Add(FolderOfRank(rank), "model.safetensors.index.json", index.size());
     file.preamble = std::move(index);
   }

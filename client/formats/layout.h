@@ -35,6 +35,8 @@ struct LaidOutFile {
   }
 };
 
+// Before a layout is stored or read.
+absl::Status CheckLayoutSize(uint64_t bytes);
 std::string EncodeLayout(const std::vector<LaidOutFile>& files);
 absl::StatusOr<std::vector<LaidOutFile>> DecodeLayout(absl::string_view blob);
 
@@ -47,6 +49,9 @@ struct Item {
   uint64_t bytes = 0;
   std::optional<int> rank;
 };
+
+// Weights that a push kept as a blob: a second copy of the model, or one in another format.
+bool IsWeightsFile(const Item& item);
 
 // What a tensor of the file is in the checkpoint.
 Item ItemOf(const LaidOutFile& file, const TensorInFile& tensor);

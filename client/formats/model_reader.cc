@@ -14,12 +14,12 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "client/formats/file_bytes.h"
-#include "client/formats/json.h"
+#include "client/formats/file_names.h"
+#include "client/formats/model_index.h"
+#include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -31,41 +31,6 @@ namespace fs = std::filesystem;
 using Files = std::map<std::string, std::shared_ptr<FileBytes>>;  // By path within the folder.
 // The tensors that count in each file of one model. None given: all of them.
 using Selection = std::map<std::string, std::optional<std::set<std::string>>>;
-
-std::string LowerName(const std::string& path) {
-  return absl::AsciiStrToLower(fs::path(path).filename().string());
-}
-
-// macOS leaves a "._" twin beside each file on foreign file systems.
-bool IsSafetensors(const std::string& path) {
-  return LowerName(path).ends_with(".safetensors") && !LowerName(path).starts_with("._");
-}
-
-// Also with a variant in it, as in model.safetensors.index.fp16.json.
-bool IsIndex(const std::string& path) {
-  const std::string name = LowerName(path);
-  return absl::StrContains(name, ".safetensors.index.") && name.ends_with(".json") &&
-         !name.starts_with("._");
-}
-
-// Empty, or with its final slash.
-std::string FolderOf(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
-
-// A repository in the Hugging Face cache stands for the snapshot that its main branch is at, or
-// else for its only one.
-absl::StatusOr<fs::path> CurrentSnapshot(const fs::path& folder) {
-  const fs::path snapshots = folder / "snapshots";
-  if (!fs::is_directory(snapshots)) return folder;
-  if (fs::is_regular_file(folder / "refs/main")) {
-    ASSIGN_OR_RETURN(const std::shared_ptr<FileBytes> ref, FileBytes::Open(folder / "refs/main"));
-    return snapshots / std::string(absl::StripAsciiWhitespace(ref->text()));
-  }
-  if (!fs::is_directory(folder / "blobs")) return folder;
-  const std::vector<fs::path> all(fs::directory_iterator(snapshots), {});
-  if (all.size() == 1) return all[0];
-  return Error(Code::kInvalidArgument, Quote(snapshots.string()), " has ", all.size(),
-               " snapshots and no main branch; push the one that you mean");
-}
 
 // A file such as model-00001-of-00003.safetensors needs all its siblings.
 absl::Status CheckSiblings(const std::string& path, const Files& files) {
@@ -91,22 +56,22 @@ absl::Status CheckSiblings(const std::string& path, const Files& files) {
 
 class FolderReader {
  public:
+  explicit FolderReader(ModelFiles found)
+      : root_(std::move(found.root)),
+        files_(std::move(found.files)),
+        is_folder_(found.is_folder),
+        model_{.notes = std::move(found.notes)} {}
+
   absl::StatusOr<Model> Read(const fs::path& path) {
-    if (fs::is_directory(path)) {
-      ASSIGN_OR_RETURN(root_, CurrentSnapshot(path));
-      RETURN_IF_ERROR(Walk("", {}));
-      RETURN_IF_ERROR(AddModels());
-    } else {
-      root_ = path.parent_path();
-      const std::string name = path.filename().string();
-      RETURN_IF_ERROR(Open(name));
-      RETURN_IF_ERROR(AddModel(name, {{name, std::nullopt}}));
-    }
+    for (const auto& [name, file] : files_) model_.owners.push_back(file);
+    const std::string name = path.filename().string();
+    RETURN_IF_ERROR(is_folder_ ? AddModels() : AddModel(name, {{name, std::nullopt}}));
     if (layout_.empty()) {
       return Error(Code::kInvalidArgument, Quote(path.string()), " holds no safetensors file");
     }
     AddOtherFiles();
     const auto layout = std::make_shared<std::string>(EncodeLayout(layout_));
+    RETURN_IF_ERROR(CheckLayoutSize(layout->size()));
     AddBlob(kLayoutBlob, std::as_writable_bytes(std::span(*layout)));
     model_.owners.push_back(layout);
     return std::move(model_);
@@ -115,53 +80,6 @@ class FolderReader {
  private:
   std::string Named(const std::string& path) const { return Quote((root_ / path).string()); }
 
-  absl::Status Open(const std::string& path) {
-    const fs::path full = root_ / path;
-    if (!IsUtf8(path) || path.starts_with(kReservedFolder)) {
-      return Error(Code::kInvalidArgument, Named(path), " cannot be stored: its name is ",
-                   IsUtf8(path) ? "reserved" : "not UTF-8");
-    }
-    if (fs::is_symlink(full) && !fs::exists(full)) {
-      return Error(Code::kInvalidArgument, Named(path), " is a broken symbolic link to ",
-                   Quote(fs::read_symlink(full).string()));
-    }
-    ASSIGN_OR_RETURN(files_[path], FileBytes::Open(full));
-    model_.owners.push_back(files_[path]);
-    return absl::OkStatus();
-  }
-
-  // NOLINTNEXTLINE(misc-no-recursion): no deeper than the longest path.
-  absl::Status Walk(const std::string& folder, std::set<fs::path> above) {
-    if (!above.insert(fs::canonical(root_ / folder)).second) {
-      return Error(Code::kInvalidArgument, Named(folder), " links to a folder that contains it");
-    }
-    for (const fs::directory_entry& entry : fs::directory_iterator(root_ / folder)) {
-      const std::string path = folder + entry.path().filename().string();
-      if (entry.path().filename() == ".git" || path == ".cache/huggingface") {
-        model_.notes.push_back(Quote(path) + " was left out: it is a tool's own record");
-      } else {
-        RETURN_IF_ERROR(entry.is_directory() ? Walk(path + "/", above) : Open(path));
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<Selection> ReadIndex(const std::string& path) {
-    ASSIGN_OR_RETURN(const Json index, ParseJsonObject(files_[path]->text()));
-    const Json& weights = Member(index, "weight_map");
-    if (!weights.is_object() || weights.empty()) {
-      return absl::InvalidArgumentError("it has no weight_map, or an empty one");
-    }
-    Selection selection;
-    for (const auto& [tensor, file] : weights.items()) {
-      const std::string named = file.is_string() ? file.get<std::string>() : "";
-      const std::string shard = (fs::path(FolderOf(path)) / named).lexically_normal().string();
-      auto& names = selection[shard];
-      (names ? *names : names.emplace()).insert(tensor);
-    }
-    return selection;
-  }
-
   // A folder with an index has the models that its indexes list. In any other, each file is one.
   absl::Status AddModels() {
     std::vector<std::pair<std::string, Selection>> models;
@@ -169,18 +87,21 @@ class FolderReader {
     std::map<std::string, absl::Status> absent;  // Indexes that have none of their files.
     for (const auto& [path, file] : files_) {
       if (!IsIndex(path)) continue;
-      absl::StatusOr<Selection> selection = ReadIndex(path);
-      if (!selection.ok()) return Annotate(selection.status(), Named(path));
-      const auto here = [&](const auto& shard) { return files_.contains(shard.first); };
-      if (const auto gone = std::ranges::find_if_not(*selection, here); gone != selection->end()) {
-        absent[path] = Error(Code::kInvalidArgument, Named(path), " lists ", Quote(gone->first),
+      const auto is_there = [&](const std::string& shard) { return files_.contains(shard); };
+      absl::StatusOr<ModelIndex> index = ReadModelIndex(path, file->text(), is_there);
+      if (!index.ok()) return Annotate(index.status(), Named(path));
+      if (index->missing) {
+        absent[path] = Error(Code::kInvalidArgument, Named(path), " lists ", Quote(*index->missing),
                              ", which is missing from the folder");
-        if (std::ranges::any_of(*selection, here)) return absent[path];
+        if (!index->tensors.empty()) return absent[path];
         continue;
       }
       indexed.insert(FolderOf(path));
-      for (const auto& [shard, names] : *selection) indexed.insert(shard);
-      models.emplace_back(path, *std::move(selection));
+      Selection& selection = models.emplace_back(path, Selection()).second;
+      for (auto& [shard, names] : index->tensors) {
+        indexed.insert(shard);
+        selection[shard] = std::move(names);
+      }
     }
     // A download of one variant often has the indexes of the others.
     for (const auto& [path, why] : absent) {
@@ -251,7 +172,11 @@ class FolderReader {
       std::byte* data = files_[file.path]->bytes().data() + file.content.data_start();
       for (const TensorInFile& tensor : file.content.tensors) {
         model_.parts.push_back({ItemOf(file, tensor), data + tensor.begin});
-        names_.insert(model_.parts.back().item.name);
+        const std::string& name = model_.parts.back().item.name;
+        if (const absl::Status valid = CheckEntryName(name); !valid.ok()) {
+          return Annotate(valid, absl::StrCat(Named(file.path), ": the tensor ", Quote(name)));
+        }
+        names_.insert(name);
       }
       layout_.push_back(std::move(file));
     }
@@ -272,6 +197,7 @@ class FolderReader {
 
   fs::path root_;
   Files files_;
+  const bool is_folder_;
   std::set<std::string> laid_out_;
   std::set<std::string> names_;
   std::vector<LaidOutFile> layout_;
@@ -280,12 +206,9 @@ class FolderReader {
 
 }  // namespace
 
-absl::StatusOr<Model> ReadModel(const fs::path& path) {
-  try {
-    return FolderReader().Read(path);
-  } catch (const fs::filesystem_error& error) {
-    return ErrnoError(error.code().value(), "cannot read " + Quote(error.path1().string()));
-  }
+absl::StatusOr<Model> ReadModel(const fs::path& path, OutsideFiles outside) {
+  ASSIGN_OR_RETURN(ModelFiles found, OpenModelFiles(path, outside));
+  return FolderReader(std::move(found)).Read(path);
 }
 
 }  // namespace ckptd::client

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/formats/layout.h"
+#include "client/formats/model_files.h"
 
 namespace ckptd::client {
 
@@ -25,7 +26,8 @@ struct Model {
 };
 
 // Checks every safetensors file that counts. docs/cli.md gives the rules.
-absl::StatusOr<Model> ReadModel(const std::filesystem::path& path);
+absl::StatusOr<Model> ReadModel(const std::filesystem::path& path,
+                                OutsideFiles outside = OutsideFiles::kWeights);
 
 }  // namespace ckptd::client
 

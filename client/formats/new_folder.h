@@ -28,15 +28,24 @@ class NewFolder {
 
   // `name` is a path from a FolderPlan.
   absl::StatusOr<std::span<std::byte>> Add(const std::string& name, uint64_t size);
+  // It replaces nothing that has appeared in the folder meanwhile.
   absl::Status Publish();
+
+  // For a process that must end at once: does the destructor's work for the newest folder, if that
+  // still lives. It may be called from a signal handler.
+  static void DiscardUnfinished();
 
  private:
   NewFolder() = default;
+
+  // Needs no memory and no descriptor, since a lack of those may be why it is called.
+  void Discard() const;
 
   std::filesystem::path path_;
   std::filesystem::path partial_;
   std::vector<std::filesystem::path> made_;  // The folder and those above it, innermost first.
   std::vector<std::shared_ptr<FileBytes>> files_;
+  std::set<std::filesystem::path> contents_;  // The files and folders that it made within path_.
   std::set<std::filesystem::path> top_names_;
   std::set<std::filesystem::path> folders_;  // That get new names, and must be synced.
 };

@@ -10,6 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "client/formats/json.h"
 #include "common/box.h"
@@ -22,28 +24,25 @@
 namespace ckptd::client {
 namespace {
 
-std::optional<Shape> Counts(const Json& list) {
-  if (!list.is_array()) return std::nullopt;
-  Shape counts;
-  for (const Json& item : list) {
-    if (!item.is_number_unsigned() || item.get<uint64_t>() > INT64_MAX) return std::nullopt;
-    counts.push_back(item.get<int64_t>());
-  }
-  return counts;
-}
+// A tensor's entry in a header. A field that is absent or of the wrong kind has no value.
+struct TensorFields {
+  std::optional<std::string> dtype;
+  std::optional<Shape> shape;
+  std::optional<Shape> offsets;
+};
 
-absl::StatusOr<TensorInFile> ParseTensor(const std::string& name, const Json& fields) {
+absl::StatusOr<TensorInFile> ParseTensor(const std::string& name, const TensorFields& fields) {
   RETURN_IF_ERROR(CheckEntryName(name));
-  const Json& dtype = Member(fields, "dtype");
-  const std::optional<Shape> shape = Counts(Member(fields, "shape"));
-  const std::optional<Shape> offsets = Counts(Member(fields, "data_offsets"));
-  if (!dtype.is_string()) return absl::InvalidArgumentError("it has no dtype");
+  const auto& [dtype, shape, offsets] = fields;
+  if (!dtype) return absl::InvalidArgumentError("it has no dtype");
   if (!shape) return absl::InvalidArgumentError("its shape is not a list of sizes");
+  if (shape->size() > kMaxDimensions) {
+    return Error(Code::kInvalidArgument, "it has more than ", kMaxDimensions, " dimensions");
+  }
   if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
     return absl::InvalidArgumentError("its data_offsets are not a start and an end");
   }
-  TensorInFile tensor{name, dtype.get<std::string>(), *shape,
-                      static_cast<uint64_t>(offsets->front()),
+  TensorInFile tensor{name, *dtype, *shape, static_cast<uint64_t>(offsets->front()),
                       static_cast<uint64_t>(offsets->back())};
   const uint32_t bits = DTypeBits(tensor.dtype);
   if (bits == 0) return Error(Code::kInvalidArgument, "unknown dtype ", Quote(tensor.dtype));
@@ -52,6 +51,60 @@ absl::StatusOr<TensorInFile> ParseTensor(const std::string& name, const Json& fi
   return Error(Code::kInvalidArgument, tensor.dtype, " ", FormatShape(tensor.shape), " takes ",
                bytes, " bytes, and its data_offsets span ", tensor.end - tensor.begin);
 }
+
+// Keeps only what a valid header gives, so that memory does not grow with anything else in it.
+class HeaderReader {
+ public:
+  explicit HeaderReader(Safetensors& parsed) : parsed_(parsed) {}
+
+  absl::Status Visit(const JsonPart& part) {
+    const std::string& name = part.path[0];
+    if (name == Safetensors::kMetadataKey) return VisitMetadata(part);
+    if (part.path.size() > 1) {
+      if (part.kind != JsonPart::kEnd) VisitField(part);
+      return absl::OkStatus();
+    }
+    if (part.kind == JsonPart::kObject) return absl::OkStatus();
+    absl::StatusOr<TensorInFile> tensor = ParseTensor(name, std::exchange(fields_, {}));
+    if (!tensor.ok()) return Annotate(tensor.status(), "the tensor " + Quote(name));
+    parsed_.tensors.push_back(*std::move(tensor));
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status VisitMetadata(const JsonPart& part) {
+    if (part.path.size() > 1 && part.kind == JsonPart::kString) return absl::OkStatus();
+    if (part.path.size() > 1 || (part.kind != JsonPart::kObject && part.kind != JsonPart::kEnd &&
+                                 part.kind != JsonPart::kNull)) {
+      return Error(Code::kInvalidArgument, "its ", Safetensors::kMetadataKey,
+                   " is not a map of strings");
+    }
+    parsed_.metadata_begin = part.begin;
+    parsed_.metadata_end = part.end;
+    return absl::OkStatus();
+  }
+
+  void VisitField(const JsonPart& part) {
+    const std::string& field = part.path[1];
+    const bool whole = part.path.size() == 2;
+    if (field == "dtype") {
+      fields_.dtype.reset();
+      if (whole && part.kind == JsonPart::kString) fields_.dtype.emplace(part.text.substr(0, kKiB));
+    } else if (field == "shape" || field == "data_offsets") {
+      std::optional<Shape>& list = field == "shape" ? fields_.shape : fields_.offsets;
+      if (whole && part.kind == JsonPart::kArray) {
+        list.emplace();
+      } else if (whole || part.kind != JsonPart::kCount || part.count > INT64_MAX) {
+        list.reset();
+      } else if (list && list->size() <= kMaxDimensions) {
+        list->push_back(static_cast<int64_t>(part.count));
+      }
+    }
+  }
+
+  Safetensors& parsed_;
+  TensorFields fields_;
+};
 
 // What a file that is not safetensors probably is.
 const char* Guess(absl::string_view file) {
@@ -62,45 +115,52 @@ const char* Guess(absl::string_view file) {
   return absl::StartsWith(file, "GGUF") ? "; it is GGUF" : "";
 }
 
-Safetensors ArrangeUnder(Json json, std::vector<TensorInFile> tensors) {
+// `metadata` is JSON, or empty.
+Safetensors ArrangeUnder(absl::string_view metadata, std::vector<TensorInFile> tensors) {
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const TensorInFile& one) { return DTypeBits(one.dtype); });
+  Safetensors arranged{.header = "{", .tensors = std::move(tensors)};
+  std::string& header = arranged.header;
+  if (!metadata.empty()) {
+    absl::StrAppend(&header, JsonString(Safetensors::kMetadataKey), ":", metadata);
+    arranged.metadata_begin = header.size() - metadata.size();
+    arranged.metadata_end = header.size();
+  }
   uint64_t end = 0;
-  for (TensorInFile& tensor : tensors) {
+  for (TensorInFile& tensor : arranged.tensors) {
     tensor.end = end + (tensor.end - tensor.begin);
     tensor.begin = std::exchange(end, tensor.end);
-    json[tensor.name] = {{"dtype", tensor.dtype},
-                         {"shape", tensor.shape},
-                         {"data_offsets", {tensor.begin, tensor.end}}};
+    absl::StrAppend(&header, header.size() > 1 ? "," : "", JsonString(tensor.name),
+                    R"(:{"data_offsets":[)", tensor.begin, ",", tensor.end, R"(],"dtype":)",
+                    JsonString(tensor.dtype), R"(,"shape":[)", absl::StrJoin(tensor.shape, ","),
+                    "]}");
   }
-  std::string header = json.dump();
+  header += '}';
   header.resize(RoundUp(header.size(), sizeof(uint64_t)), ' ');
-  return {.header = std::move(header), .tensors = std::move(tensors)};
+  return arranged;
 }
 
 }  // namespace
 
-absl::StatusOr<Safetensors> Safetensors::FromHeader(std::string header) {
-  const absl::StatusOr<Json> json = ParseJsonObject(header);
-  if (!json.ok()) return Annotate(json.status(), "its header is broken");
-  if (!IsUtf8(header)) return absl::InvalidArgumentError("its header is not UTF-8");
+absl::StatusOr<Safetensors> Safetensors::FromHeader(absl::string_view header) {
+  if (header.size() > kMaxHeaderBytes) {
+    return Error(Code::kInvalidArgument, "its header has more than ", kMaxHeaderBytes, " bytes");
+  }
   // The parser lets these pass, and other readers of the format do not.
   if (absl::StartsWith(header, "\xef") || absl::StrContains(header, '\0')) {
     return absl::InvalidArgumentError("its header has a byte-order mark or a NUL byte");
   }
-  const Json& metadata = Member(*json, kMetadataKey);
-  if (!metadata.is_null() &&
-      !(metadata.is_object() && std::ranges::all_of(metadata, &Json::is_string))) {
-    return Error(Code::kInvalidArgument, "its ", kMetadataKey, " is not a map of strings");
-  }
-  Safetensors parsed{.header = std::move(header)};
-  for (const auto& [name, fields] : json->items()) {
-    if (name == kMetadataKey) continue;
-    absl::StatusOr<TensorInFile> tensor = ParseTensor(name, fields);
-    if (!tensor.ok()) return Annotate(tensor.status(), "the tensor " + Quote(name));
-    parsed.tensors.push_back(*std::move(tensor));
-  }
-  std::ranges::stable_sort(parsed.tensors, {},
+  Safetensors parsed;
+  HeaderReader reader(parsed);
+  const auto visit = [&](const JsonPart& part) { return reader.Visit(part); };
+  RETURN_IF_ERROR(
+      Annotate(WalkJsonObject(header, JsonDialect::kStrict, visit), "its header is broken"));
+  // Of two entries with one name, the later counts.
+  std::vector<TensorInFile>& tensors = parsed.tensors;
+  std::ranges::reverse(tensors);
+  std::ranges::stable_sort(tensors, {}, &TensorInFile::name);
+  tensors.erase(std::ranges::unique(tensors, {}, &TensorInFile::name).begin(), tensors.end());
+  std::ranges::stable_sort(tensors, {},
                            [](const TensorInFile& one) { return std::pair(one.begin, one.end); });
   uint64_t end = 0;
   for (const TensorInFile& tensor : parsed.tensors) {
@@ -111,6 +171,7 @@ absl::StatusOr<Safetensors> Safetensors::FromHeader(std::string header) {
     }
     end = tensor.end;
   }
+  parsed.header = std::string(header);
   return parsed;
 }
 
@@ -127,8 +188,7 @@ absl::StatusOr<Safetensors> Safetensors::FromFile(absl::string_view file) {
   if (length > file.size() - sizeof(length)) {
     return absl::InvalidArgumentError("it is truncated within its header");
   }
-  ASSIGN_OR_RETURN(Safetensors parsed,
-                   FromHeader(std::string(file.substr(sizeof(length), length))));
+  ASSIGN_OR_RETURN(Safetensors parsed, FromHeader(file.substr(sizeof(length), length)));
   if (parsed.file_size() == file.size()) return parsed;
   return Error(Code::kInvalidArgument,
                parsed.file_size() > file.size() ? "it is truncated" : "it has trailing bytes",
@@ -137,16 +197,12 @@ absl::StatusOr<Safetensors> Safetensors::FromFile(absl::string_view file) {
 
 Safetensors Safetensors::Arrange(std::vector<TensorInFile> tensors) {
   // Without this, transformers refuses the file.
-  return ArrangeUnder({{kMetadataKey, {{"format", "pt"}}}}, std::move(tensors));
+  return ArrangeUnder(R"({"format":"pt"})", std::move(tensors));
 }
 
 Safetensors Safetensors::With(std::vector<TensorInFile> others) const {
-  Json kept = Json::object();
-  if (const absl::StatusOr<Json> all = ParseJsonObject(header);
-      all.ok() && all->contains(kMetadataKey)) {
-    kept[kMetadataKey] = all->at(kMetadataKey);
-  }
-  return ArrangeUnder(std::move(kept), std::move(others));
+  const absl::string_view all = header;
+  return ArrangeUnder(all.substr(metadata_begin, metadata_end - metadata_begin), std::move(others));
 }
 
 std::string Safetensors::Preamble() const {

@@ -2,6 +2,7 @@
 #ifndef CKPTD_CLIENT_FORMATS_SAFETENSORS_H_
 #define CKPTD_CLIENT_FORMATS_SAFETENSORS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -26,9 +27,11 @@ struct Safetensors {
 
   std::string header;                 // The JSON, with its padding.
   std::vector<TensorInFile> tensors;  // In the order of their bytes, which they cover exactly.
+  size_t metadata_begin = 0;          // The place of the metadata's value in the header.
+  size_t metadata_end = 0;
 
   static absl::StatusOr<Safetensors> FromFile(absl::string_view file);
-  static absl::StatusOr<Safetensors> FromHeader(std::string header);
+  static absl::StatusOr<Safetensors> FromHeader(absl::string_view header);
   // Lays out tensors whose `end - begin` is their size, so that each is aligned for its dtype.
   static Safetensors Arrange(std::vector<TensorInFile> tensors);
 

@@ -1,11 +1,14 @@
-// The targets that read text: URLs, token files, safetensors headers and layouts.
+// The targets that read text: URLs, token files, and a model's headers, layout, index and config.
 #include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "client/formats/conversion.h"
 #include "client/formats/excerpt.h"
 #include "client/formats/folder_plan.h"
 #include "client/formats/layout.h"
+#include "client/formats/model_config.h"
+#include "client/formats/model_index.h"
 #include "client/formats/safetensors.h"
 #include "common/names.h"
 #include "common/text.h"
@@ -33,12 +36,16 @@ void PlanPull(const std::vector<client::LaidOutFile>& layout, const client::Want
   std::vector<client::Item> items;
   items.reserve(stored.size());
   for (const auto& [name, item] : stored) items.push_back(item);
-  const absl::StatusOr<client::Excerpt> excerpt = client::TakeExcerpt(items, layout, wanted);
+  absl::StatusOr<client::Excerpt> excerpt = client::TakeExcerpt(items, layout, wanted);
   if (!excerpt.ok()) return;
+  const auto read = [](const client::Item& blob) { return std::string(blob.bytes, ' '); };
+  if (!wanted.dtype.empty() && !client::CompleteConversion(wanted.dtype, read, *excerpt).ok())
+    return;
   std::set<std::string> paths;
   for (const client::FolderPlan::File& file :
        client::PlanFolder(excerpt->items, excerpt->layout).files) {
     Require(paths.insert(file.path).second, "no two files have one path");
+    RequireText(file.path);
     for (const absl::string_view part : absl::StrSplit(file.path, '/')) {
       Require(!part.empty() && part != "." && part != ".." && !absl::StrContains(part, '\0'),
               "a pull stays in its folder");
@@ -48,6 +55,20 @@ void PlanPull(const std::vector<client::LaidOutFile>& layout, const client::Want
           offset >= file.preamble.size() && offset <= file.size && item.bytes <= file.size - offset,
           "an item lies within its file");
     }
+  }
+}
+
+void RewriteAsConfigAndIndex(absl::string_view input) {
+  if (const auto config = client::ConvertConfig(input, "BF16"); config.ok()) {
+    const auto again = client::ConvertConfig(config->text, "BF16");
+    Require(again.ok() && again->text.empty(), "a converted config has nothing left to convert");
+  }
+  const auto read = [](absl::string_view bytes) {
+    return client::ReadModelIndex("index", bytes, [](const std::string&) { return true; });
+  };
+  if (const auto index = read(input); index.ok()) {
+    const auto again = read(client::WithTotalSize(input, 7).value_or(""));
+    Require(again.ok() && again->tensors == index->tensors, "a new total size changes no tensor");
   }
 }
 
@@ -83,17 +104,21 @@ void FuzzTokens(absl::string_view input) {
 }
 
 void FuzzSafetensors(absl::string_view input) {
+  RewriteAsConfigAndIndex(input);
   if (const auto file = client::Safetensors::FromFile(input); file.ok()) {
     Require(file->file_size() == input.size(), "a file is covered exactly");
   }
   std::vector<client::LaidOutFile> layout =
       client::DecodeLayout(input).value_or(std::vector<client::LaidOutFile>());
-  if (const auto content = client::Safetensors::FromHeader(std::string(input)); content.ok()) {
+  if (const auto content = client::Safetensors::FromHeader(input); content.ok()) {
     uint64_t end = 0;
     for (const client::TensorInFile& tensor : content->tensors) {
       Require(tensor.begin == std::exchange(end, tensor.end) && tensor.end >= tensor.begin,
               "tensors follow each other");
     }
+    const auto again = client::Safetensors::FromHeader(content->With(content->tensors).header);
+    Require(again.ok() && again->tensors.size() == content->tensors.size(),
+            "a header that is laid out again is valid");
     layout = {{.path = "model.safetensors", .content = *content}};
   }
   if (layout.empty()) return;

@@ -11,7 +11,7 @@ import pytest
 import safetensors
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import CLIPConfig, CLIPModel, GPT2Config, GPT2LMHeadModel
 
 import ckptd
 import ckptd.torch
@@ -138,27 +138,101 @@ def test_a_pull_converts_as_pytorch_does(url, name, dtype):
     halves = every.view(torch.float16).float()
     ties = (halves[1:] + halves[:-1]) / 2
     floats = {
-        "f16": every.view(torch.float16),
-        "bf16": every.view(torch.bfloat16).reshape(256, 256),
+        "f16": every.clone().view(torch.float16),
+        "bf16": every.clone().view(torch.bfloat16).reshape(256, 256),
         "ties": torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)]),
         "edges": torch.tensor([65519.9, 65520, 3.4e38, 1.00390625, 1.01171875]),
         "f32": torch.randint(-(2**31), 2**31, (1, 17 << 20), dtype=torch.int32).view(torch.float32),
-        "f64": torch.tensor(1e300, dtype=torch.float64),
+        "f64": torch.tensor(1 / 3, dtype=torch.float64),
         "empty": torch.empty(3, 0),
     }
     others = {"count": torch.arange(3), "fp8": torch.ones(3).to(torch.float8_e4m3fn)}
+    for tensor in floats.values():
+        tensor.masked_fill_(tensor.to(dtype).isinf() & tensor.isfinite(), 0)
     with ckptd.open(url) as run:
         run.save(floats | others, 0)
-    scales, note = ckpt("pull", url, "out", "--dtype", name)["notes"]
-    assert "scales" in scales
-    assert '"f64"' in note
-    assert '"f16"' not in note
+    assert ckpt("pull", url, "out", "--dtype", name)["notes"] == []
     got = load_file("out/model.safetensors")
     for key, tensor in floats.items():
         wanted = tensor.to(dtype)
         assert torch.equal(got[key].isnan(), wanted.isnan())
         assert_same(*(one.masked_fill(one.isnan(), 0) for one in (got[key], wanted)), key)
     assert_same({key: got[key] for key in others}, others)
+
+
+@pytest.mark.parametrize(("name", "value"), [("f16", -65520), ("bf16", 3.4e38), ("f32", 1e300)])
+def test_a_pull_fails_rather_than_overflow(url, name, value):
+    with ckptd.open(url) as run:
+        run.save({"fits": torch.ones(3), "huge": torch.tensor([1, value], dtype=torch.float64)}, 0)
+    status, message = refusal("pull", url, "new/out", "--dtype", name)
+    assert (status, '"huge" has values too large' in message) == (1, True)
+    assert not Path("new").exists()
+
+
+def test_a_converted_folder_describes_itself(url):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    config = CLIPConfig(
+        text_config=sizes | {"vocab_size": 9, "dtype": "float32"},
+        vision_config=sizes | {"image_size": 4, "patch_size": 2, "dtype": "float32"},
+    )
+    model = CLIPModel(config)
+    model.save_pretrained("in/clip", max_shard_size="8KB")
+    Path("in/other").mkdir()
+    Path("in/other/config.json").write_text('{"dtype": "float32"}')
+    Path("in/other/model.bin").write_bytes(bytes(16 << 20))
+    ckpt("push", "in", url)
+    ckpt("pull", url, "all", "--dtype", "bf16")
+    ckpt("pull", url, "part", "--dtype", "bf16", "--select", "clip")
+
+    assert Path("all/other/config.json").read_text() == '{"dtype": "float32"}'
+    before = Path("in/clip/config.json").read_text()
+    assert before.count('"float32"') == 3
+    for folder in (Path("all/clip"), Path("part")):
+        assert (folder / "config.json").read_text() == before.replace('"float32"', '"bfloat16"')
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        assert index["metadata"]["total_size"] == 2 * model.num_parameters()
+    assert_same(CLIPModel.from_pretrained("part").state_dict(), model.bfloat16().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "cause"),
+    [
+        ({"fc.qweight": torch.ones(2, 2).int()}, "{}", 'quantized (it has the I32 tensor "q/fc.qw'),
+        ({}, '{"quantization_config": {"bits": 4}}', 'quantized ("q/config.json" has'),
+        ({}, '{"dtype": "float32",\n}', 'cannot update "q/config.json" for F16: it is not JSON'),
+    ],
+)
+def test_a_pull_converts_no_model_that_would_come_out_wrong(url, tensors, config, cause):
+    buffers = {"position_ids": torch.arange(4)[None], "mask": torch.eye(2).bool()}
+    for part, held in {"q": tensors, "plain": buffers}.items():
+        Path("in", part).mkdir(parents=True)
+        save_file(held | {"fc.scales": torch.ones(2)}, f"in/{part}/model.safetensors")
+    Path("in/q/config.json").write_text(config)
+    ckpt("push", "in", url)
+    status, message = refusal("pull", url, "out", "--dtype", "f16")
+    assert (status, cause in message, Path("out").exists()) == (1, True, False), message
+    ckpt("pull", url, "out", "--dtype", "f16", "--select", "plain")
+    got = load_file("out/model.safetensors")
+    for name, tensor in (buffers | {"fc.scales": torch.ones(2).half()}).items():
+        assert_same(got[name], tensor, name)
+
+
+def test_a_push_stores_other_files_from_outside_only_when_told(url):
+    Path("in").mkdir()
+    save_file({"w": torch.ones(1)}, "weights")
+    torch.save({"w": torch.ones(1)}, "pickled")
+    Path("private").write_text("secret")
+    Path("in/model.safetensors").symlink_to("../weights")
+    Path("in/model.bin").symlink_to("../pickled")
+    assert ckpt("push", "in", url)["step"] == 0
+    Path("in/notes.txt").symlink_to("../private")
+    status, message = refusal("push", "in", url)
+    assert (status, '"notes.txt"' in message, "--follow-links" in message) == (1, True, True)
+    assert ckpt("push", "in", url, "--follow-links")["step"] == 1
+    ckpt("pull", url, "out")
+    assert files("out") == ["model.bin", "model.safetensors", "notes.txt"]
+    assert Path("out/notes.txt").read_text() == "secret"
 
 
 def test_a_part_of_a_pushed_folder_keeps_its_files(url):
