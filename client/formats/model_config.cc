@@ -36,7 +36,7 @@ absl::StatusOr<ConvertedConfig> ConvertConfig(absl::string_view bytes, const std
   const std::string text = DecodeText(bytes);
   ConvertedConfig config;
   size_t copied = 0;
-  const absl::Status walked = WalkJsonObject(text, JsonDialect::kPython, [&](const JsonPart& part) {
+  absl::Status walked = WalkJsonObject(text, JsonDialect::kPython, [&](const JsonPart& part) {
     const std::string above = part.path.size() > 1 ? part.path.rbegin()[1].substr(0, 32) : "";
     if (IsQuantizationKey(above) && part.kind != JsonPart::kNull) config.quantization_key = above;
     // A dtype may also be an object, which has one for each sub-model.

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -70,7 +69,9 @@ void NewFolder::DiscardUnfinished() {
 
 void NewFolder::Discard() const {
   // What is in a folder sorts after it.
-  for (auto at = contents_.rbegin(); at != contents_.rend(); ++at) std::remove(at->c_str());
+  for (auto at = contents_.rbegin(); at != contents_.rend(); ++at) {
+    if (unlink(at->c_str()) != 0) rmdir(at->c_str());
+  }
   rmdir(partial_.c_str());
   for (const fs::path& made : made_) rmdir(made.c_str());
 }
