@@ -4,11 +4,13 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
+#include <grpcpp/security/tls_credentials_options.h>
 #include <mutex>
 
 #include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "common/locks.h"
+#include "common/server_key.h"
 
 namespace ckptd {
 
@@ -26,9 +28,50 @@ gpr_timespec After(absl::Duration duration) {
   return gpr_time_from_micros(absl::ToInt64Microseconds(duration), GPR_TIMESPAN);
 }
 
-std::shared_ptr<grpc::ChannelCredentials> ToGrpc(const Tls* tls) {
+class FingerprintVerifier final : public grpc::experimental::ExternalCertificateVerifier {
+ public:
+  using Request = grpc::experimental::TlsCustomVerificationCheckRequest;
+
+  explicit FingerprintVerifier(std::string wanted) : wanted_(std::move(wanted)) {}
+
+  bool Verify(Request* request, std::function<void(grpc::Status)> /*later*/,
+              grpc::Status* verdict) override {
+    const grpc::string_ref shown = request->peer_cert();
+    *verdict = FingerprintOfPem({shown.data(), shown.size()}) == wanted_
+                   ? grpc::Status::OK
+                   : grpc::Status(grpc::UNAUTHENTICATED,
+                                  "its key is not the one that the tokens were made for");
+    return true;
+  }
+  void Cancel(Request* /*request*/) override {}
+
+ private:
+  const std::string wanted_;
+};
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ByFingerprint(const TlsState& tls) {
+  // gRPC wants an authority even if it asks none, and the host may have no bundle of them.
+  ASSIGN_OR_RETURN(const std::string unused_key, NewServerKey());
+  ASSIGN_OR_RETURN(const SelfSigned unused, SelfSign(unused_key));
+  std::vector<grpc::experimental::IdentityKeyCertPair> own;
+  if (!tls.pem.key.empty()) own.push_back({tls.pem.key, tls.pem.certificate});
+  grpc::experimental::TlsChannelCredentialsOptions options;
+  options.set_certificate_provider(
+      std::make_shared<grpc::experimental::StaticDataCertificateProvider>(unused.certificate, own));
+  options.watch_root_certs();
+  if (!own.empty()) options.watch_identity_key_cert_pairs();
+  options.set_verify_server_certs(false);
+  options.set_check_call_host(false);
+  options.set_certificate_verifier(
+      FingerprintVerifier::Create<FingerprintVerifier>(tls.fingerprint));
+  return grpc::experimental::TlsCredentials(options);
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ToGrpc(const Tls* tls) {
   if (tls == nullptr) return grpc::InsecureChannelCredentials();
-  return grpc::SslCredentials({tls->pem().authority, tls->pem().key, tls->pem().certificate});
+  const std::shared_ptr<const TlsState> now = tls->Current();
+  if (!now->fingerprint.empty()) return ByFingerprint(*now);
+  return grpc::SslCredentials({now->pem.authority, now->pem.key, now->pem.certificate});
 }
 
 // gRPC's own account ends with the cause.
@@ -51,16 +94,17 @@ RpcChannel::RpcChannel(std::string what, HostPort server, std::shared_ptr<const 
 
 RpcChannel::~RpcChannel() = default;
 
-std::shared_ptr<RpcChannel::Stub> RpcChannel::Connect() {
+absl::StatusOr<std::shared_ptr<RpcChannel::Stub>> RpcChannel::Connect() {
   const absl::MutexLock lock(&mutex_);
   if (stub_ == nullptr) {
+    ASSIGN_OR_RETURN(const auto credentials, ToGrpc(tls_.get()));
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // Data links could not follow it.
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
     stub_ = std::make_shared<Stub>(
-        grpc::CreateCustomChannel("dns:///" + server_.ToString(), ToGrpc(tls_.get()), arguments));
+        grpc::CreateCustomChannel("dns:///" + server_.ToString(), credentials, arguments));
   }
   return stub_;
 }
@@ -68,7 +112,13 @@ std::shared_ptr<RpcChannel::Stub> RpcChannel::Connect() {
 RpcChannel::Answer RpcChannel::Call(const std::string& method, const Headers& headers,
                                     const Message& request, Message& reply, absl::Duration limit,
                                     const Tick& tick) {
-  const std::shared_ptr<Stub> stub = Connect();
+  for (const auto& [name, value] : headers) {
+    if (name == "authorization" && tls_ == nullptr)
+      return {absl::PermissionDeniedError("a token is never sent without TLS"), false};
+  }
+  const absl::StatusOr<std::shared_ptr<Stub>> connected = Connect();
+  if (!connected.ok()) return {absl::UnavailableError(connected.status().message()), false};
+  const std::shared_ptr<Stub>& stub = *connected;
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   context.set_deadline(After(limit));

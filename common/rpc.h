@@ -36,7 +36,8 @@ class RpcChannel {
   ~RpcChannel();
 
   const HostPort& server() const { return server_; }
-  // Every failure that is neither ckptd's answer nor the tick's is Unavailable.
+  // Every failure that is neither ckptd's answer nor the tick's is Unavailable, but for
+  // the refusal to send an authorization header without TLS.
   Answer Call(const std::string& method, const Headers& headers,
               const google::protobuf::Message& request, google::protobuf::Message& reply,
               absl::Duration limit, const Tick& tick);
@@ -44,7 +45,7 @@ class RpcChannel {
  private:
   struct Stub;
 
-  std::shared_ptr<Stub> Connect();
+  absl::StatusOr<std::shared_ptr<Stub>> Connect();
 
   const std::string what_;
   const HostPort server_;

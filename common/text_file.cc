@@ -19,6 +19,10 @@ namespace {
 
 constexpr uint64_t kMaxTextBytes = 16 * kMiB;
 
+bool ReadMayPass(int error) {
+  return error == EMFILE || error == ENFILE || error == ENOMEM || error == EIO || error == ESTALE;
+}
+
 // Stops at the first fault, which whoever parses the text then finds.
 std::string FromUtf16(std::string text) {
   std::string converted(2 * text.size(), '\0');
@@ -46,7 +50,8 @@ std::string DecodeText(absl::string_view bytes) {
 absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
   const auto failed = [&] {
     const int error = errno;
-    return absl::InvalidArgumentError(ErrnoError(error, "cannot read " + Quote(path)).message());
+    return Error(ReadMayPass(error) ? Code::kUnavailable : Code::kInvalidArgument,
+                 ErrnoError(error, "cannot read " + Quote(path)).message());
   };
   const Fd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!fd.valid()) return failed();

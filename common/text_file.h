@@ -12,7 +12,8 @@ namespace ckptd {
 // Takes UTF-8, with or without a byte order mark, and UTF-16 with one. Gives UTF-8 without.
 std::string DecodeText(absl::string_view bytes);
 
-// A file of up to 16 MiB, decoded. Every failure is InvalidArgument, and names the file.
+// A file of up to 16 MiB, decoded. A failure names the file. It is Unavailable if it may pass, as a
+// lack of descriptors does, and otherwise InvalidArgument.
 absl::StatusOr<std::string> ReadTextFile(const std::string& path);
 
 }  // namespace ckptd

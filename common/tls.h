@@ -2,14 +2,19 @@
 #ifndef CKPTD_COMMON_TLS_H_
 #define CKPTD_COMMON_TLS_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/file_stamp.h"
 
 struct ssl_ctx_st;
 struct ssl_st;
@@ -25,25 +30,50 @@ struct TlsFiles {
   bool operator==(const TlsFiles&) const = default;
 };
 
-// One end's settings. A server with an authority wants a certificate from every client.
+// What one end uses for a connection.
+struct TlsState {
+  TlsFiles pem;
+  std::string fingerprint;  // If set, the server's key must have it, and no authority is asked.
+  std::shared_ptr<ssl_ctx_st> context;
+};
+
+// One end's settings, which follow their files. A server with an authority wants a certificate from
+// every client. Thread-safe.
 class Tls {
  public:
   enum class End { kClient, kServer };
+  // For a server with no certificate, it gives a key as in server_key.h. For a client with no
+  // authority, it gives that key's fingerprint. With "", the last one stays in use.
+  using KeySource = std::function<std::string()>;
 
-  // Null if no file is given. A file that cannot be used is InvalidArgument.
-  static absl::StatusOr<std::shared_ptr<const Tls>> Load(End end, const TlsFiles& paths);
+  // Null if nothing is given. A file that cannot be used is InvalidArgument.
+  static absl::StatusOr<std::shared_ptr<const Tls>> Load(End end, const TlsFiles& paths,
+                                                         KeySource source = {});
   // A client that trusts anyone, only to find out whether a server speaks TLS.
   static absl::StatusOr<std::shared_ptr<const Tls>> Unchecked();
 
-  const TlsFiles& pem() const { return pem_; }
+  // For a new connection. It reads what has changed; if that is of no use, it logs why, and gives
+  // the same state as before.
+  std::shared_ptr<const TlsState> Current() const;
 
  private:
-  friend class TlsStream;
+  struct Inputs {
+    std::array<FileStamp, 3> stamps{};
+    std::string key;  // From the source.
 
-  static absl::StatusOr<std::shared_ptr<Tls>> Create(End end);
+    bool operator==(const Inputs&) const = default;
+  };
 
-  std::shared_ptr<ssl_ctx_st> context_;
-  TlsFiles pem_;
+  Inputs Look() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  End end_ = End::kClient;
+  TlsFiles paths_;
+  KeySource source_;
+  bool follows_ = false;  // Not if a file is a pipe.
+  mutable absl::Mutex mutex_;
+  mutable Inputs read_ ABSL_GUARDED_BY(mutex_);
+  mutable std::optional<Inputs> unusable_ ABSL_GUARDED_BY(mutex_);  // That has been logged.
+  mutable std::shared_ptr<const TlsState> state_ ABSL_GUARDED_BY(mutex_);
 };
 
 // TLS 1.3 over a non-blocking socket, which it does not own. A peer that is not trusted is
@@ -63,12 +93,15 @@ class TlsStream {
   // Whether bytes have arrived that the socket no longer shows.
   bool buffered() const;
   bool certificate_wanted() const { return certificate_wanted_; }
+  // Whether the peer shows the certificate of a server that was given none.
+  bool peer_self_signed() const;
 
  private:
   absl::Status WhyNot(int result);
 
   int fd_ = -1;
   bool certificate_wanted_ = false;
+  std::shared_ptr<const TlsState> state_;
   std::shared_ptr<ssl_st> ssl_;
 };
 

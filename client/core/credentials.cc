@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <utility>
 
 #include "absl/strings/ascii.h"
+#include "common/server_key.h"
 #include "common/socket.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -35,6 +37,21 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
                " must hold one token, as \"ckptd token\" prints it, and nothing else");
 }
 
+std::string ReadTokenAgain(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return "";  // A pipe would block.
+  return ReadToken(path).value_or("");
+}
+
+// That of the token, and later that of whichever token is put in its file.
+Tls::KeySource FingerprintSource(const std::string& token, const std::string& path) {
+  std::string first = FingerprintInToken(token);
+  if (first.empty()) return nullptr;
+  return [first = std::move(first), path]() mutable {
+    return first.empty() ? FingerprintInToken(ReadTokenAgain(path)) : std::exchange(first, "");
+  };
+}
+
 absl::Status TryTls(const HostPort& server, const Tls* ours, const Patience& patience) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> unchecked, Tls::Unchecked());
   ASSIGN_OR_RETURN(Socket socket, Socket::Connect(server, patience));
@@ -42,12 +59,16 @@ absl::Status TryTls(const HostPort& server, const Tls* ours, const Patience& pat
   const absl::Status shaken = socket.Handshake(patience);
   if (ours == nullptr) {
     if (!shaken.ok()) return absl::OkStatus();
+    if (socket.tls()->peer_self_signed()) {
+      return absl::PermissionDeniedError(
+          "the server wants a token; give its file, or set CKPT_TOKEN_FILE");
+    }
     return absl::PermissionDeniedError(
         "it speaks only TLS; give the CA that signed its certificate, or set CKPT_TLS_CA");
   }
   RETURN_IF_ERROR(shaken);
   if (!socket.tls()->certificate_wanted()) return absl::OkStatus();
-  if (ours->pem().key.empty()) {
+  if (ours->Current()->pem.key.empty()) {
     return absl::PermissionDeniedError(
         "it wants a client certificate; give one and its key, or set CKPT_TLS_CERT and "
         "CKPT_TLS_KEY");
@@ -70,14 +91,22 @@ absl::StatusOr<Credentials> Credentials::Load(CredentialFiles files) {
   if (!files.token.empty()) {
     ASSIGN_OR_RETURN(credentials.token, ReadToken(files.token));
   }
-  ASSIGN_OR_RETURN(credentials.tls, Tls::Load(Tls::End::kClient, files.tls));
+  ASSIGN_OR_RETURN(credentials.tls, Tls::Load(Tls::End::kClient, files.tls,
+                                              FingerprintSource(credentials.token, files.token)));
+  if (credentials.tls == nullptr) credentials.token.clear();
   return credentials;
 }
 
 std::string Credentials::RereadToken() const {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(token_file, ignored)) return "";  // A pipe would block.
-  return ReadToken(token_file).value_or("");
+  return tls == nullptr ? "" : ReadTokenAgain(token_file);
+}
+
+absl::Status Credentials::Explain(const absl::Status& failure) const {
+  if (!absl::IsPermissionDenied(failure) || token_file.empty() || tls != nullptr) return failure;
+  return Error(Code::kPermissionDenied, "the token in ", Quote(token_file),
+               " was not sent, since it lacks the fingerprint of the server's key; make a new one "
+               "with \"ckptd token\", or for a server with --tls-cert, give its CA (",
+               failure.message(), ")");
 }
 
 absl::Status CheckTls(const HostPort& server, const Tls* tls, absl::Duration limit) {

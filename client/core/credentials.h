@@ -21,10 +21,13 @@ struct CredentialFiles {
 };
 
 struct Credentials {
-  // A file that cannot be used is InvalidArgument.
+  // A file that cannot be used is InvalidArgument. A token is left out if neither a fingerprint in
+  // it nor an authority says which server may have it.
   static absl::StatusOr<Credentials> Load(CredentialFiles files);
   // What the token's file has now, or "" if it cannot be read again.
   std::string RereadToken() const;
+  // Adds to a refusal that the token was left out, if it was.
+  absl::Status Explain(const absl::Status& failure) const;
 
   std::string token_file;
   std::string token;

@@ -89,7 +89,8 @@ absl::Status Servers::Connect(const std::vector<HostPort>& named) {
   }
   RETURN_IF_ERROR(mixed);
   if (first == nullptr) {
-    return refusal.ok() ? absl::UnavailableError(absl::StrJoin(silences, "; ")) : refusal;
+    return refusal.ok() ? absl::UnavailableError(absl::StrJoin(silences, "; "))
+                        : credentials_.Explain(refusal);
   }
   if (introduction.cluster().empty()) return absl::OkStatus();
 
