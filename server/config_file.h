@@ -15,7 +15,7 @@ struct Setting {
   std::string place;  // The file and the line, for messages.
 };
 
-// It does not know which names there are. Every failure is InvalidArgument.
+// It does not know which names there are. A fault of the file is InvalidArgument.
 absl::StatusOr<std::vector<Setting>> ReadConfigFile(const std::string& path);
 
 }  // namespace ckptd::server

@@ -85,11 +85,13 @@ void AddEach(CLI::App& app, const std::string& flag, const char* type,
 
 void DefineAccess(CLI::App& app, ServerOptions& options) {
   AddFile(app, "--tokens", options.token_file, "Let in only the tokens that are in this file");
-  AddFile(app, "--tls-cert", options.tls.certificate, "The server's certificate, for TLS");
+  AddFile(app, "--tls-cert", options.tls.certificate,
+          "The server's certificate. With --tokens and none, it makes its own");
   AddFile(app, "--tls-key", options.tls.key, "Its private key");
   AddFile(app, "--tls-client-ca", options.tls.authority,
           "Let in only clients with a certificate from this authority");
-  app.add_flag("--insecure", options.insecure, "Listen beyond loopback, with no authentication");
+  app.add_flag("--insecure", options.insecure,
+               "With no authentication, let in other local users, and listen beyond loopback");
   const auto add_quota = [&options](const std::string& text) {
     const size_t split = text.rfind('=');
     if (split == std::string::npos) throw CLI::ValidationError(Quote(text) + " is not PREFIX=SIZE");
@@ -219,8 +221,8 @@ void DefineServing(CLI::App& app, Flags& flags) {
 }
 
 CLI::App& DefineToken(CLI::App& app, std::string& path, Caller& caller) {
-  CLI::App& sub =
-      *app.add_subcommand("token", "Make a token, add its hash to a file, and print it");
+  CLI::App& sub = *app.add_subcommand(
+      "token", "Make a token, add its hash to a file, and print it. The first adds a TLS key too");
   sub.add_option("NAME", caller.name, "Whose it is, for messages")->required();
   AddFile(sub, "--tokens", path, "The server's file of tokens")->required();
   AddEach(
@@ -255,6 +257,7 @@ void CheckServing(const CLI::App& app, const ServerOptions& options) {
     const auto path = option->as<std::string>();
     if (access(path.c_str(), R_OK) == 0) continue;
     const int error = errno;
+    if (error == ENOMEM || error == EIO || error == ESTALE) continue;  // Not the setting's fault.
     throw CLI::ValidationError(
         option->get_name(), std::string(ErrnoError(error, "cannot read " + Quote(path)).message()));
   }

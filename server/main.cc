@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "common/locks.h"
 #include "common/log.h"
@@ -20,6 +21,13 @@
 namespace ckptd::server {
 namespace {
 
+// Whether it takes a person to change something before another try can succeed.
+bool WillRecur(Code code) {
+  return code == Code::kInvalidArgument || code == Code::kFailedPrecondition ||
+         code == Code::kAlreadyExists || code == Code::kPermissionDenied ||
+         code == Code::kUnimplemented || code == Code::kDataLoss;
+}
+
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
   if (LogsAsJson()) {
@@ -27,7 +35,7 @@ int ExitStatus(const absl::Status& status) {
   } else {
     absl::FPrintF(stderr, "ckptd: %s\n", Printable(status.message()));
   }
-  return absl::IsInvalidArgument(status) ? 2 : 1;
+  return WillRecur(status.code()) ? 2 : 1;
 }
 
 IoEngine ChooseEngine() {
@@ -58,6 +66,12 @@ void Drain(Server& server, absl::Duration limit, const sigset_t& stop_signals) {
   }
 }
 
+void LogForGrpc(gpr_log_func_args* line) {
+  // It would say so for each client, since the server's own certificate is for no host name.
+  if (absl::StartsWith(line->message, "No match found for server name")) return;
+  Log(Level::kWarning, "gRPC: ", line->message);
+}
+
 absl::Status Serve(const Flags& flags) {
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
@@ -69,8 +83,7 @@ absl::Status Serve(const Flags& flags) {
   std::signal(SIGXFSZ, SIG_IGN);
   RaiseLimits();
   StopCheckingLockOrder();
-  gpr_set_log_function(
-      [](gpr_log_func_args* line) { Log(Level::kWarning, "gRPC: ", line->message); });
+  gpr_set_log_function(LogForGrpc);
 
   const std::unique_ptr<Disk> disk = NewPosixDisk(ChooseEngine());
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(*disk, flags.server));

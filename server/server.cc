@@ -16,6 +16,7 @@
 #include "common/log.h"
 #include "common/names.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/topology.h"
 #include "common/verbs.h"
 #include "server/catalog/file_catalog.h"
@@ -25,6 +26,7 @@
 #include "server/data/lanes.h"
 #include "server/data/listener.h"
 #include "server/metrics/exporter.h"
+#include "server/rpc/admission.h"
 #include "server/store/directories.h"
 #include "server/store/packs.h"
 
@@ -41,16 +43,24 @@ absl::StatusOr<std::unique_ptr<Listener>> OfferRdma(const Address& control, cons
   return ListenRdma(InterfaceAddresses(), admit, lanes);
 }
 
+// Since callers must prove who they are, or need not.
+bool LetsAnyoneConnect(const ServerOptions& options) {
+  return !options.token_file.empty() || !options.tls.authority.empty() || options.insecure;
+}
+
 absl::Status CheckExposure(const ServerOptions& options) {
-  if (options.token_file.empty() && options.tls.authority.empty() && !options.insecure) {
+  if (!LetsAnyoneConnect(options)) {
     return Error(Code::kInvalidArgument, "anyone who can reach ", options.listen.ToString(),
                  " could read and remove checkpoints; give --tokens or --tls-client-ca, or pass "
                  "--insecure to allow that");
   }
-  if (!options.token_file.empty() && options.tls.key.empty()) {
-    Log(Level::kWarning, "without --tls-cert, whoever can watch the network can copy a token");
-  }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Admission> AdmissionFor(const ServerOptions& options, const Address& address) {
+  if (!options.token_file.empty()) return Admission(NameByAddress);
+  if (LetsAnyoneConnect(options)) return Admission(NameByUserOrAddress);
+  return AdmitOwnUsers(address);
 }
 
 // The first start fixes a store's directories, so one that cannot listen must fail before that.
@@ -82,9 +92,13 @@ class Assembly final : public Server {
         ResolveToListen({options.listen.host, options.data_port});
     RETURN_IF_ERROR(Annotate(resolved.status(), "--listen"));
     const Address& data = *resolved;
-    ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> tls,
-                     Tls::Load(Tls::End::kServer, options.tls));
     ASSIGN_OR_RETURN(tokens_, Tokens::Open(options.token_file, options.clock));
+    ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> tls,
+                     Tls::Load(Tls::End::kServer, options.tls, OwnKey(options)));
+    if (OwnKey(options) && !tokens_->has_lasting_key()) {
+      Log(Level::kWarning, "no client or node can connect until ", Quote(options.token_file),
+          " has the server's key; make a token with \"ckptd token\", which adds it");
+    }
     if (!data.IsLoopback()) RETURN_IF_ERROR(CheckExposure(options));
 
     if (!options.cluster.etcd.empty() && !options.cluster.advertise && data.IsWildcard()) {
@@ -92,6 +106,7 @@ class Assembly final : public Server {
                    options.listen.host, "; give --advertise");
     }
     RETURN_IF_ERROR(CheckPorts(options));
+    ASSIGN_OR_RETURN(Admission admission, AdmissionFor(options, data));
     absl::StatusOr<Directories> directories = Directories::Open(disk, options.data_directories);
     RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
     directories_ = *std::move(directories);
@@ -113,9 +128,11 @@ class Assembly final : public Server {
     std::vector<Method> methods = node != nullptr ? node->PeerMethods() : std::vector<Method>();
     std::ranges::move(ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_, inspect),
                       std::back_inserter(methods));
-    ASSIGN_OR_RETURN(control_,
-                     RpcServer::Start({data.Numeric().host, options.listen.port}, tls.get(),
-                                      std::move(methods), memory_.limit(), events));
+    ASSIGN_OR_RETURN(const Address control,
+                     ResolveToListen({data.Numeric().host, options.listen.port}));
+    ASSIGN_OR_RETURN(Fd listener, BindTcp(control));
+    ASSIGN_OR_RETURN(control_, RpcServer::Start(std::move(listener), std::move(admission), tls,
+                                                std::move(methods), memory_.limit(), events));
     address_ = {options.listen.host, control_->port()};
     if (node != nullptr) {
       HostPort advertised = options.cluster.advertise.value_or(address_);
@@ -127,7 +144,7 @@ class Assembly final : public Server {
     // Apart, so that a slow deletion delays no deadline.
     Repeat([this] {
       sessions_->Tick();
-      tokens_->Refresh();
+      tokens_->Refresh().IgnoreError();  // It has logged why.
       if (tokens_->TakeChange()) sessions_->Review(*tokens_);
     });
     Repeat([this] { catalog_->Tidy(); });
@@ -143,13 +160,21 @@ class Assembly final : public Server {
   }
 
  private:
+  // Null unless it has tokens and no certificate.
+  Tls::KeySource OwnKey(const ServerOptions& options) {
+    if (options.token_file.empty() || !options.tls.key.empty()) return nullptr;
+    return [this] { return tokens_->ServerKey(); };
+  }
+
   // Returns it if it is a cluster's, and otherwise null.
   absl::StatusOr<ClusterCatalog*> OpenCatalog(Disk& disk, const ServerOptions& options) {
     if (!options.cluster.etcd.empty()) {
+      ClusterOptions cluster = options.cluster;
+      cluster.server_key = OwnKey(options);
       ASSIGN_OR_RETURN(catalog_, ClusterCatalog::Open(
                                      {disk, directories_, *packs_, memory_, options.quotas,
                                       options.lease, options.reference_age, options.cache_bytes},
-                                     options.cluster, options.tls));
+                                     std::move(cluster), options.tls));
       return static_cast<ClusterCatalog*>(catalog_.get());
     }
     // By itself it would take the packs of manifests on other nodes for garbage.

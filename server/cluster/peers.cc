@@ -37,6 +37,10 @@ bool Unwrap(const cluster::Envelope& envelope, const std::string& purpose,
 
 }  // namespace
 
+std::string Peers::KeyFor(const std::string& published) const {
+  return options_.server_key ? HmacSha256(options_.server_key(), published) : published;
+}
+
 absl::StatusOr<RpcChannel*> Peers::ChannelTo(const std::string& address) {
   ASSIGN_OR_RETURN(HostPort where, ParseHostPort(address));
   const absl::MutexLock lock(&mutex_);
@@ -70,7 +74,8 @@ absl::Status Peers::Call(const std::string& node, const Message& request, Messag
 
   ASSIGN_OR_RETURN(RpcChannel* const channel, ChannelTo(members->AddressOf(node)));
   const std::string method = MethodFor(kPeerService, *request.GetDescriptor());
-  const cluster::Envelope sent = Wrap(request, Id::Random().Bytes(), method, presence.secret());
+  const std::string key = KeyFor(presence.secret());
+  const cluster::Envelope sent = Wrap(request, Id::Random().Bytes(), method, key);
   cluster::Envelope got;
   const RpcChannel::Answer answer =
       channel->Call(method, {}, sent, got, patient ? absl::Hours(1) : options_.call_limit(), tick);
@@ -80,7 +85,7 @@ absl::Status Peers::Call(const std::string& node, const Message& request, Messag
     return Error(Code::kUnavailable, name, ": ", answer.status.message());
   }
   RETURN_IF_ERROR(Annotate(answer.status, name));
-  if (got.nonce() == sent.nonce() && Unwrap(got, "reply", presence.secret(), reply)) {
+  if (got.nonce() == sent.nonce() && Unwrap(got, "reply", key, reply)) {
     return absl::OkStatus();
   }
   return Error(Code::kUnavailable, "whoever answers for ", name, " is not of this cluster");
@@ -95,15 +100,16 @@ Method Peers::MethodOf(Method::Pool pool, const Message& request_type, const Mes
         const std::unique_ptr<Message> request(request_type.New());
         const std::unique_ptr<Message> reply(reply_type.New());
         const absl::string_view bytes = call.request();
+        const std::string key = KeyFor(secret_);
         cluster::Envelope got;
         if (bytes.size() > 64 * kKiB ||
             !got.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
-            !Unwrap(got, method, secret_, *request)) {
+            !Unwrap(got, method, key, *request)) {
           return call.Answer(
               absl::PermissionDeniedError("the caller is not a node of this cluster"), *reply);
         }
         const absl::Status status = handle(*request, *reply);
-        call.Answer(status, Wrap(*reply, got.nonce(), "reply", secret_));
+        call.Answer(status, Wrap(*reply, got.nonce(), "reply", key));
       }};
 }
 

@@ -1,7 +1,8 @@
 // Calls between the nodes of a cluster.
 //
 // Each node publishes a secret in etcd. A call to it, and its reply, carry an HMAC made with that
-// secret. So whoever can read the cluster's keys in etcd is a node, and nobody else is.
+// secret. So only those who can read the cluster's keys in etcd are nodes. If the nodes know each
+// other by the key in the file of tokens, the HMAC takes that key as well.
 #ifndef CKPTD_SERVER_CLUSTER_PEERS_H_
 #define CKPTD_SERVER_CLUSTER_PEERS_H_
 
@@ -51,6 +52,8 @@ class Peers {
   absl::Status Call(const std::string& node, const Message& request, Message& reply, bool patient);
   Method MethodOf(Method::Pool pool, const Message& request_type, const Message& reply_type,
                   std::function<absl::Status(const Message&, Message&)> handle) const;
+  // What the HMACs are made with, for a node that has published this.
+  std::string KeyFor(const std::string& published) const;
   absl::StatusOr<RpcChannel*> ChannelTo(const std::string& address);
 
   Ledger& ledger_;

@@ -26,6 +26,7 @@ struct Caller {
   // Whether some run at or under the prefix may be read.
   absl::Status CheckList(const std::string& prefix) const;
 
+  // Who calls: the token's name, or else the local user's, or else the peer's IP address.
   std::string name;
   std::vector<std::string> reads;
   std::vector<std::string> writes;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <openssl/sha.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,7 +17,9 @@
 #include "absl/strings/strip.h"
 #include "common/fd.h"
 #include "common/id.h"
+#include "common/log.h"
 #include "common/names.h"
+#include "common/server_key.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/text_file.h"
@@ -25,6 +28,7 @@ namespace ckptd::server {
 namespace {
 
 constexpr char kHashStart[] = "sha256:";
+constexpr char kKeyStart[] = "private-key=";
 
 absl::Status CheckTokenName(absl::string_view name) {
   if (absl::StartsWith(name, kTokenStart)) {
@@ -69,6 +73,27 @@ std::string LineFor(const Caller& caller, const TokenHash& hash) {
   return line + "\n";
 }
 
+absl::Status TakeKey(absl::string_view word, TokenFile& file) {
+  if (!file.key.empty()) return absl::InvalidArgumentError("an earlier line has a private key too");
+  file.key = std::string(absl::StripPrefix(word, kKeyStart));
+  if (!FingerprintOfKey(file.key).empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the private key is damaged; restore its line, or delete it and make every token anew");
+}
+
+// Before a key goes in.
+absl::Status KeepOthersOut(const Fd& fd, const std::string& path) {
+  struct stat file{};
+  if (fstat(fd.get(), &file) != 0) return ErrnoError(errno, "cannot examine " + Quote(path));
+  if ((file.st_mode & S_IRWXO) == 0) return absl::OkStatus();
+  if (fchmod(fd.get(), file.st_mode & (S_IRWXU | S_IRWXG)) != 0)
+    return ErrnoError(errno, "cannot keep other users from reading " + Quote(path));
+  Log(Level::kWarning, Quote(path),
+      " now holds the server's private key, so only its owner and group may read it; see that "
+      "ckptd's user is one of them");
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 TokenHash HashToken(absl::string_view token) {
@@ -77,8 +102,8 @@ TokenHash HashToken(absl::string_view token) {
   return hash;
 }
 
-absl::StatusOr<Callers> ParseTokenFile(absl::string_view text) {
-  Callers entries;
+absl::StatusOr<TokenFile> ParseTokenFile(absl::string_view text) {
+  TokenFile file;
   std::set<TokenHash> hashes;
   int number = 0;
   const char end_of_line = absl::StrContains(text, '\n') ? '\n' : '\r';
@@ -87,39 +112,54 @@ absl::StatusOr<Callers> ParseTokenFile(absl::string_view text) {
     const std::vector<absl::string_view> words =
         absl::StrSplit(line.substr(0, line.find('#')), absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
     if (words.empty()) continue;
+    if (words.size() == 1 && absl::StartsWith(words[0], kKeyStart)) {
+      RETURN_IF_ERROR(Annotate(TakeKey(words[0], file), where));
+      continue;
+    }
     absl::StatusOr<Caller> entry = ParseLine(words);
     RETURN_IF_ERROR(Annotate(entry.status(), where));
     if (!hashes.insert(entry->token).second) {
       return Error(Code::kInvalidArgument, where, ": an earlier line has the same hash");
     }
-    entries.push_back(std::make_shared<const Caller>(*std::move(entry)));
+    file.callers.push_back(std::make_shared<const Caller>(*std::move(entry)));
   }
-  return entries;
+  return file;
 }
 
-absl::StatusOr<Callers> ReadTokenFile(const std::string& path) {
+absl::StatusOr<TokenFile> ReadTokenFile(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  absl::StatusOr<Callers> entries = ParseTokenFile(text);
-  return entries.ok() ? entries : Annotate(entries.status(), Quote(path));
+  absl::StatusOr<TokenFile> file = ParseTokenFile(text);
+  return file.ok() ? file : Annotate(file.status(), Quote(path));
 }
 
 absl::StatusOr<std::string> AddToken(const std::string& path, const Caller& caller) {
   RETURN_IF_ERROR(CheckTokenName(caller.name));
   // In place, so that the file keeps its owner and mode.
-  const Fd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
-  if (!fd.valid() || flock(fd.get(), LOCK_EX) != 0)
-    return ErrnoError(errno, "cannot open " + Quote(path));
-  ASSIGN_OR_RETURN(const Callers entries, ReadTokenFile(path));
-  if (std::ranges::any_of(entries, [&](const auto& one) { return one->name == caller.name; })) {
+  const Fd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+  if (!fd.valid() || flock(fd.get(), LOCK_EX) != 0) {
+    const int error = errno;
+    const absl::Status failure = ErrnoError(error, "cannot open " + Quote(path));
+    const bool lasting = error == EACCES || error == EROFS || error == ENOENT || error == EISDIR;
+    return lasting ? absl::InvalidArgumentError(failure.message()) : failure;
+  }
+  ASSIGN_OR_RETURN(TokenFile file, ReadTokenFile(path));
+  if (std::ranges::any_of(file.callers,
+                          [&](const auto& one) { return one->name == caller.name; })) {
     return Error(Code::kAlreadyExists, Quote(path), " has a token named ", Quote(caller.name),
                  "; take another name, or delete its line first");
   }
 
   ASSIGN_OR_RETURN(const std::string old, ReadTextFile(path));
-  std::string token = kTokenStart + Id::Random().Hex() + Id::Random().Hex();
   std::string text = old;
   if (!absl::StrContains(text, '\n')) std::ranges::replace(text, '\r', '\n');
   if (!text.empty() && text.back() != '\n') text += '\n';
+  if (file.key.empty()) {
+    RETURN_IF_ERROR(KeepOthersOut(fd, path));
+    ASSIGN_OR_RETURN(file.key, NewServerKey());
+    absl::StrAppend(&text, kKeyStart, file.key, "\n");
+  }
+  std::string token = kTokenStart + Id::Random().Hex() + Id::Random().Hex() + kFingerprintMark +
+                      FingerprintOfKey(file.key);
   text += LineFor(caller, HashToken(token));
   // With the space taken first, a full disk leaves no half of a line.
   const auto size = static_cast<off_t>(text.size());

@@ -18,6 +18,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "common/address.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
@@ -148,6 +149,8 @@ class RdmaListener final : public Listener {
     while (!stop_->is_set()) {
       const absl::StatusOr<CmEvent> event =
           AwaitCmEvent(channel_.get(), {absl::Hours(1), stop_.get()});
+      // What fails for lack of memory or descriptors would fail again at once.
+      if (!event.ok() && !stop_->is_set()) absl::SleepFor(absl::Milliseconds(20));
       if (!event.ok() || event->type != RDMA_CM_EVENT_CONNECT_REQUEST) continue;
       CmId id(event->id);
       if (const absl::Status heard = Hear(*event, id); !heard.ok()) Reject(id.get(), heard);
@@ -157,12 +160,13 @@ class RdmaListener final : public Listener {
   absl::Status Hear(const CmEvent& event, CmId& id) {
     ASSIGN_OR_RETURN(const v1::Hello hello, ParseLinkMessage<v1::Hello>(event.message));
     ASSIGN_OR_RETURN(std::weak_ptr<const Grant> grant, admit_(hello));
-    ASSIGN_OR_RETURN(EventChannel own, OpenEventChannel());
-    if (Cm().rdma_migrate_id(id.get(), own.get()) != 0) {
+    absl::StatusOr<EventChannel> own = OpenEventChannel();
+    if (!own.ok()) return absl::UnavailableError("the server is out of descriptors; try again");
+    if (Cm().rdma_migrate_id(id.get(), own->get()) != 0) {
       return VerbsError(errno, "hand a connection over", id->verbs);
     }
     lanes_.Enqueue(
-        std::make_unique<RdmaLink>(regions_, std::move(own), std::move(id), event.reads_in),
+        std::make_unique<RdmaLink>(regions_, *std::move(own), std::move(id), event.reads_in),
         std::move(grant));
     return absl::OkStatus();
   }

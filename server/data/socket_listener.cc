@@ -18,12 +18,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/acceptor.h"
 #include "common/address.h"
 #include "common/clock.h"
 #include "common/fd.h"
 #include "common/id.h"
 #include "common/link_messages.h"
-#include "common/log.h"
 #include "common/socket.h"
 #include "common/status.h"
 #include "common/wait.h"
@@ -36,13 +36,14 @@ namespace {
 // Connections that have not said hello yet. The oldest makes room.
 constexpr size_t kMaxSilent = 512;
 constexpr absl::Duration kSilenceLimit = absl::Seconds(30);
+constexpr absl::Duration kShortSilenceLimit = absl::Seconds(2);  // While descriptors are short.
 constexpr size_t kMaxHelloBytes = 1024;
 
 class SocketListener final : public Listener {
  public:
   SocketListener(Fd fd, std::vector<v1::Endpoint> endpoints, std::shared_ptr<const Tls> tls,
                  std::unique_ptr<Event> stop, Admit admit, Lanes& lanes)
-      : fd_(std::move(fd)),
+      : acceptor_(std::move(fd), "links", 0),
         endpoints_(std::move(endpoints)),
         tls_(std::move(tls)),
         stop_(std::move(stop)),
@@ -62,33 +63,26 @@ class SocketListener final : public Listener {
   void Run() {
     while (!stop_->is_set()) {
       std::vector<pollfd> fds;
-      fds.reserve(silent_.size() + 1);
+      fds.reserve(silent_.size());
       for (const Silent& one : silent_) {
         fds.push_back({.fd = one.socket->fd(), .events = one.socket->awaited()});
       }
-      fds.push_back({.fd = fd_.get(), .events = POLLIN});
-      if (!Poll(fds, {kSilenceLimit, stop_.get()}).ok()) continue;
+      Fd accepted = acceptor_.Next(fds, {kSilenceLimit, stop_.get()});
       for (size_t i = 0; i < silent_.size(); ++i) {
         if (fds[i].revents != 0) Listen(silent_[i].socket);
       }
-      std::erase_if(silent_, [](const Silent& one) {
-        return !one.socket || SteadyNow() - one.since > kSilenceLimit;
+      const absl::Duration limit = acceptor_.in_shortage() ? kShortSilenceLimit : kSilenceLimit;
+      std::erase_if(silent_, [&](const Silent& one) {
+        return !one.socket || SteadyNow() - one.since > limit;
       });
-      if (fds.back().revents != 0) Accept();
+      if (accepted.valid()) Add(Socket(std::move(accepted)));
     }
   }
 
-  void Accept() {
-    Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (fd.valid()) {
-      Socket socket(std::move(fd));
-      if (tls_ != nullptr && !socket.StartTls(*tls_, "").ok()) return;
-      if (silent_.size() == kMaxSilent) silent_.pop_front();
-      silent_.push_back({std::move(socket), SteadyNow()});
-    } else if (errno == EMFILE || errno == ENFILE) {
-      Log(Level::kWarning, ErrnoError(errno, "cannot accept a link").message());
-      Poll({}, {absl::Seconds(1), stop_.get()}).IgnoreError();
-    }
+  void Add(Socket socket) {
+    if (tls_ != nullptr && !socket.StartTls(*tls_, "").ok()) return;
+    if (silent_.size() == kMaxSilent) silent_.pop_front();
+    silent_.push_back({std::move(socket), SteadyNow()});
   }
 
   // Nothing here waits for a peer, which nobody has vouched for yet.
@@ -108,7 +102,7 @@ class SocketListener final : public Listener {
                    *std::move(grant));
   }
 
-  const Fd fd_;
+  Acceptor acceptor_;
   const std::vector<v1::Endpoint> endpoints_;
   const std::shared_ptr<const Tls> tls_;
   const std::unique_ptr<Event> stop_;
@@ -146,6 +140,9 @@ absl::StatusOr<Fd> BindTcp(const Address& address) {
   }
   const int error = errno;
   const std::string what = "cannot listen on " + address.Numeric().ToString();
+  if (error == EACCES) {
+    return Error(Code::kInvalidArgument, what, ": this user may not; take a port above 1023");
+  }
   if (error != EADDRNOTAVAIL) return ErrnoError(error, what);
   return Error(Code::kInternal, what, ": this host has no such address");
 }

@@ -1,251 +1,101 @@
 #include "server/rpc/rpc_server.h"
 
 #include <algorithm>
-#include <array>
-#include <atomic>
-#include <cstdint>
-#include <deque>
-#include <map>
-#include <mutex>
 #include <thread>
 #include <utility>
 
-#include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
+#include "common/acceptor.h"
+#include "common/address.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
-#include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/grpcpp.h"
-#include "grpcpp/impl/codegen/proto_utils.h"
-#include "grpcpp/impl/service_type.h"
-#include "grpcpp/support/async_unary_call.h"
+#include "server/rpc/call_server.h"
+#include "server/rpc/socket_owner.h"
 
 namespace ckptd::server {
 namespace {
 
-using google::protobuf::Message;
-using Codec = grpc::SerializationTraits<Message>;
-
-constexpr int kThreadsPerPool = 8;
-// The reflection service is synchronous, and needs no token.
-constexpr int kReflectionThreads = 4;
 constexpr uint64_t kLeastBufferBytes = 256 * kMiB;
-// A client has a renewal going for each of its sessions, and a call for each of its threads.
-constexpr int kCallsPerConnection = 1024;
+constexpr CallServer::Limits kLimitsForRefused = {16 * kMiB, 64 * kKiB, absl::Seconds(2)};
+// New connections leave these to the clients that are in, and to the Admission.
+constexpr int kSpareDescriptors = 16;
 
-// Unknown and Unavailable are also what gRPC makes of its own troubles; the client tells the
-// server's answers apart by the details.
-grpc::Status ToGrpc(const absl::Status& status) {
-  // The message travels in a header, which has a size limit and spends 3 bytes on some characters.
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, 2 * kKiB)), kAnsweredByServer};
+// The same methods, each of which answers with the reason that its connection was labelled with.
+std::vector<Method> Refusals(std::vector<Method> methods) {
+  for (Method& method : methods) {
+    method.pool = Method::Pool::kNone;
+    method.handle = [](Call& call) {
+      call.Answer(absl::PermissionDeniedError(call.peer()), google::protobuf::Empty());
+    };
+  }
+  return methods;
 }
 
-std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Tls* tls) {
-  if (tls == nullptr) return grpc::InsecureServerCredentials();
-  const TlsFiles& pem = tls->pem();
-  grpc::SslServerCredentialsOptions options(
-      pem.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                            : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = pem.authority;
-  options.pem_key_cert_pairs.push_back({pem.key, pem.certificate});
-  return grpc::SslServerCredentials(options);
-}
-
-// The destructor finishes the work that it has.
-class ThreadPool {
+// gRPC's own loop stops accepting for good once descriptors have run out, and shows nobody the
+// socket. A connection that is refused goes to a second server, so that no call on it can be taken
+// for one of a later connection from the same port.
+class AcceptingServer final : public RpcServer {
  public:
-  ThreadPool() {
-    for (std::jthread& thread : threads_) thread = std::jthread([this] { Work(); });
-  }
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
-  ~ThreadPool() {
-    for (int stopped = 0; stopped < kThreadsPerPool; ++stopped) Add(nullptr);
+  AcceptingServer(Fd listener, Admission admission)
+      : acceptor_(std::move(listener), "connections", kSpareDescriptors),
+        admission_(std::move(admission)) {}
+  ~AcceptingServer() override {
+    if (stop_ != nullptr) stop_->Set();
   }
 
-  void Add(std::function<void()> work) {
-    const absl::MutexLock lock(&mutex_);
-    waiting_.push_back(std::move(work));
-    added_.Signal();
-  }
-
- private:
-  std::function<void()> Next() {
-    const absl::MutexLock lock(&mutex_);
-    while (waiting_.empty()) added_.Wait(&mutex_);
-    std::function<void()> work = std::move(waiting_.front());
-    waiting_.pop_front();
-    return work;
-  }
-
-  void Work() {
-    while (const std::function<void()> work = Next()) work();
-  }
-
-  absl::Mutex mutex_;
-  absl::CondVar added_;
-  std::deque<std::function<void()>> waiting_ ABSL_GUARDED_BY(mutex_);
-  std::array<std::jthread, kThreadsPerPool> threads_;
-};
-
-struct GrpcCall final : Call {
-  // What the completion queue hands back.
-  struct Event {
-    GrpcCall* call;
-  };
-
-  GrpcCall(int index, Events& told) : method(index), events(told) {
-    context.AsyncNotifyWhenDone(&over);
-  }
-  // The answer may have gone out before its thread is back from sending it.
-  ~GrpcCall() override { const absl::MutexLock lock(&answering); }
-
-  absl::string_view header(const char* name) const override {
-    const auto found = context.client_metadata().find(name);
-    if (found == context.client_metadata().end()) return "";
-    return {found->second.data(), found->second.size()};
-  }
-
-  absl::string_view request() override {
-    if (!bytes.TrySingleSlice(&joined).ok()) std::ignore = bytes.DumpToSingleSlice(&joined);
-    bytes.Clear();
-    return {reinterpret_cast<const char*>(joined.begin()), joined.size()};
-  }
-
-  bool cancelled() const override { return is_over; }
-
-  void Answer(const absl::Status& status, const Message& reply) override {
-    const absl::MutexLock lock(&answering);
-    events.Failed(Events::Stage::kCall, status.code());
-    if (!status.ok()) return responder.FinishWithError(ToGrpc(status), &answered);
-    grpc::ByteBuffer encoded;
-    bool owned = false;
-    const grpc::Status result = Codec::Serialize(reply, &encoded, &owned);
-    responder.Finish(encoded, result, &answered);
-  }
-
-  const int method;
-  Events& events;
-  absl::Mutex answering;
-  grpc::ServerContext context;
-  grpc::ByteBuffer bytes;
-  grpc::Slice joined;
-  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder{&context};
-  Event arrived{this};
-  Event answered{this};
-  Event over{this};
-  int events_left = 2;  // Once it has arrived.
-  std::atomic<bool> is_over = false;
-};
-
-class GrpcServer final : public RpcServer, private grpc::Service {
- public:
-  GrpcServer(std::vector<Method> methods, Events& events)
-      : methods_(std::move(methods)), events_(events) {
-    for (int index = 0; index < std::ssize(methods_); ++index) {
-      AddMethod(new grpc::internal::RpcServiceMethod(
-          methods_[index].path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
-      MarkMethodRaw(index);
-      if (methods_[index].pool != Method::Pool::kNone) pools_.try_emplace(methods_[index].pool);
-    }
-  }
-
-  ~GrpcServer() override {
-    if (server_ != nullptr)
-      server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
-    queue_->Shutdown();
-    if (thread_.joinable()) {
-      thread_.join();
-    } else {
-      Poll();
-    }
-  }
-
-  absl::Status Listen(const HostPort& where, const Tls* tls, uint64_t buffer_bytes) {
-    static std::once_flag once;
-    std::call_once(once, [] {
-      grpc::EnableDefaultHealthCheckService(true);
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    });
-    grpc::ServerBuilder builder;
-    builder.AddListeningPort(where.ToString(), CredentialsFor(tls), &port_);
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
-    builder.SetResourceQuota(grpc::ResourceQuota()
-                                 .Resize(std::max(buffer_bytes, kLeastBufferBytes))
-                                 .SetMaxThreads(kReflectionThreads));
-    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-    // A small message must not unpack into a large one.
-    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-    builder.RegisterService(this);
-    queue_ = builder.AddCompletionQueue();
-    server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return Error(Code::kInternal, "cannot listen on ", where.ToString(), "; is the port in use?");
-    }
-    SetServing(false);
-    for (int index = 0; index < std::ssize(methods_); ++index) Expect(index);
-    thread_ = std::thread([this] { Poll(); });
+  absl::Status Serve(const std::shared_ptr<const Tls>& tls, std::vector<Method> methods,
+                     uint64_t buffer_bytes, Events& events) {
+    ASSIGN_OR_RETURN(const Address bound, LocalEndOf(acceptor_.fd()));
+    port_ = bound.Numeric().port;
+    // gRPC aborts if it cannot make the descriptors that it polls with.
+    RETURN_IF_ERROR(CheckFreeDescriptors(acceptor_.fd(), 2 * kSpareDescriptors));
+    const CallServer::Limits limits{std::max(buffer_bytes, kLeastBufferBytes), kMaxRequestBytes};
+    ASSIGN_OR_RETURN(refused_,
+                     CallServer::Start(Refusals(methods), tls, kLimitsForRefused, events));
+    ASSIGN_OR_RETURN(admitted_, CallServer::Start(std::move(methods), tls, limits, events));
+    ASSIGN_OR_RETURN(stop_, Event::Create());
+    thread_ = std::jthread([this] { Run(); });
     return absl::OkStatus();
   }
 
   uint16_t port() const override { return port_; }
 
   void SetServing(bool serving) override {
-    for (const char* service : {"", kControlService})
-      server_->GetHealthCheckService()->SetServingStatus(service, serving);
+    admitted_->SetServing(serving);
+    refused_->SetServing(serving);
   }
 
  private:
-  void Expect(int method) {
-    auto* call = new GrpcCall(method, events_);
-    RequestAsyncUnary(method, &call->context, &call->bytes, &call->responder, queue_.get(),
-                      queue_.get(), &call->arrived);
-  }
-
-  void Poll() {
-    void* tag = nullptr;
-    for (bool ok = false; queue_->Next(&tag, &ok);) {
-      GrpcCall* call = static_cast<GrpcCall::Event*>(tag)->call;
-      if (tag == &call->over) call->is_over = true;
-      if (tag == &call->arrived && ok) {
-        Expect(call->method);
-        Dispatch(*call);
-      } else if (tag == &call->arrived || --call->events_left == 0) {
-        delete call;
+  void Run() {
+    while (!stop_->is_set()) {
+      const Fd connection = acceptor_.Next({}, {absl::Hours(1), stop_.get()});
+      if (!connection.valid()) continue;
+      absl::StatusOr<std::string> name = admission_(connection.get());
+      if (name.ok()) {
+        admitted_->Take(connection, *std::move(name));
+      } else if (absl::IsPermissionDenied(name.status())) {
+        refused_->Take(connection, std::string(name.status().message()));
       }
     }
   }
 
-  void Dispatch(GrpcCall& call) {
-    const Method& method = methods_[call.method];
-    if (method.pool == Method::Pool::kNone) return method.handle(call);
-    pools_[method.pool].Add([&] {
-      // Its client has gone on, and a late effect could undo what it has done since.
-      if (call.cancelled()) return call.Answer(absl::CancelledError(), google::protobuf::Empty());
-      method.handle(call);
-    });
-  }
-
-  const std::vector<Method> methods_;
-  Events& events_;
-  int port_ = 0;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  std::unique_ptr<grpc::Server> server_;
-  std::map<Method::Pool, ThreadPool> pools_;
-  std::thread thread_;
+  std::unique_ptr<CallServer> refused_;
+  std::unique_ptr<CallServer> admitted_;
+  Acceptor acceptor_;
+  const Admission admission_;
+  uint16_t port_ = 0;
+  std::unique_ptr<Event> stop_;
+  std::jthread thread_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& where, const Tls* tls,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Fd listener, Admission admission,
+                                                            const std::shared_ptr<const Tls>& tls,
                                                             std::vector<Method> methods,
                                                             uint64_t buffer_bytes, Events& events) {
-  auto server = std::make_unique<GrpcServer>(std::move(methods), events);
-  RETURN_IF_ERROR(server->Listen(where, tls, buffer_bytes));
+  auto server = std::make_unique<AcceptingServer>(std::move(listener), std::move(admission));
+  RETURN_IF_ERROR(server->Serve(tls, std::move(methods), buffer_bytes, events));
   return server;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/fd.h"
 #include "common/names.h"
 #include "common/tls.h"
 #include "google/protobuf/message.h"
@@ -21,6 +22,8 @@ class Call {
  public:
   virtual ~Call() = default;
   virtual absl::string_view header(const char* name) const = 0;
+  // What the connection's Admission has named it.
+  virtual const std::string& peer() const = 0;
   virtual absl::string_view request() = 0;
   virtual bool cancelled() const = 0;
   virtual void Answer(const absl::Status& status, const google::protobuf::Message& reply) = 0;
@@ -41,12 +44,17 @@ struct Method {
   std::function<void(Call& call)> handle;
 };
 
+// Judges a new connection, and names who is at its other end. With PermissionDenied, each of its
+// calls gets that answer. Any other failure closes it.
+using Admission = std::function<absl::StatusOr<std::string>(int connection)>;
+
 // Serves until it is destroyed. That waits for the calls to be answered.
 class RpcServer {
  public:
-  // `tls` may be null. Past `buffer_bytes` of calls that wait, gRPC slows and then drops them.
-  // Reflection lists the service of the last method.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& where, const Tls* tls,
+  // `listener` is a non-blocking TCP socket. `tls` may be null. Past `buffer_bytes` of calls that
+  // wait, gRPC slows and then drops them. Reflection lists the service of the last method.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Fd listener, Admission admission,
+                                                          const std::shared_ptr<const Tls>& tls,
                                                           std::vector<Method> methods,
                                                           uint64_t buffer_bytes, Events& events);
   virtual ~RpcServer() = default;
