@@ -179,10 +179,13 @@ std::string FixFor(const Failure& failure, std::string otherwise) {
                           : "remove checkpoints with ckpt rm, or free the server's disks";
   }
   if (failure.code() != ckpt::Code::kDenied) return otherwise;
+  if (names("--insecure")) return "run as a user that the server lets in, or get a token";
+  if (names("was not sent") || names("was made for"))
+    return "give a token that \"ckptd token\" has made for this server, or none if it takes none";
   if (!names("TLS") && !names("certificate"))
     return "give --token-file, with a token that is in the server's --tokens file";
-  return "give --tls-ca if and only if the server has a certificate, use a host name that is in "
-         "it, and give --tls-cert if the server asks for one";
+  return "give --tls-ca if and only if the server has --tls-cert, use a host name that is in "
+         "its certificate, and give --tls-cert if the server asks for one";
 }
 
 Trials RunTrials(const Arguments& arguments, const doctor::Host& host, const HostPort& node,

@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/server_key.h"
 #include "server/cluster/admin.h"
 #include "server/cluster/adoption.h"
 #include "server/cluster/cluster_intent.h"
@@ -25,7 +26,11 @@ absl::StatusOr<std::unique_ptr<ClusterCatalog>> ClusterCatalog::Open(Host host,
     return absl::InvalidArgumentError(
         "nodes that speak TLS need --tls-cert, and --tls-peer-ca to check each other's");
   }
-  ASSIGN_OR_RETURN(std::shared_ptr<const Tls> peer_tls, Tls::Load(Tls::End::kClient, peers));
+  Tls::KeySource fingerprint;
+  if (options.server_key)
+    fingerprint = [key = options.server_key] { return FingerprintOfKey(key()); };
+  ASSIGN_OR_RETURN(std::shared_ptr<const Tls> peer_tls,
+                   Tls::Load(Tls::End::kClient, peers, fingerprint));
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> etcd_tls,
                    Tls::Load(Tls::End::kClient, options.etcd_tls));
   if (!host.directories.stamped()) RETURN_IF_ERROR(TidySingleStore(host));

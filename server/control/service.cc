@@ -45,7 +45,7 @@ class Table {
     const auto checked = [&tokens = tokens_, &catalog = catalog_, &memory = memory_,
                           handle](Call& call) {
       const absl::StatusOr<std::shared_ptr<const Caller>> caller =
-          tokens.Identify(call.header("authorization"));
+          tokens.Identify(call.header("authorization"), call.peer());
       Charge charge({&memory});
       google::protobuf::Arena arena;
       Request& request = *google::protobuf::Arena::CreateMessage<Request>(&arena);

@@ -73,7 +73,7 @@ void FuzzTokens(absl::string_view input) {
   if (!entries.ok())
     return Require(!absl::StrContains(entries.status().message(), "secret"),
                    "an error repeats no text");
-  for (const auto& caller : *entries) {
+  for (const auto& caller : entries->callers) {
     RequireText(caller->name);
     const bool all = std::ranges::count(caller->writes, "") > 0;
     Require(caller->CheckWrite("").ok() == all &&

@@ -112,7 +112,7 @@ def test_a_shell_example(example, prepared):
     elif "--data-dir" not in script:
         Path("trainer.token").write_text("ckptd_token_" + "0" * 64)
         script = A_SERVER + script
-    elif "ckptd token" not in script:
+    elif "--tokens" in script and "ckptd token" not in script:
         script = A_TOKEN + script
     must(*ISOLATED, "bash", "-c", SHELL + script, CHECKOUT=str(CHECKOUT))
 

@@ -124,6 +124,6 @@ def test_a_store_from_a_newer_version_is_refused_untouched(store, newer):
     before = contents()
     command = [*CKPTD, "--data-dir", ",".join(map(str, store)), "--listen", "127.0.0.1:0"]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert refused.returncode == 1
+    assert refused.returncode == 2
     assert "use a newer ckptd" in refused.stderr
     assert contents() == before
