@@ -10,11 +10,15 @@
 #include "absl/time/clock.h"
 #include "client/core/control.h"
 #include "client/transport/transport.h"
+#include "common/ticket.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/cluster/keys.h"
 #include "server/control/token_file.h"
+#include "server/control/tokens.h"
 #include "tests/support/certificates.h"
 #include "tests/support/rig.h"
+#include "tests/support/test_cluster.h"
 #include "tests/support/test_server.h"
 
 namespace ckptd::test {
@@ -60,8 +64,9 @@ class Tokens : public testing::Test {
 };
 
 TEST_F(Tokens, EveryMethodNeedsOne) {
-  client::Control stranger(server_.address(), absl::Minutes(1));
-  client::Control guesser(server_.address(), absl::Minutes(1), {.token = "ckpt_guess"});
+  const auto tls = Must(client::Credentials::Load({admin_.token_file})).tls;
+  client::Control stranger(server_.address(), absl::Minutes(1), {.tls = tls});
+  client::Control guesser(server_.address(), absl::Minutes(1), {.token = "ckpt_guess", .tls = tls});
   const auto& service = *v1::Empty::descriptor()->file()->service(0);
   for (int at = 0; at < service.method_count(); ++at) {
     const auto& request = *google::protobuf::MessageFactory::generated_factory()->GetPrototype(
@@ -73,6 +78,52 @@ TEST_F(Tokens, EveryMethodNeedsOne) {
                  "does not know the token");
   }
   EXPECT_THAT(ReadFile(file_), Not(HasSubstr(ReadFile(admin_.token_file).substr(20, 16))));
+}
+
+TEST_F(Tokens, GoOnlyToTheServerWhoseKeyTheyName) {
+  WriteFile(folder_ / "foreign",
+            Must(server::AddToken(folder_ / "others", {.name = "foreign", .writes = {""}})));
+  EXPECT_FAILS(ckpt::Run::Open(server_.Url(), {.token_file = folder_ / "foreign"}), Code::kDenied,
+               "not the one that the token was made for");
+  // Opening makes a handshake of its own, so gRPC's and the links' checks are tried apart.
+  client::Credentials misled = Must(client::Credentials::Load({folder_ / "foreign"}));
+  const client::Credentials right = Must(client::Credentials::Load({admin_.token_file}));
+  misled.token = right.token;
+  v1::Lease lease;
+  EXPECT_FAILS(client::Control(server_.address(), absl::Minutes(1), misled)
+                   .Call(v1::BeginProbeRequest(), lease),
+               absl::StatusCode::kUnavailable, "its key is not the one");
+  ASSERT_OK(client::Control(server_.address(), absl::Minutes(1), right)
+                .Call(v1::BeginProbeRequest(), lease));
+  v1::Endpoint endpoint = *lease.endpoints().rbegin();
+  endpoint.set_host(server_.address().host);
+  EXPECT_FAILS(client::NewTcpTransport(endpoint, misled.tls)->Connect({absl::Minutes(1)}).status(),
+               absl::StatusCode::kPermissionDenied, "its key is not the one");
+
+  const TestServer plain;
+  EXPECT_FAILS(ckpt::Run::Open(plain.Url(), admin_), Code::kDenied, "the token was not sent");
+  EXPECT_FAILS(client::Control(plain.address(), absl::Minutes(1), {.token = right.token})
+                   .Call(v1::BeginProbeRequest(), lease),
+               absl::StatusCode::kPermissionDenied, "never sent without TLS");
+}
+
+TEST_F(Tokens, KeepWhoeverOnlyReadsEtcdFromActingAsANode) {
+  TestCluster nodes(1, {.token_file = file_, .cluster = {.replicas = 1}});
+  const auto entries =
+      TestEtcd::Shared().Entries(nodes.options().cluster.prefix + server::kPresenceKeys);
+  cluster::Presence presence;
+  ASSERT_EQ(entries.size(), 1);
+  ASSERT_TRUE(presence.ParseFromString(entries.begin()->second));
+  RpcChannel channel("ckptd", nodes[0].address(),
+                     Must(client::Credentials::Load({admin_.token_file})).tls);
+  const auto call_with = [&](const std::string& key) {
+    const std::string method = "/ckptd.cluster.Peer/Status";
+    cluster::Envelope envelope;
+    envelope.set_proof(HmacSha256(HmacSha256(key, method + " "), ""));
+    return channel.Call(method, {}, envelope, envelope, absl::Minutes(1), {}).status;
+  };
+  EXPECT_FAILS(call_with(presence.secret()), absl::StatusCode::kPermissionDenied, "not a node");
+  EXPECT_OK(call_with(HmacSha256(Must(server::ReadTokenFile(file_)).key, presence.secret())));
 }
 
 TEST_F(Tokens, GiveRightsOnWholePartsOfNames) {
@@ -155,7 +206,7 @@ TEST_F(Tokens, RevokingOneEndsItsLinksLongBeforeItsLease) {
   v1::Endpoint endpoint = *lease.endpoints().rbegin();
   endpoint.set_host(server_.address().host);
   const auto links = [&] {
-    return client::NewTcpTransport(endpoint)->Connect({absl::Minutes(1)}).ok();
+    return client::NewTcpTransport(endpoint, control.tls())->Connect({absl::Minutes(1)}).ok();
   };
   ASSERT_TRUE(links());
   Revoke("user");
@@ -187,14 +238,25 @@ TEST_F(Tokens, AFileFromAnyEditorReadsTheSameAndABadOneChangesNothing) {
   WriteFile(file_, clean + ReadFile(user.token_file));
   const absl::Status bad = server::ReadTokenFile(file_).status();
   EXPECT_FAILS(bad, absl::StatusCode::kInvalidArgument,
-               "line 3: a name must not start with ckptd_token_");
+               "line 4: a name must not start with ckptd_token_");
   EXPECT_THAT(std::string(bad.message()), Not(HasSubstr(ReadFile(user.token_file).substr(20, 16))));
-  WriteFile(folder_ / "guess", "ckpt_guess");
+  WriteFile(folder_ / "guess", "guess" + ReadFile(user.token_file));
   EXPECT_TRUE(EventuallyDenied({.token_file = folder_ / "guess"}));  // That has it read the file.
   server_.Advance(absl::Seconds(2));
   EXPECT_OK(server_.Open(user).List());
   WriteFile(file_, "");
   EXPECT_TRUE(EventuallyDenied(user));
+}
+
+TEST(Caller, IsNamedByItsTokenOrElseByItsConnection) {
+  const TempDir folder;
+  const std::string token = Must(server::AddToken(folder / "tokens", {"alice", {""}}));
+  const auto name = [&](const std::string& path) {
+    return Must(Must(server::Tokens::Open(path, SteadyNow))->Identify("Bearer " + token, "bob"))
+        ->name;
+  };
+  EXPECT_EQ(name(folder / "tokens"), "alice");
+  EXPECT_EQ(name(""), "bob");
 }
 
 TEST(Quota, CountsWhatTheRunsUnderAPrefixHaveOnTheDisks) {
@@ -274,6 +336,32 @@ TEST_F(Tls, CarriesSavesAndRestoresAndEachMisfitIsNamed) {
                "does not speak TLS");
   const TestServer misnamed("tcp", {.tls = {"", Pem("client"), Key("client")}});
   EXPECT_FAILS(ckpt::Run::Open(misnamed.Url(), As("client")), Code::kDenied, "mismatch");
+}
+
+TEST_F(Tls, FollowsItsFilesOnBothPlanesAndIgnoresHalfAChange) {
+  const TestServer server("tcp", {.tls = {"", Pem("server"), Key("server")}});
+  const Certificates next;
+  const ckpt::RunOptions after{.tls_ca = next.Pem("ca")};
+  WriteFile(Pem("server"), ReadFile(next.Pem("server")));
+  RoundTrip(server, {.tls_ca = Pem("ca")});
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), after), Code::kDenied, "not trusted");
+  WriteFile(Key("server"), ReadFile(next.Key("server")));
+  ASSERT_OK(server.Open(after).Remove(0));
+  RoundTrip(server, after);
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), {.tls_ca = Pem("ca")}), Code::kDenied, "not trusted");
+}
+
+TEST_F(Tls, FollowsTheClientsFilesAndTheirAuthority) {
+  WriteFile(Pem("clients"), ReadFile(Pem("ca")));
+  TestServer server("tcp", {.tls = {Pem("clients"), Pem("server"), Key("server")}});
+  ckpt::Run run = server.Open(As("client"));
+  WriteFile(Pem("clients"), ReadFile(Pem("other-ca")));
+  EXPECT_FAILS(ckpt::Run::Open(server.Url(), As("client")), Code::kDenied, "does not trust");
+  WriteFile(Pem("client"), ReadFile(Pem("stranger")));
+  WriteFile(Key("client"), ReadFile(Key("stranger")));
+  EXPECT_OK(SaveBytes(run, 0, "by a new link"));
+  server.Restart();
+  EXPECT_OK(SaveBytes(run, 1, "by a new channel"));
 }
 
 TEST_F(Tls, ThatIsMutualKeepsStrangersFromBothPlanes) {

@@ -4,6 +4,8 @@ import io
 import json
 import multiprocessing
 import os
+import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -47,6 +49,7 @@ class Server:
             folder.mkdir(exist_ok=True)
         data = ["--data-dir", ",".join(map(str, folders))] if folders else []
         self._command = [*command, *data, *flags]
+        self.has_tokens = "--tokens" in flags
         self._log, self.address = log, "127.0.0.1:0"
         self.start()
 
@@ -90,7 +93,18 @@ def must(*command, **environment):
 
 
 def channel_to(server):
-    return grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)])
+    options = [("grpc.enable_http_proxy", 0)]
+    if not server.has_tokens:
+        return grpc.insecure_channel(server.address, options)
+    host, port = server.address.rsplit(":", 1)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    with context.wrap_socket(socket.create_connection((host, int(port)), 60)) as connection:
+        shown = ssl.DER_cert_to_PEM_cert(connection.getpeercert(binary_form=True))
+    options.append(("grpc.ssl_target_name_override", "self-signed.ckptd"))
+    trusted = grpc.ssl_channel_credentials(shown.encode())
+    return grpc.secure_channel(server.address, trusted, options)
 
 
 def ckpt(*arguments):

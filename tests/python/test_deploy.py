@@ -82,6 +82,14 @@ def test_the_servers_package_has_programs_that_work_and_names_what_they_need():
         assert "A save will take" in must("root/usr/bin/ckpt", "doctor", server.url)
 
 
+def test_the_services_state_lies_outside_its_data():
+    unit, settings = (
+        (CHECKOUT / "deploy" / name).read_text() for name in ("ckptd.service", "ckptd.conf")
+    )
+    state = Path("/var/lib", re.search("^StateDirectory=(.*)", unit, re.MULTILINE)[1])
+    assert not state.is_relative_to(re.search("^data-dir = (.*)", settings, re.MULTILINE)[1])
+
+
 @pytest.mark.parametrize("name", ["one-node.yaml", "cluster.yaml"])
 def test_a_kubernetes_manifest_is_valid_and_so_are_its_flags(name):
     path = CHECKOUT / "deploy/kubernetes" / name
