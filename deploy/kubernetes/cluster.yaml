@@ -31,7 +31,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: ckptd}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7471"}
+      # With --metrics-listen:
+      # annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7471"}
     spec:
       nodeSelector: {ckptd/storage: cluster}
       # RDMA connections are made to the addresses of the host's NICs.
@@ -55,7 +56,8 @@ spec:
             - --advertise=$(NODE_ADDRESS)
             - --data-dir=/mnt/nvme0/ckptd
             - --listen=0.0.0.0:7470
-            - --metrics-listen=0.0.0.0:7471
+            # Metrics show the names of runs to whoever can reach the host.
+            # - --metrics-listen=0.0.0.0:7471
             - --tokens=/run/ckptd/tokens/tokens
             - --log-format=json
             # By default these are shares of the host's memory, not of the pod's.
@@ -64,9 +66,9 @@ spec:
           ports:
             - {name: control, containerPort: 7470}
             - {name: metrics, containerPort: 7471}
-          # The kubelet's gRPC probe speaks no TLS. With a certificate, use tcpSocket.
+          # The kubelet's gRPC probe speaks no TLS.
           readinessProbe:
-            grpc: {port: 7470}
+            tcpSocket: {port: 7470}
             periodSeconds: 2
           resources:
             requests: {cpu: "8", memory: 32Gi}
@@ -90,6 +92,6 @@ spec:
         - name: nvme0
           hostPath: {path: /mnt/nvme0/ckptd, type: Directory}
         - name: tokens
-          secret: {secretName: ckptd-tokens}
+          secret: {secretName: ckptd-tokens, defaultMode: 256}  # 0400
         - name: etcd
-          secret: {secretName: ckptd-etcd}
+          secret: {secretName: ckptd-etcd, defaultMode: 256}
