@@ -20,17 +20,11 @@ struct Guard {
   const pid_t process = getpid();
   absl::Mutex mutex;
   std::set<std::shared_ptr<Save>> saves ABSL_GUARDED_BY(mutex);
+  bool registered ABSL_GUARDED_BY(mutex) = false;  // AtExit is yet to run.
 };
 
-void AtExit();
-
-// Made at the first save. Exit handlers run in reverse, so this one runs while the CUDA runtime,
-// and the static objects that a save may read, are still there.
 Guard& TheGuard() {
-  static Guard* const guard = [] {
-    std::atexit(AtExit);
-    return new Guard();
-  }();
+  static Guard* const guard = new Guard();
   return *guard;
 }
 
@@ -39,6 +33,7 @@ void AtExit() {
   if (guard.process != getpid()) return;
   bool failed = false;
   const absl::MutexLock lock(&guard.mutex);
+  guard.registered = false;
   for (const std::shared_ptr<Save>& save : guard.saves) {
     const absl::Status failure = save->TakeUnseenFailure();
     if (failure.ok()) continue;
@@ -53,8 +48,15 @@ void AtExit() {
 }  // namespace
 
 void AwaitAtExit(std::shared_ptr<Save> save) {
-  const absl::MutexLock lock(&TheGuard().mutex);
-  TheGuard().saves.insert(std::move(save));
+  Guard& guard = TheGuard();
+  const absl::MutexLock lock(&guard.mutex);
+  guard.saves.insert(std::move(save));
+  if (std::exchange(guard.registered, true)) return;
+  // Exit handlers run in reverse. Registered at the first save, this one runs while the CUDA
+  // runtime, and the static objects that a save may read, are still there. A handler that runs
+  // after it may start a save too, and then it is registered again.
+  std::atexit(AtExit);
+  std::at_quick_exit(AtExit);
 }
 
 void ForgetAtExit(const std::shared_ptr<Save>& save) {

@@ -1,4 +1,5 @@
-// A normal exit waits for the saves in flight, and has status 1 if one failed unseen.
+// A normal exit, by exit or quick_exit, waits for the saves in flight, and has status 1 if one
+// failed unseen.
 #ifndef CKPTD_CLIENT_CORE_EXIT_GUARD_H_
 #define CKPTD_CLIENT_CORE_EXIT_GUARD_H_
 
