@@ -1,5 +1,9 @@
 """ckptd as the storage of torch.distributed.checkpoint, beside PyTorch's own files."""
 
+import os
+from collections import OrderedDict
+from fractions import Fraction
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -63,7 +67,7 @@ def load_both_ways(url, folder, device="cpu"):
     assert wanted["object"] == range(1)
     for step in (1, 2, 3, None):
         state = make_state(3, device, dim=1)
-        dcp.load(state, storage_reader=Reader(url, step))
+        dcp.load(state, storage_reader=Reader(url, step, trust_pickles=True))
         assert_same(gathered(state), gathered(wanted))
     return True
 
@@ -90,6 +94,36 @@ def test_checkpoints_pass_between_dcp_and_the_run(url):
     target = {"model": make_state(2)["model"], "epoch": 0}
     dcp.load(target, storage_reader=Reader(url))
     assert_same(target, {"model": state["model"], "epoch": 3})
+
+
+class MakesFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_a_pickle_runs_code_only_if_it_is_trusted(url, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    dcp.save({"w": torch.ones(2), "note": MakesFolder()}, storage_writer=Writer(url, 1))
+    state = {"w": torch.zeros(2), "note": 0}
+    with pytest.raises(dcp.CheckpointException, match=r'"note" is a pickle .* trust_pickles=True'):
+        dcp.load(state, storage_reader=Reader(url))
+    assert_same(state, {"w": torch.zeros(2), "note": 0})
+    with pytest.raises(TypeError, match="trust_pickles must be a bool"):
+        Reader(url, trust_pickles="false")
+    dcp.load({"w": state["w"]}, storage_reader=Reader(url))
+    assert state["w"].all()
+    assert not os.path.exists("made")
+    dcp.load(state, storage_reader=Reader(url, trust_pickles=True))
+    assert os.path.isdir("made")
+
+
+def test_plain_pickles_and_allowed_classes_need_no_trust(url):
+    plain = {"betas": (0.9, OrderedDict(a=None)), "seen": {1, 2}, "dtype": torch.int8, "s": "é"}
+    dcp.save(plain | {"share": Fraction(1, 3)}, storage_writer=Writer(url, 1))
+    state = dict.fromkeys([*plain, "share"])
+    with torch.serialization.safe_globals([Fraction]):
+        dcp.load(state, storage_reader=Reader(url))
+    assert_same(state, plain | {"share": Fraction(1, 3)})
 
 
 class Renaming(dcp.DefaultSavePlanner):

@@ -14,7 +14,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
-from . import _abi, _arrays
+from . import _abi, _arrays, _exit
 from ._abi import check, lib
 from ._credentials import File, c_paths
 from ._errors import Error, InvalidArgument, Mismatch, NotFound, quote
@@ -95,16 +95,13 @@ class Run:
     def save(self, state: object, step: int, *, overwrite: bool = False) -> Report:
         """Saves the state, and returns once the checkpoint, from all ranks, is durable."""
         save = self._start(lambda: self._flatten(state), step, overwrite, copy=False)
-        try:  # It can start over for as long as nobody is told that it is captured.
-            return save.wait()
-        except BaseException:
-            if not save._reached(_abi.CAPTURED, 0):
-                save.cancel()  # The caller will not know to leave its memory alone.
-            raise
+        return save._await_durable()
 
     def async_save(self, state: object, step: int, *, overwrite: bool = False) -> Save:
         """Returns once the state is captured, and may change again."""
         save = self._start(lambda: self._flatten(state), step, overwrite, copy=True)
+        if _exit.may_be_cut_short():
+            save._await_durable()
         save._await_captured()
         return save
 
@@ -118,7 +115,8 @@ class Run:
     ) -> Report:
         """Fills the state in place from a step, or from the latest, however that was sharded.
 
-        Collective. With strict=False, keys that only one side has go into the report.
+        Collective. With strict=False, keys that only one side has go into the report, but it is
+        still a Mismatch if the checkpoint has none of the state's tensors.
         """
         with self._find(step) as stored:
             with self._group.together():
@@ -223,14 +221,15 @@ class Run:
             def start() -> Save:
                 handle = Handle(lib.ckpt_save_free)
                 check(lib.ckpt_save_start(run, step, state, ctypes.byref(options), handle.out))
-                return Save(handle, run, step, flat, hold)
+                return Save((handle, run), step, flat, hold)
 
             def cancel(call: Future[Save]) -> None:
                 if call.exception() is None:
                     call.result().cancel()
 
-            self._last = interruptibly(start, lambda call: call.add_done_callback(cancel))
-            return self._last
+            save = self._last = interruptibly(start, lambda call: call.add_done_callback(cancel))
+        _exit.prepare()  # Again, since only the main thread can do all of that.
+        return save
 
     def _checkpoint(self, which: int | bytes | None) -> Checkpoint:
         """`which` is a step, or the id that another rank found."""

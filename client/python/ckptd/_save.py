@@ -1,33 +1,28 @@
-"""A save in flight, and waiting for those that are left when the process exits."""
+"""A save in flight."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import signal
-import sys
 import threading
 import time
 import warnings
 
-from . import _abi
-from ._abi import check, lib
+from . import _abi, _exit
+from ._abi import lib
 from ._errors import Error, InvalidArgument, list_some, make_error
 from ._flatten import Flat
 from ._native import Handle, Report, take_report
-
-# Keeps each save, and the memory that it reads, alive until it has ended.
-_in_flight: set[Save] = set()
-os.register_at_fork(after_in_child=_in_flight.clear)
 
 
 class Save:
     """One rank's save, which goes on in the library's own threads."""
 
-    def __init__(self, handle: Handle, run: Handle, step: int, flat: Flat, held: bool) -> None:
+    def __init__(
+        self, handles: tuple[Handle, Handle] | None, step: int, flat: Flat, held: bool
+    ) -> None:
         self.step = step
-        self._handles: tuple[Handle, Handle] | None = (handle, run)  # Until it is collected.
+        self._handles = handles  # Of the save and its run, until the outcome is collected.
         self._memory: object = flat.views, flat.owners
         self._replicas = flat.replicas
         self._process = os.getpid()
@@ -36,8 +31,17 @@ class Save:
         self._seen = False
         self._held = held
         self._unwanted = False  # Nobody is to wait for it, so closing cancels it.
-        _in_flight.difference_update([save for save in tuple(_in_flight) if save.done()])
-        _in_flight.add(self)
+        for other in _exit.pending():
+            if isinstance(other, Save) and other._handles and other.done():
+                other._collect()
+        _exit.add(self)
+
+    @classmethod
+    def _failed(cls, step: int, error: Error) -> Save:
+        """A save that could not start, for a later call to raise."""
+        save = cls(None, step, Flat(), held=False)
+        save._outcome = error.code, f"saving step {step}: {error}"
+        return save
 
     def done(self) -> bool:
         """Whether it is durable, or has failed."""
@@ -50,16 +54,22 @@ class Save:
         """
         if not self._await(_abi.DURABLE, timeout):
             raise TimeoutError(f"step {self.step} is still being saved after {timeout} s")
-        with self._lock:
-            outcome = self._outcome = self._outcome or self._collect()
-            self._seen = True
+        self._seen = True
+        outcome = self._collect()
         if not isinstance(outcome, Report):
             raise make_error(*outcome)
+        replicas, self._replicas = self._replicas, set()
+        if drifted := [name for name in outcome.differing if name in replicas]:
+            message = f"the replicas of {list_some(drifted)} differ; the lowest rank's are saved"
+            warnings.warn(f"step {self.step}: {message}", RuntimeWarning, stacklevel=2)
         return outcome
 
     def cancel(self) -> None:
         """Asks it to stop, on every rank. A commit that has begun still finishes."""
         self._seen = True
+        self._stop()
+
+    def _stop(self) -> None:
         if handles := self._handles:
             lib.ckpt_save_cancel(handles[0])
 
@@ -87,17 +97,36 @@ class Save:
             raise
         return True
 
-    def _await_captured(self) -> None:
+    def _await_or_cancel(self, moment: int) -> None:
         try:
-            self._await(_abi.CAPTURED)
-        except BaseException:  # The caller will not know to leave its memory alone.
-            self.cancel()
+            self._await(moment)
+        except BaseException:
+            if moment == _abi.CAPTURED or not self._reached(_abi.CAPTURED, 0):
+                self.cancel()  # The caller will not know to leave its memory alone.
             raise
-        try:
-            if handles := self._handles:
-                check(lib.ckpt_save_wait_captured(handles[0], 0))
-        except Error:
+
+    def _await_captured(self) -> None:
+        self._await_or_cancel(_abi.CAPTURED)
+        if self._failed_before_capture():
             self.wait()
+
+    def _await_durable(self) -> Report:
+        """It can start over for as long as nobody is told that it is captured."""
+        self._await_or_cancel(_abi.DURABLE)
+        return self.wait()
+
+    def _failed_before_capture(self) -> bool:
+        handles = self._handles
+        if not handles:
+            return self._failure_so_far() is not None
+        error = lib.ckpt_save_wait_captured(handles[0], 0)
+        lib.ckpt_error_free(error)
+        return bool(error)
+
+    def _failure_so_far(self) -> Error | None:
+        """It does not wait, and the failure does not count as seen."""
+        outcome = self._collect() if self.done() else None
+        return make_error(*outcome) if isinstance(outcome, tuple) else None
 
     def _commit(self) -> None:
         self._held = False
@@ -105,37 +134,31 @@ class Save:
             lib.ckpt_save_commit(handles[0])
 
     def _collect(self) -> Report | tuple[str, str]:
-        assert self._handles is not None
-        handle = self._handles[0]
-        try:
-            report = take_report(lambda out: lib.ckpt_save_wait_durable(handle, 0, out))
-        except Error as error:
-            return error.code, str(error)
-        finally:
-            self._handles = None
-            _in_flight.discard(self)
-        self._outcome = report  # Before the warning, which may be raised.
-        if drifted := [name for name in report.differing if name in self._replicas]:
-            message = f"the replicas of {list_some(drifted)} differ; the lowest rank's are saved"
-            warnings.warn(f"step {self.step}: {message}", RuntimeWarning, stacklevel=3)
-        return report
+        """Takes the outcome of a save that has ended. The library then counts a failure as seen."""
+        with self._lock:
+            if handles := self._handles:
+                try:
+                    self._outcome = take_report(
+                        lambda out: lib.ckpt_save_wait_durable(handles[0], 0, out)
+                    )
+                except Error as error:
+                    self._outcome = error.code, str(error)
+                self._handles = None
+        assert self._outcome is not None
+        if self._seen or isinstance(self._outcome, Report):
+            _exit.discard(self)
+        return self._outcome
 
-    def _settle(self) -> None:
+    def _settle(self, quietly: bool = False) -> None:
         """Waits for the end, and raises a failure that nobody has seen."""
-        with contextlib.suppress(Error) if self._seen else contextlib.nullcontext():
+        with contextlib.suppress(Error) if self._seen or quietly else contextlib.nullcontext():
             self.wait()
 
-
-@atexit.register
-def _wait_at_exit() -> None:
-    """Before Python frees the state. The library then reports a failure, and sets the status."""
-    for save in tuple(_in_flight):
-        if save._unwanted or save._held:
-            save.cancel()
-        try:
-            save._await(_abi.DURABLE)
-        except KeyboardInterrupt:
-            print(f"ckptd: interrupted while saving step {save.step}", file=sys.stderr, flush=True)
-            os._exit(128 + signal.SIGINT)
-        if save._seen:
-            save._settle()
+    def _unseen_failure(self, threads_ended: bool) -> str | None:
+        if self._unwanted:
+            self.cancel()
+        elif self._held and threads_ended:
+            self._stop()
+        self._await(_abi.DURABLE)
+        failure = self._failure_so_far()
+        return f"the last save failed: {failure}" if failure and not self._seen else None

@@ -1,9 +1,7 @@
 """ckptd as the storage of torch.distributed.checkpoint.
 
-    dcp.save(state, storage_writer=ckptd.dcp.Writer(url, step=100))
-    dcp.load(state, storage_reader=ckptd.dcp.Reader(url))
-
-DCP pickles what is not a tensor, so whoever can write to a run can run code in its readers.
+dcp.save(state, storage_writer=ckptd.dcp.Writer(url, step=100))
+dcp.load(state, storage_reader=ckptd.dcp.Reader(url))
 """
 
 from __future__ import annotations
@@ -11,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
-import threading
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -31,14 +28,14 @@ from torch.distributed.checkpoint import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.planner import LoadItemType, WriteItem
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem, WriteItem
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from . import _abi, _tensors
+from . import _abi, _dcp_futures, _exit, _tensors
 from ._credentials import File
-from ._errors import InvalidArgument
+from ._errors import Error, InvalidArgument, quote
 from ._flatten import Flat, Tree
 from ._group import WORLD, Group
 from ._native import Checkpoint, Report
@@ -146,6 +143,7 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
         self._staged: tuple[Run, type, set[Any]] | None = None
         self._finishes = True
         self._collectives = True
+        _exit.prepare()  # Here, since DCP may make all other calls from its own thread.
 
     @property
     def report(self) -> Report | None:
@@ -173,12 +171,18 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
     def close(self) -> None:
         """A writer has no staging buffers of its own."""
 
+    def storage_meta(self) -> None:
+        """The first call that DCP makes in a save."""
+        self._watch_future()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """DCP is sending the writer to another process, which will make the calls."""
+        self._watch_future()
+        return vars(self)
+
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collectives = kwargs.get("use_collectives", True)
         self._finishes = is_coordinator or not self._collectives
-        if self._staged and self._save and self._save._held:
-            watched = self._save, threading.current_thread()
-            threading.Thread(target=_cancel_if_left, args=watched, daemon=True).start()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -212,10 +216,16 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
     ) -> None:
         save = run._start(lambda: _flatten(plan, planner), self._step, self._overwrite, copy, hold)
         save._await_captured()
-        save._seen = True  # DCP raises the coordinator's failure on every rank.
+        save._seen = not copy  # dcp.save raises the coordinator's failure on every rank.
         self._save = save
         if hold:  # DCP does not say when it has given up.
-            weakref.finalize(self, save.cancel)
+            weakref.finalize(self, save._stop)
+
+    def _watch_future(self) -> None:
+        staged = self._save if self._staged else None
+        stop = staged._stop if staged and staged._held else None
+        if _dcp_futures.watch(self._url, self._step, stop) and staged:
+            staged._seen = True  # From here on, the future answers for it.
 
     def _check_staged(
         self, run: Run, kind: type, items: set[Any], plan: SavePlan, planner: SavePlanner
@@ -233,14 +243,6 @@ class Writer(_OneRun, StorageWriter, AsyncStager):
             )
 
 
-def _cancel_if_left(save: Save, thread: threading.Thread) -> None:
-    """async_save's thread ends without a word if DCP gives up."""
-    while save._held and thread.is_alive() and not save.done():
-        thread.join(0.1)
-    if save._held:
-        save.cancel()
-
-
 def _size(item: WriteItem) -> int:
     data = item.tensor_data
     return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
@@ -254,17 +256,26 @@ def _skeleton(state: Any) -> Any:
 
 
 class Reader(_OneRun, StorageReader):
-    """Reads a step, or the latest, for `dcp.load`. Raises NotFound if there is none."""
+    """Reads a step, or the latest, for `dcp.load`. Raises NotFound if there is none.
+
+    DCP pickles whatever is not a tensor. The reader opens only the pickles that
+    `torch.load(weights_only=True)` takes. With `trust_pickles` it opens all, and then whoever can
+    write to the run can run code in this process.
+    """
 
     def __init__(
         self,
         url: str,
         step: int | None = None,
         *,
+        trust_pickles: bool = False,
         transport: str = "auto",
         timeout: float | timedelta = 60.0,
         **credentials: File,
     ) -> None:
+        if not isinstance(trust_pickles, bool):  # Or the string "false" would turn it on.
+            raise TypeError(f"trust_pickles must be a bool, not {type(trust_pickles).__name__}")
+        self._trust_pickles = trust_pickles
         self._run = open_over(
             Group(None),
             url,
@@ -307,12 +318,12 @@ class Reader(_OneRun, StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if plan.storage_data not in (None, self._stored.checkpoint.id):
             self._adopt(self._run._checkpoint(plan.storage_data))
-        reading = Plan(self._stored, self._stored.root)
-        tensors, values = [], []
-        for item in plan.items:
-            node = self._leaves[item.storage_index.fqn][1]
+        items = [(item, self._leaves[item.storage_index.fqn][1]) for item in plan.items]
+        # These come first, so that no tensor has been written if a pickle is refused.
+        values = self._read_values([one for one in items if one[0].type == LoadItemType.BYTE_IO])
+        reading, tensors = Plan(self._stored, self._stored.root), []
+        for item, node in items:
             if item.type == LoadItemType.BYTE_IO:
-                values.append((item, node, reading.load(node, "cpu")))
                 continue
             tensors.append((item, planner.resolve_tensor(item).detach()))
             array = _tensors.describe(tensors[-1][1], node.path)
@@ -321,11 +332,31 @@ class Reader(_OneRun, StorageReader):
         self.report = reading.transfer()
         for item, tensor in tensors:
             planner.commit_tensor(item, tensor)
-        for item, node, value in values:
-            planner.load_bytes(
-                item, io.BytesIO(value()) if node.kind == "pickle" else _pickled(value())
-            )
+        for item, value in values:
+            planner.load_bytes(item, value)
         return _completed(None)
+
+    def _read_values(self, items: list[tuple[ReadItem, Node]]) -> list[tuple[ReadItem, io.BytesIO]]:
+        reading = Plan(self._stored, self._stored.root)
+        values = [(item, node, reading.load(node, "cpu")) for item, node in items]
+        if values:
+            reading.transfer()
+        return [(item, self._for_planner(node, value())) for item, node, value in values]
+
+    def _for_planner(self, node: Node, value: Any) -> io.BytesIO:
+        """A planner unpickles with no limits, so it gets stored bytes only if they are trusted."""
+        if node.kind != "pickle":
+            return _pickled(value)
+        if self._trust_pickles:
+            return io.BytesIO(value)
+        try:
+            return _pickled(torch.load(io.BytesIO(value), weights_only=True))
+        except Exception as error:
+            raise Error(
+                f"{quote(node.path)} is a pickle that torch.load(weights_only=True) does not take; "
+                "allow its classes with torch.serialization.add_safe_globals, or if you trust all "
+                f"who can write to {self._run.url}, pass trust_pickles=True to the Reader"
+            ) from error
 
     def _adopt(self, checkpoint: Checkpoint) -> None:
         self._stored = Stored(checkpoint, 0, 1)
@@ -341,7 +372,7 @@ class Reader(_OneRun, StorageReader):
 
 
 def _pickled(value: object) -> io.BytesIO:
-    """A value that ckptd's own API saved, in the one form that planners take."""
+    """The one form in which planners take a value."""
     data = io.BytesIO()
     torch.save(value, data)
     data.seek(0)
