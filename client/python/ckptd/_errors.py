@@ -23,7 +23,10 @@ class Unavailable(Error):
 
 
 class Mismatch(Error):
-    """The state does not fit the checkpoint, or ranks disagree. Nothing was written."""
+    """The state does not fit the checkpoint, or ranks disagree.
+
+    Nothing was written, unless the message says so.
+    """
 
     code = "mismatch"
 

@@ -17,13 +17,16 @@ from torch.optim import Optimizer
 from . import _abi, _arrays, _tensors
 from ._errors import InvalidArgument, Mismatch, list_some, quote
 from ._flatten import Flagged
+from ._group import Group
 from ._paths import join, segment
 from ._restore import Later, Plan, ready
 from ._stored import Node, Stored
 
 Names = Mapping[int, str]  # By the id of the parameter.
 
-_CLASS = "optimizer_class"  # Among a group's stored settings.
+# Among a group's stored settings.
+_CLASS = "optimizer_class"
+_POSITION = "optimizer_group"  # Its index in the optimizer. A checkpoint need not have it.
 
 
 def _groups(optimizer: Optimizer, names: Names) -> list[list[tuple[str, torch.Tensor]]]:
@@ -69,7 +72,8 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
         packed = optimizer.state_dict()
         if rest := _others(packed):
             others[_others_label(optimizer, names)] = Flagged(rest, _abi.COPY)
-        for group, members in zip(packed["param_groups"], _groups(optimizer, names), strict=True):
+        pairs = zip(packed["param_groups"], _groups(optimizer, names), strict=True)
+        for position, (group, members) in enumerate(pairs):
             own = [name for name, _ in members]
             if twice := seen.intersection(own):
                 raise InvalidArgument(f"several optimizers train {list_some(sorted(twice))}")
@@ -80,6 +84,7 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
             if own:
                 settings = {key: value for key, value in group.items() if key != "param_names"}
                 settings |= {"params": own, _CLASS: type(optimizer).__name__}
+                settings[_POSITION] = Flagged(position, _abi.MAY_DIFFER)
                 groups[_label(own)] = Flagged(settings, _abi.COPY)
     return {"state": state, "param_groups": groups, "others": others}
 
@@ -140,6 +145,17 @@ def _keep_tensors(current: dict[str, Any], loaded: dict[str, Any]) -> None:
             loaded[key] = old.detach().copy_(new) if old.requires_grad else old.copy_(new)
 
 
+def _comparable(settings: dict[str, Any]) -> str:
+    return repr({**settings, "params": 0, "param_names": 0, _POSITION: 0})
+
+
+def _regrouped(one: str, other: str, how: str) -> Mismatch:
+    return Mismatch(
+        f"the optimizer's groups are not as they were saved: {quote(one)} and {quote(other)} "
+        f"{how}; resume with the saved groups, or with no optimizer and strict=False"
+    )
+
+
 class Restorer:
     """Builds the state from the checkpoint, so that a new optimizer needs no step first."""
 
@@ -150,12 +166,16 @@ class Restorer:
         self._state = parts["state"].children if "state" in parts else {}
         self._others = parts["others"].children if "others" in parts else {}
         self._settings: dict[str, dict[str, Any]] = {}  # By parameter.
+        self._trained: set[str] = set()
+        # By the id of a stored group: a parameter of it, and that one's optimizer and group now.
+        self._takers: dict[int, tuple[str, Optimizer, dict[str, Any]]] = {}
         if groups := parts.get("param_groups"):
             for group in plan.peek(groups).values():
                 self._settings.update(dict.fromkeys(group["params"], group))
 
     def plan(self, optimizer: Optimizer, names: Names) -> Callable[[], None]:
         """Returns what loads the optimizer after the transfer."""
+        self._check_groups(optimizer, names)
         state: dict[int, tuple[torch.Tensor, Later]] = {}
         groups = []
         count = 0
@@ -183,6 +203,38 @@ class Restorer:
 
         return load
 
+    def note_untrained(self, group: Group) -> None:
+        """Collective. Tells the plan of saved parameters that no rank's optimizer has now."""
+        trained = group.any_of([name in self._trained for name in self._settings])
+        for name, by_any in zip(self._settings, trained, strict=True):
+            if not by_any:
+                self._plan.unused(join("optimizer/param_groups", segment(name)))
+
+    def _check_groups(self, optimizer: Optimizer, names: Names) -> None:
+        """A pipeline that is cut anew splits and joins groups too, but only across optimizers."""
+        earlier: tuple[int, str] | None = None  # Of the last group: its stored position, a name.
+        for group, members in zip(optimizer.param_groups, _groups(optimizer, names), strict=True):
+            known = [name for name, _ in members if name in self._settings]
+            self._trained.update(known)
+            sources = {id(self._settings[name]): name for name in reversed(known)}
+            for source, name in sources.items():
+                other, its_optimizer, its_group = self._takers.setdefault(
+                    source, (name, optimizer, group)
+                )
+                if its_group is not group and (
+                    its_optimizer is optimizer or _comparable(its_group) != _comparable(group)
+                ):
+                    raise _regrouped(other, name, "were in one group, and are now in two")
+                ours, first = self._settings[name], self._settings[known[0]]
+                if ours.get(_POSITION) != first.get(_POSITION) or (
+                    _comparable(ours) != _comparable(first)
+                ):
+                    raise _regrouped(known[0], name, "were in two groups, and are now in one")
+            if known and (position := self._settings[known[0]].get(_POSITION)) is not None:
+                if earlier and position < earlier[0]:  # A scheduler knows groups by their order.
+                    raise _regrouped(earlier[1], known[0], "are in groups that have changed places")
+                earlier = position, known[0]
+
     def _settings_of(
         self, optimizer: Optimizer, group: dict[str, Any], members: list[tuple[str, Any]]
     ) -> dict[str, Any]:
@@ -195,14 +247,8 @@ class Restorer:
         if not known:
             return group
         first = self._settings[known[0]]
-        for name in known:
-            other = self._settings[name]
-            if other is not first and repr({**other, "params": 0}) != repr({**first, "params": 0}):
-                raise Mismatch(
-                    f"{quote(known[0])} and {quote(name)} are in one parameter group, and were "
-                    "saved with different settings"
-                )
         settings = {**first, **{key: group[key] for key in group.keys() & {"param_names"}}}
+        settings.pop(_POSITION, None)
         # A wrapper changes only the class, and a later PyTorch only adds settings.
         stored, ours = settings.pop(_CLASS, None), type(optimizer).__name__
         if stored != ours and (lacking := sorted(optimizer.defaults.keys() - settings.keys())):
@@ -210,4 +256,6 @@ class Restorer:
                 f"{quote(known[0])} was trained by {stored}, "
                 f"which lacks {ours}'s {list_some(lacking)}"
             )
+        if stored != ours and all(str(name) in torch.optim.__all__ for name in (stored, ours)):
+            raise Mismatch(f"{quote(known[0])} was trained by {stored}, and is now by {ours}")
         return settings

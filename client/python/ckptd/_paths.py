@@ -6,6 +6,7 @@ from collections.abc import Collection
 Key = str | int
 
 RESERVED = ".ckpt/"
+PUSHED_LAYOUT = RESERVED + "layout.json"
 RANK_TREE = RESERVED + "tree"
 SHARED_TREES = RESERVED + "trees/"
 

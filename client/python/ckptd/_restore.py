@@ -67,7 +67,8 @@ def _believing(node: Node, *also: type[Exception]) -> Iterator[None]:
 class Plan:
     """One rank's part of a restore from the subtree `root`."""
 
-    def __init__(self, stored: Stored, root: Node) -> None:
+    def __init__(self, stored: Stored, root: Node, pickles_as_bytes: bool = True) -> None:
+        self._pickles_as_bytes = pickles_as_bytes
         self._stored = stored
         self._root = root
         self.resized = stored.resized
@@ -76,6 +77,9 @@ class Plan:
         self._read: set[int] = set()  # The ids of nodes.
         self._changed: set[int] = set()  # The ids of plain containers that get new contents.
         self._missing: list[str] = []
+        self._unused: list[str] = []  # Parts of what is read, for which the state has no place.
+        self._reads_arrays = self._misses_arrays = False
+        self.left_alone: list[str] = []  # By a documented rule, and so no mismatch.
         self._then: list[Callable[[], object]] = []
 
     def into(self, array: _arrays.Array, node: Node) -> None:
@@ -84,12 +88,20 @@ class Plan:
         if (array.info["dtype"], array.global_shape) != (node.info["dtype"], node.shape):
             stored = f"{node.info['dtype']} {list(node.shape)}"
             raise _differs(node, stored, f"{array.info['dtype']} {list(array.global_shape)}")
-        self._read.add(id(node))
+        self.claim(node)
         self._views.append(array.view(node.entry.name, node.entry.flags & _abi.PER_RANK))
         if array.gpu is not None:
             self._gpus.add(array.gpu)
         if array.write_back:
             self._then.append(array.write_back)
+
+    def claim(self, node: Node) -> None:
+        """Counts a stored array as read."""
+        self._read.add(id(node))
+        self._reads_arrays = True
+
+    def unused(self, path: str) -> None:
+        self._unused.append(path)
 
     def missing(self, target: Any, path: str) -> None:
         inner = children(target, path) if is_walked(target, path) else []
@@ -97,6 +109,7 @@ class Plan:
             self.missing(item, join(path, part))
         if not inner:
             self._missing.append(path)
+            self._misses_arrays |= _arrays.is_array(target)
 
     def own(self, node: Node, on_resize: str) -> Node | None:
         """This rank's value of a per-rank part, if it has one."""
@@ -107,10 +120,14 @@ class Plan:
                 f"{self._stored.checkpoint.world_size} ranks, not {self._stored.world_size}; "
                 'mark it with on_resize="keep", or select another part'
             )
+        if self.resized and node.path not in self.left_alone:
+            self.left_alone.append(node.path)
         return node.own
 
     def _blob(self, node: Node) -> Later:
         assert node.entry is not None
+        if node.kind == "pickle" and not self._pickles_as_bytes:
+            raise _differs(node, _WORDS["pickle"], "a value")
         data = bytearray(node.entry.shape[0])
         self._views.append(blob_view(node.entry.name, data, node.entry.flags))
 
@@ -165,7 +182,7 @@ class Plan:
 
     def peek(self, node: Node) -> Any:
         """Loads a small part at once, for the rest of the plan to depend on."""
-        early = Plan(self._stored, node)
+        early = Plan(self._stored, node, self._pickles_as_bytes)
         value = early.load(node, None)
         early.transfer()
         self._read |= early._read
@@ -260,11 +277,14 @@ class Plan:
         for unit in units:
             if unit.own and id(unit) in self._read:
                 unread += [inner for inner in unit.own.units() if id(inner) not in self._read]
-        return [unit.path for unit in unread]
+        return [unit.path for unit in unread] + self._unused
 
     def carry_out(self, group: Group, strict: bool) -> Report:
         """Collective. If any rank's state does not match, none writes anything."""
         unread = self._unread(group)
+        reads, reads_arrays, misses, misses_arrays = group.any_of(
+            [bool(self._views), self._reads_arrays, bool(self._missing), self._misses_arrays]
+        )
         with group.together():
             faults = [
                 f"the {who} lacks {list_some(names)}"
@@ -273,6 +293,9 @@ class Plan:
             ]
             if strict and faults:
                 raise Mismatch("; ".join(faults))
+            if (misses and not reads) or (misses_arrays and not reads_arrays):
+                nothing = "no tensor" if reads else "nothing"
+                raise Mismatch("; ".join([f"{nothing} would be restored", *faults]))
         with group.together():
             report = self.transfer()
         return dataclasses.replace(report, missing=self._missing, unread=unread)

@@ -1,10 +1,15 @@
 """A process's random generators, as one plain value."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+
+from ._paths import join
+from ._restore import Plan
+from ._stored import Node
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:
@@ -37,7 +42,8 @@ def get_state() -> list[Any]:
     return list(state.items())
 
 
-def set_state(items: list[Any]) -> None:
+def set_state(items: list[Any]) -> list[str]:
+    """Returns the generators that it left alone."""
     state = dict(items)
     version, words, gauss = state["python"]
     random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
@@ -48,3 +54,16 @@ def set_state(items: list[Any]) -> None:
             torch.cuda.set_rng_state(_to_tensor(one), gpu)
         # The rank may have moved to another GPU.
         torch.cuda.set_rng_state(_to_tensor(state["cuda"][state["gpu"]]))
+        return []
+    return ["cuda"] if "cuda" in state or torch.cuda.is_initialized() else []
+
+
+def plan_restore(plan: Plan, node: Node | None) -> Callable[[], None]:
+    """Returns what sets the generators after the transfer."""
+    own = plan.own(node, "keep") if node and node.kind == "per_rank" else None
+    if own is None:
+        if "rng" not in plan.left_alone:
+            plan.left_alone.append("rng")
+        return lambda: None
+    state = plan.load(own, None)
+    return lambda: plan.left_alone.extend(join("rng", name) for name in set_state(state()))

@@ -12,7 +12,7 @@ from . import _abi, _arrays
 from ._errors import Corrupt, Error, Mismatch, list_some, quote
 from ._flatten import TREE_VERSION, Tree
 from ._native import Checkpoint, Entry, Shape, blob_view
-from ._paths import RANK_TREE, RESERVED, SHARED_TREES, Key, join, segment
+from ._paths import PUSHED_LAYOUT, RANK_TREE, RESERVED, SHARED_TREES, Key, join, segment
 from ._values import MALFORMED, MAX_DEPTH
 
 MAPPINGS = ("dict", "ordered_dict", "counter")
@@ -69,6 +69,7 @@ class Stored:
         self.world_size = world_size
         self.resized = world_size != checkpoint.world_size
         self._entries = checkpoint.entries(0 if self.resized else rank)
+        self.pushed = PUSHED_LAYOUT in self._entries  # By `ckpt push`.
         names = [name for name in self._entries if name.startswith(SHARED_TREES)]
         if not names:
             self.root = self._guess()

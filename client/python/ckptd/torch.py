@@ -11,36 +11,35 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
+import hashlib
+import logging
 import os
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, TypeVar
 
-import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from . import _abi, _optimizers, _rng
+from . import _abi, _extras, _optimizers, _pushed, _rng
 from ._credentials import File
-from ._errors import InvalidArgument, Mismatch, NotFound, quote
+from ._errors import InvalidArgument, Mismatch, NotFound, list_some, quote
 from ._flatten import Flagged, PerRank
 from ._group import WORLD, Group
+from ._log import log
+from ._losses import Saver
+from ._modules import module_state, plain_name, plan_module, weight_names
 from ._native import Report
 from ._paths import join, segment
-from ._restore import Later, Plan
+from ._restore import Plan
 from ._run import Run, Settings, open_over, split_step
 from ._save import Save
-from ._stored import Node, Stored
+from ._stored import Stored
 
 __all__ = ["Checkpointer"]
 
 T = TypeVar("T")
-_Apply = Callable[[], object]  # Hands restored values to their owner, after the transfer.
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
 def _listed(given: T | Iterable[T] | None, kind: type, what: str) -> list[T]:
@@ -53,97 +52,8 @@ def _listed(given: T | Iterable[T] | None, kind: type, what: str) -> list[T]:
     return list(items)
 
 
-def _plain_name(model: Module, name: str) -> str:
-    """Drops what wrappers add to a name, and keeps a submodule that is just called "module"."""
-    if "module." not in name and "_orig_mod." not in name:
-        return name
-    kept = []
-    inner: Any = model
-    for part in name.split("."):
-        while part not in _WRAPPERS and (
-            wrapped := [w for w in _WRAPPERS if w in getattr(inner, "_modules", ())]
-        ):
-            inner = inner._modules[wrapped[0]]
-        if part not in _WRAPPERS and not (part == "module" and isinstance(inner, _PARALLEL)):
-            kept.append(part)
-        inner = getattr(inner, part, None)
-    return ".".join(kept)
-
-
-def _module_state(model: Module, in_place: bool) -> dict[str, Any]:
-    """Buffers change in the forward pass, and differ between ranks."""
-    state = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, torch.nn.Parameter):
-            value = Flagged(value, _abi.COPY | _abi.MAY_DIFFER)
-        elif not in_place:
-            value = Flagged(value, _abi.COPY)
-        state[_plain_name(model, name)] = value
-    return state
-
-
 def _bare(value: object) -> object:
     return value.value if isinstance(value, Flagged) else value
-
-
-def _plan_module(plan: Plan, model: Module, node: Node | None, path: str) -> _Apply:
-    state = model.state_dict()
-    values: dict[str, Later | None] = {}
-    for name, current in state.items():
-        part = segment(_plain_name(model, name))
-        child = node.children.get(part) if node else None
-        if child and name.rpartition(".")[2] == "_extra_state":
-            values[name] = plan.load(child, None, current)
-        else:
-            values[name] = plan.fill(current, child, join(path, part))
-
-    def apply() -> None:
-        state.update({name: value() for name, value in values.items() if value})
-        model.load_state_dict(state)  # For hooks, and for entries that were only copies.
-
-    return apply
-
-
-def _extra_state(item: Any) -> Any:
-    if isinstance(item, PerRank):
-        return PerRank(_extra_state(item.value), item.on_resize)
-    if isinstance(item, Module):
-        return _module_state(item, in_place=False)
-    if isinstance(item, torch.Generator):
-        return item.get_state()
-    return item.state_dict() if hasattr(item, "load_state_dict") else item
-
-
-def _plan_extra(plan: Plan, holder: Any, key: Any, node: Node | None, path: str) -> _Apply:
-    item = holder[key]
-    if node is None:
-        plan.missing(None, path)
-        return lambda: None
-    if isinstance(item, PerRank) != (node.kind == "per_rank"):
-        marked, unmarked = (
-            ("state", "checkpoint") if isinstance(item, PerRank) else ("checkpoint", "state")
-        )
-        raise Mismatch(f"{quote(path)} is per-rank in the {marked}, and not in the {unmarked}")
-    if isinstance(item, PerRank):
-        own = plan.own(node, item.on_resize)
-        if own is None and plan.resized:
-            return lambda: None
-        return _plan_extra(plan, vars(item), "value", own, path)
-    if isinstance(item, Module):
-        return _plan_module(plan, item, node, path)
-    if isinstance(item, torch.Generator):
-        generator = plan.load(node, "cpu")
-        return lambda: item.set_state(generator())
-    if hasattr(item, "load_state_dict"):
-        state = plan.load(node, None, item.state_dict())
-        return lambda: item.load_state_dict(state())
-    change = plan.fill(item, node, path)
-    return functools.partial(_assign, holder, key, change)
-
-
-def _assign(holder: Any, key: Any, value: Later | None) -> None:
-    if value:
-        holder[key] = value()
 
 
 class Checkpointer:
@@ -186,6 +96,7 @@ class Checkpointer:
             keep_last, transport, timeout, gpu_budget, host_budget, incremental, credentials
         )
         self._run = open_over(Group(group), url, self._settings)
+        self._saver = Saver(self._run)
         self._guarded: Save | None = None
         self._named: tuple[object, dict[int, str]] = None, {}
         self._hooks = [one.register_step_pre_hook(self._guard) for one in self._optimizers]
@@ -195,15 +106,14 @@ class Checkpointer:
     def save(self, step: int, *, overwrite: bool = False) -> Save:
         """Starts saving the state after `step` updates, once the last save is durable.
 
-        Training goes on meanwhile. A failure is raised by the next save, wait or close.
+        Training goes on meanwhile. A failure is raised by the next save, wait or close. But if the
+        last save was only lost, to a restart of the server or to a write to the weights, this call
+        logs that, and returns once its own save is durable.
         """
-        run = self._run
-        save = run._start(lambda: run._flatten(self._state()), step, overwrite, copy=True)
-        if self._optimizers:
-            self._guarded = save
-        else:  # There is no step to guard.
-            save._await_captured()
-        return save
+        self._guarded = self._saver.save(
+            lambda: self._run._flatten(self._state()), step, overwrite, bool(self._optimizers)
+        )
+        return self._guarded
 
     def resume(
         self,
@@ -217,11 +127,14 @@ class Checkpointer:
 
         Args:
             required: raise NotFound on a new run.
-            init: ckpt://HOST/RUN[@STEP], which a new run starts from. It must exist.
-            strict: False lets keys be missing or unread, and lists them in `report`.
+            init: ckpt://HOST/RUN[@STEP], which a new run starts from. It must exist. Of a model
+                that `ckpt push` stored, it takes the weights, and returns 0.
+            strict: False lets keys be missing or unread, and lists them in `report`. A checkpoint
+                that has none of the weights is a Mismatch all the same.
         """
         with self._run._group.together():  # Now, and not hours later at the first save.
             _optimizers.check_parameters(self._optimizers, self._names())
+        self.report, origin = None, None
         with contextlib.ExitStack() as stack:
             try:
                 stored = stack.enter_context(self._run._find(step))
@@ -229,11 +142,22 @@ class Checkpointer:
                 if step is not None or (required and init is None):
                     raise
                 if init is None:
+                    self._log_resume("new run", [])
                     return 0
                 parent, step = self._open_parent(init)
                 stored = stack.enter_context(stack.enter_context(parent)._find(step))
-            self.report = self._restore(stored, strict)
-        return self.report.step
+                origin = f"{parent.url}@{stored.checkpoint.step}"
+            if origin and stored.pushed:
+                self.report, left_alone = self._take_weights(stored, strict)
+                self._log_resume(f"new run, with the weights of {origin}", left_alone)
+                return 0
+            self.report, left_alone = self._restore(stored, strict)
+        step = self.report.step
+        self._log_resume(
+            f"new run, resumed step {step} from {origin}" if origin else f"resumed step {step}",
+            left_alone,
+        )
+        return step
 
     def wait(self) -> None:
         """Waits for the last save, and raises its failure if nobody has seen that yet."""
@@ -267,7 +191,7 @@ class Checkpointer:
 
     def _names(self) -> dict[int, str]:
         return {
-            id(parameter): _plain_name(model, name)
+            id(parameter): plain_name(model, name)
             for model in self._models
             for name, parameter in model.named_parameters()
         }
@@ -275,7 +199,7 @@ class Checkpointer:
     def _state(self) -> dict[str, Any]:
         models: dict[str, Any] = {}
         for model in self._models:
-            for name, value in _module_state(model, in_place=True).items():
+            for name, value in module_state(model, in_place=True).items():
                 other = models.setdefault(name, value)
                 if other is not value and _bare(other) is not _bare(value):
                     raise InvalidArgument(
@@ -285,7 +209,7 @@ class Checkpointer:
         known = [(name, id(one)) for name, one in models.items() if not isinstance(one, Flagged)]
         if known != self._named[0]:
             self._named = known, self._names()
-        extra = {key: _extra_state(item) for key, item in self._extra.items()}
+        extra = {key: _extras.state_of(item) for key, item in self._extra.items()}
         return {
             "model": models,
             "optimizer": _optimizers.state_of(self._optimizers, self._named[1]),
@@ -293,25 +217,68 @@ class Checkpointer:
             "rng": PerRank(_rng.get_state(), on_resize="keep"),
         }
 
-    def _restore(self, stored: Stored, strict: bool) -> Report:
+    def _restore(self, stored: Stored, strict: bool) -> tuple[Report, list[str]]:
+        """Also returns what it left alone by rule."""
         group, parts = self._run._group, stored.root.children
-        plan = Plan(stored, stored.root)
+        plan = Plan(stored, stored.root, pickles_as_bytes=False)
+        self._require_some(stored)
+        extras, optimizers = _extras.Restorer(plan), None
+        (any_optimizers,) = group.any_of([bool(self._optimizers)])
         with group.together():
-            steps = [_plan_module(plan, one, parts.get("model"), "model") for one in self._models]
-            if self._optimizers:
-                restorer = _optimizers.Restorer(plan, stored)
-                steps += [restorer.plan(one, self._names()) for one in self._optimizers]
-            extra = parts["extra"].children if "extra" in parts else {}
-            for key in self._extra:
-                part = segment(key, self._extra)
-                steps.append(
-                    _plan_extra(plan, self._extra, key, extra.get(part), join("extra", part))
-                )
-            if "rng" in parts and (own := plan.own(parts["rng"], "keep")):
-                rng = plan.load(own, None)
-                steps.append(lambda: _rng.set_state(rng()))
+            steps = [plan_module(plan, one, parts.get("model"), "model") for one in self._models]
+            if any_optimizers:
+                optimizers = _optimizers.Restorer(plan, stored)
+                steps += [optimizers.plan(one, self._names()) for one in self._optimizers]
+            steps += extras.plan(self._extra, parts.get("extra"))
+            steps.append(_rng.plan_restore(plan, parts.get("rng")))
+        if optimizers:
+            optimizers.note_untrained(group)
         report = plan.carry_out(group, strict)
         with group.together():
             for step in steps:
                 step()
-        return report
+            if strict and extras.dropped:
+                raise Mismatch(
+                    f"load_state_dict did not take {list_some(extras.dropped)}; the rest of the "
+                    "state has been restored"
+                )
+        return dataclasses.replace(report, unread=report.unread + extras.dropped), plan.left_alone
+
+    def _require_some(self, stored: Stored) -> None:
+        """Some rank must find a weight, or if there is no model, a part of `extra`."""
+        group = self._run._group
+        weights = [segment(name) for name in weight_names(self._models)]
+        extra = [segment(key, self._extra) for key in self._extra]
+        for top, what, names in (("model", "the weights", weights), ("extra", "extra", extra)):
+            node = stored.root.children.get(top)
+            found = node is not None and not node.children.keys().isdisjoint(names)
+            any_wanted, any_found = group.any_of([bool(names), found])
+            if any_found:
+                return
+            if any_wanted:
+                theirs = [child.path for child in (node or stored.root).children.values()]
+                raise Mismatch(
+                    f"the checkpoint has none of {what}: it lacks "
+                    f"{list_some([join(top, name) for name in names])}, and has "
+                    f"{list_some(theirs) or 'nothing'}"
+                    + ("; give a pushed model as init= of a new run" if stored.pushed else "")
+                )
+
+    def _take_weights(self, stored: Stored, strict: bool) -> tuple[Report, list[str]]:
+        report = _pushed.load_weights(self._models, stored, self._run._group, strict)
+        extra = [join("extra", segment(key, self._extra)) for key in self._extra]
+        return report, ["optimizer"] * bool(self._optimizers) + extra + ["rng"]
+
+    def _log_resume(self, what: str, left_alone: list[str]) -> None:
+        """Collective. A rank leaves the line to rank 0, unless its own says something else."""
+        missing, unread = (self.report.missing, self.report.unread) if self.report else ([], [])
+        for title, names in (("left alone", left_alone + missing), ("not read", unread)):
+            if names:
+                what += f"; {title}: {list_some(names)}"
+        group = self._run._group
+        own = hashlib.sha256(what.encode()).digest()
+        first = group.share(b"" if group.rank else own, len(own))
+        if group.rank == 0 or own != first:
+            rank = f", rank {group.rank}" if group.rank else ""
+            level = logging.WARNING if missing or unread else logging.INFO
+            log(level, f"{self._run.url}{rank}: {what}")

@@ -1,0 +1,88 @@
+"""A training loop's saves, of which one may be lost without ending the job.
+
+A background save reads in place what it has no room to copy. It is lost if that memory is written
+too early, or if the server restarts after the memory has been given back to training. The job's
+state is still good then, so the next save blocks until it is durable, which rules out both.
+
+Saves use no collectives. Ranks decide alike because a save fails on all of them or on none, and the
+server passes the words of a rank that gave up on to the others.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from . import _abi, _exit
+from ._errors import Error
+from ._flatten import Flat
+from ._log import log
+from ._run import Run
+from ._save import Save
+
+# Parts of the library's and the server's messages.
+_CHANGED = "changed before it was captured"
+_GIVEN_BACK = "it cannot start over"
+_PASSED_ON = "gave up the save"
+_REVOKED = "was revoked"
+
+
+def is_loss(error: Error) -> bool:
+    """Whether a save that blocks may succeed where this one failed."""
+    message = str(error)
+    if error.code != "aborted":
+        return error.code in ("unavailable", "outcome_unknown")
+    if _CHANGED in message or _GIVEN_BACK in message:
+        return True
+    return _PASSED_ON not in message and _REVOKED not in message
+
+
+class Saver:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._unjudged: Save | None = None  # The last background save.
+        self._lost = False  # No save has succeeded since the last loss.
+        self._writes_early = False  # The job has changed the state under a save, and will again.
+
+    def save(self, build: Callable[[], Flat], step: int, overwrite: bool, guarded: bool) -> Save:
+        """If `guarded`, the caller will wait for the capture before it updates the state."""
+        run = self._run
+        run._live()
+        with run._lock:
+            self._judge_last()
+            run.wait()
+            _exit.prepare()
+            if self._lost or _exit.may_be_cut_short():
+                save = run._start(build, step, overwrite, copy=True)
+                save._await_durable()
+                self._lost = False
+                return save
+            try:
+                save = run._start(build, step, overwrite, copy=True)
+            except Error as error:
+                if not is_loss(error):
+                    raise
+                # Another rank lost it before this one had begun, and goes on training.
+                save = run._last = Save._failed(step, error)
+            self._unjudged = save
+        if self._writes_early or not guarded:
+            save._await_or_cancel(_abi.CAPTURED)
+            if (failure := save._failure_so_far()) and not is_loss(failure):
+                save.wait()
+        return save
+
+    def _judge_last(self) -> None:
+        if (last := self._unjudged) is None:
+            return
+        last._await(_abi.DURABLE)
+        self._unjudged = None
+        failure = last._failure_so_far()
+        if failure is None or not is_loss(failure):
+            return
+        last._settle(quietly=True)
+        self._lost = True
+        remedy = "the next save waits until it is durable"
+        if _CHANGED in str(failure):
+            self._writes_early = True
+            remedy += ", and later ones until they are captured"
+        log(logging.WARNING, f"{self._run.url}: step {last.step} was lost, so {remedy}: {failure}")
