@@ -22,6 +22,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/config_file.h"
+#include "server/store/known_directories.h"
 
 namespace ckptd::server {
 namespace {
@@ -182,6 +183,8 @@ void DefineServing(CLI::App& app, Flags& flags) {
       ->delimiter(',')
       ->transform(
           [](const std::string& text) { return std::string(absl::StripAsciiWhitespace(text)); });
+  app.add_flag("--new-store", options.new_store,
+               "Make a store in empty directories, where this host remembers one on another disk");
   const auto listen = [&options](const std::string& text) {
     options.listen = Valid("--listen", ParseHostPort(absl::StripAsciiWhitespace(text)));
   };
@@ -204,8 +207,9 @@ void DefineServing(CLI::App& app, Flags& flags) {
          "Of the lines on standard error (default text)")
       ->check(CLI::IsMember({"text", "json"}));
   DefineAccess(app, options);
-  app.add_option("--lanes", options.lanes,
-                 "How many links move bytes at once, each with 16 MiB (default 16)")
+  app.add_option(
+         "--lanes", options.lanes,
+         "How many links move bytes at once, each with 16 MiB (default 16, if memory allows)")
       ->type_name("N")
       ->check(CLI::Range(1, 1024).description(""));
   AddSize(app, "--cache-size", options.cache_bytes,
@@ -286,6 +290,10 @@ absl::StatusOr<std::vector<Setting>> SettingsFor(const CLI::App& app,
       return Error(Code::kInvalidArgument, one.place, ": there is no setting ", Quote(name),
                    "; ckptd --help lists them");
     }
+    if (name == "new-store") {
+      return Error(Code::kInvalidArgument, one.place,
+                   ": new-store is for one start; give --new-store on the command line");
+    }
     if (&*std::ranges::find(settings, one.flag, &Setting::flag) != &one && name != "quota" &&
         name != "data-dir") {
       return Error(Code::kInvalidArgument, one.place, ": ", name, " is set twice");
@@ -314,6 +322,7 @@ std::string PlaceOf(const std::string& message, const std::vector<Setting>& sett
 
 absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   Flags flags;
+  flags.server.state_directory = DefaultStateDirectory();
   Caller caller;
   CLI::App app("The checkpoint server: stores what clients save over RDMA or TCP.", "ckptd");
   app.set_version_flag("--version", kVersion);

@@ -1,6 +1,9 @@
 #include "server/server.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -81,6 +84,14 @@ absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& opt
   const std::vector<std::string>& paths = options.data_directories;
   if (options.state_directory.empty()) return Directories::Open(disk, paths);
   const KnownDirectories known(disk, options.state_directory);
+  for (const std::string& path : paths) {
+    if (access((path + "/").c_str(), R_OK | W_OK | X_OK) == 0) continue;
+    const int error = errno;
+    if (error != EACCES && error != ENOTDIR) continue;
+    // A bare mount point is often root's.
+    if (!options.new_store) RETURN_IF_ERROR(known.CheckMayCreate({path}));
+    return absl::InvalidArgumentError(ErrnoError(error, "cannot use " + path).message());
+  }
   ASSIGN_OR_RETURN(Directories directories, Directories::Open(disk, paths, [&] {
                      return options.new_store ? absl::OkStatus() : known.CheckMayCreate(paths);
                    }));
@@ -147,8 +158,9 @@ class Assembly final : public Server {
     ASSIGN_OR_RETURN(const Address control,
                      ResolveToListen({data.Numeric().host, options.listen.port}));
     ASSIGN_OR_RETURN(Fd listener, BindTcp(control));
+    const uint64_t buffers = std::max(memory_.limit(), std::min(256 * kMiB, QuarterOfMemory()));
     ASSIGN_OR_RETURN(control_, RpcServer::Start(std::move(listener), std::move(admission), tls,
-                                                std::move(methods), memory_.limit(), events));
+                                                std::move(methods), buffers, events));
     address_ = {options.listen.host, control_->port()};
     if (node != nullptr) {
       HostPort advertised = options.cluster.advertise.value_or(address_);

@@ -7,6 +7,7 @@
 #include <exception>
 #include <memory>
 #include <string>
+#include <system_error>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -49,6 +50,10 @@ ckpt_error* Guarded(const Body& body) {
     return ToError(body());
   } catch (const std::bad_alloc&) {
     return ToError(absl::UnavailableError("this process is out of memory"));
+  } catch (const std::system_error& error) {
+    const bool no_thread = error.code() == std::errc::resource_unavailable_try_again;
+    return ToError(no_thread ? absl::UnavailableError("this process cannot start another thread")
+                             : absl::InternalError(error.what()));
   } catch (const std::exception& error) {
     return ToError(absl::InternalError(error.what()));
   }

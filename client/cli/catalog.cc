@@ -40,30 +40,42 @@ Fields FieldsOf(const ckpt::CheckpointInfo& info) {
   Fields fields = {{"step", info.step},
                    {"id", info.id.ToString()},
                    {"pinned", info.pinned},
-                   {"suspect", info.suspect}};
+                   {"suspect", info.suspect},
+                   {"damaged", info.damaged}};
   fields.update(!info.damage.empty() ? Fields{{"damage", info.damage}}
                                      : Fields{{"created", Timestamp(info.created_unix_ms)},
                                               {"bytes", info.bytes},
                                               {"stored_bytes", info.stored_bytes},
                                               {"tensor_count", info.tensors},
                                               {"blob_count", info.blobs},
-                                              {"world_size", info.world_size}});
+                                              {"world_size", info.world_size},
+                                              {"writer", info.writer},
+                                              {"origin", info.origin}});
   return fields;
 }
 
 using Infos = std::vector<ckpt::CheckpointInfo>;
 using RunOverview = v1::OverviewReply::Run;
 
+std::string StateOf(const ckpt::CheckpointInfo& info) {
+  if (!info.damage.empty())
+    return absl::StrCat("damaged, id ", info.id.ToString(), ": ", info.damage);
+  if (info.damaged) return "damaged";
+  return info.suspect ? "suspect: verify it" : "";
+}
+
 Row RowOf(const ckpt::CheckpointInfo& info) {
   const std::string step = std::to_string(info.step);
-  if (!info.damage.empty()) return {step, "", "", "", "", "", "damaged: " + info.damage};
+  const std::string state = (info.pinned ? "pinned " : "") + StateOf(info);
+  if (!info.damage.empty()) return {step, "", "", "", "", "", "", state};
   return {step,
           Age(info.created_unix_ms),
           FormatBytes(info.bytes),
           FormatBytes(info.stored_bytes),
           std::to_string(info.tensors),
           std::to_string(info.world_size),
-          absl::StrCat(info.pinned ? "pinned " : "", info.suspect ? "suspect: verify it" : "")};
+          info.writer,
+          state};
 }
 
 uint64_t SumOf(const Infos& infos, uint64_t ckpt::CheckpointInfo::* bytes) {
@@ -85,14 +97,14 @@ Fields SavesOf(const RunOverview& run) {
 
 void ListSteps(const Infos& infos, const RunOverview& run, Output& output) {
   Fields& checkpoints = output.json["checkpoints"] = Fields::array();
-  std::vector<Row> rows = {{"STEP", "AGE", "SIZE", "STORED", "TENSORS", "RANKS", ""}};
+  std::vector<Row> rows = {{"STEP", "AGE", "SIZE", "STORED", "TENSORS", "RANKS", "WRITER", ""}};
   for (const ckpt::CheckpointInfo& info : infos) {
     checkpoints.push_back(FieldsOf(info));
     rows.push_back(RowOf(info));
   }
   for (const v1::OverviewReply::Save& save : run.saves()) {
     rows.push_back({std::to_string(save.step()), Age(save.started_unix_ms()), "", "", "",
-                    std::to_string(save.world_size()), "saving"});
+                    std::to_string(save.world_size()), "", "saving"});
   }
   output.json.update({{"saves", SavesOf(run)}, {"disk_bytes", run.disk_bytes()}});
   if (rows.size() > 1) output.text = Table(rows);
@@ -104,7 +116,7 @@ void ListSteps(const Infos& infos, const RunOverview& run, Output& output) {
 void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& overview,
               Output& output) {
   std::vector<Row> rows = {
-      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "RUN", ""}};
+      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "WRITER", "RUN", ""}};
   Fields& runs = output.json["runs"] = Fields::array();
   for (const auto& [name, infos] : by_run) {
     const RunOverview& run = (*overview.mutable_runs())[name];
@@ -122,12 +134,21 @@ void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& ove
                     {"stored_bytes", SumOf(infos, &ckpt::CheckpointInfo::stored_bytes)},
                     {"disk_bytes", run.disk_bytes()},
                     {"saves", SavesOf(run)}});
+    if (name.empty()) {
+      for (const ckpt::CheckpointInfo& info : infos) {
+        runs.back()["checkpoints"].push_back(FieldsOf(info));
+        rows.push_back({"1", info.pinned ? "1" : "", std::to_string(info.step), "", "", "", "", "",
+                        "(unknown)", StateOf(info)});
+      }
+      continue;
+    }
+    const std::string writer = infos.empty() ? "" : infos.back().writer;
+    runs.back()["writer"] = writer;
     rows.push_back({std::to_string(infos.size()), pinned == 0 ? "" : std::to_string(pinned),
                     infos.empty() ? "" : std::to_string(infos.back().step),
                     run.latest_unix_ms() == 0 ? "" : Age(run.latest_unix_ms()), FormatBytes(bytes),
                     FormatBytes(run.disk_bytes()),
-                    run.saves().empty() ? "" : std::to_string(run.saves(0).step()),
-                    name.empty() ? "(unknown) damaged: " + infos[0].damage : name,
+                    run.saves().empty() ? "" : std::to_string(run.saves(0).step()), writer, name,
                     suspect == 0 ? "" : absl::StrCat(suspect, " suspect")});
   }
   if (!by_run.empty()) absl::StrAppend(&output.text, output.text.empty() ? "" : "\n", Table(rows));
@@ -138,6 +159,15 @@ int64_t StepOf(const Arguments& arguments, const char* alternative) {
   throw Failure(
       ckpt::Code::kInvalidArgument,
       absl::StrCat("say which step, as in ", arguments.url.ToString(), "@100", alternative));
+}
+
+Output RemoveById(const Arguments& arguments) {
+  v1::RemoveRequest request;
+  request.set_run(arguments.url.run);
+  request.set_id(arguments.id.value_or(Id()).Bytes());
+  const auto reply = Store(arguments).Ask<v1::RemoveReply>(request);
+  return {{{"url", arguments.url.ToString()}, {"removed", reply.removed()}},
+          absl::StrCat("removed the checkpoint ", absl::BytesToHexString(request.id()), "\n")};
 }
 
 Output SetPinned(const Arguments& arguments, bool pinned) {
@@ -201,19 +231,24 @@ Output Show(const Arguments& arguments) {
                        {"id", info.id.ToString()},
                        {"created", absl::StrCat(Timestamp(info.created_unix_ms), ", ",
                                                 Age(info.created_unix_ms), " ago")},
+                       {"writer", absl::StrCat(info.writer.empty() ? "unknown" : info.writer,
+                                               info.origin.empty() ? "" : ", on ", info.origin)},
                        {"size", absl::StrCat(FormatBytes(info.bytes), ", stored in ",
                                              FormatBytes(info.stored_bytes))},
                        {"holds", absl::StrCat("tensors: ", info.tensors, ", blobs: ", info.blobs)},
                        {"ranks", std::to_string(info.world_size)},
-                       {"pinned", info.pinned ? "yes" : "no"}}) +
+                       {"pinned", info.pinned ? "yes" : "no"},
+                       {"state", info.suspect ? StateOf(info) : "no damage is known"}}) +
                 "\n" + Table(rows);
   return output;
 }
 
 Output Remove(const Arguments& arguments) {
-  if (arguments.all && arguments.url.step) {
-    throw Failure(ckpt::Code::kInvalidArgument, "give a step or --all, not both");
+  if ((arguments.all && arguments.url.step) ||
+      (arguments.id && (arguments.all || arguments.url.step))) {
+    throw Failure(ckpt::Code::kInvalidArgument, "give only one of a step, --all and --id");
   }
+  if (arguments.id) return RemoveById(arguments);
   uint64_t removed = 1;
   if (arguments.all) {
     removed = Must(OpenRun(arguments).RemoveAll());

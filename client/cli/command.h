@@ -29,6 +29,7 @@ struct Arguments {
   bool overwrite = false;
   bool follow_links = false;
   bool all = false;
+  std::optional<Id> id;
   uint64_t size = kGiB;
   uint64_t tensor_size = 32 * kMiB;
   int repeat = 3;

@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
@@ -106,6 +107,17 @@ void DefinePull(CLI::App& sub, Arguments& arguments) {
       });
 }
 
+void DefineRemove(CLI::App& sub, Arguments& arguments) {
+  sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
+  const auto take_id = [&arguments](const std::string& text) {
+    arguments.id = Id::FromHex(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
+    if (!arguments.id) throw CLI::ValidationError("--id", Quote(text) + " is not 32 hex digits");
+  };
+  sub.add_option_function<std::string>("--id", take_id,
+                                       "The checkpoint with this id. The URL need not name its run")
+      ->type_name("ID");
+}
+
 void Define(CLI::App& app, const Command& command, Arguments& arguments, std::string& url) {
   CLI::App& sub = *app.add_subcommand(command.name, command.summary);
   sub.footer(absl::StrCat("Example:\n  ckpt ", command.name, " ", command.example,
@@ -128,7 +140,7 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
         ->check(CLI::IsMember({"host", "store"}));
   }
   if (command.run == Pull) DefinePull(sub, arguments);
-  if (command.run == Remove) sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
+  if (command.run == Remove) DefineRemove(sub, arguments);
   if (command.run == Drain || command.run == Forget) {
     sub.add_option("NODE", arguments.node, "Its address, or the start of its id")->required();
   }

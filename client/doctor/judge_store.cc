@@ -86,7 +86,9 @@ Findings JudgeStore(const v1::SurveyReply& survey) {
       findings.push_back(
           {kNote, "node",
            StrCat(name, " has ", node.stray_stripes(), " sets of files that no checkpoint names"),
-           "its log has their ids; stop it, and delete them"});
+           survey.cluster().empty() ? "if manifests are missing, put them back; if not, delete "
+                                      "packs/*.aside; then restart"
+                                    : "its log has their ids; stop it, and delete them"});
     }
   }
   if (taking < survey.replicas()) {

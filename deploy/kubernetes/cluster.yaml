@@ -60,7 +60,7 @@ spec:
             # - --metrics-listen=0.0.0.0:7471
             - --tokens=/run/ckptd/tokens/tokens
             - --log-format=json
-            # By default these are shares of the host's memory, not of the pod's.
+            # The defaults follow a pod's memory limit, and this pod has only a request.
             - --cache-size=16GiB
             - --metadata-memory=8GiB
           ports:
@@ -84,13 +84,16 @@ spec:
             seccompProfile: {type: Unconfined}
           volumeMounts:
             - {name: nvme0, mountPath: /mnt/nvme0/ckptd}
+            - {name: state, mountPath: /var/lib/ckptd-state}
             - {name: tokens, mountPath: /run/ckptd/tokens, readOnly: true}
             - {name: etcd, mountPath: /run/ckptd/etcd, readOnly: true}
       volumes:
-        # It must exist, so that a disk that is not mounted is not taken for a new store. It must
-        # belong to root, who has no other rights in this pod.
+        # It must exist, and belong to root, who has no other rights in this pod.
         - name: nvme0
           hostPath: {path: /mnt/nvme0/ckptd, type: Directory}
+        # Where ckptd remembers which disk held its store, in case that is not mounted one day.
+        - name: state
+          hostPath: {path: /var/lib/ckptd-pod-state, type: DirectoryOrCreate}
         - name: tokens
           secret: {secretName: ckptd-tokens, defaultMode: 256}  # 0400
         - name: etcd

@@ -15,7 +15,7 @@
 namespace ckptd::server {
 namespace {
 
-constexpr uint64_t kLeastBufferBytes = 256 * kMiB;
+constexpr uint64_t kLeastBufferBytes = 16 * kMiB;
 constexpr CallServer::Limits kLimitsForRefused = {16 * kMiB, 64 * kKiB, absl::Seconds(2)};
 // New connections leave these to the clients that are in, and to the Admission.
 constexpr int kSpareDescriptors = 16;

@@ -64,6 +64,7 @@ class RunOptions(Sized):
         ("timeout_ms", c_int64),
         ("full_saves", c_int64),
         *((name, c_char_p) for name in CREDENTIALS),
+        ("must_resume", c_int64),
     )
 
 
@@ -86,6 +87,7 @@ class RestoreOptions(Sized):
         ("progress", Progress),
         ("progress_context", c_void_p),
         ("relaxed", c_int64),
+        ("peek", c_int64),
     )
 
 

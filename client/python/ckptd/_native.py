@@ -213,15 +213,17 @@ class Checkpoint:
         abandoning(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
         return found
 
-    def read(self, views: list[View], stream: int = 0) -> Report:
-        """Nothing is in flight once this has returned or raised."""
+    def read(self, views: list[View], stream: int = 0, peek: bool = False) -> Report:
+        """Nothing is in flight once this has returned or raised. A peek is not a resume."""
         return cancellably(
-            lambda progress: take_report(lambda out: self.fill(views, stream, progress, out))
+            lambda progress: take_report(lambda out: self.fill(views, stream, progress, out, peek))
         )
 
-    def fill(self, views: list[View], stream: int, progress: Any, report: Any = None) -> Any:
+    def fill(
+        self, views: list[View], stream: int, progress: Any, report: Any = None, peek: bool = True
+    ) -> Any:
         """Blocks, and returns a ckpt_error."""
-        options = _abi.RestoreOptions(stream=stream, progress=progress, relaxed=1)
+        options = _abi.RestoreOptions(stream=stream, progress=progress, relaxed=1, peek=peek)
         return lib.ckpt_checkpoint_restore(
             self._handle, make_state(views), ctypes.byref(options), report
         )

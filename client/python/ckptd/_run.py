@@ -65,6 +65,7 @@ class Settings:
     host_budget: int | None = None
     incremental: bool = True
     credentials: Mapping[str, File] = field(default_factory=dict, hash=False)
+    must_resume: bool = False  # Or else it may save only to a new run.
     reopens: bool = False  # For each use, so that opening has to ride out a restart too.
 
 
@@ -80,6 +81,7 @@ class Run:
             transport=c_string(settings.transport, "the transport"),
             timeout_ms=milliseconds(settings.timeout),
             full_saves=not settings.incremental,
+            must_resume=settings.must_resume,
             **c_paths(settings.credentials),
         )
         self.url, self.rank, self.world_size = url, rank, size

@@ -88,7 +88,8 @@ class Stored:
     def _read_trees(self, names: list[str]) -> dict[str, Any]:
         entries = [self._entries[name] for name in names]
         buffers = {entry.name: bytearray(entry.shape[0]) for entry in entries}
-        self.checkpoint.read([blob_view(e.name, buffers[e.name], e.flags) for e in entries])
+        views = [blob_view(e.name, buffers[e.name], e.flags) for e in entries]
+        self.checkpoint.read(views, peek=True)
         records = {name: json.loads(data) for name, data in buffers.items()}
         if any(record["version"] > TREE_VERSION for record in records.values()):
             raise Error("the checkpoint was saved by a newer ckptd package; upgrade this one")

@@ -95,7 +95,8 @@ class Checkpointer:
         self._settings = Settings(
             keep_last, transport, timeout, gpu_budget, host_budget, incremental, credentials
         )
-        self._run = open_over(Group(group), url, self._settings)
+        own = dataclasses.replace(self._settings, must_resume=True)
+        self._run = open_over(Group(group), url, own)
         self._saver = Saver(self._run)
         self._guarded: Save | None = None
         self._named: tuple[object, dict[int, str]] = None, {}

@@ -1,0 +1,46 @@
+"""What ckptd does with a data directory whose disk comes and goes."""
+
+import shlex
+
+from support import CHECKOUT, CKPTD, ISOLATED, call, must
+
+SCRIPT = f"""
+set -e
+source {shlex.quote(str(CHECKOUT))}/tools/server.sh
+ip link set lo up
+starts() {{
+  {shlex.join(CKPTD)} --data-dir data "$@" >log 2>&1 &
+  pid=$!
+  if await_line '^listening on' log $pid; then kill $pid; echo -n "started "; fi
+  wait $pid && echo "0" || echo "$? and left '$(ls data)'"
+  rm log
+}}
+mkdir data
+mount -t tmpfs disk data
+starts
+rm -r data/*
+starts
+umount data
+starts
+mount -t tmpfs another data
+starts
+umount data
+starts --new-store
+starts
+"""
+
+
+def test_an_unmounted_disk_gets_no_new_store():
+    refused = "1 and left ''"
+    assert must(*ISOLATED, "bash", "-c", SCRIPT).splitlines() == [
+        *["started 0", "started 0"],  # Empty at first, and then emptied where it is.
+        *[refused, refused],
+        *["started 0", "started 0"],
+    ]
+
+
+def test_new_store_cannot_stand_in_the_config_file(tmp_path):
+    (tmp_path / "conf").write_text("data-dir = .\nnew-store = true\n")
+    ended = call(*CKPTD, "--config", "conf")
+    assert ended.returncode == 2
+    assert "on the command line" in ended.stderr
