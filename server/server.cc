@@ -89,12 +89,13 @@ absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& opt
     const int error = errno;
     if (error != EACCES && error != ENOTDIR) continue;
     // A bare mount point is often root's.
-    if (!options.new_store) RETURN_IF_ERROR(known.CheckMayCreate({path}));
+    if (!options.new_store) RETURN_IF_ERROR(known.Check({path}, ""));
     return absl::InvalidArgumentError(ErrnoError(error, "cannot use " + path).message());
   }
   ASSIGN_OR_RETURN(Directories directories, Directories::Open(disk, paths, [&] {
-                     return options.new_store ? absl::OkStatus() : known.CheckMayCreate(paths);
+                     return options.new_store ? absl::OkStatus() : known.Check(paths, "");
                    }));
+  if (!options.new_store) RETURN_IF_ERROR(known.Check(paths, directories.id()));
   if (const absl::Status kept = known.Remember(paths, directories.id()); !kept.ok()) {
     Log(Level::kWarning,
         "a later start could take an unmounted disk for an empty one: ", kept.message(),

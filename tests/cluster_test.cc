@@ -406,6 +406,27 @@ TEST_F(Cluster, ARebuildServesACheckpointOnlyOnceAllItsPacksAreThere) {
   EXPECT_TRUE(Eventually([&] { return cluster.PackBytes() == bytes_.size(); }));
 }
 
+TEST_F(Cluster, ARebuildNeverMakesADamagedRunANewOne) {
+  TestCluster cluster(1, {.cluster = {.replicas = 1}});
+  for (const std::string name : {"rotten", "gone"}) {
+    ckpt::Run run = cluster.Open({}, name);
+    ASSERT_OK(SaveBytes(run, 1, name));
+  }
+  for (const std::filesystem::path& pack : cluster[0].Packs()) {
+    if (ReadFile(pack).starts_with("gone")) {
+      std::filesystem::remove(pack);
+    } else {
+      FlipByte(pack, 0);
+    }
+  }
+  EXPECT_FAILS(RestoreBytes(cluster.Open({}, "rotten").Find()), Code::kCorrupt, "");
+  cluster[0].options().cluster.prefix += "anew/";
+  cluster[0].options().cluster.rebuild = 1;
+  cluster[0].Restart();
+  EXPECT_TRUE(Must(cluster.Open({}, "rotten").Find()).info().suspect);
+  EXPECT_FAILS(cluster.Open({}, "gone").Find(), Code::kCorrupt, "without all of its packs");
+}
+
 TEST_F(Cluster, ASnapshotFromDuringASaveDeletesNothingWhateverEtcdsRevision) {
   TestEtcd etcd;
   TestCluster cluster(2, {}, "tcp", etcd);

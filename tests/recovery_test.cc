@@ -100,6 +100,18 @@ TEST_F(Recovery, ADamagedManifestHoldsOnlyWhatItMightUse) {
   EXPECT_THAT(disk_.Paths(".aside"), IsEmpty());
 }
 
+TEST_F(Recovery, ATombstoneFreesNothingThatADamagedManifestMayHaveInherited) {
+  for (const int step : {1, 2}) ASSERT_OK(Save("run", step));
+  const std::string second = ManifestOf("run", 2);
+  ASSERT_OK(disk_.Rename(ManifestOf("run", 1),
+                         "/a/manifests/" + server::TombstoneName(Must(rig_->List())[0].summary())));
+  for (int flips = 0; flips < 2; ++flips) {
+    disk_.FlipBit(second, -40);
+    Restart();
+  }
+  EXPECT_TRUE(IsWhole("run", 2));
+}
+
 TEST_F(Recovery, ADamagedManifestIsRemovedByItsIdAlone) {
   ASSERT_OK(Save("run", 1));
   disk_.FlipBit(ManifestOf("run", 1), -40);

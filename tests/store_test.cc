@@ -187,9 +187,11 @@ TEST_F(Store, FilesInMemoryAreCheckedAsTheyAreCopied) {
 }
 
 TEST_F(Store, AMissingPackIsCorruptionAndNeverNotFound) {
-  ASSERT_OK(SaveBytes(run_, 0, "x"));
+  for (const int step : {0, 1}) ASSERT_OK(SaveBytes(run_, step, "x"));
   ASSERT_OK(disk_.Remove(disk_.Paths(".pack")[0]));
   EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt, "No such file");
+  EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt,
+               "no other step of the run is known to be");
   Restart();
   EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt, "no data directory has");
 }

@@ -151,8 +151,8 @@ TEST_F(Suspend, AWrongPidIsNamed) {
 }
 
 TEST_F(Suspend, ToAUrlIsDurableBeforeTheDriverLetsGo) {
-  disk_.SetHook([&](const std::string& change, const std::string& /*path*/) {
-    if (change == "sync" || change == "rename") {
+  disk_.SetHook([&](const std::string& change, const std::string& path) {
+    if ((change == "sync" && path.ends_with(".pack")) || change == "rename") {
       EXPECT_EQ(ReadFile(target_ / "state"), "4");
     }
     return absl::OkStatus();
@@ -241,6 +241,7 @@ TEST_F(Suspend, AResumeTakesOnlyThisProcessesLastMemory) {
   EXPECT_EQ(Ckpt({"resume", pid_, url_}, 1, "is of another process")["error"]["code"], "mismatch");
   Ckpt({"resume", pid_, url_ + "@9"}, 3);
   EXPECT_EQ(target_.TakeCalls(), "");
+  run_ = server_.Open();
   ASSERT_OK(SaveBytes(run_, 3, "weights"));
   ASSERT_OK(run_.Pin(3));
   EXPECT_EQ(Ckpt({"resume", other.pid(), url_})["step"], 2);

@@ -14,15 +14,17 @@ std::string WriterOf(const v1::Summary& summary) {
 void LogRemoval(const Removal& removal) {
   const v1::Summary& summary = removal.summary;
   const std::string id = absl::BytesToHexString(summary.id());
-  LogLine(Level::kInfo,
-          absl::StrCat("checkpoint ", id, " of ", summary.run().empty() ? "?" : summary.run(), "@",
-                       summary.step(), " was removed by ", removal.who, ": ", removal.why),
-          {{"event", "removed"},
-           {"checkpoint", id},
-           {"run", summary.run()},
-           {"step", summary.step()},
-           {"who", removal.who},
-           {"why", removal.why}});
+  LogLine(
+      Level::kInfo,
+      absl::StrCat("checkpoint ", id, " of ", summary.run().empty() ? "?" : summary.run(), "@",
+                   summary.step(), removal.keep_files ? " was set aside by " : " was removed by ",
+                   removal.who, ": ", removal.why),
+      {{"event", removal.keep_files ? "set_aside" : "removed"},
+       {"checkpoint", id},
+       {"run", summary.run()},
+       {"step", summary.step()},
+       {"who", removal.who},
+       {"why", removal.why}});
 }
 
 void LogPin(const std::string& run, int64_t step, bool pinned, const std::string& who) {

@@ -13,6 +13,7 @@ struct Removal {
   v1::Summary summary;
   std::string who;
   std::string why;
+  bool keep_files = false;  // It is no longer served, and nothing of it is deleted.
 };
 
 // Such as "alice (gpu7, process 4211)".

@@ -62,6 +62,8 @@ absl::Status FileCatalog::Load() {
         ". If manifests are missing, put them back and restart ckptd; if not, delete these files");
   }
   const absl::MutexLock lock(&mutex_);
+  const absl::MutexLock aside(&aside_mutex_);
+  aside_packs_ = std::move(recovered.aside_packs);
   runs_ = std::move(recovered.runs);
   for (const auto& [key, steps] : runs_) owed_.insert(key);
   return absl::OkStatus();
@@ -204,20 +206,22 @@ absl::Status FileCatalog::List(const v1::ListRequest& request, const Visible& vi
 }
 
 absl::Status FileCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {
-  ASSIGN_OR_RETURN(const uint64_t free, packs_.TotalFreeBytes());
+  const absl::StatusOr<uint64_t> free = packs_.TotalFreeBytes();
   reply.set_replicas(1);
   v1::SurveyReply::Node& node = *reply.add_nodes();
   node.set_id(id_);
   node.set_up(true);
-  node.set_free_bytes(free);
+  node.set_free_bytes(free.value_or(0));
   node.set_stored_bytes(packs_.AccountedBytes());
   node.set_stray_stripes(packs_.PathsSetAside().size());
   const absl::MutexLock lock(&mutex_);
-  node.set_trouble(std::string(frozen_.message()));
+  node.set_trouble(std::string(free.ok() ? frozen_.message() : free.status().message()));
   for (const auto& [key, steps] : runs_) {
+    const std::string run = RunName(steps);
+    if (!visible(run)) continue;
     for (const auto& [step, record] : steps) {
-      const std::string& run = record.summary.run();
-      if (visible(run)) Tally(record.summary, Describe(record, run).suspect() ? 0 : 1, reply);
+      const v1::Checkpoint checkpoint = Describe(record, run);
+      Tally(checkpoint.summary(), checkpoint.suspect() ? 0 : 1, reply);
     }
   }
   return absl::OkStatus();

@@ -137,6 +137,8 @@ class FileCatalog final : public Catalog {
   ReadCache cache_{disk_, options_.cache_bytes};
   Tombstones tombstones_{disk_, packs_};
   RunLocks run_locks_;
+  absl::Mutex aside_mutex_;
+  PackHolds aside_packs_ ABSL_GUARDED_BY(aside_mutex_);  // Of manifests that are set aside.
 
   absl::Mutex mutex_;
   Runs runs_ ABSL_GUARDED_BY(mutex_);                        // None is empty.

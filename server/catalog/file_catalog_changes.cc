@@ -57,9 +57,9 @@ absl::Status FileCatalog::Publish(const std::string& key, Record record, const F
     const absl::MutexLock lock(&mutex_);
     RETURN_IF_ERROR(frozen_);
     const Steps& steps = StepsOf(key);
-    RETURN_IF_ERROR(CheckTarget(steps, summary.run(), {summary.step(), save.replaces}));
     RETURN_IF_ERROR(CheckHistory(steps, summary.run(), save.parents));
-    superseded = Superseded(steps, summary);
+    RETURN_IF_ERROR(CheckTarget(steps, summary.run(), {summary.step(), save.replaces}));
+    superseded = Superseded(steps, summary, save.replaces, save.parents);
   }
   absl::Status status = disk_.Rename(PathOf(TemporaryName(summary)), PathOf(record.file));
   if (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) return status;
@@ -72,6 +72,7 @@ absl::Status FileCatalog::Publish(const std::string& key, Record record, const F
   lock.Release();
   if (!record.file.empty()) {
     LogRemoval(superseded.front());
+    record.keep_files = superseded.front().keep_files;
     superseded.erase(superseded.begin());
     const bool unreadable = !record.damage.empty();
     current.replaced = std::move(record.replaced);
@@ -113,6 +114,10 @@ absl::Status FileCatalog::CheckGone(const std::string& name, const absl::Status&
 }
 
 absl::Status FileCatalog::MakeTombstone(const Record& record) {
+  if (record.keep_files) {
+    return CheckGone(record.file,
+                     disk_.Rename(PathOf(record.file), PathOf(record.file + kSetAsideSuffix)));
+  }
   absl::Status changed = disk_.Rename(PathOf(record.file), PathOf(TombstoneName(record.summary)));
   // A removal must work on a full disk. After a crash, its packs would then be set aside.
   if (absl::IsResourceExhausted(changed)) changed = disk_.Remove(PathOf(record.file));
@@ -120,7 +125,12 @@ absl::Status FileCatalog::MakeTombstone(const Record& record) {
 }
 
 void FileCatalog::Release(const Record& record) {
-  tombstones_.Add(PathOf(TombstoneName(record.summary)), *record.packs);
+  if (record.keep_files) {
+    const absl::MutexLock lock(&aside_mutex_);
+    aside_packs_.insert(aside_packs_.end(), record.packs->begin(), record.packs->end());
+  } else {
+    tombstones_.Add(PathOf(TombstoneName(record.summary)), *record.packs);
+  }
   if (record.damaged) tombstones_.Add(PathOf(DamageMarkName(record.summary)));
 }
 
@@ -147,6 +157,7 @@ absl::StatusOr<uint64_t> FileCatalog::Drop(
   size_t done = 0;
   for (; done < removals.size(); ++done) {
     Record& record = steps.at(removals[done].summary.step());
+    record.keep_files = removals[done].keep_files;
     status = DropReplaced(key, record);  // Or the older manifest would come back.
     if (status.ok()) status = MakeTombstone(record);
     if (!status.ok()) break;

@@ -31,10 +31,11 @@ struct Record {
   std::weak_ptr<Reader::Parts> parts;      // And this.
   std::shared_ptr<Charge> space;           // Of the manifest's file.
   bool pinned = false;
-  bool suspect = false;  // In a cluster: one of its stripes has no good copy.
-  bool damaged = false;  // Its manifest is unreadable, or bytes of its own have failed a check.
-  std::string damage;    // Why its manifest is unreadable.
-  bool leaving = false;  // Its removal is on its way to the disk.
+  bool suspect = false;     // In a cluster: one of its stripes has no good copy.
+  bool damaged = false;     // Its manifest is unreadable, or bytes of its own have failed a check.
+  std::string damage;       // Why its manifest is unreadable.
+  bool keep_files = false;  // When it goes.
+  bool leaving = false;     // Its removal is on its way to the disk.
   absl::Time retain_until = absl::InfinitePast();
 };
 
@@ -56,6 +57,7 @@ inline constexpr char kPinSuffix[] = ".pin";
 inline constexpr char kTemporarySuffix[] = ".tmp";
 inline constexpr char kDamageMarkSuffix[] = ".damaged";
 inline constexpr char kTombstoneSuffix[] = ".removed";
+inline constexpr char kSetAsideSuffix[] = ".aside";  // After a manifest's whole name.
 
 enum class NameKind { kManifest, kPin, kTemporary, kDamageMark, kTombstone, kOther };
 // With the checkpoint's id, if the name has one.

@@ -1,6 +1,7 @@
 #include "server/catalog/recovery.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <set>
@@ -73,8 +74,12 @@ std::string PrefixOfOwnPacks(const Record& record) {
 
 // Runs share no packs, and a checkpoint uses none that a later one wrote.
 PackHolds HoldWhatItMightUse(const ManifestFile& damaged, const std::vector<ManifestFile>& files,
-                             Packs& packs) {
+                             const std::vector<v1::Root>& removed, Packs& packs) {
   std::set<std::string> ids;
+  for (const v1::Root& root : removed) {
+    if (RunKey(root.summary().run()) != damaged.run_key) continue;
+    for (const v1::PackRef& pack : root.packs()) ids.insert(pack.id());
+  }
   std::vector<std::string> later;
   for (const ManifestFile& other : files) {
     if (other.run_key != damaged.run_key) continue;
@@ -93,25 +98,23 @@ PackHolds HoldWhatItMightUse(const ManifestFile& damaged, const std::vector<Mani
 }
 
 absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, Packs& packs) {
-  PackHolds holds;
   for (const v1::PackRef& pack : file.root.packs()) {
     RETURN_IF_ERROR(packs.TakeBack(Id::FromBytes(pack.id()).value_or(Id())));
-    holds.push_back(HoldFor(pack, packs));
   }
   AccountFor(file.root, packs);
   file.record.space = std::make_shared<Charge>(packs.SpaceFor(file.root.summary().run()));
   file.record.space->Set(file.bytes);
-  return holds;
+  return HoldPacksOf(file.root, packs);
 }
 
-// An overwrite that was cut short leaves two manifests of a step, and their generations tell which
-// is the newer. If they do not, one is set aside. A damaged one may be the newer, so it stays.
+// An overwrite that was cut short leaves two manifests of a step, of which the newer has the higher
+// generation. Otherwise one is set aside. A damaged one may be the newer, so it stays.
 absl::Status Insert(Disk& disk, const std::string& directory, Steps& steps, Record record) {
   const auto [at, added] = steps.try_emplace(record.summary.step(), record);
   if (added) return absl::OkStatus();
   Record& kept = at->second;
   const auto rank = [](const Record& one) {
-    return std::tuple(!one.damage.empty(), one.generation, one.summary.created_unix_ms());
+    return std::tuple(!one.damage.empty(), one.summary.created_unix_ms(), one.generation);
   };
   if (rank(record) > rank(kept)) {
     std::swap(kept, record);
@@ -123,23 +126,34 @@ absl::Status Insert(Disk& disk, const std::string& directory, Steps& steps, Reco
   }
   const std::string path = absl::StrCat(directory, "/", record.file);
   Log(Level::kWarning, kept.file, " is of the same step as ", path, ", which is set aside as ",
-      path, ".aside");
-  return disk.Rename(path, path + ".aside");
+      path, kSetAsideSuffix);
+  return disk.Rename(path, path + kSetAsideSuffix);
 }
 
-absl::StatusOr<PackHolds> HoldGarbageOf(Disk& disk, const std::string& path, NameKind kind,
-                                        const Id& id, Packs& packs) {
-  if (kind == NameKind::kTombstone) {
-    const absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
-    if (absl::IsUnavailable(manifest.status())) return manifest.status();
-    if (manifest.ok()) {
-      PackHolds holds;
-      for (const v1::PackRef& pack : manifest->root().packs())
-        holds.push_back(HoldFor(pack, packs));
-      return holds;
-    }
+// Of a manifest that no longer counts. It is empty if that is damaged.
+absl::StatusOr<v1::Root> RootIfReadable(Disk& disk, const std::string& path) {
+  const absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
+  if (absl::IsUnavailable(manifest.status())) return manifest.status();
+  return manifest.ok() ? manifest->root() : v1::Root();
+}
+
+PackHolds HoldPacksOf(const v1::Root& root, Packs& packs) {
+  PackHolds holds;
+  for (const v1::PackRef& pack : root.packs()) holds.push_back(HoldFor(pack, packs));
+  return holds;
+}
+
+absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string& directory,
+                                                   Packs& packs) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
+  PackHolds holds;
+  for (const std::string& name : names) {
+    if (!name.ends_with(kSetAsideSuffix)) continue;
+    Log(Level::kWarning, directory, "/", name, " is set aside, and is not served");
+    ASSIGN_OR_RETURN(const v1::Root root, RootIfReadable(disk, absl::StrCat(directory, "/", name)));
+    std::ranges::move(HoldPacksOf(root, packs), std::back_inserter(holds));
   }
-  return packs.HoldStartingWith(PackPrefixOf(id));
+  return holds;
 }
 
 }  // namespace
@@ -153,13 +167,26 @@ absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Pack
     ASSIGN_OR_RETURN(files.emplace_back(), ReadManifestFile(disk, directory, name));
   }
 
+  Recovered recovered;
+  std::vector<v1::Root> removed;
+  for (const std::string& name : names) {
+    const auto [kind, id] = ClassifyName(name);
+    if (!id || (kind != NameKind::kTemporary && kind != NameKind::kTombstone)) continue;
+    v1::Root root;
+    if (kind == NameKind::kTombstone) {
+      ASSIGN_OR_RETURN(root, RootIfReadable(disk, absl::StrCat(directory, "/", name)));
+    }
+    recovered.tombstones[name] =
+        root.has_summary() ? HoldPacksOf(root, packs) : packs.HoldStartingWith(PackPrefixOf(*id));
+    removed.push_back(std::move(root));
+  }
+
   // The sound ones first, since they may take packs back.
   std::ranges::stable_partition(files, [](const auto& file) { return file.record.damage.empty(); });
-  Recovered recovered;
   for (ManifestFile& file : files) {
     ASSIGN_OR_RETURN(PackHolds holds, file.record.damage.empty()
                                           ? HoldWhatItUses(file, packs)
-                                          : HoldWhatItMightUse(file, files, packs));
+                                          : HoldWhatItMightUse(file, files, removed, packs));
     Record record = file.record;
     record.packs = std::make_shared<PackHolds>(std::move(holds));
     // A pin with no manifest stays, for the day that its manifest is back.
@@ -168,14 +195,11 @@ absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Pack
     RETURN_IF_ERROR(Insert(disk, directory, recovered.runs[file.run_key], std::move(record)));
   }
   for (const std::string& name : names) {
-    const auto [kind, id] = ClassifyName(name);
-    if (kind == NameKind::kDamageMark) recovered.tombstones[name] = {};
-    if (!id || (kind != NameKind::kTemporary && kind != NameKind::kTombstone)) continue;
-    ASSIGN_OR_RETURN(recovered.tombstones[name],
-                     HoldGarbageOf(disk, absl::StrCat(directory, "/", name), kind, *id, packs));
+    if (ClassifyName(name).first == NameKind::kDamageMark) recovered.tombstones[name] = {};
   }
   const PackHolds scratch = packs.HoldStartingWith(PackPrefixOf(kScratchSave));
   RETURN_IF_ERROR(packs.SetAsideUnheld());
+  ASSIGN_OR_RETURN(recovered.aside_packs, HoldForManifestsSetAside(disk, directory, packs));
   return recovered;
 }
 

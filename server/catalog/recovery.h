@@ -14,6 +14,7 @@ struct Recovered {
   Runs runs;
   // By name: the files that are to be deleted, with the packs that they prove to be garbage.
   std::map<std::string, PackHolds> tombstones;
+  PackHolds aside_packs;  // Those in use that manifests which are set aside use too.
 };
 
 // Deletes nothing. It takes back the packs that manifests name, and sets aside what it cannot

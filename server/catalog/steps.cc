@@ -18,13 +18,6 @@ absl::Status Pinned(const std::string& run, int64_t step) {
   return Error(Code::kAlreadyExists, Label(run, step), " is pinned; unpin it first");
 }
 
-std::string RunName(const Steps& steps) {
-  for (const auto& [step, record] : steps) {
-    if (record.damage.empty()) return record.summary.run();
-  }
-  return "";
-}
-
 bool IsSuspect(const Record& record) {
   const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
   return record.damaged || record.suspect ||
@@ -51,6 +44,13 @@ std::string Label(const std::string& run, int64_t step) {
   return absl::StrCat("step ", step, " of the run ", Quote(run));
 }
 
+std::string RunName(const Steps& steps) {
+  for (const auto& [step, record] : steps) {
+    if (record.damage.empty()) return record.summary.run();
+  }
+  return "";
+}
+
 v1::Checkpoint Describe(const Record& record, const std::string& run) {
   v1::Checkpoint checkpoint;
   *checkpoint.mutable_summary() = record.summary;
@@ -71,8 +71,11 @@ absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& 
   } else if (request.overwrite() && steps.contains(target.step)) {
     target.replaces = steps.at(target.step).summary.id();
   }
-  RETURN_IF_ERROR(CheckTarget(steps, request.run(), target));
-  return target;
+  absl::Status status = CheckTarget(steps, request.run(), target);
+  if (status.ok()) return target;
+  // That another job has the step says more than that it is taken, on every rank.
+  if (request.has_parents()) RETURN_IF_ERROR(CheckHistory(steps, request.run(), request.parents()));
+  return status;
 }
 
 absl::Status CheckTarget(const Steps& steps, const std::string& run, const Target& target) {
@@ -100,12 +103,13 @@ absl::Status CheckHistory(const Steps& steps, const std::string& run,
   for (const auto& [step, record] : std::views::reverse(steps)) {
     if (std::ranges::count(parents->ids(), record.summary.id()) > 0) break;
     if (record.damaged) continue;
-    return Error(Code::kAlreadyExists, "the latest checkpoint of the run ", Quote(run), " is step ",
-                 step, ", saved by ", WriterOf(record.summary),
-                 parents->ids().empty()
-                     ? ", and this job has not resumed from it"
-                     : ", and is not the one that this job last resumed or saved",
-                 "; resume from it, or give this job a run name of its own");
+    return Error(
+        Code::kAlreadyExists, "the latest checkpoint of the run ", Quote(run), " is step ", step,
+        ", saved by ", WriterOf(record.summary),
+        parents->ids().empty() ? ", and this job has not resumed from it"
+                               : ", and is not the one that this job last resumed or saved",
+        "; resume from it, or give this job a run name of its own",
+        parents->ids().empty() ? "" : ". To go back to an older step, first remove the later ones");
   }
   return absl::OkStatus();
 }
@@ -210,7 +214,12 @@ absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::Rem
   return chosen;
 }
 
-std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary) {
+std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary,
+                                const std::string& replaces,
+                                const std::optional<v1::Parents>& parents) {
+  const bool resumed = parents && std::ranges::any_of(steps, [&](const auto& at) {
+                         return std::ranges::count(parents->ids(), at.second.summary.id()) > 0;
+                       });
   std::vector<Removal> superseded;
   for (auto at = steps.lower_bound(summary.step()); at != steps.end(); ++at) {
     const Record& record = at->second;
@@ -219,7 +228,8 @@ std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary) 
         {WithRun(record.summary, summary.run()), WriterOf(summary),
          record.damaged
              ? absl::StrCat("it was damaged, and the run went on with a new step ", summary.step())
-             : "it was overwritten"});
+             : "it was overwritten",
+         !resumed && record.summary.id() != replaces});
   }
   return superseded;
 }

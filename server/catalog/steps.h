@@ -29,6 +29,8 @@ using Visible = std::function<bool(const std::string& run)>;
 
 // Such as: step 3 of the run "llama".
 std::string Label(const std::string& run, int64_t step);
+// Empty if all of its manifests are unreadable.
+std::string RunName(const Steps& steps);
 v1::Checkpoint Describe(const Record& record, const std::string& run);
 
 // A checkpoint that is known to be damaged is passed over by these three, and so blocks no save.
@@ -57,7 +59,10 @@ void Tally(const v1::Summary& summary, uint32_t copies, v1::SurveyReply& reply);
 absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::RemoveRequest& request,
                                                const std::string& who);
 // Those that a new checkpoint takes the place of: that of its step, and damaged ones above it.
-std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary);
+// Most of a damaged one may be sound, so its files stay unless the job went on from an older step.
+std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary,
+                                const std::string& replaces,
+                                const std::optional<v1::Parents>& parents);
 // Those that retention drops once nobody reads them. Only sound ones count as kept.
 std::vector<Removal> Expired(const Steps& steps);
 

@@ -56,7 +56,12 @@ absl::Status ReportCheckpoints(Site& site) {
   return absl::OkStatus();
 }
 
-std::string WhyWithheld(const v1::Summary& summary) {
+std::string WhyWithheld(const cluster::CheckpointRecord& record) {
+  const v1::Summary& summary = record.summary();
+  if (record.set_aside()) {
+    return absl::StrCat("a damaged ", Label(summary.run(), summary.step()),
+                        " is set aside; free its space with ckpt rm URL --id ", HexId(summary));
+  }
   return absl::StrCat("the rebuild found ", Label(summary.run(), summary.step()),
                       " without all of its packs, so it is not served; start the nodes that are "
                       "missing, or remove it with ckpt rm URL --id ",

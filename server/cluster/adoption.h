@@ -17,8 +17,8 @@ absl::Status TidySingleStore(const Host& host);
 // Its copies are recorded as lacking, for an audit to judge. It may be repeated.
 absl::Status ReportCheckpoints(Site& site);
 
-// For people: what is wrong with a checkpoint that a rebuild withholds; and what to do.
-std::string WhyWithheld(const v1::Summary& summary);
+// For people: what is wrong with a checkpoint that is withheld; and what to do.
+std::string WhyWithheld(const cluster::CheckpointRecord& record);
 
 }  // namespace ckptd::server
 

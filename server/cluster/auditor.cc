@@ -70,7 +70,7 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
   const bool repairs = site_.options.repair_bytes_per_second > 0;
   std::erase_if(memory.needs, [&](const auto& at) { return !run.checkpoints.contains(at.first); });
   std::map<std::string, std::string> audited = std::exchange(memory.audited, {});
-  std::map<std::string, std::pair<bool, Shelf::Mark>> news;
+  std::map<std::string, std::pair<Verdict, Shelf::Mark>> news;
   bool complete = true;
   for (const auto& [stripe, users] : run.UsersOfStripes()) {
     const Copy* copy = run.CopyOn(stripe, site_.id());
@@ -80,17 +80,19 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
     for (const cluster::CheckpointRecord* user : users) basis += user->summary().id();
     if (audited[stripe] != basis) {
       Shelf::Mark mark = site_.shelf.TryMark(stripe);
-      absl::StatusOr<bool> whole;
+      absl::StatusOr<Verdict> verdict;
       if (mark != nullptr) {
-        whole = stripe == StripeOf(users[0]->summary().id())
-                    ? AuditManifest(*users[0])
-                    : AuditPacks(stripe, users, narrow, memory);
+        verdict = stripe == StripeOf(users[0]->summary().id())
+                      ? AuditManifest(*users[0])
+                      : AuditPacks(stripe, users, narrow, memory);
       }
-      complete = complete && whole.ok();
-      if (!whole.ok()) continue;
-      if (copy == nullptr || *whole != (copy->state() == kGood) ||
-          (!*whole && !repairs && !copy->stalled())) {
-        news[stripe] = {*whole, std::move(mark)};
+      complete = complete && verdict.ok();
+      if (!verdict.ok()) continue;
+      const bool whole = *verdict == Verdict::kWhole;
+      if (copy == nullptr || whole != (copy->state() == kGood) ||
+          copy->present() != (*verdict == Verdict::kFailedACheck) ||
+          (!whole && !repairs && !copy->stalled())) {
+        news[stripe] = {*verdict, std::move(mark)};
         continue;
       }
     }
@@ -101,31 +103,33 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
     for (const auto& [stripe, found] : news) {
       Copy& copy = state.ClaimCopy(stripe, site_.id());
       if (copy.state() == kLeaving) continue;
-      copy.set_state(found.first ? kGood : kLacking);
-      copy.set_stalled(!found.first && !repairs);
+      const bool whole = found.first == Verdict::kWhole;
+      copy.set_state(whole ? kGood : kLacking);
+      copy.set_stalled(!whole && !repairs);
+      copy.set_present(found.first == Verdict::kFailedACheck);
     }
     return absl::OkStatus();
   };
   return site_.ledger.Update(run.run, record).ok() && complete;
 }
 
-absl::StatusOr<bool> Auditor::AuditManifest(const cluster::CheckpointRecord& record) {
+absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::CheckpointRecord& record) {
   const std::string stripe = StripeOf(record.summary().id());
   const absl::StatusOr<std::shared_ptr<File>> file = site_.shelf.OpenManifest(stripe);
   const absl::StatusOr<Manifest> manifest = file.ok() ? Manifest::Open(*file) : file.status();
   if (absl::IsUnavailable(manifest.status())) return manifest.status();
   if (!manifest.ok() || manifest->root().summary().id() != record.summary().id() ||
       site_.shelf.IsDoubted(stripe)) {
-    return false;
+    return file.ok() ? Verdict::kFailedACheck : Verdict::kAbsent;
   }
   RETURN_IF_ERROR(site_.shelf.SetPinned(record.summary(), record.pinned()));
-  return true;
+  return Verdict::kWhole;
 }
 
 // A later checkpoint uses no byte of the stripe that one of these does not, since it could only
 // inherit it. So it does not matter if the view is old.
-absl::StatusOr<bool> Auditor::AuditPacks(const std::string& stripe, const Users& users, bool narrow,
-                                         Memory& memory) {
+absl::StatusOr<Auditor::Verdict> Auditor::AuditPacks(const std::string& stripe, const Users& users,
+                                                     bool narrow, Memory& memory) {
   Needs needs;
   for (const cluster::CheckpointRecord* user : users) {
     const std::string id = HexId(user->summary());
@@ -141,15 +145,16 @@ absl::StatusOr<bool> Auditor::AuditPacks(const std::string& stripe, const Users&
       unused = InBoth(unused, needed.unused);
     }
   }
-  bool whole = true;
+  Verdict verdict = Verdict::kWhole;
   std::vector<PackHold> holds;
   for (const auto& [id, needed] : needs) {
     const Pack& pack = *holds.emplace_back(site_.packs.Hold(id, needed.unused));
     ASSIGN_OR_RETURN(const bool there, site_.packs.IsThere(pack, needed.length));
-    whole = whole && there && !pack.suspect;
+    if (pack.suspect) verdict = std::min(verdict, Verdict::kFailedACheck);
+    if (!there) verdict = Verdict::kAbsent;
   }
   if (narrow) site_.shelf.Narrow(stripe, std::move(holds));
-  return whole;
+  return verdict;
 }
 
 void Auditor::CountStrays(const ClusterView& view) {

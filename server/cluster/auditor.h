@@ -31,6 +31,7 @@ class Auditor {
     Ranges unused;
   };
   using Needs = std::map<Id, Needed>;
+  enum class Verdict { kAbsent, kFailedACheck, kWhole };
   struct Memory {
     RunView done;
     std::map<std::string, std::string> audited;  // By stripe: what its last audit depended on.
@@ -40,10 +41,9 @@ class Auditor {
   // Each returns whether nothing is left to do.
   bool DeleteLeaving(const std::string& run);
   bool Audit(const RunView& view, Memory& memory);
-  // Each returns whether the copy is whole.
-  absl::StatusOr<bool> AuditManifest(const cluster::CheckpointRecord& record);
-  absl::StatusOr<bool> AuditPacks(const std::string& stripe, const Users& users, bool narrow,
-                                  Memory& memory);
+  absl::StatusOr<Verdict> AuditManifest(const cluster::CheckpointRecord& record);
+  absl::StatusOr<Verdict> AuditPacks(const std::string& stripe, const Users& users, bool narrow,
+                                     Memory& memory);
   void CountStrays(const ClusterView& view);
 
   Site& site_;

@@ -185,6 +185,11 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
       site_.ledger.Update(request.run(), [&](RunState& run, const Members& members) {
         RETURN_IF_ERROR(members.CheckReady());
         const Steps steps = run.ToSteps();
+        // That is no new run, since a node that is missing may have the packs.
+        for (const auto& [id, record] : run.checkpoints) {
+          if (!steps.empty() || record.removed() || record.set_aside()) continue;
+          return absl::DataLossError(WhyWithheld(record));
+        }
         ASSIGN_OR_RETURN(const int64_t step, FindIn(steps, request));
         found.checkpoint = Describe(steps.at(step), request.run());
         const std::string id = HexId(found.checkpoint.summary());
@@ -198,7 +203,7 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
   const v1::Summary& summary = found.checkpoint.summary();
   absl::StatusOr<std::shared_ptr<Reader>> opened = manifests_.NewReader(summary, false);
   if (absl::IsDataLoss(opened.status())) {
-    ASSIGN_OR_RETURN(const std::string advice, SetDamaged(summary, true));
+    ASSIGN_OR_RETURN(const std::string advice, SetDamaged(summary, true, false));
     return Error(Code::kDataLoss, opened.status().message(), "; ", advice);
   }
   ASSIGN_OR_RETURN(found.reader, std::move(opened));
@@ -209,15 +214,19 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
   return found;
 }
 
-absl::StatusOr<std::string> ClusterCatalog::SetDamaged(const v1::Summary& summary, bool damaged) {
+absl::StatusOr<std::string> ClusterCatalog::SetDamaged(const v1::Summary& summary, bool manifest,
+                                                       bool packs) {
   std::string advice;
   RETURN_IF_ERROR(UnknownAsUnavailable(
       site_.ledger.Update(summary.run(), [&](RunState& run, const Members& /*members*/) {
-        if (run.checkpoints.contains(HexId(summary))) run.RecordOf(summary).set_damaged(damaged);
+        if (run.checkpoints.contains(HexId(summary))) {
+          run.RecordOf(summary).set_manifest_damaged(manifest);
+          run.RecordOf(summary).set_damaged(packs);
+        }
         advice = SoundStepAdvice(run.ToSteps(), summary.step());
         return absl::OkStatus();
       })));
-  if (damaged) {
+  if (manifest || packs) {
     Log(Level::kError, Label(summary.run(), summary.step()), " is marked as damaged; ", advice);
   }
   return advice;
@@ -225,14 +234,14 @@ absl::StatusOr<std::string> ClusterCatalog::SetDamaged(const v1::Summary& summar
 
 absl::StatusOr<std::string> ClusterCatalog::Assess(const Reader& reader, bool whole) {
   const v1::Summary& summary = reader.manifest().root().summary();
-  if (whole || reader.found_damage()) return SetDamaged(summary, reader.found_damage());
+  if (whole || reader.found_damage()) return SetDamaged(summary, reader.found_damage(), false);
   // The nodes that were read have yet to record that their copies are wrong.
   const absl::Time deadline = SteadyNow() + site_.options.call_limit();
   do {
     ASSIGN_OR_RETURN(const RunView view, site_.ledger.Read(summary.run()));
     const auto record = view.run->checkpoints.find(HexId(summary));
     if (record == view.run->checkpoints.end()) break;
-    if (view.run->LacksAStripe(record->second)) return SetDamaged(summary, true);
+    if (view.run->LacksAStripe(record->second)) return SetDamaged(summary, false, true);
   } while (SteadyNow() < deadline && site_.Pause(kTickInterval));
   return "";
 }

@@ -64,7 +64,7 @@ class ClusterCatalog final : public Catalog {
   // In a rebuild, once all nodes have reported: says which packs this one has of their checkpoints.
   void FinishRebuild();
   // Returns which step to use instead.
-  absl::StatusOr<std::string> SetDamaged(const v1::Summary& summary, bool damaged);
+  absl::StatusOr<std::string> SetDamaged(const v1::Summary& summary, bool manifest, bool packs);
   absl::StatusOr<std::string> Assess(const Reader& reader, bool whole);
   absl::Status Locate(const v1::Root& root, v1::Placement& placement);
 

@@ -262,8 +262,8 @@ absl::StatusOr<std::vector<Removal>> ClusterIntent::Publish(
     RunState& run, const Members& members) const {
   if (run.intents.erase(id_.Hex()) == 0) return IntentGone();
   const Steps steps = run.ToSteps();
-  RETURN_IF_ERROR(CheckTarget(steps, run.run, target_));
   RETURN_IF_ERROR(CheckHistory(steps, run.run, parents));
+  RETURN_IF_ERROR(CheckTarget(steps, run.run, target_));
   std::set<std::string> used;
   for (const cluster::CheckpointRecord::Use& use : record.uses()) {
     used.insert(use.stripe());
@@ -271,8 +271,11 @@ absl::StatusOr<std::vector<Removal>> ClusterIntent::Publish(
       return absl::UnavailableError("bytes that the save refers to have just lost a copy");
     }
   }
-  std::vector<Removal> superseded = Superseded(steps, record.summary());
-  for (const Removal& removal : superseded) run.RecordOf(removal.summary).set_removed(true);
+  std::vector<Removal> superseded = Superseded(steps, record.summary(), target_.replaces, parents);
+  for (const Removal& removal : superseded) {
+    run.RecordOf(removal.summary).set_set_aside(removal.keep_files);
+    run.RecordOf(removal.summary).set_removed(!removal.keep_files);
+  }
   run.checkpoints[id_.Hex()] = record;
   for (const Stripe& stripe : stripes_) {
     if (!used.contains(stripe.id)) run.stripes.erase(stripe.id);  // It was sealed with no files.

@@ -41,6 +41,7 @@ std::vector<Removal> Settle(RunState& run, const Members& members,
   for (auto& [id, record] : run.checkpoints) {
     if (record.removed() || run.IsWithheld(record)) continue;
     record.set_unproven(false);
+    record.set_damaged(record.damaged() && run.LacksAStripe(record));
     const Record& newest = steps.at(record.summary().step());
     if (HexId(newest.summary) != id && !newest.suspect && !record.pinned()) {
       removals.push_back({record.summary(), WriterOf(newest.summary), "it was overwritten"});

@@ -50,7 +50,7 @@ void Settler::Pass(const ClusterView& view) {
 void Settler::LogWithheld(const RunState& run) {
   for (const auto& [id, record] : run.checkpoints) {
     if (!record.removed() && run.IsWithheld(record) && withheld_.insert(id).second) {
-      Log(Level::kWarning, WhyWithheld(record.summary()));
+      Log(Level::kWarning, WhyWithheld(record));
     }
   }
 }

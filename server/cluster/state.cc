@@ -98,6 +98,14 @@ bool RunState::LacksAStripe(const cluster::CheckpointRecord& record) const {
                              [&](const auto& use) { return GoodCopies(use.stripe()) == 0; });
 }
 
+bool RunState::IsWithheld(const cluster::CheckpointRecord& record) const {
+  const auto absent = [&](const cluster::CheckpointRecord::Use& use) {
+    return GoodCopies(use.stripe()) == 0 &&
+           std::ranges::none_of(CopiesOf(use.stripe()), &Copy::present);
+  };
+  return record.set_aside() || (record.unproven() && std::ranges::any_of(record.uses(), absent));
+}
+
 Steps RunState::ToSteps() const {
   Steps steps;
   for (const auto& [id, record] : checkpoints) {
@@ -107,11 +115,12 @@ Steps RunState::ToSteps() const {
          rival->second.summary.created_unix_ms() > record.summary().created_unix_ms())) {
       continue;
     }
-    steps[record.summary().step()] = {.summary = record.summary(),
-                                      .keep_last = record.keep_last(),
-                                      .pinned = record.pinned(),
-                                      .suspect = LacksAStripe(record),
-                                      .damaged = record.damaged()};
+    steps[record.summary().step()] = {
+        .summary = record.summary(),
+        .keep_last = record.keep_last(),
+        .pinned = record.pinned(),
+        .suspect = LacksAStripe(record),
+        .damaged = record.manifest_damaged() || (record.damaged() && LacksAStripe(record))};
   }
   return steps;
 }

@@ -64,10 +64,9 @@ struct RunState {
   bool empty() const;
   // Whether one of its stripes has no good copy.
   bool LacksAStripe(const cluster::CheckpointRecord& record) const;
-  // A rebuild found it without all of its packs, so it may have been removed, or never committed.
-  bool IsWithheld(const cluster::CheckpointRecord& record) const {
-    return record.unproven() && LacksAStripe(record);
-  }
+  // Its files stay, and it is not served: it is set aside, or a rebuild found it without all of its
+  // packs, so that it may have been removed, or never committed.
+  bool IsWithheld(const cluster::CheckpointRecord& record) const;
   // Without the removed and the withheld ones. After a rebuild a step may have several, and the
   // newest then hides the others.
   Steps ToSteps() const;

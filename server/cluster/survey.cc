@@ -73,7 +73,7 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
       if (!run->IsWithheld(record)) {
         Tally(record.summary(), copies, reply);
       } else if (reply.awaited() == 0) {
-        reply.add_troubles(WhyWithheld(record.summary()));
+        reply.add_troubles(WhyWithheld(record));
       }
     }
   }

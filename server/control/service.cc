@@ -150,7 +150,7 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginSave);
   table.Add(Pool::kGeneral, sessions, &Sessions::Find);
   table.Add(Pool::kGeneral, sessions, &Sessions::ReadManifest);
-  table.Add(Pool::kGeneral, sessions, &Sessions::Assess);
+  table.Add(Pool::kChanges, sessions, &Sessions::Assess);
   table.Add(Pool::kGeneral, sessions, &Sessions::List);
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginProbe);
   table.Add(Pool::kGeneral, sessions, &Sessions::Locate);
@@ -165,8 +165,8 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
   table.Add<v1::SurveyRequest, v1::SurveyReply>(Pool::kGeneral, std::bind_front(Survey, &catalog));
   table.Add<v1::AdministerRequest, v1::Empty>(Pool::kGeneral,
                                               std::bind_front(Administer, &catalog));
-  table.Add<v1::RemoveRequest, v1::RemoveReply>(Pool::kGeneral, std::bind_front(Remove, &catalog));
-  table.Add<v1::PinRequest, v1::Empty>(Pool::kGeneral, std::bind_front(Pin, &catalog));
+  table.Add<v1::RemoveRequest, v1::RemoveReply>(Pool::kChanges, std::bind_front(Remove, &catalog));
+  table.Add<v1::PinRequest, v1::Empty>(Pool::kChanges, std::bind_front(Pin, &catalog));
   // A rank that waits for the others holds no thread.
   table.AddCall<v1::SealRequest>(
       Pool::kGeneral,

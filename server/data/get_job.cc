@@ -45,7 +45,7 @@ class GetJob final : public SlotJob {
       if (request_.kind() == v1::Request::GET) shared = {read.offset, read.offset + read.length};
       absl::StatusOr<std::shared_ptr<File>> file = reader_->OpenPack(read.pack, shared);
       if (absl::IsUnavailable(file.status())) return file.status();
-      Read& noted = reads_.emplace_back(Read{.opened = file.ok(), .outcome = file.status()});
+      Read& noted = reads_.emplace_back(Read{.outcome = file.status()});
       if (!file.ok()) continue;
       const std::span<std::byte> bytes = slot_.subspan(read.slot_offset, read.length);
       // Bytes before these may still be on their way from a disk.
@@ -76,7 +76,7 @@ class GetJob final : public SlotJob {
       if (status.ok()) continue;
       if (absl::IsUnavailable(status)) return status;
       if (!reader_->IsElsewhere(plans_[index].pack)) reader_->NoteDamage();
-      if (read.opened) reader_->Suspect(plans_[index].pack);
+      reader_->Suspect(plans_[index].pack);
       if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
       reply.add_bad_pieces(index);
     }
@@ -107,7 +107,6 @@ class GetJob final : public SlotJob {
   };
 
   struct Read {
-    bool opened;
     absl::Status outcome;
     std::optional<size_t> request;  // If set, its outcome counts.
   };

@@ -35,6 +35,7 @@ struct Method {
     kNone,  // It never waits for a disk, and runs on the thread that takes the calls.
     kDeclarations,
     kGeneral,
+    kChanges,    // They wait for a sync, and for each other's within a run.
     kPeers,      // Calls from other nodes.
     kSlowPeers,  // Those that sync files, or make calls of their own.
   };

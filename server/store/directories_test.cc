@@ -57,13 +57,15 @@ TEST_F(DirectoriesTest, RefusesOtherPeoplesFilesAndNewerFormats) {
 TEST_F(DirectoriesTest, APathThatHeldAStoreGetsANewOneOnlyOnTheSameFileSystem) {
   const KnownDirectories known(*disk_, root_ / "state");
   std::filesystem::create_directory_symlink(root_ / "c", root_ / "data");
-  EXPECT_OK(known.CheckMayCreate({root_ / "data"}));
+  EXPECT_OK(known.Check({root_ / "data"}, ""));
   ASSERT_OK(known.Remember({root_ / "data"}, "id"));
-  EXPECT_OK(known.CheckMayCreate({root_ / "data"}));
+  EXPECT_OK(known.Check({root_ / "data"}, ""));
   std::filesystem::remove(root_ / "data");
   std::filesystem::create_directory_symlink("/proc", root_ / "data");
-  EXPECT_FAILS(known.CheckMayCreate({root_ / "d", root_ / "./data/"}), Code::kUnavailable,
+  EXPECT_FAILS(known.Check({root_ / "d", root_ / "./data/"}, ""), Code::kUnavailable,
                "--new-store");
+  EXPECT_FAILS(known.Check({root_ / "data"}, "other"), Code::kUnavailable, "held another store");
+  EXPECT_OK(known.Check({root_ / "data"}, "id"));
 }
 
 }  // namespace

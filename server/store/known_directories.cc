@@ -53,7 +53,7 @@ absl::StatusOr<v1::KnownDirectory> WhereIs(const std::string& path) {
   return place;
 }
 
-bool WasEmptied(const v1::KnownDirectory& then, const v1::KnownDirectory& now) {
+bool IsSameDisk(const v1::KnownDirectory& then, const v1::KnownDirectory& now) {
   return then.mount_point() == now.mount_point() && then.source() == now.source() &&
          then.file_system() == now.file_system() &&
          (then.file_system_id() == now.file_system_id() || then.boot() != now.boot());
@@ -86,18 +86,21 @@ std::string KnownDirectories::FileFor(const std::string& path) const {
   return absl::StrCat(directory_, "/", absl::BytesToHexString(AsBytes(Hash(normal))), ".json");
 }
 
-absl::Status KnownDirectories::CheckMayCreate(const std::vector<std::string>& paths) const {
+absl::Status KnownDirectories::Check(const std::vector<std::string>& paths,
+                                     const std::string& store) const {
   for (const std::string& path : paths) {
-    ASSIGN_OR_RETURN(const v1::KnownDirectory now, WhereIs(path));
-    for (const std::string& file : {FileFor(path), FileFor(now.path())}) {
+    const absl::StatusOr<v1::KnownDirectory> where = WhereIs(path);
+    for (const std::string& file : {FileFor(path), FileFor(where.ok() ? where->path() : path)}) {
       if (access(file.c_str(), F_OK) != 0) continue;
+      RETURN_IF_ERROR(where.status());
+      const v1::KnownDirectory& now = *where;
       v1::KnownDirectory then;
       ASSIGN_OR_RETURN(const bool parsed, ReadJson(disk_, file, then));
-      if (parsed && WasEmptied(then, now)) continue;
-      return Error(Code::kUnavailable, path, " has no store, and it held one",
+      if (parsed ? then.store() == store || IsSameDisk(then, now) : !store.empty()) continue;
+      return Error(Code::kUnavailable, path, " held ", store.empty() ? "a" : "another", " store",
                    parsed ? " on " + MountOf(then) : "", ", says ", file, ". It is now on ",
-                   MountOf(now), "; mount its disk, or start once with --new-store to make a new ",
-                   "store there");
+                   MountOf(now), "; mount its disk, or start once with --new-store to ",
+                   store.empty() ? "make a new store" : "serve the store that is there now");
     }
   }
   return absl::OkStatus();

@@ -21,9 +21,9 @@ class KnownDirectories {
   KnownDirectories(Disk& disk, std::string state_directory)
       : disk_(disk), directory_(std::move(state_directory) + "/directories") {}
 
-  // Unavailable if one of the paths held a store on a file system that is not there now. One that
-  // was emptied where it is may get a new store.
-  absl::Status CheckMayCreate(const std::vector<std::string>& paths) const;
+  // Unavailable if one of the paths held another store, on a file system that is not there now.
+  // `store` is the id of the one that they hold, or empty if they hold none.
+  absl::Status Check(const std::vector<std::string>& paths, const std::string& store) const;
   // Durably.
   absl::Status Remember(const std::vector<std::string>& paths, const std::string& store) const;
 

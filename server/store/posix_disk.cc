@@ -31,7 +31,10 @@ absl::Status CheckMounted(const std::string& path) {
 
 absl::Status Failed(absl::string_view verb, const std::string& path, int error = errno) {
   if (error == ENOENT || error == ESTALE || error == ENOTCONN) RETURN_IF_ERROR(CheckMounted(path));
-  return ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
+  absl::Status failed = ErrnoError(error, absl::StrCat("cannot ", verb, " ", path));
+  // That says nothing about the file's bytes, and passes once it is put right.
+  if (error != EACCES && error != EPERM) return failed;
+  return Error(Code::kUnavailable, failed.message(), "; check its owner and mode");
 }
 
 // Leaves the file buffered if its file system has no O_DIRECT, or none at our alignment.

@@ -80,6 +80,7 @@ TEST_P(CatalogSuite, OfTwoJobsOnOneRunTheSecondIsRefusedAndRemovesNothing) {
   under_way.Commit();
   EXPECT_FAILS(under_way.WaitDurable(), Code::kConflict, "is step 10, saved by");
   EXPECT_FAILS(SaveBytes(second, 200, "second"), Code::kConflict, "has not resumed from it");
+  EXPECT_FAILS(SaveBytes(second, 10, "second"), Code::kConflict, "has not resumed from it");
   EXPECT_THAT(Steps(first), ElementsAre(10));
 
   EXPECT_EQ(Must(RestoreBytes(second.Find())), "first");
@@ -101,6 +102,10 @@ TEST_P(CatalogSuite, AJobSavesOnlyOnTopOfWhatItResumedOrSaved) {
   EXPECT_FAILS(SaveBytes(job, 3, "y"), Code::kConflict, "is step 2");
   ASSERT_OK(RestoreBytes(job.Find()));
   ASSERT_OK(SaveBytes(job, 3, "y"));
+  ASSERT_OK(RestoreBytes(job.Find(2)));
+  EXPECT_FAILS(SaveBytes(job, 4, "y"), Code::kConflict, "is step 3");
+  job = Open();
+  ASSERT_OK(RestoreBytes(job.Find()));
   ASSERT_OK(RestoreBytes(job.Find(1)));  // To evaluate it.
   ASSERT_OK(SaveBytes(job, 4, "y"));
   ASSERT_OK(job.Remove(4));
@@ -140,6 +145,21 @@ TEST_P(CatalogSuite, ADamagedCheckpointNamesASoundOneAndBlocksNoSave) {
   ASSERT_OK(SaveBytes(job, 30, "new"));
   EXPECT_THAT(Steps(job), ElementsAre(10, 20, 30));
   EXPECT_EQ(Must(RestoreBytes(job.Find())), "new");
+}
+
+TEST_P(CatalogSuite, AJobThatNeverResumedDeletesNoDamagedCheckpoint) {
+  ckpt::Run run = Open();
+  for (const int step : {10, 20}) ASSERT_OK(SaveBytes(run, step, absl::StrCat("of ", step)));
+  Rot("of ");
+  for (const int step : {10, 20})
+    EXPECT_FAILS(Must(run.Find(step)).Verify(), Code::kCorrupt, "is damaged");
+  const uint64_t before = PackBytes();
+  ckpt::Run blind = Open({.keep_last = 1, .must_resume = true});
+  for (const int step : {10, 11}) ASSERT_OK(SaveBytes(blind, step, "x"));
+  EXPECT_THAT(Steps(blind), ElementsAre(11));
+  ASSERT_OK(blind.RemoveAll());
+  EXPECT_TRUE(Eventually([&] { return PackBytes() == before; }));
+  EXPECT_FAILS(blind.Find(), Code::kNotFound, "");
 }
 
 TEST_P(CatalogSuite, ADamagedCheckpointDoesNotCountForRetention) {
