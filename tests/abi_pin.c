@@ -126,6 +126,7 @@ FIELD(ckpt_save_options, gpu_budget, 40, int64_t);
 FIELD(ckpt_save_options, host_budget, 48, int64_t);
 FIELD(ckpt_save_options, gpu_headroom, 56, int64_t);
 FIELD(ckpt_save_options, hold, 64, int64_t);
+FIELD(ckpt_save_options, standalone, 72, int64_t);
 
 FIELD(ckpt_info, struct_size, 0, size_t);
 FIELD(ckpt_info, run, 8, const char*);

@@ -73,7 +73,8 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
         .progress = ToProgress(given.progress, given.progress_context),
         .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
                     UnlessDefault(given.gpu_headroom)},
-        .hold = given.hold != 0};
+        .hold = given.hold != 0,
+        .standalone = given.standalone != 0};
     ASSIGN_OR_RETURN(std::shared_ptr<Save> started, run->value->StartSave(state->views, read));
     *save = new ckpt_save{{std::move(started)}};
     return absl::OkStatus();

@@ -116,7 +116,7 @@ void ListSteps(const Infos& infos, const RunOverview& run, Output& output) {
 void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& overview,
               Output& output) {
   std::vector<Row> rows = {
-      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "WRITER", "RUN", ""}};
+      {"CHECKPOINTS", "PINNED", "LATEST", "AGE", "SIZE", "ON DISK", "SAVING", "RUN", ""}};
   Fields& runs = output.json["runs"] = Fields::array();
   for (const auto& [name, infos] : by_run) {
     const RunOverview& run = (*overview.mutable_runs())[name];
@@ -137,18 +137,17 @@ void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& ove
     if (name.empty()) {
       for (const ckpt::CheckpointInfo& info : infos) {
         runs.back()["checkpoints"].push_back(FieldsOf(info));
-        rows.push_back({"1", info.pinned ? "1" : "", std::to_string(info.step), "", "", "", "", "",
+        rows.push_back({"1", info.pinned ? "1" : "", std::to_string(info.step), "", "", "", "",
                         "(unknown)", StateOf(info)});
       }
       continue;
     }
-    const std::string writer = infos.empty() ? "" : infos.back().writer;
-    runs.back()["writer"] = writer;
+    runs.back()["writer"] = infos.empty() ? "" : infos.back().writer;
     rows.push_back({std::to_string(infos.size()), pinned == 0 ? "" : std::to_string(pinned),
                     infos.empty() ? "" : std::to_string(infos.back().step),
                     run.latest_unix_ms() == 0 ? "" : Age(run.latest_unix_ms()), FormatBytes(bytes),
                     FormatBytes(run.disk_bytes()),
-                    run.saves().empty() ? "" : std::to_string(run.saves(0).step()), writer, name,
+                    run.saves().empty() ? "" : std::to_string(run.saves(0).step()), name,
                     suspect == 0 ? "" : absl::StrCat(suspect, " suspect")});
   }
   if (!by_run.empty()) absl::StrAppend(&output.text, output.text.empty() ? "" : "\n", Table(rows));

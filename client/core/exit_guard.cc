@@ -1,5 +1,6 @@
 #include "client/core/exit_guard.h"
 
+#include <openssl/crypto.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -46,6 +47,8 @@ void AtExit() {
 }
 
 }  // namespace
+
+void KeepLibrariesThroughExit() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }
 
 void AwaitAtExit(std::shared_ptr<Save> save) {
   Guard& guard = TheGuard();

@@ -9,6 +9,9 @@
 
 namespace ckptd::client {
 
+// Call it before anything uses OpenSSL, whose own exit handler would free what a save still needs.
+void KeepLibrariesThroughExit();
+
 void AwaitAtExit(std::shared_ptr<Save> save);
 void ForgetAtExit(const std::shared_ptr<Save>& save);
 

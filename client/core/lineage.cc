@@ -8,6 +8,10 @@ void Lineage::FoundEmpty() {
 }
 
 void Lineage::Restored(int64_t step, const std::string& id) {
+  return must_resume_ ? Saved(step, id) : MayHaveSaved(step, id);
+}
+
+void Lineage::MayHaveSaved(int64_t step, const std::string& id) {
   constexpr size_t kMostRemembered = 64;
   const absl::MutexLock lock(&mutex_);
   known_ = true;

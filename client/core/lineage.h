@@ -18,20 +18,21 @@ namespace ckptd::client {
 // its save may follow any checkpoint. Thread-safe.
 class Lineage {
  public:
-  // With `new_run`, it starts as if the run had been found empty.
-  explicit Lineage(bool new_run) : known_(new_run) {}
+  // With `must_resume`, it starts as if the run had been found empty, and each restore is a resume.
+  explicit Lineage(bool must_resume) : must_resume_(must_resume), known_(must_resume) {}
 
   void FoundEmpty();
-  // Reading an older checkpoint, to evaluate or compare it, does not lose the latest.
+  // Otherwise it may be to evaluate an older checkpoint, which does not lose the latest.
   void Restored(int64_t step, const std::string& id);
   void Saved(int64_t step, const std::string& id);
-  void MayHaveSaved(int64_t step, const std::string& id) { Restored(step, id); }
+  void MayHaveSaved(int64_t step, const std::string& id);
   // With no step, all.
   void Removed(std::optional<int64_t> step);
 
   std::optional<v1::Parents> parents() const;
 
  private:
+  const bool must_resume_;
   mutable absl::Mutex mutex_;
   bool known_ ABSL_GUARDED_BY(mutex_);
   std::set<std::pair<int64_t, std::string>> own_ ABSL_GUARDED_BY(mutex_);  // Steps and ids.

@@ -40,6 +40,7 @@ absl::Status CheckOptions(const RunOptions& options) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptions options) {
+  KeepLibrariesThroughExit();
   ASSIGN_OR_RETURN(Url parsed, ParseUrl(url));
   if (parsed.step) {
     return Error(Code::kInvalidArgument, parsed.ToString(),

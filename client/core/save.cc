@@ -48,7 +48,9 @@ Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOption
   request_.set_full(!run.incremental);
   request_.set_keep_last(run.keep_last);
   request_.set_reserve_bytes(options.reserve);
-  if (auto parents = context_->lineage.parents()) *request_.mutable_parents() = *std::move(parents);
+  if (auto parents = context_->lineage.parents(); parents && !options.standalone) {
+    *request_.mutable_parents() = *std::move(parents);
+  }
   request_.set_origin(ThisProcess());
   request_.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
 }

@@ -42,8 +42,9 @@ struct SaveOptions {
   void* stream = nullptr;
   Progress progress;
   CaptureOptions capture;
-  bool hold = false;     // Seal only after Commit.
-  uint64_t reserve = 0;  // Bytes that the server is to set aside at the start.
+  bool hold = false;        // Seal only after Commit.
+  bool standalone = false;  // It may follow any checkpoint.
+  uint64_t reserve = 0;     // Bytes that the server is to set aside at the start.
 };
 
 // The destructor waits for the save. Thread-safe.

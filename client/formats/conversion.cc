@@ -30,8 +30,10 @@ class Conversion {
     for (const auto& [key, item] : excerpt_.stored) {
       if (!item.blob) tensors.push_back(&item);
       converts = converts || (!item.blob && IsConvertible(item.dtype) && item.dtype != dtype_);
+      // Even a small file may hold all the weights that its folder's config describes.
+      const bool may_be_weights = item.blob && HasWeightsEnding(item.name);
+      if (may_be_weights || IsWeightsFile(item)) unconverted_folders_.insert(FolderOf(key.first));
       if (!IsWeightsFile(item)) continue;
-      unconverted_folders_.insert(FolderOf(key.first));
       excerpt_.notes.push_back(Quote(key.first) + " is as it was stored, with its old dtype");
     }
     for (const LaidOutFile& file : excerpt_.layout) {

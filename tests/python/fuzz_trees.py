@@ -76,7 +76,7 @@ class Checkpoint:
         }
         return {name: Entry(name, *rest, 0) for name, rest in TENSORS.items()} | blobs
 
-    def read(self, views, _stream=0):
+    def read(self, views, _stream=0, peek=False):
         for view in views:
             if isinstance(view.owner, bytearray):
                 view.owner[:] = self._blobs[view.name]

@@ -7,8 +7,10 @@ import pwd
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import ckptd
+from ckptd.dcp import Writer
 from ckptd.torch import Checkpointer
 from support import CKPT, Server, call, ckpt, must, on_ranks, steps
 
@@ -56,6 +58,30 @@ def test_handles_for_one_save_add_to_any_run_and_a_loop_notices_them(url):
         loop.save({"w": np.zeros(4)}, 5)
 
 
+def test_going_back_within_a_job_needs_the_later_steps_gone_too(url):
+    model = torch.nn.Linear(4, 4)
+    with Checkpointer(url, model=model, optimizer=torch.optim.SGD(model.parameters())) as job:
+        job.save(1)
+        job.save(2)
+        job.resume(1)
+        with conflict():
+            job.save(3).wait()
+    with Checkpointer(url, model=model, optimizer=torch.optim.Adam(model.parameters())) as job:
+        with pytest.raises(ckptd.Mismatch):
+            job.resume()
+        with conflict():
+            job.save(3).wait()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_dcp_job_may_mix_its_ways_of_saving(url):
+    state = {"w": torch.ones(2)}
+    dcp.async_save(state, storage_writer=Writer(url, 1)).result()
+    dcp.save(state, storage_writer=Writer(url, 2))
+    dcp.async_save(state, storage_writer=Writer(url, 3)).result()
+    assert steps(url) == [1, 2, 3]
+
+
 def _save_and_then_resume(url):
     torch.manual_seed(0)
     with Checkpointer(url, model=torch.nn.Linear(4, 4)) as job:
@@ -83,8 +109,8 @@ def test_saves_pins_and_removals_are_logged_with_who_and_why(tmp_path):
         shown = ckpt("show", url)
         assert shown["writer"] == me
         assert shown["origin"].endswith(f"process {os.getpid()}")
-        for listed in (url, server.url):
-            assert me in must(*CKPT, "ls", listed).splitlines()[1].split()
+        assert me in must(*CKPT, "ls", url).splitlines()[1].split()
+        assert ckpt("ls", server.url)["runs"][0]["writer"] == me
         for command in ("pin", "unpin", "rm"):
             ckpt(command, url + "@2")
     lines = [json.loads(line) for line in path.read_text().splitlines()]

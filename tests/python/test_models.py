@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import subprocess
 import threading
 import weakref
@@ -180,12 +181,15 @@ def test_a_converted_folder_describes_itself(url):
     model.save_pretrained("in/clip", max_shard_size="8KB")
     Path("in/other").mkdir()
     Path("in/other/config.json").write_text('{"dtype": "float32"}')
+    shutil.copytree("in/other", "in/small", ignore=lambda _, names: set(names) - {"config.json"})
+    torch.save({"w": torch.ones(2)}, "in/small/pytorch_model.bin")
     Path("in/other/model.bin").write_bytes(bytes(16 << 20))
     ckpt("push", "in", url)
     ckpt("pull", url, "all", "--dtype", "bf16")
     ckpt("pull", url, "part", "--dtype", "bf16", "--select", "clip")
 
-    assert Path("all/other/config.json").read_text() == '{"dtype": "float32"}'
+    for folder in ("other", "small"):
+        assert Path("all", folder, "config.json").read_text() == '{"dtype": "float32"}'
     before = Path("in/clip/config.json").read_text()
     assert before.count('"float32"') == 3
     for folder in (Path("all/clip"), Path("part")):

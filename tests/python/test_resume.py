@@ -174,6 +174,47 @@ def test_used_schedulers_fit_new_ones_of_their_class_only(url):
     assert all(new[name].state_dict() == used[name].state_dict() for name in used)
 
 
+def test_the_schedulers_within_a_scheduler_are_compared_too(url):
+    def warmup_and(decay):
+        optimizer = SGD(net(0).parameters())
+        parts = [lr_scheduler.LinearLR(optimizer), decay(optimizer, 1)]
+        return {"lr": lr_scheduler.SequentialLR(optimizer, parts, [5])}
+
+    save(url, model=net(0), extra=warmup_and(lr_scheduler.CosineAnnealingLR))
+    match = 'lacks "extra/lr/_schedulers/1/gamma"'
+    assert_refused(url, match, net(1), extra=warmup_and(lr_scheduler.ExponentialLR))
+    assert resume(url, model=net(1), extra=warmup_and(lr_scheduler.CosineAnnealingLR))[0] == 1
+
+
+def test_an_optimizer_of_another_class_is_refused_unless_it_wraps_or_extends_the_saved_one(url):
+    class Lion(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 1e-4, "betas": (0.9, 0.99)})
+
+    class Logging(AdamW):
+        pass
+
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            self.inner = AdamW(parameters)
+            super().__init__(self.inner.param_groups, self.inner.defaults)
+
+    model = net(0)
+    save(url, model=model, optimizer=Wrapper(model.parameters()))
+    assert_refused(url, "by AdamW, and is now by Lion", model, optimizer=Lion(model.parameters()))
+    for kind in (AdamW, Logging, Wrapper):
+        assert resume(url, model=model, optimizer=kind(model.parameters()))[0] == 1
+
+
+def test_a_relaxed_restore_needs_a_tensor_of_each_part_that_both_sides_have(url):
+    with ckptd.open(url) as run:
+        run.save({"model": {"module.w": torch.ones(2)}, "rng": torch.ones(2)}, 1)
+        with pytest.raises(ckptd.Mismatch, match='no tensor would be restored in "model"'):
+            run.restore({"model": {"w": torch.zeros(2)}, "rng": torch.zeros(2)}, strict=False)
+        report = run.restore({"ema": {"w": torch.zeros(2)}, "rng": torch.zeros(2)}, strict=False)
+        assert report.missing == ["ema/w"]
+
+
 class Growing(dict):
     def state_dict(self):
         return dict(self)

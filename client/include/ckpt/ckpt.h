@@ -162,7 +162,8 @@ typedef struct ckpt_run_options {
   const char* tls_ca;
   const char* tls_cert;
   const char* tls_key;
-  /* Non-zero: until this handle has restored, it may save only to a run that has no checkpoint. */
+  /* Non-zero: until this handle has restored, it may save only to a run that has no checkpoint.
+   * And after a restore, its next save may follow only that checkpoint. */
   int64_t must_resume;
 } ckpt_run_options;
 
@@ -244,7 +245,8 @@ typedef struct ckpt_save_options {
    * With 0 the library finds out by watching the GPU, and the run's first save takes none.
    * Nor does a save of step 0, whatever this says. */
   int64_t gpu_headroom;
-  int64_t hold; /* Non-zero: nothing is committed until this rank calls ckpt_save_commit. */
+  int64_t hold;       /* Non-zero: nothing is committed until this rank calls ckpt_save_commit. */
+  int64_t standalone; /* Non-zero: it may follow any checkpoint, as a new handle's save may. */
 } ckpt_save_options;
 
 typedef struct ckpt_save ckpt_save;

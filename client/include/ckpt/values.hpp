@@ -62,7 +62,8 @@ struct SaveOptions {
   std::optional<int64_t> gpu_budget{};
   std::optional<int64_t> host_budget{};
   std::optional<int64_t> gpu_headroom{};
-  bool hold = false;  // Commit only after Save::Commit.
+  bool hold = false;        // Commit only after Save::Commit.
+  bool standalone = false;  // It may follow any checkpoint.
 };
 
 struct RestoreOptions {
@@ -189,6 +190,7 @@ inline ckpt_save_options ToC(const SaveOptions& options, const Progress& progres
   c.host_budget = budget(options.host_budget);
   c.gpu_headroom = options.gpu_headroom == 0 ? 1 : options.gpu_headroom.value_or(0);
   c.hold = options.hold ? 1 : 0;
+  c.standalone = options.standalone ? 1 : 0;
   return c;
 }
 

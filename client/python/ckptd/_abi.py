@@ -78,6 +78,7 @@ class SaveOptions(Sized):
         ("host_budget", c_int64),
         ("gpu_headroom", c_int64),
         ("hold", c_int64),
+        ("standalone", c_int64),
     )
 
 

@@ -15,7 +15,7 @@ from ._flatten import PerRank
 from ._modules import Apply, module_state, plan_module
 from ._paths import join, segment
 from ._restore import Later, Plan
-from ._stored import MAPPINGS, Node
+from ._stored import MAPPINGS, SEQUENCES, Node
 
 
 def state_of(item: Any) -> Any:
@@ -119,13 +119,18 @@ class Restorer:
 
         return apply
 
-    def _compare_keys(self, item: Any, current: dict[Any, Any], node: Node, path: str) -> None:
-        plan = self._plan
-        stored: Any = None
-        if node.kind in MAPPINGS:
-            stored = dict.fromkeys(child.key for child in node.children.values())
-        elif node.kind == "value":
-            stored = plan.peek(node)
+    def _members(self, stored: Any) -> Any:
+        """One level of a stored part: a dict or a list, whose members are nodes or plain values."""
+        if not isinstance(stored, Node):
+            return stored
+        if stored.kind in MAPPINGS:
+            return {child.key: child for child in stored.children.values()}
+        if stored.kind in SEQUENCES:
+            return list(stored.children.values())
+        return self._plan.peek(stored) if stored.kind == "value" else None
+
+    def _compare_keys(self, item: Any, current: dict[Any, Any], part: Any, path: str) -> None:
+        plan, stored = self._plan, self._members(part)
         if not isinstance(stored, dict):
             raise Mismatch(
                 f"{quote(path)} is a {type(item).__name__}, and the checkpoint has no state dict "
@@ -141,3 +146,12 @@ class Restorer:
             for key in stored:
                 if key not in current and not _is_private(key):
                     plan.unused(_place(path, key))
+            if "_schedulers" in current and "_schedulers" in stored:
+                inner = self._members(stored["_schedulers"])
+                self._compare_schedulers(item._schedulers, inner, _place(path, "_schedulers"))
+
+    def _compare_schedulers(self, schedulers: list[Any], stored: Any, path: str) -> None:
+        if not isinstance(stored, list) or len(stored) != len(schedulers):
+            raise Mismatch(f"{quote(path)} has {len(schedulers)} schedulers, unlike the checkpoint")
+        for at, (scheduler, part) in enumerate(zip(schedulers, stored, strict=True)):
+            self._compare_keys(scheduler, scheduler.state_dict(), part, _place(path, at))

@@ -29,6 +29,27 @@ _CLASS = "optimizer_class"
 _POSITION = "optimizer_group"  # Its index in the optimizer. A checkpoint need not have it.
 
 
+def _layers(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, and then those that it wraps."""
+    layers = [optimizer]
+    while inner := [
+        one for one in vars(layers[-1]).values() if isinstance(one, Optimizer) and one not in layers
+    ]:
+        layers.append(inner[0])
+    return layers
+
+
+def _class_names(optimizer: Optimizer) -> set[str]:
+    """The classes whose state it can go on from. AdamW derives from Adam, and is not one."""
+    names = set()
+    for layer in _layers(optimizer):
+        for kind in type(layer).__mro__:
+            names.add(kind.__name__)
+            if kind.__module__.startswith("torch.optim."):
+                break
+    return names
+
+
 def _groups(optimizer: Optimizer, names: Names) -> list[list[tuple[str, torch.Tensor]]]:
     try:
         return [[(names[id(p)], p) for p in group["params"]] for group in optimizer.param_groups]
@@ -83,7 +104,7 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
                     state[name] = packed["state"][index]
             if own:
                 settings = {key: value for key, value in group.items() if key != "param_names"}
-                settings |= {"params": own, _CLASS: type(optimizer).__name__}
+                settings |= {"params": own, _CLASS: type(_layers(optimizer)[-1]).__name__}
                 settings[_POSITION] = Flagged(position, _abi.MAY_DIFFER)
                 groups[_label(own)] = Flagged(settings, _abi.COPY)
     return {"state": state, "param_groups": groups, "others": others}
@@ -249,13 +270,10 @@ class Restorer:
         first = self._settings[known[0]]
         settings = {**first, **{key: group[key] for key in group.keys() & {"param_names"}}}
         settings.pop(_POSITION, None)
-        # A wrapper changes only the class, and a later PyTorch only adds settings.
-        stored, ours = settings.pop(_CLASS, None), type(optimizer).__name__
-        if stored != ours and (lacking := sorted(optimizer.defaults.keys() - settings.keys())):
-            raise Mismatch(
-                f"{quote(known[0])} was trained by {stored}, "
-                f"which lacks {ours}'s {list_some(lacking)}"
-            )
-        if stored != ours and all(str(name) in torch.optim.__all__ for name in (stored, ours)):
-            raise Mismatch(f"{quote(known[0])} was trained by {stored}, and is now by {ours}")
+        stored = settings.pop(_CLASS, None)
+        if stored not in _class_names(optimizer):
+            ours = type(_layers(optimizer)[-1]).__name__
+            lacking = list_some(sorted(optimizer.defaults.keys() - settings.keys()))
+            why = f"which lacks {ours}'s {lacking}" if lacking else f"and is now by {ours}"
+            raise Mismatch(f"{quote(known[0])} was trained by {stored}, {why}")
         return settings

@@ -78,7 +78,9 @@ class Plan:
         self._changed: set[int] = set()  # The ids of plain containers that get new contents.
         self._missing: list[str] = []
         self._unused: list[str] = []  # Parts of what is read, for which the state has no place.
-        self._reads_arrays = self._misses_arrays = False
+        # The first parts of the paths of arrays that are read, and that are missing.
+        self._tops_read: set[str] = set()
+        self._tops_missed: set[str] = set()
         self.left_alone: list[str] = []  # By a documented rule, and so no mismatch.
         self._then: list[Callable[[], object]] = []
 
@@ -98,7 +100,7 @@ class Plan:
     def claim(self, node: Node) -> None:
         """Counts a stored array as read."""
         self._read.add(id(node))
-        self._reads_arrays = True
+        self._tops_read.add(node.path.partition("/")[0])
 
     def unused(self, path: str) -> None:
         self._unused.append(path)
@@ -109,7 +111,8 @@ class Plan:
             self.missing(item, join(path, part))
         if not inner:
             self._missing.append(path)
-            self._misses_arrays |= _arrays.is_array(target)
+            if _arrays.is_array(target):
+                self._tops_missed.add(path.partition("/")[0])
 
     def own(self, node: Node, on_resize: str) -> Node | None:
         """This rank's value of a per-rank part, if it has one."""
@@ -184,7 +187,7 @@ class Plan:
         """Loads a small part at once, for the rest of the plan to depend on."""
         early = Plan(self._stored, node, self._pickles_as_bytes)
         value = early.load(node, None)
-        early.transfer()
+        early.transfer(peek=True)
         self._read |= early._read
         return value()
 
@@ -279,11 +282,25 @@ class Plan:
                 unread += [inner for inner in unit.own.units() if id(inner) not in self._read]
         return [unit.path for unit in unread] + self._unused
 
+    def require_some_of_each_part(self, group: Group) -> None:
+        """Collective. A part that both sides have, such as "model", must get some tensor."""
+        tops = self._stored.root.children.values()
+        parts = [top.path for top in tops if any(unit.kind in ARRAYS for unit in top.units())]
+        read = group.any_of([part in self._tops_read for part in parts])
+        missed = group.any_of([part in self._tops_missed for part in parts])
+        for part, is_read, is_missed in zip(parts, read, missed, strict=True):
+            if is_missed and not is_read:
+                lacking = [path for path in self._missing if path.partition("/")[0] == part]
+                raise Mismatch(
+                    f"no tensor would be restored in {quote(part)}; the checkpoint lacks "
+                    f"{list_some(lacking) or 'those of another rank'}"
+                )
+
     def carry_out(self, group: Group, strict: bool) -> Report:
         """Collective. If any rank's state does not match, none writes anything."""
         unread = self._unread(group)
         reads, reads_arrays, misses, misses_arrays = group.any_of(
-            [bool(self._views), self._reads_arrays, bool(self._missing), self._misses_arrays]
+            [bool(self._views), bool(self._tops_read), bool(self._missing), bool(self._tops_missed)]
         )
         with group.together():
             faults = [
@@ -311,8 +328,8 @@ class Plan:
 
         return transfer
 
-    def transfer(self) -> Report:
-        report = self._stored.checkpoint.read(self._views, _arrays.stream_of(self._gpus))
+    def transfer(self, peek: bool = False) -> Report:
+        report = self._stored.checkpoint.read(self._views, _arrays.stream_of(self._gpus), peek)
         for step in self._then:
             step()
         return report

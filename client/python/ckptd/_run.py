@@ -66,7 +66,8 @@ class Settings:
     incremental: bool = True
     credentials: Mapping[str, File] = field(default_factory=dict, hash=False)
     must_resume: bool = False  # Or else it may save only to a new run.
-    reopens: bool = False  # For each use, so that opening has to ride out a restart too.
+    # For each use. So opening has to ride out a restart too, and each save stands alone.
+    reopens: bool = False
 
 
 class Run:
@@ -87,6 +88,7 @@ class Run:
         self.url, self.rank, self.world_size = url, rank, size
         self._gpu_budget = _budget(settings.gpu_budget, "gpu_budget")
         self._host_budget = _budget(settings.host_budget, "host_budget")
+        self._standalone = settings.reopens
         self._group = Group(None)
         self._flatten = Flattener().flatten
         self._process = os.getpid()
@@ -129,6 +131,7 @@ class Run:
                     raise TypeError(
                         f"a {type(state).__name__} cannot be changed in place; put it in a dict"
                     )
+            plan.require_some_of_each_part(self._group)
             report = plan.carry_out(self._group, strict)
             if change and change() is not state:
                 raise TypeError("the stored value is of another type than the state; use load()")
@@ -196,6 +199,7 @@ class Run:
 
     def _options(self, flat: Flat, copy: bool) -> _abi.SaveOptions:
         options = _abi.SaveOptions(gpu_budget=_abi.NO_BUDGET, host_budget=_abi.NO_BUDGET)
+        options.standalone = self._standalone
         options.stream = _arrays.stream_of(flat.gpus)
         if copy and flat.gpus:
             options.gpu_budget, options.host_budget = self._gpu_budget, self._host_budget
