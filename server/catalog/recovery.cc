@@ -97,6 +97,12 @@ PackHolds HoldWhatItMightUse(const ManifestFile& damaged, const std::vector<Mani
   return holds;
 }
 
+PackHolds HoldPacksOf(const v1::Root& root, Packs& packs) {
+  PackHolds holds;
+  for (const v1::PackRef& pack : root.packs()) holds.push_back(HoldFor(pack, packs));
+  return holds;
+}
+
 absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, Packs& packs) {
   for (const v1::PackRef& pack : file.root.packs()) {
     RETURN_IF_ERROR(packs.TakeBack(Id::FromBytes(pack.id()).value_or(Id())));
@@ -135,12 +141,6 @@ absl::StatusOr<v1::Root> RootIfReadable(Disk& disk, const std::string& path) {
   const absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
   if (absl::IsUnavailable(manifest.status())) return manifest.status();
   return manifest.ok() ? manifest->root() : v1::Root();
-}
-
-PackHolds HoldPacksOf(const v1::Root& root, Packs& packs) {
-  PackHolds holds;
-  for (const v1::PackRef& pack : root.packs()) holds.push_back(HoldFor(pack, packs));
-  return holds;
 }
 
 absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string& directory,
