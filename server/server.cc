@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -85,7 +86,7 @@ absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& opt
   if (options.state_directory.empty()) return Directories::Open(disk, paths);
   const KnownDirectories known(disk, options.state_directory);
   for (const std::string& path : paths) {
-    if (access((path + "/").c_str(), R_OK | W_OK | X_OK) == 0) continue;
+    if (faccessat(AT_FDCWD, (path + "/").c_str(), R_OK | W_OK | X_OK, AT_EACCESS) == 0) continue;
     const int error = errno;
     if (error != EACCES && error != ENOTDIR) continue;
     // A bare mount point is often root's.

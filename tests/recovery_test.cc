@@ -120,7 +120,8 @@ TEST_F(Recovery, ADamagedManifestIsRemovedByItsIdAlone) {
   request.set_id(Must(rig_->List())[0].summary().id());
   EXPECT_EQ(Must(rig_->catalog().Remove(request, "a test")), 1);
   EXPECT_OK(rig_->CheckNoLeak());
-  EXPECT_FAILS(rig_->catalog().Remove(request, "a test"), Code::kNotFound, "has no checkpoint");
+  EXPECT_FAILS(rig_->catalog().Remove(request, "a test"), absl::StatusCode::kNotFound,
+               "has no checkpoint");
 }
 
 TEST_F(Recovery, ASlowSyncInOneRunKeepsNoCallOfAnotherWaiting) {
@@ -141,7 +142,7 @@ TEST_F(Recovery, ASlowSyncInOneRunKeepsNoCallOfAnotherWaiting) {
   EXPECT_OK(Save("quick", 2, 1));
   EXPECT_OK(rig_->catalog().Pin("quick", 2, true));
   EXPECT_TRUE(IsWhole("quick", 2));
-  EXPECT_FAILS(rig_->Find("slow", 1), Code::kUnavailable, "is being removed");
+  EXPECT_FAILS(rig_->Find("slow", 1), absl::StatusCode::kUnavailable, "is being removed");
   go_on.Notify();
   EXPECT_OK(slow.get());
   disk_.SetHook({});

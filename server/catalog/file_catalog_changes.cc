@@ -18,7 +18,7 @@ absl::StatusOr<std::shared_ptr<File>> FileCatalog::CreateManifest(const Id& save
   ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk_.Create(path, Disk::Mode::kBuffered));
   if (!durably) return file;
   RETURN_IF_ERROR(file->Sync());
-  if (const absl::Status synced = Sync(""); !synced.ok()) {
+  if (absl::Status synced = Sync(""); !synced.ok()) {
     disk_.Remove(path).IgnoreError();  // A frozen catalog would keep it.
     return synced;
   }
@@ -76,7 +76,7 @@ absl::Status FileCatalog::Publish(const std::string& key, Record record, const F
     superseded.erase(superseded.begin());
     const bool unreadable = !record.damage.empty();
     current.replaced = std::move(record.replaced);
-    current.replaced.push_back(std::move(record));
+    current.replaced.push_back(std::make_shared<Record>(std::move(record)));
     // A restart would prefer an unreadable manifest, whose generation it cannot tell.
     if (status = DropReplaced(key, current); !status.ok() && unreadable) {
       return Error(Code::kUnknown, "cannot remove the damaged manifest: ", status.message());
@@ -136,9 +136,9 @@ void FileCatalog::Release(const Record& record) {
 
 absl::Status FileCatalog::DropReplaced(const std::string& key, Record& record) {
   if (record.replaced.empty()) return absl::OkStatus();
-  for (const Record& older : record.replaced) RETURN_IF_ERROR(MakeTombstone(older));
+  for (const auto& older : record.replaced) RETURN_IF_ERROR(MakeTombstone(*older));
   RETURN_IF_ERROR(Sync(key));
-  for (const Record& older : std::exchange(record.replaced, {})) Release(older);
+  for (const auto& older : std::exchange(record.replaced, {})) Release(*older);
   return absl::OkStatus();
 }
 

@@ -26,7 +26,8 @@ struct Record {
   uint64_t generation = 0;
   int64_t keep_last = 0;
   std::string file;
-  std::vector<Record> replaced;            // Older manifests of this step that are still there.
+  // Older manifests of this step that are still there.
+  std::vector<std::shared_ptr<const Record>> replaced;
   std::shared_ptr<const PackHolds> packs;  // Each reader shares this.
   std::weak_ptr<Reader::Parts> parts;      // And this.
   std::shared_ptr<Charge> space;           // Of the manifest's file.

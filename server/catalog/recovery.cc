@@ -47,7 +47,7 @@ absl::StatusOr<ManifestFile> ReadManifestFile(Disk& disk, const std::string& dir
     manifest =
         Error(Code::kDataLoss, "it should be named ", ManifestName(manifest->root().summary()));
   }
-  const absl::Status failure = Annotate(manifest.status(), path);
+  absl::Status failure = Annotate(manifest.status(), path);
   if (absl::IsUnimplemented(failure) || absl::IsUnavailable(failure)) return failure;
 
   ManifestFile file{.run_key = fields[0], .record = {.file = name}};
@@ -127,7 +127,7 @@ absl::Status Insert(Disk& disk, const std::string& directory, Steps& steps, Reco
     kept.replaced = std::move(record.replaced);
   }
   if (kept.damage.empty() && kept.generation > record.generation && !record.pinned) {
-    kept.replaced.push_back(std::move(record));
+    kept.replaced.push_back(std::make_shared<Record>(std::move(record)));
     return absl::OkStatus();
   }
   const std::string path = absl::StrCat(directory, "/", record.file);

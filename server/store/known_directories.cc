@@ -91,7 +91,7 @@ absl::Status KnownDirectories::Check(const std::vector<std::string>& paths,
   for (const std::string& path : paths) {
     const absl::StatusOr<v1::KnownDirectory> where = WhereIs(path);
     for (const std::string& file : {FileFor(path), FileFor(where.ok() ? where->path() : path)}) {
-      if (access(file.c_str(), F_OK) != 0) continue;
+      if (std::error_code ignored; !std::filesystem::exists(file, ignored)) continue;
       RETURN_IF_ERROR(where.status());
       const v1::KnownDirectory& now = *where;
       v1::KnownDirectory then;

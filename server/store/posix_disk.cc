@@ -24,7 +24,8 @@ namespace {
 // The store never removes a directory, so one that is gone has been unmounted or moved.
 absl::Status CheckMounted(const std::string& path) {
   const std::string directory = std::filesystem::path(path).parent_path();
-  if (directory.empty() || access(directory.c_str(), F_OK) == 0) return absl::OkStatus();
+  if (directory.empty() || faccessat(AT_FDCWD, directory.c_str(), F_OK, AT_EACCESS) == 0)
+    return absl::OkStatus();
   return Error(Code::kUnavailable, ErrnoError(errno, "cannot reach " + directory).message(),
                "; is its disk mounted?");
 }
