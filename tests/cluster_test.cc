@@ -266,6 +266,7 @@ TEST_F(Cluster, ARestoreIsWholeIfItsServerBecomesANodeMeanwhile) {
   TestServer& server = cluster.nodes().emplace_back("tcp", server::ServerOptions{.lanes = 1});
   ckpt::Run run = server.Open();
   std::vector<std::string> saved;
+  saved.reserve(60);
   for (uint64_t at = 0; at < 60; ++at) saved.push_back(RandomBytes(100'000 + at * 49'999, at));
   std::vector<std::string> restored(saved.size());
   const auto state_of = [](std::vector<std::string>& blobs) {
