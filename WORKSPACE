@@ -1,8 +1,11 @@
 workspace(name = "ckptd")
 
+load("//tools/bazel:checkout.bzl", "checkout")
 load("//tools/bazel:system.bzl", "system_libraries")
 
 system_libraries(name = "system")
+
+checkout(name = "checkout")
 
 # Bazel's built-in packages load these, and would download them. A C++ build uses none.
 [

@@ -2,7 +2,7 @@
 # In the guest: ckpt doctor and the acceptance run, over Soft-RoCE. It reports as GoogleTest does.
 set -euo pipefail
 source tools/server.sh
-ckpt=dist/bin/ckpt host=$CKPT_TEST_RDMA_ADDRESS
+ckpt=bazel-bin/client/cli/ckpt host=$CKPT_TEST_RDMA_ADDRESS
 work=$(mktemp -d)
 trap 'kill_now server_pid' EXIT
 
@@ -28,10 +28,10 @@ cat >"$work/limited" <<'END'
 #!/bin/sh
 exec prlimit --memlock=65536 setpriv --bounding-set -ipc_lock "$@"
 END
-printf '#!/bin/sh\nexec %s dist/bin/ckptd "$@"\n' "$work/limited" >"$work/limited-ckptd"
+printf '#!/bin/sh\nexec %s bazel-bin/server/ckptd "$@"\n' "$work/limited" >"$work/limited-ckptd"
 chmod +x "$work"/limited*
 
-start_server dist/bin/ckptd "$work/a" "$host" --lanes 2
+start_server bazel-bin/server/ckptd "$work/a" "$host" --lanes 2
 expect FindsBothDevicesAndTriesThem 0 \
   "ok +rdma +rxe0 is active at $host: in software.*MTU 4096, with a RoCE v2 GID" \
   'ok +rdma +rxe1' 'ok +memlock' 'ok +rdma +16 MiB went each way' '^A save will take rdma, from host' \

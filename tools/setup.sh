@@ -124,6 +124,18 @@ run_bazel() {
     --disk_cache="$CACHE/actions" "${@:2}"
 }
 
+project_files() {
+  find . \( -name .git -o -name .cache -o -name dist -o -name __pycache__ \) -prune -o -type f \
+    -printf '%P\n' | sort
+}
+
+# run_checkout_tests ARGUMENT... is `bazel test` for the targets that tools/bazel/checkout.bzl makes.
+run_checkout_tests() {
+  local jobs=$(($(nproc) + 1))
+  CKPT_FILES=$(project_files) run_bazel test --keep_going "--jobs=$jobs" "--local_cpu_resources=$jobs" \
+    "--local_test_jobs=$jobs" --test_env={PATH,HOME,CKPT_CUDA} "--test_env=XDG_CACHE_HOME=${CACHE%/*}" "$@"
+}
+
 make_venv() {
   [[ -x $CACHE/venv/bin/uv ]] && return
   python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
@@ -145,6 +157,12 @@ set_up_python() {
   touch "$stamp"
 }
 
+build_wheel() {
+  rm -f dist/*.whl
+  set_up_python hatchling patchelf
+  CKPT_ALREADY_BUILT=1 hatchling build --target wheel --directory dist >/dev/null
+}
+
 install_wheel() { pip install -q --no-index --no-deps --force-reinstall dist/*.whl; }
 
 # unpack_package NAME FOLDER, for one whose install would start a service or change how this boots.
@@ -156,6 +174,17 @@ unpack_package() {
   (cd "$2" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$1")
   dpkg -x "$2"/*.deb "$2"
   rm "$2"/*.deb
+}
+
+# It sets `buildifier`.
+set_up_linters() {
+  install_packages clang-format-19 clang-tidy-22 libclang-rt-22-dev shellcheck
+  set_up_python all
+  buildifier=$(command -v buildifier) && return
+  install_from_conda buildifier buildifier ||
+    die "lint needs buildifier, which Debian lacks: put it, or a conda client, on PATH"
+  # shellcheck disable=SC2034 # For the caller.
+  buildifier=$CACHE/buildifier/bin/buildifier
 }
 
 set_up_promtool() {

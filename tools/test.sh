@@ -1,91 +1,107 @@
 #!/usr/bin/env bash
-# Runs the C++ and Python tests here, and those in the Soft-RoCE guest, and ends with their count.
-# The C++ tests here run under ASan and UBSan. With --tsan only they run, under ThreadSanitizer.
+# Lints, runs the C++ and Python tests here and others in the Soft-RoCE guest, and ends with the time
+# of each stage and the count. Bazel runs again only what a change can affect.
+# --full adds the slow tests. With --tsan only the C++ tests run, under ThreadSanitizer.
+# shellcheck disable=SC2317 # `stage` calls the functions.
 set -euo pipefail
 source tools/setup.sh
-set_up_build
-set_up_fake_driver
-install_packages clang-19 libclang-rt-19-dev lld-19 cmake etcd-server git make openssl
-sanitizer=asan
-[[ ${1:-} != --tsan ]] || sanitizer=tsan
+mode=${1:-}
 
-passed=0 failed=0
+passed=0 failed=0 times=()
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# count STATUS LOG counts the cases in a log of GoogleTest or pytest. A failure that no case owns up
-# to, such as a crash, counts as one.
+# stage NAME COMMAND...
+stage() {
+  local start=$SECONDS
+  say "$1"
+  "${@:2}"
+  times+=("$(printf '%5d s  %s' $((SECONDS - start)) "$1")")
+}
+
+# count STATUS LOG... counts the cases in logs of GoogleTest or pytest. A failure that no case owns up
+# to, such as a crash or a linter's, counts as one.
 count() {
-  local status=$1 log=$2 good bad
-  good=$(grep -acE '^(\[       OK \]|PASSED )' "$log" || true)
-  bad=$(grep -acE '^(\[  FAILED  \].* ms\)$|FAILED |ERROR )' "$log" || true)
+  local status=$1 good bad
+  cat "${@:2}" >"$work/logs" || status=1
+  good=$(grep -acE '^(\[       OK \]|PASSED )' "$work/logs" || true)
+  bad=$(grep -acE '^(\[  FAILED  \].* ms\)$|FAILED |ERROR )' "$work/logs" || true)
   ((bad > 0 || (status == 0 && good > 0))) || bad=1
   passed=$((passed + good)) failed=$((failed + bad))
+  grep -aE '^(skipped: |SKIPPED )' "$work/logs" | sort | uniq -c || true
 }
 
-finish() {
-  echo "$passed passed, $failed failed"
-  exit $((failed > 0))
+# log_of TARGET...
+log_of() { printf '%s\n' "$@" | sed -E 's|^//(.*):(.*)|bazel-testlogs/\1/\2/test.log|'; }
+
+install_tools() {
+  set_up_build
+  set_up_fake_driver
+  install_packages clang-19 libclang-rt-19-dev lld-19 cmake etcd-server git make openssl
 }
 
-# in_guest NAME COMMAND... leaves the command's log and status, to be counted later.
-in_guest() {
+other_tools() { set_up_promtool && set_up_guest && set_up_linters; }
+
+# cpp_tests SANITIZER
+cpp_tests() {
+  local status=0 jobs=$(($(nproc) + 1)) targets logs
+  run_bazel test "--config=$1" //... --build_tests_only --keep_going "--jobs=$jobs" \
+    "--local_cpu_resources=$jobs" "--local_test_jobs=$jobs" || status=$?
+  mapfile -t targets < <("${bazel[@]}" query "${bazel_flags[@]}" 'kind(cc_test, //...)' 2>/dev/null)
+  mapfile -t logs < <(log_of "${targets[@]}")
+  count "$status" "${logs[@]}"
+}
+
+wheel() {
+  ./dev build
+  build_wheel
+  install_wheel
+}
+
+quick_linters() { if tools/lint.sh --quick; then passed=$((passed + 1)); else failed=$((failed + 1)); fi; }
+
+# checkout_tests TARGET...
+checkout_tests() {
+  local status=0 logs
+  run_checkout_tests "$@" || status=$?
+  mapfile -t logs < <(log_of "$@" | grep '^bazel-testlogs/tests/')
+  count "$status" "${logs[@]}"
+}
+
+python_tests() {
+  local installed
+  installed=$(cat dist/*.whl tools/requirements.txt | sha256sum)
+  checkout_tests "--test_env=CKPT_DIST=$PWD/dist" "--test_env=CKPT_INSTALLED=$installed" \
+    //tests:{python,docs}
+}
+
+# They build packages and read the whole checkout, so they run outside Bazel.
+slow_python_tests() {
   local status=0
-  "${@:2}" >"$work/$1.guest" 2>&1 || status=$?
-  echo "$status" >"$work/$1.status"
+  ./dev package //bench:all
+  tests/python/run.sh -m full >"$work/python" 2>&1 || status=$?
+  grep -av '^PASSED ' "$work/python" || true
+  count "$status" "$work/python"
 }
 
-# Downloads, and tests that wait, would leave a core idle.
-[[ $sanitizer != asan ]] ||
-  (set_up_promtool && set_up_guest && set_up_python all && say "the tests' tools are installed") &
-jobs=$(($(nproc) + 1))
-status=0
-run_bazel test "--config=$sanitizer" //... --build_tests_only --keep_going "--jobs=$jobs" \
-  "--local_cpu_resources=$jobs" "--local_test_jobs=$jobs" || status=$?
-wait $!
-for target in $("${bazel[@]}" query "${bazel_flags[@]}" 'tests(//...)' 2>/dev/null); do
-  target=${target#//}
-  cat "bazel-testlogs/${target/://}/test.log" >>"$work/cpp" || status=1
-done
-count "$status" "$work/cpp"
-grep -a '^skipped: ' "$work/cpp" | sort | uniq -c || true
-
-[[ $sanitizer == asan ]] || finish
-
-./dev package
-set_up_python all
-install_wheel
-set_up_promtool
-targets=(//bench:all //tests:{rdma_test,power_cut_guest} //tests/hardware:accept)
-device_faults=(TwoNics.OneCarriesOnWhenTheOtherFails LinkDown.ASaveThatWasUnderWayEndsOverTcp)
-verbs_tests="bazel-bin/tests/rdma_test --gtest_filter=-${device_faults[0]}:${device_faults[1]}"
-verbs_tests="tests/doctor_guest.sh && $verbs_tests"
-if have_cuda; then
-  targets+=(//tests:arena_test)
-  verbs_tests="bazel-bin/tests/arena_test --gtest_filter='*AnyTransport' && $verbs_tests"
+stage "installing the compilers and libraries" install_tools
+if [[ $mode != --tsan ]]; then
+  other_tools & # The downloads would leave the cores idle.
+  downloads=$!
+  stage "the C++ tests, under ASan and UBSan" cpp_tests asan
+  wait "$downloads"
+  other_tools
+  stage "the optimized build and the wheel" wheel
+  stage "formatters, shellcheck, ruff and mypy" quick_linters
+  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests:{verbs,link_goes_down}
+  stage "the Python tests and the docs' examples" python_tests
 fi
-run_bazel build "${targets[@]}"
+if [[ $mode == --full ]]; then
+  stage "more faults in the guest" checkout_tests //tests:{nic_fails,power_cut}
+  stage "packages, and all of a cluster's faults" slow_python_tests
+fi
+[[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests tsan
 
-say "running the tests that need verbs, and a power cut, in the Soft-RoCE guest"
-{
-  in_guest verbs tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no sh -c "$verbs_tests"
-  for name in "${device_faults[@]}"; do in_guest "$name" tests/device_fault.sh "$name"; done
-  in_guest power_cut tests/power_cut.sh
-} &
-guests=$!
-
-say "running the Python tests, against the installed wheel"
-status=0
-# Without stored bytecode, each new process would compile PyTorch again.
-PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$CACHE/bytecode \
-  pytest -q -rpfEs --color=no >"$work/python" 2>&1 || status=$?
-grep -av '^PASSED ' "$work/python" || true
-count "$status" "$work/python"
-
-wait "$guests"
-for log in "$work"/*.guest; do
-  status=$(<"${log%.guest}.status")
-  if ((status == 0)); then grep -a PASSED "$log"; else cat "$log"; fi
-  count "$status" "$log"
-done
-finish
+printf '%s\n' "${times[@]}" "$(printf '%5d s  in all' $SECONDS)"
+echo "$passed passed, $failed failed"
+exit $((failed > 0))

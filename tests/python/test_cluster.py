@@ -42,7 +42,17 @@ def outcomes(request, tmp_path_factory):
         yield {one: pool.submit(run, tmp_path_factory.mktemp("cluster"), one) for one in chosen}
 
 
-@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: "-".join(map(str, trial)))
+def marks_of(index):
+    """A short run has each fault once, and each work."""
+    work, fault = divmod(index, len(cluster_fault.FAULTS))
+    return [] if work == fault % len(cluster_fault.WORKS) else [pytest.mark.full]
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [pytest.param(one, marks=marks_of(at)) for at, one in enumerate(TRIALS)],
+    ids=lambda trial: "-".join(map(str, trial)),
+)
 def test_a_fault_loses_no_checkpoint_and_hides_none(outcomes, trial):
     status, output = outcomes[trial].result()
     print(output)

@@ -36,6 +36,7 @@ def unpack(name, folder):
     return package
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("system", BUILDS)
 def test_a_project_with_its_own_grpc_builds_against_the_library(system, server, tmp_path):
     unpack("libckpt", "root")
@@ -59,6 +60,7 @@ def test_a_project_with_its_own_grpc_builds_against_the_library(system, server, 
     assert steps(f"{server.url}/run") == [7]
 
 
+@pytest.mark.full
 def test_pkg_config_finds_the_library_wherever_it_is(tmp_path):
     unpack("libckpt", "root")
     (folder,) = tmp_path.glob("root/usr/lib/*/pkgconfig")
@@ -71,6 +73,7 @@ def test_pkg_config_finds_the_library_wherever_it_is(tmp_path):
     assert must("./a.out", LD_LIBRARY_PATH=str(folder.parent)) == version
 
 
+@pytest.mark.full
 def test_the_servers_package_has_programs_that_work_and_names_what_they_need():
     package = unpack("ckptd", "root")
     needs = must("dpkg-deb", "--field", package, "Depends")

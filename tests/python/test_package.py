@@ -77,6 +77,7 @@ def from_git(folder):
     return f"git+file://{folder}"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_works_by_itself(source, impostor, tmp_path):
     (wheel,) = (CHECKOUT / "dist").glob("ckptd-*-py3-none-manylinux_*.whl")

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# run.sh ARGUMENT... runs pytest against the installed wheel, a file at a time in several processes.
+set -euo pipefail
+source tools/setup.sh
+# Without stored bytecode, each new process would compile PyTorch again.
+PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$CACHE/bytecode \
+  exec pytest -q -rpfEs --color=no --durations=25 --dist=loadfile "$@"

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Runs the tests that need verbs and break no device, in one Soft-RoCE guest.
+set -euo pipefail
+source tools/setup.sh
+if [[ ${1:-} != --inside ]]; then
+  exec tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no "$0" --inside
+fi
+# It is built only with the CUDA Toolkit.
+[[ ! -e bazel-bin/tests/arena_test ]] || bazel-bin/tests/arena_test --gtest_filter='*AnyTransport'
+tests/doctor_guest.sh
+bazel-bin/tests/rdma_test '--gtest_filter=-TwoNics.OneCarriesOnWhenTheOtherFails:LinkDown.*'
