@@ -12,13 +12,10 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/tls.h"
+#include "common/wait.h"
 #include "google/protobuf/message.h"
 
 namespace ckptd {
-
-// Called about ten times a second during a wait. A failure ends the wait, and is its result.
-using Tick = std::function<absl::Status()>;
-inline constexpr absl::Duration kTickInterval = absl::Milliseconds(100);
 
 // To one address. It connects when it is used. Thread-safe.
 class RpcChannel {

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -14,6 +15,10 @@
 #include "common/status.h"
 
 namespace ckptd {
+
+// Called about ten times a second during a wait. A failure ends the wait, and is its result.
+using Tick = std::function<absl::Status()>;
+inline constexpr absl::Duration kTickInterval = absl::Milliseconds(100);
 
 // A flag that poll can wait for. Thread-safe.
 class Event {

@@ -16,8 +16,8 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "client/core/batch.h"
 #include "client/core/coverage.h"
-#include "client/core/plan.h"
 #include "common/status.h"
 #include "common/wait.h"
 

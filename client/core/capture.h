@@ -12,8 +12,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/core/capture_plan.h"
+#include "client/memory/footprint.h"
 #include "client/memory/memory.h"
-#include "client/transport/transport.h"
 
 namespace ckptd::client {
 

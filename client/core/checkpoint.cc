@@ -12,9 +12,9 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/core/coverage.h"
+#include "client/core/get_planner.h"
 #include "client/core/match.h"
 #include "client/core/mover.h"
-#include "client/core/plan.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/shard.h"
@@ -110,8 +110,12 @@ absl::Status Checkpoint::Assess(const absl::Status& outcome, const Progress& pro
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                                       Listing& shards) {
   Retries retries(context_->options.timeout);
-  return Persist(retries, progress,
-                 [&](Session& session) { return shards.Read(session, request, TickOf(progress)); });
+  return Persist(retries, progress, [&](Session& session) {
+    request.set_session(session.id());
+    return shards.Read(request, [&](const auto& asked, auto& reply) {
+      return session.Call(asked, reply, TickOf(progress));
+    });
+  });
 }
 
 absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {

@@ -13,8 +13,6 @@
 
 namespace ckptd::client {
 
-using ckptd::Tick;
-
 // Marks the failure to reach one node of a cluster, which says less than any node's answer.
 inline constexpr char kNodeSilence[] = "silence";
 

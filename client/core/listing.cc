@@ -8,7 +8,7 @@
 
 namespace ckptd::client {
 
-absl::Status Listing::Read(Session& session, v1::ReadManifestRequest& request, const Tick& tick) {
+absl::Status Listing::Read(v1::ReadManifestRequest& request, const FetchPage& fetch) {
   using google::protobuf::Arena;
   const auto malformed = [] { return absl::InternalError("the server sent a malformed manifest"); };
   const auto add = [&](const v1::Shard& shard, uint64_t number) {
@@ -18,10 +18,10 @@ absl::Status Listing::Read(Session& session, v1::ReadManifestRequest& request, c
     RETURN_IF_ERROR(CheckShard(shard));
     return CheckExtents(shard);
   };
-  request.set_session(session.id());
+
   while (true) {
     v1::ReadManifestReply& reply = *Arena::CreateMessage<v1::ReadManifestReply>(&arena_);
-    RETURN_IF_ERROR(session.Call(request, reply, tick));
+    RETURN_IF_ERROR(fetch(request, reply));
     if (reply.numbers_size() != reply.shards_size()) return malformed();
     for (int i = 0; i < reply.shards_size(); ++i)
       RETURN_IF_ERROR(add(reply.shards(i), reply.numbers(i)));

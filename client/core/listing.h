@@ -3,6 +3,7 @@
 #define CKPTD_CLIENT_CORE_LISTING_H_
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -11,8 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "ckptd/control.pb.h"
-#include "client/core/control.h"
-#include "client/core/session.h"
+#include "common/status.h"
 
 namespace ckptd::client {
 
@@ -24,9 +24,13 @@ class Listing {
     uint64_t number;  // Its place in the manifest.
   };
 
+  // Asks the server for one page.
+  using FetchPage = std::function<absl::Status(const v1::ReadManifestRequest& request,
+                                               v1::ReadManifestReply& reply)>;
+
   // Appends all pages of the answer. Each request must be for later names than the last. One whose
   // call failed has its cursor where it can go on.
-  absl::Status Read(Session& session, v1::ReadManifestRequest& request, const Tick& tick);
+  absl::Status Read(v1::ReadManifestRequest& request, const FetchPage& fetch);
 
   // By name, rank and offset.
   std::span<const Stored> all() const { return shards_; }

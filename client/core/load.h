@@ -11,7 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/core/plan.h"
+#include "client/core/batch.h"
 #include "client/memory/memory_map.h"
 #include "client/transport/transport.h"
 

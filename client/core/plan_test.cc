@@ -1,7 +1,5 @@
 // Carries plans out on plain strings, by the rules that the server applies.
 
-#include "client/core/plan.h"
-
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -14,6 +12,8 @@
 
 #include "client/core/capture_plan.h"
 #include "client/core/coverage.h"
+#include "client/core/get_planner.h"
+#include "client/core/put_planner.h"
 #include "client/transport/registrar.h"
 #include "common/box.h"
 #include "common/digest.h"

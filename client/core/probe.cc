@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/core/plan.h"
+#include "client/core/put_planner.h"
 #include "client/core/session.h"
 #include "client/core/transfer.h"
 #include "common/clock.h"

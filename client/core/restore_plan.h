@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "client/core/listing.h"
 #include "client/core/view.h"
+#include "client/memory/footprint.h"
 #include "client/memory/memory_map.h"
-#include "client/transport/transport.h"
 
 namespace ckptd::client {
 

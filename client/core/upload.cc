@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/core/mover.h"
+#include "client/core/put_planner.h"
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/shard.h"

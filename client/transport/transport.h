@@ -17,6 +17,7 @@
 #include "absl/status/statusor.h"
 #include "ckptd/control.pb.h"
 #include "ckptd/link.pb.h"
+#include "client/memory/footprint.h"
 #include "client/memory/memory_map.h"
 #include "client/transport/pack_files.h"
 #include "common/address.h"
@@ -55,19 +56,6 @@ class Link {
   virtual std::shared_ptr<SharedSlots> shared_slots() const { return nullptr; }
   // Those of the last reply's packs.
   virtual std::vector<Fd> TakeDescriptors() { return {}; }
-};
-
-// The caller's memory that an operation will move.
-struct Footprint {
-  std::map<Memory*, std::vector<std::span<std::byte>>> ranges;
-  bool written = false;  // By a restore.
-
-  // Links reach only dense regions in place.
-  void Add(Memory* memory, const Region& region) {
-    if (region.pattern.dense() && region.pattern.run > 0) {
-      ranges[memory].push_back(Span::Whole(region).bytes());
-    }
-  }
 };
 
 // One endpoint, for one operation. It must outlive its links and parts. Thread-safe.

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "server/catalog/audit_log.h"
 #include "server/catalog/file_catalog.h"
+#include "server/catalog/retention.h"
 
 namespace ckptd::server {
 

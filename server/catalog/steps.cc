@@ -18,13 +18,14 @@ absl::Status Pinned(const std::string& run, int64_t step) {
   return Error(Code::kAlreadyExists, Label(run, step), " is pinned; unpin it first");
 }
 
+}  // namespace
+
 bool IsSuspect(const Record& record) {
   const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
   return record.damaged || record.suspect ||
          (record.packs != nullptr && std::ranges::any_of(*record.packs, failed));
 }
 
-// Null if there is none.
 const Record* LatestUndamaged(const Steps& steps) {
   for (const auto& [step, record] : std::views::reverse(steps)) {
     if (!record.damaged) return &record;
@@ -32,13 +33,10 @@ const Record* LatestUndamaged(const Steps& steps) {
   return nullptr;
 }
 
-// An unreadable manifest does not tell its run.
 v1::Summary WithRun(v1::Summary summary, const std::string& run) {
   if (summary.run().empty()) summary.set_run(run);
   return summary;
 }
-
-}  // namespace
 
 std::string Label(const std::string& run, int64_t step) {
   return absl::StrCat("step ", step, " of the run ", Quote(run));
@@ -232,24 +230,6 @@ std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary,
          !resumed && record.summary.id() != replaces});
   }
   return superseded;
-}
-
-std::vector<Removal> Expired(const Steps& steps) {
-  const Record* latest = LatestUndamaged(steps);
-  std::vector<Removal> expired;
-  if (latest == nullptr || latest->keep_last == 0) return expired;
-  int64_t kept = 0;
-  for (const auto& [step, record] : std::views::reverse(steps)) {
-    if (kept < latest->keep_last) {
-      kept += IsSuspect(record) ? 0 : 1;
-    } else if (!record.pinned) {
-      expired.push_back({WithRun(record.summary, latest->summary.run()), WriterOf(latest->summary),
-                         absl::StrCat("retention, since step ", latest->summary.step(),
-                                      " has keep_last=", latest->keep_last)});
-    }
-  }
-  std::ranges::reverse(expired);
-  return expired;
 }
 
 }  // namespace ckptd::server

@@ -27,6 +27,13 @@ struct Target {
 
 using Visible = std::function<bool(const std::string& run)>;
 
+// It is damaged, or uses a pack that is missing or has failed a check.
+bool IsSuspect(const Record& record);
+// Null if there is none.
+const Record* LatestUndamaged(const Steps& steps);
+// An unreadable manifest does not tell its run.
+v1::Summary WithRun(v1::Summary summary, const std::string& run);
+
 // Such as: step 3 of the run "llama".
 std::string Label(const std::string& run, int64_t step);
 // Empty if all of its manifests are unreadable.
@@ -63,8 +70,6 @@ absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::Rem
 std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary,
                                 const std::string& replaces,
                                 const std::optional<v1::Parents>& parents);
-// Those that retention drops once nobody reads them. Only sound ones count as kept.
-std::vector<Removal> Expired(const Steps& steps);
 
 }  // namespace ckptd::server
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "server/catalog/retention.h"
 #include "server/catalog/steps.h"
 
 namespace ckptd::server {

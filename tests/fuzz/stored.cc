@@ -1,5 +1,5 @@
 // The targets that reach the store: control requests, and manifests.
-#include "client/core/plan.h"
+#include "client/core/get_planner.h"
 #include "common/shard.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/rig.h"

@@ -1,40 +1,14 @@
-#include "client/core/plan.h"
+#include "client/core/get_planner.h"
 
 #include <algorithm>
-#include <cstdint>
-#include <optional>
-#include <span>
 #include <utility>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
-#include "common/digest.h"
 #include "common/limits.h"
 #include "common/link_messages.h"
 #include "common/shard.h"
-#include "common/slot_layout.h"
-#include "common/status.h"
 
 namespace ckptd::client {
 namespace {
-
-bool HasRoomFor(const Batch& batch, const Memory* memory) {
-  return batch.spans.empty() || (batch.memory == memory && batch.spans.size() < kMaxPiecesPerSlot);
-}
-
-void Append(Batch& batch, v1::Piece piece, const v1::Shard& shard, Memory* memory, Span span) {
-  *batch.request.add_pieces() = std::move(piece);
-  batch.memory = memory;
-  batch.spans.push_back(span);
-  batch.shards.push_back(&shard);
-  batch.bytes += span.length;
-}
-
-absl::Status EmitAs(v1::Request::Kind kind, Batch& batch, const Emit& emit) {
-  if (batch.spans.empty()) return absl::OkStatus();
-  batch.request.set_kind(kind);
-  return emit(std::exchange(batch, {}));
-}
 
 // How many whole runs from `position` on can be one piece, within `reach` bytes of the shard and
 // `room` bytes of the slot. Runs that are far apart are not joined, or the gaps would be read too.
@@ -50,34 +24,6 @@ uint64_t RunsToJoin(const Pattern& from, uint64_t position, uint64_t reach, uint
 }
 
 }  // namespace
-
-absl::Status PutPlanner::Add(const v1::Shard& shard, uint64_t number, Memory* memory,
-                             const Region& region, std::span<const Digest> digests) {
-  const uint64_t bytes = region.pattern.bytes();
-  for (uint64_t at = 0; at < bytes;) {
-    const uint64_t room = kSlotBytes - used_;
-    const uint64_t length = bytes - at <= room ? bytes - at : RoundDown(room, kBlockBytes);
-    if (length == 0 || !HasRoomFor(batch_, memory)) {
-      RETURN_IF_ERROR(Flush());
-      continue;
-    }
-    v1::Piece piece;
-    piece.set_shard(number);
-    piece.set_offset(at);
-    piece.set_length(length);
-    Append(batch_, std::move(piece), shard, memory, {&region, at, length});
-    absl::StrAppend(batch_.request.mutable_digests(),
-                    AsBytes(digests.subspan(at / kBlockBytes, BlockCount(length))));
-    used_ = NextPieceOffset(used_ + length);
-    at += length;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status PutPlanner::Flush() {
-  used_ = 0;
-  return EmitAs(v1::Request::PUT, batch_, emit_);
-}
 
 absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pattern& from,
                              Memory* memory, const Span& to) {
