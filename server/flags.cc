@@ -22,7 +22,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/config_file.h"
-#include "server/store/known_directories.h"
+#include "server/store/volumes/known_directories.h"
 
 namespace ckptd::server {
 namespace {

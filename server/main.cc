@@ -15,8 +15,8 @@
 #include "server/control/token_file.h"
 #include "server/flags.h"
 #include "server/server.h"
-#include "server/store/posix_disk.h"
-#include "server/store/uring_queue.h"
+#include "server/store/disk/posix_disk.h"
+#include "server/store/disk/uring_queue.h"
 
 namespace ckptd::server {
 namespace {

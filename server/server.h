@@ -13,10 +13,10 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/names.h"
-#include "common/tls.h"
-#include "server/cluster/options.h"
+#include "common/net/tls.h"
+#include "server/cluster/node/options.h"
 #include "server/data/scrubber.h"
-#include "server/store/disk.h"
+#include "server/store/disk/disk.h"
 
 namespace ckptd::server {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ckptd/cluster.pb.h"
-#include "client/core/control.h"
+#include "client/control/server_stub.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/status.h"

@@ -5,7 +5,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/store/posix_disk.h"
+#include "server/store/disk/posix_disk.h"
 #include "tests/support/test_server.h"
 
 namespace ckptd::test {

@@ -16,11 +16,11 @@
 #include <utility>
 
 #include "client/formats/file_bytes.h"
-#include "common/address.h"
 #include "common/fd.h"
 #include "common/limits.h"
-#include "common/queue_pair.h"
-#include "common/verbs.h"
+#include "common/net/address.h"
+#include "common/rdma/queue_pair.h"
+#include "common/rdma/verbs.h"
 #include "common/wait.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"

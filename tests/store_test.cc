@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "ckptd/control.pb.h"
-#include "client/core/control.h"
-#include "client/process/parking.h"
+#include "client/control/server_stub.h"
+#include "client/process/suspend_store.h"
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/status.h"

@@ -12,8 +12,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ckpt/ckpt.h"
-#include "client/core/checkpoint.h"
-#include "client/core/run.h"
+#include "client/run/checkpoint.h"
+#include "client/run/run.h"
 #include "common/status.h"
 
 namespace ckptd::client {

@@ -7,8 +7,8 @@
 
 #include "absl/status/status.h"
 #include "client/abi/boundary.h"
-#include "common/dtype.h"
-#include "common/shard.h"
+#include "common/layout/dtype.h"
+#include "common/layout/shard.h"
 #include "common/status.h"
 
 using namespace ckptd;          // NOLINT(google-build-using-namespace): C functions are global.

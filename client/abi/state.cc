@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "client/abi/boundary.h"
-#include "common/dtype.h"
+#include "common/layout/dtype.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"

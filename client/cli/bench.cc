@@ -15,9 +15,9 @@
 #include "client/cli/bench_memory.h"
 #include "client/cli/command.h"
 #include "client/cli/progress_bar.h"
-#include "client/core/probe.h"
+#include "client/run/probe.h"
 #include "common/limits.h"
-#include "common/link_messages.h"
+#include "common/net/link_messages.h"
 #include "common/text.h"
 
 namespace ckptd::cli {
@@ -66,7 +66,7 @@ class Bencher {
     request.set_bytes(arguments_.size);
     request.set_limit_ms(arguments_.run.timeout.count() / 4);
     v1::MeasureDisksReply reply;
-    const client::Tick tick = [progress = bar_.callback()] { return client::Consult(progress); };
+    const Tick tick = [progress = bar_.callback()] { return client::Consult(progress); };
     const absl::Status measured =
         context_->servers.Pick().Try(request, reply, context_->options.timeout, tick).status;
     if (absl::IsPermissionDenied(measured) && arguments_.only.empty()) {

@@ -15,7 +15,7 @@
 #include "client/cli/command.h"
 #include "client/cli/store.h"
 #include "client/cli/table.h"
-#include "common/box.h"
+#include "common/layout/box.h"
 #include "common/names.h"
 #include "common/text.h"
 

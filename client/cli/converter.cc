@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/command.h"
 #include "client/formats/floats.h"
-#include "common/dtype.h"
+#include "common/layout/dtype.h"
 #include "common/limits.h"
 #include "common/pages.h"
 #include "common/text.h"

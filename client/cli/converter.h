@@ -9,7 +9,7 @@
 
 #include "ckpt/ckpt.hpp"
 #include "client/formats/layout.h"
-#include "common/box.h"
+#include "common/layout/box.h"
 
 namespace ckptd::cli {
 

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "client/cli/command.h"
-#include "client/core/retries.h"
-#include "client/core/run.h"
+#include "client/control/retry_policy.h"
+#include "client/run/run.h"
 
 namespace ckptd::cli {
 

@@ -9,10 +9,10 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/bench_memory.h"
 #include "client/cli/progress_bar.h"
-#include "client/core/probe.h"
-#include "client/core/run.h"
-#include "common/link_messages.h"
-#include "common/socket.h"
+#include "client/run/probe.h"
+#include "client/run/run.h"
+#include "common/net/link_messages.h"
+#include "common/net/socket.h"
 #include "common/text.h"
 
 namespace ckptd::cli {

@@ -16,7 +16,7 @@
 #include "common/fd.h"
 #include "common/limits.h"
 #include "common/pages.h"
-#include "common/verbs.h"
+#include "common/rdma/verbs.h"
 
 namespace ckptd::doctor {
 namespace {

@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/doctor/judge.h"
 #include "common/limits.h"
-#include "common/link_messages.h"
+#include "common/net/link_messages.h"
 #include "common/text.h"
 
 namespace ckptd::doctor {

@@ -6,7 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/formats/floats.h"
-#include "common/dtype.h"
+#include "common/layout/dtype.h"
 #include "common/status.h"
 #include "common/text.h"
 

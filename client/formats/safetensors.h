@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "common/box.h"
+#include "common/layout/box.h"
 
 namespace ckptd::client {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/box.h"
+#include "common/layout/box.h"
 #include "common/limits.h"
 #include "common/status.h"
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/box.h"
+#include "common/layout/box.h"
 
 namespace ckptd::client {
 

@@ -7,9 +7,9 @@
 #include "absl/strings/str_format.h"
 #include "client/memory/nvml.h"
 #include "common/clock.h"
+#include "common/layout/shard.h"
 #include "common/limits.h"
-#include "common/rdma_cm.h"
-#include "common/shard.h"
+#include "common/rdma/rdma_cm.h"
 #include "common/status.h"
 
 namespace ckptd::client {

@@ -25,7 +25,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/memory/device.h"
-#include "client/process/parking.h"
+#include "client/process/suspend_store.h"
 
 namespace ckptd::client {
 

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "common/shard.h"
+#include "common/layout/shard.h"
 #include "common/status.h"
 #include "common/text.h"
 

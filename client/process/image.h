@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "client/process/cuda_process.h"
 #include "client/process/mapped_memory.h"
-#include "client/process/parking.h"
+#include "client/process/suspend_store.h"
 
 namespace ckptd::client {
 

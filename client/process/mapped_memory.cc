@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "client/core/probe.h"
+#include "client/run/probe.h"
 #include "common/limits.h"
 #include "common/log.h"
 #include "common/pages.h"

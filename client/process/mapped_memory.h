@@ -11,10 +11,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/core/context.h"
+#include "client/control/context.h"
 #include "client/memory/device.h"
 #include "client/process/cuda_process.h"
-#include "common/link_messages.h"
+#include "common/net/link_messages.h"
 
 namespace ckptd::client {
 

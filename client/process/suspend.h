@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/process/parking.h"
+#include "client/process/suspend_store.h"
 
 namespace ckptd::client {
 

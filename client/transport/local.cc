@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "client/transport/transport.h"
-#include "common/socket.h"
+#include "common/net/socket.h"
 
 namespace ckptd::client {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "client/transport/transport.h"
-#include "common/verbs.h"
+#include "common/rdma/verbs.h"
 
 namespace ckptd::client {
 namespace {

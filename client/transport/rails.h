@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ckptd/control.pb.h"
-#include "common/address.h"
+#include "common/net/address.h"
 #include "common/topology.h"
 
 namespace ckptd::client {

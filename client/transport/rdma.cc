@@ -15,12 +15,12 @@
 #include "absl/status/statusor.h"
 #include "client/transport/registrar.h"
 #include "client/transport/transport.h"
-#include "common/address.h"
 #include "common/limits.h"
-#include "common/link_messages.h"
-#include "common/queue_pair.h"
+#include "common/net/address.h"
+#include "common/net/link_messages.h"
+#include "common/rdma/queue_pair.h"
+#include "common/rdma/verbs.h"
 #include "common/status.h"
-#include "common/verbs.h"
 #include "common/wait.h"
 
 namespace ckptd::client {

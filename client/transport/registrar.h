@@ -16,7 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/transport/transport.h"
-#include "common/verbs.h"
+#include "common/rdma/verbs.h"
 
 namespace ckptd::client {
 

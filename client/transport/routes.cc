@@ -15,7 +15,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
-#include "common/link_messages.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/wait.h"

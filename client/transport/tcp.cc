@@ -13,8 +13,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/transport/transport.h"
-#include "common/link_messages.h"
-#include "common/socket.h"
+#include "common/net/link_messages.h"
+#include "common/net/socket.h"
 #include "common/status.h"
 #include "common/wait.h"
 

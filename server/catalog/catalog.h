@@ -11,8 +11,8 @@
 
 #include "ckptd/control.pb.h"
 #include "common/status.h"
-#include "server/catalog/intent.h"
-#include "server/catalog/reader.h"
+#include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/save_transaction.h"
 #include "server/catalog/steps.h"
 
 namespace ckptd::server {

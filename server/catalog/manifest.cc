@@ -15,12 +15,12 @@
 #include "absl/strings/string_view.h"
 #include "common/digest.h"
 #include "common/id.h"
+#include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/names.h"
-#include "common/shard.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/store/directories.h"
+#include "server/store/volumes/directories.h"
 
 namespace ckptd::server {
 namespace {

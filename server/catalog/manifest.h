@@ -15,8 +15,8 @@
 #include "ckptd/manifest.pb.h"
 #include "common/digest.h"
 #include "common/status.h"
-#include "server/store/disk.h"
-#include "server/store/packs.h"
+#include "server/store/disk/disk.h"
+#include "server/store/packs/pack_store.h"
 
 namespace ckptd::server {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "common/slot_layout.h"
+#include "common/layout/slot_layout.h"
 
 namespace ckptd::server {
 

@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "ckptd/manifest.pb.h"
-#include "server/catalog/base.h"
-#include "server/store/ranges.h"
+#include "common/layout/ranges.h"
+#include "server/catalog/previous_checkpoint.h"
 
 namespace ckptd::server {
 

@@ -15,8 +15,8 @@
 #include "absl/time/time.h"
 #include "ckptd/manifest.pb.h"
 #include "common/status.h"
-#include "server/catalog/reader.h"
-#include "server/store/packs.h"
+#include "server/catalog/checkpoint_reader.h"
+#include "server/store/packs/pack_store.h"
 
 namespace ckptd::server {
 

@@ -8,12 +8,12 @@
 #include "absl/time/clock.h"
 #include "common/clock.h"
 #include "common/log.h"
-#include "common/server_key.h"
-#include "server/cluster/admin.h"
-#include "server/cluster/adoption.h"
-#include "server/cluster/cluster_intent.h"
-#include "server/cluster/repairer.h"
-#include "server/cluster/survey.h"
+#include "common/net/server_key.h"
+#include "server/cluster/node/admin.h"
+#include "server/cluster/node/adoption.h"
+#include "server/cluster/node/survey.h"
+#include "server/cluster/repair/repairer.h"
+#include "server/cluster/save/cluster_transaction.h"
 
 namespace ckptd::server {
 

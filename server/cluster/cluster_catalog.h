@@ -13,10 +13,10 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "server/catalog/catalog.h"
-#include "server/cluster/auditor.h"
-#include "server/cluster/membership.h"
-#include "server/cluster/settler.h"
-#include "server/cluster/share.h"
+#include "server/cluster/node/membership.h"
+#include "server/cluster/node/metadata_collector.h"
+#include "server/cluster/repair/auditor.h"
+#include "server/cluster/save/replica_writer.h"
 
 namespace ckptd::server {
 

@@ -7,11 +7,11 @@
 #include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "common/names.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "common/status.h"
 #include "server/catalog/audit_log.h"
-#include "server/control/weight.h"
-#include "server/store/disk_probe.h"
+#include "server/control/parsed_size.h"
+#include "server/store/packs/disk_probe.h"
 
 namespace ckptd::server {
 namespace {

@@ -9,7 +9,7 @@
 #include "server/control/sessions.h"
 #include "server/control/tokens.h"
 #include "server/rpc/rpc_server.h"
-#include "server/store/packs.h"
+#include "server/store/packs/pack_store.h"
 
 namespace ckptd::server {
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "common/limits.h"
-#include "common/link_messages.h"
 #include "common/names.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "common/text.h"
 

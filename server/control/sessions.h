@@ -15,11 +15,11 @@
 #include "common/limits.h"
 #include "server/catalog/catalog.h"
 #include "server/control/caller.h"
-#include "server/control/saves.h"
+#include "server/control/open_saves.h"
 #include "server/control/tickets.h"
 #include "server/control/tokens.h"
 #include "server/data/grant.h"
-#include "server/store/budget.h"
+#include "server/store/packs/budget.h"
 
 namespace ckptd::server {
 

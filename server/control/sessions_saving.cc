@@ -2,8 +2,8 @@
 #include <utility>
 
 #include "common/limits.h"
-#include "common/link_messages.h"
 #include "common/names.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "server/control/sessions.h"
 

@@ -6,8 +6,8 @@
 
 #include "common/id.h"
 #include "common/limits.h"
+#include "common/net/ticket.h"
 #include "common/status.h"
-#include "common/ticket.h"
 
 namespace ckptd::server {
 

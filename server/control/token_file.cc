@@ -19,7 +19,7 @@
 #include "common/id.h"
 #include "common/log.h"
 #include "common/names.h"
-#include "common/server_key.h"
+#include "common/net/server_key.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/text_file.h"

@@ -6,7 +6,7 @@
 
 #include "absl/strings/strip.h"
 #include "common/log.h"
-#include "common/server_key.h"
+#include "common/net/server_key.h"
 #include "common/status.h"
 
 namespace ckptd::server {

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "common/clock.h"
-#include "common/file_stamp.h"
+#include "common/net/file_stamp.h"
 #include "server/control/token_file.h"
 
 namespace ckptd::server {

@@ -14,10 +14,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "common/digest.h"
+#include "common/layout/shard.h"
+#include "common/layout/slot_layout.h"
 #include "common/limits.h"
-#include "common/link_messages.h"
-#include "common/shard.h"
-#include "common/slot_layout.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "server/data/slot_job.h"
 

@@ -10,8 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "ckptd/link.pb.h"
-#include "server/catalog/intent.h"
-#include "server/catalog/reader.h"
+#include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/save_transaction.h"
 
 namespace ckptd::server {
 

@@ -17,8 +17,8 @@
 #include "common/wait.h"
 #include "server/data/grant.h"
 #include "server/data/link.h"
-#include "server/data/turn.h"
-#include "server/store/disk.h"
+#include "server/data/link_handler.h"
+#include "server/store/disk/disk.h"
 
 namespace ckptd::server {
 

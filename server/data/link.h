@@ -15,7 +15,7 @@
 #include "common/pages.h"
 #include "common/wait.h"
 #include "server/data/slot_digests.h"
-#include "server/store/disk.h"
+#include "server/store/disk/disk.h"
 
 namespace ckptd::server {
 

@@ -10,8 +10,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "common/digest.h"
+#include "common/layout/slot_layout.h"
 #include "common/limits.h"
-#include "common/slot_layout.h"
 #include "common/status.h"
 #include "server/data/slot_job.h"
 

@@ -9,9 +9,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/clock.h"
+#include "common/layout/shard.h"
+#include "common/layout/slot_layout.h"
 #include "common/log.h"
-#include "common/shard.h"
-#include "common/slot_layout.h"
 #include "common/text.h"
 #include "server/data/slot_job.h"
 

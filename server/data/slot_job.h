@@ -13,7 +13,7 @@
 #include "ckptd/link.pb.h"
 #include "server/data/grant.h"
 #include "server/data/link.h"
-#include "server/store/disk.h"
+#include "server/store/disk/disk.h"
 
 namespace ckptd::server {
 

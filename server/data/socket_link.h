@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "common/socket.h"
+#include "common/net/socket.h"
 #include "server/data/link.h"
 
 namespace ckptd::server {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "common/address.h"
 #include "common/log.h"
+#include "common/net/address.h"
 #include "common/text.h"
 
 namespace ckptd::server {

@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "common/link_messages.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 
 namespace ckptd::server {

@@ -10,9 +10,9 @@
 #include <optional>
 #include <vector>
 
-#include "common/acceptor.h"
 #include "common/limits.h"
-#include "common/socket.h"
+#include "common/net/acceptor.h"
+#include "common/net/socket.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/rpc/socket_owner.h"

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/address.h"
+#include "common/net/address.h"
 #include "server/rpc/rpc_server.h"
 
 namespace ckptd::server {

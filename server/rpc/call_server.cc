@@ -16,8 +16,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "common/address.h"
 #include "common/limits.h"
+#include "common/net/address.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"

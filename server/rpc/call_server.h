@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/fd.h"
-#include "common/tls.h"
+#include "common/net/tls.h"
 #include "server/metrics/events.h"
 #include "server/rpc/rpc_server.h"
 

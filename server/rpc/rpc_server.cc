@@ -4,9 +4,9 @@
 #include <thread>
 #include <utility>
 
-#include "common/acceptor.h"
-#include "common/address.h"
 #include "common/limits.h"
+#include "common/net/acceptor.h"
+#include "common/net/address.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
 #include "server/rpc/call_server.h"

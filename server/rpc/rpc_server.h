@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/fd.h"
 #include "common/names.h"
-#include "common/tls.h"
+#include "common/net/tls.h"
 #include "google/protobuf/message.h"
 #include "server/metrics/events.h"
 

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "common/tls.h"
+#include "common/net/tls.h"
 
 namespace grpc {
 class ServerCredentials;

@@ -8,7 +8,7 @@
 #include <sys/types.h>
 
 #include "absl/status/statusor.h"
-#include "common/address.h"
+#include "common/net/address.h"
 
 namespace ckptd::server {
 

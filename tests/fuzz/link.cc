@@ -3,10 +3,10 @@
 
 #include <cstring>
 
-#include "client/core/pump.h"
-#include "common/link_messages.h"
-#include "common/socket.h"
-#include "server/data/turn.h"
+#include "client/transfer/link_driver.h"
+#include "common/net/link_messages.h"
+#include "common/net/socket.h"
+#include "server/data/link_handler.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/rig.h"
 

@@ -1,6 +1,6 @@
 // The targets that reach the store: control requests, and manifests.
-#include "client/core/get_planner.h"
-#include "common/shard.h"
+#include "client/plan/get_planner.h"
+#include "common/layout/shard.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/rig.h"
 

@@ -16,7 +16,7 @@
 #include "absl/status/statusor.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "server/store/thread_queue.h"
+#include "server/store/disk/thread_queue.h"
 
 #include "absl/strings/cord.h"
 #include "common/digest.h"

@@ -14,7 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/store/disk.h"
+#include "server/store/disk/disk.h"
 
 namespace ckptd::test {
 

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
-#include "common/link_messages.h"
-#include "common/shard.h"
-#include "common/ticket.h"
-#include "server/catalog/file_catalog.h"
+#include "common/layout/shard.h"
+#include "common/net/link_messages.h"
+#include "common/net/ticket.h"
+#include "server/catalog/local/file_catalog.h"
 #include "server/data/slot_job.h"
 
 namespace ckptd::test {

@@ -14,7 +14,7 @@
 #include "common/limits.h"
 #include "common/pages.h"
 #include "server/control/sessions.h"
-#include "server/store/directories.h"
+#include "server/store/volumes/directories.h"
 #include "tests/support/fake_disk.h"
 
 namespace ckptd::test {

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "client/core/servers.h"
+#include "client/control/server_list.h"
 #include "common/fd.h"
 #include "common/id.h"
-#include "server/cluster/etcd.h"
+#include "server/cluster/metadata/etcd.h"
 
 namespace ckptd::test {
 namespace {

@@ -13,8 +13,8 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/names.h"
-#include "server/store/posix_disk.h"
-#include "server/store/uring_queue.h"
+#include "server/store/disk/posix_disk.h"
+#include "server/store/disk/uring_queue.h"
 
 namespace ckptd::test {
 

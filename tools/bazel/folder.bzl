@@ -1,6 +1,7 @@
 """Libraries whose files are compiled as one, since most of a compiler's time goes into the headers."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:layers.bzl", "later_layers")
 
 def joined_library(name, sources, srcs = [], **kwargs):
     """A cc_library.
@@ -21,10 +22,11 @@ def joined_library(name, sources, srcs = [], **kwargs):
     cc_library(name = name, srcs = [joined] + srcs, textual_hdrs = sources, **kwargs)
 
 def folder_library(name, **kwargs):
-    """A joined library of the package's files, without its tests."""
+    """A joined library of the package's files, without its tests, for the layers after it."""
     joined_library(
         name = name,
         sources = native.glob(["*.cc"], exclude = ["*_test.cc"]),
         hdrs = native.glob(["*.h"]),
+        visibility = later_layers(),
         **kwargs
     )

@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/memory/cuda/driver.h"
-#include "client/memory/cuda/mark.h"
+#include "client/memory/cuda/stream_event.h"
 #include "client/memory/device.h"
 #include "common/limits.h"
 #include "common/status.h"

@@ -15,7 +15,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/memory/cuda/driver.h"
-#include "client/memory/cuda/mark.h"
+#include "client/memory/cuda/stream_event.h"
 
 namespace ckptd::client {
 

@@ -1,0 +1,80 @@
+#include "client/control/retry_policy.h"
+
+#include <algorithm>
+
+#include "absl/strings/cord.h"
+#include "absl/time/clock.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+namespace {
+
+constexpr char kFinal[] = "final";
+// An operation that brings the server down each time must end too.
+constexpr int kMaxSessionsLost = 10;
+constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
+
+bool MayPass(const absl::Status& failure) {
+  return absl::IsUnavailable(failure) && !IsFinal(failure);
+}
+
+}  // namespace
+
+absl::Status Final(absl::Status failure) {
+  failure.SetPayload(kFinal, absl::Cord("yes"));
+  return failure;
+}
+
+bool IsFinal(const absl::Status& failure) { return failure.GetPayload(kFinal).has_value(); }
+
+void Retries::Progressed() {
+  deadline_ = SteadyNow() + timeout_;
+  pause_ = absl::ZeroDuration();
+}
+
+absl::Status Retries::Check(const Tick& tick) const {
+  if (tick) RETURN_IF_ERROR(tick());
+  return SteadyNow() < deadline_ ? absl::OkStatus() : last_;
+}
+
+absl::Status Retries::After(const absl::Status& failure, const Tick& tick) {
+  if (!MayPass(failure)) return failure;
+  if (failure == last_ && SteadyNow() >= deadline_) return failure;  // Check has ended the call.
+  last_ = failure;
+  if (!failure.GetPayload(kNodeSilence)) {
+    last_answer_ = std::string(failure.message());
+  } else if (!last_answer_.empty()) {
+    last_ = Error(Code::kUnavailable, last_answer_, "; ", failure.message());
+  }
+  if (note_.empty()) note_ = absl::StrCat("it was tried again after: ", failure.message());
+  const absl::Time until = SteadyNow() + pause_;
+  pause_ = std::min(2 * pause_ + absl::Milliseconds(10), kLongestPause);
+  do {
+    absl::SleepFor(std::min(until - SteadyNow(), kTickInterval));
+    RETURN_IF_ERROR(Check(tick));
+  } while (SteadyNow() < until);
+  return absl::OkStatus();
+}
+
+absl::Status Retries::After(const absl::Status& failure, Session& session, const Tick& tick) {
+  if (!MayPass(failure) || ++sessions_lost_ > kMaxSessionsLost) return failure;
+  deadline_ = std::max(deadline_, session.last_alive() + timeout_);
+  pause_ = absl::ZeroDuration();
+  RETURN_IF_ERROR(After(failure, tick));
+  if (session.deserted()) return absl::OkStatus();
+  // The call that got no answer may have been about to bring worse news.
+  const absl::Status verdict = session.Renew([&] { return Check(tick); });
+  return absl::IsUnavailable(verdict) ? absl::OkStatus() : verdict;
+}
+
+absl::Status Retries::Call(Servers& servers, const google::protobuf::Message& request,
+                           google::protobuf::Message& reply, const Tick& tick) {
+  while (true) {
+    answerer_ = &servers.Pick();
+    absl::Status status = answerer_->Call(request, reply, [&] { return Check(tick); });
+    if (status.ok()) return status;
+    RETURN_IF_ERROR(After(status, tick));
+  }
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,54 @@
+// Deciding whether an operation is to be tried again, so that it rides out a restart of the server.
+#ifndef CKPTD_CLIENT_CONTROL_RETRY_POLICY_H_
+#define CKPTD_CLIENT_CONTROL_RETRY_POLICY_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "client/control/server_list.h"
+#include "client/control/server_stub.h"
+#include "client/control/session.h"
+#include "common/clock.h"
+
+namespace ckptd::client {
+
+// Marks a failure that a new session would not mend.
+absl::Status Final(absl::Status failure);
+bool IsFinal(const absl::Status& failure);
+
+// For one operation. It is tried again while it is Unavailable, until the timeout has passed since
+// the server last had its session. Not thread-safe.
+class Retries {
+ public:
+  explicit Retries(absl::Duration timeout) : timeout_(timeout) {}
+
+  // Each returns the failure to give up with, or else OK after a pause.
+  absl::Status After(const absl::Status& failure, const Tick& tick);
+  absl::Status After(const absl::Status& failure, Session& session, const Tick& tick);
+  // The timeout starts anew.
+  void Progressed();
+  // For a call that may be repeated.
+  absl::Status Call(Servers& servers, const google::protobuf::Message& request,
+                    google::protobuf::Message& reply, const Tick& tick);
+
+  // The server that answered it.
+  Control& answerer() const { return *answerer_; }
+  // Calls `tick`, which may be null. Once the time is up, it returns the last failure.
+  absl::Status Check(const Tick& tick) const;
+  // For the report. Empty if nothing has failed.
+  const std::string& note() const { return note_; }
+
+ private:
+  const absl::Duration timeout_;
+  absl::Time deadline_ = SteadyNow() + timeout_;
+  absl::Duration pause_;
+  int sessions_lost_ = 0;
+  absl::Status last_;
+  std::string last_answer_;
+  std::string note_;
+  Control* answerer_ = nullptr;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_CONTROL_RETRY_POLICY_H_

@@ -1,0 +1,45 @@
+// One slot's worth of a transfer, as the planners make it.
+#ifndef CKPTD_CLIENT_PLAN_BATCH_H_
+#define CKPTD_CLIENT_PLAN_BATCH_H_
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "ckptd/link.pb.h"
+#include "ckptd/manifest.pb.h"
+#include "client/memory/memory.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+// All of its pieces are in one Memory. What it points to must outlive it.
+struct Batch {
+  v1::Request request;  // Without its slot.
+  Memory* memory = nullptr;
+  std::vector<Span> spans;               // For each piece, its place at this end.
+  std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
+  uint64_t bytes = 0;
+
+  // In a cluster.
+  uint32_t stripe = 0;
+  size_t job = 0;   // Among those of the whole move.
+  v1::Reply reply;  // With just the spot, or the bad pieces and their cause.
+
+  // The pipeline's notes on earlier tries.
+  std::vector<const void*> broke_on;  // The route of each link that broke under it.
+  bool must_stage = false;
+};
+
+// Takes each batch as it fills up. A failure ends the planning.
+using Emit = std::function<absl::Status(Batch batch)>;
+
+// For the planners.
+bool HasRoomFor(const Batch& batch, const Memory* memory);
+void Append(Batch& batch, v1::Piece piece, const v1::Shard& shard, Memory* memory, Span span);
+// Leaves the batch empty. One that is empty already is not emitted.
+absl::Status EmitAs(v1::Request::Kind kind, Batch& batch, const Emit& emit);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_PLAN_BATCH_H_

@@ -1,0 +1,37 @@
+// Which bytes of a restore have landed. It does not depend on how they were cut into batches, which
+// may differ from one try to the next.
+#ifndef CKPTD_CLIENT_PLAN_COVERAGE_H_
+#define CKPTD_CLIENT_PLAN_COVERAGE_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/synchronization/mutex.h"
+#include "client/memory/region.h"
+
+namespace ckptd::client {
+
+// A region stands for the part of a stored shard that goes there. Thread-safe.
+class Coverage {
+ public:
+  void Add(std::span<const Span> spans);
+  // Of the region's first `bytes`, in order.
+  std::vector<Span> Missing(const Region* region, uint64_t bytes) const;
+
+ private:
+  struct Range {
+    uint64_t begin;
+    uint64_t end;
+  };
+
+  mutable absl::Mutex mutex_;
+  // Ascending, and apart from each other.
+  absl::flat_hash_map<const Region*, absl::InlinedVector<Range, 1>> landed_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_PLAN_COVERAGE_H_

@@ -1,0 +1,51 @@
+// Shards of a checkpoint's manifest, as the client has read them.
+#ifndef CKPTD_CLIENT_PLAN_MANIFEST_INDEX_H_
+#define CKPTD_CLIENT_PLAN_MANIFEST_INDEX_H_
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "ckptd/control.pb.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+// There may be millions, so they live in one arena and are found by a hash of their name.
+class Listing {
+ public:
+  struct Stored {
+    const v1::Shard& shard;
+    uint64_t number;  // Its place in the manifest.
+  };
+
+  // Asks the server for one page.
+  using FetchPage = std::function<absl::Status(const v1::ReadManifestRequest& request,
+                                               v1::ReadManifestReply& reply)>;
+
+  // Appends all pages of the answer. Each request must be for later names than the last. One whose
+  // call failed has its cursor where it can go on.
+  absl::Status Read(v1::ReadManifestRequest& request, const FetchPage& fetch);
+
+  // By name, rank and offset.
+  std::span<const Stored> all() const { return shards_; }
+  std::span<const Stored> Named(absl::string_view name) const;
+
+ private:
+  google::protobuf::Arena arena_;
+  std::vector<Stored> shards_;
+  absl::flat_hash_map<absl::string_view, std::pair<size_t, size_t>>
+      by_name_;  // The first, and how many.
+};
+
+// Of those with one name, the ones that have this rank or kShared.
+std::span<const Listing::Stored> OfRank(std::span<const Listing::Stored> named, int32_t rank);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_PLAN_MANIFEST_INDEX_H_

@@ -1,0 +1,244 @@
+// Carries plans out on plain strings, by the rules that the server applies.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <random>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "client/plan/capture_plan.h"
+#include "client/plan/coverage.h"
+#include "client/plan/get_planner.h"
+#include "client/plan/put_planner.h"
+#include "client/transport/registrar.h"
+#include "common/digest.h"
+#include "common/layout/box.h"
+#include "common/layout/slot_layout.h"
+#include "common/limits.h"
+#include "common/net/link_messages.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/support/checks.h"
+
+namespace ckptd::client {
+namespace {
+
+int64_t Below(std::mt19937_64& random, uint64_t limit) {
+  return static_cast<int64_t>(random() % limit);
+}
+
+Box RandomBox(std::mt19937_64& random, const Shape& shape) {
+  Box box = Box::Whole(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (random() % 3 == 0) continue;
+    box.offset[axis] = Below(random, shape[axis]);
+    box.size[axis] = 1 + Below(random, shape[axis] - box.offset[axis]);
+  }
+  return box;
+}
+
+TEST(PatternTest, AgreesWithIndexArithmetic) {
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 3000; ++round) {
+    Shape shape(random() % 5);
+    Shape strides;
+    for (int64_t& length : shape) length = 1 + Below(random, 4);
+    if (round % 2 == 0) {
+      for (size_t i = 0; i < shape.size(); ++i) strides.push_back(Below(random, 9) - 2);
+    }
+    const Box box = RandomBox(random, shape);
+    const Pattern pattern = Pattern::Of(box, shape, strides, 16);
+    ASSERT_EQ(pattern.bytes(), 2 * box.Elements());
+    for (uint64_t element = 0; element < box.Elements(); ++element) {
+      int64_t expected = 0;
+      int64_t dense = 1;
+      auto rest = static_cast<int64_t>(element);
+      for (size_t axis = shape.size(); axis-- > 0; dense *= shape[axis]) {
+        expected +=
+            (box.offset[axis] + rest % box.size[axis]) * (strides.empty() ? dense : strides[axis]);
+        rest /= box.size[axis];
+      }
+      ASSERT_EQ(pattern.OffsetOf(2 * element + 1), 2 * expected + 1) << round;
+    }
+  }
+}
+
+TEST(PatternTest, CutsRowsOfSubByteElements) {
+  const Pattern pattern = Pattern::Of({{1, 4}, {2, 4}}, {3, 12}, {}, 6);
+  EXPECT_EQ(pattern.run, 3);
+  EXPECT_EQ(pattern.OffsetOf(0), 12);
+  EXPECT_EQ(pattern.OffsetOf(3), 21);
+  EXPECT_TRUE(Pattern::Of(Box::Whole({2, 3}), {2, 3}, {}, 4).dense());
+}
+
+TEST(PutPlannerTest, EveryBlockGoesOnceIntoASlotThatHoldsIt) {
+  std::mt19937_64 random(2);
+  const v1::Shard shard;
+  const std::vector<Digest> digests(200);
+  std::deque<Region> regions;
+  std::vector<uint64_t> sent;
+  uint64_t slots = 0;
+  PutPlanner planner([&](const Batch& batch) {
+    uint64_t used = 0;
+    for (const v1::Piece& piece : batch.request.pieces()) {
+      EXPECT_EQ(piece.offset(), sent[piece.shard()]);
+      EXPECT_EQ(piece.offset() % kBlockBytes, 0);
+      sent[piece.shard()] += piece.length();
+      used = NextPieceOffset(used) + piece.length();
+    }
+    EXPECT_LE(used, kSlotBytes);
+    EXPECT_LE(batch.spans.size(), kMaxPiecesPerSlot);
+    EXPECT_LE(batch.request.ByteSizeLong(), kMaxLinkMessageBytes);
+    ++slots;
+    return absl::OkStatus();
+  });
+  uint64_t total = 0;
+  for (uint64_t i = 0; i < 3000; ++i) {
+    regions.push_back({nullptr, {.run = 1 + random() % (i < 1000 ? 12 * kMiB : 300)}});
+    total += regions.back().pattern.run;
+    sent.push_back(0);
+    ASSERT_OK(planner.Add(shard, i, nullptr, regions.back(), digests));
+  }
+  ASSERT_OK(planner.Flush());
+  for (size_t i = 0; i < sent.size(); ++i) ASSERT_EQ(sent[i], regions[i].pattern.run);
+  EXPECT_LT(slots, total / kSlotBytes * 102 / 100 + 5);
+}
+
+TEST(GetPlannerTest, AsksForExactlyTheBoxInPiecesThatFit) {
+  std::mt19937_64 random(3);
+  for (int round = 0; round < 300; ++round) {
+    const Shape shape = {1 + Below(random, 6), 1 + Below(random, round % 2 == 0 ? 40 : 2000),
+                         1 + Below(random, round % 2 == 0 ? 400000 : 3000)};
+    v1::Shard stored;
+    std::vector<uint64_t> starts = {0};
+    for (uint64_t left = Box::Whole(shape).Elements(); left > 0;) {
+      v1::Extent& extent = *stored.add_extents();
+      extent.set_pack(random() % 2);
+      extent.set_offset(64 * (random() % kGiB));
+      extent.set_length(std::min(left, kBlockBytes * (1 + random() % 150)));
+      left -= extent.length();
+      starts.push_back(starts.back() + extent.length());
+    }
+    const Pattern from = Pattern::Of(RandomBox(random, shape), shape, {}, 8);
+    uint64_t position = 0;
+    GetPlanner planner(v1::Request::GET, [&](const Batch& batch) {
+      ReadLayout layout;
+      for (const v1::Piece& piece : batch.request.pieces()) {
+        const uint64_t last =
+            piece.offset() + uint64_t{piece.repeats()} * piece.stride() + piece.length() - 1;
+        EXPECT_EQ(piece.offset(), from.OffsetOf(position));
+        position += PieceBytes(piece);
+        EXPECT_EQ(last, from.OffsetOf(position - 1));
+        const auto index = std::ranges::upper_bound(starts, piece.offset()) - starts.begin() - 1;
+        const v1::Extent& extent = stored.extents(static_cast<int>(index));
+        const uint64_t shift = extent.offset() - starts[index];
+        EXPECT_LT(last, starts[index + 1]);
+        EXPECT_TRUE(layout.Reserve(piece.repeats() > 0 ? PieceBytes(piece) : 0));
+        EXPECT_TRUE(
+            layout.Add(extent.pack(), shift + RoundDown(piece.offset(), kBlockBytes),
+                       shift + std::min(RoundUp(last + 1, kBlockBytes), starts[index + 1])));
+      }
+      return absl::OkStatus();
+    });
+    ASSERT_OK(planner.Add(stored, 0, from, nullptr, {nullptr, 0, from.bytes()}));
+    ASSERT_OK(planner.Flush());
+    ASSERT_EQ(position, from.bytes()) << round;
+  }
+}
+
+// Each try cuts its batches by other stripes, and only some of them land.
+TEST(GetPlannerTest, TriesThatAreCutDifferentlyAskForEveryByteThatHasNotLanded) {
+  std::mt19937_64 random(4);
+  for (int round = 0; round < 40; ++round) {
+    const Shape shape = {1 + Below(random, 300), 1 + Below(random, 60000)};
+    v1::Shard stored;
+    for (uint64_t left = Box::Whole(shape).Elements(); left > 0;) {
+      v1::Extent& extent = *stored.add_extents();
+      extent.set_pack(random() % 4);
+      extent.set_offset(64 * (random() % kGiB));
+      extent.set_length(std::min(left, kBlockBytes * (1 + random() % 20)));
+      left -= extent.length();
+    }
+    const Pattern from = Pattern::Of(RandomBox(random, shape), shape, {}, 8);
+    const Region to;
+    Coverage coverage;
+    std::string times_landed(from.bytes(), 0);
+    for (const uint32_t stripes : {4, 1, 3, 2}) {
+      const auto land = [&](const Batch& batch) {
+        if (stripes != 2 && random() % 2 == 0) return absl::OkStatus();
+        auto piece = batch.request.pieces().begin();
+        for (const Span& span : batch.spans) {
+          EXPECT_EQ(piece++->offset(), from.OffsetOf(span.offset));
+          for (char& times : std::span(times_landed).subspan(span.offset, span.length)) ++times;
+        }
+        coverage.Add(batch.spans);
+        return absl::OkStatus();
+      };
+      GetPlanner planner(v1::Request::GET, land, {0, 1 % stripes, 2 % stripes, 3 % stripes});
+      for (const Span& span : coverage.Missing(&to, from.bytes())) {
+        ASSERT_OK(planner.Add(stored, 0, from, nullptr, span));
+      }
+      ASSERT_OK(planner.Flush());
+    }
+    ASSERT_EQ(times_landed.find_first_not_of('\1'), std::string::npos) << round;
+    ASSERT_TRUE(coverage.Missing(&to, from.bytes()).empty());
+  }
+}
+
+TEST(CoverageTest, JoinsSpansInAnyOrderAndTellsWhatIsLeft) {
+  const Region region;
+  const Region other;
+  Coverage coverage;
+  const auto missing = [&](const Region& of) {
+    std::vector<std::pair<uint64_t, uint64_t>> spans;
+    for (const Span& span : coverage.Missing(&of, 100))
+      spans.emplace_back(span.offset, span.length);
+    return spans;
+  };
+  using testing::ElementsAre;
+  using testing::Pair;
+  coverage.Add({{{&region, 50, 10}, {&region, 10, 10}, {&region, 20, 5}}});
+  EXPECT_THAT(missing(region), ElementsAre(Pair(0, 10), Pair(25, 25), Pair(60, 40)));
+  coverage.Add({{{&region, 5, 94}}});
+  EXPECT_THAT(missing(region), ElementsAre(Pair(0, 5), Pair(99, 1)));
+  EXPECT_THAT(missing(other), ElementsAre(Pair(0, 100)));
+}
+
+TEST(PlanWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {
+  std::array<std::byte, 100> memory{};
+  const std::span<std::byte> all(memory);
+  const auto plan = [&](bool join_neighbours) {
+    std::vector<std::pair<ptrdiff_t, size_t>> windows;
+    for (const auto window : PlanWindows(
+             {all.subspan(50, 10), all.subspan(5, 25), all.subspan(0, 10), all.subspan(30, 5)}, 20,
+             join_neighbours)) {
+      windows.emplace_back(window.data() - all.data(), window.size());
+    }
+    return windows;
+  };
+  using testing::ElementsAre;
+  using testing::Pair;
+  EXPECT_THAT(plan(false), ElementsAre(Pair(0, 20), Pair(20, 10), Pair(30, 5), Pair(50, 10)));
+  EXPECT_THAT(plan(true), ElementsAre(Pair(0, 20), Pair(20, 15), Pair(50, 10)));
+}
+
+TEST(CapturePlanTest, ByDefaultTheHostIsUsedOnlyWhereThatEndsTheWait) {
+  using enum Place;
+  using testing::ElementsAre;
+  const std::vector<Candidate> state = {{kGiB, 0}, {kMiB, 0}, {64, 0, true}, {10, std::nullopt}};
+  EXPECT_THAT(PlanCapture(state, {{2 * kGiB}}), ElementsAre(kGpu, kGpu, kGpu, kHost));
+  EXPECT_THAT(PlanCapture(state, {{kGiB + 64}}), ElementsAre(kGpu, kHost, kGpu, kHost));
+  EXPECT_THAT(PlanCapture(state, {{kGiB + 64}, {}, true}),
+              ElementsAre(kGpu, kInPlace, kGpu, kInPlace));
+  EXPECT_THAT(PlanCapture(state, {{kGiB}}), ElementsAre(kInPlace, kGpu, kGpu, kInPlace));
+  EXPECT_THAT(PlanCapture(state, {{0}, 2 * kMiB}), ElementsAre(kInPlace, kHost, kHost, kHost));
+  EXPECT_THAT(PlanCapture(state, {{0}, 0}), ElementsAre(kInPlace, kInPlace, kHost, kInPlace));
+  EXPECT_THAT(PlanCapture({&state[3], 1}, {}), ElementsAre(kInPlace));
+}
+
+}  // namespace
+}  // namespace ckptd::client

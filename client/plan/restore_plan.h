@@ -1,0 +1,43 @@
+// Which stored bytes go where in a restore. It moves nothing.
+#ifndef CKPTD_CLIENT_PLAN_RESTORE_PLAN_H_
+#define CKPTD_CLIENT_PLAN_RESTORE_PLAN_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/memory/memory_map.h"
+#include "client/memory/memory_ranges.h"
+#include "client/plan/manifest_index.h"
+#include "client/plan/view.h"
+
+namespace ckptd::client {
+
+// The part of a stored shard that one view wants.
+struct Want {
+  const Listing::Stored* stored;
+  Pattern from;
+  Memory* memory = nullptr;
+  Region to;
+};
+
+// It points into the listing.
+struct RestorePlan {
+  // In the order they were saved in, so that neighbours on disk share a read.
+  std::vector<Want> wants;
+  Footprint footprint;
+  uint64_t tied_bytes = 0;  // Of views that share their memory with another, which is filled once.
+};
+
+// Fails unless the shards fill every view, but for those whose names are `missing`, which is
+// sorted.
+absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
+                                        const std::vector<std::string>& missing,
+                                        MemoryMap& memories);
+// Every byte, to nowhere.
+RestorePlan PlanVerify(const Listing& shards);
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_PLAN_RESTORE_PLAN_H_

@@ -1,0 +1,83 @@
+#include "client/run/capture.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "common/status.h"
+
+namespace ckptd::client {
+
+absl::Status Capture::Start(std::span<Source* const> sources, const CaptureOptions& options,
+                            bool direct, Memory& host, void* stream) {
+  Budgets budgets{.host = options.host_budget, .direct = direct};
+  std::map<Memory*, size_t> gpus;
+  std::vector<Candidate> candidates;
+  for (const Source* source : sources) {
+    Candidate& candidate = candidates.emplace_back(
+        Candidate{.bytes = source->region.pattern.bytes(), .must_copy = source->must_copy});
+    if (source->memory->on_host()) continue;
+    const auto [at, added] = gpus.try_emplace(source->memory, gpus.size());
+    candidate.gpu = at->second;
+    if (!added) continue;
+    budgets.gpus.push_back(options.gpu_budget ? *options.gpu_budget
+                                              : source->memory->Spare(options.gpu_headroom));
+  }
+
+  // Where the room turns out not to be there, plan again without it.
+  const auto copy = [&](Memory* memory, Place place) {
+    const std::vector<Place> places = PlanCapture(candidates, budgets);
+    std::vector<Source*> chosen;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (sources[i]->memory == memory && places[i] == place) chosen.push_back(sources[i]);
+    }
+    return Copy(chosen, place, host, stream);
+  };
+  std::vector<Memory*> memories = {&host};
+  for (const auto& [gpu, index] : gpus) {
+    memories.push_back(gpu);
+    const absl::Status copied = copy(gpu, Place::kGpu);
+    if (!absl::IsResourceExhausted(copied)) RETURN_IF_ERROR(copied);
+    if (!copied.ok()) budgets.gpus[index] = 0;
+  }
+  for (Memory* memory : memories) {
+    absl::Status copied = copy(memory, Place::kHost);
+    if (absl::IsResourceExhausted(copied)) {
+      budgets.host = 0;
+      copied = copy(memory, Place::kHost);
+    }
+    if (absl::IsResourceExhausted(copied)) return absl::InternalError(copied.message());
+    RETURN_IF_ERROR(copied);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Capture::Copy(std::span<Source* const> sources, Place place, Memory& host,
+                           void* stream) {
+  if (sources.empty()) return absl::OkStatus();
+  std::vector<Span> spans;
+  for (const Source* source : sources) spans.push_back(Span::Whole(source->region));
+  Memory* from = sources[0]->memory;
+  ASSIGN_OR_RETURN(std::unique_ptr<Snapshot> snapshot,
+                   from->StartCopying(spans, place == Place::kHost, stream));
+  Memory* to = place == Place::kHost ? &host : from;
+  const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    sources[i]->place = place;
+    sources[i]->copy_memory = to;
+    sources[i]->copy = {snapshot->data() + offsets[i], {.run = spans[i].length}};
+  }
+  footprint_.ranges[to].emplace_back(snapshot->data(), offsets.back());
+  snapshots_.push_back(std::move(snapshot));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Capture::Await(absl::Duration limit) {
+  for (const std::unique_ptr<Snapshot>& snapshot : snapshots_) {
+    ASSIGN_OR_RETURN(const bool made, snapshot->Await(limit));
+    if (!made) return false;
+  }
+  return true;
+}
+
+}  // namespace ckptd::client

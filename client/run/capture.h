@@ -1,0 +1,58 @@
+// The copies that let a save be captured before its bytes have been sent.
+#ifndef CKPTD_CLIENT_RUN_CAPTURE_H_
+#define CKPTD_CLIENT_RUN_CAPTURE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/memory/memory.h"
+#include "client/memory/memory_ranges.h"
+#include "client/plan/capture_plan.h"
+
+namespace ckptd::client {
+
+// Each is the library's choice unless it is set. ckpt.h describes them.
+struct CaptureOptions {
+  std::optional<uint64_t> gpu_budget;
+  std::optional<uint64_t> host_budget;
+  std::optional<uint64_t> gpu_headroom;
+};
+
+// A view's bytes, and where they are to be sent from.
+struct Source {
+  Memory* memory;
+  Region region;
+  bool must_copy = false;
+
+  Place place = Place::kInPlace;
+  Memory* copy_memory = nullptr;
+  Region copy;
+};
+
+class Capture {
+ public:
+  // Fills in the sources' copies. They are made after the hashing, and checked against it, so
+  // memory that changes meanwhile fails the save. `direct` says that a NIC may read GPU memory.
+  absl::Status Start(std::span<Source* const> sources, const CaptureOptions& options, bool direct,
+                     Memory& host, void* stream);
+  // Whether all copies were made within `limit`.
+  absl::StatusOr<bool> Await(absl::Duration limit);
+
+  const Footprint& footprint() const { return footprint_; }
+
+ private:
+  absl::Status Copy(std::span<Source* const> sources, Place place, Memory& host, void* stream);
+
+  std::vector<std::unique_ptr<Snapshot>> snapshots_;
+  Footprint footprint_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_RUN_CAPTURE_H_

@@ -1,0 +1,234 @@
+#include "client/run/checkpoint.h"
+
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "client/plan/coverage.h"
+#include "client/plan/get_planner.h"
+#include "client/plan/state_check.h"
+#include "client/transfer/mover.h"
+#include "common/clock.h"
+#include "common/layout/shard.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace ckptd::client {
+
+namespace {
+
+// Lets the caller cancel before any bytes move.
+Tick TickOf(const Progress& progress) {
+  return [&progress] { return Consult(progress); };
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Context> context,
+                                                             v1::FindRequest request) {
+  request.set_run(context->url.run);
+  v1::FindReply reply;
+  Retries retries(context->options.timeout);
+  const absl::Status found = retries.Call(context->servers, request, reply, {});
+  if (absl::IsNotFound(found) && request.which_case() == v1::FindRequest::WHICH_NOT_SET) {
+    context->lineage.FoundEmpty();
+  }
+  RETURN_IF_ERROR(found);
+  return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), retries.answerer(), reply));
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
+  const absl::MutexLock lock(&session_mutex_);
+  if (!session_->deserted() && session_->Renew(tick).ok() && session_->answering()) return session_;
+  if (!session_->clustered()) RETURN_IF_ERROR(session_->contact());
+  v1::FindRequest request;
+  request.set_run(context_->url.run);
+  request.set_id(info_.summary().id());
+  v1::FindReply reply;
+  Control& control = context_->servers.Pick();
+  const absl::Status found = control.Call(request, reply, tick);
+  if (absl::IsNotFound(found)) {
+    return Error(Code::kAborted, "step ", info_.summary().step(),
+                 " was removed while this process had no hold on it");
+  }
+  RETURN_IF_ERROR(found);
+  return session_ = std::make_shared<Session>(control, reply.lease());
+}
+
+void Checkpoint::KeepHolding() {
+  while (!closing_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
+    {
+      const absl::MutexLock lock(&session_mutex_);
+      if (!absl::IsUnavailable(session_->verdict()) && !session_->deserted()) continue;
+    }
+    // Briefly, since operations wait for it.
+    const absl::Time deadline = SteadyNow() + Session::kCourtesy;
+    const auto held = Hold([&] {
+      return closing_.HasBeenNotified() || SteadyNow() > deadline ? absl::CancelledError()
+                                                                  : absl::OkStatus();
+    });
+    if (absl::IsAborted(held.status())) return;
+  }
+}
+
+absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
+                                 const std::function<absl::Status(Session&)>& work) {
+  const Tick tick = TickOf(progress);
+  while (true) {
+    const absl::StatusOr<std::shared_ptr<Session>> session =
+        Hold([&] { return retries.Check(tick); });
+    absl::Status status = session.ok() ? work(**session) : session.status();
+    if (status.ok()) return status;
+    if (absl::IsDataLoss(status)) return Assess(status, progress);
+    // In a cluster, that one node has the session does not show that the bytes can be had.
+    RETURN_IF_ERROR(session.ok() && !(*session)->clustered()
+                        ? retries.After(status, **session, tick)
+                        : retries.After(status, tick));
+  }
+}
+
+absl::Status Checkpoint::Assess(const absl::Status& outcome, const Progress& progress) {
+  const absl::StatusOr<std::shared_ptr<Session>> session = Hold(TickOf(progress));
+  if (!session.ok()) return outcome;
+  v1::AssessRequest request;
+  request.set_session((*session)->id());
+  request.set_whole(outcome.ok());
+  v1::AssessReply reply;
+  (*session)->Call(request, reply, TickOf(progress)).IgnoreError();
+  if (outcome.ok() || reply.advice().empty()) return outcome;
+  return Error(outcome.code(), outcome.message(), "; step ", info_.summary().step(),
+               " is damaged, and ", reply.advice());
+}
+
+absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
+                                      Listing& shards) {
+  Retries retries(context_->options.timeout);
+  return Persist(retries, progress, [&](Session& session) {
+    request.set_session(session.id());
+    return shards.Read(request, [&](const auto& asked, auto& reply) {
+      return session.Call(asked, reply, TickOf(progress));
+    });
+  });
+}
+
+absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {
+  const absl::MutexLock lock(&mutex_);
+  if (entries_ == nullptr) {
+    v1::ReadManifestRequest request;
+    request.set_entries_only(true);
+    auto entries = std::make_unique<Listing>();
+    RETURN_IF_ERROR(ReadManifest(std::move(request), progress, *entries));
+    entries_ = std::move(entries);
+  }
+  return entries_.get();
+}
+
+absl::Status Checkpoint::ReadShardsOf(const State& state, const Progress& progress,
+                                      Listing& shards) {
+  std::set<absl::string_view> names;
+  for (const View& view : state) names.insert(view.shard->name());
+  for (auto name = names.begin(); name != names.end();) {
+    v1::ReadManifestRequest request;
+    for (size_t page = 0; name != names.end() && page < kPageBytes / 4; ++name) {
+      request.add_names(name->data(), name->size());
+      page += name->size() + 1;
+    }
+    RETURN_IF_ERROR(ReadManifest(std::move(request), progress, shards));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
+  const absl::Time start = SteadyNow();
+  const State views = ForRank(state, context_->options.rank);
+  Report report;
+  // Where most of the manifest is wanted anyway, one pass over it serves for the entries too.
+  const v1::Summary& summary = info_.summary();
+  const bool whole = 2 * views.size() >= summary.tensors() + summary.blobs();
+  Listing shards;
+  const Listing* entries = &shards;
+  if (whole) {
+    RETURN_IF_ERROR(ReadManifest({}, options.progress, shards));
+  } else {
+    ASSIGN_OR_RETURN(entries, Entries(options.progress));
+  }
+  RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
+  if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
+
+  ASSIGN_OR_RETURN(const RestorePlan plan,
+                   PlanRestore(views, shards, report.missing, context_->memories));
+  std::set<Memory*> memories;
+  for (const Want& want : plan.wants) memories.insert(want.memory);
+  for (Memory* memory : memories) {
+    RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
+  }
+  const absl::Status moved = Move(v1::Request::GET, plan, options.progress, report);
+  if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
+  if (!options.peek) context_->lineage.Restored(report.step, report.id);
+  report.bytes += plan.tied_bytes;
+  report.duration = SteadyNow() - start;
+  return report;
+}
+
+absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
+  const absl::Time start = SteadyNow();
+  Listing shards;
+  RETURN_IF_ERROR(ReadManifest({}, progress, shards));
+  Report report;
+  RETURN_IF_ERROR(Move(v1::Request::CHECK, PlanVerify(shards), progress, report));
+  if (info_.damaged()) RETURN_IF_ERROR(Assess(absl::OkStatus(), progress));
+  report.bytes_sent = 0;
+  report.duration = SteadyNow() - start;
+  return report;
+}
+
+absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
+                              const Progress& progress, Report& report) {
+  report.step = info_.summary().step();
+  report.id = info_.summary().id();
+  for (const Want& want : plan.wants) report.bytes += want.from.bytes();
+  Coverage coverage;
+  const auto missing = [&](const Want& want) {
+    return coverage.Missing(&want.to, want.from.bytes());
+  };
+  const auto move = [&](Mover& transfer) {
+    GetPlanner planner(
+        kind, [&](Batch batch) { return transfer.Push(std::move(batch)); },
+        transfer.pack_stripes());
+    for (const Want& want : plan.wants) {
+      for (const Span& span : missing(want)) {
+        RETURN_IF_ERROR(
+            planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, span));
+      }
+    }
+    RETURN_IF_ERROR(planner.Flush());
+    return transfer.Finish(report);
+  };
+  Retries retries(context_->options.timeout);
+  Backlog::Totals so_far{.coverage = &coverage};
+  RETURN_IF_ERROR(Persist(retries, progress, [&](Session& session) {
+    ASSIGN_OR_RETURN(const std::unique_ptr<Mover> transfer,
+                     Mover::Create(*context_, session, plan.footprint, report.bytes, progress));
+    const uint64_t before = so_far.bytes;
+    transfer->CarryOver(std::move(so_far));
+    absl::Status moved = move(*transfer);
+    so_far = transfer->Abandon();
+    if (session.clustered() && so_far.bytes > before) retries.Progressed();
+    return moved;
+  }));
+  for (const Want& want : plan.wants) {
+    if (missing(want).empty()) continue;
+    return Error(Code::kInternal, "some bytes of ", NameOf(want.stored->shard), " were never read");
+  }
+  if (!retries.note().empty()) report.fallbacks.push_back(retries.note());
+  return absl::OkStatus();
+}
+
+}  // namespace ckptd::client

@@ -1,0 +1,85 @@
+// A checkpoint that has been found: its entries, and restoring or verifying its bytes.
+#ifndef CKPTD_CLIENT_RUN_CHECKPOINT_H_
+#define CKPTD_CLIENT_RUN_CHECKPOINT_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "ckptd/control.pb.h"
+#include "ckptd/link.pb.h"
+#include "client/control/context.h"
+#include "client/control/retry_policy.h"
+#include "client/control/session.h"
+#include "client/plan/manifest_index.h"
+#include "client/plan/report.h"
+#include "client/plan/restore_plan.h"
+#include "client/plan/view.h"
+
+namespace ckptd::client {
+
+struct RestoreOptions {
+  void* stream = nullptr;
+  bool strict = true;
+  Progress progress;
+  bool peek = false;  // The job does not go on from it.
+};
+
+// Its session holds the checkpoint's bytes on the server. Thread-safe.
+class Checkpoint {
+ public:
+  // Fills in the request's run.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> Find(std::shared_ptr<Context> context,
+                                                          v1::FindRequest request);
+
+  ~Checkpoint() { closing_.Notify(); }
+
+  const v1::Checkpoint& info() const { return info_; }
+  // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
+  absl::StatusOr<const Listing*> Entries(const Progress& progress = {});
+
+  absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
+  absl::StatusOr<Report> Verify(const Progress& progress);
+
+ private:
+  Checkpoint(std::shared_ptr<Context> context, Control& control, const v1::FindReply& found)
+      : context_(std::move(context)),
+        info_(found.checkpoint()),
+        session_(std::make_shared<Session>(control, found.lease())) {}
+
+  // Takes a new session after a restart, before retention takes the checkpoint.
+  void KeepHolding();
+
+  // The session, which is a new one if the last has ended.
+  absl::StatusOr<std::shared_ptr<Session>> Hold(const Tick& tick);
+  // Repeats the work, with a new session if need be, while the server is unavailable.
+  absl::Status Persist(Retries& retries, const Progress& progress,
+                       const std::function<absl::Status(Session&)>& work);
+  // Tells the server of damage, so that it blocks no save, and adds which step is sound. Given OK,
+  // after a check of every byte, it tells that there is none.
+  absl::Status Assess(const absl::Status& outcome, const Progress& progress);
+  absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
+                            Listing& shards);
+  absl::Status ReadShardsOf(const State& state, const Progress& progress, Listing& shards);
+  absl::Status Move(v1::Request::Kind kind, const RestorePlan& plan, const Progress& progress,
+                    Report& report);
+
+  const std::shared_ptr<Context> context_;
+  const v1::Checkpoint info_;
+  absl::Mutex session_mutex_;
+  std::shared_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
+  absl::Mutex mutex_;
+  std::unique_ptr<Listing> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::Notification closing_;
+  std::jthread keeper_{[this] { KeepHolding(); }};
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_RUN_CHECKPOINT_H_

@@ -1,0 +1,80 @@
+// Getting a rank's state to the server: hashing it, declaring it, and putting what is needed.
+#ifndef CKPTD_CLIENT_RUN_UPLOAD_H_
+#define CKPTD_CLIENT_RUN_UPLOAD_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/control/context.h"
+#include "client/control/session.h"
+#include "client/plan/report.h"
+#include "client/plan/view.h"
+#include "client/run/capture.h"
+
+namespace ckptd::client {
+
+// Keeps the caller's memory alive until it is destroyed, or that is taken over.
+class Upload {
+ public:
+  // Checks the state, and finds where its memory is.
+  static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const State& state);
+
+  // In this order. One kernel could do both in less time, but would not notice a racing write.
+  absl::Status StartHashing(void* stream);
+  absl::Status StartCopying(const CaptureOptions& options, bool direct, void* stream);
+  // May run beside Send.
+  void AwaitHostDigests();
+  // Whether some of the state has no copy.
+  bool reads_in_place() const;
+  // Waits for the digests too.
+  absl::Status AwaitCopies(const Tick& tick);
+  std::vector<std::shared_ptr<const void>> TakeKeepAlives();
+  // Sends what is read in place, calls `captured` if there is any, and sends the copies. Returns
+  // once the server has acknowledged every byte, and nothing is in flight. It may be repeated, with
+  // another session.
+  absl::Status Send(Session& session, const Progress& progress,
+                    const std::function<void()>& captured, Report& report);
+
+ private:
+  struct Item {
+    View view;
+    Source source;
+    uint64_t first_block = 0;  // Among its group's digests.
+    uint64_t end_block = 0;
+    std::span<const Digest> digests;  // Once it is declared.
+
+    uint64_t bytes() const { return source.region.pattern.bytes(); }
+    bool copied() const { return source.place != Place::kInPlace; }
+  };
+  // The views in one Memory.
+  struct Group {
+    std::vector<Item> items;
+    std::unique_ptr<Hashing> hashing;
+  };
+  // An item that the server wants, and what it calls that.
+  using Put = std::function<absl::Status(const Item& item, uint64_t number)>;
+
+  explicit Upload(Context& context) : context_(context) {}
+
+  Footprint InPlace() const;
+
+  absl::Status Declare(Session& session, const Tick& tick, const Put& put, Report& report);
+  // Returns whether the server said to wait.
+  absl::StatusOr<bool> Call(Session& session, const v1::DeclareRequest& request, const Tick& tick,
+                            const Put& put, Report& report);
+
+  Context& context_;
+  std::map<Memory*, Group> groups_;
+  Capture capture_;
+  std::vector<const Item*> declared_;
+};
+
+}  // namespace ckptd::client
+
+#endif  // CKPTD_CLIENT_RUN_UPLOAD_H_

@@ -1,0 +1,43 @@
+// Helpers for the messages of link.proto.
+#ifndef CKPTD_COMMON_NET_LINK_MESSAGES_H_
+#define CKPTD_COMMON_NET_LINK_MESSAGES_H_
+
+#include <cstdint>
+#include <string>
+
+#include "ckptd/link.pb.h"
+#include "common/status.h"
+
+namespace ckptd {
+
+inline constexpr char kGds[] = "gds";
+inline constexpr char kShm[] = "shm";
+inline constexpr char kRdma[] = "rdma";
+inline constexpr char kTcp[] = "tcp";
+
+template <typename Message>
+absl::StatusOr<Message> ParseLinkMessage(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes)) return absl::InternalError("a malformed link message");
+  return message;
+}
+
+// The default leaves room for the rest of any message.
+inline void SetFailure(const absl::Status& status, v1::Failure& failure, size_t longest = 8192) {
+  failure.set_code(static_cast<int32_t>(status.code()));
+  failure.set_message(std::string(status.message().substr(0, longest)));
+}
+
+// OK for a Failure that was never set.
+inline absl::Status ToStatus(const v1::Failure& failure) {
+  return {static_cast<Code>(failure.code()), failure.message()};
+}
+
+// The bytes of a piece, its runs joined.
+inline uint64_t PieceBytes(const v1::Piece& piece) {
+  return (uint64_t{piece.repeats()} + 1) * piece.length();
+}
+
+}  // namespace ckptd
+
+#endif  // CKPTD_COMMON_NET_LINK_MESSAGES_H_

@@ -1,0 +1,133 @@
+#include "server/catalog/checkpoint_reader.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/layout/shard.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace ckptd::server {
+namespace {
+
+constexpr size_t kCachedParts = 256;
+// Readers go through the packs in order, so a full cache is simply emptied.
+constexpr size_t kCachedFiles = 128;
+
+v1::Shard AsEntry(const v1::Shard& shard) {
+  v1::Shard entry;
+  entry.set_name(shard.name());
+  if (shard.has_rank()) entry.set_rank(shard.rank());
+  entry.set_blob(shard.blob());
+  entry.set_dtype(shard.dtype());
+  *entry.mutable_shape() = shard.shape();
+  return entry;
+}
+
+}  // namespace
+
+Reader::Reader(Manifest manifest, Packs& packs, ReadCache& cache,
+               std::shared_ptr<const PackHolds> holds, std::shared_ptr<Parts> parts)
+    : manifest_(std::move(manifest)),
+      packs_(packs),
+      cache_(cache),
+      holds_(std::move(holds)),
+      parts_(std::move(parts)) {
+  for (const v1::PartRef& part : manifest_.root().parts()) {
+    part_starts_.push_back(part_starts_.back() + part.shards());
+  }
+}
+
+int Reader::PartOf(uint64_t number) const {
+  return static_cast<int>(std::ranges::upper_bound(part_starts_, number) - part_starts_.begin()) -
+         1;
+}
+
+absl::Status Reader::ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const {
+  size_t size = 0;
+  for (int part = PartOf(cursor); part < manifest_.root().parts_size(); ++part) {
+    if (size >= kPageBytes) {
+      reply.set_next(part_starts_[part]);
+      break;
+    }
+    ASSIGN_OR_RETURN(*reply.add_parts(), manifest_.ReadPartBytes(part));
+    size += reply.parts().rbegin()->size();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Reader::ReadPage(const v1::ReadManifestRequest& request,
+                              v1::ReadManifestReply& reply) {
+  const auto& names = request.names();
+  if (names.empty() && !request.entries_only()) return ReadParts(request.cursor(), reply);
+  std::shared_ptr<const v1::Shard> previous;
+  size_t size = 0;
+  for (uint64_t number = request.cursor(); number < part_starts_.back();) {
+    const int part = PartOf(number);
+    const v1::PartRef& ref = manifest_.root().parts(part);
+    const auto wanted = std::lower_bound(names.begin(), names.end(), ref.first_name());
+    if (!names.empty() && (wanted == names.end() || *wanted > ref.last_name())) {
+      number = part_starts_[part + 1];
+      continue;
+    }
+    ASSIGN_OR_RETURN(std::shared_ptr<const v1::Shard> shard, ShardAt(number));
+    const bool repeat = request.entries_only() && previous && SameEntry(*previous, *shard);
+    if (!repeat && (names.empty() || std::binary_search(wanted, names.end(), shard->name()))) {
+      if (size >= kPageBytes) {
+        reply.set_next(number);
+        break;
+      }
+      *reply.add_shards() = request.entries_only() ? AsEntry(*shard) : *shard;
+      reply.add_numbers(number);
+      size += reply.shards().rbegin()->ByteSizeLong();
+    }
+    previous = std::move(shard);
+    ++number;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number) {
+  if (number >= part_starts_.back()) {
+    return Error(Code::kInvalidArgument, "the checkpoint has no shard ", number);
+  }
+  const int index = PartOf(number);
+  const absl::MutexLock lock(&parts_->mutex);
+  auto& cached = parts_->by_index;
+  if (!cached.contains(index)) {
+    ASSIGN_OR_RETURN(std::shared_ptr<const v1::Part> part, manifest_.ReadPart(index));
+    // Shards are read in the order they were saved in, which may be any, so any part may go.
+    if (cached.size() == kCachedParts)
+      cached.erase(std::next(cached.begin(), number % kCachedParts));
+    cached[index] = std::move(part);
+  }
+  const std::shared_ptr<const v1::Part>& part = cached[index];
+  return std::shared_ptr<const v1::Shard>(
+      part, &part->shards(static_cast<int>(number - part_starts_[index])));
+}
+
+absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index,
+                                                       std::optional<Range> shared) {
+  if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
+  if (IsElsewhere(index)) return absl::DataLossError("this node has no copy of the pack");
+  const Pack& pack = *(*holds_)[index];
+  const std::pair key(index, shared ? cache_.Admit(party_, pack, *shared) : Disk::Mode::kDirect);
+  const absl::MutexLock lock(&mutex_);
+  if (!files_.contains(key)) {
+    ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.OpenForReading(pack, key.second));
+    if (files_.size() == kCachedFiles) files_.clear();
+    files_[key] = std::move(file);
+  }
+  return files_[key];
+}
+
+void Reader::Suspect(uint32_t index) {
+  if (index < holds_->size() && !IsElsewhere(index)) packs_.Suspect(*(*holds_)[index]);
+}
+
+}  // namespace ckptd::server

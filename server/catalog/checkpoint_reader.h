@@ -1,0 +1,75 @@
+// One reader's view of a committed checkpoint.
+#ifndef CKPTD_SERVER_CATALOG_CHECKPOINT_READER_H_
+#define CKPTD_SERVER_CATALOG_CHECKPOINT_READER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "ckptd/control.pb.h"
+#include "server/catalog/manifest.h"
+#include "server/store/packs/pack_store.h"
+#include "server/store/packs/read_cache.h"
+
+namespace ckptd::server {
+
+using PackHolds = std::vector<PackHold>;
+
+// Holds the manifest open and the packs in place, so it outlasts the checkpoint's removal. Its
+// caches are bounded. Thread-safe.
+class Reader {
+ public:
+  // The parsed parts of a manifest, which its readers share.
+  struct Parts {
+    absl::Mutex mutex;
+    std::map<int, std::shared_ptr<const v1::Part>> by_index ABSL_GUARDED_BY(mutex);
+  };
+
+  // `holds` has the packs in the order of the manifest's root. Those that are other nodes' are
+  // null.
+  Reader(Manifest manifest, Packs& packs, ReadCache& cache, std::shared_ptr<const PackHolds> holds,
+         std::shared_ptr<Parts> parts);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
+  // By its place in the manifest.
+  absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
+  bool IsElsewhere(uint32_t pack) const {
+    return pack < holds_->size() && (*holds_)[pack] == nullptr;
+  }
+  // With `shared`, the file is for reading just that range, which other readers may want too.
+  absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index, std::optional<Range> shared = {});
+  // Some of the pack could not be read, or was wrong.
+  void Suspect(uint32_t index);
+  // Bytes of this very checkpoint could not be read, or were wrong.
+  void NoteDamage() { found_damage_ = true; }
+  bool found_damage() const { return found_damage_; }
+
+ private:
+  int PartOf(uint64_t number) const;
+  absl::Status ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const;
+
+  const Manifest manifest_;
+  Packs& packs_;
+  ReadCache& cache_;
+  const std::shared_ptr<ReadCache::Party> party_ = std::make_shared<ReadCache::Party>();
+  const std::shared_ptr<const PackHolds> holds_;
+  const std::shared_ptr<Parts> parts_;
+  std::vector<uint64_t> part_starts_ = {0};  // Ends with the number of shards.
+  std::atomic<bool> found_damage_ = false;
+
+  absl::Mutex mutex_;
+  std::map<std::pair<uint32_t, Disk::Mode>, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_CHECKPOINT_READER_H_

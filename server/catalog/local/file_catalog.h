@@ -1,0 +1,153 @@
+// The catalog of a single server, which is its directory of manifests.
+//
+// A save, from its first byte to its commit:
+//
+//  1. Make the manifest's file under a temporary name, and sync that name. While it is there, the
+//     save's packs are known to be unfinished.
+//  2. Once the packs are durable, write and sync the manifest. A failure here leaves nothing.
+//  3. Rename it, and sync the directory. It is now durable, and only now can be found.
+//  4. Rename the manifests that it replaces or that retention drops to tombstones, and sync again.
+//  5. Let go of their packs. No pack is deleted while a manifest that names it could come back.
+//
+// After a failed sync of the directory, nobody knows what a restart will find there. So the catalog
+// then changes nothing, frees nothing, and gives no answer that a restart could contradict.
+//
+// A change holds its run's lock throughout, and `mutex_` only while it looks at memory. Look-ups
+// take only `mutex_`, so none waits for a disk.
+#ifndef CKPTD_SERVER_CATALOG_LOCAL_FILE_CATALOG_H_
+#define CKPTD_SERVER_CATALOG_LOCAL_FILE_CATALOG_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "ckptd/control.pb.h"
+#include "common/clock.h"
+#include "server/catalog/catalog.h"
+#include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/local/run_locks.h"
+#include "server/catalog/local/tombstones.h"
+#include "server/catalog/records.h"
+#include "server/store/volumes/directories.h"
+
+namespace ckptd::server {
+
+class FileCatalog final : public Catalog {
+ public:
+  struct Options {
+    Clock clock;
+    // Retention spares what it finds at start-up for this long, so that readers can come back.
+    absl::Duration grace;
+    absl::Duration reference_age;  // Of the oldest pack that a save may refer to.
+    uint64_t cache_bytes;
+  };
+  // A save whose packs are durable.
+  struct Finished {
+    ManifestContent manifest;
+    PackHolds packs;
+    Charge space;
+    std::string replaces;
+    std::optional<v1::Parents> parents;
+  };
+
+  // Recovers the directory.
+  static absl::StatusOr<std::unique_ptr<FileCatalog>> Open(Disk& disk,
+                                                           const Directories& directories,
+                                                           Packs& packs, Options options);
+
+  absl::StatusOr<Target> Prepare(const v1::BeginSaveRequest& request) override;
+  std::shared_ptr<Intent> Begin(const v1::BeginSaveRequest& request, const Target& target,
+                                const Id& id, Charge memory) override;
+  absl::Status Recall(const std::string& run, const std::string& id) override;
+  absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
+  absl::Status List(const v1::ListRequest& request, const Visible& visible,
+                    v1::ListReply& reply) override;
+  absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
+                                  const std::string& who) override;
+  absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
+  absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) override;
+  bool Has(const v1::Summary& which) override;
+  void NoteScrubbed(const v1::Summary& which, bool whole) override { SetDamaged(which, !whole); }
+  void Tidy() override;
+  absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
+  absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
+
+  // Whether every manifest can be read.
+  bool IsSound();
+
+  // The rest is for its intents. The run's latest checkpoint, or null if that cannot be read.
+  std::unique_ptr<Base> BaseFor(const std::string& run);
+  // Step 1. With `durably` false, for a save that has no packs of its own, nothing is synced.
+  absl::StatusOr<std::shared_ptr<File>> CreateManifest(const Id& save, bool durably);
+  // Unknown if a restart may yet find it committed.
+  absl::Status Commit(File& file, Finished save);
+  // For a save that will never commit, and has let go of its packs.
+  void Discard(const Id& save) { tombstones_.Add(PathOf(save.Hex() + kTemporarySuffix)); }
+
+ private:
+  FileCatalog(Disk& disk, const Directories& directories, Packs& packs, Options options)
+      : disk_(disk),
+        id_(directories.id()),
+        directory_(directories.manifests()),
+        packs_(packs),
+        options_(std::move(options)) {}
+
+  std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
+  absl::Status Load();
+  // For a copy of a record, which holds its packs.
+  absl::StatusOr<Manifest> OpenManifest(const Record& record, const std::string& run);
+  // Returns which step to use instead.
+  std::string SetDamaged(const v1::Summary& which, bool damaged);
+
+  // These need `mutex_`.
+  const Steps& StepsOf(const std::string& key) const;
+  absl::StatusOr<Record*> Lookup(const v1::FindRequest& request);
+  absl::StatusOr<Record*> Lookup(const v1::Summary& which);
+
+  // These need the lock of the run with that key.
+  absl::Status Publish(const std::string& key, Record record, const Finished& save);
+  absl::Status Freeze(const std::string& key, const absl::Status& cause);
+  absl::Status Sync(const std::string& key);
+  // Whether the name is gone after a change that was to take it away.
+  absl::Status CheckGone(const std::string& name, const absl::Status& changed);
+  absl::Status MakeTombstone(const Record& record);
+  // Once its tombstone is durable.
+  void Release(const Record& record);
+  absl::Status DropReplaced(const std::string& key, Record& record);
+  // Calls `choose` under `mutex_`, and removes what that returns. Returns how many.
+  absl::StatusOr<uint64_t> Drop(
+      const std::string& key,
+      const std::function<absl::StatusOr<std::vector<Removal>>(const Steps& steps)>& choose);
+  void Retain(const std::string& key);
+
+  Disk& disk_;
+  const std::string id_;
+  const std::string directory_;
+  Packs& packs_;
+  const Options options_;
+  ReadCache cache_{disk_, options_.cache_bytes};
+  Tombstones tombstones_{disk_, packs_};
+  RunLocks run_locks_;
+  absl::Mutex aside_mutex_;
+  PackHolds aside_packs_ ABSL_GUARDED_BY(aside_mutex_);  // Of manifests that are set aside.
+
+  absl::Mutex mutex_;
+  Runs runs_ ABSL_GUARDED_BY(mutex_);                        // None is empty.
+  std::set<std::string> owed_ ABSL_GUARDED_BY(mutex_);       // Runs whose retention is unfinished.
+  absl::Status frozen_ ABSL_GUARDED_BY(mutex_);              // Set by a failed sync or rename,
+  std::set<std::string> uncertain_ ABSL_GUARDED_BY(mutex_);  // during changes to these runs.
+  PackHolds frozen_packs_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_LOCAL_FILE_CATALOG_H_

@@ -1,0 +1,272 @@
+// What changes a single server's manifest directory: commits, removals, retention, pins and marks.
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/log.h"
+#include "common/status.h"
+#include "server/catalog/audit_log.h"
+#include "server/catalog/local/file_catalog.h"
+#include "server/catalog/retention.h"
+
+namespace ckptd::server {
+
+absl::StatusOr<std::shared_ptr<File>> FileCatalog::CreateManifest(const Id& save, bool durably) {
+  const std::string path = PathOf(save.Hex() + kTemporarySuffix);
+  ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk_.Create(path, Disk::Mode::kBuffered));
+  if (!durably) return file;
+  RETURN_IF_ERROR(file->Sync());
+  if (absl::Status synced = Sync(""); !synced.ok()) {
+    disk_.Remove(path).IgnoreError();  // A frozen catalog would keep it.
+    return synced;
+  }
+  return file;
+}
+
+absl::Status FileCatalog::Commit(File& file, Finished save) {
+  v1::Root& root = save.manifest.root;
+  {
+    const absl::MutexLock lock(&mutex_);
+    const absl::StatusOr<Record*> old =
+        Lookup(RequestFor(root.summary().run(), root.summary().step()));
+    root.set_generation(old.ok() ? (*old)->generation + 1 : 0);
+  }
+  Record record{.summary = root.summary(),
+                .generation = root.generation(),
+                .keep_last = root.keep_last(),
+                .file = ManifestName(root.summary()),
+                .packs = std::make_shared<PackHolds>(std::move(save.packs)),
+                .space = std::make_shared<Charge>(std::move(save.space))};
+  AccountFor(root, packs_);
+  record.space->Set(0);
+  RETURN_IF_ERROR(WriteManifest(file, std::move(save.manifest)));
+  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
+  RETURN_IF_ERROR(record.space->Add(size));
+  RETURN_IF_ERROR(file.Sync());
+  const std::string key = RunKey(record.summary.run());
+  const RunLocks::Lock run_lock = run_locks_.Take(key);
+  return Publish(key, std::move(record), save);
+}
+
+absl::Status FileCatalog::Publish(const std::string& key, Record record, const Finished& save) {
+  const v1::Summary summary = record.summary;
+  std::vector<Removal> superseded;
+  {
+    const absl::MutexLock lock(&mutex_);
+    RETURN_IF_ERROR(frozen_);
+    const Steps& steps = StepsOf(key);
+    RETURN_IF_ERROR(CheckHistory(steps, summary.run(), save.parents));
+    RETURN_IF_ERROR(CheckTarget(steps, summary.run(), {summary.step(), save.replaces}));
+    superseded = Superseded(steps, summary, save.replaces, save.parents);
+  }
+  absl::Status status = disk_.Rename(PathOf(TemporaryName(summary)), PathOf(record.file));
+  if (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) return status;
+  status = status.ok() ? Sync(key) : Freeze(key, status);
+  if (!status.ok()) return Error(Code::kUnknown, "the outcome is unknown: ", status.message());
+
+  absl::ReleasableMutexLock lock(&mutex_);
+  Record& current = runs_[key][summary.step()];
+  std::swap(current, record);
+  lock.Release();
+  if (!record.file.empty()) {
+    LogRemoval(superseded.front());
+    record.keep_files = superseded.front().keep_files;
+    superseded.erase(superseded.begin());
+    const bool unreadable = !record.damage.empty();
+    current.replaced = std::move(record.replaced);
+    current.replaced.push_back(std::make_shared<Record>(std::move(record)));
+    // A restart would prefer an unreadable manifest, whose generation it cannot tell.
+    if (status = DropReplaced(key, current); !status.ok() && unreadable) {
+      return Error(Code::kUnknown, "cannot remove the damaged manifest: ", status.message());
+    }
+  }
+  status = Drop(key, [&](const Steps& /*steps*/) { return superseded; }).status();
+  if (!status.ok()) Log(Level::kWarning, "cannot remove a superseded step: ", status.message());
+  Retain(key);
+  return absl::OkStatus();
+}
+
+absl::Status FileCatalog::Freeze(const std::string& key, const absl::Status& cause) {
+  const absl::MutexLock lock(&mutex_);
+  if (frozen_.ok() && !cause.ok()) {
+    frozen_ =
+        Error(Code::kUnavailable, "the store is read-only until ckptd restarts: ", cause.message());
+    tombstones_.KeepAll();
+    frozen_packs_ = packs_.HoldAll();
+    Log(Level::kError, frozen_.message());
+  }
+  if (!frozen_.ok()) uncertain_.insert(key);
+  return frozen_;
+}
+
+// Runs share the directory, so the failure of another's sync puts this one's change in doubt too.
+absl::Status FileCatalog::Sync(const std::string& key) {
+  return Freeze(key, disk_.SyncDirectory(directory_));
+}
+
+// A change may fail and happen all the same. Retention must not count that checkpoint as kept.
+absl::Status FileCatalog::CheckGone(const std::string& name, const absl::Status& changed) {
+  if (changed.ok()) return changed;
+  const absl::StatusOr<std::vector<std::string>> left = disk_.List(directory_);
+  return left.ok() && std::ranges::count(*left, name) == 0 ? absl::OkStatus() : changed;
+}
+
+absl::Status FileCatalog::MakeTombstone(const Record& record) {
+  if (record.keep_files) {
+    return CheckGone(record.file,
+                     disk_.Rename(PathOf(record.file), PathOf(record.file + kSetAsideSuffix)));
+  }
+  absl::Status changed = disk_.Rename(PathOf(record.file), PathOf(TombstoneName(record.summary)));
+  // A removal must work on a full disk. After a crash, its packs would then be set aside.
+  if (absl::IsResourceExhausted(changed)) changed = disk_.Remove(PathOf(record.file));
+  return CheckGone(record.file, changed);
+}
+
+void FileCatalog::Release(const Record& record) {
+  if (record.keep_files) {
+    const absl::MutexLock lock(&aside_mutex_);
+    aside_packs_.insert(aside_packs_.end(), record.packs->begin(), record.packs->end());
+  } else {
+    tombstones_.Add(PathOf(TombstoneName(record.summary)), *record.packs);
+  }
+  if (record.damaged) tombstones_.Add(PathOf(DamageMarkName(record.summary)));
+}
+
+absl::Status FileCatalog::DropReplaced(const std::string& key, Record& record) {
+  if (record.replaced.empty()) return absl::OkStatus();
+  for (const auto& older : record.replaced) RETURN_IF_ERROR(MakeTombstone(*older));
+  RETURN_IF_ERROR(Sync(key));
+  for (const auto& older : std::exchange(record.replaced, {})) Release(*older);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> FileCatalog::Drop(
+    const std::string& key,
+    const std::function<absl::StatusOr<std::vector<Removal>>(const Steps& steps)>& choose) {
+  absl::ReleasableMutexLock choosing(&mutex_);
+  RETURN_IF_ERROR(frozen_);
+  ASSIGN_OR_RETURN(const std::vector<Removal> removals, choose(StepsOf(key)));
+  if (removals.empty()) return 0;
+  Steps& steps = runs_[key];
+  for (const Removal& removal : removals) steps.at(removal.summary.step()).leaving = true;
+  choosing.Release();
+
+  absl::Status status;
+  size_t done = 0;
+  for (; done < removals.size(); ++done) {
+    Record& record = steps.at(removals[done].summary.step());
+    record.keep_files = removals[done].keep_files;
+    status = DropReplaced(key, record);  // Or the older manifest would come back.
+    if (status.ok()) status = MakeTombstone(record);
+    if (!status.ok()) break;
+    LogRemoval(removals[done]);
+  }
+  if (done > 0) status.Update(Sync(key));
+
+  const absl::MutexLock lock(&mutex_);
+  for (size_t at = 0; at < removals.size(); ++at) {
+    const auto record = steps.find(removals[at].summary.step());
+    record->second.leaving = false;
+    if (at < done) Release(steps.extract(record).mapped());
+  }
+  if (steps.empty()) runs_.erase(key);
+  RETURN_IF_ERROR(status);
+  return done;
+}
+
+void FileCatalog::Retain(const std::string& key) {
+  const auto expired = [&](const Steps& steps) {
+    owed_.erase(key);
+    std::vector<Removal> removals = Expired(steps);
+    const auto spared = [&](const Removal& removal) {
+      const Record& record = steps.at(removal.summary.step());
+      return record.packs.use_count() > 1 || options_.clock() < record.retain_until;
+    };
+    if (std::erase_if(removals, spared) > 0) owed_.insert(key);
+    return removals;
+  };
+  const absl::Status status = Drop(key, expired).status();
+  const absl::MutexLock lock(&mutex_);
+  if (status.ok() || !frozen_.ok()) return;
+  if (absl::IsUnavailable(status)) {
+    owed_.insert(key);
+  } else {  // The run's next commit tries again.
+    Log(Level::kWarning, "retention failed: ", status.message());
+  }
+}
+
+void FileCatalog::Tidy() {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const std::set<std::string> owed = owed_;
+  lock.Release();
+  for (const std::string& key : owed) {
+    if (const RunLocks::Lock run_lock = run_locks_.TryTake(key)) Retain(key);
+  }
+  tombstones_.Sweep();
+}
+
+absl::StatusOr<uint64_t> FileCatalog::Remove(const v1::RemoveRequest& request,
+                                             const std::string& who) {
+  std::string key = RunKey(request.run());
+  if (request.run().empty()) {
+    const auto has_id = [&](const auto& at) { return at.second.summary.id() == request.id(); };
+    const absl::MutexLock lock(&mutex_);
+    const auto run = std::ranges::find_if(
+        runs_, [&](const auto& at) { return std::ranges::any_of(at.second, has_id); });
+    if (run == runs_.end()) return frozen_.ok() ? NoCheckpoint(request.id()) : frozen_;
+    key = run->first;
+  }
+  RunLocks::Lock run_lock = run_locks_.Take(key);
+  absl::StatusOr<uint64_t> removed =
+      Drop(key, [&](const Steps& steps) { return Requested(steps, request, who); });
+  run_lock.reset();
+  tombstones_.Sweep();
+  return removed;
+}
+
+absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned) {
+  const RunLocks::Lock run_lock = run_locks_.Take(RunKey(run));
+  absl::ReleasableMutexLock finding(&mutex_);
+  RETURN_IF_ERROR(frozen_);
+  ASSIGN_OR_RETURN(Record* const record, Lookup(RequestFor(run, step)));
+  finding.Release();
+  // An earlier call may have failed half way, so the disk is changed whatever the record says.
+  const std::string name = PinName(record->summary);
+  if (pinned) {
+    // Its name appears only once it is synced, since start-up believes that name. The checkpoint's
+    // own temporary name would say that its packs are garbage.
+    const Id temporary = Id::Random();
+    const absl::StatusOr<std::shared_ptr<File>> file = CreateManifest(temporary, false);
+    absl::Status made = file.ok() ? (*file)->Sync() : file.status();
+    if (made.ok()) made = disk_.Rename(PathOf(temporary.Hex() + kTemporarySuffix), PathOf(name));
+    if (!made.ok()) Discard(temporary);
+    RETURN_IF_ERROR(made);
+  } else {
+    RETURN_IF_ERROR(CheckGone(name, disk_.Remove(PathOf(name))));
+  }
+  RETURN_IF_ERROR(Sync(RunKey(run)));
+  const absl::MutexLock lock(&mutex_);
+  record->pinned = pinned;
+  return absl::OkStatus();
+}
+
+std::string FileCatalog::SetDamaged(const v1::Summary& which, bool damaged) {
+  const RunLocks::Lock run_lock = run_locks_.Take(RunKey(which.run()));
+  absl::ReleasableMutexLock lock(&mutex_);
+  const absl::StatusOr<Record*> record = Lookup(which);
+  const bool changed = record.ok() && std::exchange((*record)->damaged, damaged) != damaged;
+  std::string advice = SoundStepAdvice(StepsOf(RunKey(which.run())), which.step());
+  lock.Release();
+  if (!changed) return advice;
+  // It is not synced, since the next read would find the damage again.
+  const std::string mark = PathOf(DamageMarkName(which));
+  (damaged ? disk_.Create(mark, Disk::Mode::kBuffered).status() : disk_.Remove(mark)).IgnoreError();
+  Log(damaged ? Level::kError : Level::kInfo, Label(which.run(), which.step()),
+      damaged ? " is marked as damaged; " + advice : " is whole again");
+  return advice;
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,206 @@
+#include "server/catalog/local/recovery.h"
+
+#include <algorithm>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "common/id.h"
+#include "common/log.h"
+#include "common/text.h"
+#include "server/catalog/manifest.h"
+#include "server/store/packs/pack_ids.h"
+
+namespace ckptd::server {
+namespace {
+
+struct ManifestFile {
+  std::string run_key;
+  Record record;  // Without holds.
+  v1::Root root;  // Empty if it is damaged.
+  uint64_t bytes = 0;
+};
+
+absl::StatusOr<Manifest> OpenAt(Disk& disk, const std::string& path) {
+  ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
+  return Manifest::Open(std::move(file));
+}
+
+absl::StatusOr<ManifestFile> ReadManifestFile(Disk& disk, const std::string& directory,
+                                              const std::string& name) {
+  const std::string path = absl::StrCat(directory, "/", name);
+  const std::vector<std::string> fields = absl::StrSplit(name, '-');
+  const std::optional<Id> id = ClassifyName(name).second;
+  int64_t step = 0;
+  if (fields.size() != 3 || !id || !absl::SimpleAtoi(fields[1], &step)) {
+    return Error(Code::kDataLoss, Printable(path),
+                 " is not named as a manifest is; give it back its name, or move it away");
+  }
+  absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
+  if (manifest.ok() && ManifestName(manifest->root().summary()) != name) {
+    manifest =
+        Error(Code::kDataLoss, "it should be named ", ManifestName(manifest->root().summary()));
+  }
+  absl::Status failure = Annotate(manifest.status(), path);
+  if (absl::IsUnimplemented(failure) || absl::IsUnavailable(failure)) return failure;
+
+  ManifestFile file{.run_key = fields[0], .record = {.file = name}};
+  Record& record = file.record;
+  if (!manifest.ok()) {
+    record.summary.set_step(step);
+    record.summary.set_id(id->Bytes());
+    record.damaged = true;
+    record.damage = std::string(failure.message());
+    return file;
+  }
+  file.root = manifest->root();
+  file.root.clear_parts();
+  file.bytes = manifest->file_bytes();
+  record.summary = file.root.summary();
+  record.generation = file.root.generation();
+  record.keep_last = file.root.keep_last();
+  return file;
+}
+
+std::string PrefixOfOwnPacks(const Record& record) {
+  return PackPrefixOf(Id::FromBytes(record.summary.id()).value_or(Id()));
+}
+
+// Runs share no packs, and a checkpoint uses none that a later one wrote.
+PackHolds HoldWhatItMightUse(const ManifestFile& damaged, const std::vector<ManifestFile>& files,
+                             const std::vector<v1::Root>& removed, Packs& packs) {
+  std::set<std::string> ids;
+  for (const v1::Root& root : removed) {
+    if (RunKey(root.summary().run()) != damaged.run_key) continue;
+    for (const v1::PackRef& pack : root.packs()) ids.insert(pack.id());
+  }
+  std::vector<std::string> later;
+  for (const ManifestFile& other : files) {
+    if (other.run_key != damaged.run_key) continue;
+    for (const v1::PackRef& pack : other.root.packs()) ids.insert(pack.id());
+    if (other.record.summary.step() > damaged.record.summary.step()) {
+      later.push_back(PrefixOfOwnPacks(other.record));
+    }
+  }
+  PackHolds holds = packs.HoldStartingWith(PrefixOfOwnPacks(damaged.record));
+  for (const std::string& id : ids) {
+    if (std::ranges::none_of(later, [&](const auto& prefix) { return id.starts_with(prefix); })) {
+      holds.push_back(packs.Hold(Id::FromBytes(id).value_or(Id())));
+    }
+  }
+  return holds;
+}
+
+PackHolds HoldPacksOf(const v1::Root& root, Packs& packs) {
+  PackHolds holds;
+  for (const v1::PackRef& pack : root.packs()) holds.push_back(HoldFor(pack, packs));
+  return holds;
+}
+
+absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, Packs& packs) {
+  for (const v1::PackRef& pack : file.root.packs()) {
+    RETURN_IF_ERROR(packs.TakeBack(Id::FromBytes(pack.id()).value_or(Id())));
+  }
+  AccountFor(file.root, packs);
+  file.record.space = std::make_shared<Charge>(packs.SpaceFor(file.root.summary().run()));
+  file.record.space->Set(file.bytes);
+  return HoldPacksOf(file.root, packs);
+}
+
+// An overwrite that was cut short leaves two manifests of a step, of which the newer has the higher
+// generation. Otherwise one is set aside. A damaged one may be the newer, so it stays.
+absl::Status Insert(Disk& disk, const std::string& directory, Steps& steps, Record record) {
+  const auto [at, added] = steps.try_emplace(record.summary.step(), record);
+  if (added) return absl::OkStatus();
+  Record& kept = at->second;
+  const auto rank = [](const Record& one) {
+    return std::tuple(!one.damage.empty(), one.summary.created_unix_ms(), one.generation);
+  };
+  if (rank(record) > rank(kept)) {
+    std::swap(kept, record);
+    kept.replaced = std::move(record.replaced);
+  }
+  if (kept.damage.empty() && kept.generation > record.generation && !record.pinned) {
+    kept.replaced.push_back(std::make_shared<Record>(std::move(record)));
+    return absl::OkStatus();
+  }
+  const std::string path = absl::StrCat(directory, "/", record.file);
+  Log(Level::kWarning, kept.file, " is of the same step as ", path, ", which is set aside as ",
+      path, kSetAsideSuffix);
+  return disk.Rename(path, path + kSetAsideSuffix);
+}
+
+// Of a manifest that no longer counts. It is empty if that is damaged.
+absl::StatusOr<v1::Root> RootIfReadable(Disk& disk, const std::string& path) {
+  const absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
+  if (absl::IsUnavailable(manifest.status())) return manifest.status();
+  return manifest.ok() ? manifest->root() : v1::Root();
+}
+
+absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string& directory,
+                                                   Packs& packs) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
+  PackHolds holds;
+  for (const std::string& name : names) {
+    if (!name.ends_with(kSetAsideSuffix)) continue;
+    Log(Level::kWarning, directory, "/", name, " is set aside, and is not served");
+    ASSIGN_OR_RETURN(const v1::Root root, RootIfReadable(disk, absl::StrCat(directory, "/", name)));
+    std::ranges::move(HoldPacksOf(root, packs), std::back_inserter(holds));
+  }
+  return holds;
+}
+
+}  // namespace
+
+absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Packs& packs) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk.List(directory));
+  std::set<std::string> names(listed.begin(), listed.end());
+  std::vector<ManifestFile> files;
+  for (const std::string& name : names) {
+    if (ClassifyName(name).first != NameKind::kManifest) continue;
+    ASSIGN_OR_RETURN(files.emplace_back(), ReadManifestFile(disk, directory, name));
+  }
+
+  Recovered recovered;
+  std::vector<v1::Root> removed;
+  for (const std::string& name : names) {
+    const auto [kind, id] = ClassifyName(name);
+    if (!id || (kind != NameKind::kTemporary && kind != NameKind::kTombstone)) continue;
+    v1::Root root;
+    if (kind == NameKind::kTombstone) {
+      ASSIGN_OR_RETURN(root, RootIfReadable(disk, absl::StrCat(directory, "/", name)));
+    }
+    recovered.tombstones[name] =
+        root.has_summary() ? HoldPacksOf(root, packs) : packs.HoldStartingWith(PackPrefixOf(*id));
+    removed.push_back(std::move(root));
+  }
+
+  // The sound ones first, since they may take packs back.
+  std::ranges::stable_partition(files, [](const auto& file) { return file.record.damage.empty(); });
+  for (ManifestFile& file : files) {
+    ASSIGN_OR_RETURN(PackHolds holds, file.record.damage.empty()
+                                          ? HoldWhatItUses(file, packs)
+                                          : HoldWhatItMightUse(file, files, removed, packs));
+    Record record = file.record;
+    record.packs = std::make_shared<PackHolds>(std::move(holds));
+    // A pin with no manifest stays, for the day that its manifest is back.
+    record.pinned = names.contains(PinName(record.summary));
+    if (names.erase(DamageMarkName(record.summary)) > 0) record.damaged = true;
+    RETURN_IF_ERROR(Insert(disk, directory, recovered.runs[file.run_key], std::move(record)));
+  }
+  for (const std::string& name : names) {
+    if (ClassifyName(name).first == NameKind::kDamageMark) recovered.tombstones[name] = {};
+  }
+  const PackHolds scratch = packs.HoldStartingWith(PackPrefixOf(kScratchSave));
+  RETURN_IF_ERROR(packs.SetAsideUnheld());
+  ASSIGN_OR_RETURN(recovered.aside_packs, HoldForManifestsSetAside(disk, directory, packs));
+  return recovered;
+}
+
+}  // namespace ckptd::server

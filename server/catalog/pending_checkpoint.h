@@ -1,0 +1,124 @@
+// A checkpoint while it is being saved: what the ranks declared, and what has reached the disks.
+#ifndef CKPTD_SERVER_CATALOG_PENDING_CHECKPOINT_H_
+#define CKPTD_SERVER_CATALOG_PENDING_CHECKPOINT_H_
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "ckptd/control.pb.h"
+#include "ckptd/link.pb.h"
+#include "common/digest.h"
+#include "common/layout/shard.h"
+#include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/manifest.h"
+#include "server/catalog/previous_checkpoint.h"
+#include "server/catalog/senders.h"
+#include "server/store/packs/budget.h"
+
+namespace ckptd::server {
+
+// Shards with equal bytes are one content. Unless the base has it, one of the ranks that hold it
+// sends it. Thread-safe.
+class Draft {
+ public:
+  struct Finished {
+    ManifestContent manifest;
+    std::unique_ptr<Base> base;  // It may be what keeps the inherited packs.
+  };
+
+  // Called at the first declaration. It may give null.
+  using FindBase = std::function<std::unique_ptr<Base>()>;
+
+  // What it keeps in memory counts against `memory`.
+  Draft(FindBase find_base, Charge memory)
+      : find_base_(std::move(find_base)), memory_(std::move(memory)) {}
+
+  static absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
+
+  absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
+  // Shares out what has been declared so far, and adds this rank's share to the reply.
+  void Assign(int32_t rank, v1::DeclareReply& reply);
+
+  // Checks that the rank owes the put's pieces.
+  absl::Status Expect(int32_t rank, const v1::Request& put);
+  // An expected put was written, to one of the save's own packs. Of two landings the first counts.
+  void Landed(const v1::Request& put, uint32_t pack, uint64_t offset);
+  // Everything fails with this from now on.
+  void Refuse(const absl::Status& why);
+  // Bytes that ranks were given to send, and have not.
+  uint64_t owed() const { return owed_; }
+  // Changes whenever a rank gets something done.
+  uint64_t activity() const { return activity_; }
+
+  // Ends the declarations, checks that the shards cover their tensors, and counts them.
+  absl::Status Close(v1::Summary& summary);
+  // Then, once nothing lands any more: checks that the shards are whole, and completes the root.
+  absl::StatusOr<Finished> Finish(v1::Root root, std::vector<v1::PackRef> own);
+
+ private:
+  struct Landing {
+    uint32_t pack;
+    uint64_t pack_offset;
+    uint64_t length;
+    absl::InlinedVector<Digest, 1> digests;
+  };
+  struct Content {
+    v1::Shard* first;  // For its digest, and its name.
+    uint64_t bytes;
+    size_t uses = 0;                       // By shards. A lower rank's copy may displace the last.
+    std::map<uint64_t, Landing> landings;  // By offset in the shard.
+    std::optional<Base::Stored> inherited;
+  };
+  struct Declared {
+    v1::Shard* shard;  // In the arena.
+    int32_t rank;      // The lowest that has declared these bytes.
+    bool may_differ;
+    size_t content = 0;
+  };
+  using Shards =
+      std::map<std::tuple<absl::string_view, int32_t, Shape, Shape>, Declared>;  // Name, rank, box.
+
+  // Returns whether it differs from another rank's copy.
+  absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::StatusOr<size_t> ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Appends the content's digests, and gives its first shard its extents and first block.
+  static absl::Status Locate(const Content& content, std::vector<Digest>& digests);
+
+  std::atomic<uint64_t> activity_ = 0;
+  std::atomic<uint64_t> owed_ = 0;
+  absl::Mutex mutex_;
+  FindBase find_base_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Base> base_ ABSL_GUARDED_BY(mutex_);
+
+  Charge memory_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  const std::shared_ptr<google::protobuf::Arena> arena_ =
+      std::make_shared<google::protobuf::Arena>();
+  Shards shards_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Content> contents_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::pair<absl::string_view, uint64_t>, size_t> by_digest_
+      ABSL_GUARDED_BY(mutex_);
+  Senders senders_ ABSL_GUARDED_BY(mutex_);
+  std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // For want of room, or of a half-added shard.
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CATALOG_PENDING_CHECKPOINT_H_

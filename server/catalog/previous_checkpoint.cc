@@ -1,0 +1,45 @@
+#include "server/catalog/previous_checkpoint.h"
+
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/limits.h"
+
+namespace ckptd::server {
+Base::Base(Manifest manifest, std::vector<bool> present, Sound sound, absl::Duration max_age)
+    : manifest_(std::move(manifest)), sound_(std::move(sound)), fit_(std::move(present)) {
+  for (uint32_t index = 0; index < fit_.size(); ++index) {
+    const v1::PackRef& pack = ref(index);
+    const bool sparse = 2 * RoundUp(pack.used_bytes(), kDiskAlignment) < pack.length();
+    const absl::Duration age = absl::Now() - absl::FromUnixMillis(pack.written_unix_ms());
+    if (sparse || absl::AbsDuration(age) >= max_age) fit_[index] = false;
+  }
+  for (int index = 0; index < manifest_.root().parts_size(); ++index) {
+    const absl::StatusOr<std::shared_ptr<const v1::Part>> part = manifest_.ReadPart(index);
+    if (!part.ok()) continue;  // Its shards are sent again.
+    for (const v1::Shard& shard : (*part)->shards()) {
+      shards_.try_emplace(shard.digest(), Shard{shard.first_block(),
+                                                {shard.extents().begin(), shard.extents().end()}});
+    }
+  }
+}
+
+std::optional<Base::Stored> Base::Find(const std::string& digest, uint64_t bytes) const {
+  const auto found = shards_.find(digest);
+  if (found == shards_.end()) return std::nullopt;
+  const Shard& shard = found->second;
+  uint64_t length = 0;
+  for (const v1::Extent& extent : shard.extents) {
+    if (extent.pack() >= fit_.size() || !fit_[extent.pack()] || !Check(extent.pack()).ok()) {
+      return std::nullopt;
+    }
+    length += extent.length();
+  }
+  if (length != bytes) return std::nullopt;
+  absl::StatusOr<std::vector<Digest>> digests =
+      manifest_.ReadShardDigests(shard.first_block, bytes, digest);
+  if (!digests.ok()) return std::nullopt;
+  return Stored{shard.extents, *std::move(digests)};
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,95 @@
+// The files that this node has, by stripe.
+#ifndef CKPTD_SERVER_CLUSTER_NODE_LOCAL_STRIPES_H_
+#define CKPTD_SERVER_CLUSTER_NODE_LOCAL_STRIPES_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "ckptd/manifest.pb.h"
+#include "common/status.h"
+#include "server/store/packs/pack_store.h"
+#include "server/store/volumes/directories.h"
+
+namespace ckptd::server {
+
+// It holds every pack, known to etcd or not, until it is told otherwise. Thread-safe.
+class Shelf {
+ public:
+  // While it lives, nobody else works on the stripe's files.
+  using Mark = std::shared_ptr<void>;
+
+  Shelf(Disk& disk, const Directories& directories, Packs& packs)
+      : disk_(disk), directory_(directories.manifests()), packs_(packs) {}
+
+  // Before anything can collect packs.
+  absl::Status Load();
+
+  // Null if it is taken.
+  Mark TryMark(const std::string& stripe);
+  bool Has(const std::string& stripe);
+  // Those that have no mark.
+  std::vector<std::string> IdleStripes();
+  std::vector<std::string> StripesOfManifests();
+
+  // These need the stripe's mark.
+  void Keep(PackHold pack);
+  // Frees all of the stripe's packs that these holds do not cover.
+  void Narrow(const std::string& stripe, std::vector<PackHold> holds);
+  // Has `fill` write the manifest under another name, and then puts it durably in its place.
+  absl::Status KeepManifest(const v1::Summary& summary,
+                            const std::function<absl::Status(const std::shared_ptr<File>&)>& fill);
+  // As a file beside the manifest, for the day that etcd is lost.
+  absl::Status SetPinned(const v1::Summary& summary, bool pinned);
+  // Durably. Unavailable while a reader has a pack.
+  absl::Status Delete(const std::string& stripe);
+
+  absl::StatusOr<std::shared_ptr<File>> OpenManifest(const std::string& stripe);
+  bool IsPinned(const std::string& stripe);
+  // A file with no name.
+  absl::StatusOr<std::shared_ptr<File>> Scratch();
+
+  // The manifest here has failed a check.
+  void Doubt(const std::string& stripe);
+  bool IsDoubted(const std::string& stripe);
+  // Changes whenever a file here has failed a check.
+  uint64_t troubles() const { return doubts_ + packs_.troubles(); }
+
+  // A write or a sync has failed, so the node takes no new copies for a while. Returns what the
+  // save is to be told, which can go on without this node unless the disks are merely full.
+  absl::Status Ail(const absl::Status& why);
+  std::string ailment();
+
+ private:
+  struct Files {
+    std::vector<PackHold> packs;
+    std::set<Id> dropped;  // And perhaps not deleted yet.
+    std::string manifest;
+    std::string pin;
+    bool doubted = false;
+  };
+
+  std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
+  Files Snapshot(const std::string& stripe);
+  absl::Status SyncAll();
+
+  Disk& disk_;
+  const std::string directory_;
+  Packs& packs_;
+  std::atomic<uint64_t> doubts_ = 0;
+  absl::Mutex mutex_;
+  std::map<std::string, Files> stripes_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> marked_ ABSL_GUARDED_BY(mutex_);
+  std::string ailment_ ABSL_GUARDED_BY(mutex_);
+  absl::Time ailing_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CLUSTER_NODE_LOCAL_STRIPES_H_

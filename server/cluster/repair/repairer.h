@@ -1,0 +1,49 @@
+// Bringing stripes back to their number of copies. Each node decides for itself what to fetch, by
+// rules that make the nodes choose different work.
+#ifndef CKPTD_SERVER_CLUSTER_REPAIR_REPAIRER_H_
+#define CKPTD_SERVER_CLUSTER_REPAIR_REPAIRER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "common/status.h"
+#include "server/cluster/metadata/rules.h"
+#include "server/cluster/node/cluster_manifests.h"
+
+namespace ckptd::server {
+
+// A copy is recorded as lacking before its first file is made, and as good after its last is
+// synced. Not thread-safe.
+class Repairer {
+ public:
+  Repairer(Site& site, Manifests& manifests) : site_(site), manifests_(manifests) {}
+
+  void Pass();
+
+ private:
+  struct Wait {
+    absl::Time since;  // It was first seen to be short.
+    absl::Time next_try = absl::InfinitePast();
+    absl::Duration pause;
+  };
+
+  Shortage ShortageIn(const RunState& run, const std::string& stripe, const Members& members) const;
+  bool IsMine(const RunState& run, const std::string& stripe, const Members& members) const;
+  absl::Status Repair(const std::string& run, const std::string& stripe);
+  // Waits until the rate allows the bytes. Fails if the copy is no longer wanted.
+  absl::Status Pay(const std::string& run, const std::string& stripe, uint64_t bytes);
+
+  Site& site_;
+  Manifests& manifests_;
+  std::shared_ptr<const Members> members_;
+  std::map<std::string, absl::Time> down_since_;
+  std::map<std::string, RunView> healthy_;
+  std::map<std::string, Wait> waits_;  // By stripe.
+  absl::Time paid_until_;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CLUSTER_REPAIR_REPAIRER_H_

@@ -1,0 +1,133 @@
+#include "server/cluster/repair/stripe_fetch.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "common/digest.h"
+#include "common/limits.h"
+#include "server/cluster/node/remote_file.h"
+
+namespace ckptd::server {
+namespace {
+
+// Up to a slot's worth of whole blocks.
+struct Stretch {
+  uint64_t length;
+  const Manifest* manifest;
+  uint64_t first_block;
+};
+
+struct WantedPack {
+  uint64_t length = 0;
+  uint64_t bytes = 0;
+  std::map<uint64_t, Stretch> stretches;  // By offset.
+};
+
+absl::Status ListWanted(Site& site, const Manifest& manifest, const std::string& stripe,
+                        std::map<Id, WantedPack>& wanted) {
+  std::map<uint32_t, WantedPack*> by_index;
+  for (int index = 0; index < manifest.root().packs_size(); ++index) {
+    const v1::PackRef& ref = manifest.root().packs(index);
+    if (StripeOf(ref.id()) != stripe) continue;
+    const PackHold here = HoldFor(ref, site.packs);
+    ASSIGN_OR_RETURN(const bool there, site.packs.IsThere(*here, ref.length()));
+    if (there && !here->suspect) continue;
+    (by_index[index] = &wanted[here->id])->length = ref.length();
+  }
+  for (int index = 0; index < manifest.root().parts_size() && !by_index.empty(); ++index) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Part> part, manifest.ReadPart(index));
+    for (const v1::Shard& shard : part->shards()) {
+      uint64_t end = 0;
+      for (const v1::Extent& extent : shard.extents()) {
+        const uint64_t start = std::exchange(end, end + extent.length());
+        if (!by_index.contains(extent.pack())) continue;
+        WantedPack& pack = *by_index[extent.pack()];
+        for (uint64_t at = 0; at < extent.length(); at += kSlotBytes) {
+          const Stretch stretch{std::min(kSlotBytes, extent.length() - at), &manifest,
+                                shard.first_block() + (start + at) / kBlockBytes};
+          if (pack.stretches.emplace(extent.offset() + at, stretch).second)
+            pack.bytes += stretch.length;
+        }
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Moves the source that has served to the front.
+absl::Status ReadStretch(std::vector<std::shared_ptr<File>>& sources, uint64_t offset,
+                         const Stretch& stretch, std::span<std::byte> bytes) {
+  absl::Status status = absl::UnavailableError("no node has a copy");
+  for (auto source = sources.begin(); source != sources.end(); ++source) {
+    absl::Status read = (*source)->Read(offset, bytes);
+    if (read.ok()) {
+      std::vector<Digest> digests;
+      HashBlocks(bytes, digests);
+      read = stretch.manifest->CheckDigests(stretch.first_block, digests);
+    }
+    if (read.ok()) {
+      std::rotate(sources.begin(), source, source + 1);
+      return read;
+    }
+    if (source == sources.begin() || absl::IsDataLoss(read)) status = read;
+  }
+  return status;
+}
+
+absl::Status FillPack(Site& site, std::vector<std::shared_ptr<File>> sources,
+                      const WantedPack& pack, const Fetched& fetched, File& file) {
+  std::vector<std::byte> buffer(kSlotBytes);
+  for (const auto& [offset, stretch] : pack.stretches) {
+    const std::span<std::byte> bytes = std::span(buffer).first(stretch.length);
+    const absl::Status read = ReadStretch(sources, offset, stretch, bytes);
+    if (!absl::IsDataLoss(read)) RETURN_IF_ERROR(read);
+    // Each copy may be wrong in another block.
+    for (uint64_t at = 0; !read.ok() && at < bytes.size(); at += kBlockBytes) {
+      const Stretch block{std::min(kBlockBytes, bytes.size() - at), stretch.manifest,
+                          stretch.first_block + at / kBlockBytes};
+      RETURN_IF_ERROR(ReadStretch(sources, offset + at, block, bytes.subspan(at, block.length)));
+    }
+    RETURN_IF_ERROR(site.shelf.Ail(file.Write(offset, bytes)));
+    RETURN_IF_ERROR(fetched(bytes.size()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status FetchStripe(Site& site, Manifests& manifests, const RunState& run,
+                         const std::string& stripe, const Fetched& fetched) {
+  const std::vector<Copy> copies = run.CopiesOf(stripe);
+  std::deque<Manifest> opened;
+  std::map<Id, WantedPack> wanted;
+  RunState::Users users = run.UsersOfStripes();
+  for (const cluster::CheckpointRecord* user : users[stripe]) {
+    if (StripeOf(user->summary().id()) == stripe) {
+      absl::Status status = absl::UnavailableError("no other node has a copy");
+      for (const Copy& copy : copies) {
+        if (copy.node() != site.id())
+          status = manifests.Fetch(user->summary(), copy.node(), true, fetched);
+        if (status.ok() || absl::IsCancelled(status)) break;
+      }
+      return status;
+    }
+    ASSIGN_OR_RETURN(opened.emplace_back(), manifests.Open(user->summary()));
+    RETURN_IF_ERROR(ListWanted(site, opened.back(), stripe, wanted));
+  }
+  for (const auto& [id, pack] : wanted) {
+    std::vector<std::shared_ptr<File>> sources;
+    sources.reserve(copies.size());
+    for (const Copy& copy : copies) sources.push_back(OpenRemotePack(site.peers, copy.node(), id));
+    const auto fill = std::bind_front(FillPack, std::ref(site), sources, std::cref(pack), fetched);
+    ASSIGN_OR_RETURN(PackHold hold, site.packs.Install(id, pack.length, pack.bytes, fill));
+    site.shelf.Keep(std::move(hold));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ckptd::server

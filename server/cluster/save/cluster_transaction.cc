@@ -1,0 +1,328 @@
+#include "server/cluster/save/cluster_transaction.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <set>
+#include <span>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/time/clock.h"
+#include "common/digest.h"
+#include "common/names.h"
+#include "common/text.h"
+#include "server/cluster/node/metadata_collector.h"
+
+namespace ckptd::server {
+namespace {
+
+absl::Status IntentGone() {
+  return absl::UnavailableError(
+      "the cluster lost touch with the save's coordinator, and gave it up");
+}
+
+}  // namespace
+
+ClusterIntent::ClusterIntent(Site& site, Manifests& manifests, v1::BeginSaveRequest request,
+                             Target target, const Id& id, Charge memory)
+    : site_(site),
+      manifests_(manifests),
+      request_(std::move(request)),
+      target_(std::move(target)),
+      id_(id),
+      metered_(std::ranges::any_of(
+          site.quotas, [&](const auto& quota) { return Covers(quota.first, request_.run()); })),
+      interest_(site.saves.For(id.Hex())),
+      draft_([this] { return FindBase(); }, std::move(memory)) {}
+
+absl::Status ClusterIntent::Open() {
+  const absl::MutexLock lock(&mutex_);
+  if (opened_) return *opened_;
+  charged_ = BytesToReserve(request_);
+  absl::Status status = Plan();
+  if (status.ok()) status = Charging(charged_, std::bind_front(&ClusterIntent::Record, this));
+  if (status.ok()) status = Enlist();
+  return *(opened_ = UnknownAsUnavailable(status));
+}
+
+absl::Status ClusterIntent::Plan() {
+  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+  RETURN_IF_ERROR(members->CheckEnough());
+  std::map<std::string, uint64_t> free;
+  uint64_t total = 0;
+  std::vector<std::string> reasons;
+  for (const auto& [node, status] : AskForStatus(site_.peers, *members)) {
+    std::string trouble = status.ok() ? status->trouble() : std::string(status.status().message());
+    if (!members->Keeps(node)) trouble = "it is being drained";
+    if (trouble.empty()) {
+      total += free[node] = status->free_bytes();
+    } else {
+      reasons.push_back(members->AddressOf(node) + ": " + trouble);
+    }
+  }
+  const uint32_t replicas = members->cluster.replicas();
+  if (free.size() < replicas) {
+    return Error(Code::kUnavailable, "too few nodes for ", replicas,
+                 " copies: ", ListSome(reasons, reasons.size()));
+  }
+  if (BytesToReserve(request_) > total / replicas) {
+    return Error(Code::kResourceExhausted, "no space left on the cluster's disks: ", replicas,
+                 " copies of ", FormatBytes(BytesToReserve(request_)), " are to be reserved, and ",
+                 FormatBytes(total), " is free");
+  }
+  for (StripePlan& plan : PlanStripes(free, replicas, Hash(id_.Bytes()).low)) {
+    stripes_.push_back({std::move(plan), StripeOf(Id::Random().Bytes())});
+  }
+  const auto here = std::ranges::max_element(
+      stripes_, {}, [&](const Stripe& one) { return std::ranges::count(one.nodes, site_.id()); });
+  stripes_.push_back({{here->nodes, 0}, StripeOf(id_.Bytes())});
+  return absl::OkStatus();
+}
+
+absl::Status ClusterIntent::Record(RunState& run, const Members& members) {
+  if (!members.IsPresent(site_.self)) return IntentGone();
+  const Steps steps = run.ToSteps();
+  RETURN_IF_ERROR(CheckTarget(steps, run.run, target_));
+  for (auto at = run.intents.begin(); at != run.intents.end();) {
+    const cluster::IntentRecord& other = at->second;
+    const bool rival = other.attempt() == request_.attempt() && !site_.Owns(other.owner());
+    if (rival && request_.world_size() > 1 && members.IsPresent(other.owner())) {
+      return absl::UnavailableError("other ranks have begun the save on another node");
+    }
+    at = rival && other.step() <= target_.step ? run.intents.erase(at) : std::next(at);
+  }
+
+  cluster::IntentRecord& intent = run.intents[id_.Hex()];
+  *intent.mutable_owner() = site_.self;
+  intent.set_attempt(request_.attempt());
+  intent.set_step(target_.step);
+  intent.set_started_unix_ms(absl::ToUnixMillis(absl::Now()));
+  intent.set_world_size(request_.world_size());
+  if (metered_) intent.set_charged(BytesToReserve(request_));
+  base_.reset();
+  if (!request_.full() && !steps.empty())
+    intent.set_base(HexId(base_.emplace(steps.rbegin()->second.summary)));
+  for (const Stripe& stripe : stripes_) {
+    intent.add_stripes(stripe.id);
+    for (const std::string& node : stripe.nodes) {
+      if (!members.Keeps(node)) {
+        return Error(Code::kUnavailable, "the node ", members.AddressOf(node),
+                     " has just stopped taking copies");
+      }
+      run.ClaimCopy(stripe.id, node).set_state(kGood);
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> ClusterIntent::Nodes() const {
+  std::set<std::string> nodes;
+  for (const Stripe& stripe : stripes_) nodes.insert(stripe.nodes.begin(), stripe.nodes.end());
+  return {nodes.begin(), nodes.end()};
+}
+
+absl::Status ClusterIntent::Enlist() {
+  const int64_t revision = site_.ledger.Cached(request_.run()).run->revision;
+  return ForEachNode(Nodes(), [&](const std::string& node) {
+    cluster::EnlistRequest request;
+    request.set_run(request_.run());
+    request.set_checkpoint(id_.Bytes());
+    request.set_revision(revision);
+    request.set_metered(metered_);
+    for (size_t index = 0; index < stripes_.size(); ++index) {
+      if (std::ranges::count(stripes_[index].nodes, node) == 0) continue;
+      cluster::EnlistRequest::Duty& duty = *request.add_duties();
+      duty.set_index(index);
+      duty.set_stripe(stripes_[index].id);
+      duty.set_first(stripes_[index].nodes[0] == node);
+    }
+    cluster::Done done;
+    return site_.peers.Call(node, request, done);
+  });
+}
+
+absl::Status ClusterIntent::Locate(v1::Placement& placement) {
+  RETURN_IF_ERROR(Open());
+  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+  placement.set_cluster(members->cluster.id());
+  placement.mutable_attach()->set_run(request_.run());
+  placement.mutable_attach()->set_checkpoint(id_.Bytes());
+  for (const Stripe& stripe : std::span(stripes_).first(stripes_.size() - 1)) {
+    v1::Placement::Stripe& told = *placement.add_stripes();
+    told.set_weight(stripe.weight);
+    for (const std::string& node : stripe.nodes) told.add_nodes(members->AddressOf(node));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PackWriter::Place> ClusterIntent::Place(int32_t /*rank*/, const v1::Request& /*put*/,
+                                                       uint64_t /*bytes*/) {
+  return absl::InvalidArgumentError("in a cluster, puts go through attached sessions");
+}
+
+std::unique_ptr<Base> ClusterIntent::FindBase() {
+  if (!base_) return nullptr;
+  absl::StatusOr<Manifest> manifest = manifests_.Open(*base_);
+  if (!manifest.ok()) return nullptr;
+  const RunView view = site_.ledger.Cached(request_.run());
+  std::vector<bool> present;
+  for (const v1::PackRef& pack : manifest->root().packs()) {
+    present.push_back(view.run->GoodCopies(StripeOf(pack.id()), view.members.get()) >=
+                      view.members->cluster.replicas());
+  }
+  return std::make_unique<Base>(
+      *std::move(manifest), std::move(present), [](uint32_t) { return absl::OkStatus(); },
+      site_.reference_age);
+}
+
+absl::Status ClusterIntent::Charging(uint64_t bytes, const Ledger::Change& change) {
+  if (!metered_) return site_.ledger.Update(request_.run(), change);
+  const auto checked = [&](RunState& run, const Members& members) {
+    ASSIGN_OR_RETURN(const ClusterView all, site_.ledger.ReadAll());
+    RunState others = run;
+    others.intents.erase(id_.Hex());
+    RETURN_IF_ERROR(CheckQuotas(site_.quotas, all, others, bytes));
+    return change(run, members);
+  };
+  // The intent of a save that has just failed takes a moment to go.
+  return site_.packs.WithRoom([&] { return site_.ledger.Update(request_.run(), checked, true); });
+}
+
+absl::Status ClusterIntent::Assigned() {
+  const absl::MutexLock lock(&mutex_);
+  const uint64_t bytes = draft_.owed();
+  if (!metered_ || bytes <= charged_) return absl::OkStatus();
+  RETURN_IF_ERROR(UnknownAsUnavailable(Charging(bytes, [&](RunState& run, const Members&) {
+    if (!run.intents.contains(id_.Hex())) return IntentGone();
+    run.intents[id_.Hex()].set_charged(bytes);
+    return absl::OkStatus();
+  })));
+  charged_ = bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<v1::PackRef>> ClusterIntent::SealShares() {
+  absl::Mutex mutex;
+  std::vector<v1::PackRef> packs;
+  std::map<std::string, uint32_t> numbers;
+  std::map<uint32_t, std::string> fingerprints;
+  const auto take = [&](const std::string& node, const cluster::SealReply& page) {
+    const absl::MutexLock lock(&mutex);
+    for (const cluster::SealReply::Sealed& sealed : page.stripes()) {
+      if (fingerprints.try_emplace(sealed.index(), sealed.fingerprint()).first->second !=
+          sealed.fingerprint()) {
+        return absl::AbortedError("the nodes of a stripe were not sent the same bytes");
+      }
+      if (stripes_.at(sealed.index()).nodes[0] != node) continue;
+      for (const v1::PackRef& pack : sealed.packs()) {
+        numbers[pack.id()] = packs.size();
+        packs.push_back(pack);
+      }
+    }
+    for (const cluster::Landing& landing : page.landings()) {
+      const v1::Spot& spot = landing.put().spot();
+      RETURN_IF_ERROR(draft_.Expect(landing.rank(), landing.put()));
+      draft_.Landed(landing.put(), numbers.at(spot.pack()), spot.offset());
+    }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(ForEachNode(Nodes(), [&](const std::string& node) {
+    cluster::SealRequest request;
+    request.set_checkpoint(id_.Bytes());
+    while (true) {
+      cluster::SealReply page;
+      RETURN_IF_ERROR(site_.peers.CallPatiently(node, request, page));
+      RETURN_IF_ERROR(take(node, page));
+      if (!page.has_next()) return absl::OkStatus();
+      request.set_cursor(page.next());
+    }
+  }));
+  return packs;
+}
+
+absl::StatusOr<cluster::CheckpointRecord> ClusterIntent::StoreManifest(ManifestContent content) {
+  const v1::Root root = content.root;
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, site_.shelf.Scratch());
+  RETURN_IF_ERROR(WriteManifest(*file, std::move(content)));
+  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+  manifests_.Offer(root.summary(), file);
+  cluster::KeepRequest request;
+  *request.mutable_summary() = root.summary();
+  request.set_from(site_.id());
+  RETURN_IF_ERROR(ForEachNode(stripes_.back().nodes, [&](const std::string& node) {
+    cluster::Done done;
+    return site_.peers.CallPatiently(node, request, done);
+  }));
+  return RecordFor(root, size);
+}
+
+absl::StatusOr<std::vector<Removal>> ClusterIntent::Publish(
+    const cluster::CheckpointRecord& record, const std::optional<v1::Parents>& parents,
+    RunState& run, const Members& members) const {
+  if (run.intents.erase(id_.Hex()) == 0) return IntentGone();
+  const Steps steps = run.ToSteps();
+  RETURN_IF_ERROR(CheckHistory(steps, run.run, parents));
+  RETURN_IF_ERROR(CheckTarget(steps, run.run, target_));
+  std::set<std::string> used;
+  for (const cluster::CheckpointRecord::Use& use : record.uses()) {
+    used.insert(use.stripe());
+    if (run.GoodCopies(use.stripe()) < members.cluster.replicas()) {
+      return absl::UnavailableError("bytes that the save refers to have just lost a copy");
+    }
+  }
+  std::vector<Removal> superseded = Superseded(steps, record.summary(), target_.replaces, parents);
+  for (const Removal& removal : superseded) {
+    run.RecordOf(removal.summary).set_set_aside(removal.keep_files);
+    run.RecordOf(removal.summary).set_removed(!removal.keep_files);
+  }
+  run.checkpoints[id_.Hex()] = record;
+  for (const Stripe& stripe : stripes_) {
+    if (!used.contains(stripe.id)) run.stripes.erase(stripe.id);  // It was sealed with no files.
+  }
+  return superseded;
+}
+
+absl::Status ClusterIntent::Commit(const v1::Root& header,
+                                   const std::optional<v1::Parents>& parents) {
+  const Interests::Token interest = std::move(interest_);
+  v1::Root root = header;
+  RETURN_IF_ERROR(draft_.Close(*root.mutable_summary()));
+  ASSIGN_OR_RETURN(std::vector<v1::PackRef> packs, SealShares());
+  ASSIGN_OR_RETURN(Draft::Finished finished, draft_.Finish(std::move(root), std::move(packs)));
+  ASSIGN_OR_RETURN(const cluster::CheckpointRecord record,
+                   StoreManifest(std::move(finished.manifest)));
+
+  uint64_t bytes = 0;
+  for (const cluster::CheckpointRecord::Use& use : record.uses()) {
+    if (std::ranges::count(stripes_, use.stripe(), &Stripe::id) > 0) bytes += use.bytes();
+  }
+  std::vector<Removal> superseded;
+  absl::Status status = Charging(bytes, [&](RunState& run, const Members& members) {
+    ASSIGN_OR_RETURN(superseded, Publish(record, parents, run, members));
+    return absl::OkStatus();
+  });
+  if (absl::IsUnknown(status)) {
+    const absl::Status recalled = RecallIntent(site_.ledger, request_.run(), id_.Bytes());
+    if (absl::IsNotFound(recalled)) return absl::UnavailableError(status.message());
+    if (!recalled.ok()) return Annotate(status, "the outcome is unknown");
+  } else {
+    RETURN_IF_ERROR(status);
+  }
+  for (const Removal& removal : superseded) LogRemoval(removal);
+  SettleNow(site_.ledger, request_.run());
+  return absl::OkStatus();
+}
+
+absl::Status RecallIntent(Ledger& ledger, const std::string& run, const std::string& id) {
+  const std::string hex = absl::BytesToHexString(id);
+  bool committed = false;
+  RETURN_IF_ERROR(ledger.Update(run, [&](RunState& state, const Members& members) {
+    committed = state.checkpoints.contains(hex);
+    state.intents.erase(hex);
+    return members.CheckReady();
+  }));
+  return committed ? absl::OkStatus() : absl::NotFoundError("the save was not committed");
+}
+
+}  // namespace ckptd::server

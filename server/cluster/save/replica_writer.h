@@ -1,0 +1,100 @@
+// One node's part of a save: the stripes that it takes puts for.
+//
+// A stripe's first node chooses the spot of each put, and the client passes that on to the others.
+// So all copies are the same bytes, though the nodes never hear from each other. Whether the puts
+// are what the ranks declared is for the coordinator to check, at the seal.
+#ifndef CKPTD_SERVER_CLUSTER_SAVE_REPLICA_WRITER_H_
+#define CKPTD_SERVER_CLUSTER_SAVE_REPLICA_WRITER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "common/digest.h"
+#include "common/status.h"
+#include "server/catalog/save_transaction.h"
+#include "server/cluster/node/node_context.h"
+
+namespace ckptd::server {
+
+class Share final : public Sink {
+ public:
+  static absl::StatusOr<std::shared_ptr<Share>> Create(Site& site, cluster::EnlistRequest request);
+
+  const cluster::EnlistRequest& request() const { return request_; }
+
+  absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put,
+                                          uint64_t bytes) override;
+  void Landed(int32_t rank, const v1::Request& put, const PackWriter::Place& place,
+              v1::Reply& reply) override;
+  absl::Status WriteFailed(const absl::Status& why) override;
+
+  // The first call makes the packs durable. No put is taken afterwards.
+  absl::Status Seal(uint64_t cursor, cluster::SealReply& reply);
+  // Null unless the stripe is one of its own, and it has not retired.
+  Shelf::Mark MarkOf(const std::string& stripe);
+  // The save has ended. Deletes what `run` does not record, and leaves the rest to the shelf.
+  void Retire(const RunState& run);
+
+ private:
+  struct Stripe {
+    cluster::EnlistRequest::Duty duty;
+    Shelf::Mark mark;
+    PackWriter writer;
+    uint64_t placed = 0;
+    std::map<std::pair<Id, uint64_t>, uint64_t> ends;  // Of the spots that it was told.
+    Digest fingerprint;
+  };
+  struct Placed {
+    PackWriter::Place place;
+    bool landed = false;
+  };
+
+  Share(Site& site, cluster::EnlistRequest request) : site_(site), request_(std::move(request)) {}
+
+  absl::Status CheckAllowance(uint64_t total) const;
+  static absl::StatusOr<PackWriter::Place> Follow(Stripe& stripe, const v1::Spot& spot,
+                                                  uint64_t bytes);
+  absl::Status Sync() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Site& site_;
+  const cluster::EnlistRequest request_;
+  absl::Mutex mutex_;
+  Charge memory_ ABSL_GUARDED_BY(mutex_){{&site_.memory}};
+  std::map<uint32_t, Stripe> stripes_ ABSL_GUARDED_BY(mutex_);  // By index.
+  // Over all stripes, since a gds client knows a pack's file by its number.
+  std::map<Id, uint32_t> numbers_ ABSL_GUARDED_BY(mutex_);
+  std::map<Digest, Placed> puts_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> landings_ ABSL_GUARDED_BY(mutex_);
+  uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
+  std::optional<cluster::SealReply> sealed_ ABSL_GUARDED_BY(mutex_);
+};
+
+// Thread-safe.
+class Shares {
+ public:
+  explicit Shares(Site& site) : site_(site) {}
+
+  absl::Status Enlist(const cluster::EnlistRequest& request);
+  absl::StatusOr<std::shared_ptr<Share>> Find(const std::string& checkpoint);
+  // Those whose intents are gone.
+  void Retire(const ClusterView& view);
+  // Takes no more. Returns whether it has none.
+  bool Drain();
+
+ private:
+  Site& site_;
+  absl::Mutex mutex_;
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<std::string, std::shared_ptr<Share>> shares_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_CLUSTER_SAVE_REPLICA_WRITER_H_

@@ -1,0 +1,45 @@
+#include "server/store/disk/json_file.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+
+#include "common/limits.h"
+#include "google/protobuf/util/json_util.h"
+
+namespace ckptd::server {
+
+absl::Status WriteJson(Disk& disk, const std::string& path,
+                       const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
+    return Error(Code::kInternal, "cannot encode ", path);
+  }
+  RETURN_IF_ERROR(disk.Remove(path));
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Create(path, Disk::Mode::kBuffered));
+  RETURN_IF_ERROR(WriteString(*file, 0, json));
+  return file->Sync();
+}
+
+absl::Status ReplaceJson(Disk& disk, const std::string& path,
+                         const google::protobuf::Message& message) {
+  RETURN_IF_ERROR(WriteJson(disk, path + ".new", message));
+  RETURN_IF_ERROR(disk.Rename(path + ".new", path));
+  return disk.SyncDirectory(path.substr(0, path.rfind('/')));
+}
+
+absl::StatusOr<bool> ReadJson(Disk& disk, const std::string& path,
+                              google::protobuf::Message& message) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
+  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+  ASSIGN_OR_RETURN(const std::string json, ReadString(*file, 0, std::min(size, kMiB)));
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  return google::protobuf::util::JsonStringToMessage(json, &message, options).ok();
+}
+
+}  // namespace ckptd::server

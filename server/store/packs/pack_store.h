@@ -1,0 +1,138 @@
+// Which packs exist, where they are, and who still needs them.
+#ifndef CKPTD_SERVER_STORE_PACKS_PACK_STORE_H_
+#define CKPTD_SERVER_STORE_PACKS_PACK_STORE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "common/id.h"
+#include "common/layout/ranges.h"
+#include "server/store/disk/disk.h"
+#include "server/store/packs/budget.h"
+
+namespace ckptd::server {
+
+struct Pack {
+  Id id;
+  std::string path;                           // Empty if no data directory has it.
+  mutable std::atomic<bool> suspect = false;  // Some of it has failed a check.
+};
+
+// While any hold on a pack exists, the bytes that it covers stay. Manifests, open saves and readers
+// all keep holds. Dropping one deletes nothing by itself, so shutting down cannot.
+using PackHold = std::shared_ptr<const Pack>;
+
+// It must outlive its holds and charges. Thread-safe.
+class Packs {
+ public:
+  struct NewPack {
+    PackHold hold;
+    std::shared_ptr<File> file;
+    uint64_t capacity;
+  };
+
+  // `quotas` is by prefix.
+  static absl::StatusOr<std::unique_ptr<Packs>> Open(
+      Disk& disk, std::vector<std::string> directories,
+      const std::map<std::string, uint64_t>& quotas = {});
+
+  // For each pack that a save is to fill side by side, its directory.
+  const std::vector<size_t>& spread() const { return spread_; }
+  // Whether some are on tmpfs, which alone takes several files a directory.
+  bool in_memory() const { return spread_.size() > directories_.size(); }
+
+  // Preallocates `wanted` bytes, or as little as `needed` on a disk that is nearly full. A reserve
+  // is always left for manifests, pins and removals.
+  absl::StatusOr<NewPack> Create(const Id& id, size_t directory, uint64_t needed, uint64_t wanted);
+  absl::Status SyncDirectory(size_t directory);
+  absl::Status SyncDirectories();
+  // Has `fill` write a pack under another name, and then puts it durably in the place of any with
+  // this id. It writes up to `needed` bytes, which need no alignment.
+  absl::StatusOr<PackHold> Install(const Id& id, uint64_t length, uint64_t needed,
+                                   const std::function<absl::Status(File& file)>& fill);
+  // Of any directory.
+  absl::StatusOr<uint64_t> LeastFreeBytes();
+  // Directories that share a disk each count it.
+  absl::StatusOr<uint64_t> TotalFreeBytes();
+
+  // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
+  PackHold Hold(const Id& id, Ranges unused = {});
+  std::vector<PackHold> HoldAll() { return HoldStartingWith(""); }
+  // Of those whose ids start with these bytes.
+  std::vector<PackHold> HoldStartingWith(const std::string& prefix);
+  bool Has(const Id& id);
+
+  // For start-up. A pack that is set aside has another name, and counts as missing until it is
+  // taken back. Taking back any other does nothing.
+  absl::Status TakeBack(const Id& id);
+  // Sets aside every pack that has no hold. What the holds leave unused of the others stays as it
+  // is too, since a manifest that is away may use it.
+  absl::Status SetAsideUnheld();
+  std::vector<std::string> PathsSetAside();
+
+  // An empty charge against the run's quotas.
+  Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
+  // From now until it is deleted, the pack's length less its holes counts against the run's quotas,
+  // unless it counts already.
+  void Account(const Id& id, uint64_t length, const std::string& run);
+  uint64_t AccountedBytes();
+  uint64_t AccountedBytes(const std::set<Id>& ids);
+
+  absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
+  // Whether it can be opened, and is not cut short. Fails if that cannot be told for now.
+  absl::StatusOr<bool> IsThere(const Pack& pack, uint64_t length);
+  // Changes whenever a pack turns out suspect, or cannot be opened.
+  uint64_t troubles() const { return troubles_; }
+  // Marks it so, until it is replaced.
+  void Suspect(const Pack& pack);
+
+  // Deletes the packs, and the parts of packs, that no hold covers. A pack that cannot be deleted
+  // is tried again next time. Returns whether there was none such.
+  bool Collect();
+  // Repeats an attempt that finds no room for a moment, since deletions may be owed, or may wait
+  // for the scrubber to let go.
+  absl::Status WithRoom(const std::function<absl::Status()>& attempt);
+
+ private:
+  struct Entry {
+    Pack pack;
+    std::list<Ranges> holds;  // What each leaves unused.
+    Ranges holes;
+    uint64_t length = 0;  // Once it is accounted for.
+    Charge charge;
+
+    Ranges UnusedByAll() const;  // It must have a hold.
+  };
+
+  Packs(Disk& disk, std::vector<std::string> directories, Quotas quotas)
+      : disk_(disk), directories_(std::move(directories)), quotas_(std::move(quotas)) {}
+
+  Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Collect(const Id& id);
+  // Less the reserve. Fails if that is not `needed`.
+  absl::StatusOr<uint64_t> Usable(const std::string& directory, uint64_t needed);
+
+  Disk& disk_;
+  const std::vector<std::string> directories_;
+  Quotas quotas_;
+  std::vector<size_t> spread_;
+  std::atomic<uint64_t> troubles_ = 0;
+  absl::Mutex collecting_;  // So that the space is free when any Collect returns.
+  absl::Mutex mutex_;
+  std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);
+  std::map<Id, std::string> aside_ ABSL_GUARDED_BY(mutex_);  // With their directories.
+  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);            // Since they were last collected.
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_PACKS_PACK_STORE_H_

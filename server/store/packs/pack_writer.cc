@@ -1,0 +1,129 @@
+#include "server/store/packs/pack_writer.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/time/clock.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::server {
+namespace {
+
+constexpr uint64_t kMaxPackBytes = kGiB;
+
+}  // namespace
+
+absl::Status PackWriter::Reserve(uint64_t bytes) {
+  packs_.Collect();
+  ASSIGN_OR_RETURN(const uint64_t free, packs_.TotalFreeBytes());
+  if (bytes > free) {
+    return Error(Code::kResourceExhausted,
+                 "no space left on the server's disks: ", FormatBytes(bytes),
+                 " is to be reserved, and ", FormatBytes(free), " is free");
+  }
+  const uint64_t share = std::min(RoundUp(bytes / current_.size() + 1, kSlotBytes), kMaxPackBytes);
+  size_t full = 0;  // In a row.
+  for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
+    const size_t directory = packs_.spread()[stream % current_.size()];
+    absl::StatusOr<Packs::NewPack> pack = packs_.Create(new_id_(), directory, kSlotBytes, share);
+    failed_ = failed_ || !pack.ok();
+    if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
+    RETURN_IF_ERROR(pack.status());
+    full = 0;
+    allocated_ += pack->capacity;
+    room += RoundDown(pack->capacity, kSlotBytes);
+    reserved_.push_back({.pack = *std::move(pack), .directory = directory});
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PackWriter::Place> PackWriter::Allocate(uint64_t bytes, uint64_t expected) {
+  absl::StatusOr<Place> place;
+  RETURN_IF_ERROR(
+      packs_.WithRoom([&] { return (place = AllocateAnywhere(bytes, expected)).status(); }));
+  return place;
+}
+
+absl::StatusOr<PackWriter::Place> PackWriter::AllocateAnywhere(uint64_t bytes, uint64_t expected) {
+  absl::StatusOr<Place> place;
+  for (size_t tried = 0; tried < current_.size(); ++tried) {
+    place = AllocateIn(turn_++ % current_.size(), bytes, expected);
+    failed_ = failed_ || !place.ok();
+    if (!absl::IsResourceExhausted(place.status())) break;
+  }
+  return place;
+}
+
+absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t bytes,
+                                                         uint64_t expected) {
+  std::optional<uint32_t>& current = current_[stream];
+  const bool fits = current && open_[*current].pack.capacity - open_[*current].used >= bytes;
+  if (!fits && !reserved_.empty()) {
+    current = open_.size();
+    open_.push_back(std::move(reserved_.back()));
+    reserved_.pop_back();
+  } else if (!fits) {
+    const size_t directory = packs_.spread()[stream];
+    // This pack's share, with room for padding.
+    const uint64_t share = expected / current_.size();
+    const uint64_t wanted = RoundUp(share + share / 64 + bytes, kDiskAlignment);
+    ASSIGN_OR_RETURN(Packs::NewPack pack,
+                     packs_.Create(new_id_(), directory, bytes, std::min(wanted, kMaxPackBytes)));
+    allocated_ += pack.capacity;
+    current = open_.size();
+    open_.push_back({.pack = std::move(pack), .directory = directory});
+  }
+  Open& open = open_[*current];
+  open.used += bytes;
+  return PlaceIn(*current, open.used - bytes);
+}
+
+PackWriter::Place PackWriter::PlaceIn(uint32_t pack, uint64_t offset) const {
+  const Packs::NewPack& made = open_[pack].pack;
+  return {pack, offset, made.file, made.hold->id, made.capacity};
+}
+
+absl::StatusOr<PackWriter::Place> PackWriter::Follow(const Id& id, uint64_t capacity,
+                                                     uint64_t offset, uint64_t bytes) {
+  const size_t pack =
+      std::ranges::find(open_, id, [](const Open& one) { return one.pack.hold->id; }) -
+      open_.begin();
+  if (capacity > kMaxPackBytes || (capacity | offset) % kDiskAlignment != 0 || offset > capacity ||
+      bytes > capacity - offset || (pack < open_.size() && open_[pack].pack.capacity != capacity)) {
+    return absl::InvalidArgumentError("a put's spot does not lie within its pack");
+  }
+  const auto create = [&] {
+    absl::Status status = absl::ResourceExhaustedError("");
+    for (size_t tried = 0; tried < current_.size() && absl::IsResourceExhausted(status); ++tried) {
+      const size_t directory = packs_.spread()[turn_++ % current_.size()];
+      absl::StatusOr<Packs::NewPack> made = packs_.Create(id, directory, capacity, capacity);
+      status = made.status();
+      if (made.ok()) open_.push_back({.pack = *std::move(made), .directory = directory});
+      if (!status.ok()) packs_.Collect();  // Its id is needed again.
+    }
+    return status;
+  };
+  if (pack == open_.size()) RETURN_IF_ERROR(packs_.WithRoom(create));
+  open_[pack].used = std::max(open_[pack].used, offset + bytes);
+  return PlaceIn(pack, offset);
+}
+
+absl::StatusOr<std::vector<v1::PackRef>> PackWriter::Finish() {
+  std::vector<v1::PackRef> written;
+  std::set<size_t> directories;
+  for (const Open& open : open_) {
+    if (open.used < open.pack.capacity) RETURN_IF_ERROR(open.pack.file->Truncate(open.used));
+    RETURN_IF_ERROR(open.pack.file->Sync());
+    directories.insert(open.directory);
+    v1::PackRef& ref = written.emplace_back();
+    ref.set_id(open.pack.hold->id.Bytes());
+    ref.set_length(open.used);
+    ref.set_written_unix_ms(absl::ToUnixMillis(absl::Now()));
+  }
+  for (const size_t directory : directories) RETURN_IF_ERROR(packs_.SyncDirectory(directory));
+  return written;
+}
+
+}  // namespace ckptd::server

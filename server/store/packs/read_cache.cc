@@ -1,0 +1,69 @@
+#include "server/store/packs/read_cache.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/limits.h"
+
+namespace ckptd::server {
+namespace {
+
+constexpr uint64_t kUnit = 16 * kMiB;
+constexpr uint64_t kPart = kUnit / 16;
+constexpr size_t kMaxSeen = 16384;
+constexpr uint64_t kCredit = 256 * kMiB;
+// After this, the kernel may well have taken the pages back.
+constexpr absl::Duration kWarmFor = absl::Minutes(1);
+
+}  // namespace
+
+bool ReadCache::Note(const std::shared_ptr<Party>& party, const Key& key, Range range) {
+  uint16_t parts = 0;
+  for (uint64_t part = 0; part < kUnit / kPart; ++part) {
+    const uint64_t begin = key.second + part * kPart;
+    if (range.begin <= begin && begin + kPart <= range.end) parts |= 1U << part;
+  }
+  const auto [at, added] = seen_.try_emplace(key);
+  Seen& seen = at->second;
+  if (const std::shared_ptr<Party> first = seen.first.lock(); first == nullptr) {
+    seen = {party};
+  } else if (first != party && (seen.parts & parts) != 0) {
+    first->credit = party->credit = kCredit;
+  }
+  seen.parts |= parts;
+  if (added) seen_order_.push_back(key);
+  if (seen_order_.size() > kMaxSeen) {
+    seen_.erase(seen_order_.front());
+    seen_order_.pop_front();
+  }
+  const auto cached = cached_.find(key);
+  return cached != cached_.end() && SteadyNow() - cached->second < kWarmFor;
+}
+
+Disk::Mode ReadCache::Admit(const std::shared_ptr<Party>& party, const Pack& pack, Range range) {
+  if (budget_ < kUnit) return Disk::Mode::kDirect;
+  std::vector<std::pair<Key, std::string>> evicted;
+  {
+    const absl::MutexLock lock(&mutex_);
+    const uint64_t first = RoundDown(range.begin, kUnit);
+    bool warm = true;
+    for (uint64_t unit = first; unit < range.end; unit += kUnit) {
+      warm = Note(party, {pack.id, unit}, range) && warm;
+    }
+    if (!warm && party->credit == 0) return Disk::Mode::kDirect;
+    party->credit -= std::min(party->credit, range.end - range.begin);
+    for (Key key(pack.id, first); key.second < range.end; key.second += kUnit) {
+      if (cached_.insert_or_assign(key, SteadyNow()).second)
+        cached_order_.emplace_back(key, pack.path);
+    }
+    for (; cached_order_.size() * kUnit > budget_; cached_order_.pop_front()) {
+      cached_.erase(cached_order_.front().first);
+      evicted.push_back(std::move(cached_order_.front()));
+    }
+  }
+  for (const auto& [key, path] : evicted) disk_.Evict(path, key.second, kUnit);
+  return Disk::Mode::kBuffered;
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,58 @@
+// Sharing disk reads among readers of the same bytes.
+//
+// A reader that is alone, or has its own part of a checkpoint, is fastest with O_DIRECT. Once two
+// are seen to ask for the same bytes, both go through the kernel's page cache for as long as that
+// keeps happening. The kernel joins their reads, and this bounds how much it keeps.
+#ifndef CKPTD_SERVER_STORE_PACKS_READ_CACHE_H_
+#define CKPTD_SERVER_STORE_PACKS_READ_CACHE_H_
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "server/store/disk/disk.h"
+#include "server/store/packs/pack_store.h"
+
+namespace ckptd::server {
+
+// Thread-safe.
+class ReadCache {
+ public:
+  // One reader.
+  struct Party {
+    uint64_t credit = 0;  // How much more it reads through the cache. Guarded by the cache.
+  };
+
+  ReadCache(Disk& disk, uint64_t budget) : disk_(disk), budget_(budget) {}
+
+  // Notes a read that is about to be made, and returns how to make it.
+  Disk::Mode Admit(const std::shared_ptr<Party>& party, const Pack& pack, Range range);
+
+ private:
+  using Key = std::pair<Id, uint64_t>;  // A pack, and the offset of a unit in it.
+  struct Seen {
+    std::weak_ptr<Party> first;
+    uint16_t parts = 0;  // A bit for each sixteenth that was read whole.
+  };
+
+  // Returns whether the unit is worth reading through the cache, whoever asks.
+  bool Note(const std::shared_ptr<Party>& party, const Key& key, Range range)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Disk& disk_;
+  const uint64_t budget_;
+  absl::Mutex mutex_;
+  std::map<Key, Seen> seen_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Key> seen_order_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, absl::Time> cached_ ABSL_GUARDED_BY(mutex_);  // When it was last wanted.
+  std::deque<std::pair<Key, std::string>> cached_order_ ABSL_GUARDED_BY(mutex_);  // With paths.
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_PACKS_READ_CACHE_H_

@@ -1,0 +1,72 @@
+#include "server/store/volumes/directories.h"
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gtest/gtest.h"
+#include "server/store/disk/posix_disk.h"
+#include "server/store/volumes/known_directories.h"
+#include "tests/support/checks.h"
+
+namespace ckptd::server {
+namespace {
+
+class DirectoriesTest : public testing::Test {
+ protected:
+  DirectoriesTest() {
+    for (const char* name : {"a", "b", "c", "d"}) std::filesystem::create_directory(root_ / name);
+    test::Must(Open({"a", "b"}));
+  }
+
+  absl::StatusOr<Directories> Open(std::vector<std::string> names) {
+    for (std::string& name : names) name = root_ / name;
+    return Directories::Open(*disk_, names);
+  }
+
+  const test::TempDir root_;
+  const std::unique_ptr<Disk> disk_ = NewPosixDisk(IoEngine::kThreads);
+};
+
+TEST_F(DirectoriesTest, OpensInAnyOrder) {
+  EXPECT_EQ(test::Must(Open({"b", "a"})).manifests(), root_ / "a/manifests");
+}
+
+TEST_F(DirectoriesTest, RefusesAMissingForeignOrRepeatedDirectory) {
+  EXPECT_FAILS(Open({"a"}), Code::kInvalidArgument, "/b is not among those given");
+  EXPECT_FAILS(Open({"a", "c"}), Code::kUnavailable, "is its disk mounted?");
+  EXPECT_FAILS(Open({"c", "a", "b"}), Code::kInvalidArgument, "cannot be added");
+  EXPECT_TRUE(std::filesystem::is_empty(root_ / "c"));
+  EXPECT_FAILS(Open({"a", "none"}), Code::kUnavailable, "No such file");
+  EXPECT_FAILS(Open({"a", "b", "a"}), Code::kInternal, "listed twice");
+  std::filesystem::copy(root_ / "b", root_ / "copy");
+  EXPECT_FAILS(Open({"a", "b", "copy"}), Code::kInvalidArgument, "is a copy of");
+  ASSERT_OK(Open({"c", "d"}));
+  EXPECT_FAILS(Open({"a", "d"}), Code::kInvalidArgument, "different stores");
+}
+
+TEST_F(DirectoriesTest, RefusesOtherPeoplesFilesAndNewerFormats) {
+  test::WriteFile(root_ / "c/thesis.tex", "");
+  EXPECT_FAILS(Open({"c"}), Code::kInvalidArgument, "thesis.tex");
+  test::WriteFile(root_ / "a/ckptd.json", R"({"format_version": 2})");
+  EXPECT_FAILS(Open({"a", "b"}), Code::kUnimplemented, "use a newer ckptd");
+}
+
+TEST_F(DirectoriesTest, APathThatHeldAStoreGetsANewOneOnlyOnTheSameFileSystem) {
+  const KnownDirectories known(*disk_, root_ / "state");
+  std::filesystem::create_directory_symlink(root_ / "c", root_ / "data");
+  EXPECT_OK(known.Check({root_ / "data"}, ""));
+  ASSERT_OK(known.Remember({root_ / "data"}, "id"));
+  EXPECT_OK(known.Check({root_ / "data"}, ""));
+  std::filesystem::remove(root_ / "data");
+  std::filesystem::create_directory_symlink("/proc", root_ / "data");
+  EXPECT_FAILS(known.Check({root_ / "d", root_ / "./data/"}, ""), Code::kUnavailable,
+               "--new-store");
+  EXPECT_FAILS(known.Check({root_ / "data"}, "other"), Code::kUnavailable, "held another store");
+  EXPECT_OK(known.Check({root_ / "data"}, "id"));
+}
+
+}  // namespace
+}  // namespace ckptd::server

@@ -1,0 +1,124 @@
+#include "server/store/volumes/known_directories.h"
+
+#include <mntent.h>
+#include <pwd.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <set>
+
+#include "absl/strings/escaping.h"
+#include "ckptd/manifest.pb.h"
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/text.h"
+#include "server/store/disk/json_file.h"
+
+namespace ckptd::server {
+namespace {
+
+absl::StatusOr<v1::KnownDirectory> WhereIs(const std::string& path) {
+  std::error_code error;
+  const std::string real = std::filesystem::canonical(path, error);
+  if (error) return ErrnoError(error.value(), "cannot resolve " + path);
+  struct statvfs facts{};
+  if (statvfs(real.c_str(), &facts) != 0) return ErrnoError(errno, "cannot measure " + path);
+  const std::unique_ptr<FILE, int (*)(FILE*)> mounts(setmntent("/proc/self/mounts", "re"),
+                                                     endmntent);
+  if (mounts == nullptr) return ErrnoError(errno, "cannot read /proc/self/mounts");
+
+  v1::KnownDirectory place;
+  place.set_path(Printable(real));
+  place.set_file_system_id(absl::StrCat(absl::Hex(facts.f_fsid)));
+  std::array<char, 16 * kKiB> line{};
+  size_t longest = 0;
+  for (mntent mount{}; getmntent_r(mounts.get(), &mount, line.data(), line.size()) != nullptr;) {
+    const std::string point = mount.mnt_dir;
+    if (point.size() < longest || (point != "/" && !(real + "/").starts_with(point + "/")))
+      continue;
+    longest = point.size();
+    place.set_mount_point(Printable(point));
+    place.set_source(Printable(mount.mnt_fsname));
+    place.set_file_system(Printable(mount.mnt_type));
+  }
+  if (place.file_system() == "tmpfs" || place.file_system() == "ramfs") {
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> *place.mutable_boot();
+  }
+  return place;
+}
+
+bool IsSameDisk(const v1::KnownDirectory& then, const v1::KnownDirectory& now) {
+  return then.mount_point() == now.mount_point() && then.source() == now.source() &&
+         then.file_system() == now.file_system() &&
+         (then.file_system_id() == now.file_system_id() || then.boot() != now.boot());
+}
+
+std::string MountOf(const v1::KnownDirectory& place) {
+  return absl::StrCat(place.source(), " at ", place.mount_point(), " (", place.file_system(), " ",
+                      place.file_system_id(), ")");
+}
+
+}  // namespace
+
+std::string DefaultStateDirectory() {
+  const auto path_in = [](const char* variable) {
+    const std::string value(absl::NullSafeStringView(std::getenv(variable)));
+    return value.starts_with('/') ? value : "";
+  };
+  if (const std::string all = path_in("STATE_DIRECTORY"); !all.empty()) {
+    return all.substr(0, all.find(':'));
+  }
+  if (const std::string base = path_in("XDG_STATE_HOME"); !base.empty()) return base + "/ckptd";
+  std::string home = path_in("HOME");
+  if (const passwd* user = home.empty() ? getpwuid(geteuid()) : nullptr) home = user->pw_dir;
+  return home.empty() ? "" : home + "/.local/state/ckptd";
+}
+
+// By the path as it is given, since a link may lead elsewhere while a disk is away.
+std::string KnownDirectories::FileFor(const std::string& path) const {
+  const std::string normal = (std::filesystem::absolute(path) / "").lexically_normal();
+  return absl::StrCat(directory_, "/", absl::BytesToHexString(AsBytes(Hash(normal))), ".json");
+}
+
+absl::Status KnownDirectories::Check(const std::vector<std::string>& paths,
+                                     const std::string& store) const {
+  for (const std::string& path : paths) {
+    const absl::StatusOr<v1::KnownDirectory> where = WhereIs(path);
+    for (const std::string& file : {FileFor(path), FileFor(where.ok() ? where->path() : path)}) {
+      if (std::error_code ignored; !std::filesystem::exists(file, ignored)) continue;
+      RETURN_IF_ERROR(where.status());
+      const v1::KnownDirectory& now = *where;
+      v1::KnownDirectory then;
+      ASSIGN_OR_RETURN(const bool parsed, ReadJson(disk_, file, then));
+      if (parsed ? then.store() == store || IsSameDisk(then, now) : !store.empty()) continue;
+      return Error(Code::kUnavailable, path, " held ", store.empty() ? "a" : "another", " store",
+                   parsed ? " on " + MountOf(then) : "", ", says ", file, ". It is now on ",
+                   MountOf(now), "; mount its disk, or start once with --new-store to ",
+                   store.empty() ? "make a new store" : "serve the store that is there now");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status KnownDirectories::Remember(const std::vector<std::string>& paths,
+                                        const std::string& store) const {
+  std::error_code error;
+  std::filesystem::create_directories(directory_, error);
+  if (error) return ErrnoError(error.value(), "cannot create " + directory_);
+  for (const std::string& path : paths) {
+    ASSIGN_OR_RETURN(v1::KnownDirectory place, WhereIs(path));
+    place.set_store(store);
+    for (const std::string& file : std::set{FileFor(path), FileFor(place.path())}) {
+      RETURN_IF_ERROR(ReplaceJson(disk_, file, place));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ckptd::server

@@ -1,0 +1,39 @@
+// A host's memory of which paths have held a store, and on which file systems. It is kept outside
+// the data directories, since an unmounted disk looks just like an empty directory.
+#ifndef CKPTD_SERVER_STORE_VOLUMES_KNOWN_DIRECTORIES_H_
+#define CKPTD_SERVER_STORE_VOLUMES_KNOWN_DIRECTORIES_H_
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/status.h"
+#include "server/store/disk/disk.h"
+
+namespace ckptd::server {
+
+// That of systemd's StateDirectory, or else the user's. Empty if the user has no home.
+std::string DefaultStateDirectory();
+
+// One file for each path, so several servers may share the state directory.
+class KnownDirectories {
+ public:
+  KnownDirectories(Disk& disk, std::string state_directory)
+      : disk_(disk), directory_(std::move(state_directory) + "/directories") {}
+
+  // Unavailable if one of the paths held another store, on a file system that is not there now.
+  // `store` is the id of the one that they hold, or empty if they hold none.
+  absl::Status Check(const std::vector<std::string>& paths, const std::string& store) const;
+  // Durably.
+  absl::Status Remember(const std::vector<std::string>& paths, const std::string& store) const;
+
+ private:
+  std::string FileFor(const std::string& path) const;
+
+  Disk& disk_;
+  const std::string directory_;
+};
+
+}  // namespace ckptd::server
+
+#endif  // CKPTD_SERVER_STORE_VOLUMES_KNOWN_DIRECTORIES_H_
