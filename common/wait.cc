@@ -27,10 +27,10 @@ void Event::Clear() {
   eventfd_read(fd_.get(), &count);
 }
 
-absl::StatusOr<bool> Poll(std::span<pollfd> fds, const Patience& patience) {
+absl::StatusOr<bool> Poll(std::span<pollfd> fds, const WaitLimits& limits) {
   std::vector<pollfd> all(fds.begin(), fds.end());
-  all.push_back({.fd = patience.cancel == nullptr ? -1 : patience.cancel->fd(), .events = POLLIN});
-  const absl::Time deadline = SteadyNow() + patience.timeout;
+  all.push_back({.fd = limits.cancel == nullptr ? -1 : limits.cancel->fd(), .events = POLLIN});
+  const absl::Time deadline = SteadyNow() + limits.timeout;
   while (true) {
     const timespec left = absl::ToTimespec(std::max(deadline - SteadyNow(), absl::ZeroDuration()));
     const int ready = ppoll(all.data(), all.size(), &left, nullptr);
@@ -42,19 +42,19 @@ absl::StatusOr<bool> Poll(std::span<pollfd> fds, const Patience& patience) {
   }
 }
 
-absl::Status Await(int fd, int16_t events, const Patience& patience) {
+absl::Status Await(int fd, int16_t events, const WaitLimits& limits) {
   pollfd one{.fd = fd, .events = events};
-  const auto signs = [&] { return patience.signs == nullptr ? 0 : patience.signs->load(); };
+  const auto signs = [&] { return limits.signs == nullptr ? 0 : limits.signs->load(); };
   while (true) {
     const uint64_t before = signs();
-    ASSIGN_OR_RETURN(const bool ready, Poll({&one, 1}, patience));
+    ASSIGN_OR_RETURN(const bool ready, Poll({&one, 1}, limits));
     if (ready) return absl::OkStatus();
-    if (signs() == before) return Silence(patience);
+    if (signs() == before) return Silence(limits);
   }
 }
 
-absl::Status Silence(const Patience& patience) {
-  return Error(Code::kUnavailable, "no answer for ", absl::FormatDuration(patience.timeout));
+absl::Status Silence(const WaitLimits& limits) {
+  return Error(Code::kUnavailable, "no answer for ", absl::FormatDuration(limits.timeout));
 }
 
 }  // namespace ckptd

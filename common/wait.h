@@ -17,8 +17,8 @@
 namespace ckptd {
 
 // Called about ten times a second during a wait. A failure ends the wait, and is its result.
-using Tick = std::function<absl::Status()>;
-inline constexpr absl::Duration kTickInterval = absl::Milliseconds(100);
+using CancelCheck = std::function<absl::Status()>;
+inline constexpr absl::Duration kCheckInterval = absl::Milliseconds(100);
 
 // A flag that poll can wait for. Thread-safe.
 class Event {
@@ -38,19 +38,19 @@ class Event {
 };
 
 // How long to wait for the next sign of life from a peer, and what ends the wait early.
-struct Patience {
+struct WaitLimits {
   absl::Duration timeout;
   const Event* cancel = nullptr;
   const std::atomic<uint64_t>* signs = nullptr;  // Of life, that came another way.
 };
 
 // Returns whether any descriptor became ready in time, or Cancelled.
-absl::StatusOr<bool> Poll(std::span<pollfd> fds, const Patience& patience);
+absl::StatusOr<bool> Poll(std::span<pollfd> fds, const WaitLimits& limits);
 
 // As Poll, for one descriptor; running out of time is Unavailable.
-absl::Status Await(int fd, int16_t events, const Patience& patience);
+absl::Status Await(int fd, int16_t events, const WaitLimits& limits);
 
-absl::Status Silence(const Patience& patience);
+absl::Status Silence(const WaitLimits& limits);
 
 }  // namespace ckptd
 

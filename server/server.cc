@@ -105,13 +105,13 @@ absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& opt
   return directories;
 }
 
-class Assembly final : public Server {
+class RunningServer final : public Server {
  public:
-  explicit Assembly(uint64_t metadata_bytes)
+  explicit RunningServer(uint64_t metadata_bytes)
       : memory_("the server's memory for sessions and saves", metadata_bytes,
                 "raise its --metadata-memory") {}
 
-  ~Assembly() override {
+  ~RunningServer() override {
     if (sessions_ != nullptr) sessions_->Close();
     stop_.Notify();
   }
@@ -139,7 +139,7 @@ class Assembly final : public Server {
     absl::StatusOr<Directories> directories = OpenDirectories(disk, options);
     RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
     directories_ = *std::move(directories);
-    ASSIGN_OR_RETURN(packs_, Packs::Open(disk, directories_.packs(), options.quotas));
+    ASSIGN_OR_RETURN(packs_, PackStore::Open(disk, directories_.packs(), options.quotas));
     ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
     if (options.metrics) meters_ = Meters::Create();
     Events& events = meters_ != nullptr ? *meters_ : Events::None();
@@ -173,7 +173,7 @@ class Assembly final : public Server {
 
     // Apart, so that a slow deletion delays no deadline.
     Repeat([this] {
-      sessions_->Tick();
+      sessions_->CheckDeadlines();
       tokens_->Refresh().IgnoreError();  // It has logged why.
       if (tokens_->TakeChange()) sessions_->Review(*tokens_);
     });
@@ -279,7 +279,7 @@ class Assembly final : public Server {
   Budget memory_;
   std::unique_ptr<Tokens> tokens_;
   Directories directories_;
-  std::unique_ptr<Packs> packs_;
+  std::unique_ptr<PackStore> packs_;
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<Sessions> sessions_;
@@ -300,7 +300,7 @@ uint64_t QuarterOfMemory() { return MemoryLimit() / 4; }
 size_t DefaultLanes() { return std::clamp<size_t>(QuarterOfMemory() / kLaneBytes, 1, 16); }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Disk& disk, const ServerOptions& options) {
-  auto server = std::make_unique<Assembly>(options.metadata_bytes);
+  auto server = std::make_unique<RunningServer>(options.metadata_bytes);
   RETURN_IF_ERROR(server->Assemble(disk, options));
   return server;
 }

@@ -65,8 +65,9 @@ class Tokens : public testing::Test {
 
 TEST_F(Tokens, EveryMethodNeedsOne) {
   const auto tls = Must(client::Credentials::Load({admin_.token_file})).tls;
-  client::Control stranger(server_.address(), absl::Minutes(1), {.tls = tls});
-  client::Control guesser(server_.address(), absl::Minutes(1), {.token = "ckpt_guess", .tls = tls});
+  client::ServerStub stranger(server_.address(), absl::Minutes(1), {.tls = tls});
+  client::ServerStub guesser(server_.address(), absl::Minutes(1),
+                             {.token = "ckpt_guess", .tls = tls});
   const auto& service = *v1::Empty::descriptor()->file()->service(0);
   for (int at = 0; at < service.method_count(); ++at) {
     const auto& request = *google::protobuf::MessageFactory::generated_factory()->GetPrototype(
@@ -90,10 +91,10 @@ TEST_F(Tokens, GoOnlyToTheServerWhoseKeyTheyName) {
   const client::Credentials right = Must(client::Credentials::Load({admin_.token_file}));
   misled.token = right.token;
   v1::Lease lease;
-  EXPECT_FAILS(client::Control(server_.address(), absl::Minutes(1), misled)
+  EXPECT_FAILS(client::ServerStub(server_.address(), absl::Minutes(1), misled)
                    .Call(v1::BeginProbeRequest(), lease),
                absl::StatusCode::kUnavailable, "its key is not the one");
-  ASSERT_OK(client::Control(server_.address(), absl::Minutes(1), right)
+  ASSERT_OK(client::ServerStub(server_.address(), absl::Minutes(1), right)
                 .Call(v1::BeginProbeRequest(), lease));
   v1::Endpoint endpoint = *lease.endpoints().rbegin();
   endpoint.set_host(server_.address().host);
@@ -102,7 +103,7 @@ TEST_F(Tokens, GoOnlyToTheServerWhoseKeyTheyName) {
 
   const TestServer plain;
   EXPECT_FAILS(ckpt::Run::Open(plain.Url(), admin_), Code::kDenied, "the token was not sent");
-  EXPECT_FAILS(client::Control(plain.address(), absl::Minutes(1), {.token = right.token})
+  EXPECT_FAILS(client::ServerStub(plain.address(), absl::Minutes(1), {.token = right.token})
                    .Call(v1::BeginProbeRequest(), lease),
                absl::StatusCode::kPermissionDenied, "never sent without TLS");
 }
@@ -155,8 +156,8 @@ TEST_F(Tokens, AnothersSessionIsOfNoUse) {
   ckpt::Run run = server_.Open(admin_);
   const ckpt::Id id = Must(SaveBytes(run, 0, "secret")).id;
   const auto control = [&](const ckpt::RunOptions& options) {
-    return client::Control(server_.address(), absl::Minutes(1),
-                           Must(client::Credentials::Load({options.token_file})));
+    return client::ServerStub(server_.address(), absl::Minutes(1),
+                              Must(client::Credentials::Load({options.token_file})));
   };
   v1::FindRequest find;
   find.set_run("run");
@@ -199,8 +200,8 @@ TEST_F(Tokens, RevokingOneEndsItsSaveUnlessItsFileHasANewOne) {
 
 TEST_F(Tokens, RevokingOneEndsItsLinksLongBeforeItsLease) {
   const ckpt::RunOptions user = Make({.name = "user", .reads = {""}});
-  client::Control control(server_.address(), absl::Minutes(1),
-                          Must(client::Credentials::Load({user.token_file})));
+  client::ServerStub control(server_.address(), absl::Minutes(1),
+                             Must(client::Credentials::Load({user.token_file})));
   v1::Lease lease;
   ASSERT_OK(control.Call(v1::BeginProbeRequest(), lease));
   v1::Endpoint endpoint = *lease.endpoints().rbegin();
@@ -284,7 +285,7 @@ TEST(Quota, CountsWhatTheRunsUnderAPrefixHaveOnTheDisks) {
 TEST(Quota, CountsSpaceThatIsSetAside) {
   FakeDisk disk(kFakeDirectories);
   const TestServer server(disk, {.quotas = {{"", 6 * kMiB}}});
-  client::Control control(server.address(), absl::Minutes(1));
+  client::ServerStub control(server.address(), absl::Minutes(1));
   const auto reserve_a_byte = [&](const std::string& run) {
     v1::BeginSaveRequest request = Rig::SaveRequest(run, 1);
     request.set_reserve_bytes(1);
@@ -375,10 +376,10 @@ TEST_F(Tls, ThatIsMutualKeepsStrangersFromBothPlanes) {
     return Must(client::Credentials::Load({"", {Pem("ca"), Pem(name), Key(name)}}));
   };
   v1::Lease lease;
-  EXPECT_FALSE(client::Control(server.address(), absl::Minutes(1), credentials("stranger"))
+  EXPECT_FALSE(client::ServerStub(server.address(), absl::Minutes(1), credentials("stranger"))
                    .Call(v1::BeginProbeRequest(), lease)
                    .ok());
-  ASSERT_OK(client::Control(server.address(), absl::Minutes(1), credentials("client"))
+  ASSERT_OK(client::ServerStub(server.address(), absl::Minutes(1), credentials("client"))
                 .Call(v1::BeginProbeRequest(), lease));
   v1::Endpoint endpoint = lease.endpoints(0);
   endpoint.set_host(server.address().host);

@@ -403,7 +403,7 @@ TEST_F(Cluster, ARebuildServesACheckpointOnlyOnceAllItsPacksAreThere) {
   v1::RemoveRequest request;
   request.set_id(removed.bytes.data(), removed.bytes.size());
   v1::RemoveReply reply;
-  ASSERT_OK(client::Control(cluster[0].address(), absl::Minutes(1)).Call(request, reply));
+  ASSERT_OK(client::ServerStub(cluster[0].address(), absl::Minutes(1)).Call(request, reply));
   EXPECT_TRUE(Eventually([&] { return cluster.PackBytes() == bytes_.size(); }));
 }
 
@@ -518,7 +518,7 @@ TEST_F(Cluster, SpeaksTlsToClientsPeersAndEtcdAndChecksTokensOnEveryNode) {
   ckpt::Run run = cluster.Open(writer);
   std::string bytes = "held";
   ckpt::Save save = Must(run.StartSave(2, StateOf(bytes), {.hold = true}));
-  client::Control control(
+  client::ServerStub control(
       cluster[1].address(), absl::Minutes(1),
       Must(client::Credentials::Load(
           {reader.token_file, {reader.tls_ca, reader.tls_cert, reader.tls_key}})));

@@ -55,7 +55,7 @@ class Ranks : public testing::Test {
     request.set_world_size(2);
     request.set_timeout_ms(60'000);
     v1::BeginSaveReply reply;
-    ASSERT_OK(client::Control(server_.address(), absl::Minutes(1)).Call(request, reply));
+    ASSERT_OK(client::ServerStub(server_.address(), absl::Minutes(1)).Call(request, reply));
   }
 
   // Moves the server's clock in steps that live ranks' renewals keep up with.
@@ -243,7 +243,7 @@ TEST(Queue, ThatMovesIsNotADeadServer) {
   const TestServer server("tcp", {.lanes = 1, .lease = absl::Seconds(1), .turn = {}});
   ckpt::Run run = server.Open({.timeout = std::chrono::seconds(3)});
   ASSERT_OK(SaveBytes(run, 0, "x"));
-  client::Control control(server.address(), absl::Minutes(1));
+  client::ServerStub control(server.address(), absl::Minutes(1));
   v1::FindRequest find;
   find.set_run("run");
   v1::FindReply found;

@@ -110,8 +110,8 @@ TEST_F(Registration, NewMemoryAtTheSameAddressIsRegisteredAnew) {
 
 TEST_F(Registration, TheFakeGpuCannotBeTouched) {
   const auto memory = kind_.allocate(1);
-  const Fd sink(memfd_create("sink", 0));
-  EXPECT_EQ(write(sink.get(), memory->data(), 1), -1);
+  const Fd put_target(memfd_create("sink", 0));
+  EXPECT_EQ(write(put_target.get(), memory->data(), 1), -1);
   EXPECT_EQ(errno, EFAULT);
 }
 
@@ -265,7 +265,7 @@ TEST_F(TwoNics, OneCarriesOnWhenTheOtherFails) {
 
 // Soft-RoCE's largest message is 8 MiB. Slots are smaller, so this takes a bare queue pair.
 TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
-  const Patience patience{absl::Minutes(1)};
+  const WaitLimits limits{absl::Minutes(1)};
   std::string local = RandomBytes(9 * kMiB, 4);
   std::string remote(local.size(), '\0');
   const auto bytes = [](std::string& text) { return std::as_writable_bytes(std::span(text)); };
@@ -281,32 +281,32 @@ TEST(QueuePairTest, SplitsTransfersBeyondTheLargestMessage) {
   const MemoryRegion near = Must(RegisterMemory(domain.get(), bytes(local), kAll));
   const MemoryRegion far = Must(RegisterMemory(domain.get(), bytes(remote), kAll));
   auto accepted = std::async(std::launch::async, [&] {
-    const CmEvent request = Must(AwaitCmEvent(listening.get(), patience));
+    const CmEvent request = Must(AwaitCmEvent(listening.get(), limits));
     EventChannel own = Must(OpenEventChannel());
     Cm().rdma_migrate_id(request.id, own.get());
     auto pair = Must(QueuePair::Create(std::move(own), CmId(request.id), domain.get()));
-    EXPECT_OK(pair->Accept("", request.reads_in, patience));
+    EXPECT_OK(pair->Accept("", request.reads_in, limits));
     return pair;
   });
 
   EventChannel channel = Must(OpenEventChannel());
   CmId id = Must(CreateCmId(channel.get()));
   Cm().rdma_resolve_addr(id.get(), nullptr, rdma_get_local_addr(listener.get()), 2000);
-  ASSERT_OK(AwaitCmEvent(channel.get(), patience));
+  ASSERT_OK(AwaitCmEvent(channel.get(), limits));
   Cm().rdma_resolve_route(id.get(), 2000);
-  ASSERT_OK(AwaitCmEvent(channel.get(), patience));
+  ASSERT_OK(AwaitCmEvent(channel.get(), limits));
   const auto pair = Must(QueuePair::Create(std::move(channel), std::move(id), domain.get()));
-  ASSERT_OK(pair->Connect("", patience));
+  ASSERT_OK(pair->Connect("", limits));
   const auto other_end = accepted.get();
 
-  const QueuePair::Transfer all{bytes(local), near->lkey,
-                                reinterpret_cast<uintptr_t>(remote.data()), far->rkey};
-  ASSERT_OK(pair->Write({&all, 1}, patience));
-  ASSERT_OK(pair->Send("written", patience));
-  EXPECT_EQ(Must(other_end->Receive(patience)), "written");
+  const QueuePair::WorkRequest all{bytes(local), near->lkey,
+                                   reinterpret_cast<uintptr_t>(remote.data()), far->rkey};
+  ASSERT_OK(pair->Write({&all, 1}, limits));
+  ASSERT_OK(pair->Send("written", limits));
+  EXPECT_EQ(Must(other_end->Receive(limits)), "written");
   EXPECT_TRUE(remote == local);
   std::ranges::reverse(remote);
-  ASSERT_OK(pair->Read({&all, 1}, patience));
+  ASSERT_OK(pair->Read({&all, 1}, limits));
   EXPECT_TRUE(remote == local);
 }
 

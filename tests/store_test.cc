@@ -289,16 +289,16 @@ TEST_F(Store, AFullDiskFailsTheSaveAndARemovalMakesRoom) {
 
 TEST_F(Store, ReservedSpaceIsTheSavesAloneAndTheRestGoesBack) {
   disk_.SetCapacity(60 * kMiB);
-  const client::Parking parking = Must(client::Parking::Open(
+  const client::SuspendStore store = Must(client::SuspendStore::Open(
       Must(ParseUrl(server_.Url("parked"))), {{.transport = "auto", .timeout = absl::Minutes(1)}}));
-  EXPECT_FAILS(parking.OpenSave(kGiB), absl::StatusCode::kResourceExhausted, "1 GiB is to be");
-  const std::unique_ptr<client::Save> save = Must(parking.OpenSave(30 * kMiB));
+  EXPECT_FAILS(store.OpenSave(kGiB), absl::StatusCode::kResourceExhausted, "1 GiB is to be");
+  const std::unique_ptr<client::Save> save = Must(store.OpenSave(30 * kMiB));
   const std::string other = RandomBytes(20 * kMiB, 1);
   EXPECT_FAILS(SaveBytes(run_, 0, other), Code::kNoSpace, "no space left");
   std::string bytes = RandomBytes(17 * kMiB, 2);
   client::State state;
   client::AddBytes(state, "w", std::as_writable_bytes(std::span(bytes)));
-  ASSERT_OK(parking.Park(*save, state));
+  ASSERT_OK(store.SaveAndPin(*save, state));
   EXPECT_TRUE(Must(RestoreBytes(server_.Open({}, "parked").Find())) == bytes);
   EXPECT_OK(SaveBytes(run_, 0, other));
 }
@@ -357,7 +357,7 @@ TEST_F(Store, ACommitThatIsOverdueIsNeverNotFound) {
 
 // A seal is repeated when its answer was lost, perhaps to a server that has restarted since.
 TEST_F(Store, ARepeatedSealTellsTheOutcome) {
-  client::Control control(server_.address(), absl::Minutes(1));
+  client::ServerStub control(server_.address(), absl::Minutes(1));
   const ckpt::Id id = Must(SaveBytes(run_, 0, "x")).id;
   server_.Restart();
   v1::SealRequest seal;

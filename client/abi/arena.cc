@@ -23,7 +23,7 @@ absl::StatusOr<bool> Discards(uint32_t flags) {
   return flags != 0;
 }
 
-absl::StatusOr<ParkingOptions> ReadParking(const ckpt_arena_options* sized) {
+absl::StatusOr<SuspendOptions> ReadSuspendOptions(const ckpt_arena_options* sized) {
   ASSIGN_OR_RETURN(const ckpt_arena_options given, ReadSized(sized));
   const ckpt_run_options as_run{.struct_size = sizeof(as_run),
                                 .transport = given.transport,
@@ -33,7 +33,7 @@ absl::StatusOr<ParkingOptions> ReadParking(const ckpt_arena_options* sized) {
                                 .tls_cert = given.tls_cert,
                                 .tls_key = given.tls_key};
   ASSIGN_OR_RETURN(const RunOptions run, ReadOptions(&as_run));
-  return ParkingOptions{run, ToProgress(given.progress, given.progress_context), given.keep != 0};
+  return SuspendOptions{run, ToProgress(given.progress, given.progress_context), given.keep != 0};
 }
 
 struct Choice {
@@ -102,7 +102,7 @@ ckpt_error* ckpt_arena_suspend(ckpt_arena* arena, const char* url,
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(arena));
     RETURN_IF_ERROR(NotNull(url));
-    ASSIGN_OR_RETURN(const ParkingOptions read, ReadParking(options));
+    ASSIGN_OR_RETURN(const SuspendOptions read, ReadSuspendOptions(options));
     return GiveReport(arena->value->Suspend(url, read), report);
   });
 }
@@ -111,7 +111,7 @@ ckpt_error* ckpt_arena_resume(ckpt_arena* arena, const ckpt_arena_options* optio
                               ckpt_report** report) {
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(arena));
-    ASSIGN_OR_RETURN(const ParkingOptions read, ReadParking(options));
+    ASSIGN_OR_RETURN(const SuspendOptions read, ReadSuspendOptions(options));
     return GiveReport(arena->value->Resume(read), report);
   });
 }

@@ -71,8 +71,8 @@ ckpt_error* ckpt_checkpoint_entries(ckpt_checkpoint* checkpoint,
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(checkpoint));
     RETURN_IF_ERROR(NotNull(visit));
-    ASSIGN_OR_RETURN(const Listing* entries, checkpoint->value->Entries());
-    for (const Listing::Stored& stored : entries->all()) {
+    ASSIGN_OR_RETURN(const ManifestIndex* entries, checkpoint->value->Entries());
+    for (const ManifestIndex::Stored& stored : entries->all()) {
       const ckpt_entry entry = ToEntry(stored.shard);
       visit(context, &entry);
     }

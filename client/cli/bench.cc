@@ -45,9 +45,9 @@ std::string FallbackOf(const client::Report& report) {
   return absl::StrJoin(report.fallbacks, "; ");
 }
 
-class Bencher {
+class BenchRunner {
  public:
-  explicit Bencher(const Arguments& arguments) : arguments_(arguments) {
+  explicit BenchRunner(const Arguments& arguments) : arguments_(arguments) {
     client::RunOptions options = InternalOptions(arguments);
     if (options.transport == kGds) options.transport = kShm;  // gds has no link of its own.
     context_ = Internally(client::Connect(arguments.url.ToString(), std::move(options)));
@@ -66,9 +66,12 @@ class Bencher {
     request.set_bytes(arguments_.size);
     request.set_limit_ms(arguments_.run.timeout.count() / 4);
     v1::MeasureDisksReply reply;
-    const Tick tick = [progress = bar_.callback()] { return client::Consult(progress); };
-    const absl::Status measured =
-        context_->servers.Pick().Try(request, reply, context_->options.timeout, tick).status;
+    const CancelCheck cancel_check = [progress = bar_.callback()] {
+      return client::Consult(progress);
+    };
+    const absl::Status measured = context_->servers.Pick()
+                                      .Try(request, reply, context_->options.timeout, cancel_check)
+                                      .status;
     if (absl::IsPermissionDenied(measured) && arguments_.only.empty()) {
       why_no_disks_ = std::string(measured.message());
       return;
@@ -146,7 +149,7 @@ Output Bench(const Arguments& arguments) {
   ckpt::Run run = OpenRun(ScratchUnder(arguments, "bench"));
   const absl::Cleanup remove = [&run] { run.RemoveAll(); };
 
-  Bencher bencher(arguments);
+  BenchRunner bencher(arguments);
   memory.Scramble();
   for (int round = 0; round < arguments.repeat; ++round) {
     if (wanted("link")) bencher.MeasureLink(memory);

@@ -22,7 +22,7 @@ constexpr uint64_t kLargestPart = kBufferBytes / 4;
 void Converter::Add(const client::Item& stored, const std::string& dtype, std::byte* to) {
   const uint64_t size = DTypeBits(stored.dtype) / 8;
   for (const Box& box : SplitInOrder(stored.shape, kLargestPart / size)) {
-    parts_.push_back({stored, box, box.Elements() * size, dtype, to});
+    chunks_.push_back({stored, box, box.Elements() * size, dtype, to});
     to += box.Elements() * DTypeBits(dtype) / 8;
   }
   bytes_ += stored.bytes;
@@ -30,17 +30,17 @@ void Converter::Add(const client::Item& stored, const std::string& dtype, std::b
 
 void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& progress,
                     ckpt::Report& report) const {
-  if (parts_.empty()) return;
+  if (chunks_.empty()) return;
   const Pages buffer = Must(Pages::Allocate(std::min(bytes_, kBufferBytes)));
   const uint64_t total = report.bytes + bytes_;
   const auto overall = [&](uint64_t done, uint64_t) {
     return progress(report.bytes + done, total);
   };
   const auto numbers = [](const Shape& shape) { return std::vector(shape.begin(), shape.end()); };
-  for (auto next = parts_.begin(); next != parts_.end();) {
+  for (auto next = chunks_.begin(); next != chunks_.end();) {
     const auto first = next;
     ckpt::State state;
-    for (uint64_t used = 0; next != parts_.end() && next->bytes <= kBufferBytes - used; ++next) {
+    for (uint64_t used = 0; next != chunks_.end() && next->bytes <= kBufferBytes - used; ++next) {
       state.Add(next->stored.name, {.data = &buffer.bytes()[used],
                                     .dtype = ckpt::DTypeFromName(next->stored.dtype),
                                     .shape = numbers(next->box.size),
@@ -58,17 +58,17 @@ void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& pr
     report.bytes_staged += read.bytes_staged;
 
     std::span<const std::byte> rest = buffer.bytes();
-    for (const Part& part : std::span(first, next)) {
-      if (client::ConvertFloats(part.stored.dtype, rest.first(part.bytes), part.dtype, part.to) >
-          0) {
+    for (const Chunk& chunk : std::span(first, next)) {
+      if (client::ConvertFloats(chunk.stored.dtype, rest.first(chunk.bytes), chunk.dtype,
+                                chunk.to) > 0) {
         throw Failure(
             ckpt::Code::kMismatch,
-            absl::StrCat("the tensor ", Quote(part.stored.name), " has values too large for ",
-                         part.dtype, ", which would become infinite; ",
-                         part.dtype == "F16" ? "try --dtype bf16, or " : "",
+            absl::StrCat("the tensor ", Quote(chunk.stored.name), " has values too large for ",
+                         chunk.dtype, ", which would become infinite; ",
+                         chunk.dtype == "F16" ? "try --dtype bf16, or " : "",
                          "pull without --dtype"));
       }
-      rest = rest.subspan(part.bytes);
+      rest = rest.subspan(chunk.bytes);
     }
   }
 }

@@ -23,7 +23,7 @@ class Converter {
            ckpt::Report& report) const;
 
  private:
-  struct Part {
+  struct Chunk {
     client::Item stored;
     Box box;
     uint64_t bytes;
@@ -31,7 +31,7 @@ class Converter {
     std::byte* to;
   };
 
-  std::vector<Part> parts_;
+  std::vector<Chunk> chunks_;
   uint64_t bytes_ = 0;
 };
 

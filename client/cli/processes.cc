@@ -14,7 +14,7 @@ namespace ckptd::cli {
 namespace {
 
 using WithoutStore = std::function<absl::Status()>;
-using WithStore = std::function<absl::StatusOr<client::Report>(const client::ParkingOptions&)>;
+using WithStore = std::function<absl::StatusOr<client::Report>(const client::SuspendOptions&)>;
 
 Output Run(const Arguments& arguments, const char* verb, const WithoutStore& without,
            const WithStore& with) {
@@ -43,7 +43,7 @@ Output Suspend(const Arguments& arguments) {
   return Run(
       arguments, "suspended",
       [&] { return client::SuspendProcess(arguments.pid, arguments.lock_timeout); },
-      [&](const client::ParkingOptions& options) {
+      [&](const client::SuspendOptions& options) {
         return client::SuspendProcessTo(arguments.pid, arguments.url, arguments.lock_timeout,
                                         options);
       });
@@ -52,7 +52,7 @@ Output Suspend(const Arguments& arguments) {
 Output Resume(const Arguments& arguments) {
   return Run(
       arguments, "resumed", [&] { return client::ResumeProcess(arguments.pid); },
-      [&](const client::ParkingOptions& options) {
+      [&](const client::SuspendOptions& options) {
         return client::ResumeProcessFrom(arguments.pid, arguments.url, options);
       });
 }

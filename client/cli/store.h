@@ -23,7 +23,7 @@ class Store {
   Reply Ask(const google::protobuf::Message& request) {
     Reply reply;
     Internally(
-        client::Retries(context_->options.timeout).Call(context_->servers, request, reply, {}));
+        client::RetryPolicy(context_->options.timeout).Call(context_->servers, request, reply, {}));
     return reply;
   }
 

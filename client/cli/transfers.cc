@@ -111,7 +111,7 @@ Output Push(const Arguments& arguments) {
       client::ReadModel(arguments.path, arguments.follow_links ? client::OutsideFiles::kAll
                                                                : client::OutsideFiles::kWeights));
   ckpt::State state;
-  for (const client::Model::Part& part : model.parts) AddTo(state, part.item, part.data);
+  for (const client::Model::Entry& part : model.entries) AddTo(state, part.item, part.data);
   CheckRoomToConnect();  // The model's headers may have taken it.
   ckpt::Run run = OpenRun(arguments);
   const ProgressBar bar("push");

@@ -30,9 +30,9 @@ struct Taken {
   std::string fallback;
 };
 
-class Trier {
+class TrialRunner {
  public:
-  Trier(Arguments arguments, const doctor::Host& host)
+  TrialRunner(Arguments arguments, const doctor::Host& host)
       : arguments_(std::move(arguments)),
         host_(host),
         memory_(host.can_use_gpu() ? "gpu" : "host", kTrialBytes) {}
@@ -190,7 +190,7 @@ std::string FixFor(const Failure& failure, std::string otherwise) {
 
 Trials RunTrials(const Arguments& arguments, const doctor::Host& host, const HostPort& node,
                  const v1::InspectReply& server, const std::vector<HostPort>& others) {
-  Trier trier(arguments, host);
+  TrialRunner trier(arguments, host);
   Trials trials;
   for (const char* transport : {kShm, kRdma, kTcp, kGds}) {
     trials.findings.push_back(trier.TryTransport(transport, node, server));

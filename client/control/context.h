@@ -35,7 +35,7 @@ struct Context {
 
   const Url url;
   const RunOptions options;
-  Servers servers;
+  ServerList servers;
   MemoryMap memories;
   Lineage lineage{options.must_resume};
 };

@@ -52,11 +52,11 @@ Tls::KeySource FingerprintSource(const std::string& token, const std::string& pa
   };
 }
 
-absl::Status TryTls(const HostPort& server, const Tls* ours, const Patience& patience) {
+absl::Status TryTls(const HostPort& server, const Tls* ours, const WaitLimits& limits) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> unchecked, Tls::Unchecked());
-  ASSIGN_OR_RETURN(Socket socket, Socket::Connect(server, patience));
+  ASSIGN_OR_RETURN(Socket socket, Socket::Connect(server, limits));
   RETURN_IF_ERROR(socket.StartTls(ours == nullptr ? *unchecked : *ours, server.host));
-  const absl::Status shaken = socket.Handshake(patience);
+  const absl::Status shaken = socket.Handshake(limits);
   if (ours == nullptr) {
     if (!shaken.ok()) return absl::OkStatus();
     if (socket.tls()->peer_self_signed()) {
@@ -75,8 +75,8 @@ absl::Status TryTls(const HostPort& server, const Tls* ours, const Patience& pat
   }
   // The server judges a certificate after the handshake, and then speaks first or hangs up.
   std::byte first{};
-  const absl::Status heard = socket.ReceivePayload({{&first, 1}}, patience);
-  if (heard.ok() || heard == Silence(patience)) return absl::OkStatus();
+  const absl::Status heard = socket.ReceivePayload({{&first, 1}}, limits);
+  if (heard.ok() || heard == Silence(limits)) return absl::OkStatus();
   return absl::PermissionDeniedError("it does not trust the client's certificate");
 }
 

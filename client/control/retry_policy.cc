@@ -27,17 +27,17 @@ absl::Status Final(absl::Status failure) {
 
 bool IsFinal(const absl::Status& failure) { return failure.GetPayload(kFinal).has_value(); }
 
-void Retries::Progressed() {
+void RetryPolicy::Progressed() {
   deadline_ = SteadyNow() + timeout_;
   pause_ = absl::ZeroDuration();
 }
 
-absl::Status Retries::Check(const Tick& tick) const {
-  if (tick) RETURN_IF_ERROR(tick());
+absl::Status RetryPolicy::Check(const CancelCheck& cancel_check) const {
+  if (cancel_check) RETURN_IF_ERROR(cancel_check());
   return SteadyNow() < deadline_ ? absl::OkStatus() : last_;
 }
 
-absl::Status Retries::After(const absl::Status& failure, const Tick& tick) {
+absl::Status RetryPolicy::After(const absl::Status& failure, const CancelCheck& cancel_check) {
   if (!MayPass(failure)) return failure;
   if (failure == last_ && SteadyNow() >= deadline_) return failure;  // Check has ended the call.
   last_ = failure;
@@ -50,30 +50,31 @@ absl::Status Retries::After(const absl::Status& failure, const Tick& tick) {
   const absl::Time until = SteadyNow() + pause_;
   pause_ = std::min(2 * pause_ + absl::Milliseconds(10), kLongestPause);
   do {
-    absl::SleepFor(std::min(until - SteadyNow(), kTickInterval));
-    RETURN_IF_ERROR(Check(tick));
+    absl::SleepFor(std::min(until - SteadyNow(), kCheckInterval));
+    RETURN_IF_ERROR(Check(cancel_check));
   } while (SteadyNow() < until);
   return absl::OkStatus();
 }
 
-absl::Status Retries::After(const absl::Status& failure, Session& session, const Tick& tick) {
+absl::Status RetryPolicy::After(const absl::Status& failure, Session& session,
+                                const CancelCheck& cancel_check) {
   if (!MayPass(failure) || ++sessions_lost_ > kMaxSessionsLost) return failure;
   deadline_ = std::max(deadline_, session.last_alive() + timeout_);
   pause_ = absl::ZeroDuration();
-  RETURN_IF_ERROR(After(failure, tick));
-  if (session.deserted()) return absl::OkStatus();
+  RETURN_IF_ERROR(After(failure, cancel_check));
+  if (session.node_silent()) return absl::OkStatus();
   // The call that got no answer may have been about to bring worse news.
-  const absl::Status verdict = session.Renew([&] { return Check(tick); });
+  const absl::Status verdict = session.Renew([&] { return Check(cancel_check); });
   return absl::IsUnavailable(verdict) ? absl::OkStatus() : verdict;
 }
 
-absl::Status Retries::Call(Servers& servers, const google::protobuf::Message& request,
-                           google::protobuf::Message& reply, const Tick& tick) {
+absl::Status RetryPolicy::Call(ServerList& servers, const google::protobuf::Message& request,
+                               google::protobuf::Message& reply, const CancelCheck& cancel_check) {
   while (true) {
     answerer_ = &servers.Pick();
-    absl::Status status = answerer_->Call(request, reply, [&] { return Check(tick); });
+    absl::Status status = answerer_->Call(request, reply, [&] { return Check(cancel_check); });
     if (status.ok()) return status;
-    RETURN_IF_ERROR(After(status, tick));
+    RETURN_IF_ERROR(After(status, cancel_check));
   }
 }
 

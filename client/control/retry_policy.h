@@ -18,23 +18,24 @@ bool IsFinal(const absl::Status& failure);
 
 // For one operation. It is tried again while it is Unavailable, until the timeout has passed since
 // the server last had its session. Not thread-safe.
-class Retries {
+class RetryPolicy {
  public:
-  explicit Retries(absl::Duration timeout) : timeout_(timeout) {}
+  explicit RetryPolicy(absl::Duration timeout) : timeout_(timeout) {}
 
   // Each returns the failure to give up with, or else OK after a pause.
-  absl::Status After(const absl::Status& failure, const Tick& tick);
-  absl::Status After(const absl::Status& failure, Session& session, const Tick& tick);
+  absl::Status After(const absl::Status& failure, const CancelCheck& cancel_check);
+  absl::Status After(const absl::Status& failure, Session& session,
+                     const CancelCheck& cancel_check);
   // The timeout starts anew.
   void Progressed();
   // For a call that may be repeated.
-  absl::Status Call(Servers& servers, const google::protobuf::Message& request,
-                    google::protobuf::Message& reply, const Tick& tick);
+  absl::Status Call(ServerList& servers, const google::protobuf::Message& request,
+                    google::protobuf::Message& reply, const CancelCheck& cancel_check);
 
   // The server that answered it.
-  Control& answerer() const { return *answerer_; }
-  // Calls `tick`, which may be null. Once the time is up, it returns the last failure.
-  absl::Status Check(const Tick& tick) const;
+  ServerStub& answerer() const { return *answerer_; }
+  // Calls `cancel_check`, which may be null. Once the time is up, it returns the last failure.
+  absl::Status Check(const CancelCheck& cancel_check) const;
   // For the report. Empty if nothing has failed.
   const std::string& note() const { return note_; }
 
@@ -46,7 +47,7 @@ class Retries {
   absl::Status last_;
   std::string last_answer_;
   std::string note_;
-  Control* answerer_ = nullptr;
+  ServerStub* answerer_ = nullptr;
 };
 
 }  // namespace ckptd::client

@@ -15,17 +15,18 @@
 namespace ckptd::client {
 namespace {
 
-absl::StatusOr<v1::PingReply> Greet(Control& control, const Tick& tick) {
+absl::StatusOr<v1::PingReply> Greet(ServerStub& stub, const CancelCheck& cancel_check) {
   const auto check_tls = [&] {
-    return CheckTls(control.server(), control.tls().get(),
-                    std::min(control.timeout() / 4, Session::kCourtesy));
+    return CheckTls(stub.server(), stub.tls().get(),
+                    std::min(stub.timeout() / 4, Session::kBriefCallLimit));
   };
-  if (control.tls() != nullptr) RETURN_IF_ERROR(check_tls());  // First, or gRPC would log about it.
+  if (stub.tls() != nullptr) RETURN_IF_ERROR(check_tls());  // First, or gRPC would log about it.
   v1::PingRequest request;
   request.set_protocol_version(kProtocolVersion);
   v1::PingReply reply;
-  const Control::Answer answer = control.Try(request, reply, control.timeout(), tick);
-  if (!answer.from_server && control.tls() == nullptr && tick().ok()) RETURN_IF_ERROR(check_tls());
+  const ServerStub::Answer answer = stub.Try(request, reply, stub.timeout(), cancel_check);
+  if (!answer.from_server && stub.tls() == nullptr && cancel_check().ok())
+    RETURN_IF_ERROR(check_tls());
   RETURN_IF_ERROR(answer.status);
   return reply;
 }
@@ -40,30 +41,30 @@ bool MayNameSeveral(const HostPort& name, const v1::PingReply& cluster) {
 
 }  // namespace
 
-absl::Status Servers::Connect(const std::vector<HostPort>& named) {
+absl::Status ServerList::Connect(const std::vector<HostPort>& named) {
   absl::Mutex mutex;
-  Control* first = nullptr;
+  ServerStub* first = nullptr;
   v1::PingReply introduction;
   absl::Time stop_waiting = absl::InfiniteFuture();
   absl::Status mixed;
-  const auto greet = [&](Control* control) {
-    const std::string address = control->server().ToString();
+  const auto greet = [&](ServerStub* stub) {
+    const std::string address = stub->server().ToString();
     // One that the first does not know is given a moment, since it may be of another store.
-    const auto tick = [&] {
+    const auto cancel_check = [&] {
       const absl::MutexLock lock(&mutex);
       const bool known = std::ranges::count(introduction.nodes(), address) > 0;
       return known || SteadyNow() > stop_waiting ? absl::CancelledError() : absl::OkStatus();
     };
-    ASSIGN_OR_RETURN(v1::PingReply reply, Greet(*control, tick));
+    ASSIGN_OR_RETURN(v1::PingReply reply, Greet(*stub, cancel_check));
     if (named.size() > 1 && reply.cluster().empty()) {
       return Error(Code::kInvalidArgument, "the URL names several servers, and ckptd at ", address,
                    " is not a node of a cluster");
     }
     const absl::MutexLock lock(&mutex);
     if (first == nullptr) {
-      first = control;
+      first = stub;
       introduction = std::move(reply);
-      stop_waiting = SteadyNow() + std::min(timeout_ / 4, Session::kCourtesy);
+      stop_waiting = SteadyNow() + std::min(timeout_ / 4, Session::kBriefCallLimit);
     } else if (reply.cluster() != introduction.cluster()) {
       mixed = Error(Code::kInvalidArgument,
                     "the URL names nodes of different clusters: ", first->server().ToString(),
@@ -99,41 +100,41 @@ absl::Status Servers::Connect(const std::vector<HostPort>& named) {
   const bool ambiguous = MayNameSeveral(first->server(), introduction);
   const absl::MutexLock lock(&mutex_);
   // So that the clients of a node that dies do not all turn to the same other.
-  std::ranges::shuffle(controls_, std::mt19937_64(RandomSeed()));
-  std::ranges::stable_partition(controls_, [&](const auto& one) { return one.get() == first; });
-  if (ambiguous) controls_.erase(controls_.begin());
+  std::ranges::shuffle(stubs_, std::mt19937_64(RandomSeed()));
+  std::ranges::stable_partition(stubs_, [&](const auto& one) { return one.get() == first; });
+  if (ambiguous) stubs_.erase(stubs_.begin());
   return absl::OkStatus();
 }
 
-Control& Servers::Add(const HostPort& server) {
+ServerStub& ServerList::Add(const HostPort& server) {
   const absl::MutexLock lock(&mutex_);
-  for (const std::unique_ptr<Control>& control : controls_) {
-    if (control->server() == server) return *control;
+  for (const std::unique_ptr<ServerStub>& stub : stubs_) {
+    if (stub->server() == server) return *stub;
   }
-  Control& added =
-      *controls_.emplace_back(std::make_unique<Control>(server, timeout_, credentials_));
+  ServerStub& added =
+      *stubs_.emplace_back(std::make_unique<ServerStub>(server, timeout_, credentials_));
   added.ExpectCluster(cluster_);
   return added;
 }
 
-Control& Servers::Pick() {
+ServerStub& ServerList::Pick() {
   const absl::MutexLock lock(&mutex_);
-  return **std::ranges::min_element(controls_, {}, &Control::last_failed);
+  return **std::ranges::min_element(stubs_, {}, &ServerStub::last_failed);
 }
 
-absl::StatusOr<Control*> Servers::At(const std::string& address) {
+absl::StatusOr<ServerStub*> ServerList::At(const std::string& address) {
   const absl::StatusOr<HostPort> server = ParseHostPort(address);
   if (server.ok()) return &Add(*server);
   return Error(Code::kInternal, "the server names a node ", Quote(address));
 }
 
-void Servers::ExpectCluster(const std::string& id) {
+void ServerList::ExpectCluster(const std::string& id) {
   const absl::MutexLock lock(&mutex_);
   // It goes into a header.
   if (clustered_ || !Id::FromHex(id)) return;
   cluster_ = id;
   clustered_ = true;
-  for (const std::unique_ptr<Control>& control : controls_) control->ExpectCluster(id);
+  for (const std::unique_ptr<ServerStub>& stub : stubs_) stub->ExpectCluster(id);
 }
 
 }  // namespace ckptd::client

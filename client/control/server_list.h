@@ -16,32 +16,32 @@
 
 namespace ckptd::client {
 
-// Controls live as long as it does. Thread-safe.
-class Servers {
+// Its stubs live as long as it does. Thread-safe.
+class ServerList {
  public:
-  Servers(absl::Duration timeout, Credentials credentials)
+  ServerList(absl::Duration timeout, Credentials credentials)
       : timeout_(timeout), credentials_(std::move(credentials)) {}
 
   // Before all else. It takes the first that answers, and learns the other nodes from that.
   absl::Status Connect(const std::vector<HostPort>& named);
 
   // The same one until it fails, and then the one whose last failure is longest ago.
-  Control& Pick();
+  ServerStub& Pick();
   // By an address that a node has given.
-  absl::StatusOr<Control*> At(const std::string& address);
+  absl::StatusOr<ServerStub*> At(const std::string& address);
   // All that are known, and that will be, must be its nodes.
   void ExpectCluster(const std::string& id);
   bool clustered() const { return clustered_; }
 
  private:
-  Control& Add(const HostPort& server);
+  ServerStub& Add(const HostPort& server);
 
   const absl::Duration timeout_;
   const Credentials credentials_;
   std::atomic<bool> clustered_ = false;
   absl::Mutex mutex_;
   std::string cluster_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::unique_ptr<Control>> controls_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<ServerStub>> stubs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::client

@@ -10,34 +10,35 @@ namespace ckptd::client {
 
 using google::protobuf::Message;
 
-Control::Control(HostPort server, absl::Duration timeout, Credentials credentials)
+ServerStub::ServerStub(HostPort server, absl::Duration timeout, Credentials credentials)
     : timeout_(timeout),
       credentials_(std::move(credentials)),
       channel_("ckptd", std::move(server), credentials_.tls) {}
 
-absl::Duration Control::patience() const {
+absl::Duration ServerStub::silence_limit() const {
   const absl::MutexLock lock(&mutex_);
   return cluster_.empty() ? timeout_ : std::max(timeout_ / 4, std::min(timeout_, absl::Seconds(2)));
 }
 
-absl::Time Control::last_failed() const {
+absl::Time ServerStub::last_failed() const {
   const absl::MutexLock lock(&mutex_);
   return last_failed_;
 }
 
-void Control::ExpectCluster(const std::string& id) {
+void ServerStub::ExpectCluster(const std::string& id) {
   const absl::MutexLock lock(&mutex_);
   cluster_ = id;
 }
 
-absl::Status Control::Call(const Message& request, Message& reply, const Tick& tick) {
-  return Try(request, reply, patience(), tick).status;
+absl::Status ServerStub::Call(const Message& request, Message& reply,
+                              const CancelCheck& cancel_check) {
+  return Try(request, reply, silence_limit(), cancel_check).status;
 }
 
-Control::Answer Control::Try(const Message& request, Message& reply, absl::Duration limit,
-                             const Tick& tick) {
+ServerStub::Answer ServerStub::Try(const Message& request, Message& reply, absl::Duration limit,
+                                   const CancelCheck& cancel_check) {
   std::string token;
-  Answer answer = TryOnce(request, reply, limit, tick, token);
+  Answer answer = TryOnce(request, reply, limit, cancel_check, token);
   // A job outlives its token, if a new one is put in the file. A denied call has done nothing.
   const std::string newer =
       absl::IsPermissionDenied(answer.status) ? credentials_.RereadToken() : "";
@@ -46,11 +47,11 @@ Control::Answer Control::Try(const Message& request, Message& reply, absl::Durat
     const absl::MutexLock lock(&mutex_);
     token_ = newer;
   }
-  return TryOnce(request, reply, limit, tick, token);
+  return TryOnce(request, reply, limit, cancel_check, token);
 }
 
-Control::Answer Control::TryOnce(const Message& request, Message& reply, absl::Duration limit,
-                                 const Tick& tick, std::string& token) {
+ServerStub::Answer ServerStub::TryOnce(const Message& request, Message& reply, absl::Duration limit,
+                                       const CancelCheck& cancel_check, std::string& token) {
   RpcChannel::Headers headers;
   {
     const absl::MutexLock lock(&mutex_);
@@ -59,7 +60,7 @@ Control::Answer Control::TryOnce(const Message& request, Message& reply, absl::D
     if (!cluster_.empty()) headers.emplace_back(kClusterHeader, cluster_);
   }
   Answer answer = channel_.Call(MethodFor(kControlService, *request.GetDescriptor()), headers,
-                                request, reply, limit, tick);
+                                request, reply, limit, cancel_check);
   if (!answer.from_server || absl::IsUnavailable(answer.status) || absl::IsUnknown(answer.status)) {
     const absl::MutexLock lock(&mutex_);
     last_failed_ = SteadyNow();

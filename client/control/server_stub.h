@@ -17,17 +17,17 @@ namespace ckptd::client {
 inline constexpr char kNodeSilence[] = "silence";
 
 // Thread-safe.
-class Control {
+class ServerStub {
  public:
   using Answer = RpcChannel::Answer;
 
-  Control(HostPort server, absl::Duration timeout, Credentials credentials = {});
+  ServerStub(HostPort server, absl::Duration timeout, Credentials credentials = {});
 
   const HostPort& server() const { return channel_.server(); }
   const std::shared_ptr<const Tls>& tls() const { return credentials_.tls; }
   absl::Duration timeout() const { return timeout_; }
   // How long the server may be silent. In a cluster that leaves time to turn to other nodes.
-  absl::Duration patience() const;
+  absl::Duration silence_limit() const;
   // When it last gave no answer, or could not tell.
   absl::Time last_failed() const;
 
@@ -36,13 +36,13 @@ class Control {
 
   // The method is the one that takes this kind of request. No answer in time is Unavailable.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& reply,
-                    const Tick& tick = {});
+                    const CancelCheck& cancel_check = {});
   Answer Try(const google::protobuf::Message& request, google::protobuf::Message& reply,
-             absl::Duration limit, const Tick& tick);
+             absl::Duration limit, const CancelCheck& cancel_check);
 
  private:
   Answer TryOnce(const google::protobuf::Message& request, google::protobuf::Message& reply,
-                 absl::Duration limit, const Tick& tick, std::string& token);
+                 absl::Duration limit, const CancelCheck& cancel_check, std::string& token);
 
   const absl::Duration timeout_;
   const Credentials credentials_;

@@ -16,10 +16,10 @@
 
 namespace ckptd::client {
 
-Session::Session(Control& control, v1::Lease lease) : control_(control), lease_(std::move(lease)) {
+Session::Session(ServerStub& stub, v1::Lease lease) : stub_(stub), lease_(std::move(lease)) {
   // Renewals also bring the news that another rank has failed, so they are never rare.
   const absl::Duration interval = std::min(
-      {absl::Seconds(1), absl::Milliseconds(lease_.milliseconds()) / 4, control_.patience() / 4});
+      {absl::Seconds(1), absl::Milliseconds(lease_.milliseconds()) / 4, stub_.silence_limit() / 4});
   heartbeat_ = std::thread([this, interval] {
     while (!closing_.WaitForNotificationWithTimeout(interval)) Renew().IgnoreError();
   });
@@ -34,29 +34,29 @@ Session::~Session() {
 std::vector<v1::Endpoint> Session::endpoints() const {
   std::vector<v1::Endpoint> endpoints(lease_.endpoints().begin(), lease_.endpoints().end());
   for (v1::Endpoint& endpoint : endpoints) {
-    if (endpoint.host().empty()) endpoint.set_host(control_.server().host);
+    if (endpoint.host().empty()) endpoint.set_host(stub_.server().host);
   }
   return endpoints;
 }
 
 absl::Status Session::Call(const google::protobuf::Message& request,
-                           google::protobuf::Message& reply, const Tick& tick) {
-  const Tick watched = [&] {
-    if (tick) RETURN_IF_ERROR(tick());
+                           google::protobuf::Message& reply, const CancelCheck& cancel_check) {
+  const CancelCheck watched = [&] {
+    if (cancel_check) RETURN_IF_ERROR(cancel_check());
     return clustered() ? contact() : absl::OkStatus();
   };
-  return control_.Try(request, reply, control_.timeout(), watched).status;
+  return stub_.Try(request, reply, stub_.timeout(), watched).status;
 }
 
-absl::Status Session::Renew(const Tick& tick) {
+absl::Status Session::Renew(const CancelCheck& cancel_check) {
   v1::RenewRequest request;
   request.set_session(id());
   if (waiting_) Progressed();
   request.set_progress(progress_ + queue_moves_);
   v1::RenewReply reply;
-  const Control::Answer answer = control_.Try(request, reply, control_.patience(), [&] {
+  const ServerStub::Answer answer = stub_.Try(request, reply, stub_.silence_limit(), [&] {
     if (closing_.HasBeenNotified()) return absl::CancelledError("closing");
-    return tick ? tick() : absl::OkStatus();
+    return cancel_check ? cancel_check() : absl::OkStatus();
   });
   if (reply.has_lane_turns() && lane_turns_.exchange(reply.lane_turns()) != reply.lane_turns()) {
     ++queue_moves_;
@@ -78,7 +78,7 @@ absl::Status Session::verdict() const {
 
 absl::Status Session::contact() const {
   const absl::MutexLock lock(&mutex_);
-  return SteadyNow() - last_heard_ > control_.patience() ? silence_ : absl::OkStatus();
+  return SteadyNow() - last_heard_ > stub_.silence_limit() ? silence_ : absl::OkStatus();
 }
 
 absl::Status Session::Check() const {
@@ -97,14 +97,14 @@ absl::Time Session::last_alive() const {
 }
 
 void Session::End(const absl::Status& why, bool again) {
-  if (ended_.exchange(true) || deserted()) return;
+  if (ended_.exchange(true) || node_silent()) return;
   v1::EndRequest request;
   request.set_session(id());
   request.set_reason(std::string(why.message().substr(0, kKiB)));
   request.set_cause(why.raw_code());
   request.set_again(again);
   v1::Empty reply;
-  control_.Try(request, reply, std::min(kCourtesy, control_.timeout()), {});
+  stub_.Try(request, reply, std::min(kBriefCallLimit, stub_.timeout()), {});
 }
 
 }  // namespace ckptd::client

@@ -23,36 +23,36 @@ namespace ckptd::client {
 class Session {
  public:
   // For calls whose answer is not needed: a lease lapses by itself.
-  static constexpr absl::Duration kCourtesy = absl::Seconds(2);
+  static constexpr absl::Duration kBriefCallLimit = absl::Seconds(2);
 
-  // `control` must outlive the session.
-  Session(Control& control, v1::Lease lease);
+  // `stub` must outlive the session.
+  Session(ServerStub& stub, v1::Lease lease);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
 
   const std::string& id() const { return lease_.session(); }
-  Control& control() const { return control_; }
+  ServerStub& stub() const { return stub_; }
   bool clustered() const { return lease_.clustered(); }
   // Each has its host.
   std::vector<v1::Endpoint> endpoints() const;
 
   // Fails once the server has said that the session, or its save, is over.
   absl::Status verdict() const;
-  // Fails while the server has not been heard from for the control's patience.
+  // Fails while the server has not been heard from for the stub's silence limit.
   absl::Status contact() const;
   absl::Status Check() const;
   // Whether the last renewal was answered.
   bool answering() const;
   // It was not, and the server is a node of a cluster, so that others are worth more than a wait.
-  bool deserted() const { return clustered() && !answering(); }
+  bool node_silent() const { return clustered() && !answering(); }
   // When the server was last known to have it.
   absl::Time last_alive() const;
   // The call may take the whole timeout, for as long as the server answers renewals.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& reply,
-                    const Tick& tick);
+                    const CancelCheck& cancel_check);
   // Asks the server now, and returns the verdict.
-  absl::Status Renew(const Tick& tick = {});
+  absl::Status Renew(const CancelCheck& cancel_check = {});
 
   // Counts towards a save's deadline for progress.
   void Progressed() { ++progress_; }
@@ -65,7 +65,7 @@ class Session {
   void End(const absl::Status& why, bool again = false);
 
  private:
-  Control& control_;
+  ServerStub& stub_;
   const v1::Lease lease_;
   std::atomic<uint64_t> progress_ = 0;
   std::atomic<uint64_t> lane_turns_ = 0;

@@ -117,7 +117,7 @@ class ModelReaderTest : public testing::Test {
 
   std::vector<std::string> Names(bool blobs, const std::string& path = "") {
     std::vector<std::string> names;
-    for (const Model::Part& part : Must(ReadModel(root_ / path)).parts) {
+    for (const Model::Entry& part : Must(ReadModel(root_ / path)).entries) {
       if (part.item.blob == blobs && part.item.name != kLayoutBlob) names.push_back(part.item.name);
     }
     return names;

@@ -171,8 +171,8 @@ class FolderReader {
       file.prefix = prefix;
       std::byte* data = files_[file.path]->bytes().data() + file.content.data_start();
       for (const TensorInFile& tensor : file.content.tensors) {
-        model_.parts.push_back({ItemOf(file, tensor), data + tensor.begin});
-        const std::string& name = model_.parts.back().item.name;
+        model_.entries.push_back({ItemOf(file, tensor), data + tensor.begin});
+        const std::string& name = model_.entries.back().item.name;
         if (const absl::Status valid = CheckEntryName(name); !valid.ok()) {
           return Annotate(valid, absl::StrCat(Named(file.path), ": the tensor ", Quote(name)));
         }
@@ -191,7 +191,7 @@ class FolderReader {
   }
 
   void AddBlob(std::string name, std::span<std::byte> bytes) {
-    model_.parts.push_back(
+    model_.entries.push_back(
         {{.name = std::move(name), .blob = true, .bytes = bytes.size()}, bytes.data()});
   }
 

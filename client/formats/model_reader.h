@@ -15,12 +15,12 @@
 namespace ckptd::client {
 
 struct Model {
-  struct Part {
+  struct Entry {
     Item item;
     std::byte* data;  // Read-only.
   };
 
-  std::vector<Part> parts;
+  std::vector<Entry> entries;
   std::vector<std::string> notes;  // What the user may not expect.
   std::vector<std::shared_ptr<const void>> owners;
 };

@@ -12,14 +12,14 @@
 
 namespace ckptd::client {
 
-struct Footprint {
-  std::map<Memory*, std::vector<std::span<std::byte>>> ranges;
+struct MemoryRanges {
+  std::map<Memory*, std::vector<std::span<std::byte>>> by_memory;
   bool written = false;  // By a restore.
 
   // Links reach only dense regions in place.
   void Add(Memory* memory, const Region& region) {
     if (region.pattern.dense() && region.pattern.run > 0) {
-      ranges[memory].push_back(Span::Whole(region).bytes());
+      by_memory[memory].push_back(Span::Whole(region).bytes());
     }
   }
 };

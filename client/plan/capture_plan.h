@@ -13,7 +13,7 @@ namespace ckptd::client {
 
 inline constexpr uint64_t kDefaultHostBudget = 256 * kMiB;
 
-enum class Place { kInPlace, kGpu, kHost };
+enum class CopyTarget { kInPlace, kGpu, kHost };
 
 struct Candidate {
   uint64_t bytes;
@@ -30,7 +30,7 @@ struct Budgets {
 };
 
 // What must be copied goes first, and to the host beyond its budget if no GPU has room.
-std::vector<Place> PlanCapture(std::span<const Candidate> candidates, Budgets budgets);
+std::vector<CopyTarget> PlanCapture(std::span<const Candidate> candidates, Budgets budgets);
 
 }  // namespace ckptd::client
 

@@ -8,7 +8,7 @@
 
 namespace ckptd::client {
 
-absl::Status Listing::Read(v1::ReadManifestRequest& request, const FetchPage& fetch) {
+absl::Status ManifestIndex::Read(v1::ReadManifestRequest& request, const FetchPage& fetch) {
   using google::protobuf::Arena;
   const auto malformed = [] { return absl::InternalError("the server sent a malformed manifest"); };
   const auto add = [&](const v1::Shard& shard, uint64_t number) {
@@ -36,15 +36,16 @@ absl::Status Listing::Read(v1::ReadManifestRequest& request, const FetchPage& fe
   }
 }
 
-std::span<const Listing::Stored> Listing::Named(absl::string_view name) const {
+std::span<const ManifestIndex::Stored> ManifestIndex::Named(absl::string_view name) const {
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? all().first(0)
                                  : all().subspan(found->second.first, found->second.second);
 }
 
-std::span<const Listing::Stored> OfRank(std::span<const Listing::Stored> named, int32_t rank) {
-  return std::ranges::equal_range(named, rank, {},
-                                  [](const Listing::Stored& one) { return RankOf(one.shard); });
+std::span<const ManifestIndex::Stored> OfRank(std::span<const ManifestIndex::Stored> named,
+                                              int32_t rank) {
+  return std::ranges::equal_range(
+      named, rank, {}, [](const ManifestIndex::Stored& one) { return RankOf(one.shard); });
 }
 
 }  // namespace ckptd::client

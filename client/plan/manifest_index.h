@@ -17,7 +17,7 @@
 namespace ckptd::client {
 
 // There may be millions, so they live in one arena and are found by a hash of their name.
-class Listing {
+class ManifestIndex {
  public:
   struct Stored {
     const v1::Shard& shard;
@@ -44,7 +44,8 @@ class Listing {
 };
 
 // Of those with one name, the ones that have this rank or kShared.
-std::span<const Listing::Stored> OfRank(std::span<const Listing::Stored> named, int32_t rank);
+std::span<const ManifestIndex::Stored> OfRank(std::span<const ManifestIndex::Stored> named,
+                                              int32_t rank);
 
 }  // namespace ckptd::client
 

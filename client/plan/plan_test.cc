@@ -227,7 +227,7 @@ TEST(PlanWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {
 }
 
 TEST(CapturePlanTest, ByDefaultTheHostIsUsedOnlyWhereThatEndsTheWait) {
-  using enum Place;
+  using enum CopyTarget;
   using testing::ElementsAre;
   const std::vector<Candidate> state = {{kGiB, 0}, {kMiB, 0}, {64, 0, true}, {10, std::nullopt}};
   EXPECT_THAT(PlanCapture(state, {{2 * kGiB}}), ElementsAre(kGpu, kGpu, kGpu, kHost));

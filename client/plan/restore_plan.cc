@@ -16,66 +16,68 @@ namespace ckptd::client {
 namespace {
 
 // Returns the bytes that this saves.
-absl::StatusOr<uint64_t> DropTied(std::vector<Want>& wants) {
+absl::StatusOr<uint64_t> DropTied(std::vector<ShardRead>& reads) {
   std::map<std::tuple<std::byte*, Pattern, Pattern, uint64_t>, const v1::Shard*> filled;
-  absl::flat_hash_map<const std::byte*, int> users(wants.size());
-  for (const Want& want : wants) ++users[want.to.base];
-  if (users.size() == wants.size()) return 0;
-  std::vector<Want> kept;
+  absl::flat_hash_map<const std::byte*, int> users(reads.size());
+  for (const ShardRead& read : reads) ++users[read.to.base];
+  if (users.size() == reads.size()) return 0;
+  std::vector<ShardRead> kept;
   uint64_t tied = 0;
-  for (Want& want : wants) {
-    if (users[want.to.base] == 1) {
-      kept.push_back(std::move(want));
+  for (ShardRead& read : reads) {
+    if (users[read.to.base] == 1) {
+      kept.push_back(std::move(read));
       continue;
     }
-    const v1::Shard& shard = want.stored->shard;
+    const v1::Shard& shard = read.stored->shard;
     const auto [first, added] =
-        filled.try_emplace({want.to.base, want.to.pattern, want.from, ShardBytes(shard)}, &shard);
+        filled.try_emplace({read.to.base, read.to.pattern, read.from, ShardBytes(shard)}, &shard);
     if (!added && first->second->digest() == shard.digest()) {
-      tied += want.from.bytes();
-    } else if (!added && want.from.bytes() == ShardBytes(shard)) {
+      tied += read.from.bytes();
+    } else if (!added && read.from.bytes() == ShardBytes(shard)) {
       return Error(Code::kFailedPrecondition, NameOf(*first->second), " and ", NameOf(shard),
                    " share their memory in the state, and differ in the checkpoint");
     } else {
-      kept.push_back(std::move(want));
+      kept.push_back(std::move(read));
     }
   }
-  wants = std::move(kept);
+  reads = std::move(kept);
   return tied;
 }
 
-void SortAsSaved(std::vector<Want>& wants) {
+void SortAsSaved(std::vector<ShardRead>& reads) {
   // Small keys, since there may be millions.
-  std::vector<std::tuple<Memory*, uint64_t, Want*>> order;
-  order.reserve(wants.size());
-  for (Want& want : wants) order.emplace_back(want.memory, want.stored->shard.first_block(), &want);
+  std::vector<std::tuple<Memory*, uint64_t, ShardRead*>> order;
+  order.reserve(reads.size());
+  for (ShardRead& read : reads)
+    order.emplace_back(read.memory, read.stored->shard.first_block(), &read);
   std::ranges::sort(order);
-  std::vector<Want> sorted;
-  sorted.reserve(wants.size());
-  for (const auto& [memory, block, want] : order) sorted.push_back(std::move(*want));
-  wants = std::move(sorted);
+  std::vector<ShardRead> sorted;
+  sorted.reserve(reads.size());
+  for (const auto& [memory, block, read] : order) sorted.push_back(std::move(*read));
+  reads = std::move(sorted);
 }
 
 }  // namespace
 
-absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
+absl::StatusOr<RestorePlan> PlanRestore(const State& views, const ManifestIndex& shards,
                                         const std::vector<std::string>& missing,
                                         MemoryMap& memories) {
-  RestorePlan plan{.footprint = {.written = true}};
-  plan.wants.reserve(views.size());
-  Locator locator(memories);
+  RestorePlan plan{.memory_ranges = {.written = true}};
+  plan.reads.reserve(views.size());
+  MemoryLocator locator(memories);
   for (const View& view : views) {
     const Box box = BoxOf(*view.shard);
     uint64_t filled = 0;
-    for (const Listing::Stored& stored :
+    for (const ManifestIndex::Stored& stored :
          OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
       const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
       if (!both) continue;
-      Want& want = plan.wants.emplace_back(Want{.stored = &stored,
-                                                .from = PatternOf(*both, stored.shard, {}),
-                                                .to = view.RegionOf(*both)});
-      ASSIGN_OR_RETURN(want.memory, locator.Locate(view, want.to));
-      plan.footprint.Add(want.memory, want.to);
+      ShardRead& read =
+          plan.reads.emplace_back(ShardRead{.stored = &stored,
+                                            .from = PatternOf(*both, stored.shard, {}),
+                                            .to = view.RegionOf(*both)});
+      ASSIGN_OR_RETURN(read.memory, locator.Locate(view, read.to));
+      plan.memory_ranges.Add(read.memory, read.to);
       filled += both->Elements();
     }
     if (filled != box.Elements() &&
@@ -84,18 +86,18 @@ absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shard
                    " elements that are wanted of ", NameOf(*view.shard));
     }
   }
-  ASSIGN_OR_RETURN(plan.tied_bytes, DropTied(plan.wants));
-  SortAsSaved(plan.wants);
+  ASSIGN_OR_RETURN(plan.tied_bytes, DropTied(plan.reads));
+  SortAsSaved(plan.reads);
   return plan;
 }
 
-RestorePlan PlanVerify(const Listing& shards) {
+RestorePlan PlanVerify(const ManifestIndex& shards) {
   RestorePlan plan;
-  for (const Listing::Stored& stored : shards.all()) {
+  for (const ManifestIndex::Stored& stored : shards.all()) {
     const uint64_t bytes = ShardBytes(stored.shard);
-    if (bytes > 0) plan.wants.push_back({.stored = &stored, .from = {.run = bytes}});
+    if (bytes > 0) plan.reads.push_back({.stored = &stored, .from = {.run = bytes}});
   }
-  SortAsSaved(plan.wants);
+  SortAsSaved(plan.reads);
   return plan;
 }
 

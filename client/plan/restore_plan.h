@@ -15,28 +15,28 @@
 namespace ckptd::client {
 
 // The part of a stored shard that one view wants.
-struct Want {
-  const Listing::Stored* stored;
+struct ShardRead {
+  const ManifestIndex::Stored* stored;
   Pattern from;
   Memory* memory = nullptr;
   Region to;
 };
 
-// It points into the listing.
+// It points into the index.
 struct RestorePlan {
   // In the order they were saved in, so that neighbours on disk share a read.
-  std::vector<Want> wants;
-  Footprint footprint;
+  std::vector<ShardRead> reads;
+  MemoryRanges memory_ranges;
   uint64_t tied_bytes = 0;  // Of views that share their memory with another, which is filled once.
 };
 
 // Fails unless the shards fill every view, but for those whose names are `missing`, which is
 // sorted.
-absl::StatusOr<RestorePlan> PlanRestore(const State& views, const Listing& shards,
+absl::StatusOr<RestorePlan> PlanRestore(const State& views, const ManifestIndex& shards,
                                         const std::vector<std::string>& missing,
                                         MemoryMap& memories);
 // Every byte, to nowhere.
-RestorePlan PlanVerify(const Listing& shards);
+RestorePlan PlanVerify(const ManifestIndex& shards);
 
 }  // namespace ckptd::client
 

@@ -23,20 +23,20 @@ std::string Some(const std::vector<std::string>& names) {
 
 }  // namespace
 
-absl::Status Match(const State& state, const Listing& entries, int32_t rank, bool strict,
-                   Report& report) {
+absl::Status CheckStateMatches(const State& state, const ManifestIndex& entries, int32_t rank,
+                               bool strict, Report& report) {
   std::vector<bool> wanted(entries.all().size());  // Set for the first of a name.
   std::set<std::string> missing;
   for (const View& view : state) {
     const v1::Shard& shard = *view.shard;
-    const std::span<const Listing::Stored> named = entries.Named(shard.name());
+    const std::span<const ManifestIndex::Stored> named = entries.Named(shard.name());
     if (!named.empty()) wanted[named.data() - entries.all().data()] = true;
     if (!named.empty() && named[0].shard.has_rank() != shard.has_rank()) {
       return Error(Code::kFailedPrecondition, Quote(shard.name()), " is ",
                    shard.has_rank() ? "shared" : "per-rank", " in the checkpoint and ",
                    shard.has_rank() ? "per-rank" : "shared", " in the state");
     }
-    const std::span<const Listing::Stored> stored = OfRank(named, RankOf(shard));
+    const std::span<const ManifestIndex::Stored> stored = OfRank(named, RankOf(shard));
     if (stored.empty()) {
       missing.insert(shard.name());
     } else if (!SameType(stored[0].shard, shard)) {
@@ -47,7 +47,7 @@ absl::Status Match(const State& state, const Listing& entries, int32_t rank, boo
   report.missing.assign(missing.begin(), missing.end());
   for (size_t at = 0; at < wanted.size();) {
     const std::string& name = entries.all()[at].shard.name();
-    const std::span<const Listing::Stored> named = entries.Named(name);
+    const std::span<const ManifestIndex::Stored> named = entries.Named(name);
     if (!wanted[at] && (!named[0].shard.has_rank() || !OfRank(named, rank).empty())) {
       report.unread.push_back(name);
     }

@@ -15,8 +15,8 @@ namespace ckptd::client {
 // `entries` has at least one shard of each stored tensor and blob, by name and rank. Another dtype
 // or shape is FailedPrecondition. So are missing and unread names if `strict`; else the report
 // lists them. Other ranks' values never count as unread.
-absl::Status Match(const State& state, const Listing& entries, int32_t rank, bool strict,
-                   Report& report);
+absl::Status CheckStateMatches(const State& state, const ManifestIndex& entries, int32_t rank,
+                               bool strict, Report& report);
 
 }  // namespace ckptd::client
 

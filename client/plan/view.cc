@@ -33,14 +33,14 @@ absl::Status CheckView(const View& view) {
   return status.ok() ? status : Annotate(status, Quote(view.shard->name()));
 }
 
-absl::StatusOr<Memory*> Locator::Find(const std::byte* address) {
+absl::StatusOr<Memory*> MemoryLocator::Find(const std::byte* address) {
   if (address < last_.bytes.data() || address >= std::to_address(last_.bytes.end())) {
     ASSIGN_OR_RETURN(last_, memories_.Find(address));
   }
   return last_.memory;
 }
 
-absl::StatusOr<Memory*> Locator::Locate(const View& view, const Region& region) {
+absl::StatusOr<Memory*> MemoryLocator::Locate(const View& view, const Region& region) {
   const Span whole = Span::Whole(region);
   if (whole.length == 0) return &memories_.host();
   absl::StatusOr<Memory*> memory = Find(region.At(0));

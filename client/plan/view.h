@@ -38,9 +38,9 @@ using State = std::vector<View>;
 absl::Status CheckView(const View& view);
 
 // For one operation, since it remembers what memory is mapped.
-class Locator {
+class MemoryLocator {
  public:
-  explicit Locator(MemoryMap& memories) : memories_(memories) {}
+  explicit MemoryLocator(MemoryMap& memories) : memories_(memories) {}
 
   // Finds the memory that a region of the view is in.
   absl::StatusOr<Memory*> Locate(const View& view, const Region& region);

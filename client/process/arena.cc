@@ -40,13 +40,13 @@ absl::StatusOr<std::shared_ptr<Arena>> Arena::Create(int ordinal) {
 }
 
 Arena::~Arena() {
-  if (!parked_) device_->AwaitIdle(absl::InfiniteDuration()).IgnoreError();
+  if (!suspension_) device_->AwaitIdle(absl::InfiniteDuration()).IgnoreError();
   for (const auto& [data, allocation] : allocations_) Release(allocation).IgnoreError();
 }
 
 bool Arena::suspended() const {
   const absl::MutexLock lock(&mutex_);
-  return parked_.has_value();
+  return suspension_.has_value();
 }
 
 absl::StatusOr<std::byte*> Arena::Allocate(uint64_t bytes, bool discard) {
@@ -54,7 +54,7 @@ absl::StatusOr<std::byte*> Arena::Allocate(uint64_t bytes, bool discard) {
     return Error(Code::kInvalidArgument, "cannot allocate ", bytes, " bytes");
   }
   const absl::MutexLock lock(&mutex_);
-  if (parked_) return absl::AlreadyExistsError("the arena is suspended; resume it first");
+  if (suspension_) return absl::AlreadyExistsError("the arena is suspended; resume it first");
   ASSIGN_OR_RETURN(const std::span<std::byte> range, device_->Reserve(bytes));
   if (absl::Status mapped = device_->Map(range); !mapped.ok()) {
     device_->Unreserve(range);
@@ -102,41 +102,41 @@ absl::Status Arena::UnmapAll() {
   return status;
 }
 
-absl::StatusOr<Report> Arena::Park(const Url& url, const ParkingOptions& options) {
-  ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
+absl::StatusOr<Report> Arena::SaveContents(const Url& url, const SuspendOptions& options) {
+  ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
   RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
   const State state = Kept();
-  ASSIGN_OR_RETURN(const std::string before, Fingerprint(parking.context(), state));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(0));
-  ASSIGN_OR_RETURN(Report report, parking.Park(*save, state));
+  ASSIGN_OR_RETURN(const std::string before, Fingerprint(store.context(), state));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, store.OpenSave(0));
+  ASSIGN_OR_RETURN(Report report, store.SaveAndPin(*save, state));
 
   absl::Status unchanged = [&] {
     RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
-    ASSIGN_OR_RETURN(const std::string after, Fingerprint(parking.context(), state));
+    ASSIGN_OR_RETURN(const std::string after, Fingerprint(store.context(), state));
     if (after == before) return absl::OkStatus();
     return absl::AbortedError("the arena changed while it was saved; stop all work on it first");
   }();
   if (!unchanged.ok()) {
-    parking.Unpin(report.step);
-    parking.RemoveUnlessPinned(report.id);
+    store.Unpin(report.step);
+    store.RemoveUnlessPinned(report.id);
     return unchanged;
   }
-  if (!spent_.empty()) parking.RemoveUnlessPinned(std::exchange(spent_, {}));
+  if (!spent_.empty()) store.RemoveUnlessPinned(std::exchange(spent_, {}));
   return report;
 }
 
-absl::StatusOr<Report> Arena::Suspend(absl::string_view url, const ParkingOptions& options) {
+absl::StatusOr<Report> Arena::Suspend(absl::string_view url, const SuspendOptions& options) {
   const absl::Time start = SteadyNow();
   ASSIGN_OR_RETURN(const Url parsed, ParseUrl(url));
   const absl::MutexLock lock(&mutex_);
-  if (parked_) {
+  if (suspension_) {
     return Error(Code::kAlreadyExists, "the arena is already suspended, to ",
-                 parked_->url.ToString());
+                 suspension_->url.ToString());
   }
-  ASSIGN_OR_RETURN(Report report, Park(parsed, options));
+  ASSIGN_OR_RETURN(Report report, SaveContents(parsed, options));
   CloseRdmaDevices();
-  parked_ = {parsed, report.id, options.run.credentials};
-  parked_->url.step = report.step;
+  suspension_ = {parsed, report.id, options.run.credentials};
+  suspension_->url.step = report.step;
   RETURN_IF_ERROR(Annotate(UnmapAll(), "the arena is saved and only partly unmapped; resume it"));
 
   for (const auto& [data, allocation] : allocations_) {
@@ -148,9 +148,9 @@ absl::StatusOr<Report> Arena::Suspend(absl::string_view url, const ParkingOption
   return report;
 }
 
-absl::StatusOr<Report> Arena::Refill(const ParkingOptions& options) {
-  ASSIGN_OR_RETURN(const Parking parking, Parking::Open(parked_->url, options));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint, parking.Find(parked_->id));
+absl::StatusOr<Report> Arena::Refill(const SuspendOptions& options) {
+  ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(suspension_->url, options));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint, store.Find(suspension_->id));
   uint64_t discarded = 0;
   for (auto& [data, allocation] : allocations_) {
     if (!allocation.mapped) RETURN_IF_ERROR(device_->Map(allocation.range));
@@ -163,26 +163,28 @@ absl::StatusOr<Report> Arena::Refill(const ParkingOptions& options) {
   ASSIGN_OR_RETURN(Report report,
                    checkpoint->Restore(Kept(), {.strict = false, .progress = options.progress}));
   RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
-  if (!options.keep) parking.Unpin(report.step);
+  if (!options.keep) store.Unpin(report.step);
   report.unread.clear();
   report.bytes_discarded = discarded;
   return report;
 }
 
-absl::StatusOr<Report> Arena::Resume(ParkingOptions options) {
+absl::StatusOr<Report> Arena::Resume(SuspendOptions options) {
   const absl::Time start = SteadyNow();
   const absl::MutexLock lock(&mutex_);
-  if (!parked_) return absl::AlreadyExistsError("the arena is not suspended");
-  if (options.run.credentials == CredentialFiles()) options.run.credentials = parked_->credentials;
+  if (!suspension_) return absl::AlreadyExistsError("the arena is not suspended");
+  if (options.run.credentials == CredentialFiles())
+    options.run.credentials = suspension_->credentials;
   absl::StatusOr<Report> report = Refill(options);
   CloseRdmaDevices();
   if (!report.ok()) {
     device_->AwaitIdle(options.run.timeout).IgnoreError();
     UnmapAll().IgnoreError();
-    return Annotate(report.status(), "the arena is still suspended, to " + parked_->url.ToString());
+    return Annotate(report.status(),
+                    "the arena is still suspended, to " + suspension_->url.ToString());
   }
-  if (!options.keep) spent_ = parked_->id;
-  parked_.reset();
+  if (!options.keep) spent_ = suspension_->id;
+  suspension_.reset();
   report->duration = SteadyNow() - start;
   return report;
 }

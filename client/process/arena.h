@@ -45,8 +45,8 @@ class Arena {
   // Waits for the GPU first.
   absl::Status Free(std::byte* data);
 
-  absl::StatusOr<Report> Suspend(absl::string_view url, const ParkingOptions& options);
-  absl::StatusOr<Report> Resume(ParkingOptions options);
+  absl::StatusOr<Report> Suspend(absl::string_view url, const SuspendOptions& options);
+  absl::StatusOr<Report> Resume(SuspendOptions options);
 
  private:
   struct Allocation {
@@ -55,7 +55,7 @@ class Arena {
     bool discard;
     bool mapped = true;
   };
-  struct Parked {
+  struct Suspension {
     Url url;
     std::string id;
     CredentialFiles credentials;
@@ -66,8 +66,8 @@ class Arena {
 
   // These need `mutex_`.
   State Kept() const;
-  absl::StatusOr<Report> Park(const Url& url, const ParkingOptions& options);
-  absl::StatusOr<Report> Refill(const ParkingOptions& options);
+  absl::StatusOr<Report> SaveContents(const Url& url, const SuspendOptions& options);
+  absl::StatusOr<Report> Refill(const SuspendOptions& options);
   absl::Status UnmapAll();
   absl::Status Release(const Allocation& allocation);
 
@@ -76,7 +76,7 @@ class Arena {
   const std::unique_ptr<Device> device_;
   mutable absl::Mutex mutex_;
   std::map<std::byte*, Allocation> allocations_ ABSL_GUARDED_BY(mutex_);
-  std::optional<Parked> parked_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Suspension> suspension_ ABSL_GUARDED_BY(mutex_);
   // The id of the last checkpoint, once resumed. It is only a base for the next, which removes it.
   std::string spent_ ABSL_GUARDED_BY(mutex_);
 };

@@ -21,9 +21,9 @@ constexpr uint64_t kLongestIdentity = 256;
 // Fails unless the checkpoint is of this process.
 absl::StatusOr<Image> AsImage(std::unique_ptr<Checkpoint> checkpoint, const CudaProcess& process) {
   ASSIGN_OR_RETURN(const std::string identity, process.Identity());
-  ASSIGN_OR_RETURN(const Listing* entries, checkpoint->Entries());
+  ASSIGN_OR_RETURN(const ManifestIndex* entries, checkpoint->Entries());
   const std::string step = absl::StrCat("step ", checkpoint->info().summary().step());
-  const std::span<const Listing::Stored> owner = entries->Named(kOwner);
+  const std::span<const ManifestIndex::Stored> owner = entries->Named(kOwner);
   if (owner.empty() || EntryBytes(owner[0].shard) > kLongestIdentity) {
     return Error(Code::kFailedPrecondition, step, " was not made by `ckpt suspend`");
   }
@@ -34,7 +34,7 @@ absl::StatusOr<Image> AsImage(std::unique_ptr<Checkpoint> checkpoint, const Cuda
                  ": it has ", Quote(stored), ", not ", Quote(identity));
   }
   Image image{std::move(checkpoint)};
-  for (const Listing::Stored& entry : entries->all()) {
+  for (const ManifestIndex::Stored& entry : entries->all()) {
     absl::string_view name = entry.shard.name();
     if (absl::ConsumePrefix(&name, kGpuPrefix))
       image.sizes[std::string(name)] = EntryBytes(entry.shard);
@@ -51,20 +51,20 @@ State StateOf(const Regions& regions, std::string& identity) {
   return state;
 }
 
-absl::StatusOr<Image> FindImage(const Parking& parking, const CudaProcess& process) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint, parking.Find());
+absl::StatusOr<Image> FindImage(const SuspendStore& store, const CudaProcess& process) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint, store.Find());
   return AsImage(std::move(checkpoint), process);
 }
 
-absl::StatusOr<Image> FindCurrentImage(const Parking& parking, const CudaProcess& process,
+absl::StatusOr<Image> FindCurrentImage(const SuspendStore& store, const CudaProcess& process,
                                        std::optional<int64_t> step) {
   std::vector<v1::Summary> pinned;  // The latest first.
-  RETURN_IF_ERROR(List(parking.context(), false, [&](const v1::Checkpoint& one) {
+  RETURN_IF_ERROR(List(store.context(), false, [&](const v1::Checkpoint& one) {
     if (one.pinned() && one.summary().step() >= step.value_or(0)) pinned.push_back(one.summary());
   }));
   std::ranges::reverse(pinned);
   for (const v1::Summary& summary : pinned) {
-    absl::StatusOr<std::unique_ptr<Checkpoint>> found = parking.Find(summary.id());
+    absl::StatusOr<std::unique_ptr<Checkpoint>> found = store.Find(summary.id());
     if (absl::IsNotFound(found.status())) continue;
     RETURN_IF_ERROR(found.status());
     absl::StatusOr<Image> image = AsImage(*std::move(found), process);
@@ -73,7 +73,7 @@ absl::StatusOr<Image> FindCurrentImage(const Parking& parking, const CudaProcess
     return Error(Code::kFailedPrecondition, process.name(), " has run since step ", *step,
                  ", and was last suspended to step ", summary.step());
   }
-  ASSIGN_OR_RETURN(const Image spent, FindImage(parking, process));
+  ASSIGN_OR_RETURN(const Image spent, FindImage(store, process));
   return Error(Code::kFailedPrecondition, "step ", spent.summary().step(), " is not pinned, so ",
                process.name(), " has run since it was made; pin it only if that is not so");
 }

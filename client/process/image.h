@@ -26,11 +26,11 @@ struct Image {
 State StateOf(const Regions& regions, std::string& identity);
 
 // The URL's step, or the run's latest. FailedPrecondition unless it is of this process.
-absl::StatusOr<Image> FindImage(const Parking& parking, const CudaProcess& process);
+absl::StatusOr<Image> FindImage(const SuspendStore& store, const CudaProcess& process);
 
 // The one that the process is suspended to: its last pinned one in the run. If the URL has a step,
 // it must be that.
-absl::StatusOr<Image> FindCurrentImage(const Parking& parking, const CudaProcess& process,
+absl::StatusOr<Image> FindCurrentImage(const SuspendStore& store, const CudaProcess& process,
                                        std::optional<int64_t> step);
 
 }  // namespace ckptd::client

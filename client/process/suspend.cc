@@ -54,17 +54,17 @@ absl::Status Lost(const CudaProcess& process, absl::string_view why) {
 }
 
 // Giving up would lose the process, so this ends only when the save works or the process is gone.
-absl::StatusOr<Report> Insist(const CudaProcess& process, const Url& url, ParkingOptions options,
-                              const State& state, absl::Status why) {
+absl::StatusOr<Report> SaveUntilDone(const CudaProcess& process, const Url& url,
+                                     SuspendOptions options, const State& state, absl::Status why) {
   options.progress = {};
   while (process.Expect(ProcessState::kCheckpointing).ok()) {
     Log(Level::kWarning, "ckpt: ", why.message(), "; trying again, since ", process.name(),
         " cannot be put back without host memory, and would be lost");
     absl::SleepFor(absl::Seconds(1));
     const auto once = [&]() -> absl::StatusOr<Report> {
-      ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
-      ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(0));
-      return parking.Park(*save, state);
+      ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
+      ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, store.OpenSave(0));
+      return store.SaveAndPin(*save, state);
     };
     absl::StatusOr<Report> report = once();
     if (report.ok()) return report;
@@ -97,16 +97,16 @@ absl::Status ResumeProcess(pid_t pid) {
 }
 
 absl::StatusOr<Report> SuspendProcessTo(pid_t pid, const Url& url, absl::Duration lock_timeout,
-                                        const ParkingOptions& options) {
+                                        const SuspendOptions& options) {
   ASSIGN_OR_RETURN(const CudaProcess process, CudaProcess::Find(pid, true));
   RETURN_IF_ERROR(process.Expect(ProcessState::kRunning));
   ASSIGN_OR_RETURN(std::string identity, process.Identity());
   Gpus gpus;
-  ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
+  ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
   std::string spent;
-  if (const auto last = FindImage(parking, process); last.ok()) spent = last->summary().id();
-  ASSIGN_OR_RETURN(const uint64_t most, OpenGpusOf(process, parking.context(), gpus));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, parking.OpenSave(most + identity.size()));
+  if (const auto last = FindImage(store, process); last.ok()) spent = last->summary().id();
+  ASSIGN_OR_RETURN(const uint64_t most, OpenGpusOf(process, store.context(), gpus));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, store.OpenSave(most + identity.size()));
 
   RETURN_IF_ERROR(process.Lock(lock_timeout));
   if (const absl::Status open = save->CheckOpen(); !open.ok()) return LetRun(process, open);
@@ -115,7 +115,7 @@ absl::StatusOr<Report> SuspendProcessTo(pid_t pid, const Url& url, absl::Duratio
   const absl::StatusOr<Regions> regions = RegionsOf(*storage, gpus);
   if (!regions.ok()) return Lost(process, regions.status().message());
   const State state = StateOf(*regions, identity);
-  absl::StatusOr<Report> report = parking.Park(*save, state);
+  absl::StatusOr<Report> report = store.SaveAndPin(*save, state);
   if (!report.ok()) {
     const absl::Status undone = UndoCheckpoint(process, *storage, gpus);
     if (undone.ok()) return LetRun(process, report.status());
@@ -125,27 +125,27 @@ absl::StatusOr<Report> SuspendProcessTo(pid_t pid, const Url& url, absl::Duratio
     }
     Url next = url;
     next.step.reset();  // The failed save may have taken its step.
-    ASSIGN_OR_RETURN(report, Insist(process, next, options, state, report.status()));
+    ASSIGN_OR_RETURN(report, SaveUntilDone(process, next, options, state, report.status()));
   }
   if (const absl::Status completed = process.Complete(*storage); !completed.ok()) {
     return Lost(process, absl::StrCat(completed.message(), "; its GPU memory is pinned as step ",
                                       report->step));
   }
-  if (!spent.empty()) parking.RemoveUnlessPinned(spent);
+  if (!spent.empty()) store.RemoveUnlessPinned(spent);
   return report;
 }
 
-absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const ParkingOptions& options) {
+absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const SuspendOptions& options) {
   ASSIGN_OR_RETURN(const CudaProcess process, CudaProcess::Find(pid, true));
   // An earlier resume may have got that far, and have left anything in its memory.
   const bool locked = process.Expect(ProcessState::kLocked).ok();
   if (!locked) RETURN_IF_ERROR(process.Expect(ProcessState::kCheckpointed));
   ASSIGN_OR_RETURN(std::string identity, process.Identity());
   Gpus gpus;
-  ASSIGN_OR_RETURN(const Parking parking, Parking::Open(url, options));
-  ASSIGN_OR_RETURN(const Image image, FindCurrentImage(parking, process, url.step));
+  ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
+  ASSIGN_OR_RETURN(const Image image, FindCurrentImage(store, process, url.step));
   for (const auto& [uuid, bytes] : image.sizes) {
-    RETURN_IF_ERROR(AddGpu(uuid, parking.context(), v1::Request::GET, gpus));
+    RETURN_IF_ERROR(AddGpu(uuid, store.context(), v1::Request::GET, gpus));
   }
   if (locked) RETURN_IF_ERROR(DropMemory(process));
   for (const auto& [uuid, bytes] : image.sizes) {
@@ -172,7 +172,7 @@ absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const Parkin
   if (const absl::Status completed = process.Complete(*storage); !completed.ok()) {
     return Lost(process, completed.message());
   }
-  parking.Unpin(report->step);  // First, since the pin says that it has not run yet.
+  store.Unpin(report->step);  // First, since the pin says that it has not run yet.
   RETURN_IF_ERROR(process.Unlock());
   return report;
 }

@@ -20,8 +20,8 @@ absl::Status ResumeProcess(pid_t pid);
 
 // The GPU memory goes to a pinned checkpoint, which is durable before the driver lets go of it.
 absl::StatusOr<Report> SuspendProcessTo(pid_t pid, const Url& url, absl::Duration lock_timeout,
-                                        const ParkingOptions& options);
-absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const ParkingOptions& options);
+                                        const SuspendOptions& options);
+absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const SuspendOptions& options);
 
 }  // namespace ckptd::client
 

@@ -29,25 +29,25 @@ void AddBytes(State& state, const std::string& name, std::span<std::byte> bytes)
   }
 }
 
-Parking::Parking(std::unique_ptr<Run> run, std::optional<int64_t> step, Progress progress)
+SuspendStore::SuspendStore(std::unique_ptr<Run> run, std::optional<int64_t> step, Progress progress)
     : run_(std::move(run)),
       options_{.step = step,
                .progress = std::move(progress),
                .capture = {.gpu_budget = 0, .host_budget = 0}} {}
 
-absl::StatusOr<Parking> Parking::Open(Url url, const ParkingOptions& options) {
+absl::StatusOr<SuspendStore> SuspendStore::Open(Url url, const SuspendOptions& options) {
   const std::optional<int64_t> step = std::exchange(url.step, std::nullopt);
   ASSIGN_OR_RETURN(std::unique_ptr<Run> run, Run::Open(url.ToString(), options.run));
-  return Parking(std::move(run), step, options.progress);
+  return SuspendStore(std::move(run), step, options.progress);
 }
 
-absl::StatusOr<std::unique_ptr<Save>> Parking::OpenSave(uint64_t reserve) const {
+absl::StatusOr<std::unique_ptr<Save>> SuspendStore::OpenSave(uint64_t reserve) const {
   SaveOptions options = options_;
   options.reserve = reserve;
   return Save::Open(run_->context(), options);
 }
 
-absl::StatusOr<Report> Parking::Park(Save& save, const State& state) const {
+absl::StatusOr<Report> SuspendStore::SaveAndPin(Save& save, const State& state) const {
   RETURN_IF_ERROR(save.Send(state, options_));
   absl::StatusOr<Report> report = save.AwaitDurable(absl::InfiniteDuration());
   if (absl::IsAlreadyExists(report.status())) {
@@ -66,25 +66,25 @@ absl::StatusOr<Report> Parking::Park(Save& save, const State& state) const {
   return pinned;
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> Parking::Find() const {
+absl::StatusOr<std::unique_ptr<Checkpoint>> SuspendStore::Find() const {
   v1::FindRequest request;
   if (options_.step) request.set_step(*options_.step);
   return Checkpoint::Find(run_->context(), std::move(request));
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> Parking::Find(const std::string& id) const {
+absl::StatusOr<std::unique_ptr<Checkpoint>> SuspendStore::Find(const std::string& id) const {
   v1::FindRequest request;
   request.set_id(id);
   return Checkpoint::Find(run_->context(), std::move(request));
 }
 
-void Parking::Unpin(int64_t step) const {
+void SuspendStore::Unpin(int64_t step) const {
   if (const absl::Status status = run_->Pin(step, false); !status.ok()) {
     Log(Level::kWarning, "ckpt: step ", step, " is still pinned: ", status.message());
   }
 }
 
-void Parking::RemoveUnlessPinned(const std::string& id) const {
+void SuspendStore::RemoveUnlessPinned(const std::string& id) const {
   int64_t step = 0;
   {
     const absl::StatusOr<std::unique_ptr<Checkpoint>> found = Find(id);

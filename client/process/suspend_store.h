@@ -17,7 +17,7 @@
 
 namespace ckptd::client {
 
-struct ParkingOptions {
+struct SuspendOptions {
   RunOptions run;
   Progress progress;
   bool keep = false;  // After an arena's resume, the checkpoint stays pinned.
@@ -27,15 +27,15 @@ struct ParkingOptions {
 void AddBytes(State& state, const std::string& name, std::span<std::byte> bytes);
 
 // A connection to one run, which is closed with it.
-class Parking {
+class SuspendStore {
  public:
-  static absl::StatusOr<Parking> Open(Url url, const ParkingOptions& options);
+  static absl::StatusOr<SuspendStore> Open(Url url, const SuspendOptions& options);
 
   Context& context() const { return *run_->context(); }
   // Of the URL's step, or else the next. The server sets `reserve` bytes aside.
   absl::StatusOr<std::unique_ptr<Save>> OpenSave(uint64_t reserve) const;
   // Returns once the state is durable, and pinned.
-  absl::StatusOr<Report> Park(Save& save, const State& state) const;
+  absl::StatusOr<Report> SaveAndPin(Save& save, const State& state) const;
 
   // The URL's step, or else the latest.
   absl::StatusOr<std::unique_ptr<Checkpoint>> Find() const;
@@ -45,7 +45,7 @@ class Parking {
   void RemoveUnlessPinned(const std::string& id) const;
 
  private:
-  Parking(std::unique_ptr<Run> run, std::optional<int64_t> step, Progress progress);
+  SuspendStore(std::unique_ptr<Run> run, std::optional<int64_t> step, Progress progress);
 
   std::unique_ptr<Run> run_;
   SaveOptions options_;

@@ -8,12 +8,12 @@
 
 namespace ckptd::client {
 
-absl::Status Capture::Start(std::span<Source* const> sources, const CaptureOptions& options,
+absl::Status Capture::Start(std::span<CaptureSource* const> sources, const CaptureOptions& options,
                             bool direct, Memory& host, void* stream) {
   Budgets budgets{.host = options.host_budget, .direct = direct};
   std::map<Memory*, size_t> gpus;
   std::vector<Candidate> candidates;
-  for (const Source* source : sources) {
+  for (const CaptureSource* source : sources) {
     Candidate& candidate = candidates.emplace_back(
         Candidate{.bytes = source->region.pattern.bytes(), .must_copy = source->must_copy});
     if (source->memory->on_host()) continue;
@@ -25,26 +25,26 @@ absl::Status Capture::Start(std::span<Source* const> sources, const CaptureOptio
   }
 
   // Where the room turns out not to be there, plan again without it.
-  const auto copy = [&](Memory* memory, Place place) {
-    const std::vector<Place> places = PlanCapture(candidates, budgets);
-    std::vector<Source*> chosen;
+  const auto copy = [&](Memory* memory, CopyTarget target) {
+    const std::vector<CopyTarget> places = PlanCapture(candidates, budgets);
+    std::vector<CaptureSource*> chosen;
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (sources[i]->memory == memory && places[i] == place) chosen.push_back(sources[i]);
+      if (sources[i]->memory == memory && places[i] == target) chosen.push_back(sources[i]);
     }
-    return Copy(chosen, place, host, stream);
+    return Copy(chosen, target, host, stream);
   };
   std::vector<Memory*> memories = {&host};
   for (const auto& [gpu, index] : gpus) {
     memories.push_back(gpu);
-    const absl::Status copied = copy(gpu, Place::kGpu);
+    const absl::Status copied = copy(gpu, CopyTarget::kGpu);
     if (!absl::IsResourceExhausted(copied)) RETURN_IF_ERROR(copied);
     if (!copied.ok()) budgets.gpus[index] = 0;
   }
   for (Memory* memory : memories) {
-    absl::Status copied = copy(memory, Place::kHost);
+    absl::Status copied = copy(memory, CopyTarget::kHost);
     if (absl::IsResourceExhausted(copied)) {
       budgets.host = 0;
-      copied = copy(memory, Place::kHost);
+      copied = copy(memory, CopyTarget::kHost);
     }
     if (absl::IsResourceExhausted(copied)) return absl::InternalError(copied.message());
     RETURN_IF_ERROR(copied);
@@ -52,22 +52,22 @@ absl::Status Capture::Start(std::span<Source* const> sources, const CaptureOptio
   return absl::OkStatus();
 }
 
-absl::Status Capture::Copy(std::span<Source* const> sources, Place place, Memory& host,
+absl::Status Capture::Copy(std::span<CaptureSource* const> sources, CopyTarget target, Memory& host,
                            void* stream) {
   if (sources.empty()) return absl::OkStatus();
   std::vector<Span> spans;
-  for (const Source* source : sources) spans.push_back(Span::Whole(source->region));
+  for (const CaptureSource* source : sources) spans.push_back(Span::Whole(source->region));
   Memory* from = sources[0]->memory;
   ASSIGN_OR_RETURN(std::unique_ptr<Snapshot> snapshot,
-                   from->StartCopying(spans, place == Place::kHost, stream));
-  Memory* to = place == Place::kHost ? &host : from;
+                   from->StartCopying(spans, target == CopyTarget::kHost, stream));
+  Memory* to = target == CopyTarget::kHost ? &host : from;
   const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
   for (size_t i = 0; i < sources.size(); ++i) {
-    sources[i]->place = place;
+    sources[i]->target = target;
     sources[i]->copy_memory = to;
     sources[i]->copy = {snapshot->data() + offsets[i], {.run = spans[i].length}};
   }
-  footprint_.ranges[to].emplace_back(snapshot->data(), offsets.back());
+  memory_ranges_.by_memory[to].emplace_back(snapshot->data(), offsets.back());
   snapshots_.push_back(std::move(snapshot));
   return absl::OkStatus();
 }

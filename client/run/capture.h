@@ -25,12 +25,12 @@ struct CaptureOptions {
 };
 
 // A view's bytes, and where they are to be sent from.
-struct Source {
+struct CaptureSource {
   Memory* memory;
   Region region;
   bool must_copy = false;
 
-  Place place = Place::kInPlace;
+  CopyTarget target = CopyTarget::kInPlace;
   Memory* copy_memory = nullptr;
   Region copy;
 };
@@ -39,18 +39,19 @@ class Capture {
  public:
   // Fills in the sources' copies. They are made after the hashing, and checked against it, so
   // memory that changes meanwhile fails the save. `direct` says that a NIC may read GPU memory.
-  absl::Status Start(std::span<Source* const> sources, const CaptureOptions& options, bool direct,
-                     Memory& host, void* stream);
+  absl::Status Start(std::span<CaptureSource* const> sources, const CaptureOptions& options,
+                     bool direct, Memory& host, void* stream);
   // Whether all copies were made within `limit`.
   absl::StatusOr<bool> Await(absl::Duration limit);
 
-  const Footprint& footprint() const { return footprint_; }
+  const MemoryRanges& memory_ranges() const { return memory_ranges_; }
 
  private:
-  absl::Status Copy(std::span<Source* const> sources, Place place, Memory& host, void* stream);
+  absl::Status Copy(std::span<CaptureSource* const> sources, CopyTarget target, Memory& host,
+                    void* stream);
 
   std::vector<std::unique_ptr<Snapshot>> snapshots_;
-  Footprint footprint_;
+  MemoryRanges memory_ranges_;
 };
 
 }  // namespace ckptd::client

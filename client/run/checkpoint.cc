@@ -25,7 +25,7 @@ namespace ckptd::client {
 namespace {
 
 // Lets the caller cancel before any bytes move.
-Tick TickOf(const Progress& progress) {
+CancelCheck CancelCheckOf(const Progress& progress) {
   return [&progress] { return Consult(progress); };
 }
 
@@ -35,7 +35,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
                                                              v1::FindRequest request) {
   request.set_run(context->url.run);
   v1::FindReply reply;
-  Retries retries(context->options.timeout);
+  RetryPolicy retries(context->options.timeout);
   const absl::Status found = retries.Call(context->servers, request, reply, {});
   if (absl::IsNotFound(found) && request.which_case() == v1::FindRequest::WHICH_NOT_SET) {
     context->lineage.FoundEmpty();
@@ -44,32 +44,33 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
   return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), retries.answerer(), reply));
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const Tick& tick) {
+absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const CancelCheck& cancel_check) {
   const absl::MutexLock lock(&session_mutex_);
-  if (!session_->deserted() && session_->Renew(tick).ok() && session_->answering()) return session_;
+  if (!session_->node_silent() && session_->Renew(cancel_check).ok() && session_->answering())
+    return session_;
   if (!session_->clustered()) RETURN_IF_ERROR(session_->contact());
   v1::FindRequest request;
   request.set_run(context_->url.run);
   request.set_id(info_.summary().id());
   v1::FindReply reply;
-  Control& control = context_->servers.Pick();
-  const absl::Status found = control.Call(request, reply, tick);
+  ServerStub& stub = context_->servers.Pick();
+  const absl::Status found = stub.Call(request, reply, cancel_check);
   if (absl::IsNotFound(found)) {
     return Error(Code::kAborted, "step ", info_.summary().step(),
                  " was removed while this process had no hold on it");
   }
   RETURN_IF_ERROR(found);
-  return session_ = std::make_shared<Session>(control, reply.lease());
+  return session_ = std::make_shared<Session>(stub, reply.lease());
 }
 
 void Checkpoint::KeepHolding() {
   while (!closing_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
     {
       const absl::MutexLock lock(&session_mutex_);
-      if (!absl::IsUnavailable(session_->verdict()) && !session_->deserted()) continue;
+      if (!absl::IsUnavailable(session_->verdict()) && !session_->node_silent()) continue;
     }
     // Briefly, since operations wait for it.
-    const absl::Time deadline = SteadyNow() + Session::kCourtesy;
+    const absl::Time deadline = SteadyNow() + Session::kBriefCallLimit;
     const auto held = Hold([&] {
       return closing_.HasBeenNotified() || SteadyNow() > deadline ? absl::CancelledError()
                                                                   : absl::OkStatus();
@@ -78,52 +79,52 @@ void Checkpoint::KeepHolding() {
   }
 }
 
-absl::Status Checkpoint::Persist(Retries& retries, const Progress& progress,
-                                 const std::function<absl::Status(Session&)>& work) {
-  const Tick tick = TickOf(progress);
+absl::Status Checkpoint::WithRetries(RetryPolicy& retries, const Progress& progress,
+                                     const std::function<absl::Status(Session&)>& work) {
+  const CancelCheck cancel_check = CancelCheckOf(progress);
   while (true) {
     const absl::StatusOr<std::shared_ptr<Session>> session =
-        Hold([&] { return retries.Check(tick); });
+        Hold([&] { return retries.Check(cancel_check); });
     absl::Status status = session.ok() ? work(**session) : session.status();
     if (status.ok()) return status;
     if (absl::IsDataLoss(status)) return Assess(status, progress);
     // In a cluster, that one node has the session does not show that the bytes can be had.
     RETURN_IF_ERROR(session.ok() && !(*session)->clustered()
-                        ? retries.After(status, **session, tick)
-                        : retries.After(status, tick));
+                        ? retries.After(status, **session, cancel_check)
+                        : retries.After(status, cancel_check));
   }
 }
 
 absl::Status Checkpoint::Assess(const absl::Status& outcome, const Progress& progress) {
-  const absl::StatusOr<std::shared_ptr<Session>> session = Hold(TickOf(progress));
+  const absl::StatusOr<std::shared_ptr<Session>> session = Hold(CancelCheckOf(progress));
   if (!session.ok()) return outcome;
   v1::AssessRequest request;
   request.set_session((*session)->id());
   request.set_whole(outcome.ok());
   v1::AssessReply reply;
-  (*session)->Call(request, reply, TickOf(progress)).IgnoreError();
+  (*session)->Call(request, reply, CancelCheckOf(progress)).IgnoreError();
   if (outcome.ok() || reply.advice().empty()) return outcome;
   return Error(outcome.code(), outcome.message(), "; step ", info_.summary().step(),
                " is damaged, and ", reply.advice());
 }
 
 absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
-                                      Listing& shards) {
-  Retries retries(context_->options.timeout);
-  return Persist(retries, progress, [&](Session& session) {
+                                      ManifestIndex& shards) {
+  RetryPolicy retries(context_->options.timeout);
+  return WithRetries(retries, progress, [&](Session& session) {
     request.set_session(session.id());
     return shards.Read(request, [&](const auto& asked, auto& reply) {
-      return session.Call(asked, reply, TickOf(progress));
+      return session.Call(asked, reply, CancelCheckOf(progress));
     });
   });
 }
 
-absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {
+absl::StatusOr<const ManifestIndex*> Checkpoint::Entries(const Progress& progress) {
   const absl::MutexLock lock(&mutex_);
   if (entries_ == nullptr) {
     v1::ReadManifestRequest request;
     request.set_entries_only(true);
-    auto entries = std::make_unique<Listing>();
+    auto entries = std::make_unique<ManifestIndex>();
     RETURN_IF_ERROR(ReadManifest(std::move(request), progress, *entries));
     entries_ = std::move(entries);
   }
@@ -131,7 +132,7 @@ absl::StatusOr<const Listing*> Checkpoint::Entries(const Progress& progress) {
 }
 
 absl::Status Checkpoint::ReadShardsOf(const State& state, const Progress& progress,
-                                      Listing& shards) {
+                                      ManifestIndex& shards) {
   std::set<absl::string_view> names;
   for (const View& view : state) names.insert(view.shard->name());
   for (auto name = names.begin(); name != names.end();) {
@@ -152,20 +153,21 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
   // Where most of the manifest is wanted anyway, one pass over it serves for the entries too.
   const v1::Summary& summary = info_.summary();
   const bool whole = 2 * views.size() >= summary.tensors() + summary.blobs();
-  Listing shards;
-  const Listing* entries = &shards;
+  ManifestIndex shards;
+  const ManifestIndex* entries = &shards;
   if (whole) {
     RETURN_IF_ERROR(ReadManifest({}, options.progress, shards));
   } else {
     ASSIGN_OR_RETURN(entries, Entries(options.progress));
   }
-  RETURN_IF_ERROR(Match(views, *entries, context_->options.rank, options.strict, report));
+  RETURN_IF_ERROR(
+      CheckStateMatches(views, *entries, context_->options.rank, options.strict, report));
   if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
 
   ASSIGN_OR_RETURN(const RestorePlan plan,
                    PlanRestore(views, shards, report.missing, context_->memories));
   std::set<Memory*> memories;
-  for (const Want& want : plan.wants) memories.insert(want.memory);
+  for (const ShardRead& read : plan.reads) memories.insert(read.memory);
   for (Memory* memory : memories) {
     RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
   }
@@ -179,7 +181,7 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
 
 absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   const absl::Time start = SteadyNow();
-  Listing shards;
+  ManifestIndex shards;
   RETURN_IF_ERROR(ReadManifest({}, progress, shards));
   Report report;
   RETURN_IF_ERROR(Move(v1::Request::CHECK, PlanVerify(shards), progress, report));
@@ -193,29 +195,29 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
                               const Progress& progress, Report& report) {
   report.step = info_.summary().step();
   report.id = info_.summary().id();
-  for (const Want& want : plan.wants) report.bytes += want.from.bytes();
+  for (const ShardRead& read : plan.reads) report.bytes += read.from.bytes();
   Coverage coverage;
-  const auto missing = [&](const Want& want) {
-    return coverage.Missing(&want.to, want.from.bytes());
+  const auto missing = [&](const ShardRead& read) {
+    return coverage.Missing(&read.to, read.from.bytes());
   };
   const auto move = [&](Mover& transfer) {
     GetPlanner planner(
         kind, [&](Batch batch) { return transfer.Push(std::move(batch)); },
         transfer.pack_stripes());
-    for (const Want& want : plan.wants) {
-      for (const Span& span : missing(want)) {
+    for (const ShardRead& read : plan.reads) {
+      for (const Span& span : missing(read)) {
         RETURN_IF_ERROR(
-            planner.Add(want.stored->shard, want.stored->number, want.from, want.memory, span));
+            planner.Add(read.stored->shard, read.stored->number, read.from, read.memory, span));
       }
     }
     RETURN_IF_ERROR(planner.Flush());
     return transfer.Finish(report);
   };
-  Retries retries(context_->options.timeout);
-  Backlog::Totals so_far{.coverage = &coverage};
-  RETURN_IF_ERROR(Persist(retries, progress, [&](Session& session) {
+  RetryPolicy retries(context_->options.timeout);
+  BatchQueue::Totals so_far{.coverage = &coverage};
+  RETURN_IF_ERROR(WithRetries(retries, progress, [&](Session& session) {
     ASSIGN_OR_RETURN(const std::unique_ptr<Mover> transfer,
-                     Mover::Create(*context_, session, plan.footprint, report.bytes, progress));
+                     Mover::Create(*context_, session, plan.memory_ranges, report.bytes, progress));
     const uint64_t before = so_far.bytes;
     transfer->CarryOver(std::move(so_far));
     absl::Status moved = move(*transfer);
@@ -223,9 +225,9 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
     if (session.clustered() && so_far.bytes > before) retries.Progressed();
     return moved;
   }));
-  for (const Want& want : plan.wants) {
-    if (missing(want).empty()) continue;
-    return Error(Code::kInternal, "some bytes of ", NameOf(want.stored->shard), " were never read");
+  for (const ShardRead& read : plan.reads) {
+    if (missing(read).empty()) continue;
+    return Error(Code::kInternal, "some bytes of ", NameOf(read.stored->shard), " were never read");
   }
   if (!retries.note().empty()) report.fallbacks.push_back(retries.note());
   return absl::OkStatus();

@@ -42,31 +42,31 @@ class Checkpoint {
 
   const v1::Checkpoint& info() const { return info_; }
   // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
-  absl::StatusOr<const Listing*> Entries(const Progress& progress = {});
+  absl::StatusOr<const ManifestIndex*> Entries(const Progress& progress = {});
 
   absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
   absl::StatusOr<Report> Verify(const Progress& progress);
 
  private:
-  Checkpoint(std::shared_ptr<Context> context, Control& control, const v1::FindReply& found)
+  Checkpoint(std::shared_ptr<Context> context, ServerStub& stub, const v1::FindReply& found)
       : context_(std::move(context)),
         info_(found.checkpoint()),
-        session_(std::make_shared<Session>(control, found.lease())) {}
+        session_(std::make_shared<Session>(stub, found.lease())) {}
 
   // Takes a new session after a restart, before retention takes the checkpoint.
   void KeepHolding();
 
   // The session, which is a new one if the last has ended.
-  absl::StatusOr<std::shared_ptr<Session>> Hold(const Tick& tick);
+  absl::StatusOr<std::shared_ptr<Session>> Hold(const CancelCheck& cancel_check);
   // Repeats the work, with a new session if need be, while the server is unavailable.
-  absl::Status Persist(Retries& retries, const Progress& progress,
-                       const std::function<absl::Status(Session&)>& work);
+  absl::Status WithRetries(RetryPolicy& retries, const Progress& progress,
+                           const std::function<absl::Status(Session&)>& work);
   // Tells the server of damage, so that it blocks no save, and adds which step is sound. Given OK,
   // after a check of every byte, it tells that there is none.
   absl::Status Assess(const absl::Status& outcome, const Progress& progress);
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
-                            Listing& shards);
-  absl::Status ReadShardsOf(const State& state, const Progress& progress, Listing& shards);
+                            ManifestIndex& shards);
+  absl::Status ReadShardsOf(const State& state, const Progress& progress, ManifestIndex& shards);
   absl::Status Move(v1::Request::Kind kind, const RestorePlan& plan, const Progress& progress,
                     Report& report);
 
@@ -75,7 +75,7 @@ class Checkpoint {
   absl::Mutex session_mutex_;
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
   absl::Mutex mutex_;
-  std::unique_ptr<Listing> entries_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<ManifestIndex> entries_ ABSL_GUARDED_BY(mutex_);
   absl::Notification closing_;
   std::jthread keeper_{[this] { KeepHolding(); }};
 };

@@ -30,14 +30,14 @@ absl::StatusOr<Report> ProbeLink(Context& context, v1::Request::Kind kind,
                    mapping.memory->StartHashing(std::move(hashed), nullptr));
 
   v1::Lease lease;
-  Control& control = context.servers.Pick();
-  RETURN_IF_ERROR(control.Call(v1::BeginProbeRequest(), lease));
-  Session session(control, lease);
+  ServerStub& stub = context.servers.Pick();
+  RETURN_IF_ERROR(stub.Call(v1::BeginProbeRequest(), lease));
+  Session session(stub, lease);
   v1::Shard shard;
   shard.set_name("the probe");
-  ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
-                   Transfer::Create(context, session, {{{mapping.memory, {bytes}}}, !put},
-                                    bytes.size(), progress));
+  ASSIGN_OR_RETURN(const std::unique_ptr<NodeTransfer> transfer,
+                   NodeTransfer::Create(context, session, {{{mapping.memory, {bytes}}}, !put},
+                                        bytes.size(), progress));
   // A probe's gets are laid out as puts are.
   PutPlanner planner([&](Batch batch) {
     batch.request.set_kind(kind);
@@ -50,8 +50,8 @@ absl::StatusOr<Report> ProbeLink(Context& context, v1::Request::Kind kind,
     const uint64_t first = std::exchange(end, end + BlockCount(region.pattern.run));
     std::span<const Digest> digests;
     while (put && digests.size() < end) {
-      RETURN_IF_ERROR(transfer->Tick());
-      ASSIGN_OR_RETURN(digests, hashing->Await(end, kTickInterval));
+      RETURN_IF_ERROR(transfer->Check());
+      ASSIGN_OR_RETURN(digests, hashing->Await(end, kCheckInterval));
     }
     RETURN_IF_ERROR(
         planner.Add(shard, 0, mapping.memory, region, put ? digests.subspan(first) : none));

@@ -61,7 +61,7 @@ absl::Status List(Context& context, bool under,
   request.set_under(under);
   v1::ListReply reply;
   do {
-    RETURN_IF_ERROR(Retries(context.options.timeout).Call(context.servers, request, reply, {}));
+    RETURN_IF_ERROR(RetryPolicy(context.options.timeout).Call(context.servers, request, reply, {}));
     for (const v1::Checkpoint& checkpoint : reply.checkpoints()) {
       visit(checkpoint);
       *request.mutable_after() = checkpoint.summary();
@@ -147,7 +147,7 @@ absl::Status Run::Pin(int64_t step, bool pinned) {
   request.set_step(step);
   request.set_pinned(pinned);
   v1::Empty reply;
-  return Retries(context_->options.timeout).Call(context_->servers, request, reply, {});
+  return RetryPolicy(context_->options.timeout).Call(context_->servers, request, reply, {});
 }
 
 }  // namespace ckptd::client

@@ -112,14 +112,14 @@ void Save::Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequ
   if (save.BeginOnce().ok()) save.session_->End(absl::InvalidArgumentError(reason));
 }
 
-absl::Status Save::BeginOnce(const Tick& tick) {
+absl::Status Save::BeginOnce(const CancelCheck& cancel_check) {
   v1::BeginSaveReply reply;
-  const Tick checked = [&] { return retries_.Check(tick); };
-  Control* control = &context_->servers.Pick();
-  absl::Status begun = control->Call(request_, reply, checked);
+  const CancelCheck checked = [&] { return retries_.Check(cancel_check); };
+  ServerStub* stub = &context_->servers.Pick();
+  absl::Status begun = stub->Call(request_, reply, checked);
   for (int hops = 0; begun.ok() && !reply.coordinator().empty(); ++hops) {
-    ASSIGN_OR_RETURN(control, context_->servers.At(reply.coordinator()));
-    begun = hops < 3 ? control->Call(request_, reply, checked)
+    ASSIGN_OR_RETURN(stub, context_->servers.At(reply.coordinator()));
+    begun = hops < 3 ? stub->Call(request_, reply, checked)
                      : absl::UnavailableError("the nodes do not agree on who coordinates the save");
   }
   request_.set_again(true);
@@ -127,15 +127,15 @@ absl::Status Save::BeginOnce(const Tick& tick) {
   if (!request_.has_step()) step_ = reply.step();
   request_.set_step(reply.step());
   request_.set_replaces(reply.replaces());
-  session_ = std::make_unique<Session>(*control, reply.lease());
+  session_ = std::make_unique<Session>(*stub, reply.lease());
   const absl::MutexLock lock(&mutex_);
   id_ = reply.checkpoint();
   return absl::OkStatus();
 }
 
-absl::Status Save::Begin(const Tick& tick) {
-  for (absl::Status begun = BeginOnce(tick); !begun.ok(); begun = BeginOnce(tick)) {
-    RETURN_IF_ERROR(retries_.After(begun, tick));
+absl::Status Save::Begin(const CancelCheck& cancel_check) {
+  for (absl::Status begun = BeginOnce(cancel_check); !begun.ok(); begun = BeginOnce(cancel_check)) {
+    RETURN_IF_ERROR(retries_.After(begun, cancel_check));
   }
   return absl::OkStatus();
 }
@@ -151,7 +151,7 @@ bool Save::KeepGoing(uint64_t done, uint64_t total) {
 }
 
 void Save::Run(std::shared_ptr<Upload> upload) {
-  const absl::Status status = Persist(*upload);
+  const absl::Status status = TryUntilDone(*upload);
   report_.step = step_;
   report_.id = id();
   if (status.ok()) context_->lineage.Saved(step_, report_.id);
@@ -169,35 +169,35 @@ void Save::Run(std::shared_ptr<Upload> upload) {
   ended_ = true;
 }
 
-absl::Status Save::Persist(Upload& upload) {
-  const Tick tick = [this] {
+absl::Status Save::TryUntilDone(Upload& upload) {
+  const CancelCheck cancel_check = [this] {
     return KeepGoing(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
   };
   while (true) {
-    absl::Status status = Try(upload, tick);
+    absl::Status status = Try(upload, cancel_check);
     if (status.ok() || session_ == nullptr) return status;
-    RETURN_IF_ERROR(retries_.After(status, *session_, tick));
+    RETURN_IF_ERROR(retries_.After(status, *session_, cancel_check));
     session_->End(status, /*again=*/true);
     session_.reset();
     if (TakeStateBack(upload)) continue;
     // The other ranks would wait for this one.
-    if (request_.world_size() > 1) Begin(tick).IgnoreError();
+    if (request_.world_size() > 1) Begin(cancel_check).IgnoreError();
     return Error(
         status.code(), status.message(),
         "; it cannot start over, since the state was read in place and has been given back");
   }
 }
 
-absl::Status Save::Try(Upload& upload, const Tick& tick) {
+absl::Status Save::Try(Upload& upload, const CancelCheck& cancel_check) {
   if (!upload.reads_in_place()) {
     RETURN_IF_ERROR(upload.AwaitCopies([&] {
-      if (session_ == nullptr) return retries_.Check(tick);
-      RETURN_IF_ERROR(tick());
+      if (session_ == nullptr) return retries_.Check(cancel_check);
+      RETURN_IF_ERROR(cancel_check());
       return session_->Check();
     }));
     DoneWithState(upload);
   }
-  if (session_ == nullptr) RETURN_IF_ERROR(Begin(tick));
+  if (session_ == nullptr) RETURN_IF_ERROR(Begin(cancel_check));
   session_->Progressed();
   report_ = {.duration_to_capture = report_.duration_to_capture};
   RETURN_IF_ERROR(upload.Send(
@@ -239,7 +239,7 @@ bool Save::held() {
 
 absl::Status Save::AwaitCommit() {
   const absl::MutexLock lock(&mutex_);
-  while (!mutex_.AwaitWithTimeout(absl::Condition(&free_to_seal_), kTickInterval) && !cancelled_) {
+  while (!mutex_.AwaitWithTimeout(absl::Condition(&free_to_seal_), kCheckInterval) && !cancelled_) {
     RETURN_IF_ERROR(session_->Check());
   }
   return absl::OkStatus();
@@ -253,10 +253,10 @@ absl::Status Save::Seal() {
   request.set_checkpoint(id());
   // Only the seal's answer tells the outcome, so a cancellation asks and then waits a little.
   absl::Time give_up = absl::InfiniteFuture();
-  std::optional<Retries> inquiry;  // Any node of a cluster can settle what became of a save.
-  const Tick tick = [&] {
+  std::optional<RetryPolicy> inquiry;  // Any node of a cluster can settle what became of a save.
+  const CancelCheck cancel_check = [&] {
     if (!KeepGoing(report_.bytes, report_.bytes)) {
-      give_up = std::min(give_up, SteadyNow() + Session::kCourtesy);
+      give_up = std::min(give_up, SteadyNow() + Session::kBriefCallLimit);
       session_->End(absl::CancelledError("cancelled"));
     }
     if (SteadyNow() > give_up) return absl::CancelledError("cancelled");
@@ -268,19 +268,21 @@ absl::Status Save::Seal() {
   };
   for (bool first = true;; first = false) {
     v1::SealReply reply;
-    Control& control = inquiry ? context_->servers.Pick() : session_->control();
-    const Control::Answer answer =
-        control.Try(request, reply, inquiry ? control.patience() : absl::InfiniteDuration(), tick);
+    ServerStub& stub = inquiry ? context_->servers.Pick() : session_->stub();
+    const ServerStub::Answer answer = stub.Try(
+        request, reply, inquiry ? stub.silence_limit() : absl::InfiniteDuration(), cancel_check);
     if (answer.status.ok() && reply.lost()) {
       return absl::UnavailableError("the save's session has ended, and it was not committed");
     }
     const bool open = !answer.from_server || absl::IsUnknown(answer.status) ||
                       (inquiry && absl::IsUnavailable(answer.status));
-    if (session_->clustered() && open && (inquiry || answer.from_server || session_->deserted())) {
+    if (session_->clustered() && open &&
+        (inquiry || answer.from_server || session_->node_silent())) {
       if (!inquiry) inquiry.emplace(context_->options.timeout);
       request.clear_session();
       request.set_inquiry(true);
-      if (inquiry->After(absl::UnavailableError(answer.status.message()), tick).ok()) continue;
+      if (inquiry->After(absl::UnavailableError(answer.status.message()), cancel_check).ok())
+        continue;
       return unknown(answer.status);
     }
     // A denial says nothing about an earlier seal that got no answer.
@@ -288,8 +290,8 @@ absl::Status Save::Seal() {
       return cancelled_ && absl::IsAborted(answer.status) ? absl::CancelledError("cancelled")
                                                           : answer.status;
     }
-    if (answer.from_server || !tick().ok() || cancelled_) return unknown(answer.status);
-    absl::SleepFor(kTickInterval);
+    if (answer.from_server || !cancel_check().ok() || cancelled_) return unknown(answer.status);
+    absl::SleepFor(kCheckInterval);
   }
 }
 

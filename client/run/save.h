@@ -84,12 +84,12 @@ class Save {
  private:
   Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOptions& options);
 
-  absl::Status BeginOnce(const Tick& tick = {});
-  absl::Status Begin(const Tick& tick = {});
+  absl::Status BeginOnce(const CancelCheck& cancel_check = {});
+  absl::Status Begin(const CancelCheck& cancel_check = {});
   absl::Status Launch(const std::shared_ptr<Upload>& upload, const SaveOptions& options);
   void Run(std::shared_ptr<Upload> upload);
-  absl::Status Persist(Upload& upload);
-  absl::Status Try(Upload& upload, const Tick& tick);
+  absl::Status TryUntilDone(Upload& upload);
+  absl::Status Try(Upload& upload, const CancelCheck& cancel_check);
   // The present try no longer needs the caller's memory.
   void DoneWithState(Upload& upload);
   // Returns whether another try can have it, if it needs it.
@@ -105,7 +105,7 @@ class Save {
   int64_t step_ = 0;
   // Once there is a background thread, these are its own until the end.
   v1::BeginSaveRequest request_;
-  Retries retries_;
+  RetryPolicy retries_;
   std::unique_ptr<Session> session_;
   Report report_;
   std::atomic<bool> cancelled_ = false;

@@ -19,12 +19,12 @@ absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const 
   State views = ForRank(state, context.options.rank);
   RETURN_IF_ERROR(CheckState(views, context.options.world_size == 1));
   std::unique_ptr<Upload> upload(new Upload(context));
-  Locator locator(context.memories);
+  MemoryLocator locator(context.memories);
   for (View& view : views) {
     if (view.of_rank) {
       return Error(Code::kInvalidArgument, Quote(view.shard->name()), ": of_rank is for restores");
     }
-    Source source{.region = view.RegionOf(BoxOf(*view.shard)), .must_copy = view.copy};
+    CaptureSource source{.region = view.RegionOf(BoxOf(*view.shard)), .must_copy = view.copy};
     const uint64_t blocks = BlockCount(source.region.pattern.bytes());
     ASSIGN_OR_RETURN(source.memory, locator.Locate(view, source.region));
     std::vector<Item>& items = upload->groups_[source.memory].items;
@@ -47,7 +47,7 @@ absl::Status Upload::StartHashing(void* stream) {
 }
 
 absl::Status Upload::StartCopying(const CaptureOptions& options, bool direct, void* stream) {
-  std::vector<Source*> sources;
+  std::vector<CaptureSource*> sources;
   for (auto& [memory, group] : groups_) {
     for (Item& item : group.items) {
       if (item.bytes() > 0) sources.push_back(&item.source);
@@ -63,14 +63,14 @@ void Upload::AwaitHostDigests() {
   group.hashing->Await(group.items.back().end_block, absl::InfiniteDuration()).IgnoreError();
 }
 
-Footprint Upload::InPlace() const {
-  Footprint footprint;
+MemoryRanges Upload::InPlace() const {
+  MemoryRanges memory_ranges;
   for (const auto& [memory, group] : groups_) {
     for (const Item& item : group.items) {
-      if (!item.copied()) footprint.Add(memory, item.source.region);
+      if (!item.copied()) memory_ranges.Add(memory, item.source.region);
     }
   }
-  return footprint;
+  return memory_ranges;
 }
 
 bool Upload::reads_in_place() const {
@@ -80,12 +80,12 @@ bool Upload::reads_in_place() const {
   });
 }
 
-absl::Status Upload::AwaitCopies(const Tick& tick) {
+absl::Status Upload::AwaitCopies(const CancelCheck& cancel_check) {
   AwaitHostDigests();  // A GPU makes its digests before its copies.
   while (true) {
-    ASSIGN_OR_RETURN(const bool made, capture_.Await(kTickInterval));
+    ASSIGN_OR_RETURN(const bool made, capture_.Await(kCheckInterval));
     if (made) return absl::OkStatus();
-    RETURN_IF_ERROR(tick());
+    RETURN_IF_ERROR(cancel_check());
   }
 }
 
@@ -104,14 +104,14 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
   for (const auto& [memory, group] : groups_) {
     for (const Item& item : group.items) {
       report.bytes += item.bytes();
-      if (item.source.place == Place::kGpu) report.bytes_copied_on_gpu += item.bytes();
-      if (item.source.place == Place::kHost) report.bytes_copied_to_host += item.bytes();
+      if (item.source.target == CopyTarget::kGpu) report.bytes_copied_on_gpu += item.bytes();
+      if (item.source.target == CopyTarget::kHost) report.bytes_copied_to_host += item.bytes();
     }
   }
   std::unique_ptr<Mover> transfer;
   PutPlanner planner([&](Batch batch) { return transfer->Push(std::move(batch)); });
-  const Tick tick = [&] {
-    if (transfer != nullptr) return transfer->Tick();
+  const CancelCheck cancel_check = [&] {
+    if (transfer != nullptr) return transfer->Check();
     return progress(0, report.bytes) ? session.Check() : absl::CancelledError("cancelled");
   };
   bool in_place = reads_in_place();
@@ -119,15 +119,15 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
   const auto turn_to_copies = [&] {
     in_place = false;
     transfer.reset();
-    RETURN_IF_ERROR(AwaitCopies(tick));
+    RETURN_IF_ERROR(AwaitCopies(cancel_check));
     session.Progressed();
     captured();
     return absl::OkStatus();
   };
   const auto open = [&] {
-    ASSIGN_OR_RETURN(transfer,
-                     Mover::Create(context_, session, in_place ? InPlace() : capture_.footprint(),
-                                   report.bytes, progress));
+    ASSIGN_OR_RETURN(
+        transfer, Mover::Create(context_, session, in_place ? InPlace() : capture_.memory_ranges(),
+                                report.bytes, progress));
     return absl::OkStatus();
   };
   const auto finish = [&] {
@@ -137,7 +137,7 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
   std::vector<std::pair<const Item*, uint64_t>> later;
   uint64_t needed = 0;
   const Put put = [&](const Item& item, uint64_t number) {
-    const Source& source = item.source;
+    const CaptureSource& source = item.source;
     needed += item.bytes();
     if (!item.copied()) {
       return planner.Add(*item.view.shard, number, source.memory, source.region, item.digests);
@@ -146,12 +146,12 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
       later.emplace_back(&item, number);
       return absl::OkStatus();
     }
-    if (source.place == Place::kHost) report.bytes_staged += item.bytes();
+    if (source.target == CopyTarget::kHost) report.bytes_staged += item.bytes();
     return planner.Add(*item.view.shard, number, source.copy_memory, source.copy, item.digests);
   };
 
   RETURN_IF_ERROR(open());
-  RETURN_IF_ERROR(Declare(session, tick, put, report));
+  RETURN_IF_ERROR(Declare(session, cancel_check, put, report));
   const uint64_t skipped = report.bytes - needed;
   transfer->Skip(skipped);
   RETURN_IF_ERROR(finish());
@@ -168,7 +168,8 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
                " bytes, and acknowledged ", report.bytes_sent);
 }
 
-absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put, Report& report) {
+absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, const Put& put,
+                             Report& report) {
   google::protobuf::Arena arena;
   auto& request = *google::protobuf::Arena::CreateMessage<v1::DeclareRequest>(&arena);
   request.set_session(session.id());
@@ -179,9 +180,9 @@ absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put,
   for (auto& [memory, group] : groups_) {
     std::span<const Digest> ready;
     for (auto item = group.items.begin(); item != group.items.end();) {
-      RETURN_IF_ERROR(tick());
+      RETURN_IF_ERROR(cancel_check());
       const size_t before = ready.size();
-      ASSIGN_OR_RETURN(ready, group.hashing->Await(item->end_block, kTickInterval));
+      ASSIGN_OR_RETURN(ready, group.hashing->Await(item->end_block, kCheckInterval));
       if (ready.size() > before) session.Progressed();
       for (size_t page = 0;
            item != group.items.end() && item->end_block <= ready.size() && page < page_bytes;
@@ -194,24 +195,24 @@ absl::Status Upload::Declare(Session& session, const Tick& tick, const Put& put,
         page += shard.ByteSizeLong();
       }
       if (request.shards().empty()) continue;
-      RETURN_IF_ERROR(Call(session, request, tick, put, report).status());
+      RETURN_IF_ERROR(Call(session, request, cancel_check, put, report).status());
       request.clear_shards();
       request.clear_may_differ();
     }
   }
   request.set_last(true);
-  for (absl::Duration pause = absl::Milliseconds(1);; pause = std::min(2 * pause, kTickInterval)) {
-    ASSIGN_OR_RETURN(const bool wait, Call(session, request, tick, put, report));
+  for (absl::Duration pause = absl::Milliseconds(1);; pause = std::min(2 * pause, kCheckInterval)) {
+    ASSIGN_OR_RETURN(const bool wait, Call(session, request, cancel_check, put, report));
     if (!wait) return absl::OkStatus();
-    RETURN_IF_ERROR(tick());
+    RETURN_IF_ERROR(cancel_check());
     absl::SleepFor(pause);
   }
 }
 
 absl::StatusOr<bool> Upload::Call(Session& session, const v1::DeclareRequest& request,
-                                  const Tick& tick, const Put& put, Report& report) {
+                                  const CancelCheck& cancel_check, const Put& put, Report& report) {
   v1::DeclareReply reply;
-  RETURN_IF_ERROR(session.Call(request, reply, tick));
+  RETURN_IF_ERROR(session.Call(request, reply, cancel_check));
   const auto stray = [] { return absl::InternalError("the server names an undeclared shard"); };
   for (const uint32_t index : reply.differing()) {
     if (index >= declared_.size()) return stray();

@@ -33,7 +33,7 @@ class Upload {
   // Whether some of the state has no copy.
   bool reads_in_place() const;
   // Waits for the digests too.
-  absl::Status AwaitCopies(const Tick& tick);
+  absl::Status AwaitCopies(const CancelCheck& cancel_check);
   std::vector<std::shared_ptr<const void>> TakeKeepAlives();
   // Sends what is read in place, calls `captured` if there is any, and sends the copies. Returns
   // once the server has acknowledged every byte, and nothing is in flight. It may be repeated, with
@@ -44,13 +44,13 @@ class Upload {
  private:
   struct Item {
     View view;
-    Source source;
+    CaptureSource source;
     uint64_t first_block = 0;  // Among its group's digests.
     uint64_t end_block = 0;
     std::span<const Digest> digests;  // Once it is declared.
 
     uint64_t bytes() const { return source.region.pattern.bytes(); }
-    bool copied() const { return source.place != Place::kInPlace; }
+    bool copied() const { return source.target != CopyTarget::kInPlace; }
   };
   // The views in one Memory.
   struct Group {
@@ -62,12 +62,13 @@ class Upload {
 
   explicit Upload(Context& context) : context_(context) {}
 
-  Footprint InPlace() const;
+  MemoryRanges InPlace() const;
 
-  absl::Status Declare(Session& session, const Tick& tick, const Put& put, Report& report);
+  absl::Status Declare(Session& session, const CancelCheck& cancel_check, const Put& put,
+                       Report& report);
   // Returns whether the server said to wait.
-  absl::StatusOr<bool> Call(Session& session, const v1::DeclareRequest& request, const Tick& tick,
-                            const Put& put, Report& report);
+  absl::StatusOr<bool> Call(Session& session, const v1::DeclareRequest& request,
+                            const CancelCheck& cancel_check, const Put& put, Report& report);
 
   Context& context_;
   std::map<Memory*, Group> groups_;

@@ -24,7 +24,7 @@
 namespace ckptd::client {
 
 // Bounded, so that planning stays a little ahead of the links. Thread-safe.
-class Backlog {
+class BatchQueue {
  public:
   struct Totals {
     uint64_t bytes = 0;
@@ -42,7 +42,7 @@ class Backlog {
   // Gets each batch that is done, with what Done was told.
   using Listener = std::function<void(Batch batch, uint64_t staged, const std::string& why)>;
 
-  explicit Backlog(std::unique_ptr<Event> stop, Listener listener = nullptr)
+  explicit BatchQueue(std::unique_ptr<Event> stop, Listener listener = nullptr)
       : stop_(std::move(stop)), listener_(std::move(listener)) {}
 
   // If so, a batch that the server has wrong is done too, and it is for the listener to go on.

@@ -20,8 +20,8 @@ class Leg {
   using Failed = std::function<void(const absl::Status& why)>;
 
   // The relay's listener, and `failed`, are called from other threads.
-  Leg(Context& context, Control& node, v1::AttachRequest attach, const Footprint& footprint,
-      Transfer::Relay relay, Failed failed);
+  Leg(Context& context, ServerStub& node, v1::AttachRequest attach,
+      const MemoryRanges& memory_ranges, NodeTransfer::Relay relay, Failed failed);
   ~Leg() { Close(); }
 
   // Does not wait.
@@ -32,7 +32,8 @@ class Leg {
   void Describe(Report& report);
 
  private:
-  absl::Status Serve(Session& session, const Footprint& footprint, Transfer::Relay relay);
+  absl::Status Serve(Session& session, const MemoryRanges& memory_ranges,
+                     NodeTransfer::Relay relay);
 
   Context& context_;
   absl::Mutex mutex_;

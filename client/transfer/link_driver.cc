@@ -35,46 +35,47 @@ absl::Status Mismatch(const Batch& batch, size_t piece) {
 
 }  // namespace
 
-Pump::Pump(std::unique_ptr<Link> link, Route& route, Backlog& backlog, MemoryMap& memories)
+LinkDriver::LinkDriver(std::unique_ptr<Link> link, Route& route, BatchQueue& batches,
+                       MemoryMap& memories)
     : link_(std::move(link)),
       route_(route),
-      backlog_(backlog),
+      batches_(batches),
       memories_(memories),
-      loads_(link_->slots()) {}
+      slot_ios_(link_->slots()) {}
 
-Pump::~Pump() {
+LinkDriver::~LinkDriver() {
   link_.reset();
-  for (std::unique_ptr<Load>& load : loads_) {
-    if (load == nullptr) continue;
-    Batch batch = std::move(load->batch());
-    load.reset();
+  for (std::unique_ptr<SlotIo>& io : slot_ios_) {
+    if (io == nullptr) continue;
+    Batch batch = std::move(io->batch());
+    io.reset();
     // A file that cuFile refuses is for another transport to get round.
     if (!batch.request.direct()) batch.broke_on.push_back(&route_);
     batch.must_stage = false;
-    backlog_.PutBack(std::move(batch));
+    batches_.PutBack(std::move(batch));
   }
 }
 
-absl::Status Pump::Run() {
-  while (!backlog_.stop().is_set()) {
+absl::Status LinkDriver::Run() {
+  while (!batches_.stop().is_set()) {
     if (!yield_) RETURN_IF_ERROR(Fill());
-    if (!copying_.empty() && (unanswered_ == 0 || unanswered_ + 1 < loads_.size())) {
+    if (!copying_.empty() && (unanswered_ == 0 || unanswered_ + 1 < slot_ios_.size())) {
       RETURN_IF_ERROR(Advance());
     } else if (unanswered_ > 0) {
       ASSIGN_OR_RETURN(const v1::Reply reply, link_->Receive());
       --unanswered_;
       while (!copying_.empty()) RETURN_IF_ERROR(Advance());
       RETURN_IF_ERROR(Handle(reply));
-    } else if (yield_ || !backlog_.AwaitWork(backlog_.relays() ? kLinger / 5 : kLinger)) {
+    } else if (yield_ || !batches_.AwaitWork(batches_.relays() ? kLinger / 5 : kLinger)) {
       break;
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Pump::Fill() {
-  for (uint32_t slot = 0; slot < loads_.size(); ++slot) {
-    std::optional<Batch> batch = loads_[slot] == nullptr ? backlog_.Take() : std::nullopt;
+absl::Status LinkDriver::Fill() {
+  for (uint32_t slot = 0; slot < slot_ios_.size(); ++slot) {
+    std::optional<Batch> batch = slot_ios_[slot] == nullptr ? batches_.Take() : std::nullopt;
     if (!batch) continue;
     batch->request.set_slot(slot);
     // A NIC that cannot reach the memory breaks the link every time. So does one that has failed,
@@ -83,22 +84,22 @@ absl::Status Pump::Fill() {
       batch->must_stage = true;
     }
     const bool put = batch->request.kind() == v1::Request::PUT;
-    const bool distrusted = backlog_.Distrusts(batch->memory);
-    loads_[slot] = std::make_unique<Load>(*std::move(batch), distrusted, *route_.transport,
-                                          link_->shared_slots(), memories_);
-    if (put) RETURN_IF_ERROR(loads_[slot]->StartPut());
-    RETURN_IF_ERROR(put ? Started(slot) : Ask(loads_[slot]->batch().request, {}));
+    const bool distrusted = batches_.Distrusts(batch->memory);
+    slot_ios_[slot] = std::make_unique<SlotIo>(*std::move(batch), distrusted, *route_.transport,
+                                               link_->shared_slots(), memories_);
+    if (put) RETURN_IF_ERROR(slot_ios_[slot]->StartPut());
+    RETURN_IF_ERROR(put ? Started(slot) : Ask(slot_ios_[slot]->batch().request, {}));
   }
   return absl::OkStatus();
 }
 
-absl::Status Pump::Ask(const v1::Request& request, std::span<const Part> parts) {
+absl::Status LinkDriver::Ask(const v1::Request& request, std::span<const SlotSegment> segments) {
   ++unanswered_;
-  return link_->Send(request, parts);
+  return link_->Send(request, segments);
 }
 
-absl::Status Pump::Started(uint32_t slot) {
-  if (loads_[slot]->uses_gpu()) {
+absl::Status LinkDriver::Started(uint32_t slot) {
+  if (slot_ios_[slot]->uses_gpu()) {
     copying_.push_back(slot);
     return absl::OkStatus();
   }
@@ -106,39 +107,39 @@ absl::Status Pump::Started(uint32_t slot) {
   return Advance();
 }
 
-absl::Status Pump::Advance() {
+absl::Status LinkDriver::Advance() {
   const uint32_t slot = copying_.front();
   copying_.pop_front();
-  Load& load = *loads_[slot];
-  if (load.batch().request.kind() == v1::Request::PUT) {
-    RETURN_IF_ERROR(load.AwaitPut());
-    return Ask(load.batch().request, load.parts());
+  SlotIo& io = *slot_ios_[slot];
+  if (io.batch().request.kind() == v1::Request::PUT) {
+    RETURN_IF_ERROR(io.AwaitPut());
+    return Ask(io.batch().request, io.segments());
   }
-  ASSIGN_OR_RETURN(const std::optional<size_t> wrong, load.AwaitLanding());
-  return Settle(slot, wrong);
+  ASSIGN_OR_RETURN(const std::optional<size_t> wrong, io.AwaitLanding());
+  return Complete(slot, wrong);
 }
 
-absl::Status Pump::Handle(const v1::Reply& reply) {
+absl::Status LinkDriver::Handle(const v1::Reply& reply) {
   const absl::Status failure = ToStatus(reply.failure());
   const uint32_t slot = reply.slot();
-  Load* load = slot < loads_.size() ? loads_[slot].get() : nullptr;
+  SlotIo* io = slot < slot_ios_.size() ? slot_ios_[slot].get() : nullptr;
   // The link works, and the server's shortage may pass. In a cluster, other nodes stand in.
-  if (absl::IsUnavailable(failure) && load != nullptr && !backlog_.relays()) {
+  if (absl::IsUnavailable(failure) && io != nullptr && !batches_.relays()) {
     yield_ = yield_ || reply.yield();
-    backlog_.Defer(std::move(std::exchange(loads_[slot], nullptr)->batch()), failure);
-    Poll({}, {kTickInterval, &backlog_.stop()}).IgnoreError();
+    batches_.Defer(std::move(std::exchange(slot_ios_[slot], nullptr)->batch()), failure);
+    Poll({}, {kCheckInterval, &batches_.stop()}).IgnoreError();
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(failure);
-  if (load == nullptr || std::ranges::any_of(reply.bad_pieces(), [&](uint32_t piece) {
-        return piece >= load->batch().spans.size();
+  if (io == nullptr || std::ranges::any_of(reply.bad_pieces(), [&](uint32_t piece) {
+        return piece >= io->batch().spans.size();
       })) {
     return absl::InternalError("the server answered what was not asked");
   }
   yield_ = yield_ || reply.yield();
-  Batch& batch = load->batch();
+  Batch& batch = io->batch();
   const bool placed = !reply.places().empty();
-  if (placed) RETURN_IF_ERROR(load->UseFiles(reply, link_->TakeDescriptors()));
+  if (placed) RETURN_IF_ERROR(io->UseFiles(reply, link_->TakeDescriptors()));
   std::optional<size_t> bad;
   if (!reply.bad_pieces().empty()) bad = reply.bad_pieces(0);
 
@@ -147,40 +148,40 @@ absl::Status Pump::Handle(const v1::Reply& reply) {
     v1::Request written;
     written.set_kind(v1::Request::WRITTEN);
     written.set_slot(slot);
-    return placed ? Ask(written, {}) : Settle(slot, bad);
+    return placed ? Ask(written, {}) : Complete(slot, bad);
   }
-  if (bad && backlog_.relays()) {
+  if (bad && batches_.relays()) {
     *batch.reply.mutable_bad_pieces() = reply.bad_pieces();
     batch.reply.set_cause(reply.cause());
-    return Settle(slot, std::nullopt);
+    return Complete(slot, std::nullopt);
   }
   if (batch.request.kind() == v1::Request::CHECK) {
     for (const uint32_t piece : reply.bad_pieces()) {
-      backlog_.Damaged(NameOf(*batch.shards[piece]), reply.cause());
+      batches_.Damaged(NameOf(*batch.shards[piece]), reply.cause());
     }
-    return Settle(slot, std::nullopt);
+    return Complete(slot, std::nullopt);
   }
   if (bad)
     return Error(Code::kDataLoss, NameOf(*batch.shards[*bad]), " is damaged: ", reply.cause());
-  RETURN_IF_ERROR(load->StartGet(reply));
-  RETURN_IF_ERROR(link_->Fetch(slot, load->parts()));
-  RETURN_IF_ERROR(load->StartLanding());
+  RETURN_IF_ERROR(io->StartGet(reply));
+  RETURN_IF_ERROR(link_->Fetch(slot, io->segments()));
+  RETURN_IF_ERROR(io->StartLanding());
   return Started(slot);
 }
 
-absl::Status Pump::Settle(uint32_t slot, std::optional<size_t> wrong) {
-  const std::unique_ptr<Load> settled = std::move(loads_[slot]);
-  Batch& batch = settled->batch();
+absl::Status LinkDriver::Complete(uint32_t slot, std::optional<size_t> wrong) {
+  const std::unique_ptr<SlotIo> completed = std::move(slot_ios_[slot]);
+  Batch& batch = completed->batch();
   if (!wrong) {
     ++route_.batches_done;
     route_.links_broken = 0;
-    backlog_.Done(std::move(batch), settled->staged_bytes(), settled->why_staged());
-  } else if (!settled->any_in_place()) {
+    batches_.Done(std::move(batch), completed->staged_bytes(), completed->why_staged());
+  } else if (!completed->any_in_place()) {
     return Mismatch(batch, *wrong);
   } else {
     // Either the memory changed, or the direct path does not work. Staging tells which.
     batch.must_stage = true;
-    backlog_.PutBack(std::move(batch));
+    batches_.PutBack(std::move(batch));
   }
   return absl::OkStatus();
 }

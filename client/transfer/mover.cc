@@ -8,16 +8,17 @@
 namespace ckptd::client {
 
 absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(Context& context, Session& session,
-                                                     Footprint footprint, uint64_t total,
+                                                     MemoryRanges memory_ranges, uint64_t total,
                                                      Progress progress) {
   if (session.clustered()) {
-    return Spread::Create(context, session, std::move(footprint), total, std::move(progress));
+    return Transfer::Create(context, session, std::move(memory_ranges), total, std::move(progress));
   }
-  return Transfer::Create(context, session, std::move(footprint), total, std::move(progress));
+  return NodeTransfer::Create(context, session, std::move(memory_ranges), total,
+                              std::move(progress));
 }
 
 bool Mover::ReportIsDue() {
-  if (SteadyNow() - last_report_ < kTickInterval / 2) return false;
+  if (SteadyNow() - last_report_ < kCheckInterval / 2) return false;
   last_report_ = SteadyNow();
   return true;
 }
@@ -26,7 +27,7 @@ absl::Status Mover::ReportProgress(uint64_t moved) const {
   return Consult(progress_, skipped_ + moved, total_);
 }
 
-absl::Status Mover::Conclude(const Backlog::Totals& totals, Report& report) const {
+absl::Status Mover::Conclude(const BatchQueue::Totals& totals, Report& report) const {
   RETURN_IF_ERROR(ReportProgress(totals.bytes));
   report.bytes_sent += totals.bytes;
   report.bytes_staged += totals.staged;

@@ -24,22 +24,22 @@ class Mover {
  public:
   // `total` is how many bytes the progress counts to. The progress is called from this thread.
   static absl::StatusOr<std::unique_ptr<Mover>> Create(Context& context, Session& session,
-                                                       Footprint footprint, uint64_t total,
+                                                       MemoryRanges memory_ranges, uint64_t total,
                                                        Progress progress);
   virtual ~Mover() = default;
 
   // For a GetPlanner.
   virtual std::vector<uint32_t> pack_stripes() const { return {}; }
   // For one that takes over from one that was abandoned, and is pushed what that left undone.
-  virtual void CarryOver(Backlog::Totals totals) = 0;
-  virtual Backlog::Totals Abandon() = 0;
+  virtual void CarryOver(BatchQueue::Totals totals) = 0;
+  virtual BatchQueue::Totals Abandon() = 0;
 
   // Waits while the links are far behind.
   virtual absl::Status Push(Batch batch) = 0;
   // Counts bytes that need not move as done.
   void Skip(uint64_t bytes) { skipped_ += bytes; }
   // Reports progress, and fails if the move has. Call it in every other wait.
-  virtual absl::Status Tick() = 0;
+  virtual absl::Status Check() = 0;
   // Waits for all batches, and adds them to the report.
   virtual absl::Status Finish(Report& report) = 0;
 
@@ -50,7 +50,7 @@ class Mover {
   bool ReportIsDue();
   absl::Status ReportProgress(uint64_t moved) const;
   // Also returns the damage that a check has found.
-  absl::Status Conclude(const Backlog::Totals& totals, Report& report) const;
+  absl::Status Conclude(const BatchQueue::Totals& totals, Report& report) const;
 
  private:
   const uint64_t total_;

@@ -31,65 +31,68 @@ constexpr size_t kBreaksPerLink = 6;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Session& session,
-                                                           Footprint footprint, uint64_t total,
-                                                           Progress progress, Relay relay) {
+absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Create(Context& context,
+                                                                   Session& session,
+                                                                   MemoryRanges memory_ranges,
+                                                                   uint64_t total,
+                                                                   Progress progress, Relay relay) {
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
-  std::unique_ptr<Transfer> transfer(new Transfer(context, session, std::move(footprint), total,
-                                                  std::move(progress), std::move(relay),
-                                                  std::move(stop)));
-  RETURN_IF_ERROR(transfer->Explain(transfer->routes_.Current(transfer->patience_).status()));
+  std::unique_ptr<NodeTransfer> transfer(
+      new NodeTransfer(context, session, std::move(memory_ranges), total, std::move(progress),
+                       std::move(relay), std::move(stop)));
+  RETURN_IF_ERROR(transfer->Explain(transfer->routes_.Current(transfer->limits_).status()));
   transfer->least_links_ = transfer->routes_.in_use();
   transfer->links_wanted_ = transfer->LinksWanted();
   return transfer;
 }
 
-Transfer::Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
-                   Progress progress, Relay relay, std::unique_ptr<Event> stop)
+NodeTransfer::NodeTransfer(Context& context, Session& session, MemoryRanges memory_ranges,
+                           uint64_t total, Progress progress, Relay relay,
+                           std::unique_ptr<Event> stop)
     : Mover(total, std::move(progress)),
       context_(context),
       session_(session),
       nodes_(relay.nodes),
-      backlog_(std::move(stop), std::move(relay.listener)),
-      patience_{context.options.timeout, &backlog_.stop(), &session.queue_moves()},
-      routes_(session.endpoints(), context.options.transport, session.control().tls(),
-              std::move(footprint), context.memories,
+      batches_(std::move(stop), std::move(relay.listener)),
+      limits_{context.options.timeout, &batches_.stop(), &session.queue_moves()},
+      routes_(session.endpoints(), context.options.transport, session.stub().tls(),
+              std::move(memory_ranges), context.memories,
               uint64_t{context.options.attempt.bytes[0]} + context.options.rank) {}
 
-Transfer::~Transfer() { backlog_.Stop(absl::CancelledError("the transfer was given up")); }
+NodeTransfer::~NodeTransfer() { batches_.Stop(absl::CancelledError("the transfer was given up")); }
 
 // Twice its even share, since the work does not come evenly.
-size_t Transfer::LinksWanted() const {
+size_t NodeTransfer::LinksWanted() const {
   const size_t links = routes_.links();
   return std::min(links, (2 * links + nodes_ - 1) / nodes_);
 }
 
-Backlog::Totals Transfer::Abandon() {
-  backlog_.Stop(absl::CancelledError("the transfer was given up"));
+BatchQueue::Totals NodeTransfer::Abandon() {
+  batches_.Stop(absl::CancelledError("the transfer was given up"));
   workers_.clear();
-  return backlog_.totals();
+  return batches_.totals();
 }
 
-absl::Status Transfer::Explain(const absl::Status& failure) {
+absl::Status NodeTransfer::Explain(const absl::Status& failure) {
   if (!absl::IsUnavailable(failure) && !absl::IsAborted(failure)) return failure;
   if (session_.contact().ok()) RETURN_IF_ERROR(session_.Renew());
   return session_.answering() ? Final(failure) : failure;
 }
 
-absl::Status Transfer::Tick() {
-  RETURN_IF_ERROR(Explain(backlog_.outcome()));
+absl::Status NodeTransfer::Check() {
+  RETURN_IF_ERROR(Explain(batches_.outcome()));
   if (!ReportIsDue()) return absl::OkStatus();
   // Before the server gives a save up for its lack of progress, which would hide the cause.
-  RETURN_IF_ERROR(Explain(backlog_.CheckDeferred(patience_.timeout * 0.8)));
-  RETURN_IF_ERROR(ReportProgress(backlog_.bytes_done()));
+  RETURN_IF_ERROR(Explain(batches_.CheckDeferred(limits_.timeout * 0.8)));
+  RETURN_IF_ERROR(ReportProgress(batches_.bytes_done()));
   return session_.Check();
 }
 
-absl::Status Transfer::Push(Batch batch) {
+absl::Status NodeTransfer::Push(Batch batch) {
   do {
-    RETURN_IF_ERROR(Tick());
-  } while (!backlog_.AwaitRoom(kTickInterval));
-  const size_t open = backlog_.Push(std::move(batch));
+    RETURN_IF_ERROR(Check());
+  } while (!batches_.AwaitRoom(kCheckInterval));
+  const size_t open = batches_.Push(std::move(batch));
   // Each route gets a link at once, in case the first is silent.
   while (workers_.size() < least_links_ ||
          (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_)) {
@@ -98,74 +101,74 @@ absl::Status Transfer::Push(Batch batch) {
   return absl::OkStatus();
 }
 
-absl::Status Transfer::Finish(Report& report) {
-  while (!backlog_.AwaitAllDone(kTickInterval)) RETURN_IF_ERROR(Tick());
-  backlog_.Stop(absl::OkStatus());
+absl::Status NodeTransfer::Finish(Report& report) {
+  while (!batches_.AwaitAllDone(kCheckInterval)) RETURN_IF_ERROR(Check());
+  batches_.Stop(absl::OkStatus());
   workers_.clear();
   DescribeRoutes(report);
-  return Conclude(backlog_.totals(), report);
+  return Conclude(batches_.totals(), report);
 }
 
-void Transfer::DescribeRoutes(Report& report) const {
+void NodeTransfer::DescribeRoutes(Report& report) const {
   report.transport = routes_.name();
   report.registrations.merge(routes_.registrations());
   AddNew(report.fallbacks, routes_.reasons());
 }
 
-absl::Status Transfer::UseOneLink(Route& route, const Patience& patience) {
+absl::Status NodeTransfer::UseOneLink(Route& route, const WaitLimits& limits) {
   const uint64_t moves = session_.queue_moves();
-  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Connect(patience);
+  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Connect(limits);
   // librdmacm gives up by itself on a link that waits long for its lane.
   if (absl::IsUnavailable(link.status()) && session_.queue_moves() != moves)
     return absl::OkStatus();
   RETURN_IF_ERROR(link.status());
   ++route.links_up;
   const absl::Cleanup down = [&route] { --route.links_up; };
-  absl::Status pumped = Pump(*std::move(link), route, backlog_, context_.memories).Run();
-  if (!pumped.ok()) ++route.links_broken;
-  return pumped;
+  absl::Status driven = LinkDriver(*std::move(link), route, batches_, context_.memories).Run();
+  if (!driven.ok()) ++route.links_broken;
+  return driven;
 }
 
-bool Transfer::AwaitRoutes(const absl::Status& failure) {
+bool NodeTransfer::AwaitRoutes(const absl::Status& failure) {
   // Routes that have worked may be down for a moment. Those that never did will not do better.
-  if (!absl::IsUnavailable(failure) || SteadyNow() - backlog_.last_done() > patience_.timeout)
+  if (!absl::IsUnavailable(failure) || SteadyNow() - batches_.last_done() > limits_.timeout)
     return false;
-  const Tick stopped = [this] {
-    return backlog_.stop().is_set() ? absl::CancelledError("") : absl::OkStatus();
+  const CancelCheck stopped = [this] {
+    return batches_.stop().is_set() ? absl::CancelledError("") : absl::OkStatus();
   };
   if (!session_.Renew(stopped).ok() || !session_.answering()) return false;
-  Poll({}, {5 * kTickInterval, patience_.cancel}).IgnoreError();
+  Poll({}, {5 * kCheckInterval, limits_.cancel}).IgnoreError();
   routes_.StartOver();
   return true;
 }
 
-void Transfer::Work(size_t worker) {
+void NodeTransfer::Work(size_t worker) {
   int tries = 0;
   const Route* tried = nullptr;
   absl::Time moved_at;
-  while (backlog_.AwaitWork(absl::InfiniteDuration())) {
-    const absl::StatusOr<Route*> current = routes_.Current(patience_, worker);
+  while (batches_.AwaitWork(absl::InfiniteDuration())) {
+    const absl::StatusOr<Route*> current = routes_.Current(limits_, worker);
     if (!current.ok() && AwaitRoutes(current.status())) continue;
-    if (!current.ok()) return backlog_.Stop(current.status());
+    if (!current.ok()) return batches_.Stop(current.status());
     Route& route = **current;
     links_wanted_ = LinksWanted();
     if (std::exchange(tried, &route) != &route) tries = 0;
     if (tries == 0) moved_at = SteadyNow();
 
     const uint64_t before = route.batches_done;
-    Patience patience = patience_;
-    if (route.replaceable) patience.timeout /= 3;
-    const absl::Status status = UseOneLink(route, patience);
-    if (!status.ok() && !absl::IsUnavailable(status)) return backlog_.Stop(status);
+    WaitLimits limits = limits_;
+    if (route.replaceable) limits.timeout /= 3;
+    const absl::Status status = UseOneLink(route, limits);
+    if (!status.ok() && !absl::IsUnavailable(status)) return batches_.Stop(status);
     tries = status.ok() || route.batches_done != before ? 0 : tries + 1;
     if (status.ok()) continue;
     // With a link up, the route may work and have no room for one more.
     const bool tried_out =
-        tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= patience.timeout);
+        tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= limits.timeout);
     const bool hopeless =
         (tried_out && route.links_up == 0) || route.links_broken >= kBreaksPerLink * links_wanted_;
     routes_.Failed(route, status, hopeless);
-    if (!hopeless) Poll({}, {kTickInterval, patience_.cancel}).IgnoreError();
+    if (!hopeless) Poll({}, {kCheckInterval, limits_.cancel}).IgnoreError();
   }
 }
 

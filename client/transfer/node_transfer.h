@@ -20,32 +20,32 @@
 
 namespace ckptd::client {
 
-class Transfer final : public Mover {
+class NodeTransfer final : public Mover {
  public:
   // For one of several, each with its own node.
   struct Relay {
-    Backlog::Listener listener;
+    BatchQueue::Listener listener;
     size_t nodes;
   };
 
-  static absl::StatusOr<std::unique_ptr<Transfer>> Create(Context& context, Session& session,
-                                                          Footprint footprint, uint64_t total,
-                                                          Progress progress,
-                                                          Relay relay = {nullptr, 1});
-  Transfer(const Transfer&) = delete;
-  Transfer& operator=(const Transfer&) = delete;
-  ~Transfer() override;
+  static absl::StatusOr<std::unique_ptr<NodeTransfer>> Create(Context& context, Session& session,
+                                                              MemoryRanges memory_ranges,
+                                                              uint64_t total, Progress progress,
+                                                              Relay relay = {nullptr, 1});
+  NodeTransfer(const NodeTransfer&) = delete;
+  NodeTransfer& operator=(const NodeTransfer&) = delete;
+  ~NodeTransfer() override;
 
-  void CarryOver(Backlog::Totals totals) override { backlog_.CarryOver(std::move(totals)); }
-  Backlog::Totals Abandon() override;
+  void CarryOver(BatchQueue::Totals totals) override { batches_.CarryOver(std::move(totals)); }
+  BatchQueue::Totals Abandon() override;
   absl::Status Push(Batch batch) override;
-  absl::Status Tick() override;
+  absl::Status Check() override;
   absl::Status Finish(Report& report) override;
   void DescribeRoutes(Report& report) const;
 
  private:
-  Transfer(Context& context, Session& session, Footprint footprint, uint64_t total,
-           Progress progress, Relay relay, std::unique_ptr<Event> stop);
+  NodeTransfer(Context& context, Session& session, MemoryRanges memory_ranges, uint64_t total,
+               Progress progress, Relay relay, std::unique_ptr<Event> stop);
 
   size_t LinksWanted() const;
   // A link that the server closed does not say why. The session does.
@@ -53,13 +53,13 @@ class Transfer final : public Mover {
   // Once every route has failed: whether to try them all again, after a pause.
   bool AwaitRoutes(const absl::Status& failure);
   void Work(size_t worker);
-  absl::Status UseOneLink(Route& route, const Patience& patience);
+  absl::Status UseOneLink(Route& route, const WaitLimits& limits);
 
   Context& context_;
   Session& session_;
   const size_t nodes_;
-  Backlog backlog_;
-  const Patience patience_;
+  BatchQueue batches_;
+  const WaitLimits limits_;
   Routes routes_;
   size_t least_links_ = 1;
   std::atomic<size_t> links_wanted_ = 1;  // Known once there is a route.

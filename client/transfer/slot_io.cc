@@ -25,8 +25,8 @@ constexpr char kDistrusted[] =
 
 }  // namespace
 
-Load::Load(Batch batch, bool distrusted, Transport& transport, std::shared_ptr<SharedSlots> shared,
-           MemoryMap& memories)
+SlotIo::SlotIo(Batch batch, bool distrusted, Transport& transport,
+               std::shared_ptr<SharedSlots> shared, MemoryMap& memories)
     : batch_(std::move(batch)),
       distrusted_(distrusted || batch_.must_stage),
       transport_(transport),
@@ -42,14 +42,14 @@ Load::Load(Batch batch, bool distrusted, Transport& transport, std::shared_ptr<S
   batch_.request.set_direct(through_files && why_staged_.empty());
 }
 
-absl::Status Load::BorrowQueue() {
+absl::Status SlotIo::BorrowQueue() {
   if (queue_ == nullptr) {
     ASSIGN_OR_RETURN(queue_, memories_.Borrow(*batch_.memory));
   }
   return absl::OkStatus();
 }
 
-absl::Status Load::RouteThroughSlot(const Span& span, uint64_t slot_offset) {
+absl::Status SlotIo::RouteThroughSlot(const Span& span, uint64_t slot_offset) {
   RETURN_IF_ERROR(BorrowQueue());
   ASSIGN_OR_RETURN(const std::span<std::byte> slot,
                    shared_->SlotFor(*batch_.memory, batch_.request.slot()));
@@ -60,16 +60,16 @@ absl::Status Load::RouteThroughSlot(const Span& span, uint64_t slot_offset) {
   return absl::OkStatus();
 }
 
-absl::Status Load::Route(const Span& span, uint64_t slot_offset) {
+absl::Status SlotIo::Route(const Span& span, uint64_t slot_offset) {
   if (shared_ != nullptr) return RouteThroughSlot(span, slot_offset);
   if (distrusted_) {
     why_staged_ = kDistrusted;
   } else if (!span.region->pattern.dense()) {
     why_staged_ = "strided views have to be packed";
-  } else if (const absl::StatusOr<std::vector<Part>> direct =
+  } else if (const absl::StatusOr<std::vector<SlotSegment>> direct =
                  transport_.Reach(*batch_.memory, span.bytes(), slot_offset);
              direct.ok()) {
-    parts_.insert(parts_.end(), direct->begin(), direct->end());
+    segments_.insert(segments_.end(), direct->begin(), direct->end());
     any_in_place_ = true;
     return absl::OkStatus();
   } else {
@@ -79,19 +79,20 @@ absl::Status Load::Route(const Span& span, uint64_t slot_offset) {
   if (!buffer_) {
     RETURN_IF_ERROR(BorrowQueue());
     ASSIGN_OR_RETURN(const std::span<std::byte> bytes, queue_->Buffer());
-    ASSIGN_OR_RETURN(const std::vector<Part> whole, transport_.Reach(memories_.host(), bytes, 0));
+    ASSIGN_OR_RETURN(const std::vector<SlotSegment> whole,
+                     transport_.Reach(memories_.host(), bytes, 0));
     buffer_ = whole[0];
   }
   // The buffer mirrors the slot.
-  Part& part = parts_.emplace_back(*buffer_);
-  part.bytes = part.bytes.subspan(slot_offset, span.length);
-  part.slot_offset = slot_offset;
-  staged_.push_back({span, part.bytes.data()});
+  SlotSegment& segment = segments_.emplace_back(*buffer_);
+  segment.bytes = segment.bytes.subspan(slot_offset, span.length);
+  segment.slot_offset = slot_offset;
+  staged_.push_back({span, segment.bytes.data()});
   staged_bytes_ += span.length;
   return absl::OkStatus();
 }
 
-absl::Status Load::StartPut() {
+absl::Status SlotIo::StartPut() {
   if (batch_.request.direct()) return absl::OkStatus();
   uint64_t at = 0;
   for (const Span& span : batch_.spans) {
@@ -102,9 +103,9 @@ absl::Status Load::StartPut() {
   return staged_.empty() ? absl::OkStatus() : queue_->Start();
 }
 
-absl::Status Load::AwaitPut() { return staged_.empty() ? absl::OkStatus() : queue_->Wait(); }
+absl::Status SlotIo::AwaitPut() { return staged_.empty() ? absl::OkStatus() : queue_->Wait(); }
 
-absl::Status Load::UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors) {
+absl::Status SlotIo::UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors) {
   if (!batch_.request.direct()) return absl::InternalError("the server sent places unasked");
   const bool put = batch_.request.kind() == v1::Request::PUT;
   ASSIGN_OR_RETURN(why_staged_, transport_.files()->Move(*batch_.memory, put, batch_.spans, reply,
@@ -114,7 +115,7 @@ absl::Status Load::UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors)
   return absl::OkStatus();
 }
 
-absl::Status Load::StartGet(const v1::Reply& reply) {
+absl::Status SlotIo::StartGet(const v1::Reply& reply) {
   const auto malformed = [] {
     return absl::InternalError("the server's reply does not fit the get");
   };
@@ -130,13 +131,13 @@ absl::Status Load::StartGet(const v1::Reply& reply) {
   return absl::OkStatus();
 }
 
-absl::Status Load::StartLanding() {
+absl::Status SlotIo::StartLanding() {
   RETURN_IF_ERROR(BorrowQueue());
   for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyIn(piece.buffer, piece.span));
   return queue_->StartHashing(batch_.spans);
 }
 
-absl::StatusOr<std::optional<size_t>> Load::AwaitLanding() {
+absl::StatusOr<std::optional<size_t>> SlotIo::AwaitLanding() {
   ASSIGN_OR_RETURN(const std::vector<Digest> landed, queue_->AwaitDigests());
   const absl::string_view bytes = AsBytes(landed);
   const uint64_t block =

@@ -18,16 +18,16 @@
 namespace ckptd::client {
 
 // A piece moves in place where the transport can reach it, and is otherwise staged through the
-// queue's buffer. Shared slots take the place of that buffer. Nothing of a load is in flight on a
+// queue's buffer. Shared slots take the place of that buffer. Nothing of it is in flight on a
 // GPU once it is destroyed.
-class Load {
+class SlotIo {
  public:
   // `distrusted` moves no piece in place. `shared` may be null.
-  Load(Batch batch, bool distrusted, Transport& transport, std::shared_ptr<SharedSlots> shared,
-       MemoryMap& memories);
+  SlotIo(Batch batch, bool distrusted, Transport& transport, std::shared_ptr<SharedSlots> shared,
+         MemoryMap& memories);
 
   Batch& batch() { return batch_; }
-  const std::vector<Part>& parts() const { return parts_; }
+  const std::vector<SlotSegment>& segments() const { return segments_; }
   // If not, wrong bytes at the far end are not the fault of a direct path.
   bool any_in_place() const { return any_in_place_; }
   // Whether one of the waits may find a GPU still at work.
@@ -42,7 +42,7 @@ class Load {
   // For a reply with places: has the GPU write the pieces there, or read them from there.
   absl::Status UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors);
 
-  // Finds the parts that a get's pieces are to be fetched into.
+  // Finds the segments that a get's pieces are to be fetched into.
   absl::Status StartGet(const v1::Reply& reply);
   // Starts putting fetched pieces in their places, and hashing them there.
   absl::Status StartLanding();
@@ -65,8 +65,8 @@ class Load {
   const std::shared_ptr<SharedSlots> shared_;
   MemoryMap& memories_;
   MemoryMap::BorrowedQueue queue_;
-  std::optional<Part> buffer_;
-  std::vector<Part> parts_;
+  std::optional<SlotSegment> buffer_;
+  std::vector<SlotSegment> segments_;
   std::vector<Staged> staged_;
   bool any_in_place_ = false;
   uint64_t staged_bytes_ = 0;

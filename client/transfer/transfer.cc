@@ -13,7 +13,7 @@ namespace ckptd::client {
 namespace {
 
 // No more than a transfer takes without waiting.
-constexpr size_t kMaxJobs = Backlog::kMaxWaiting;
+constexpr size_t kMaxJobs = BatchQueue::kMaxWaiting;
 constexpr char kNoTransport[] = "none";
 
 std::set<std::string> NodesOf(const v1::Placement::Stripe& stripe) {
@@ -22,11 +22,11 @@ std::set<std::string> NodesOf(const v1::Placement::Stripe& stripe) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Spread>> Spread::Create(Context& context, Session& session,
-                                                       Footprint footprint, uint64_t total,
-                                                       Progress progress) {
-  std::unique_ptr<Spread> spread(
-      new Spread(context, session, std::move(footprint), total, std::move(progress)));
+absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Session& session,
+                                                           MemoryRanges memory_ranges,
+                                                           uint64_t total, Progress progress) {
+  std::unique_ptr<Transfer> spread(
+      new Transfer(context, session, std::move(memory_ranges), total, std::move(progress)));
   ASSIGN_OR_RETURN(spread->placement_, spread->Locate());
   context.servers.ExpectCluster(spread->placement_.cluster());
   std::mt19937_64 random(RandomSeed());
@@ -38,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Spread>> Spread::Create(Context& context, Session
   return spread;
 }
 
-absl::StatusOr<v1::Placement> Spread::Locate() {
+absl::StatusOr<v1::Placement> Transfer::Locate() {
   v1::LocateRequest request;
   request.set_session(session_.id());
   v1::Placement placement;
@@ -58,11 +58,11 @@ absl::StatusOr<v1::Placement> Spread::Locate() {
   return placement;
 }
 
-std::vector<uint32_t> Spread::pack_stripes() const {
+std::vector<uint32_t> Transfer::pack_stripes() const {
   return {placement_.pack_stripes().begin(), placement_.pack_stripes().end()};
 }
 
-uint32_t Spread::NextStripe() {
+uint32_t Transfer::NextStripe() {
   // Many ranks keep the nodes busy between them, and each then stays long enough to use its lane.
   const size_t run = std::clamp<size_t>(context_.options.world_size / turns_.size(), 1, 64);
   if (pushed_ % run == 0) {
@@ -72,9 +72,9 @@ uint32_t Spread::NextStripe() {
   return stripe_;
 }
 
-absl::Status Spread::Push(Batch batch) {
-  RETURN_IF_ERROR(Tick());
-  while (jobs_.size() >= kMaxJobs) RETURN_IF_ERROR(Advance(kTickInterval));
+absl::Status Transfer::Push(Batch batch) {
+  RETURN_IF_ERROR(Check());
+  while (jobs_.size() >= kMaxJobs) RETURN_IF_ERROR(Advance(kCheckInterval));
   if (saving()) batch.request.set_stripe(batch.stripe = NextStripe());
   if (std::cmp_greater_equal(batch.stripe, placement_.stripes_size())) {
     return absl::DataLossError("the manifest lists no pack for some of its bytes");
@@ -84,17 +84,17 @@ absl::Status Spread::Push(Batch batch) {
   return Continue(number);
 }
 
-absl::Status Spread::Send(Job& job, const std::string& address) {
+absl::Status Transfer::Send(Job& job, const std::string& address) {
   Node& node = nodes_[address];
   if (node.leg == nullptr) {
-    ASSIGN_OR_RETURN(Control* const control, context_.servers.At(address));
+    ASSIGN_OR_RETURN(ServerStub* const stub, context_.servers.At(address));
     const auto post = [this, address](absl::StatusOr<Batch> batch, uint64_t staged = 0,
                                       const std::string& why = "") {
       const absl::MutexLock lock(&mutex_);
       news_.push_back({address, std::move(batch), staged, why});
     };
-    node.leg = std::make_unique<Leg>(context_, *control, placement_.attach(), footprint_,
-                                     Transfer::Relay{post, nodes_.size()}, post);
+    node.leg = std::make_unique<Leg>(context_, *stub, placement_.attach(), memory_ranges_,
+                                     NodeTransfer::Relay{post, nodes_.size()}, post);
   }
   ++node.busy;
   job.pending.insert(address);
@@ -102,7 +102,7 @@ absl::Status Spread::Send(Job& job, const std::string& address) {
   return absl::OkStatus();
 }
 
-absl::Status Spread::Continue(size_t number) {
+absl::Status Transfer::Continue(size_t number) {
   Job& job = jobs_.at(number);
   if (!job.pending.empty()) return absl::OkStatus();
   if (!saving()) RETURN_IF_ERROR(ContinueRead(job));
@@ -119,7 +119,7 @@ absl::Status Spread::Continue(size_t number) {
   return absl::OkStatus();
 }
 
-absl::Status Spread::ContinueRead(Job& job) {
+absl::Status Transfer::ContinueRead(Job& job) {
   const bool check = job.batch.request.kind() == v1::Request::CHECK;
   const bool good = job.bad && job.bad->empty();
   if (good && !check) return absl::OkStatus();
@@ -161,7 +161,7 @@ absl::Status Spread::ContinueRead(Job& job) {
   return absl::OkStatus();
 }
 
-absl::Status Spread::ConfirmDamage(const Job& job) {
+absl::Status Transfer::ConfirmDamage(const Job& job) {
   ASSIGN_OR_RETURN(const v1::Placement now, Locate());
   const int index = static_cast<int>(job.batch.stripe);
   if (job.bad && index < now.stripes_size() && now.stripes(index).absent().empty() &&
@@ -171,7 +171,7 @@ absl::Status Spread::ConfirmDamage(const Job& job) {
   return absl::UnavailableError("the checkpoint's copies have moved");
 }
 
-absl::Status Spread::Answered(const News& news) {
+absl::Status Transfer::Answered(const News& news) {
   const Batch& batch = *news.batch;
   Job& job = jobs_.at(batch.job);
   --nodes_[news.node].busy;
@@ -192,7 +192,7 @@ absl::Status Spread::Answered(const News& news) {
   return Continue(batch.job);
 }
 
-absl::Status Spread::Lost(const std::string& address, const absl::Status& why) {
+absl::Status Transfer::Lost(const std::string& address, const absl::Status& why) {
   const bool gone = absl::IsUnavailable(why) || absl::IsAborted(why);
   absl::Status named = Annotate(why, "the node " + address);
   if (saving()) {
@@ -212,12 +212,12 @@ absl::Status Spread::Lost(const std::string& address, const absl::Status& why) {
   return absl::OkStatus();
 }
 
-void Spread::Note(const std::string& address, absl::string_view what) {
+void Transfer::Note(const std::string& address, absl::string_view what) {
   notes_.try_emplace(address,
                      absl::StrCat("other copies stood in for the node ", address, ": ", what));
 }
 
-absl::Status Spread::Advance(absl::Duration limit) {
+absl::Status Transfer::Advance(absl::Duration limit) {
   std::deque<News> news;
   {
     const auto any = [this] { return !news_.empty(); };
@@ -234,20 +234,20 @@ absl::Status Spread::Advance(absl::Duration limit) {
   return saving() ? session_.Check() : absl::OkStatus();
 }
 
-void Spread::CloseLegs() {
+void Transfer::CloseLegs() {
   for (auto& [address, node] : nodes_) {
     if (node.leg != nullptr) node.leg->Close();
   }
 }
 
-Backlog::Totals Spread::Abandon() {
+BatchQueue::Totals Transfer::Abandon() {
   CloseLegs();
   nodes_.clear();
   return totals_;
 }
 
-absl::Status Spread::Finish(Report& report) {
-  while (!jobs_.empty()) RETURN_IF_ERROR(Advance(kTickInterval));
+absl::Status Transfer::Finish(Report& report) {
+  while (!jobs_.empty()) RETURN_IF_ERROR(Advance(kCheckInterval));
   CloseLegs();
   if (report.transport == kNoTransport) report.transport.clear();
   for (auto& [address, node] : nodes_) {

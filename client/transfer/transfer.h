@@ -23,18 +23,18 @@
 
 namespace ckptd::client {
 
-class Spread final : public Mover {
+class Transfer final : public Mover {
  public:
-  static absl::StatusOr<std::unique_ptr<Spread>> Create(Context& context, Session& session,
-                                                        Footprint footprint, uint64_t total,
-                                                        Progress progress);
-  ~Spread() override { CloseLegs(); }
+  static absl::StatusOr<std::unique_ptr<Transfer>> Create(Context& context, Session& session,
+                                                          MemoryRanges memory_ranges,
+                                                          uint64_t total, Progress progress);
+  ~Transfer() override { CloseLegs(); }
 
   std::vector<uint32_t> pack_stripes() const override;
-  void CarryOver(Backlog::Totals totals) override { totals_ = std::move(totals); }
-  Backlog::Totals Abandon() override;
+  void CarryOver(BatchQueue::Totals totals) override { totals_ = std::move(totals); }
+  BatchQueue::Totals Abandon() override;
   absl::Status Push(Batch batch) override;
-  absl::Status Tick() override { return Advance(absl::ZeroDuration()); }
+  absl::Status Check() override { return Advance(absl::ZeroDuration()); }
   absl::Status Finish(Report& report) override;
 
  private:
@@ -59,11 +59,12 @@ class Spread final : public Mover {
     std::string why_staged;
   };
 
-  Spread(Context& context, Session& session, Footprint footprint, uint64_t total, Progress progress)
+  Transfer(Context& context, Session& session, MemoryRanges memory_ranges, uint64_t total,
+           Progress progress)
       : Mover(total, std::move(progress)),
         context_(context),
         session_(session),
-        footprint_(std::move(footprint)) {}
+        memory_ranges_(std::move(memory_ranges)) {}
 
   bool saving() const { return placement_.attach().has_rank(); }
   absl::StatusOr<v1::Placement> Locate();
@@ -82,13 +83,13 @@ class Spread final : public Mover {
 
   Context& context_;
   Session& session_;
-  const Footprint footprint_;
+  const MemoryRanges memory_ranges_;
   v1::Placement placement_;
   std::vector<double> turns_;  // When each stripe is next, in a save.
   uint32_t stripe_ = 0;
   size_t pushed_ = 0;
   std::map<size_t, Job> jobs_;
-  Backlog::Totals totals_;
+  BatchQueue::Totals totals_;
   std::map<std::string, std::string> notes_;  // By address.
   absl::Mutex mutex_;
   std::deque<News> news_ ABSL_GUARDED_BY(mutex_);

@@ -19,26 +19,26 @@ namespace {
 
 class LocalLink final : public Link {
  public:
-  LocalLink(Socket socket, std::shared_ptr<SharedSlots> slots, const Patience& patience)
-      : slots_(std::move(slots)), socket_(std::move(socket)), patience_(patience) {}
+  LocalLink(Socket socket, std::shared_ptr<SharedSlots> slots, const WaitLimits& limits)
+      : slots_(std::move(slots)), socket_(std::move(socket)), limits_(limits) {}
   ~LocalLink() override {
     if (unanswered_ > 0) slots_->Retire();
   }
 
   uint32_t slots() const override { return kSlotsPerLane; }
 
-  absl::Status Send(const v1::Request& request, std::span<const Part> /*parts*/) override {
+  absl::Status Send(const v1::Request& request, std::span<const SlotSegment> /*parts*/) override {
     ++unanswered_;
-    return socket_.Send(request.SerializeAsString(), {}, patience_);
+    return socket_.Send(request.SerializeAsString(), {}, limits_);
   }
 
   absl::StatusOr<v1::Reply> Receive() override {
-    ASSIGN_OR_RETURN(const std::string message, socket_.ReceiveMessage(patience_));
+    ASSIGN_OR_RETURN(const std::string message, socket_.ReceiveMessage(limits_));
     --unanswered_;
     return ParseLinkMessage<v1::Reply>(message);
   }
 
-  absl::Status Fetch(uint32_t /*slot*/, std::span<const Part> /*parts*/) override {
+  absl::Status Fetch(uint32_t /*slot*/, std::span<const SlotSegment> /*parts*/) override {
     return absl::OkStatus();
   }
 
@@ -48,7 +48,7 @@ class LocalLink final : public Link {
  private:
   const std::shared_ptr<SharedSlots> slots_;
   Socket socket_;
-  const Patience patience_;
+  const WaitLimits limits_;
   int unanswered_ = 0;
 };
 
@@ -63,19 +63,19 @@ class LocalTransport final : public Transport {
     return std::clamp(std::thread::hardware_concurrency(), 2U, endpoint_.in_memory() ? 16U : 12U);
   }
 
-  absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
+  absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) override {
     absl::StatusOr<std::shared_ptr<SharedSlots>> slots = memories_.BorrowSlots();
     if (!slots.ok()) return absl::UnavailableError(slots.status().message());
     ASSIGN_OR_RETURN(Socket socket, Socket::ConnectLocal(endpoint_.host()));
-    RETURN_IF_ERROR(socket.Send(HelloFor(endpoint_, (*slots)->cpu()), {}, patience,
-                                std::array{(*slots)->fd()}));
-    ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(patience));
+    RETURN_IF_ERROR(
+        socket.Send(HelloFor(endpoint_, (*slots)->cpu()), {}, limits, std::array{(*slots)->fd()}));
+    ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(limits));
     RETURN_IF_ERROR(ParseWelcome(message).status());
-    return std::make_unique<LocalLink>(std::move(socket), *std::move(slots), patience);
+    return std::make_unique<LocalLink>(std::move(socket), *std::move(slots), limits);
   }
 
-  absl::StatusOr<std::vector<Part>> Reach(Memory& /*memory*/, std::span<std::byte> /*bytes*/,
-                                          uint64_t /*slot_offset*/) override {
+  absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& /*memory*/, std::span<std::byte> /*bytes*/,
+                                                 uint64_t /*slot_offset*/) override {
     return absl::UnavailableError("the bytes go through the shared slots");
   }
 

@@ -45,7 +45,7 @@ absl::StatusOr<std::string> PackFiles::Move(Memory& memory, bool write, std::spa
   }
   std::string why_staged;
   auto span = spans.begin();
-  for (const v1::Place& place : reply.places()) {
+  for (const v1::FileLocation& place : reply.places()) {
     const std::shared_ptr<DeviceFile>& file = files[place.pack()];
     if (file == nullptr)
       return absl::InternalError("the server names a pack that it did not grant");

@@ -35,14 +35,14 @@ struct Path {
 
 // Finds the local device that reaches the endpoint, and the path to it.
 absl::StatusOr<Path> FindRoute(const v1::Endpoint& endpoint, std::optional<Address> source,
-                               const Patience& patience) {
+                               const WaitLimits& limits) {
   Path route;
   ASSIGN_OR_RETURN(route.channel, OpenEventChannel());
   ASSIGN_OR_RETURN(route.id, CreateCmId(route.channel.get()));
   ASSIGN_OR_RETURN(std::vector<Address> addresses, Resolve(AddressOf(endpoint)));
   const auto finish = [&](int started, rdma_cm_event_type wanted) {
     if (started != 0) return VerbsError(errno, "find an RDMA route", nullptr);
-    ASSIGN_OR_RETURN(const CmEvent event, AwaitCmEvent(route.channel.get(), patience));
+    ASSIGN_OR_RETURN(const CmEvent event, AwaitCmEvent(route.channel.get(), limits));
     if (event.type == wanted) return absl::OkStatus();
     return VerbsError(-event.status, "find an RDMA route", nullptr);
   };
@@ -57,39 +57,40 @@ absl::StatusOr<Path> FindRoute(const v1::Endpoint& endpoint, std::optional<Addre
 
 class RdmaLink final : public Link {
  public:
-  RdmaLink(std::unique_ptr<QueuePair> pair, v1::Welcome lane, const Patience& patience)
-      : pair_(std::move(pair)), lane_(std::move(lane)), patience_(patience) {}
+  RdmaLink(std::unique_ptr<QueuePair> pair, v1::Welcome lane, const WaitLimits& limits)
+      : pair_(std::move(pair)), lane_(std::move(lane)), limits_(limits) {}
 
   uint32_t slots() const override { return lane_.slots(); }
 
-  absl::Status Send(const v1::Request& request, std::span<const Part> parts) override {
-    RETURN_IF_ERROR(pair_->Write(Transfers(request.slot(), parts), patience_));
-    return pair_->Send(request.SerializeAsString(), patience_);
+  absl::Status Send(const v1::Request& request, std::span<const SlotSegment> segments) override {
+    RETURN_IF_ERROR(pair_->Write(Transfers(request.slot(), segments), limits_));
+    return pair_->Send(request.SerializeAsString(), limits_);
   }
 
   absl::StatusOr<v1::Reply> Receive() override {
-    ASSIGN_OR_RETURN(const std::optional<std::string> message, pair_->Receive(patience_));
-    if (!message) return Silence(patience_);
+    ASSIGN_OR_RETURN(const std::optional<std::string> message, pair_->Receive(limits_));
+    if (!message) return Silence(limits_);
     return ParseLinkMessage<v1::Reply>(*message);
   }
 
-  absl::Status Fetch(uint32_t slot, std::span<const Part> parts) override {
-    return pair_->Read(Transfers(slot, parts), patience_);
+  absl::Status Fetch(uint32_t slot, std::span<const SlotSegment> segments) override {
+    return pair_->Read(Transfers(slot, segments), limits_);
   }
 
  private:
   // Parts that follow each other at both ends become one transfer.
-  std::vector<QueuePair::Transfer> Transfers(uint32_t slot, std::span<const Part> parts) const {
-    std::vector<QueuePair::Transfer> transfers;
-    for (const Part& part : parts) {
-      const uint64_t remote = lane_.address() + slot * kSlotBytes + part.slot_offset;
-      QueuePair::Transfer* last = transfers.empty() ? nullptr : &transfers.back();
-      if (last != nullptr && last->lkey == part.key &&
+  std::vector<QueuePair::WorkRequest> Transfers(uint32_t slot,
+                                                std::span<const SlotSegment> segments) const {
+    std::vector<QueuePair::WorkRequest> transfers;
+    for (const SlotSegment& segment : segments) {
+      const uint64_t remote = lane_.address() + slot * kSlotBytes + segment.slot_offset;
+      QueuePair::WorkRequest* last = transfers.empty() ? nullptr : &transfers.back();
+      if (last != nullptr && last->lkey == segment.key &&
           last->remote + last->local.size() == remote &&
-          last->local.data() + last->local.size() == part.bytes.data()) {
-        last->local = {last->local.data(), last->local.size() + part.bytes.size()};
+          last->local.data() + last->local.size() == segment.bytes.data()) {
+        last->local = {last->local.data(), last->local.size() + segment.bytes.size()};
       } else {
-        transfers.push_back({part.bytes, part.key, remote, lane_.rkey()});
+        transfers.push_back({segment.bytes, segment.key, remote, lane_.rkey()});
       }
     }
     return transfers;
@@ -97,38 +98,38 @@ class RdmaLink final : public Link {
 
   const std::unique_ptr<QueuePair> pair_;
   const v1::Welcome lane_;
-  const Patience patience_;
+  const WaitLimits limits_;
 };
 
 class RdmaTransport final : public Transport {
  public:
   RdmaTransport(v1::Endpoint endpoint, std::optional<Address> source,
                 std::shared_ptr<const void> library, ProtectionDomain domain,
-                uint64_t max_region_bytes, const Footprint& footprint)
+                uint64_t max_region_bytes, const MemoryRanges& memory_ranges)
       : endpoint_(std::move(endpoint)),
         source_(source),
         library_(std::move(library)),
         domain_(std::move(domain)),
-        registrar_(domain_.get(), max_region_bytes, footprint) {}
+        registrar_(domain_.get(), max_region_bytes, memory_ranges) {}
 
   // The NIC needs only one, but each lane checks its digests on one core.
   size_t links() const override { return 4; }
 
-  absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
-    ASSIGN_OR_RETURN(Path route, FindRoute(endpoint_, source_, patience));
+  absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) override {
+    ASSIGN_OR_RETURN(Path route, FindRoute(endpoint_, source_, limits));
     if (route.id->verbs != domain_->context) {
       return absl::UnavailableError("the route has moved to another RDMA device");
     }
     ASSIGN_OR_RETURN(
         std::unique_ptr<QueuePair> pair,
         QueuePair::Create(std::move(route.channel), std::move(route.id), domain_.get()));
-    ASSIGN_OR_RETURN(const CmEvent answer, pair->Connect(HelloFor(endpoint_), patience));
+    ASSIGN_OR_RETURN(const CmEvent answer, pair->Connect(HelloFor(endpoint_), limits));
     ASSIGN_OR_RETURN(v1::Welcome lane, ParseWelcome(answer.message));
-    return std::make_unique<RdmaLink>(std::move(pair), std::move(lane), patience);
+    return std::make_unique<RdmaLink>(std::move(pair), std::move(lane), limits);
   }
 
-  absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
-                                          uint64_t slot_offset) override {
+  absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                                 uint64_t slot_offset) override {
     return registrar_.Reach(memory, bytes, slot_offset);
   }
 
@@ -146,18 +147,18 @@ class RdmaTransport final : public Transport {
 
 absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
                                                             std::optional<Address> source,
-                                                            const Footprint& footprint,
-                                                            const Patience& patience) {
-  ASSIGN_OR_RETURN(const Path route, FindRoute(endpoint, source, patience));
+                                                            const MemoryRanges& memory_ranges,
+                                                            const WaitLimits& limits) {
+  ASSIGN_OR_RETURN(const Path route, FindRoute(endpoint, source, limits));
   ibv_context* device = route.id->verbs;
-  ibv_device_attr limits{};
-  if (const int error = ibv_query_device(device, &limits)) {
+  ibv_device_attr attributes{};
+  if (const int error = ibv_query_device(device, &attributes)) {
     return VerbsError(error, "query the limits", device);
   }
   ASSIGN_OR_RETURN(ProtectionDomain domain, AllocateDomain(device));
   ASSIGN_OR_RETURN(std::shared_ptr<const void> library, HoldCm());
   return std::make_unique<RdmaTransport>(std::move(endpoint), source, std::move(library),
-                                         std::move(domain), limits.max_mr_size, footprint);
+                                         std::move(domain), attributes.max_mr_size, memory_ranges);
 }
 
 }  // namespace ckptd::client

@@ -59,9 +59,9 @@ std::vector<std::span<std::byte>> PlanWindows(std::vector<std::span<std::byte>> 
   return windows;
 }
 
-Registrar::Registrar(ibv_pd* domain, uint64_t max_region_bytes, const Footprint& footprint)
-    : domain_(domain), written_(footprint.written) {
-  for (auto [memory, ranges] : footprint.ranges) {
+Registrar::Registrar(ibv_pd* domain, uint64_t max_region_bytes, const MemoryRanges& memory_ranges)
+    : domain_(domain), written_(memory_ranges.written) {
+  for (auto [memory, ranges] : memory_ranges.by_memory) {
     for (std::span<std::byte>& range : ranges) range = memory->Enclose(range);
     const bool host = memory->on_host();
     const uint64_t largest =
@@ -72,11 +72,12 @@ Registrar::Registrar(ibv_pd* domain, uint64_t max_region_bytes, const Footprint&
   }
 }
 
-absl::StatusOr<std::vector<Part>> Registrar::Reach(Memory& memory, std::span<std::byte> bytes,
-                                                   uint64_t slot_offset) {
+absl::StatusOr<std::vector<SlotSegment>> Registrar::Reach(Memory& memory,
+                                                          std::span<std::byte> bytes,
+                                                          uint64_t slot_offset) {
   const absl::MutexLock lock(&mutex_);
   Windows& windows = windows_[&memory];
-  std::vector<Part> parts;
+  std::vector<SlotSegment> segments;
   while (!bytes.empty()) {
     const auto found = windows.upper_bound(bytes.data());
     const bool known = found != windows.end() && found->second.bytes.data() <= bytes.data();
@@ -84,11 +85,11 @@ absl::StatusOr<std::vector<Part>> Registrar::Reach(Memory& memory, std::span<std
                            : buffers_.try_emplace(bytes.data(), Window{bytes, true}).first->second;
     ASSIGN_OR_RETURN(std::shared_ptr<ibv_mr> region, Acquire(memory, window));
     const size_t length = std::min<size_t>(bytes.size(), EndOf(window.bytes) - bytes.data());
-    parts.push_back({bytes.first(length), slot_offset, region->lkey, region});
+    segments.push_back({bytes.first(length), slot_offset, region->lkey, region});
     bytes = bytes.subspan(length);
     slot_offset += length;
   }
-  return parts;
+  return segments;
 }
 
 absl::StatusOr<std::shared_ptr<ibv_mr>> Registrar::Acquire(Memory& memory, Window& window) {

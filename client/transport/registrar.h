@@ -26,11 +26,11 @@ namespace ckptd::client {
 // Thread-safe.
 class Registrar {
  public:
-  // `domain` must outlive the registrar and the parts that it gives out.
-  Registrar(ibv_pd* domain, uint64_t max_region_bytes, const Footprint& footprint);
+  // `domain` must outlive the registrar and the segments that it gives out.
+  Registrar(ibv_pd* domain, uint64_t max_region_bytes, const MemoryRanges& memory_ranges);
 
-  absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
-                                          uint64_t slot_offset);
+  absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                                 uint64_t slot_offset);
   std::set<std::string> registrations() const;
 
  private:

@@ -26,9 +26,9 @@ namespace {
 constexpr std::array<const char*, 4> kFastestFirst = {kGds, kShm, kRdma, kTcp};
 
 // The GPU that has the most of it. Empty if it is all on the host.
-PciDevice GpuOf(const Footprint& footprint) {
+PciDevice GpuOf(const MemoryRanges& memory_ranges) {
   std::pair<uint64_t, Memory*> most(0, nullptr);
-  for (const auto& [memory, ranges] : footprint.ranges) {
+  for (const auto& [memory, ranges] : memory_ranges.by_memory) {
     uint64_t bytes = 0;
     for (const std::span<std::byte> range : ranges) bytes += range.size();
     if (!memory->on_host() && bytes > most.first) most = {bytes, memory};
@@ -38,10 +38,10 @@ PciDevice GpuOf(const Footprint& footprint) {
 }
 
 // By itself, gds is taken only for a restore onto a GPU, where it is native.
-absl::Status CheckGds(const Footprint& footprint, bool automatic) {
+absl::Status CheckGds(const MemoryRanges& memory_ranges, bool automatic) {
   bool any_gpu = false;
-  for (const auto& [memory, ranges] : footprint.ranges) {
-    if (memory->on_host() || (automatic && !footprint.written)) continue;
+  for (const auto& [memory, ranges] : memory_ranges.by_memory) {
+    if (memory->on_host() || (automatic && !memory_ranges.written)) continue;
     RETURN_IF_ERROR(memory->CheckFileAccess(automatic));
     any_gpu = true;
   }
@@ -62,12 +62,12 @@ bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wan
 }
 
 Routes::Routes(std::vector<v1::Endpoint> offered, const std::string& wanted,
-               std::shared_ptr<const Tls> tls, Footprint footprint, MemoryMap& memories,
+               std::shared_ptr<const Tls> tls, MemoryRanges memory_ranges, MemoryMap& memories,
                uint64_t turn)
     : offered_(std::move(offered)),
       automatic_(wanted == kAuto),
       tls_(std::move(tls)),
-      footprint_(std::move(footprint)),
+      memory_ranges_(std::move(memory_ranges)),
       memories_(memories),
       turn_(turn),
       all_kinds_(automatic_ ? std::deque<std::string>(kFastestFirst.begin(), kFastestFirst.end())
@@ -83,7 +83,7 @@ void Routes::TurnToNextKind() {
   if (endpoints.empty()) {
     if (!automatic_ || kind_ == kRdma) reasons_.push_back("the server offers no " + kind_);
   } else if (kind_ == kRdma) {
-    const RailPlan plan = PlanRails(FindLocalNics(), endpoints, GpuOf(footprint_), turn_);
+    const RailPlan plan = PlanRails(FindLocalNics(), endpoints, GpuOf(memory_ranges_), turn_);
     left_.assign(plan.rails.begin(), plan.rails.end());
     striped_ = plan.striped;
   } else {
@@ -93,21 +93,22 @@ void Routes::TurnToNextKind() {
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
-                                                        const Patience& patience) {
+                                                        const WaitLimits& limits) {
   if (kind_ == kTcp) return NewTcpTransport(rail.endpoint, tls_);
-  if (kind_ == kRdma) return NewRdmaTransport(rail.endpoint, rail.source, footprint_, patience);
+  if (kind_ == kRdma) return NewRdmaTransport(rail.endpoint, rail.source, memory_ranges_, limits);
   if (kind_ == kShm) return NewLocalTransport(rail.endpoint, memories_, nullptr);
   ASSIGN_OR_RETURN(
       std::unique_ptr<Transport> gds,
       NewLocalTransport(rail.endpoint, memories_, std::make_unique<PackFiles>(automatic_)));
-  RETURN_IF_ERROR(CheckGds(footprint_, automatic_));
-  if (std::ranges::all_of(footprint_.ranges, [](const auto& in) { return in.first->on_host(); })) {
+  RETURN_IF_ERROR(CheckGds(memory_ranges_, automatic_));
+  if (std::ranges::all_of(memory_ranges_.by_memory,
+                          [](const auto& in) { return in.first->on_host(); })) {
     reasons_.emplace_back("cuFile was not used, since it takes only dense GPU memory");
   }
   return gds;
 }
 
-absl::StatusOr<Route*> Routes::Current(const Patience& patience, size_t worker) {
+absl::StatusOr<Route*> Routes::Current(const WaitLimits& limits, size_t worker) {
   const absl::MutexLock lock(&mutex_);
   while (in_use_.empty() || (in_use_.size() < striped_ && !left_.empty())) {
     if (left_.empty() && kinds_.empty()) {
@@ -118,7 +119,7 @@ absl::StatusOr<Route*> Routes::Current(const Patience& patience, size_t worker) 
       TurnToNextKind();
       continue;
     }
-    absl::StatusOr<std::unique_ptr<Transport>> made = Make(left_[0], patience);
+    absl::StatusOr<std::unique_ptr<Transport>> made = Make(left_[0], limits);
     if (absl::IsCancelled(made.status())) return made.status();
     if (made.ok()) {
       const bool alone = !automatic_ && left_.size() == 1 && in_use_.empty();

@@ -44,10 +44,11 @@ class Routes {
  public:
   // A transport that is asked for by name is the only one tried. `turn` is as for PlanRails.
   Routes(std::vector<v1::Endpoint> offered, const std::string& wanted,
-         std::shared_ptr<const Tls> tls, Footprint footprint, MemoryMap& memories, uint64_t turn);
+         std::shared_ptr<const Tls> tls, MemoryRanges memory_ranges, MemoryMap& memories,
+         uint64_t turn);
 
   // The one for this worker. Fails once no endpoint is left. Routes live as long as this does.
-  absl::StatusOr<Route*> Current(const Patience& patience, size_t worker = 0);
+  absl::StatusOr<Route*> Current(const WaitLimits& limits, size_t worker = 0);
   // A link of the route has failed. If it is `hopeless`, the next takes its place.
   void Failed(Route& route, const absl::Status& why, bool hopeless);
   // If no endpoint is left, all are tried again.
@@ -66,13 +67,13 @@ class Routes {
  private:
   // These need `mutex_`.
   void TurnToNextKind();
-  absl::StatusOr<std::unique_ptr<Transport>> Make(const Rail& rail, const Patience& patience);
+  absl::StatusOr<std::unique_ptr<Transport>> Make(const Rail& rail, const WaitLimits& limits);
   void Explain(const Rail& rail, const absl::Status& why);
 
   const std::vector<v1::Endpoint> offered_;
   const bool automatic_;
   const std::shared_ptr<const Tls> tls_;
-  const Footprint footprint_;
+  const MemoryRanges memory_ranges_;
   MemoryMap& memories_;
   const uint64_t turn_;
   const std::deque<std::string> all_kinds_;

@@ -21,36 +21,36 @@
 namespace ckptd::client {
 namespace {
 
-Socket::Payload PayloadOf(std::span<const Part> parts) {
+Socket::Payload PayloadOf(std::span<const SlotSegment> segments) {
   Socket::Payload payload;
-  for (const Part& part : parts) payload.push_back(part.bytes);
+  for (const SlotSegment& segment : segments) payload.push_back(segment.bytes);
   return payload;
 }
 
 class TcpLink final : public Link {
  public:
-  TcpLink(Socket socket, uint32_t slots, const Patience& patience)
-      : socket_(std::move(socket)), slots_(slots), patience_(patience) {}
+  TcpLink(Socket socket, uint32_t slots, const WaitLimits& limits)
+      : socket_(std::move(socket)), slots_(slots), limits_(limits) {}
 
   uint32_t slots() const override { return slots_; }
 
-  absl::Status Send(const v1::Request& request, std::span<const Part> parts) override {
-    return socket_.Send(request.SerializeAsString(), PayloadOf(parts), patience_);
+  absl::Status Send(const v1::Request& request, std::span<const SlotSegment> segments) override {
+    return socket_.Send(request.SerializeAsString(), PayloadOf(segments), limits_);
   }
 
   absl::StatusOr<v1::Reply> Receive() override {
-    ASSIGN_OR_RETURN(const std::string message, socket_.ReceiveMessage(patience_));
+    ASSIGN_OR_RETURN(const std::string message, socket_.ReceiveMessage(limits_));
     return ParseLinkMessage<v1::Reply>(message);
   }
 
-  absl::Status Fetch(uint32_t /*slot*/, std::span<const Part> parts) override {
-    return socket_.ReceivePayload(PayloadOf(parts), patience_);
+  absl::Status Fetch(uint32_t /*slot*/, std::span<const SlotSegment> segments) override {
+    return socket_.ReceivePayload(PayloadOf(segments), limits_);
   }
 
  private:
   Socket socket_;
   const uint32_t slots_;
-  const Patience patience_;
+  const WaitLimits limits_;
 };
 
 class TcpTransport final : public Transport {
@@ -63,19 +63,19 @@ class TcpTransport final : public Transport {
     return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
   }
 
-  absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) override {
-    ASSIGN_OR_RETURN(Socket socket, Socket::Connect(AddressOf(endpoint_), patience));
+  absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) override {
+    ASSIGN_OR_RETURN(Socket socket, Socket::Connect(AddressOf(endpoint_), limits));
     if (tls_ != nullptr) RETURN_IF_ERROR(socket.StartTls(*tls_, endpoint_.host()));
-    RETURN_IF_ERROR(socket.Send(HelloFor(endpoint_), {}, patience));
-    ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(patience));
+    RETURN_IF_ERROR(socket.Send(HelloFor(endpoint_), {}, limits));
+    ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(limits));
     ASSIGN_OR_RETURN(const v1::Welcome welcome, ParseWelcome(message));
-    return std::make_unique<TcpLink>(std::move(socket), welcome.slots(), patience);
+    return std::make_unique<TcpLink>(std::move(socket), welcome.slots(), limits);
   }
 
-  absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
-                                          uint64_t slot_offset) override {
+  absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                                 uint64_t slot_offset) override {
     if (!memory.on_host()) return absl::UnavailableError("tcp cannot reach GPU memory");
-    return std::vector<Part>{{.bytes = bytes, .slot_offset = slot_offset}};
+    return std::vector<SlotSegment>{{.bytes = bytes, .slot_offset = slot_offset}};
   }
 
  private:

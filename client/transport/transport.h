@@ -32,7 +32,7 @@
 namespace ckptd::client {
 
 // Bytes at this end that a link can move, and their place in the slot.
-struct Part {
+struct SlotSegment {
   std::span<std::byte> bytes;
   uint64_t slot_offset = 0;
   uint32_t key = 0;
@@ -40,39 +40,39 @@ struct Part {
 };
 
 // One data connection, with a lane of the server's. Whatever goes wrong with the connection is
-// Unavailable. Not thread-safe. Once the destructor has returned, it touches no Part.
+// Unavailable. Not thread-safe. Once the destructor has returned, it touches no segment.
 class Link {
  public:
   virtual ~Link() = default;
 
   virtual uint32_t slots() const = 0;
-  // A put comes with its parts, which must stay as they are until the reply.
-  virtual absl::Status Send(const v1::Request& request, std::span<const Part> parts) = 0;
+  // A put comes with its segments, which must stay as they are until the reply.
+  virtual absl::Status Send(const v1::Request& request, std::span<const SlotSegment> segments) = 0;
   virtual absl::StatusOr<v1::Reply> Receive() = 0;
   // Must follow the reply of each get that succeeded, with all its pieces in order.
-  virtual absl::Status Fetch(uint32_t slot, std::span<const Part> parts) = 0;
+  virtual absl::Status Fetch(uint32_t slot, std::span<const SlotSegment> segments) = 0;
 
-  // Where this end can touch the slots, it copies to and from them itself, and needs no parts.
+  // Where this end can touch the slots, it copies to and from them itself, and needs no segments.
   virtual std::shared_ptr<SharedSlots> shared_slots() const { return nullptr; }
   // Those of the last reply's packs.
   virtual std::vector<Fd> TakeDescriptors() { return {}; }
 };
 
-// One endpoint, for one operation. It must outlive its links and parts. Thread-safe.
+// One endpoint, for one operation. It must outlive its links and segments. Thread-safe.
 class Transport {
  public:
   virtual ~Transport() = default;
 
   // How many links it takes to fill the path.
   virtual size_t links() const = 0;
-  // Returns once the server has a lane for the link. `patience` goes for all its waits.
-  virtual absl::StatusOr<std::unique_ptr<Link>> Connect(const Patience& patience) = 0;
+  // Returns once the server has a lane for the link. `limits` goes for all its waits.
+  virtual absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) = 0;
 
-  // The parts by which links reach `bytes` in place, or why they cannot. The bytes lie within the
-  // footprint, or are a buffer of the library's.
-  virtual absl::StatusOr<std::vector<Part>> Reach(Memory& memory, std::span<std::byte> bytes,
-                                                  uint64_t slot_offset) = 0;
-  // The ways in which the footprint has been registered so far.
+  // The segments by which links reach `bytes` in place, or why they cannot. The bytes lie within
+  // the memory ranges, or are a buffer of the library's.
+  virtual absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
+                                                         uint64_t slot_offset) = 0;
+  // The ways in which the memory ranges has been registered so far.
   virtual std::set<std::string> registrations() const { return {}; }
   // Null unless a GPU is to read and write the server's files itself.
   virtual PackFiles* files() { return nullptr; }
@@ -88,8 +88,8 @@ absl::StatusOr<std::unique_ptr<Transport>> NewLocalTransport(v1::Endpoint endpoi
 // With no source, the kernel's routes choose the NIC.
 absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
                                                             std::optional<Address> source,
-                                                            const Footprint& footprint,
-                                                            const Patience& patience);
+                                                            const MemoryRanges& memory_ranges,
+                                                            const WaitLimits& limits);
 
 inline HostPort AddressOf(const v1::Endpoint& endpoint) {
   return {endpoint.host(), static_cast<uint16_t>(endpoint.port())};

@@ -20,13 +20,13 @@ constexpr absl::Duration kShortageLogInterval = absl::Seconds(10);
 
 }  // namespace
 
-Fd Acceptor::Next(std::span<pollfd> others, const Patience& patience) {
+Fd Acceptor::Next(std::span<pollfd> others, const WaitLimits& limits) {
   // The listener stays readable all through a shortage, so it is tried at intervals.
   const bool retry = std::exchange(in_shortage_, false);
   std::vector<pollfd> fds(others.begin(), others.end());
   fds.push_back({.fd = retry ? -1 : fd(), .events = POLLIN});
   const absl::Status polled =
-      Poll(fds, {retry ? kShortagePause : patience.timeout, patience.cancel}).status();
+      Poll(fds, {retry ? kShortagePause : limits.timeout, limits.cancel}).status();
   if (absl::IsCancelled(polled)) return {};
   if (!polled.ok()) {  // poll, too, is subject to the limit on descriptors.
     NoteShortage(polled);

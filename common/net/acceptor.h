@@ -22,9 +22,9 @@ class Acceptor {
   Acceptor(Fd listener, std::string what, int spare)
       : listener_(std::move(listener)), what_(std::move(what)), spare_(spare) {}
 
-  // Waits for a connection, for one of `others`, or for `patience` to end. Returns a non-blocking
+  // Waits for a connection, for one of `others`, or for `limits` to end. Returns a non-blocking
   // connection if there is one.
-  Fd Next(std::span<pollfd> others, const Patience& patience);
+  Fd Next(std::span<pollfd> others, const WaitLimits& limits);
   // Whether a connection has been left waiting.
   bool in_shortage() const { return in_shortage_; }
   int fd() const { return listener_.get(); }

@@ -111,7 +111,7 @@ absl::StatusOr<std::shared_ptr<RpcChannel::Stub>> RpcChannel::Connect() {
 
 RpcChannel::Answer RpcChannel::Call(const std::string& method, const Headers& headers,
                                     const Message& request, Message& reply, absl::Duration limit,
-                                    const Tick& tick) {
+                                    const CancelCheck& cancel_check) {
   for (const auto& [name, value] : headers) {
     if (name == "authorization" && tls_ == nullptr)
       return {absl::PermissionDeniedError("a token is never sent without TLS"), false};
@@ -131,8 +131,8 @@ RpcChannel::Answer RpcChannel::Call(const std::string& method, const Headers& he
   absl::Status interrupted;
   void* tag = nullptr;
   bool ok = false;
-  while (queue.AsyncNext(&tag, &ok, After(kTickInterval)) == grpc::CompletionQueue::TIMEOUT) {
-    if (tick && interrupted.ok()) interrupted = tick();
+  while (queue.AsyncNext(&tag, &ok, After(kCheckInterval)) == grpc::CompletionQueue::TIMEOUT) {
+    if (cancel_check && interrupted.ok()) interrupted = cancel_check();
     if (!interrupted.ok()) context.TryCancel();
   }
   if (result.ok() || result.error_details() == kAnsweredByServer) {

@@ -33,11 +33,11 @@ class RpcChannel {
   ~RpcChannel();
 
   const HostPort& server() const { return server_; }
-  // Every failure that is neither ckptd's answer nor the tick's is Unavailable, but for
+  // Every failure that is neither ckptd's answer nor the cancel check's is Unavailable, but for
   // the refusal to send an authorization header without TLS.
   Answer Call(const std::string& method, const Headers& headers,
               const google::protobuf::Message& request, google::protobuf::Message& reply,
-              absl::Duration limit, const Tick& tick);
+              absl::Duration limit, const CancelCheck& cancel_check);
 
  private:
   struct Stub;

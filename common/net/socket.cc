@@ -23,12 +23,12 @@ absl::Status Broken(int error, absl::string_view what) {
   return absl::UnavailableError(ErrnoError(error, what).message());
 }
 
-absl::StatusOr<Socket> ConnectTo(const Address& address, const Patience& patience) {
+absl::StatusOr<Socket> ConnectTo(const Address& address, const WaitLimits& limits) {
   Fd fd(socket(address.get()->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!fd.valid()) return ErrnoError(errno, "cannot make a socket");
   int error = connect(fd.get(), address.get(), address.length()) == 0 ? 0 : errno;
   if (error == EINPROGRESS) {
-    RETURN_IF_ERROR(Await(fd.get(), POLLOUT, patience));
+    RETURN_IF_ERROR(Await(fd.get(), POLLOUT, limits));
     socklen_t length = sizeof(error);
     getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &error, &length);
   }
@@ -102,11 +102,11 @@ absl::StatusOr<Fd> Socket::ListenLocal(const std::string& name) {
   return fd;
 }
 
-absl::StatusOr<Socket> Socket::Connect(const HostPort& where, const Patience& patience) {
+absl::StatusOr<Socket> Socket::Connect(const HostPort& where, const WaitLimits& limits) {
   ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(where));
   absl::StatusOr<Socket> connected;
   for (const Address& address : addresses) {
-    connected = ConnectTo(address, patience);
+    connected = ConnectTo(address, limits);
     if (connected.ok() || absl::IsCancelled(connected.status())) break;
   }
   return connected;
@@ -131,12 +131,12 @@ Socket::~Socket() {
 }
 
 absl::Status Socket::Send(const std::string& message, const Payload& payload,
-                          const Patience& patience, std::span<const int> fds) {
+                          const WaitLimits& limits, std::span<const int> fds) {
   if (fds.size() > kMaxDirectPieces) return absl::InternalError("too many descriptors");
   auto length = static_cast<uint32_t>(message.size());
   std::vector<iovec> parts = {{&length, sizeof(length)},
                               {const_cast<char*>(message.data()), message.size()}};
-  return Move(true, WithPayload(std::move(parts), payload), patience, fds);
+  return Move(true, WithPayload(std::move(parts), payload), limits, fds);
 }
 
 absl::Status Socket::StartTls(const Tls& tls, const std::string& host) {
@@ -144,11 +144,11 @@ absl::Status Socket::StartTls(const Tls& tls, const std::string& host) {
   return absl::OkStatus();
 }
 
-absl::Status Socket::Handshake(const Patience& patience) {
+absl::Status Socket::Handshake(const WaitLimits& limits) {
   while (true) {
     ASSIGN_OR_RETURN(const bool done, tls_->Handshake());
     if (done) return absl::OkStatus();
-    RETURN_IF_ERROR(Await(fd_.get(), awaited(), patience));
+    RETURN_IF_ERROR(Await(fd_.get(), awaited(), limits));
   }
 }
 
@@ -172,19 +172,19 @@ absl::StatusOr<std::optional<std::string>> Socket::TryReceiveMessage(size_t long
   }
 }
 
-absl::StatusOr<std::string> Socket::ReceiveMessage(const Patience& patience) {
+absl::StatusOr<std::string> Socket::ReceiveMessage(const WaitLimits& limits) {
   while (true) {
     ASSIGN_OR_RETURN(std::optional<std::string> message, TryReceiveMessage(kMaxLinkMessageBytes));
     if (message) return *std::move(message);
-    RETURN_IF_ERROR(Await(fd_.get(), awaited(), patience));
+    RETURN_IF_ERROR(Await(fd_.get(), awaited(), limits));
   }
 }
 
-absl::Status Socket::ReceivePayload(const Payload& payload, const Patience& patience) {
-  return Move(false, WithPayload({}, payload), patience);
+absl::Status Socket::ReceivePayload(const Payload& payload, const WaitLimits& limits) {
+  return Move(false, WithPayload({}, payload), limits);
 }
 
-absl::Status Socket::Move(bool sending, std::vector<iovec> parts, const Patience& patience,
+absl::Status Socket::Move(bool sending, std::vector<iovec> parts, const WaitLimits& limits,
                           std::span<const int> fds) {
   std::span<iovec> left(parts);
   for (Advance(left, 0); !left.empty();) {
@@ -193,7 +193,7 @@ absl::Status Socket::Move(bool sending, std::vector<iovec> parts, const Patience
     if (moved > 0) {
       fds = {};
     } else {
-      RETURN_IF_ERROR(Await(fd_.get(), sending && !tls_ ? int16_t{POLLOUT} : awaited(), patience));
+      RETURN_IF_ERROR(Await(fd_.get(), sending && !tls_ ? int16_t{POLLOUT} : awaited(), limits));
     }
   }
   return absl::OkStatus();

@@ -27,7 +27,7 @@ class Socket {
  public:
   using Payload = std::vector<std::span<std::byte>>;
 
-  static absl::StatusOr<Socket> Connect(const HostPort& where, const Patience& patience);
+  static absl::StatusOr<Socket> Connect(const HostPort& where, const WaitLimits& limits);
   // To a name in the abstract namespace.
   static absl::StatusOr<Socket> ConnectLocal(const std::string& name);
   // Returns a non-blocking listener.
@@ -43,23 +43,23 @@ class Socket {
   // From now on all is encrypted, and no descriptors can be sent. `host` is as for TlsStream.
   absl::Status StartTls(const Tls& tls, const std::string& host);
   // The first message would do this by itself.
-  absl::Status Handshake(const Patience& patience);
+  absl::Status Handshake(const WaitLimits& limits);
   const TlsStream* tls() const { return tls_.get(); }
 
-  absl::Status Send(const std::string& message, const Payload& payload, const Patience& patience,
+  absl::Status Send(const std::string& message, const Payload& payload, const WaitLimits& limits,
                     std::span<const int> fds = {});
-  absl::StatusOr<std::string> ReceiveMessage(const Patience& patience);
+  absl::StatusOr<std::string> ReceiveMessage(const WaitLimits& limits);
   // Does not wait. If it gives nothing, repeat it once the socket has `awaited()`.
   absl::StatusOr<std::optional<std::string>> TryReceiveMessage(size_t longest);
   int16_t awaited() const { return tls_ == nullptr ? int16_t{POLLIN} : tls_->awaited(); }
   // Those that came with the last message.
   std::vector<Fd> TakeDescriptors() { return std::exchange(received_, {}); }
-  absl::Status ReceivePayload(const Payload& payload, const Patience& patience);
+  absl::Status ReceivePayload(const Payload& payload, const WaitLimits& limits);
 
   int fd() const { return fd_.get(); }
 
  private:
-  absl::Status Move(bool sending, std::vector<iovec> parts, const Patience& patience,
+  absl::Status Move(bool sending, std::vector<iovec> parts, const WaitLimits& limits,
                     std::span<const int> fds = {});
 
   // Returns 0 if the socket is not ready.

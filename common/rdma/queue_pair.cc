@@ -31,10 +31,10 @@ absl::Status Unexpected(const CmEvent& event) {
 
 }  // namespace
 
-absl::StatusOr<CmEvent> AwaitCmEvent(rdma_event_channel* channel, const Patience& patience) {
+absl::StatusOr<CmEvent> AwaitCmEvent(rdma_event_channel* channel, const WaitLimits& limits) {
   while (true) {
     if (const std::unique_ptr<CmEvent> event = TakeCmEvent(channel)) return *event;
-    RETURN_IF_ERROR(Await(channel->fd, POLLIN, patience));
+    RETURN_IF_ERROR(Await(channel->fd, POLLIN, limits));
   }
 }
 
@@ -89,7 +89,7 @@ QueuePair::~QueuePair() {
   Cm().rdma_destroy_qp(id_.get());
 }
 
-absl::StatusOr<CmEvent> QueuePair::Connect(const std::string& message, const Patience& patience) {
+absl::StatusOr<CmEvent> QueuePair::Connect(const std::string& message, const WaitLimits& limits) {
   const std::string data = AsPrivateData(message);
   // No responder resources: the peer never reads this end's memory.
   rdma_conn_param parameters{.private_data = data.data(),
@@ -99,14 +99,14 @@ absl::StatusOr<CmEvent> QueuePair::Connect(const std::string& message, const Pat
                              .rnr_retry_count = kRetries};
   if (Cm().rdma_connect(id_.get(), &parameters) != 0)
     return VerbsError(errno, "connect", id_->verbs);
-  ASSIGN_OR_RETURN(CmEvent event, AwaitCmEvent(channel_.get(), patience));
+  ASSIGN_OR_RETURN(CmEvent event, AwaitCmEvent(channel_.get(), limits));
   const bool refused = event.type == RDMA_CM_EVENT_REJECTED && !event.message.empty();
   if (event.type != RDMA_CM_EVENT_ESTABLISHED && !refused) return Unexpected(event);
   return event;
 }
 
 absl::Status QueuePair::Accept(const std::string& message, uint8_t reads_in,
-                               const Patience& patience) {
+                               const WaitLimits& limits) {
   const std::string data = AsPrivateData(message);
   rdma_conn_param parameters{
       .private_data = data.data(),
@@ -114,7 +114,7 @@ absl::Status QueuePair::Accept(const std::string& message, uint8_t reads_in,
       .responder_resources = std::min(reads_in, ReadDepth(device_.max_qp_rd_atom)),
       .rnr_retry_count = kRetries};
   if (Cm().rdma_accept(id_.get(), &parameters) != 0) return VerbsError(errno, "accept", id_->verbs);
-  ASSIGN_OR_RETURN(const CmEvent event, AwaitCmEvent(channel_.get(), patience));
+  ASSIGN_OR_RETURN(const CmEvent event, AwaitCmEvent(channel_.get(), limits));
   return event.type == RDMA_CM_EVENT_ESTABLISHED ? absl::OkStatus() : Unexpected(event);
 }
 
@@ -132,9 +132,9 @@ absl::Status QueuePair::PostReceive(size_t index) {
   return error == 0 ? absl::OkStatus() : VerbsError(error, "post a receive", id_->verbs);
 }
 
-absl::Status QueuePair::Post(ibv_wr_opcode opcode, const Transfer& transfer, bool signal,
-                             const Patience& patience) {
-  if (posted_ >= kSendDepth) RETURN_IF_ERROR(AwaitCompleted(posted_ - kSendDepth + 1, patience));
+absl::Status QueuePair::Post(ibv_wr_opcode opcode, const WorkRequest& transfer, bool signal,
+                             const WaitLimits& limits) {
+  if (posted_ >= kSendDepth) RETURN_IF_ERROR(AwaitCompleted(posted_ - kSendDepth + 1, limits));
   ++posted_;
   signal = signal || posted_ % kSignalEvery == 0;
   ibv_sge element{.addr = reinterpret_cast<uintptr_t>(transfer.local.data()),
@@ -151,50 +151,50 @@ absl::Status QueuePair::Post(ibv_wr_opcode opcode, const Transfer& transfer, boo
   return error == 0 ? absl::OkStatus() : VerbsError(error, "post a request", id_->verbs);
 }
 
-absl::Status QueuePair::PostAll(ibv_wr_opcode opcode, std::span<const Transfer> transfers,
-                                const Patience& patience) {
-  for (const Transfer& whole : transfers) {
+absl::Status QueuePair::PostAll(ibv_wr_opcode opcode, std::span<const WorkRequest> transfers,
+                                const WaitLimits& limits) {
+  for (const WorkRequest& whole : transfers) {
     for (uint64_t at = 0; at < whole.local.size(); at += max_message_) {
       const uint64_t length = std::min(max_message_, whole.local.size() - at);
       const bool last = &whole == &transfers.back() && at + length == whole.local.size();
-      const Transfer part{whole.local.subspan(at, length), whole.lkey, whole.remote + at,
-                          whole.rkey};
-      RETURN_IF_ERROR(Post(opcode, part, last, patience));
+      const WorkRequest part{whole.local.subspan(at, length), whole.lkey, whole.remote + at,
+                             whole.rkey};
+      RETURN_IF_ERROR(Post(opcode, part, last, limits));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status QueuePair::Write(std::span<const Transfer> transfers, const Patience& patience) {
-  return PostAll(IBV_WR_RDMA_WRITE, transfers, patience);
+absl::Status QueuePair::Write(std::span<const WorkRequest> transfers, const WaitLimits& limits) {
+  return PostAll(IBV_WR_RDMA_WRITE, transfers, limits);
 }
 
-absl::Status QueuePair::Read(std::span<const Transfer> transfers, const Patience& patience) {
-  RETURN_IF_ERROR(PostAll(IBV_WR_RDMA_READ, transfers, patience));
-  return AwaitCompleted(posted_, patience);
+absl::Status QueuePair::Read(std::span<const WorkRequest> transfers, const WaitLimits& limits) {
+  RETURN_IF_ERROR(PostAll(IBV_WR_RDMA_READ, transfers, limits));
+  return AwaitCompleted(posted_, limits);
 }
 
-absl::Status QueuePair::Send(const std::string& message, const Patience& patience) {
+absl::Status QueuePair::Send(const std::string& message, const WaitLimits& limits) {
   if (message.size() > kMaxLinkMessageBytes) {
     return Error(Code::kInternal, "a link message of ", message.size(), " bytes is too long");
   }
   if (sends_.size() == kMessageBuffers) {
-    RETURN_IF_ERROR(AwaitCompleted(sends_.front(), patience));
+    RETURN_IF_ERROR(AwaitCompleted(sends_.front(), limits));
     sends_.pop_front();
   }
   const std::span<std::byte> buffer =
       Buffer(kMessageBuffers + send_count_++ % kMessageBuffers).first(message.size());
   std::memcpy(buffer.data(), message.data(), message.size());
   RETURN_IF_ERROR(
-      Post(IBV_WR_SEND, {.local = buffer, .lkey = buffers_region_->lkey}, true, patience));
+      Post(IBV_WR_SEND, {.local = buffer, .lkey = buffers_region_->lkey}, true, limits));
   sends_.push_back(posted_);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<std::string>> QueuePair::Receive(const Patience& patience,
+absl::StatusOr<std::optional<std::string>> QueuePair::Receive(const WaitLimits& limits,
                                                               int wake_fd) {
   while (inbox_.empty()) {
-    ASSIGN_OR_RETURN(const bool moved, Progress(patience, wake_fd));
+    ASSIGN_OR_RETURN(const bool moved, Progress(limits, wake_fd));
     if (!moved) return std::nullopt;
   }
   std::string message = std::move(inbox_.front());
@@ -202,10 +202,10 @@ absl::StatusOr<std::optional<std::string>> QueuePair::Receive(const Patience& pa
   return message;
 }
 
-absl::Status QueuePair::AwaitCompleted(uint64_t count, const Patience& patience) {
+absl::Status QueuePair::AwaitCompleted(uint64_t count, const WaitLimits& limits) {
   while (completed_ < count) {
-    ASSIGN_OR_RETURN(const bool moved, Progress(patience, -1));
-    if (!moved) return Silence(patience);
+    ASSIGN_OR_RETURN(const bool moved, Progress(limits, -1));
+    if (!moved) return Silence(limits);
   }
   return absl::OkStatus();
 }
@@ -232,7 +232,7 @@ absl::StatusOr<bool> QueuePair::Reap() {
   return count > 0;
 }
 
-absl::StatusOr<bool> QueuePair::Progress(const Patience& patience, int wake_fd) {
+absl::StatusOr<bool> QueuePair::Progress(const WaitLimits& limits, int wake_fd) {
   while (true) {
     // Arm first, then look: a completion in between is either seen or wakes the poll.
     if (const int error = ibv_req_notify_cq(queue_.get(), 0)) {
@@ -244,7 +244,7 @@ absl::StatusOr<bool> QueuePair::Progress(const Patience& patience, int wake_fd) 
     std::array<pollfd, 3> fds = {{{.fd = completions_->fd, .events = POLLIN},
                                   {.fd = channel_->fd, .events = POLLIN},
                                   {.fd = wake_fd, .events = POLLIN}}};
-    RETURN_IF_ERROR(Poll(fds, patience).status());
+    RETURN_IF_ERROR(Poll(fds, limits).status());
     ibv_cq* queue = nullptr;
     void* context = nullptr;
     if (fds[0].revents != 0) {

@@ -24,7 +24,7 @@ namespace ckptd {
 // has returned, the NIC touches no memory on this connection's behalf.
 class QueuePair {
  public:
-  struct Transfer {
+  struct WorkRequest {
     std::span<std::byte> local;
     uint32_t lkey;
     uint64_t remote;
@@ -39,17 +39,17 @@ class QueuePair {
   ~QueuePair();
 
   // Returns the peer's answer: ESTABLISHED or REJECTED, with its message.
-  absl::StatusOr<CmEvent> Connect(const std::string& message, const Patience& patience);
-  absl::Status Accept(const std::string& message, uint8_t reads_in, const Patience& patience);
+  absl::StatusOr<CmEvent> Connect(const std::string& message, const WaitLimits& limits);
+  absl::Status Accept(const std::string& message, uint8_t reads_in, const WaitLimits& limits);
 
   // These return once posted. Transfers longer than the port's largest message are split.
-  absl::Status Write(std::span<const Transfer> transfers, const Patience& patience);
-  absl::Status Send(const std::string& message, const Patience& patience);
+  absl::Status Write(std::span<const WorkRequest> transfers, const WaitLimits& limits);
+  absl::Status Send(const std::string& message, const WaitLimits& limits);
   // Returns once the bytes have arrived.
-  absl::Status Read(std::span<const Transfer> transfers, const Patience& patience);
+  absl::Status Read(std::span<const WorkRequest> transfers, const WaitLimits& limits);
 
   // Nothing, if the time runs out or `wake_fd` becomes readable first.
-  absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience, int wake_fd = -1);
+  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& limits, int wake_fd = -1);
 
  private:
   QueuePair(EventChannel channel, CmId id, Pages buffers)
@@ -58,14 +58,14 @@ class QueuePair {
   absl::Status Init(ibv_pd* domain);
   std::span<std::byte> Buffer(size_t index) const;
   absl::Status PostReceive(size_t index);
-  absl::Status Post(ibv_wr_opcode opcode, const Transfer& transfer, bool signal,
-                    const Patience& patience);
-  absl::Status PostAll(ibv_wr_opcode opcode, std::span<const Transfer> transfers,
-                       const Patience& patience);
-  absl::Status AwaitCompleted(uint64_t count, const Patience& patience);
+  absl::Status Post(ibv_wr_opcode opcode, const WorkRequest& transfer, bool signal,
+                    const WaitLimits& limits);
+  absl::Status PostAll(ibv_wr_opcode opcode, std::span<const WorkRequest> transfers,
+                       const WaitLimits& limits);
+  absl::Status AwaitCompleted(uint64_t count, const WaitLimits& limits);
   // Each returns whether anything completed.
   absl::StatusOr<bool> Reap();
-  absl::StatusOr<bool> Progress(const Patience& patience, int wake_fd);
+  absl::StatusOr<bool> Progress(const WaitLimits& limits, int wake_fd);
 
   EventChannel channel_;
   CmId id_;
@@ -85,7 +85,7 @@ class QueuePair {
 };
 
 // Waits for the next event on a channel.
-absl::StatusOr<CmEvent> AwaitCmEvent(rdma_event_channel* channel, const Patience& patience);
+absl::StatusOr<CmEvent> AwaitCmEvent(rdma_event_channel* channel, const WaitLimits& limits);
 
 }  // namespace ckptd
 

@@ -27,22 +27,23 @@ class Catalog {
   // While it lives, the checkpoint's bytes stay.
   struct Found {
     v1::Checkpoint checkpoint;
-    std::shared_ptr<Reader> reader;
+    std::shared_ptr<CheckpointReader> reader;
     Assessor assess;
     Locator locate;  // In a cluster, where the reader has only the manifest.
   };
   // One of the two.
   struct Attached {
-    std::shared_ptr<Sink> sink;
-    std::shared_ptr<Reader> reader;
+    std::shared_ptr<PutTarget> put_target;
+    std::shared_ptr<CheckpointReader> reader;
   };
 
   virtual ~Catalog() = default;
 
-  virtual absl::StatusOr<Target> Prepare(const v1::BeginSaveRequest& request) = 0;
-  // Does not wait. What the intent keeps in memory counts against `memory`.
-  virtual std::shared_ptr<Intent> Begin(const v1::BeginSaveRequest& request, const Target& target,
-                                        const Id& id, Charge memory) = 0;
+  virtual absl::StatusOr<SaveTarget> Prepare(const v1::BeginSaveRequest& request) = 0;
+  // Does not wait. What the transaction keeps in memory counts against `memory`.
+  virtual std::shared_ptr<SaveTransaction> Begin(const v1::BeginSaveRequest& request,
+                                                 const SaveTarget& target, const Id& id,
+                                                 Charge memory) = 0;
   // For a save whose session is gone: OK if it was committed, and NotFound if it never will be.
   virtual absl::Status Recall(const std::string& run, const std::string& id) = 0;
 
@@ -56,7 +57,7 @@ class Catalog {
 
   // For the scrubber: what this server has of the checkpoint. Retention does not wait for this
   // reader, so let go once `Has` is false.
-  virtual absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) = 0;
+  virtual absl::StatusOr<std::shared_ptr<CheckpointReader>> Peek(const v1::Summary& which) = 0;
   virtual bool Has(const v1::Summary& which) = 0;
   virtual void NoteScrubbed(const v1::Summary& which, bool whole) = 0;
 
@@ -71,10 +72,10 @@ class Catalog {
   virtual absl::Status Introduce(v1::PingReply& /*reply*/) { return absl::OkStatus(); }
   // To this node's part of a save or a checkpoint.
   virtual absl::StatusOr<Attached> Attach(const v1::AttachRequest& /*request*/) {
-    return Intent::NoCluster();
+    return SaveTransaction::NoCluster();
   }
   virtual absl::Status Administer(const v1::AdministerRequest& /*request*/) {
-    return Intent::NoCluster();
+    return SaveTransaction::NoCluster();
   }
   // Keeps new saves away from this node. Returns whether none of another node's needs it any more.
   virtual bool Drain() { return true; }

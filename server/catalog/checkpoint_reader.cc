@@ -31,8 +31,9 @@ v1::Shard AsEntry(const v1::Shard& shard) {
 
 }  // namespace
 
-Reader::Reader(Manifest manifest, Packs& packs, ReadCache& cache,
-               std::shared_ptr<const PackHolds> holds, std::shared_ptr<Parts> parts)
+CheckpointReader::CheckpointReader(Manifest manifest, PackStore& packs, ReadCache& cache,
+                                   std::shared_ptr<const PackHolds> holds,
+                                   std::shared_ptr<Parts> parts)
     : manifest_(std::move(manifest)),
       packs_(packs),
       cache_(cache),
@@ -43,12 +44,12 @@ Reader::Reader(Manifest manifest, Packs& packs, ReadCache& cache,
   }
 }
 
-int Reader::PartOf(uint64_t number) const {
+int CheckpointReader::PartOf(uint64_t number) const {
   return static_cast<int>(std::ranges::upper_bound(part_starts_, number) - part_starts_.begin()) -
          1;
 }
 
-absl::Status Reader::ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const {
+absl::Status CheckpointReader::ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const {
   size_t size = 0;
   for (int part = PartOf(cursor); part < manifest_.root().parts_size(); ++part) {
     if (size >= kPageBytes) {
@@ -61,8 +62,8 @@ absl::Status Reader::ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) co
   return absl::OkStatus();
 }
 
-absl::Status Reader::ReadPage(const v1::ReadManifestRequest& request,
-                              v1::ReadManifestReply& reply) {
+absl::Status CheckpointReader::ReadPage(const v1::ReadManifestRequest& request,
+                                        v1::ReadManifestReply& reply) {
   const auto& names = request.names();
   if (names.empty() && !request.entries_only()) return ReadParts(request.cursor(), reply);
   std::shared_ptr<const v1::Shard> previous;
@@ -92,7 +93,7 @@ absl::Status Reader::ReadPage(const v1::ReadManifestRequest& request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number) {
+absl::StatusOr<std::shared_ptr<const v1::Shard>> CheckpointReader::ShardAt(uint64_t number) {
   if (number >= part_starts_.back()) {
     return Error(Code::kInvalidArgument, "the checkpoint has no shard ", number);
   }
@@ -111,12 +112,13 @@ absl::StatusOr<std::shared_ptr<const v1::Shard>> Reader::ShardAt(uint64_t number
       part, &part->shards(static_cast<int>(number - part_starts_[index])));
 }
 
-absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index,
-                                                       std::optional<Range> shared) {
+absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenPack(uint32_t index,
+                                                                 std::optional<Range> shared) {
   if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
   if (IsElsewhere(index)) return absl::DataLossError("this node has no copy of the pack");
   const Pack& pack = *(*holds_)[index];
-  const std::pair key(index, shared ? cache_.Admit(party_, pack, *shared) : Disk::Mode::kDirect);
+  const std::pair key(index,
+                      shared ? cache_.Admit(cache_state_, pack, *shared) : Disk::Mode::kDirect);
   const absl::MutexLock lock(&mutex_);
   if (!files_.contains(key)) {
     ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.OpenForReading(pack, key.second));
@@ -126,7 +128,7 @@ absl::StatusOr<std::shared_ptr<File>> Reader::OpenPack(uint32_t index,
   return files_[key];
 }
 
-void Reader::Suspect(uint32_t index) {
+void CheckpointReader::Suspect(uint32_t index) {
   if (index < holds_->size() && !IsElsewhere(index)) packs_.Suspect(*(*holds_)[index]);
 }
 

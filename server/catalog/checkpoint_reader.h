@@ -24,7 +24,7 @@ using PackHolds = std::vector<PackHold>;
 
 // Holds the manifest open and the packs in place, so it outlasts the checkpoint's removal. Its
 // caches are bounded. Thread-safe.
-class Reader {
+class CheckpointReader {
  public:
   // The parsed parts of a manifest, which its readers share.
   struct Parts {
@@ -34,8 +34,8 @@ class Reader {
 
   // `holds` has the packs in the order of the manifest's root. Those that are other nodes' are
   // null.
-  Reader(Manifest manifest, Packs& packs, ReadCache& cache, std::shared_ptr<const PackHolds> holds,
-         std::shared_ptr<Parts> parts);
+  CheckpointReader(Manifest manifest, PackStore& packs, ReadCache& cache,
+                   std::shared_ptr<const PackHolds> holds, std::shared_ptr<Parts> parts);
 
   const Manifest& manifest() const { return manifest_; }
 
@@ -58,9 +58,10 @@ class Reader {
   absl::Status ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const;
 
   const Manifest manifest_;
-  Packs& packs_;
+  PackStore& packs_;
   ReadCache& cache_;
-  const std::shared_ptr<ReadCache::Party> party_ = std::make_shared<ReadCache::Party>();
+  const std::shared_ptr<ReadCache::ReaderState> cache_state_ =
+      std::make_shared<ReadCache::ReaderState>();
   const std::shared_ptr<const PackHolds> holds_;
   const std::shared_ptr<Parts> parts_;
   std::vector<uint64_t> part_starts_ = {0};  // Ends with the number of shards.

@@ -91,7 +91,7 @@ Ranges UnusedOf(const v1::PackRef& ref) {
   return unused;
 }
 
-PackHold HoldFor(const v1::PackRef& ref, Packs& packs) {
+PackHold HoldFor(const v1::PackRef& ref, PackStore& packs) {
   return packs.Hold(Id::FromBytes(ref.id()).value_or(Id()), UnusedOf(ref));
 }
 
@@ -156,7 +156,7 @@ absl::Status Manifest::FromAny(const std::function<absl::Status(File& file)>& re
     if (copy == first) continue;
     const absl::Status other = read(*copy);
     if (other.ok()) {
-      for (const std::shared_ptr<File>& one : wrong) source_->copies.doubt(*one);
+      for (const std::shared_ptr<File>& one : wrong) source_->copies.mark_suspect(*one);
       const absl::MutexLock lock(&source_->mutex);
       source_->file = copy;
       return absl::OkStatus();

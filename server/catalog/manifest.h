@@ -29,7 +29,7 @@ struct ManifestContent {
 
 Ranges UnusedOf(const v1::PackRef& ref);
 // Covers what the manifest uses of the pack.
-PackHold HoldFor(const v1::PackRef& ref, Packs& packs);
+PackHold HoldFor(const v1::PackRef& ref, PackStore& packs);
 
 // Does not sync the file.
 absl::Status WriteManifest(File& file, ManifestContent content);
@@ -40,7 +40,7 @@ class Manifest {
   // Where else the same file is.
   struct Copies {
     std::function<std::vector<std::shared_ptr<File>>()> list;
-    std::function<void(const File& copy)> doubt;  // It was wrong where another was right.
+    std::function<void(const File& copy)> mark_suspect;  // It was wrong where another was right.
   };
 
   // DataLoss if the file is damaged; Unimplemented if it needs a newer ckptd.

@@ -7,21 +7,22 @@
 
 namespace ckptd::server {
 
-PackList::PackList(std::vector<v1::PackRef> own, const Base* base) : base_(base) {
+PackList::PackList(std::vector<v1::PackRef> own, const PreviousCheckpoint* previous)
+    : previous_(previous) {
   for (v1::PackRef& pack : own) listed_.push_back({std::move(pack)});
 }
 
 void PackList::Use(v1::Extent& extent, bool inherited) {
   if (inherited) {
     const auto [at, added] = inherited_.try_emplace(extent.pack(), listed_.size());
-    if (added) listed_.push_back({base_->ref(extent.pack())});
+    if (added) listed_.push_back({previous_->ref(extent.pack())});
     extent.set_pack(at->second);
   }
   listed_[extent.pack()].used.push_back({extent.offset(), extent.offset() + extent.length()});
 }
 
 absl::Status PackList::Finish(v1::Root& root) {
-  for (const auto& [index, place] : inherited_) RETURN_IF_ERROR(base_->Check(index));
+  for (const auto& [index, location] : inherited_) RETURN_IF_ERROR(previous_->Check(index));
   for (Listed& one : listed_) {
     v1::PackRef& ref = *root.add_packs() = std::move(one.ref);
     uint64_t used = 0;

@@ -1,4 +1,5 @@
-// A new manifest's list of packs: the save's own, then those of its base that it refers to.
+// A new manifest's list of packs: the save's own, then those of its previous checkpoint that it
+// refers to.
 #ifndef CKPTD_SERVER_CATALOG_PACK_LIST_H_
 #define CKPTD_SERVER_CATALOG_PACK_LIST_H_
 
@@ -15,8 +16,8 @@ namespace ckptd::server {
 
 class PackList {
  public:
-  // `base` may be null.
-  PackList(std::vector<v1::PackRef> own, const Base* base);
+  // `previous` may be null.
+  PackList(std::vector<v1::PackRef> own, const PreviousCheckpoint* previous);
 
   // Notes that the checkpoint has the extent, and gives it its pack's place in the list.
   void Use(v1::Extent& extent, bool inherited);
@@ -29,9 +30,10 @@ class PackList {
     std::vector<Range> used;
   };
 
-  const Base* const base_;
+  const PreviousCheckpoint* const previous_;
   std::vector<Listed> listed_;
-  std::map<uint32_t, uint32_t> inherited_;  // From a place in the base's list to one in this.
+  std::map<uint32_t, uint32_t>
+      inherited_;  // From a place in the previous checkpoint's list to one in this.
 };
 
 }  // namespace ckptd::server

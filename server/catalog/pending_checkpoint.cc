@@ -44,12 +44,12 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 
 }  // namespace
 
-absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
-                            v1::DeclareReply& reply) {
+absl::Status PendingCheckpoint::Declare(int32_t rank, const v1::DeclareRequest& request,
+                                        v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
   if (closed_) return Closed();
   RETURN_IF_ERROR(refusal_);
-  if (find_base_) base_ = std::exchange(find_base_, nullptr)();
+  if (find_previous_) previous_ = std::exchange(find_previous_, nullptr)();
   if (!request.shards().empty()) ++activity_;
   RETURN_IF_ERROR(memory_.Add(request.shards_size() * kBytesPerDeclaration));
   for (int at = 0; at < request.shards_size(); ++at) {
@@ -63,7 +63,8 @@ absl::Status Draft::Declare(int32_t rank, const v1::DeclareRequest& request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ) {
+absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Holder holder,
+                                            bool may_differ) {
   const int32_t rank = holder.rank;
   RETURN_IF_ERROR(CheckShard(shard));
   if (shard.digest().size() != sizeof(Digest) || (shard.has_rank() && shard.rank() != rank)) {
@@ -112,24 +113,24 @@ absl::StatusOr<bool> Draft::Add(const v1::Shard& shard, Senders::Holder holder, 
   declared.rank = std::min(declared.rank, rank);
   declared.may_differ = declared.may_differ && may_differ;
   if (bytes > 0 && !contents_[declared.content].inherited) {
-    const bool unchanged = base_ != nullptr && base_->Has(shard.digest());
+    const bool unchanged = previous_ != nullptr && previous_->Has(shard.digest());
     senders_.Offer(declared.content, bytes, holder, unchanged);
   }
   return differs;
 }
 
-absl::StatusOr<size_t> Draft::ContentOf(v1::Shard& shard) {
+absl::StatusOr<size_t> PendingCheckpoint::ContentOf(v1::Shard& shard) {
   const uint64_t bytes = ShardBytes(shard);
   const auto [at, fresh] = by_digest_.try_emplace({shard.digest(), bytes}, contents_.size());
   if (fresh) {
     contents_.push_back({&shard, bytes});
     RETURN_IF_ERROR(memory_.Add(kBytesPerContent + BlockCount(bytes) * kBytesPerBlock));
-    if (base_ != nullptr) contents_.back().inherited = base_->Find(shard.digest(), bytes);
+    if (previous_ != nullptr) contents_.back().inherited = previous_->Find(shard.digest(), bytes);
   }
   return at->second;
 }
 
-void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
+void PendingCheckpoint::Assign(int32_t rank, v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
   owed_ += senders_.Assign([this](size_t content) { return contents_[content].uses > 0; });
   for (const Senders::Duty& duty : senders_.TakeDuties(rank)) {
@@ -139,7 +140,7 @@ void Draft::Assign(int32_t rank, v1::DeclareReply& reply) {
   }
 }
 
-absl::Status Draft::Expect(int32_t rank, const v1::Request& put) {
+absl::Status PendingCheckpoint::Expect(int32_t rank, const v1::Request& put) {
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(refusal_);
   for (const v1::Piece& piece : put.pieces()) {
@@ -156,12 +157,12 @@ absl::Status Draft::Expect(int32_t rank, const v1::Request& put) {
   return absl::OkStatus();
 }
 
-void Draft::Refuse(const absl::Status& why) {
+void PendingCheckpoint::Refuse(const absl::Status& why) {
   const absl::MutexLock lock(&mutex_);
   refusal_.Update(why);
 }
 
-void Draft::Landed(const v1::Request& put, uint32_t pack, uint64_t offset) {
+void PendingCheckpoint::Landed(const v1::Request& put, uint32_t pack, uint64_t offset) {
   const absl::MutexLock lock(&mutex_);
   ++activity_;
   const char* next_digest = put.digests().data();
@@ -177,10 +178,10 @@ void Draft::Landed(const v1::Request& put, uint32_t pack, uint64_t offset) {
   }
 }
 
-absl::Status Draft::Locate(const Content& content, std::vector<Digest>& digests) {
+absl::Status PendingCheckpoint::Locate(const Content& content, std::vector<Digest>& digests) {
   v1::Shard& located = *content.first;
   located.set_first_block(digests.size());
-  if (const std::optional<Base::Stored>& stored = content.inherited) {
+  if (const std::optional<PreviousCheckpoint::Stored>& stored = content.inherited) {
     digests.insert(digests.end(), stored->digests.begin(), stored->digests.end());
     located.mutable_extents()->Add(stored->extents.begin(), stored->extents.end());
     return absl::OkStatus();
@@ -206,7 +207,7 @@ absl::Status Draft::Locate(const Content& content, std::vector<Digest>& digests)
   return absl::OkStatus();
 }
 
-absl::Status Draft::CheckEntries(v1::Summary& summary) const {
+absl::Status PendingCheckpoint::CheckEntries(v1::Summary& summary) const {
   for (auto at = shards_.begin(); at != shards_.end();) {
     const v1::Shard& entry = *at->second.shard;
     std::vector<Box> boxes;
@@ -223,19 +224,20 @@ absl::Status Draft::CheckEntries(v1::Summary& summary) const {
   return absl::OkStatus();
 }
 
-absl::Status Draft::Close(v1::Summary& summary) {
+absl::Status PendingCheckpoint::Close(v1::Summary& summary) {
   const absl::MutexLock lock(&mutex_);
   closed_ = true;
   RETURN_IF_ERROR(refusal_);
   return CheckEntries(summary);
 }
 
-absl::StatusOr<Draft::Finished> Draft::Finish(v1::Root root, std::vector<v1::PackRef> own) {
+absl::StatusOr<PendingCheckpoint::Finished> PendingCheckpoint::Finish(
+    v1::Root root, std::vector<v1::PackRef> own) {
   const absl::MutexLock lock(&mutex_);
-  Finished finished{.manifest = {.root = std::move(root)}, .base = std::move(base_)};
+  Finished finished{.manifest = {.root = std::move(root)}, .previous = std::move(previous_)};
   ManifestContent& manifest = finished.manifest;
   v1::Summary& summary = *manifest.root.mutable_summary();
-  PackList packs(std::move(own), finished.base.get());
+  PackList packs(std::move(own), finished.previous.get());
   for (const Content& content : contents_) {
     if (content.uses == 0) continue;
     RETURN_IF_ERROR(Locate(content, manifest.digests));

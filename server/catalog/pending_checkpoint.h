@@ -30,21 +30,21 @@
 
 namespace ckptd::server {
 
-// Shards with equal bytes are one content. Unless the base has it, one of the ranks that hold it
-// sends it. Thread-safe.
-class Draft {
+// Shards with equal bytes are one content. Unless the previous checkpoint has it, one of the ranks
+// that hold it sends it. Thread-safe.
+class PendingCheckpoint {
  public:
   struct Finished {
     ManifestContent manifest;
-    std::unique_ptr<Base> base;  // It may be what keeps the inherited packs.
+    std::unique_ptr<PreviousCheckpoint> previous;  // It may be what keeps the inherited packs.
   };
 
   // Called at the first declaration. It may give null.
-  using FindBase = std::function<std::unique_ptr<Base>()>;
+  using FindPrevious = std::function<std::unique_ptr<PreviousCheckpoint>()>;
 
   // What it keeps in memory counts against `memory`.
-  Draft(FindBase find_base, Charge memory)
-      : find_base_(std::move(find_base)), memory_(std::move(memory)) {}
+  PendingCheckpoint(FindPrevious find_previous, Charge memory)
+      : find_previous_(std::move(find_previous)), memory_(std::move(memory)) {}
 
   static absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
 
@@ -80,7 +80,7 @@ class Draft {
     uint64_t bytes;
     size_t uses = 0;                       // By shards. A lower rank's copy may displace the last.
     std::map<uint64_t, Landing> landings;  // By offset in the shard.
-    std::optional<Base::Stored> inherited;
+    std::optional<PreviousCheckpoint::Stored> inherited;
   };
   struct Declared {
     v1::Shard* shard;  // In the arena.
@@ -103,8 +103,8 @@ class Draft {
   std::atomic<uint64_t> activity_ = 0;
   std::atomic<uint64_t> owed_ = 0;
   absl::Mutex mutex_;
-  FindBase find_base_ ABSL_GUARDED_BY(mutex_);
-  std::unique_ptr<Base> base_ ABSL_GUARDED_BY(mutex_);
+  FindPrevious find_previous_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<PreviousCheckpoint> previous_ ABSL_GUARDED_BY(mutex_);
 
   Charge memory_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

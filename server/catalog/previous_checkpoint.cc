@@ -6,7 +6,8 @@
 #include "common/limits.h"
 
 namespace ckptd::server {
-Base::Base(Manifest manifest, std::vector<bool> present, Sound sound, absl::Duration max_age)
+PreviousCheckpoint::PreviousCheckpoint(Manifest manifest, std::vector<bool> present, Sound sound,
+                                       absl::Duration max_age)
     : manifest_(std::move(manifest)), sound_(std::move(sound)), fit_(std::move(present)) {
   for (uint32_t index = 0; index < fit_.size(); ++index) {
     const v1::PackRef& pack = ref(index);
@@ -24,7 +25,8 @@ Base::Base(Manifest manifest, std::vector<bool> present, Sound sound, absl::Dura
   }
 }
 
-std::optional<Base::Stored> Base::Find(const std::string& digest, uint64_t bytes) const {
+std::optional<PreviousCheckpoint::Stored> PreviousCheckpoint::Find(const std::string& digest,
+                                                                   uint64_t bytes) const {
   const auto found = shards_.find(digest);
   if (found == shards_.end()) return std::nullopt;
   const Shard& shard = found->second;

@@ -18,10 +18,10 @@
 namespace ckptd::server {
 
 // Not thread-safe.
-class Base {
+class PreviousCheckpoint {
  public:
   struct Stored {
-    std::vector<v1::Extent> extents;  // In the base's packs.
+    std::vector<v1::Extent> extents;  // In the previous checkpoint's packs.
     std::vector<Digest> digests;
   };
 
@@ -30,7 +30,8 @@ class Base {
 
   // `present` is by pack. Those that were written longer than `max_age` ago are not referred to,
   // since they may have rotted.
-  Base(Manifest manifest, std::vector<bool> present, Sound sound, absl::Duration max_age);
+  PreviousCheckpoint(Manifest manifest, std::vector<bool> present, Sound sound,
+                     absl::Duration max_age);
 
   // Whether it has a shard with these bytes, fit to refer to or not.
   bool Has(const std::string& digest) const { return shards_.contains(digest); }

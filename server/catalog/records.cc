@@ -54,7 +54,7 @@ std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name) {
   return {kind, Id::FromHex(name.substr(name.rfind('-') + 1))};
 }
 
-void AccountFor(const v1::Root& root, Packs& packs) {
+void AccountFor(const v1::Root& root, PackStore& packs) {
   for (const v1::PackRef& pack : root.packs()) {
     packs.Account(*Id::FromBytes(pack.id()), pack.length(), root.summary().run());
   }

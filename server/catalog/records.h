@@ -28,9 +28,9 @@ struct Record {
   std::string file;
   // Older manifests of this step that are still there.
   std::vector<std::shared_ptr<const Record>> replaced;
-  std::shared_ptr<const PackHolds> packs;  // Each reader shares this.
-  std::weak_ptr<Reader::Parts> parts;      // And this.
-  std::shared_ptr<Charge> space;           // Of the manifest's file.
+  std::shared_ptr<const PackHolds> packs;        // Each reader shares this.
+  std::weak_ptr<CheckpointReader::Parts> parts;  // And this.
+  std::shared_ptr<Charge> space;                 // Of the manifest's file.
   bool pinned = false;
   bool suspect = false;     // In a cluster: one of its stripes has no good copy.
   bool damaged = false;     // Its manifest is unreadable, or bytes of its own have failed a check.
@@ -65,7 +65,7 @@ enum class NameKind { kManifest, kPin, kTemporary, kDamageMark, kTombstone, kOth
 std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name);
 
 // Counts the packs that the root names against the quotas of its run.
-void AccountFor(const v1::Root& root, Packs& packs);
+void AccountFor(const v1::Root& root, PackStore& packs);
 
 }  // namespace ckptd::server
 

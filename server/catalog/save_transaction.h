@@ -14,27 +14,27 @@
 namespace ckptd::server {
 
 // Where the puts of a link go. Thread-safe.
-class Sink {
+class PutTarget {
  public:
-  virtual ~Sink() = default;
+  virtual ~PutTarget() = default;
 
   // Checks the put, and finds room for a slot of `bytes`.
-  virtual absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put,
-                                                  uint64_t bytes) = 0;
+  virtual absl::StatusOr<PackLocation> FindRoom(int32_t rank, const v1::Request& put,
+                                                uint64_t bytes) = 0;
   // The put was written to its place. It may land twice, when a link broke before its reply.
-  virtual void Landed(int32_t rank, const v1::Request& put, const PackWriter::Place& place,
+  virtual void Landed(int32_t rank, const v1::Request& put, const PackLocation& location,
                       v1::Reply& reply) = 0;
   // Returns what the client is to be told.
   virtual absl::Status WriteFailed(const absl::Status& why) { return why; }
 };
 
 // Dropping it frees what was stored, unless that was committed. Thread-safe.
-class Intent : public Sink {
+class SaveTransaction : public PutTarget {
  public:
   // Every rank calls it before all else. It may be slow, the first time.
   virtual absl::Status Open() = 0;
-  virtual Draft& draft() = 0;
-  // The draft has given more bytes to the ranks to send.
+  virtual PendingCheckpoint& pending() = 0;
+  // The pending checkpoint has given more bytes to the ranks to send.
   virtual absl::Status Assigned() { return absl::OkStatus(); }
   // Which nodes take the puts, in a cluster.
   virtual absl::Status Locate(v1::Placement& /*placement*/) { return NoCluster(); }

@@ -60,9 +60,9 @@ v1::Checkpoint Describe(const Record& record, const std::string& run) {
   return checkpoint;
 }
 
-absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request) {
-  Target target{.step = request.step(),
-                .history = CheckHistory(steps, request.run(), ParentsIn(request))};
+absl::StatusOr<SaveTarget> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request) {
+  SaveTarget target{.step = request.step(),
+                    .history = CheckHistory(steps, request.run(), ParentsIn(request))};
   if (!request.has_step() && !steps.empty()) {
     const int64_t latest = steps.rbegin()->first;
     target.step = latest + (latest < INT64_MAX ? 1 : 0);
@@ -76,7 +76,7 @@ absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& 
   return status;
 }
 
-absl::Status CheckTarget(const Steps& steps, const std::string& run, const Target& target) {
+absl::Status CheckTarget(const Steps& steps, const std::string& run, const SaveTarget& target) {
   const Record* latest = LatestUndamaged(steps);
   if (latest != nullptr && target.step < latest->summary.step()) {
     return Error(Code::kAlreadyExists, Label(run, target.step), " is below its latest, ",

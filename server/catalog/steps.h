@@ -16,7 +16,7 @@
 namespace ckptd::server {
 
 // Where a save will go.
-struct Target {
+struct SaveTarget {
   int64_t step = 0;
   std::string replaces;  // The id of the checkpoint to overwrite, or empty.
   // The address of the node that coordinates the save. With it, the other fields are unset.
@@ -41,8 +41,8 @@ std::string RunName(const Steps& steps);
 v1::Checkpoint Describe(const Record& record, const std::string& run);
 
 // A checkpoint that is known to be damaged is passed over by these three, and so blocks no save.
-absl::StatusOr<Target> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request);
-absl::Status CheckTarget(const Steps& steps, const std::string& run, const Target& target);
+absl::StatusOr<SaveTarget> TargetIn(const Steps& steps, const v1::BeginSaveRequest& request);
+absl::Status CheckTarget(const Steps& steps, const std::string& run, const SaveTarget& target);
 // With no parents, a save may follow any checkpoint.
 absl::Status CheckHistory(const Steps& steps, const std::string& run,
                           const std::optional<v1::Parents>& parents);

@@ -17,7 +17,7 @@
 
 namespace ckptd::server {
 
-absl::StatusOr<std::unique_ptr<ClusterCatalog>> ClusterCatalog::Open(Host host,
+absl::StatusOr<std::unique_ptr<ClusterCatalog>> ClusterCatalog::Open(ServerResources resources,
                                                                      ClusterOptions options,
                                                                      const TlsFiles& tls) {
   TlsFiles peers = tls;
@@ -33,49 +33,50 @@ absl::StatusOr<std::unique_ptr<ClusterCatalog>> ClusterCatalog::Open(Host host,
                    Tls::Load(Tls::End::kClient, peers, fingerprint));
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tls> etcd_tls,
                    Tls::Load(Tls::End::kClient, options.etcd_tls));
-  if (!host.directories.stamped()) RETURN_IF_ERROR(TidySingleStore(host));
+  if (!resources.directories.stamped()) RETURN_IF_ERROR(TidySingleStore(resources));
   std::unique_ptr<ClusterCatalog> catalog(
-      new ClusterCatalog(std::move(host), std::move(options), etcd_tls, std::move(peer_tls)));
-  RETURN_IF_ERROR(catalog->site_.shelf.Load());
+      new ClusterCatalog(std::move(resources), std::move(options), etcd_tls, std::move(peer_tls)));
+  RETURN_IF_ERROR(catalog->context_.local_stripes.Load());
   return catalog;
 }
 
 std::vector<Method> ClusterCatalog::PeerMethods() {
   using Pool = Method::Pool;
-  const Peers& peers = site_.peers;
+  const Peers& peers = context_.peers;
   return {
       peers.Serve<cluster::StatusRequest, cluster::StatusReply>(
           Pool::kPeers,
           [this](const auto& /*request*/, cluster::StatusReply& reply) {
-            ASSIGN_OR_RETURN(const uint64_t free, site_.packs.TotalFreeBytes());
+            ASSIGN_OR_RETURN(const uint64_t free, context_.packs.TotalFreeBytes());
             reply.set_free_bytes(free);
             reply.set_stray_stripes(auditor_.strays());
-            reply.mutable_quotas()->insert(site_.quotas.begin(), site_.quotas.end());
+            reply.mutable_quotas()->insert(context_.quotas.begin(), context_.quotas.end());
             reply.set_trouble(membership_.stopping() ? "it is shutting down"
-                                                     : site_.shelf.ailment());
+                                                     : context_.local_stripes.disk_failure());
             return absl::OkStatus();
           }),
       peers.Serve<cluster::EnlistRequest, cluster::Done>(
           Pool::kPeers,
-          [this](const auto& request, auto& /*reply*/) { return shares_.Enlist(request); }),
+          [this](const auto& request, auto& /*reply*/) { return writers_.Enlist(request); }),
       peers.Serve<cluster::ReadRequest, cluster::ReadReply>(
-          Pool::kPeers, std::bind_front(&Manifests::Serve, &manifests_)),
+          Pool::kPeers, std::bind_front(&ClusterManifests::Serve, &manifests_)),
       peers.Serve<cluster::SealRequest, cluster::SealReply>(
           Pool::kSlowPeers,
           [this](const cluster::SealRequest& request, cluster::SealReply& reply) {
-            ASSIGN_OR_RETURN(const std::shared_ptr<Share> share,
-                             shares_.Find(request.checkpoint()));
-            return share->Seal(request.cursor(), reply);
+            ASSIGN_OR_RETURN(const std::shared_ptr<ReplicaWriter> writer,
+                             writers_.Find(request.checkpoint()));
+            return writer->Seal(request.cursor(), reply);
           }),
       peers.Serve<cluster::KeepRequest, cluster::Done>(
           Pool::kSlowPeers,
           [this](const cluster::KeepRequest& request, auto& /*reply*/) {
             const v1::Summary& summary = request.summary();
-            ASSIGN_OR_RETURN(const std::shared_ptr<Share> share, shares_.Find(summary.id()));
-            const Shelf::Mark mark = share->MarkOf(StripeOf(summary.id()));
-            if (mark == nullptr) return absl::UnavailableError("the save has ended");
+            ASSIGN_OR_RETURN(const std::shared_ptr<ReplicaWriter> writer,
+                             writers_.Find(summary.id()));
+            const LocalStripes::StripeLock stripe_lock = writer->LockOf(StripeOf(summary.id()));
+            if (stripe_lock == nullptr) return absl::UnavailableError("the save has ended");
             // The coordinator may have started since this node last looked.
-            site_.ledger.ReadMembers().IgnoreError();
+            context_.metadata.ReadMembers().IgnoreError();
             return manifests_.Fetch(summary, request.from(), false,
                                     [](uint64_t /*bytes*/) { return absl::OkStatus(); });
           }),
@@ -83,15 +84,15 @@ std::vector<Method> ClusterCatalog::PeerMethods() {
 }
 
 absl::Status ClusterCatalog::Report() {
-  ASSIGN_OR_RETURN(const ClusterView view, site_.ledger.ReadAll());
-  if (view.members->Find(site_.id())->record.reported()) return absl::OkStatus();
-  RETURN_IF_ERROR(ReportCheckpoints(site_));
+  ASSIGN_OR_RETURN(const ClusterView view, context_.metadata.ReadAll());
+  if (view.members->Find(context_.id())->record.reported()) return absl::OkStatus();
+  RETURN_IF_ERROR(ReportCheckpoints(context_));
   auditor_.Pass();
-  return site_.ledger.Amend([&](Members& members) {
-    cluster::NodeRecord& own = members.nodes[site_.id()].record;
+  return context_.metadata.Amend([&](Members& members) {
+    cluster::NodeRecord& own = members.nodes[context_.id()].record;
     if (!own.reported() && members.cluster.awaited() > 0) {
       members.cluster.set_awaited(members.cluster.awaited() - 1);
-      own.set_auditing(site_.directories.stamped());
+      own.set_auditing(context_.directories.stamped());
     }
     own.set_reported(true);
     return absl::OkStatus();
@@ -99,61 +100,61 @@ absl::Status ClusterCatalog::Report() {
 }
 
 void ClusterCatalog::FinishRebuild() {
-  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
-  if (!members->Find(site_.id())->record.auditing() || members->cluster.awaited() > 0) return;
-  if (!site_.ledger.ReadAll().ok()) return;
+  const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
+  if (!members->Find(context_.id())->record.auditing() || members->cluster.awaited() > 0) return;
+  if (!context_.metadata.ReadAll().ok()) return;
   // A manifest that no node can read must not keep the whole cluster waiting.
-  audit_deadline_ = std::min(audit_deadline_, SteadyNow() + site_.options.node_timeout);
+  audit_deadline_ = std::min(audit_deadline_, SteadyNow() + context_.options.node_timeout);
   if (!auditor_.Pass() && SteadyNow() < audit_deadline_) return;
   const auto finish = [&](Members& now) {
-    now.nodes[site_.id()].record.set_auditing(false);
+    now.nodes[context_.id()].record.set_auditing(false);
     return absl::OkStatus();
   };
-  site_.ledger.Amend(finish).IgnoreError();
+  context_.metadata.Amend(finish).IgnoreError();
 }
 
 absl::Status ClusterCatalog::Join(const HostPort& address) {
   const auto persist = [&](const std::function<absl::Status()>& step) {
-    const absl::Time deadline = SteadyNow() + site_.options.node_timeout;
+    const absl::Time deadline = SteadyNow() + context_.options.node_timeout;
     while (true) {
       absl::Status status = UnknownAsUnavailable(step());
       if (!absl::IsUnavailable(status) || SteadyNow() > deadline) return status;
-      absl::SleepFor(kTickInterval);
+      absl::SleepFor(kCheckInterval);
     }
   };
   RETURN_IF_ERROR(persist([&] { return membership_.Join(address.ToString()); }));
   RETURN_IF_ERROR(persist([&] { return Report(); }));
-  Log(Level::kInfo, "this is the node ", site_.id(), " of the cluster ", cluster(), ", at ",
+  Log(Level::kInfo, "this is the node ", context_.id(), " of the cluster ", cluster(), ", at ",
       address.ToString());
   threads_.emplace_back([this] {
     for (bool last = false; !last;) {
-      last = !site_.Pause(kPollInterval);
+      last = !context_.Pause(kPollInterval);
       // A commit of a moment ago may be known only to the node that made it.
-      if (last) site_.ledger.ReadMembers().IgnoreError();
+      if (last) context_.metadata.ReadMembers().IgnoreError();
       membership_.Stamp();
       auditor_.Pass();
       if (!last) FinishRebuild();
     }
   });
-  if (site_.options.repair_bytes_per_second == 0) return absl::OkStatus();
+  if (context_.options.repair_bytes_per_second == 0) return absl::OkStatus();
   threads_.emplace_back([this] {
-    for (Repairer repairer(site_, manifests_); site_.Pause(kPollInterval);) repairer.Pass();
+    for (Repairer repairer(context_, manifests_); context_.Pause(kPollInterval);) repairer.Pass();
   });
   return absl::OkStatus();
 }
 
 void ClusterCatalog::Tidy() {
-  site_.packs.Collect();
-  if (SteadyNow() - polled_at_ < kPollInterval - kTickInterval) return;
-  const absl::StatusOr<ClusterView> view = site_.ledger.ReadAll();
+  context_.packs.Collect();
+  if (SteadyNow() - polled_at_ < kPollInterval - kCheckInterval) return;
+  const absl::StatusOr<ClusterView> view = context_.metadata.ReadAll();
   polled_at_ = SteadyNow();
   if (!view.ok()) return;
-  shares_.Retire(*view);
-  settler_.Pass(*view);
+  writers_.Retire(*view);
+  collector_.Pass(*view);
 }
 
-absl::StatusOr<Target> ClusterCatalog::Prepare(const v1::BeginSaveRequest& request) {
-  ASSIGN_OR_RETURN(const RunView view, site_.ledger.Read(request.run()));
+absl::StatusOr<SaveTarget> ClusterCatalog::Prepare(const v1::BeginSaveRequest& request) {
+  ASSIGN_OR_RETURN(const RunView view, context_.metadata.Read(request.run()));
   const Members& members = *view.members;
   RETURN_IF_ERROR(members.CheckReady());
   // The ranks of a save must meet on one node.
@@ -163,26 +164,28 @@ absl::StatusOr<Target> ClusterCatalog::Prepare(const v1::BeginSaveRequest& reque
       coordinator = intent.owner().node();
     }
   }
-  if (request.world_size() > 1 && !coordinator.empty() && coordinator != site_.id()) {
-    return Target{.elsewhere = members.AddressOf(coordinator)};
+  if (request.world_size() > 1 && !coordinator.empty() && coordinator != context_.id()) {
+    return SaveTarget{.elsewhere = members.AddressOf(coordinator)};
   }
   return TargetIn(view.run->ToSteps(), request);
 }
 
-std::shared_ptr<Intent> ClusterCatalog::Begin(const v1::BeginSaveRequest& request,
-                                              const Target& target, const Id& id, Charge memory) {
-  return std::make_shared<ClusterIntent>(site_, manifests_, request, target, id, std::move(memory));
+std::shared_ptr<SaveTransaction> ClusterCatalog::Begin(const v1::BeginSaveRequest& request,
+                                                       const SaveTarget& target, const Id& id,
+                                                       Charge memory) {
+  return std::make_shared<ClusterTransaction>(context_, manifests_, request, target, id,
+                                              std::move(memory));
 }
 
 absl::Status ClusterCatalog::Recall(const std::string& run, const std::string& id) {
-  return RecallIntent(site_.ledger, run, id);
+  return RecallIntent(context_.metadata, run, id);
 }
 
 absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& request) {
   Found found;
-  Interests::Token hold;
+  LiveReferences::Token hold;
   const absl::Status held =
-      site_.ledger.Update(request.run(), [&](RunState& run, const Members& members) {
+      context_.metadata.Update(request.run(), [&](RunState& run, const Members& members) {
         RETURN_IF_ERROR(members.CheckReady());
         const Steps steps = run.ToSteps();
         // That is no new run, since a node that is missing may have the packs.
@@ -193,15 +196,15 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
         ASSIGN_OR_RETURN(const int64_t step, FindIn(steps, request));
         found.checkpoint = Describe(steps.at(step), request.run());
         const std::string id = HexId(found.checkpoint.summary());
-        hold = site_.readers.For(id);
-        *run.holds[*hold].mutable_owner() = site_.self;
+        hold = context_.readers.For(id);
+        *run.holds[*hold].mutable_owner() = context_.self;
         run.holds[*hold].set_checkpoint(id);
         return absl::OkStatus();
       });
   // What cannot be held cannot be removed either.
   if (!IsEtcdFull(held)) RETURN_IF_ERROR(UnknownAsUnavailable(held));
   const v1::Summary& summary = found.checkpoint.summary();
-  absl::StatusOr<std::shared_ptr<Reader>> opened = manifests_.NewReader(summary, false);
+  absl::StatusOr<std::shared_ptr<CheckpointReader>> opened = manifests_.NewReader(summary, false);
   if (absl::IsDataLoss(opened.status())) {
     ASSIGN_OR_RETURN(const std::string advice, SetDamaged(summary, true, false));
     return Error(Code::kDataLoss, opened.status().message(), "; ", advice);
@@ -218,7 +221,7 @@ absl::StatusOr<std::string> ClusterCatalog::SetDamaged(const v1::Summary& summar
                                                        bool packs) {
   std::string advice;
   RETURN_IF_ERROR(UnknownAsUnavailable(
-      site_.ledger.Update(summary.run(), [&](RunState& run, const Members& /*members*/) {
+      context_.metadata.Update(summary.run(), [&](RunState& run, const Members& /*members*/) {
         if (run.checkpoints.contains(HexId(summary))) {
           run.RecordOf(summary).set_manifest_damaged(manifest);
           run.RecordOf(summary).set_damaged(packs);
@@ -232,25 +235,25 @@ absl::StatusOr<std::string> ClusterCatalog::SetDamaged(const v1::Summary& summar
   return advice;
 }
 
-absl::StatusOr<std::string> ClusterCatalog::Assess(const Reader& reader, bool whole) {
+absl::StatusOr<std::string> ClusterCatalog::Assess(const CheckpointReader& reader, bool whole) {
   const v1::Summary& summary = reader.manifest().root().summary();
   if (whole || reader.found_damage()) return SetDamaged(summary, reader.found_damage(), false);
   // The nodes that were read have yet to record that their copies are wrong.
-  const absl::Time deadline = SteadyNow() + site_.options.call_limit();
+  const absl::Time deadline = SteadyNow() + context_.options.call_limit();
   do {
-    ASSIGN_OR_RETURN(const RunView view, site_.ledger.Read(summary.run()));
+    ASSIGN_OR_RETURN(const RunView view, context_.metadata.Read(summary.run()));
     const auto record = view.run->checkpoints.find(HexId(summary));
     if (record == view.run->checkpoints.end()) break;
     if (view.run->LacksAStripe(record->second)) return SetDamaged(summary, false, true);
-  } while (SteadyNow() < deadline && site_.Pause(kTickInterval));
+  } while (SteadyNow() < deadline && context_.Pause(kCheckInterval));
   return "";
 }
 
 absl::Status ClusterCatalog::Locate(const v1::Root& root, v1::Placement& placement) {
   const v1::Summary& summary = root.summary();
   // A restore needs no etcd once it has found its checkpoint.
-  const absl::StatusOr<RunView> fresh = site_.ledger.Read(summary.run());
-  const RunView view = fresh.value_or(site_.ledger.Cached(summary.run()));
+  const absl::StatusOr<RunView> fresh = context_.metadata.Read(summary.run());
+  const RunView view = fresh.value_or(context_.metadata.Cached(summary.run()));
   if (!view.run->checkpoints.contains(HexId(summary))) {
     return Error(Code::kAborted, "step ", summary.step(),
                  " was removed while this process had no hold on it");
@@ -283,21 +286,21 @@ absl::Status ClusterCatalog::Locate(const v1::Root& root, v1::Placement& placeme
 
 absl::StatusOr<Catalog::Attached> ClusterCatalog::Attach(const v1::AttachRequest& request) {
   if (request.has_rank()) {
-    ASSIGN_OR_RETURN(std::shared_ptr<Share> share, shares_.Find(request.checkpoint()));
-    if (share->request().run() != request.run()) {
+    ASSIGN_OR_RETURN(std::shared_ptr<ReplicaWriter> writer, writers_.Find(request.checkpoint()));
+    if (writer->request().run() != request.run()) {
       return absl::PermissionDeniedError("the save is another run's");
     }
-    return Attached{.sink = std::move(share)};
+    return Attached{.put_target = std::move(writer)};
   }
   const std::string id = absl::BytesToHexString(request.checkpoint());
-  RunView view = site_.ledger.Cached(request.run());
+  RunView view = context_.metadata.Cached(request.run());
   if (!view.run->checkpoints.contains(id)) {
-    ASSIGN_OR_RETURN(view, site_.ledger.Read(request.run()));
+    ASSIGN_OR_RETURN(view, context_.metadata.Read(request.run()));
   }
   if (!view.run->checkpoints.contains(id)) {
     return absl::UnavailableError("the checkpoint has been removed");
   }
-  ASSIGN_OR_RETURN(std::shared_ptr<Reader> reader,
+  ASSIGN_OR_RETURN(std::shared_ptr<CheckpointReader> reader,
                    manifests_.NewReader(view.run->checkpoints.at(id).summary(), true));
   return Attached{.reader = std::move(reader)};
 }
@@ -306,9 +309,9 @@ absl::Status ClusterCatalog::List(const v1::ListRequest& request, const Visible&
                                   v1::ListReply& reply) {
   ClusterView view;
   if (request.under()) {
-    ASSIGN_OR_RETURN(view, site_.ledger.ReadAll());
+    ASSIGN_OR_RETURN(view, context_.metadata.ReadAll());
   } else {
-    ASSIGN_OR_RETURN(const RunView one, site_.ledger.Read(request.run()));
+    ASSIGN_OR_RETURN(const RunView one, context_.metadata.Read(request.run()));
     view = {.members = one.members, .runs = {{RunKey(request.run()), one.run}}};
   }
   RETURN_IF_ERROR(view.members->CheckReady());
@@ -325,7 +328,7 @@ absl::StatusOr<uint64_t> ClusterCatalog::Remove(const v1::RemoveRequest& request
   const std::string id = absl::BytesToHexString(request.id());
   std::string run = request.run();
   if (run.empty()) {
-    ASSIGN_OR_RETURN(const ClusterView view, site_.ledger.ReadAll());
+    ASSIGN_OR_RETURN(const ClusterView view, context_.metadata.ReadAll());
     RETURN_IF_ERROR(view.members->CheckReady());
     for (const auto& [key, state] : view.runs) {
       if (state->checkpoints.contains(id)) run = state->run;
@@ -347,14 +350,14 @@ absl::StatusOr<uint64_t> ClusterCatalog::Remove(const v1::RemoveRequest& request
     removed = std::max(removed, chosen.size());
     return chosen;
   };
-  RETURN_IF_ERROR(UnknownAsUnavailable(UpdateAndLog(site_.ledger, run, remove)));
-  SettleNow(site_.ledger, run);
+  RETURN_IF_ERROR(UnknownAsUnavailable(UpdateAndLog(context_.metadata, run, remove)));
+  CollectNow(context_.metadata, run);
   return removed;
 }
 
 absl::Status ClusterCatalog::Pin(const std::string& run, int64_t step, bool pinned) {
   return UnknownAsUnavailable(
-      site_.ledger.Update(run, [&](RunState& state, const Members& members) {
+      context_.metadata.Update(run, [&](RunState& state, const Members& members) {
         RETURN_IF_ERROR(members.CheckReady());
         const Steps steps = state.ToSteps();
         RETURN_IF_ERROR(FindIn(steps, RequestFor(run, step)).status());
@@ -363,30 +366,30 @@ absl::Status ClusterCatalog::Pin(const std::string& run, int64_t step, bool pinn
       }));
 }
 
-absl::StatusOr<std::shared_ptr<Reader>> ClusterCatalog::Peek(const v1::Summary& which) {
+absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterCatalog::Peek(const v1::Summary& which) {
   if (!Has(which)) return absl::NotFoundError("it was removed");
   return manifests_.NewReader(which, true);
 }
 
 bool ClusterCatalog::Has(const v1::Summary& which) {
-  const RunView view = site_.ledger.Cached(which.run());
+  const RunView view = context_.metadata.Cached(which.run());
   const auto found = view.run->checkpoints.find(HexId(which));
   return found != view.run->checkpoints.end() && !found->second.removed();
 }
 
 absl::Status ClusterCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {
-  return SurveyCluster(site_, visible, reply);
+  return SurveyCluster(context_, visible, reply);
 }
 
 absl::Status ClusterCatalog::Overview(const Visible& visible, v1::OverviewReply& reply) {
-  return OverviewOfCluster(site_, visible, reply);
+  return OverviewOfCluster(context_, visible, reply);
 }
 
 absl::Status ClusterCatalog::Introduce(v1::PingReply& reply) {
   reply.set_cluster(cluster());
   if (reply.cluster().empty())
     return absl::UnavailableError("the node has not joined its cluster yet");
-  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+  const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
   for (const auto& [id, member] : members->nodes) {
     if (member.presence) reply.add_nodes(member.record.address());
   }
@@ -394,12 +397,12 @@ absl::Status ClusterCatalog::Introduce(v1::PingReply& reply) {
 }
 
 absl::Status ClusterCatalog::Administer(const v1::AdministerRequest& request) {
-  return AdministerCluster(site_, request);
+  return AdministerCluster(context_, request);
 }
 
 bool ClusterCatalog::Drain() {
   membership_.SayStopping();
-  return shares_.Drain();
+  return writers_.Drain();
 }
 
 }  // namespace ckptd::server

@@ -23,17 +23,19 @@ namespace ckptd::server {
 class ClusterCatalog final : public Catalog {
  public:
   // `tls` is the server's own. Nothing is asked of etcd yet.
-  static absl::StatusOr<std::unique_ptr<ClusterCatalog>> Open(Host host, ClusterOptions options,
+  static absl::StatusOr<std::unique_ptr<ClusterCatalog>> Open(ServerResources resources,
+                                                              ClusterOptions options,
                                                               const TlsFiles& tls);
-  ~ClusterCatalog() override { site_.stop.Notify(); }
+  ~ClusterCatalog() override { context_.stop.Notify(); }
 
   // What other nodes call. They must be served, at `address`, before Join.
   std::vector<Method> PeerMethods();
   absl::Status Join(const HostPort& address);
 
-  absl::StatusOr<Target> Prepare(const v1::BeginSaveRequest& request) override;
-  std::shared_ptr<Intent> Begin(const v1::BeginSaveRequest& request, const Target& target,
-                                const Id& id, Charge memory) override;
+  absl::StatusOr<SaveTarget> Prepare(const v1::BeginSaveRequest& request) override;
+  std::shared_ptr<SaveTransaction> Begin(const v1::BeginSaveRequest& request,
+                                         const SaveTarget& target, const Id& id,
+                                         Charge memory) override;
   absl::Status Recall(const std::string& run, const std::string& id) override;
   absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
   absl::Status List(const v1::ListRequest& request, const Visible& visible,
@@ -41,7 +43,7 @@ class ClusterCatalog final : public Catalog {
   absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
                                   const std::string& who) override;
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
-  absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) override;
+  absl::StatusOr<std::shared_ptr<CheckpointReader>> Peek(const v1::Summary& which) override;
   bool Has(const v1::Summary& which) override;
   // That was only this node's copy. A file that failed has been marked, and an audit records that.
   void NoteScrubbed(const v1::Summary& /*which*/, bool /*whole*/) override {}
@@ -49,31 +51,31 @@ class ClusterCatalog final : public Catalog {
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
 
-  std::string cluster() const override { return site_.ledger.cluster_id(); }
+  std::string cluster() const override { return context_.metadata.cluster_id(); }
   absl::Status Introduce(v1::PingReply& reply) override;
   absl::StatusOr<Attached> Attach(const v1::AttachRequest& request) override;
   absl::Status Administer(const v1::AdministerRequest& request) override;
   bool Drain() override;
 
  private:
-  ClusterCatalog(Host host, ClusterOptions options, const std::shared_ptr<const Tls>& etcd_tls,
-                 std::shared_ptr<const Tls> peer_tls)
-      : site_(std::move(host), std::move(options), etcd_tls, std::move(peer_tls)) {}
+  ClusterCatalog(ServerResources resources, ClusterOptions options,
+                 const std::shared_ptr<const Tls>& etcd_tls, std::shared_ptr<const Tls> peer_tls)
+      : context_(std::move(resources), std::move(options), etcd_tls, std::move(peer_tls)) {}
 
   absl::Status Report();
   // In a rebuild, once all nodes have reported: says which packs this one has of their checkpoints.
   void FinishRebuild();
   // Returns which step to use instead.
   absl::StatusOr<std::string> SetDamaged(const v1::Summary& summary, bool manifest, bool packs);
-  absl::StatusOr<std::string> Assess(const Reader& reader, bool whole);
+  absl::StatusOr<std::string> Assess(const CheckpointReader& reader, bool whole);
   absl::Status Locate(const v1::Root& root, v1::Placement& placement);
 
-  Site site_;
-  Manifests manifests_{site_};
-  Shares shares_{site_};
-  Settler settler_{site_};
-  Auditor auditor_{site_, manifests_};
-  Membership membership_{site_};
+  NodeContext context_;
+  ClusterManifests manifests_{context_};
+  ReplicaWriters writers_{context_};
+  MetadataCollector collector_{context_};
+  Auditor auditor_{context_, manifests_};
+  Membership membership_{context_};
   absl::Time polled_at_;
   absl::Time audit_deadline_ = absl::InfiniteFuture();
   std::vector<std::jthread> threads_;

@@ -6,12 +6,12 @@
 
 namespace ckptd::server {
 
-absl::StatusOr<std::shared_ptr<Save>> Saves::Join(const v1::BeginSaveRequest& request,
-                                                  const Make& make, absl::Time now) {
+absl::StatusOr<std::shared_ptr<SaveCoordinator>> OpenSaves::Join(
+    const v1::BeginSaveRequest& request, const Make& make, absl::Time now) {
   const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
   const Key key(request.run(), request.attempt(), step, request.sequence());
   const auto found = saves_.find(key);
-  std::shared_ptr<Save> save = found == saves_.end() ? nullptr : found->second;
+  std::shared_ptr<SaveCoordinator> save = found == saves_.end() ? nullptr : found->second;
   if (save != nullptr && !request.again() && !save->outcome() && save->RetriedBy(request.rank())) {
     return absl::UnavailableError("the call has been overtaken by its own retry");
   }
@@ -31,7 +31,7 @@ absl::StatusOr<std::shared_ptr<Save>> Saves::Join(const v1::BeginSaveRequest& re
   return save;
 }
 
-absl::Status Saves::CheckSettled(const std::string& run) const {
+absl::Status OpenSaves::CheckSettled(const std::string& run) const {
   for (auto at = saves_.lower_bound({run, "", std::nullopt, 0});
        at != saves_.end() && std::get<0>(at->first) == run; ++at) {
     if (at->second->overdue()) {
@@ -42,29 +42,29 @@ absl::Status Saves::CheckSettled(const std::string& run) const {
   return absl::OkStatus();
 }
 
-size_t Saves::going_on() const {
+size_t OpenSaves::going_on() const {
   return std::ranges::count_if(saves_, [](const auto& at) { return !at.second->outcome(); });
 }
 
-size_t Saves::ranks() const {
+size_t OpenSaves::ranks() const {
   size_t ranks = 0;
   for (const auto& [key, save] : saves_) ranks += save->joined();
   return ranks;
 }
 
-void Saves::Describe(const Visible& visible, v1::OverviewReply& reply) const {
+void OpenSaves::Describe(const Visible& visible, v1::OverviewReply& reply) const {
   for (const auto& [key, save] : saves_) {
     if (!save->outcome() && visible(std::get<0>(key))) save->Describe(reply);
   }
 }
 
-void Saves::Tick(absl::Time now) {
+void OpenSaves::CheckDeadlines(absl::Time now) {
   for (const auto& [key, save] : saves_) save->CheckDeadlines(now);
   std::erase_if(saves_,
                 [&](const auto& at) { return at.second->outcome() && !at.second->Expects(now); });
 }
 
-void Saves::AbortAll(const absl::Status& why) {
+void OpenSaves::AbortAll(const absl::Status& why) {
   for (const auto& [key, save] : saves_) save->Abort(why);
 }
 

@@ -14,13 +14,13 @@
 namespace ckptd::server {
 
 // Not thread-safe.
-class Saves {
+class OpenSaves {
  public:
-  using Make = std::function<absl::StatusOr<std::shared_ptr<Save>>()>;
+  using Make = std::function<absl::StatusOr<std::shared_ptr<SaveCoordinator>>()>;
 
   // Adds the rank to its save. If it is the first, `make` is called for one.
-  absl::StatusOr<std::shared_ptr<Save>> Join(const v1::BeginSaveRequest& request, const Make& make,
-                                             absl::Time now);
+  absl::StatusOr<std::shared_ptr<SaveCoordinator>> Join(const v1::BeginSaveRequest& request,
+                                                        const Make& make, absl::Time now);
   // Fails while a commit to the run is going on whose ranks were told that its outcome is unknown.
   absl::Status CheckSettled(const std::string& run) const;
   size_t going_on() const;
@@ -29,14 +29,14 @@ class Saves {
   void Describe(const Visible& visible, v1::OverviewReply& reply) const;
 
   // Enforces their deadlines.
-  void Tick(absl::Time now);
+  void CheckDeadlines(absl::Time now);
   void AbortAll(const absl::Status& why);
 
  private:
   // Run, attempt, step and sequence.
   using Key = std::tuple<std::string, std::string, std::optional<int64_t>, uint64_t>;
 
-  std::map<Key, std::shared_ptr<Save>> saves_;
+  std::map<Key, std::shared_ptr<SaveCoordinator>> saves_;
 };
 
 }  // namespace ckptd::server

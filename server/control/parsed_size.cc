@@ -17,7 +17,8 @@ constexpr uint64_t kBytesPerNumber = 32;
 }  // namespace
 
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than the types, none of which contains itself.
-std::optional<uint64_t> Weigh(absl::string_view bytes, const google::protobuf::Descriptor& type) {
+std::optional<uint64_t> EstimateParsedBytes(absl::string_view bytes,
+                                            const google::protobuf::Descriptor& type) {
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
                                                static_cast<int>(bytes.size()));
   uint64_t weight = kBytesPerMessage;
@@ -34,8 +35,8 @@ std::optional<uint64_t> Weigh(absl::string_view bytes, const google::protobuf::D
     if (!input.ReadVarintSizeAsInt(&length) || !input.Skip(length)) return std::nullopt;
     const auto* field = type.FindFieldByNumber(WireFormatLite::GetTagFieldNumber(tag));
     if (field != nullptr && field->message_type() != nullptr) {
-      const std::optional<uint64_t> inner =
-          Weigh(bytes.substr(input.CurrentPosition() - length, length), *field->message_type());
+      const std::optional<uint64_t> inner = EstimateParsedBytes(
+          bytes.substr(input.CurrentPosition() - length, length), *field->message_type());
       if (!inner) return std::nullopt;
       weight += *inner;
     } else if (field != nullptr && field->is_packable()) {

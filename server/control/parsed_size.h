@@ -12,7 +12,8 @@ namespace ckptd::server {
 
 // An estimate from above, made without allocating. Nothing if the bytes are malformed. `type` must
 // not contain itself.
-std::optional<uint64_t> Weigh(absl::string_view bytes, const google::protobuf::Descriptor& type);
+std::optional<uint64_t> EstimateParsedBytes(absl::string_view bytes,
+                                            const google::protobuf::Descriptor& type);
 
 }  // namespace ckptd::server
 

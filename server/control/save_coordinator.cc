@@ -25,15 +25,17 @@ constexpr size_t kMaxOriginBytes = 128;
 
 }  // namespace
 
-Save::Save(v1::BeginSaveRequest first, const std::string& writer, Target target, const Id& id,
-           std::shared_ptr<Intent> intent, Charge memory, absl::Time now, Events& events)
+SaveCoordinator::SaveCoordinator(v1::BeginSaveRequest first, const std::string& writer,
+                                 SaveTarget target, const Id& id,
+                                 std::shared_ptr<SaveTransaction> transaction, Charge memory,
+                                 absl::Time now, Events& events)
     : first_(std::move(first)),
       target_(std::move(target)),
       id_(id),
       timeout_(absl::Milliseconds(first_.timeout_ms())),
       memory_(std::move(memory)),
       events_(events),
-      intent_(std::move(intent)),
+      transaction_(std::move(transaction)),
       last_join_(now),
       last_progress_(now) {
   summary_.set_run(first_.run());
@@ -45,7 +47,7 @@ Save::Save(v1::BeginSaveRequest first, const std::string& writer, Target target,
   Note("begun", Level::kInfo, "has begun");
 }
 
-void Save::Note(const char* outcome, Level level, absl::string_view words) const {
+void SaveCoordinator::Note(const char* outcome, Level level, absl::string_view words) const {
   LogLine(level,
           absl::StrCat("save ", id_.Hex(), " of ", first_.run(), "@", step(), " by ",
                        WriterOf(summary_), " ", words),
@@ -58,7 +60,7 @@ void Save::Note(const char* outcome, Level level, absl::string_view words) const
            {"milliseconds", absl::ToInt64Milliseconds(absl::Now() - started_)}});
 }
 
-void Save::Describe(v1::OverviewReply& reply) const {
+void SaveCoordinator::Describe(v1::OverviewReply& reply) const {
   v1::OverviewReply::Save& save = *(*reply.mutable_runs())[first_.run()].add_saves();
   save.set_step(step());
   save.set_id(id_.Bytes());
@@ -66,7 +68,7 @@ void Save::Describe(v1::OverviewReply& reply) const {
   save.set_world_size(first_.world_size());
 }
 
-absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
+absl::Status SaveCoordinator::Check(const v1::BeginSaveRequest& request) const {
   if (joined_.contains(request.rank())) {
     return Error(Code::kAborted, "rank ", request.rank(),
                  " joined the save twice; every start of a job needs a new attempt id");
@@ -88,14 +90,14 @@ absl::Status Save::Check(const v1::BeginSaveRequest& request) const {
                " was saved or removed by someone else meanwhile");
 }
 
-absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
+absl::Status SaveCoordinator::Join(const v1::BeginSaveRequest& request, absl::Time now) {
   if (const absl::Status checked = Check(request); !checked.ok()) Abort(checked);
   if (outcome_ && !outcome_->ok()) {
     if (request.rank() < first_.world_size()) joined_.insert(request.rank());
     lost_.erase(request.rank());
     return *outcome_;
   }
-  if (intent_ == nullptr) return Check(request);
+  if (transaction_ == nullptr) return Check(request);
   joined_.insert(request.rank());
   if (request.rank() == 0) parents_ = ParentsIn(request);
   if (request.again()) retried_.insert(request.rank());
@@ -103,8 +105,8 @@ absl::Status Save::Join(const v1::BeginSaveRequest& request, absl::Time now) {
   return absl::OkStatus();
 }
 
-void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
-  if (intent_ == nullptr || next.intent_ == nullptr) return;
+void SaveCoordinator::Overtake(SaveCoordinator& next, const v1::BeginSaveRequest& request) {
+  if (transaction_ == nullptr || next.transaction_ == nullptr) return;
   if (joined_.contains(request.rank())) {
     return Abort(Error(Code::kAborted, "rank ", request.rank(), " went on to another save"));
   }
@@ -119,11 +121,11 @@ void Save::Overtake(Save& next, const v1::BeginSaveRequest& request) {
   next.Abort(differs);
 }
 
-void Save::Progressed(absl::Time now) {
-  if (intent_ != nullptr) last_progress_ = now;
+void SaveCoordinator::Progressed(absl::Time now) {
+  if (transaction_ != nullptr) last_progress_ = now;
 }
 
-bool Save::Declared(int32_t rank, bool last, absl::Time now) {
+bool SaveCoordinator::Declared(int32_t rank, bool last, absl::Time now) {
   // A rank that is later than this gets only what the others do not have.
   constexpr absl::Duration kGrace = absl::Seconds(2);
   if (!last) return first_.world_size() == 1;
@@ -133,7 +135,7 @@ bool Save::Declared(int32_t rank, bool last, absl::Time now) {
          now - first_declared_ >= std::min(kGrace, timeout_ / 4);
 }
 
-bool Save::Seal(int32_t rank, Waiter waiter) {
+bool SaveCoordinator::Seal(int32_t rank, Waiter waiter) {
   if (outcome_) {
     waiter(*outcome_);
     return false;
@@ -144,20 +146,20 @@ bool Save::Seal(int32_t rank, Waiter waiter) {
   return sealed_.insert(rank).second && std::cmp_equal(sealed_.size(), first_.world_size());
 }
 
-void Save::Abort(const absl::Status& why) {
-  if (intent_ != nullptr) Finish(why);
+void SaveCoordinator::Abort(const absl::Status& why) {
+  if (transaction_ != nullptr) Finish(why);
 }
 
-void Save::GiveUp(int32_t rank, const absl::Status& why) {
-  if (intent_ == nullptr) return;
+void SaveCoordinator::GiveUp(int32_t rank, const absl::Status& why) {
+  if (transaction_ == nullptr) return;
   Finish(Error(Code::kAborted, "rank ", rank, " gave up the save: ", why.message()), why.code());
 }
 
-void Save::StartOver(int32_t rank) {
+void SaveCoordinator::StartOver(int32_t rank) {
   Abort(Error(Code::kUnavailable, "rank ", rank, " starts the save over"));
 }
 
-void Save::Lose(int32_t rank, absl::Duration lease, absl::Time now) {
+void SaveCoordinator::Lose(int32_t rank, absl::Duration lease, absl::Time now) {
   Abort(Error(Code::kAborted, "rank ", rank, " was lost: no sign of life for ",
               absl::FormatDuration(lease)));
   if (!outcome_ || outcome_->ok()) return;
@@ -165,7 +167,7 @@ void Save::Lose(int32_t rank, absl::Duration lease, absl::Time now) {
   last_join_ = now;
 }
 
-std::string Save::RanksNotIn(const std::set<int32_t>& ranks) const {
+std::string SaveCoordinator::RanksNotIn(const std::set<int32_t>& ranks) const {
   std::vector<std::string> absent;
   for (int32_t rank = 0; rank < first_.world_size() && absent.size() < kListed; ++rank) {
     if (!ranks.contains(rank)) absent.push_back(std::to_string(rank));
@@ -174,9 +176,9 @@ std::string Save::RanksNotIn(const std::set<int32_t>& ranks) const {
          ListSome(absent, first_.world_size() - ranks.size());
 }
 
-void Save::CheckDeadlines(absl::Time now) {
+void SaveCoordinator::CheckDeadlines(absl::Time now) {
   if (outcome_) return;
-  const auto activity = intent_ != nullptr ? intent_->draft().activity() : activity_;
+  const auto activity = transaction_ != nullptr ? transaction_->pending().activity() : activity_;
   if (std::exchange(activity_, activity) != activity) last_progress_ = now;
   const std::string limit = absl::FormatDuration(timeout_);
   if (std::cmp_less(joined_.size(), first_.world_size())) {
@@ -190,7 +192,7 @@ void Save::CheckDeadlines(absl::Time now) {
   }
 }
 
-bool Save::Expects(absl::Time now) const {
+bool SaveCoordinator::Expects(absl::Time now) const {
   if (outcome_ && absl::IsUnavailable(*outcome_)) return false;  // They are to begin it anew.
   // So may they if all were lost, since then none has been told.
   const bool some_lost = !lost_.empty() && std::cmp_less(lost_.size(), first_.world_size());
@@ -198,19 +200,19 @@ bool Save::Expects(absl::Time now) const {
          now - last_join_ <= std::min(2 * timeout_, absl::Hours(1));
 }
 
-std::function<absl::Status()> Save::StartCommit(absl::Time now) {
+std::function<absl::Status()> SaveCoordinator::StartCommit(absl::Time now) {
   last_progress_ = now;
   v1::Root header;
   header.set_keep_last(first_.keep_last());
   *header.mutable_summary() = summary_;
   header.mutable_summary()->set_created_unix_ms(absl::ToUnixMillis(absl::Now()));
-  return [intent = std::move(intent_), header, parents = parents_] {
-    return intent->Commit(header, parents);
+  return [transaction = std::move(transaction_), header, parents = parents_] {
+    return transaction->Commit(header, parents);
   };
 }
 
-void Save::Finish(const absl::Status& outcome, Code cause) {
-  intent_.reset();
+void SaveCoordinator::Finish(const absl::Status& outcome, Code cause) {
+  transaction_.reset();
   outcome_ = outcome;
   if (outcome.ok()) {
     Note("durable", Level::kInfo, "is durable");
@@ -222,7 +224,7 @@ void Save::Finish(const absl::Status& outcome, Code cause) {
   Tell(outcome);
 }
 
-void Save::Tell(const absl::Status& status) {
+void SaveCoordinator::Tell(const absl::Status& status) {
   for (const auto& [rank, waiter] : std::exchange(waiters_, {})) waiter(status);
 }
 

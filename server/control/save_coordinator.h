@@ -23,20 +23,23 @@ namespace ckptd::server {
 
 // A save is open, then either fails or starts to commit. From then on only the commit can end it,
 // so committing and aborting exclude each other. Not thread-safe.
-class Save {
+class SaveCoordinator {
  public:
   using Waiter = std::function<void(const absl::Status&)>;
 
-  // `memory` is for the save itself, which may outlast its intent.
-  Save(v1::BeginSaveRequest first, const std::string& writer, Target target, const Id& id,
-       std::shared_ptr<Intent> intent, Charge memory, absl::Time now, Events& events);
+  // `memory` is for the save itself, which may outlast its transaction.
+  SaveCoordinator(v1::BeginSaveRequest first, const std::string& writer, SaveTarget target,
+                  const Id& id, std::shared_ptr<SaveTransaction> transaction, Charge memory,
+                  absl::Time now, Events& events);
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }
   const std::string& replaces() const { return target_.replaces; }
-  const std::shared_ptr<Intent>& intent() const { return intent_; }  // Null unless open.
+  const std::shared_ptr<SaveTransaction>& transaction() const {
+    return transaction_;
+  }  // Null unless open.
   const std::optional<absl::Status>& outcome() const { return outcome_; }
-  bool committing() const { return intent_ == nullptr && !outcome_; }
+  bool committing() const { return transaction_ == nullptr && !outcome_; }
 
   void Describe(v1::OverviewReply& reply) const;
 
@@ -50,7 +53,7 @@ class Save {
   bool RetriedBy(int32_t rank) const { return retried_.contains(rank); }
   // A rank of this job has come for `next` instead. Ranks have one save in flight, so this one is
   // lost. So is `next`, unless the rank was here first: the ranks are out of step.
-  void Overtake(Save& next, const v1::BeginSaveRequest& request);
+  void Overtake(SaveCoordinator& next, const v1::BeginSaveRequest& request);
   void Progressed(absl::Time now);
   // Returns whether the rank, after this declaration, is to be given its share of the bytes. That
   // waits for all ranks to have declared everything, though not for long.
@@ -83,7 +86,7 @@ class Save {
   void Note(const char* outcome, Level level, absl::string_view words) const;
 
   const v1::BeginSaveRequest first_;
-  const Target target_;
+  const SaveTarget target_;
   v1::Summary summary_;                 // As far as it is known before the commit.
   std::optional<v1::Parents> parents_;  // Once rank 0 has joined.
   const Id id_;
@@ -91,7 +94,7 @@ class Save {
   const Charge memory_;
   Events& events_;
   const absl::Time started_ = absl::Now();
-  std::shared_ptr<Intent> intent_;
+  std::shared_ptr<SaveTransaction> transaction_;
   std::optional<absl::Status> outcome_;
   std::set<int32_t> joined_;
   std::set<int32_t> declared_;

@@ -22,7 +22,7 @@ using Pool = Method::Pool;
 constexpr uint64_t kFreeRequestBytes = 64 * kKiB;
 
 absl::Status Parse(absl::string_view bytes, Charge& memory, google::protobuf::Message& request) {
-  const std::optional<uint64_t> weight = Weigh(bytes, *request.GetDescriptor());
+  const std::optional<uint64_t> weight = EstimateParsedBytes(bytes, *request.GetDescriptor());
   if (weight > kFreeRequestBytes) RETURN_IF_ERROR(memory.Add(*weight));
   if (weight && request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
     return absl::OkStatus();
@@ -123,8 +123,9 @@ absl::Status Administer(Catalog* catalog, const Caller& caller,
 }
 
 // It writes outside every quota, so it takes the right to write everything.
-absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, const Caller& caller,
-                                  const v1::MeasureDisksRequest& request, const Call& call) {
+absl::StatusOr<DiskRates> Measure(PackStore& packs, std::atomic_flag& measuring,
+                                  const Caller& caller, const v1::MeasureDisksRequest& request,
+                                  const Call& call) {
   RETURN_IF_ERROR(caller.CheckWrite(""));
   if (measuring.test_and_set()) {
     return absl::UnavailableError("the server's disks are being measured already");
@@ -140,7 +141,7 @@ absl::StatusOr<DiskRates> Measure(Packs& packs, std::atomic_flag& measuring, con
 }  // namespace
 
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   Packs& packs, Budget& memory,
+                                   PackStore& packs, Budget& memory,
                                    std::function<v1::InspectReply()> inspect) {
   Table table(tokens, catalog, memory);
   table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, std::bind_front(Ping, &catalog));

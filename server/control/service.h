@@ -15,7 +15,7 @@ namespace ckptd::server {
 
 // Close the sessions before the server of these methods, so that no seal is left waiting.
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   Packs& packs, Budget& memory,
+                                   PackStore& packs, Budget& memory,
                                    std::function<v1::InspectReply()> inspect);
 
 }  // namespace ckptd::server

@@ -19,7 +19,7 @@ constexpr absl::Duration kReadersPause = absl::Seconds(5);
 
 }  // namespace
 
-uint64_t Sessions::BytesFor(const Reader* reader) {
+uint64_t Sessions::BytesFor(const CheckpointReader* reader) {
   return kBytesPerSession + (reader == nullptr ? 0 : 4 * reader->manifest().root().ByteSizeLong());
 }
 
@@ -147,7 +147,7 @@ absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request
 
 absl::Status Sessions::ReadManifest(const Caller& caller, const v1::ReadManifestRequest& request,
                                     v1::ReadManifestReply& reply) {
-  std::shared_ptr<Reader> reader;
+  std::shared_ptr<CheckpointReader> reader;
   {
     const absl::MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
@@ -180,8 +180,8 @@ absl::Status Sessions::Locate(const Caller& caller, const v1::LocateRequest& req
     const absl::MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
     locate = session->locate;
-    if (session->save != nullptr && session->save->intent() != nullptr) {
-      locate = std::bind_front(&Intent::Locate, session->save->intent());
+    if (session->save != nullptr && session->save->transaction() != nullptr) {
+      locate = std::bind_front(&SaveTransaction::Locate, session->save->transaction());
       reply.mutable_attach()->set_rank(session->rank);
     }
   }
@@ -201,7 +201,7 @@ absl::Status Sessions::Attach(const Caller& caller, const v1::AttachRequest& req
        {.run = run,
         .writes = request.has_rank(),
         .memory = std::move(memory),
-        .grant = std::shared_ptr<Grant>(new Grant{.sink = attached.sink,
+        .grant = std::shared_ptr<Grant>(new Grant{.put_target = attached.put_target,
                                                   .rank = request.rank(),
                                                   .reader = attached.reader,
                                                   .owner = OwnerOf(caller, run)})},
@@ -256,7 +256,7 @@ absl::Status Sessions::End(const Caller& caller, const v1::EndRequest& request,
   return absl::OkStatus();
 }
 
-void Sessions::Tick() {
+void Sessions::CheckDeadlines() {
   tickets_.Prune();
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = options_.clock();
@@ -269,13 +269,13 @@ void Sessions::Tick() {
             Error(Code::kAborted, "the token of rank ", session.rank, " was revoked"));
       }
       if (lapsed) session.save->Lose(session.rank, options_.lease, now);
-      if (session.save->intent() == nullptr) session.grant.reset();
+      if (session.save->transaction() == nullptr) session.grant.reset();
     }
     session.NoteUse(now);
     const bool ended = lapsed && (session.save == nullptr || !session.save->committing());
     at = ended ? sessions_.erase(at) : std::next(at);
   }
-  saves_.Tick(now);
+  saves_.CheckDeadlines(now);
   NoteContention();
   commits_.remove_if([](const std::future<void>& commit) {
     return commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -283,11 +283,11 @@ void Sessions::Tick() {
 }
 
 void Sessions::FreeEnded() {
-  std::vector<std::shared_ptr<Intent>> ended;
+  std::vector<std::shared_ptr<SaveTransaction>> ended;
   {
     const absl::MutexLock lock(&mutex_);
-    for (std::shared_ptr<Intent>& intent : intents_) {
-      if (intent.use_count() == 1) ended.push_back(std::move(intent));
+    for (std::shared_ptr<SaveTransaction>& transaction : intents_) {
+      if (transaction.use_count() == 1) ended.push_back(std::move(transaction));
     }
   }
   if (ended.empty()) return;

@@ -47,7 +47,8 @@ class Sessions {
   absl::Status Declare(const Caller& caller, const v1::DeclareRequest& request,
                        v1::DeclareReply& reply);
   // Returns at once. The waiter is called when the save has ended, and must not call back.
-  void Seal(const Caller& caller, const v1::SealRequest& request, const Save::Waiter& waiter);
+  void Seal(const Caller& caller, const v1::SealRequest& request,
+            const SaveCoordinator::Waiter& waiter);
   absl::Status Find(const Caller& caller, const v1::FindRequest& request, v1::FindReply& reply);
   absl::Status List(const Caller& caller, const v1::ListRequest& request, v1::ListReply& reply);
   absl::Status ReadManifest(const Caller& caller, const v1::ReadManifestRequest& request,
@@ -67,7 +68,7 @@ class Sessions {
   void Describe(v1::InspectReply& reply);
 
   // Enforces leases and deadlines. Call it several times a second.
-  void Tick();
+  void CheckDeadlines();
   // Frees what the saves that have ended leave behind. That is slow for large ones, so no call does
   // it. Call it as often, from another thread.
   void FreeEnded();
@@ -84,8 +85,8 @@ class Sessions {
     std::string run;  // Empty for a probe.
     bool writes = false;
     Charge memory;
-    std::shared_ptr<const Grant> grant;  // Null once its save has closed.
-    std::shared_ptr<Save> save;          // Null unless it is a saver's.
+    std::shared_ptr<const Grant> grant;     // Null once its save has closed.
+    std::shared_ptr<SaveCoordinator> save;  // Null unless it is a saver's.
     int32_t rank = 0;
     Catalog::Assessor assess;
     Catalog::Locator locate;
@@ -103,7 +104,7 @@ class Sessions {
 
   // With its tickets; and for a reader, its open files.
   static constexpr uint64_t kBytesPerSession = 32 * kKiB;
-  static uint64_t BytesFor(const Reader* reader);
+  static uint64_t BytesFor(const CheckpointReader* reader);
   static absl::Status ShuttingDown() {
     return absl::UnavailableError("the server is shutting down");
   }
@@ -123,7 +124,7 @@ class Sessions {
   void Open(const Caller& caller, Session session, v1::Lease& lease);
   // Renews its lease. Fails if it has ended, or its save has failed.
   absl::StatusOr<Session*> Use(const Caller& caller, const std::string& id);
-  void Commit(const std::shared_ptr<Save>& save);
+  void Commit(const std::shared_ptr<SaveCoordinator>& save);
   // Tells the budget whether more than one job is using it.
   void NoteContention();
 
@@ -136,8 +137,8 @@ class Sessions {
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<v1::Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Session> sessions_ ABSL_GUARDED_BY(mutex_);
-  std::list<std::shared_ptr<Intent>> intents_ ABSL_GUARDED_BY(mutex_);  // Until FreeEnded.
-  Saves saves_ ABSL_GUARDED_BY(mutex_);
+  std::list<std::shared_ptr<SaveTransaction>> intents_ ABSL_GUARDED_BY(mutex_);  // Until FreeEnded.
+  OpenSaves saves_ ABSL_GUARDED_BY(mutex_);
   std::list<std::future<void>> commits_ ABSL_GUARDED_BY(mutex_);
 };
 

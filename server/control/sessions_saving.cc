@@ -31,42 +31,42 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
   RETURN_IF_ERROR(caller.CheckWrite(run));
   ASSIGN_OR_RETURN(Charge memory, TakeMemory(kBytesPerSession));
   // Outside the lock, since in a cluster it asks etcd.
-  const absl::StatusOr<Target> target = catalog_.Prepare(request);
+  const absl::StatusOr<SaveTarget> target = catalog_.Prepare(request);
   if (target.ok() && !target->elsewhere.empty()) {
     reply.set_coordinator(target->elsewhere);
     return absl::OkStatus();
   }
 
-  std::shared_ptr<Save> save;
-  std::shared_ptr<Intent> intent;
+  std::shared_ptr<SaveCoordinator> save;
+  std::shared_ptr<SaveTransaction> transaction;
   {
     const absl::MutexLock lock(&mutex_);
-    const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Save>> {
+    const auto make = [&]() -> absl::StatusOr<std::shared_ptr<SaveCoordinator>> {
       if (draining_) return ShuttingDown();
       RETURN_IF_ERROR(target.status());
       ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
       const Id id = Id::Random();
       intents_.push_back(catalog_.Begin(request, *target, id, Charge({&memory_})));
-      return std::make_shared<Save>(request, caller.name, *target, id, intents_.back(),
-                                    std::move(own), options_.clock(), options_.events);
+      return std::make_shared<SaveCoordinator>(request, caller.name, *target, id, intents_.back(),
+                                               std::move(own), options_.clock(), options_.events);
     };
     ASSIGN_OR_RETURN(save, saves_.Join(request, make, options_.clock()));
     if (target.ok() && !target->history.ok()) {
       save->Abort(target->history);
       return target->history;
     }
-    intent = save->intent();
+    transaction = save->transaction();
     Open(caller,
          {.run = run,
           .writes = true,
           .memory = std::move(memory),
-          .grant = std::shared_ptr<Grant>(
-              new Grant{.sink = intent, .rank = request.rank(), .owner = OwnerOf(caller, run)}),
+          .grant = std::shared_ptr<Grant>(new Grant{
+              .put_target = transaction, .rank = request.rank(), .owner = OwnerOf(caller, run)}),
           .save = save,
           .rank = request.rank()},
          *reply.mutable_lease());
   }
-  if (absl::Status opened = intent->Open(); !opened.ok()) {
+  if (absl::Status opened = transaction->Open(); !opened.ok()) {
     const absl::MutexLock lock(&mutex_);
     save->Abort(opened);
     sessions_.erase(reply.lease().session());
@@ -80,26 +80,26 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
 
 absl::Status Sessions::Declare(const Caller& caller, const v1::DeclareRequest& request,
                                v1::DeclareReply& reply) {
-  std::shared_ptr<Save> save;
-  std::shared_ptr<Intent> intent;
+  std::shared_ptr<SaveCoordinator> save;
+  std::shared_ptr<SaveTransaction> transaction;
   int32_t rank = 0;
   {
     const absl::MutexLock lock(&mutex_);
     ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
     save = session->save;
     rank = session->rank;
-    if (save != nullptr && session->grant != nullptr) intent = save->intent();
+    if (save != nullptr && session->grant != nullptr) transaction = save->transaction();
   }
-  if (intent == nullptr) return absl::InvalidArgumentError("the session has no open save");
-  absl::Status status = intent->draft().Declare(rank, request, reply);
+  if (transaction == nullptr) return absl::InvalidArgumentError("the session has no open save");
+  absl::Status status = transaction->pending().Declare(rank, request, reply);
   bool due = false;
   if (status.ok()) {
     const absl::MutexLock lock(&mutex_);
     due = save->Declared(rank, request.last(), options_.clock());
   }
   if (due) {
-    intent->draft().Assign(rank, reply);
-    status = intent->Assigned();
+    transaction->pending().Assign(rank, reply);
+    status = transaction->Assigned();
   }
   reply.set_wait(request.last() && !due);
   const absl::MutexLock lock(&mutex_);
@@ -108,7 +108,7 @@ absl::Status Sessions::Declare(const Caller& caller, const v1::DeclareRequest& r
 }
 
 void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
-                    const Save::Waiter& waiter) {
+                    const SaveCoordinator::Waiter& waiter) {
   {
     const absl::MutexLock lock(&mutex_);
     const auto found = sessions_.find(request.session());
@@ -126,7 +126,7 @@ void Sessions::Seal(const Caller& caller, const v1::SealRequest& request,
   waiter(allowed.ok() ? Recall(request) : allowed);
 }
 
-void Sessions::Commit(const std::shared_ptr<Save>& save) {
+void Sessions::Commit(const std::shared_ptr<SaveCoordinator>& save) {
   auto work = [this, save, commit = save->StartCommit(options_.clock())]() mutable {
     const absl::Status outcome = std::exchange(commit, nullptr)();
     const absl::MutexLock lock(&mutex_);

@@ -26,7 +26,7 @@ namespace {
 
 class GetJob final : public SlotJob {
  public:
-  GetJob(std::shared_ptr<Reader> reader, v1::Request request, std::span<std::byte> slot)
+  GetJob(std::shared_ptr<CheckpointReader> reader, v1::Request request, std::span<std::byte> slot)
       : reader_(std::move(reader)), request_(std::move(request)), slot_(slot) {}
 
   absl::StatusOr<std::vector<IoQueue::Request>> Start() override {
@@ -154,7 +154,7 @@ class GetJob final : public SlotJob {
         return std::nullopt;
       }
       absl::StrAppend(answer.reply.mutable_digests(), AsBytes(*digests));
-      v1::Place& place = *answer.reply.add_places();
+      v1::FileLocation& place = *answer.reply.add_places();
       place.set_pack(plan.pack);
       place.set_offset(plan.pack_offset);
       if (std::ranges::count(answer.reply.packs(), plan.pack) > 0) continue;
@@ -183,7 +183,7 @@ class GetJob final : public SlotJob {
     return plan.gathered;
   }
 
-  const std::shared_ptr<Reader> reader_;
+  const std::shared_ptr<CheckpointReader> reader_;
   const v1::Request request_;
   const std::span<std::byte> slot_;
   std::vector<Plan> plans_;
@@ -194,7 +194,7 @@ class GetJob final : public SlotJob {
 
 }  // namespace
 
-std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<Reader> reader, v1::Request request,
+std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<CheckpointReader> reader, v1::Request request,
                                    std::span<std::byte> slot) {
   return std::make_unique<GetJob>(std::move(reader), std::move(request), slot);
 }

@@ -15,18 +15,18 @@
 
 namespace ckptd::server {
 
-// Has a sink to put into, or a reader to get from. With neither it is a probe's.
+// Has a target to put into, or a reader to get from. With neither it is a probe's.
 struct Grant {
-  std::shared_ptr<Sink> sink;
+  std::shared_ptr<PutTarget> put_target;
   int32_t rank = 0;
-  std::shared_ptr<Reader> reader;
+  std::shared_ptr<CheckpointReader> reader;
   // Who it is, and on which run. Nobody else may see what its links leave in a lane's slots.
   std::string owner;
   mutable std::atomic<int> waiting_links = 0;
   mutable std::atomic<int> lanes = 0;
   mutable std::atomic<uint64_t> uses = 0;  // Links, and pages of the manifest.
 
-  bool probe() const { return sink == nullptr && reader == nullptr; }
+  bool probe() const { return put_target == nullptr && reader == nullptr; }
 };
 
 // The session owns its grant, and revokes it by letting go.

@@ -46,7 +46,7 @@ absl::StatusOr<std::unique_ptr<Lanes>> Lanes::Start(Disk& disk, const Options& o
   std::unique_ptr<Lanes> lanes(new Lanes(options.events));
   ASSIGN_OR_RETURN(lanes->stop_, Event::Create());
   lanes->turn_ = options.turn;
-  lanes->patience_ = {options.patience, lanes->stop_.get()};
+  lanes->limits_ = {options.limits, lanes->stop_.get()};
   for (size_t index = 0; index < options.count; ++index) {
     ASSIGN_OR_RETURN(Pages slots, Pages::Allocate(kLaneBytes));
     ASSIGN_OR_RETURN(std::unique_ptr<IoQueue> queue, disk.NewQueue());
@@ -136,7 +136,7 @@ void Lanes::Work(Lane& lane, const std::shared_ptr<const Pages>& slots, IoQueue&
       owner = live->owner;
     }
     const absl::Status ended =
-        Turn(std::move(next.link), next.grant, slots, queue, patience_, events_)
+        LinkHandler(std::move(next.link), next.grant, slots, queue, limits_, events_)
             .Serve([&](absl::Duration held) { return IsWanted(next.grant, held); });
     if (const auto live = next.grant.lock()) --live->lanes;
     if (absl::IsInvalidArgument(ended) || absl::IsInternal(ended)) {

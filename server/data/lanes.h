@@ -29,7 +29,7 @@ class Lanes {
   struct Options {
     size_t count;
     absl::Duration turn;  // While others wait, a link is asked to leave after this long.
-    absl::Duration patience;
+    absl::Duration limits;
     std::vector<std::vector<int>> nodes;  // The cores of each.
     Events& events;
   };
@@ -70,7 +70,7 @@ class Lanes {
   Events& events_;
   std::unique_ptr<Event> stop_;
   absl::Duration turn_;
-  Patience patience_;
+  WaitLimits limits_;
   std::atomic<uint64_t> turns_ = 0;
   absl::Mutex mutex_;
   std::deque<Waiting> waiting_ ABSL_GUARDED_BY(mutex_);

@@ -38,16 +38,16 @@ class Link {
 
   // Lends the client a lane's slots, and returns them; or returns those that the client brought.
   virtual absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,
-                                                               const Patience& patience) = 0;
+                                                               const WaitLimits& limits) = 0;
   // Nothing, if the time runs out or `wake_fd` becomes readable first.
-  virtual absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
+  virtual absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& limits,
                                                              int wake_fd) = 0;
   // Returns once the pieces of the put just received are in their places. By default they were
   // there before it.
-  virtual absl::Status Fill(SlotDigests& /*slot*/, const Patience& /*patience*/) {
+  virtual absl::Status Fill(SlotDigests& /*slot*/, const WaitLimits& /*patience*/) {
     return absl::OkStatus();
   }
-  virtual absl::Status Send(const Answer& answer, const Patience& patience) = 0;
+  virtual absl::Status Send(const Answer& answer, const WaitLimits& limits) = 0;
 };
 
 }  // namespace ckptd::server

@@ -29,7 +29,7 @@ absl::Status Revoked() { return absl::AbortedError("the link's session has ended
 
 }  // namespace
 
-Turn::~Turn() {
+LinkHandler::~LinkHandler() {
   link_.reset();
   events_.DiskRequests(-static_cast<int64_t>(running_));
   while (running_ > 0) {
@@ -38,17 +38,17 @@ Turn::~Turn() {
   }
 }
 
-absl::Status Turn::Serve(const std::function<bool(absl::Duration)>& wanted) {
+absl::Status LinkHandler::Serve(const std::function<bool(absl::Duration)>& wanted) {
   if (grant_.expired()) return Revoked();
-  ASSIGN_OR_RETURN(slots_, link_->Welcome(slots_, patience_));
+  ASSIGN_OR_RETURN(slots_, link_->Welcome(slots_, limits_));
   const absl::Time start = SteadyNow();
   absl::Time leave_by = absl::InfiniteFuture();
   while (!grant_.expired()) {
     if (!yield_ && wanted(SteadyNow() - start)) {
       yield_ = true;
-      leave_by = SteadyNow() + patience_.timeout;
+      leave_by = SteadyNow() + limits_.timeout;
     }
-    if (running_ == 0 && SteadyNow() > leave_by) return Silence(patience_);
+    if (running_ == 0 && SteadyNow() > leave_by) return Silence(limits_);
 
     // Replies and requests take turns, so that the disks have work while slots are being sent.
     Reap();
@@ -58,7 +58,7 @@ absl::Status Turn::Serve(const std::function<bool(absl::Duration)>& wanted) {
     }
     const absl::Duration wait = finished_.empty() ? kTick : absl::ZeroDuration();
     ASSIGN_OR_RETURN(const std::optional<std::string> message,
-                     link_->Receive({wait, patience_.cancel}, queue_.fd()));
+                     link_->Receive({wait, limits_.cancel}, queue_.fd()));
     if (!message) continue;
     ASSIGN_OR_RETURN(v1::Request request, ParseLinkMessage<v1::Request>(*message));
     RETURN_IF_ERROR(Begin(std::move(request)));
@@ -66,7 +66,8 @@ absl::Status Turn::Serve(const std::function<bool(absl::Duration)>& wanted) {
   return Revoked();
 }
 
-absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const Grant& grant) {
+absl::StatusOr<std::unique_ptr<SlotJob>> LinkHandler::JobFor(v1::Request request,
+                                                             const Grant& grant) {
   const uint32_t index = request.slot();
   const v1::Request::Kind kind = request.kind();
   std::unique_ptr<SlotJob> unfinished = std::move(unfinished_[index]);
@@ -89,9 +90,10 @@ absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const
   }
   ASSIGN_OR_RETURN(Pieces pieces, LayOut(request, bytes));
   if (kind == v1::Request::PUT) {
-    Put put{grant.sink, grant.rank, std::move(request), bytes, SlotDigests(std::move(pieces))};
+    Put put{grant.put_target, grant.rank, std::move(request), bytes,
+            SlotDigests(std::move(pieces))};
     if (put.request.direct()) return NewDirectPutJob(std::move(put));
-    RETURN_IF_ERROR(link_->Fill(put.digests, patience_));
+    RETURN_IF_ERROR(link_->Fill(put.digests, limits_));
     return NewPutJob(std::move(put));
   }
   if (kind != v1::Request::GET || !grant.probe()) return refused();
@@ -99,7 +101,7 @@ absl::StatusOr<std::unique_ptr<SlotJob>> Turn::JobFor(v1::Request request, const
   return NewEchoJob(bytes, std::move(pieces));
 }
 
-Turn::Tally Turn::TallyFor(const v1::Request& request, const Grant& grant) const {
+LinkHandler::Tally LinkHandler::TallyFor(const v1::Request& request, const Grant& grant) const {
   using enum Events::Operation;
   Tally tally{request.direct() ? kGds : link_->transport(), kRestore, 0, SteadyNow()};
   if (request.kind() == v1::Request::PUT) tally.operation = kSave;
@@ -110,7 +112,7 @@ Turn::Tally Turn::TallyFor(const v1::Request& request, const Grant& grant) const
   return tally;
 }
 
-absl::Status Turn::Begin(v1::Request request) {
+absl::Status LinkHandler::Begin(v1::Request request) {
   const uint32_t index = request.slot();
   if (index >= kSlotsPerLane || work_[index].job != nullptr) {
     return absl::InvalidArgumentError("a request for a slot that is not free");
@@ -132,7 +134,7 @@ absl::Status Turn::Begin(v1::Request request) {
   return absl::OkStatus();
 }
 
-void Turn::Reap() {
+void LinkHandler::Reap() {
   std::vector<IoQueue::Completion> completions = queue_.Reap();
   running_ -= completions.size();
   if (!completions.empty()) events_.DiskRequests(-std::ssize(completions));
@@ -143,7 +145,7 @@ void Turn::Reap() {
   }
 }
 
-absl::Status Turn::Reply(uint32_t index, const absl::Status& started) {
+absl::Status LinkHandler::Reply(uint32_t index, const absl::Status& started) {
   Slot slot = std::exchange(work_[index], {});
   Answer answer;
   const absl::Status status = started.ok() ? slot.job->Finish(slot.outcomes, answer) : started;
@@ -151,7 +153,7 @@ absl::Status Turn::Reply(uint32_t index, const absl::Status& started) {
   if (status.ok() && slot.job->unfinished()) unfinished_[index] = std::move(slot.job);
   answer.reply.set_slot(index);
   answer.reply.set_yield(yield_);
-  absl::Status sent = link_->Send(answer, patience_);
+  absl::Status sent = link_->Send(answer, limits_);
   const Tally& tally = tallies_[index];
   if (!status.ok() || !sent.ok()) {
     events_.Failed(Events::Stage::kSlot, status.ok() ? sent.code() : status.code());

@@ -24,22 +24,22 @@
 
 namespace ckptd::server {
 
-class Turn {
+class LinkHandler {
  public:
-  // `patience` is for a client that stalls, within a message or after being asked to leave.
-  Turn(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant,
-       std::shared_ptr<const Pages> slots, IoQueue& queue, const Patience& patience,
-       Events& events = Events::None())
+  // `limits` is for a client that stalls, within a message or after being asked to leave.
+  LinkHandler(std::unique_ptr<Link> link, std::weak_ptr<const Grant> grant,
+              std::shared_ptr<const Pages> slots, IoQueue& queue, const WaitLimits& limits,
+              Events& events = Events::None())
       : link_(std::move(link)),
         grant_(std::move(grant)),
         slots_(std::move(slots)),
         queue_(queue),
-        patience_(patience),
+        limits_(limits),
         events_(events) {}
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
+  LinkHandler(const LinkHandler&) = delete;
+  LinkHandler& operator=(const LinkHandler&) = delete;
   // Closes the link, then waits for the disks. After that nothing touches the slots.
-  ~Turn();
+  ~LinkHandler();
 
   // Returns why the turn ended. A client that is done just closes its link.
   // `wanted` is asked, with how long the turn has lasted, whether the link is to leave.
@@ -70,7 +70,7 @@ class Turn {
   const std::weak_ptr<const Grant> grant_;
   std::shared_ptr<const Pages> slots_;
   IoQueue& queue_;
-  const Patience patience_;
+  const WaitLimits limits_;
   Events& events_;
   std::array<Slot, kSlotsPerLane> work_;
   std::array<std::unique_ptr<SlotJob>, kSlotsPerLane> unfinished_;

@@ -42,19 +42,19 @@ class PutJob final : public SlotJob {
   explicit PutJob(Put put) : put_(std::move(put)) {}
 
   absl::StatusOr<std::vector<IoQueue::Request>> Start() override {
-    if (!Check(put_, reply_) || put_.sink == nullptr) return std::vector<IoQueue::Request>();
+    if (!Check(put_, reply_) || put_.put_target == nullptr) return std::vector<IoQueue::Request>();
     const std::span<std::byte> bytes = Stored(put_);
-    ASSIGN_OR_RETURN(place_, put_.sink->Place(put_.rank, put_.request, bytes.size()));
+    ASSIGN_OR_RETURN(location_, put_.put_target->FindRoom(put_.rank, put_.request, bytes.size()));
     ZeroGaps(bytes);
     return std::vector<IoQueue::Request>{
-        {.write = true, .file = place_.file, .offset = place_.offset, .bytes = bytes}};
+        {.write = true, .file = location_.file, .offset = location_.offset, .bytes = bytes}};
   }
 
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     answer.reply = std::move(reply_);
     if (outcomes.empty()) return absl::OkStatus();
-    if (!outcomes[0].ok()) return put_.sink->WriteFailed(outcomes[0]);
-    put_.sink->Landed(put_.rank, put_.request, place_, answer.reply);
+    if (!outcomes[0].ok()) return put_.put_target->WriteFailed(outcomes[0]);
+    put_.put_target->Landed(put_.rank, put_.request, location_, answer.reply);
     return absl::OkStatus();
   }
 
@@ -71,7 +71,7 @@ class PutJob final : public SlotJob {
 
   Put put_;
   v1::Reply reply_;
-  PackWriter::Place place_{};
+  PackLocation location_{};
 };
 
 class DirectPutJob final : public SlotJob {
@@ -82,17 +82,18 @@ class DirectPutJob final : public SlotJob {
     const std::span<std::byte> bytes = Stored(put_);
     if (std::exchange(awaits_client_, false)) {
       return std::vector<IoQueue::Request>{
-          {.write = false, .file = place_.file, .offset = place_.offset, .bytes = bytes}};
+          {.write = false, .file = location_.file, .offset = location_.offset, .bytes = bytes}};
     }
-    ASSIGN_OR_RETURN(place_, put_.sink->Place(put_.rank, put_.request, bytes.size()));
+    ASSIGN_OR_RETURN(location_, put_.put_target->FindRoom(put_.rank, put_.request, bytes.size()));
     awaits_client_ = true;
     return std::vector<IoQueue::Request>();
   }
 
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     if (awaits_client_) return GivePlaces(answer);
-    if (!outcomes[0].ok()) return put_.sink->WriteFailed(outcomes[0]);
-    if (Check(put_, answer.reply)) put_.sink->Landed(put_.rank, put_.request, place_, answer.reply);
+    if (!outcomes[0].ok()) return put_.put_target->WriteFailed(outcomes[0]);
+    if (Check(put_, answer.reply))
+      put_.put_target->Landed(put_.rank, put_.request, location_, answer.reply);
     return absl::OkStatus();
   }
 
@@ -103,17 +104,17 @@ class DirectPutJob final : public SlotJob {
   // of any checkpoint.
   absl::Status GivePlaces(Answer& answer) const {
     for (const std::span<std::byte> piece : put_.digests.pieces()) {
-      v1::Place& place = *answer.reply.add_places();
-      place.set_pack(place_.pack);
-      place.set_offset(place_.offset + (piece.data() - put_.slot.data()));
+      v1::FileLocation& location = *answer.reply.add_places();
+      location.set_pack(location_.pack);
+      location.set_offset(location_.offset + (piece.data() - put_.slot.data()));
     }
-    answer.reply.add_packs(place_.pack);
-    answer.files = {place_.file};
+    answer.reply.add_packs(location_.pack);
+    answer.files = {location_.file};
     return absl::OkStatus();
   }
 
   Put put_;
-  PackWriter::Place place_{};
+  PackLocation location_{};
   bool awaits_client_ = false;
 };
 

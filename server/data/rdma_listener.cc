@@ -83,7 +83,7 @@ class RdmaLink final : public Link {
   }
 
   absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> lane,
-                                                       const Patience& patience) override {
+                                                       const WaitLimits& limits) override {
     const std::span<std::byte> slots = lane->bytes();
     const absl::StatusOr<const LaneRegions::Region*> region = regions_->Get(id_->verbs, slots);
     if (!region.ok()) {
@@ -97,17 +97,17 @@ class RdmaLink final : public Link {
     welcome.set_slots(slots.size() / kSlotBytes);
     welcome.set_address(reinterpret_cast<uintptr_t>(slots.data()));
     welcome.set_rkey((*region)->memory->rkey);
-    RETURN_IF_ERROR(pair_->Accept(welcome.SerializeAsString(), reads_in_, patience));
+    RETURN_IF_ERROR(pair_->Accept(welcome.SerializeAsString(), reads_in_, limits));
     return lane;
   }
 
-  absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
+  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& limits,
                                                      int wake_fd) override {
-    return pair_->Receive(patience, wake_fd);
+    return pair_->Receive(limits, wake_fd);
   }
 
-  absl::Status Send(const Answer& answer, const Patience& patience) override {
-    return pair_->Send(answer.reply.SerializeAsString(), patience);
+  absl::Status Send(const Answer& answer, const WaitLimits& limits) override {
+    return pair_->Send(answer.reply.SerializeAsString(), limits);
   }
 
  private:

@@ -57,7 +57,8 @@ class Scrubber::Round {
   }
 
  private:
-  using Place = std::tuple<std::string, uint64_t, uint64_t>;  // A pack's id, an offset, a length.
+  using PackRange =
+      std::tuple<std::string, uint64_t, uint64_t>;  // A pack's id, an offset, a length.
 
   void Scrub(const v1::Summary& checkpoint) {
     checkpoint_ = checkpoint;
@@ -88,7 +89,7 @@ class Scrubber::Round {
         RETURN_IF_ERROR(CheckDigests(*shard));
         RETURN_IF_ERROR(Add(*shard, number));
       }
-      RETURN_IF_ERROR(Pay(part.length()));
+      RETURN_IF_ERROR(Throttle(part.length()));
     }
     return Flush();
   }
@@ -114,7 +115,7 @@ class Scrubber::Round {
       for (uint64_t at = 0; at < here; at += kMiB) {
         const uint64_t length = std::min(kMiB, extent.length() - at);
         const uint64_t offset = extent.offset() + at;
-        Place place(root.packs(static_cast<int>(extent.pack())).id(), offset, length);
+        PackRange place(root.packs(static_cast<int>(extent.pack())).id(), offset, length);
         if (good_.contains(place)) continue;
         while (places_.size() == kMaxPiecesPerSlot ||
                !layout_.Add(extent.pack(), offset, offset + length)) {
@@ -147,7 +148,7 @@ class Scrubber::Round {
     good_.insert(places_.begin(), places_.end());
     for (const ReadLayout::Read& read : layout_.reads()) bytes_owed_ += read.length;
     ClearBatch();
-    return Pay(0);
+    return Throttle(0);
   }
 
   void ClearBatch() {
@@ -162,39 +163,40 @@ class Scrubber::Round {
   }
 
   // Waits until the rate allows what has been read. Time that was lost is not made up for.
-  absl::Status Pay(uint64_t more) {
+  absl::Status Throttle(uint64_t more) {
     const uint64_t bytes = std::exchange(bytes_owed_, 0) + more;
     bytes_ += bytes;
     scrubber_.events_.Scrubbed(bytes);
-    paid_until_ = std::max(
-        SteadyNow(), paid_until_ + absl::Seconds(1) * bytes / scrubber_.options_.bytes_per_second);
+    throttled_until_ =
+        std::max(SteadyNow(),
+                 throttled_until_ + absl::Seconds(1) * bytes / scrubber_.options_.bytes_per_second);
     do {
       if (!scrubber_.catalog_.Has(checkpoint_)) return absl::NotFoundError("it was removed");
       if (scrubber_.stop_.WaitForNotificationWithTimeout(
-              std::min(paid_until_ - SteadyNow(), absl::Milliseconds(100)))) {
+              std::min(throttled_until_ - SteadyNow(), absl::Milliseconds(100)))) {
         return absl::CancelledError("stopping");
       }
-    } while (SteadyNow() < paid_until_);
+    } while (SteadyNow() < throttled_until_);
     return absl::OkStatus();
   }
 
   Scrubber& scrubber_;
-  absl::flat_hash_set<Place> good_;
-  absl::Time paid_until_ = SteadyNow();
+  absl::flat_hash_set<PackRange> good_;
+  absl::Time throttled_until_ = SteadyNow();
   uint64_t bytes_owed_ = 0;
   uint64_t bytes_ = 0;
   uint64_t damaged_checkpoints_ = 0;
 
   // Of the checkpoint at hand.
   v1::Summary checkpoint_;
-  std::shared_ptr<Reader> reader_;
+  std::shared_ptr<CheckpointReader> reader_;
   std::set<std::string> damaged_;
   std::string cause_;
 
   // Of the batch at hand.
   v1::Request request_;
   ReadLayout layout_;
-  std::vector<Place> places_;
+  std::vector<PackRange> places_;
 };
 
 absl::StatusOr<std::unique_ptr<Scrubber>> Scrubber::Start(Catalog& catalog, const Options& options,

@@ -42,7 +42,7 @@ inline absl::Status RunToEnd(SlotJob& job, Answer& answer) {
 absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot);
 
 struct Put {
-  std::shared_ptr<Sink> sink;  // Null for a probe, whose bytes are only checked.
+  std::shared_ptr<PutTarget> put_target;  // Null for a probe, whose bytes are only checked.
   int32_t rank;
   v1::Request request;
   std::span<std::byte> slot;
@@ -60,7 +60,7 @@ std::unique_ptr<SlotJob> NewEchoJob(std::span<std::byte> slot, Pieces pieces);
 
 // Reads the blocks around the pieces of a GET or a CHECK, and checks them. A direct get of whole
 // blocks is only told where they are.
-std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<Reader> reader, v1::Request request,
+std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<CheckpointReader> reader, v1::Request request,
                                    std::span<std::byte> slot);
 
 }  // namespace ckptd::server

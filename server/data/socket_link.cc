@@ -20,22 +20,22 @@ class SocketLink : public Link {
   explicit SocketLink(Socket socket) : socket_(std::move(socket)) {}
 
   absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,
-                                                       const Patience& patience) override {
-    within_message_ = patience;
+                                                       const WaitLimits& limits) override {
+    within_message_ = limits;
     v1::Welcome welcome;
     welcome.set_slots(slots->bytes().size() / kSlotBytes);
-    RETURN_IF_ERROR(socket_.Send(welcome.SerializeAsString(), {}, patience));
+    RETURN_IF_ERROR(socket_.Send(welcome.SerializeAsString(), {}, limits));
     return slots;
   }
 
-  absl::StatusOr<std::optional<std::string>> Receive(const Patience& patience,
+  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& limits,
                                                      int wake_fd) override {
     if (socket_.tls() != nullptr && socket_.tls()->buffered()) {
       return socket_.ReceiveMessage(within_message_);
     }
     std::array<pollfd, 2> fds = {
         {{.fd = socket_.fd(), .events = POLLIN}, {.fd = wake_fd, .events = POLLIN}}};
-    RETURN_IF_ERROR(Poll(fds, patience).status());
+    RETURN_IF_ERROR(Poll(fds, limits).status());
     if (fds[0].revents == 0) return std::nullopt;
     return socket_.ReceiveMessage(within_message_);
   }
@@ -44,7 +44,7 @@ class SocketLink : public Link {
   Socket socket_;
 
  private:
-  Patience within_message_;
+  WaitLimits within_message_;
 };
 
 class TcpLink final : public SocketLink {
@@ -60,24 +60,24 @@ class TcpLink final : public SocketLink {
     return cpu < 0 ? std::nullopt : std::optional(cpu);
   }
 
-  absl::Status Fill(SlotDigests& slot, const Patience& patience) override {
+  absl::Status Fill(SlotDigests& slot, const WaitLimits& limits) override {
     Pieces step;
     uint64_t room = kCachedBytes;
     for (std::span<std::byte> piece : slot.pieces()) {
       while (piece.size() >= room) {
         step.push_back(piece.first(room));
         piece = piece.subspan(std::exchange(room, kCachedBytes));
-        RETURN_IF_ERROR(socket_.ReceivePayload(std::exchange(step, {}), patience));
+        RETURN_IF_ERROR(socket_.ReceivePayload(std::exchange(step, {}), limits));
         slot.Arrived(piece.data());
       }
       step.push_back(piece);
       room -= piece.size();
     }
-    return socket_.ReceivePayload(step, patience);
+    return socket_.ReceivePayload(step, limits);
   }
 
-  absl::Status Send(const Answer& answer, const Patience& patience) override {
-    return socket_.Send(answer.reply.SerializeAsString(), answer.pieces, patience);
+  absl::Status Send(const Answer& answer, const WaitLimits& limits) override {
+    return socket_.Send(answer.reply.SerializeAsString(), answer.pieces, limits);
   }
 };
 
@@ -92,22 +92,22 @@ class LocalLink final : public SocketLink {
   bool local() const override { return true; }
 
   absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> /*slots*/,
-                                                       const Patience& patience) override {
+                                                       const WaitLimits& limits) override {
     std::vector<Fd> brought = socket_.TakeDescriptors();
     brought.resize(1);
     absl::StatusOr<Pages> slots = Pages::MapShared(brought[0], kLaneBytes);
     if (!slots.ok()) {
-      socket_.Send(Refusal(slots.status()), {}, patience).IgnoreError();
+      socket_.Send(Refusal(slots.status()), {}, limits).IgnoreError();
       return slots.status();
     }
-    return SocketLink::Welcome(std::make_shared<const Pages>(*std::move(slots)), patience);
+    return SocketLink::Welcome(std::make_shared<const Pages>(*std::move(slots)), limits);
   }
 
-  absl::Status Send(const Answer& answer, const Patience& patience) override {
+  absl::Status Send(const Answer& answer, const WaitLimits& limits) override {
     std::vector<int> fds;
     fds.reserve(answer.files.size());
     for (const std::shared_ptr<File>& file : answer.files) fds.push_back(file->fd());
-    return socket_.Send(answer.reply.SerializeAsString(), {}, patience, fds);
+    return socket_.Send(answer.reply.SerializeAsString(), {}, limits, fds);
   }
 
  private:

@@ -35,7 +35,7 @@
 namespace ckptd::test {
 namespace {
 
-const Patience kPatience{absl::Minutes(1)};
+const WaitLimits kPatience{absl::Minutes(1)};
 
 // A save of one tensor, or a read of it, with its session and links.
 class Peer {
@@ -136,7 +136,8 @@ class Peer {
   }
 
   // Kept, since a put's parts must outlive its reply.
-  std::vector<client::Part>& PartsOf(uint64_t offset, uint64_t length, uint64_t slot_offset) {
+  std::vector<client::SlotSegment>& PartsOf(uint64_t offset, uint64_t length,
+                                            uint64_t slot_offset) {
     return parts_.emplace_back(
         Must(transport().Reach(memories_.host(), all().subspan(offset, length), slot_offset)));
   }
@@ -145,16 +146,17 @@ class Peer {
     session_ = std::make_unique<client::Session>(control_, lease);
     routes_ = std::make_unique<client::Routes>(
         session_->endpoints(), transport_, nullptr,
-        client::Footprint{.ranges = {{&memories_.host(), {all()}}}, .written = true}, memories_, 0);
+        client::MemoryRanges{.ranges = {{&memories_.host(), {all()}}}, .written = true}, memories_,
+        0);
   }
 
   std::string bytes_;
   const std::string transport_;
   client::MemoryMap memories_;
-  client::Control control_;
+  client::ServerStub control_;
   std::unique_ptr<client::Session> session_;
   std::unique_ptr<client::Routes> routes_;
-  std::deque<std::vector<client::Part>> parts_;
+  std::deque<std::vector<client::SlotSegment>> parts_;
 };
 
 std::string Stored(const TestServer& server) { return Must(RestoreBytes(server.Open().Find())); }

@@ -35,12 +35,12 @@ class FuzzedClient final : public server::Link {
   std::optional<int> near_cpu() const override { return std::nullopt; }
   bool local() const override { return local_; }
   absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,
-                                                       const Patience& /*patience*/) override {
+                                                       const WaitLimits& /*patience*/) override {
     slots_ = slots->bytes();
     return slots;
   }
 
-  absl::StatusOr<std::optional<std::string>> Receive(const Patience& /*patience*/,
+  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& /*patience*/,
                                                      int /*wake_fd*/) override {
     const auto message = ++received_ > 16 ? std::nullopt : messages_.Next();
     if (!message) return absl::UnavailableError("closed");
@@ -57,13 +57,13 @@ class FuzzedClient final : public server::Link {
     return request.SerializeAsString();
   }
 
-  absl::Status Fill(server::SlotDigests& slot, const Patience& /*patience*/) override {
+  absl::Status Fill(server::SlotDigests& slot, const WaitLimits& /*patience*/) override {
     for (const std::span<std::byte> piece : slot.pieces())
       std::memset(Within(piece).data(), 'a', piece.size());
     return absl::OkStatus();
   }
 
-  absl::Status Send(const server::Answer& answer, const Patience& /*patience*/) override {
+  absl::Status Send(const server::Answer& answer, const WaitLimits& /*patience*/) override {
     Require(answer.reply.ByteSizeLong() <= kMaxLinkMessageBytes, "a reply fits a message");
     for (const std::span<std::byte> piece : answer.pieces) Within(piece);
     return absl::OkStatus();
@@ -100,8 +100,8 @@ void ServeRequests(uint8_t mode, Messages messages) {
             "a probe begins");
   }
   ImmediateQueue queue;
-  server::Turn(std::make_unique<FuzzedClient>(messages, mode >= 3),
-               rig->Admit(begun.lease()).value(), *slots, queue, {})
+  server::LinkHandler(std::make_unique<FuzzedClient>(messages, mode >= 3),
+                      rig->Admit(begun.lease()).value(), *slots, queue, {})
       .Serve([](absl::Duration /*held*/) { return false; })
       .IgnoreError();
   if (mode % 3 == 1 && !rig->Seal("run", begun).get().ok()) return;
@@ -116,7 +116,7 @@ class FuzzedServer final : public client::Link {
 
   uint32_t slots() const override { return 2; }
   absl::Status Send(const v1::Request& /*request*/,
-                    std::span<const client::Part> /*parts*/) override {
+                    std::span<const client::SlotSegment> /*parts*/) override {
     return absl::OkStatus();
   }
   absl::StatusOr<v1::Reply> Receive() override {
@@ -124,8 +124,9 @@ class FuzzedServer final : public client::Link {
     if (!message) return absl::UnavailableError("closed");
     return ParseLinkMessage<v1::Reply>(message->bytes);
   }
-  absl::Status Fetch(uint32_t /*slot*/, std::span<const client::Part> parts) override {
-    for (const client::Part& part : parts) std::memset(part.bytes.data(), 'a', part.bytes.size());
+  absl::Status Fetch(uint32_t /*slot*/, std::span<const client::SlotSegment> parts) override {
+    for (const client::SlotSegment& part : parts)
+      std::memset(part.bytes.data(), 'a', part.bytes.size());
     return absl::OkStatus();
   }
 
@@ -138,14 +139,14 @@ void TakeReplies(v1::Request::Kind kind, Messages messages) {
   std::string bytes(100, 'a');
   const client::Region region{reinterpret_cast<std::byte*>(bytes.data()), {.run = bytes.size()}};
   const v1::Shard shard;
-  client::Backlog backlog(Event::Create().value());
+  client::BatchQueue batches(Event::Create().value());
   client::Batch batch{
       .memory = &memories->host(), .spans = {client::Span::Whole(region)}, .shards = {&shard}};
   batch.request.set_kind(kind);
-  // More than can be answered, so that the pump never waits for work.
-  for (int count = 0; count < 40; ++count) backlog.Push(batch);
+  // More than can be answered, so that the driver never waits for work.
+  for (int count = 0; count < 40; ++count) batches.Push(batch);
   client::Route route{.transport = client::NewTcpTransport({})};
-  client::Pump(std::make_unique<FuzzedServer>(messages), route, backlog, *memories)
+  client::LinkDriver(std::make_unique<FuzzedServer>(messages), route, batches, *memories)
       .Run()
       .IgnoreError();
 }

@@ -169,7 +169,7 @@ void FuzzControl(absl::string_view input) {
   const absl::StatusOr<std::vector<v1::Checkpoint>> listed = rig->List();
   for (const v1::Checkpoint& one : listed.value()) {
     Require(one.damage().empty(), one.damage());
-    const absl::StatusOr<std::shared_ptr<server::Reader>> reader =
+    const absl::StatusOr<std::shared_ptr<server::CheckpointReader>> reader =
         rig->catalog().Peek(one.summary());
     const server::Manifest& manifest = reader.value()->manifest();
     for (int part = 0; part < manifest.root().parts_size(); ++part)

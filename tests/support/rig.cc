@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Rig>> Rig::Start(FakeDisk& disk,
   std::unique_ptr<Rig> rig(new Rig(disk, std::move(slot)));
   const Clock clock = [&now = rig->now_] { return now; };
   ASSIGN_OR_RETURN(rig->directories_, server::Directories::Open(disk, directories));
-  ASSIGN_OR_RETURN(rig->packs_, server::Packs::Open(disk, rig->directories_.packs()));
+  ASSIGN_OR_RETURN(rig->packs_, server::PackStore::Open(disk, rig->directories_.packs()));
   ASSIGN_OR_RETURN(rig->catalog_, server::FileCatalog::Open(disk, rig->directories_, *rig->packs_,
                                                             {clock, kLease, absl::Hours(24), 0}));
   rig->sessions_ = std::make_unique<server::Sessions>(
@@ -48,7 +48,7 @@ Rig::~Rig() {
 
 void Rig::Pass(absl::Duration time) {
   now_ += time;
-  sessions_->Tick();
+  sessions_->CheckDeadlines();
   sessions_->FreeEnded();
   catalog_->Tidy();
 }
@@ -109,7 +109,7 @@ absl::Status Rig::Put(const v1::Lease& lease, const Blobs& blobs,
   ASSIGN_OR_RETURN(server::Pieces pieces, server::LayOut(request, slot_.bytes()));
   std::memcpy(pieces[0].data(), bytes.data(), bytes.size());
   server::Answer answer;
-  return Run(*server::NewPutJob({grant->sink, grant->rank, std::move(request), slot_.bytes(),
+  return Run(*server::NewPutJob({grant->put_target, grant->rank, std::move(request), slot_.bytes(),
                                  server::SlotDigests(std::move(pieces))}),
              answer);
 }
@@ -215,7 +215,7 @@ absl::Status Rig::CheckNoLeak() {
   for (const v1::Checkpoint& checkpoint : checkpoints) {
     needed.insert(server::ManifestName(checkpoint.summary()));
     if (checkpoint.pinned()) needed.insert(server::PinName(checkpoint.summary()));
-    ASSIGN_OR_RETURN(const std::shared_ptr<server::Reader> reader,
+    ASSIGN_OR_RETURN(const std::shared_ptr<server::CheckpointReader> reader,
                      catalog_->Peek(checkpoint.summary()));
     for (const v1::PackRef& pack : reader->manifest().root().packs()) {
       const std::string name = Id::FromBytes(pack.id())->Hex() + ".pack";

@@ -67,7 +67,7 @@ class Rig {
   absl::Time now_;
   server::Budget memory_{"the rig's memory", kGiB, "save less"};
   server::Directories directories_;
-  std::unique_ptr<server::Packs> packs_;
+  std::unique_ptr<server::PackStore> packs_;
   std::unique_ptr<server::Catalog> catalog_;
   std::unique_ptr<server::Sessions> sessions_;
 };

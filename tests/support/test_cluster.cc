@@ -27,7 +27,7 @@ uint16_t FreePort() {
 
 absl::Status AskCluster(const std::string& url, const google::protobuf::Message& request,
                         google::protobuf::Message& reply) {
-  client::Servers servers(absl::Minutes(1), {});
+  client::ServerList servers(absl::Minutes(1), {});
   RETURN_IF_ERROR(servers.Connect(Must(ParseUrl(url)).servers));
   return servers.Pick().Call(request, reply);
 }

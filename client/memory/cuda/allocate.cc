@@ -17,11 +17,11 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t bytes) {
   // Never released, so that later allocations find the context that the library has loaded into.
   Gpu gpu{*cu, nullptr};
   RETURN_IF_ERROR(cu->Check(cu->cuDevicePrimaryCtxRetain(&gpu.context, device), "open the GPU"));
-  const Current current(gpu);
+  const CurrentContext current(gpu);
   CUdeviceptr memory = 0;
   RETURN_IF_ERROR(cu->Check(cu->cuMemAlloc(&memory, bytes), "allocate " + FormatBytes(bytes)));
   return std::shared_ptr<std::byte>(std::bit_cast<std::byte*>(memory), [gpu](std::byte* start) {
-    const Current again(gpu);
+    const CurrentContext again(gpu);
     gpu.cu.cuMemFree(AsDevice(start));
   });
 }

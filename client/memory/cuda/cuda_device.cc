@@ -30,7 +30,7 @@ class CudaDevice final : public Device {
   ~CudaDevice() override { cu_.cuDevicePrimaryCtxRelease(device_); }
 
   absl::StatusOr<std::span<std::byte>> Reserve(uint64_t bytes) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     size_t page = 0;
     RETURN_IF_ERROR(cu_.Check(
         cu_.cuMemGetAllocationGranularity(&page, &kind_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
@@ -42,12 +42,12 @@ class CudaDevice final : public Device {
   }
 
   void Unreserve(std::span<std::byte> range) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     cu_.cuMemAddressFree(AsDevice(range.data()), range.size());
   }
 
   absl::Status Map(std::span<std::byte> range) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     const CUdeviceptr start = AsDevice(range.data());
     CUmemGenericAllocationHandle memory = 0;
     RETURN_IF_ERROR(CheckRoom(cu_.cuMemCreate(&memory, range.size(), &kind_, 0), range.size()));
@@ -62,23 +62,23 @@ class CudaDevice final : public Device {
   }
 
   absl::Status Unmap(std::span<std::byte> range) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     return cu_.Check(cu_.cuMemUnmap(AsDevice(range.data()), range.size()), "unmap memory");
   }
 
   absl::Status Zero(std::span<std::byte> range) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     return cu_.Check(cu_.cuMemsetD8(AsDevice(range.data()), 0, range.size()), "zero memory");
   }
 
   absl::Status Copy(std::span<const std::byte> from, std::byte* to) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     return cu_.Check(cu_.cuMemcpy(AsDevice(to), AsDevice(from.data()), from.size()), "copy memory");
   }
 
   absl::Status AwaitIdle(absl::Duration limit) override {
-    const Current current(gpu_);
-    ASSIGN_OR_RETURN(const std::optional<Mark> mark, Mark::RecordAll(gpu_));
+    const CurrentContext current(gpu_);
+    ASSIGN_OR_RETURN(const std::optional<StreamEvent> mark, StreamEvent::RecordAll(gpu_));
     if (mark) {
       ASSIGN_OR_RETURN(const bool reached, mark->Await(limit));
       if (reached) return absl::OkStatus();
@@ -89,7 +89,7 @@ class CudaDevice final : public Device {
   }
 
   bool Owns(void* stream) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     CUcontext context = nullptr;
     cu_.cuStreamGetCtx(static_cast<CUstream>(stream), &context);
     return context == gpu_.context;
@@ -101,7 +101,7 @@ class CudaDevice final : public Device {
  private:
   // What is free, and what is used.
   std::pair<uint64_t, uint64_t> Measure() const {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     size_t free = 0;
     size_t total = 0;
     cu_.cuMemGetInfo(&free, &total);

@@ -59,7 +59,7 @@ PointerFacts Examine(const Driver& cu, const std::byte* address) {
 // The kernel writes its digests straight into host memory.
 class CudaHashing final : public Hashing {
  public:
-  CudaHashing(std::shared_ptr<Outputs::Output> output, uint64_t blocks)
+  CudaHashing(std::shared_ptr<KernelOutputs::Output> output, uint64_t blocks)
       : output_(std::move(output)), blocks_(blocks) {}
 
   absl::StatusOr<std::span<const Digest>> Await(uint64_t /*blocks*/,
@@ -72,7 +72,7 @@ class CudaHashing final : public Hashing {
   }
 
  private:
-  const std::shared_ptr<Outputs::Output> output_;
+  const std::shared_ptr<KernelOutputs::Output> output_;
   const uint64_t blocks_;
   bool ready_ = false;
 };
@@ -80,7 +80,7 @@ class CudaHashing final : public Hashing {
 // Either pinned host memory, or the GPU's own.
 class CudaSnapshot final : public Snapshot {
  public:
-  explicit CudaSnapshot(std::shared_ptr<Outputs::Output> pinned)
+  explicit CudaSnapshot(std::shared_ptr<KernelOutputs::Output> pinned)
       : output_(std::move(pinned)), data_(output_->buffer->bytes().data()) {}
   CudaSnapshot(SpareMemory& lender, std::byte* data) : data_(data), lender_(&lender) {}
   ~CudaSnapshot() override {
@@ -93,10 +93,10 @@ class CudaSnapshot final : public Snapshot {
   CUdeviceptr on_device() const {
     return lender_ != nullptr ? AsDevice(data_) : output_->buffer->OnDevice(data_);
   }
-  std::optional<Mark>& written() const { return output_->written; }
+  std::optional<StreamEvent>& written() const { return output_->written; }
 
  private:
-  const std::shared_ptr<Outputs::Output> output_ = std::make_shared<Outputs::Output>();
+  const std::shared_ptr<KernelOutputs::Output> output_ = std::make_shared<KernelOutputs::Output>();
   std::byte* const data_;
   SpareMemory* const lender_ = nullptr;
 };
@@ -110,15 +110,15 @@ class CudaMemory final : public Memory {
 
   absl::StatusOr<std::unique_ptr<Hashing>> StartHashing(std::vector<Span> spans,
                                                         void* stream) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     ASSIGN_OR_RETURN(CUstream ordered, OwnStream(stream));
     const uint64_t blocks = CountBlocks(spans);
-    ASSIGN_OR_RETURN(std::shared_ptr<Outputs::Output> output,
+    ASSIGN_OR_RETURN(std::shared_ptr<KernelOutputs::Output> output,
                      digests_.Borrow(blocks * sizeof(Digest)));
     const PinnedBuffer& buffer = *output->buffer;
     const absl::Status launched =
         launcher_->Hash(spans, buffer.OnDevice(buffer.bytes().data()), ordered);
-    ASSIGN_OR_RETURN(Mark mark, Mark::Record(gpu_, ordered));
+    ASSIGN_OR_RETURN(StreamEvent mark, StreamEvent::Record(gpu_, ordered));
     output->written.emplace(std::move(mark));
     RETURN_IF_ERROR(launched);
     return std::make_unique<CudaHashing>(std::move(output), blocks);
@@ -126,7 +126,7 @@ class CudaMemory final : public Memory {
 
   absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans, bool to_host,
                                                          void* stream) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     ASSIGN_OR_RETURN(CUstream ordered, OwnStream(stream));
     const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
     std::unique_ptr<CudaSnapshot> snapshot;
@@ -138,7 +138,7 @@ class CudaMemory final : public Memory {
       snapshot = std::make_unique<CudaSnapshot>(spare_, memory);
     }
     const absl::Status launched = launcher_->Gather(spans, offsets, snapshot->on_device(), ordered);
-    ASSIGN_OR_RETURN(Mark mark, Mark::Record(gpu_, ordered));
+    ASSIGN_OR_RETURN(StreamEvent mark, StreamEvent::Record(gpu_, ordered));
     snapshot->written().emplace(std::move(mark));
     RETURN_IF_ERROR(launched);
     return snapshot;
@@ -147,9 +147,9 @@ class CudaMemory final : public Memory {
   uint64_t Spare(std::optional<uint64_t> headroom) override { return spare_.Available(headroom); }
 
   absl::Status AwaitStream(void* stream, absl::Duration limit) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     ASSIGN_OR_RETURN(CUstream ordered, OwnStream(stream));
-    ASSIGN_OR_RETURN(const Mark mark, Mark::Record(gpu_, ordered));
+    ASSIGN_OR_RETURN(const StreamEvent mark, StreamEvent::Record(gpu_, ordered));
     ASSIGN_OR_RETURN(const bool reached, mark.Await(limit));
     if (reached) return absl::OkStatus();
     return Error(Code::kAborted, "the work on the CUDA stream did not finish within ",
@@ -165,7 +165,7 @@ class CudaMemory final : public Memory {
   }
 
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     return PinHostMemory(gpu_, host);
   }
 
@@ -194,7 +194,7 @@ class CudaMemory final : public Memory {
           "the GPU's driver has no dma-buf; it needs the open kernel module");
     }
     RETURN_IF_ERROR(CheckNotManaged(bytes));
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     // A pool is made of mappings of 32 MiB, and the driver exports one only from its start.
     const PointerFacts facts = Examine(gpu_.cu, bytes.data());
     const uint64_t lead = facts.pool == nullptr ? 0 : bytes.data() - facts.mapping;
@@ -231,7 +231,7 @@ class CudaMemory final : public Memory {
 
   // Just the byte, if the driver does not say.
   std::span<std::byte> AllocationOf(std::byte* address) const {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     CUdeviceptr base = 0;
     size_t size = 0;
     if (gpu_.cu.cuMemGetAddressRange(&base, &size, AsDevice(address)) != CUDA_SUCCESS) {
@@ -256,8 +256,8 @@ class CudaMemory final : public Memory {
   const Gpu gpu_;
   const CUdevice device_;
   const std::unique_ptr<Launcher> launcher_;
-  Outputs digests_{gpu_};
-  Outputs host_copies_{gpu_};
+  KernelOutputs digests_{gpu_};
+  KernelOutputs host_copies_{gpu_};
   SpareMemory spare_{gpu_, device_};
 };
 
@@ -283,7 +283,7 @@ class CudaFinder final : public DeviceFinder {
     }
     std::unique_ptr<Memory>& memory = memories_[gpu.context];
     if (memory == nullptr) {
-      const Current current(gpu);
+      const CurrentContext current(gpu);
       ASSIGN_OR_RETURN(std::unique_ptr<Launcher> launcher, Launcher::Load(gpu));
       memory = std::make_unique<CudaMemory>(gpu, device, std::move(launcher));
     }

@@ -33,7 +33,7 @@ class CudaQueue final : public Queue {
 
   absl::StatusOr<std::span<std::byte>> Buffer() override {
     if (buffer_ == nullptr) {
-      const Current current(gpu_);
+      const CurrentContext current(gpu_);
       ASSIGN_OR_RETURN(buffer_, PinnedBuffer::Allocate(gpu_, kSlotBytes));
     }
     return buffer_->bytes();
@@ -45,12 +45,12 @@ class CudaQueue final : public Queue {
   }
 
   absl::Status Start() override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     return StartSmallCopies();
   }
 
   absl::Status Wait() override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     absl::Status status = StartSmallCopies();
     status.Update(
         gpu_.cu.Check(gpu_.cu.cuStreamSynchronize(stream_.get()), "copy or hash the state"));
@@ -60,7 +60,7 @@ class CudaQueue final : public Queue {
   absl::Status StartHashing(std::span<const Span> spans) override {
     blocks_ = CountBlocks(spans);
     if (blocks_ > kMaxBlocksPerSlot) return absl::InternalError("more blocks than a slot holds");
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     RETURN_IF_ERROR(StartSmallCopies());
     if (flush_) {
       RETURN_IF_ERROR(gpu_.cu.Check(
@@ -87,7 +87,7 @@ class CudaQueue final : public Queue {
 
   absl::Status Copy(const Span& span, const std::byte* host, bool out) {
     if (!span.contiguous()) {
-      const Current current(gpu_);
+      const CurrentContext current(gpu_);
       ASSIGN_OR_RETURN(const CUdeviceptr dense, OnDevice(host));
       return launcher_.Copy(span, dense, out, stream_.get());
     }
@@ -96,7 +96,7 @@ class CudaQueue final : public Queue {
       small_.push_back(copy);
       return absl::OkStatus();
     }
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     return ByEngine(copy);
   }
 
@@ -148,7 +148,7 @@ absl::StatusOr<std::unique_ptr<Queue>> NewCudaQueue(const Gpu& gpu, const Launch
                                                     bool flush) {
   // The highest priority there is: its kernels are tiny, and a link waits for each.
   constexpr int kPriority = -100;
-  const Current current(gpu);
+  const CurrentContext current(gpu);
   CUstream stream = nullptr;
   RETURN_IF_ERROR(
       gpu.cu.Check(gpu.cu.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, kPriority),

@@ -71,7 +71,7 @@ absl::StatusOr<CuFile> LoadCuFile() {
 }
 
 absl::StatusOr<const CuFile*> TheCuFile(const Gpu& gpu) {
-  const Current current(gpu);
+  const CurrentContext current(gpu);
   static const auto* cufile = new absl::StatusOr<CuFile>(LoadCuFile());
   RETURN_IF_ERROR(cufile->status());
   return &**cufile;
@@ -108,7 +108,7 @@ class CudaFile final : public DeviceFile {
   ~CudaFile() override { cufile_.deregister_handle(handle_); }
 
   absl::Status Move(bool write, uint64_t offset, std::span<std::byte> bytes) override {
-    const Current current(gpu_);
+    const CurrentContext current(gpu_);
     const char* doing = write ? "write a pack" : "read a pack";
     for (size_t done = 0; done < bytes.size();) {
       const auto at = static_cast<off_t>(offset + done);
@@ -149,7 +149,7 @@ absl::Status CheckDirectStorage(const Gpu& gpu, bool natively) {
 
 absl::StatusOr<std::unique_ptr<DeviceFile>> OpenDirectStorage(const Gpu& gpu, Fd fd) {
   ASSIGN_OR_RETURN(const CuFile* cufile, TheCuFile(gpu));
-  const Current current(gpu);
+  const CurrentContext current(gpu);
   CUfileDescr_t description{.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD, .handle = {.fd = fd.get()}};
   CUfileHandle_t handle = nullptr;
   RETURN_IF_ERROR(

@@ -61,12 +61,12 @@ absl::Status Driver::Check(CUresult result, absl::string_view doing) const {
                result, ")");
 }
 
-Current::Current(const Gpu& gpu)
+CurrentContext::CurrentContext(const Gpu& gpu)
     : cu_(gpu.cu), pushed_(cu_.cuCtxPushCurrent(gpu.context) == CUDA_SUCCESS) {
   cu_.cuThreadExchangeStreamCaptureMode(&mode_);
 }
 
-Current::~Current() {
+CurrentContext::~CurrentContext() {
   cu_.cuThreadExchangeStreamCaptureMode(&mode_);
   CUcontext popped = nullptr;
   if (pushed_) cu_.cuCtxPopCurrent(&popped);

@@ -62,12 +62,12 @@ struct Gpu {
 
 // Makes a context current on this thread for a while. It also keeps this thread's calls from
 // breaking a graph capture that another thread has under way.
-class Current {
+class CurrentContext {
  public:
-  explicit Current(const Gpu& gpu);
-  Current(const Current&) = delete;
-  Current& operator=(const Current&) = delete;
-  ~Current();
+  explicit CurrentContext(const Gpu& gpu);
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+  ~CurrentContext();
 
  private:
   const Driver& cu_;
@@ -81,7 +81,7 @@ using CudaOwned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<v
 template <typename Handle>
 CudaOwned<Handle> Own(const Gpu& gpu, Handle handle, CUresult (*destroy)(Handle)) {
   return {handle, [gpu, destroy](Handle owned) {
-            const Current current(gpu);
+            const CurrentContext current(gpu);
             destroy(owned);
           }};
 }

@@ -6,7 +6,7 @@
 
 namespace ckptd::client {
 
-absl::StatusOr<std::shared_ptr<Outputs::Output>> Outputs::Borrow(uint64_t bytes) {
+absl::StatusOr<std::shared_ptr<KernelOutputs::Output>> KernelOutputs::Borrow(uint64_t bytes) {
   const auto idle = [](const std::shared_ptr<Output>& output) {
     return output.use_count() == 1 &&
            (!output->written || output->written->Await(absl::ZeroDuration()).value_or(false));

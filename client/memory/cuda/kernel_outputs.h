@@ -16,14 +16,14 @@ namespace ckptd::client {
 
 // Buffers are kept from one save to the next, since pinning is slow and unpinning waits for the
 // whole GPU. One whose save was given up may still have a kernel on its way. Thread-safe.
-class Outputs {
+class KernelOutputs {
  public:
   struct Output {
     std::unique_ptr<PinnedBuffer> buffer;
-    std::optional<Mark> written;
+    std::optional<StreamEvent> written;
   };
 
-  explicit Outputs(const Gpu& gpu) : gpu_(gpu) {}
+  explicit KernelOutputs(const Gpu& gpu) : gpu_(gpu) {}
 
   // The context must be current. ResourceExhausted if there is no such memory.
   absl::StatusOr<std::shared_ptr<Output>> Borrow(uint64_t bytes);

@@ -20,7 +20,7 @@ SpareMemory::~SpareMemory() {
 }
 
 SpareMemory::Usage SpareMemory::Measure() {
-  const Current current(gpu_);
+  const CurrentContext current(gpu_);
   size_t free = 0;
   size_t total = 0;
   if (gpu_.cu.cuMemGetInfo(&free, &total) != CUDA_SUCCESS) return {};
@@ -89,14 +89,14 @@ absl::StatusOr<std::byte*> SpareMemory::Borrow(uint64_t bytes, CUstream stream) 
   return std::bit_cast<std::byte*>(memory);
 }
 
-void SpareMemory::GiveBack(std::byte* memory, const Mark* used) {
+void SpareMemory::GiveBack(std::byte* memory, const StreamEvent* used) {
   if (used == nullptr) return;  // The context has failed.
-  const Current current(gpu_);
+  const CurrentContext current(gpu_);
   const absl::MutexLock lock(&mutex_);
   gpu_.cu.cuStreamWaitEvent(stream_.get(), used->event(), 0);
   gpu_.cu.cuMemFreeAsync(AsDevice(memory), stream_.get());
   // The driver takes back only memory whose free it has seen finish.
-  if (const absl::StatusOr<Mark> freed = Mark::Record(gpu_, stream_.get());
+  if (const absl::StatusOr<StreamEvent> freed = StreamEvent::Record(gpu_, stream_.get());
       freed.ok() && freed->Await(absl::Milliseconds(100)).value_or(false)) {
     gpu_.cu.cuStreamSynchronize(stream_.get());
   }

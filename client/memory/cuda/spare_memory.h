@@ -34,7 +34,7 @@ class SpareMemory {
   // For work on `stream`, whose context must be current. ResourceExhausted if there is no room.
   absl::StatusOr<std::byte*> Borrow(uint64_t bytes, CUstream stream);
   // `used` is past the last work on it, or null if that is unknown.
-  void GiveBack(std::byte* memory, const Mark* used);
+  void GiveBack(std::byte* memory, const StreamEvent* used);
 
  private:
   struct Usage {

@@ -10,32 +10,32 @@
 
 namespace ckptd::client {
 
-absl::StatusOr<Mark> Mark::Create(const Gpu& gpu) {
+absl::StatusOr<StreamEvent> StreamEvent::Create(const Gpu& gpu) {
   CUevent event = nullptr;
   RETURN_IF_ERROR(
       gpu.cu.Check(gpu.cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event"));
-  return Mark(gpu, Own(gpu, event, gpu.cu.cuEventDestroy));
+  return StreamEvent(gpu, Own(gpu, event, gpu.cu.cuEventDestroy));
 }
 
-absl::StatusOr<Mark> Mark::Record(const Gpu& gpu, CUstream stream) {
-  ASSIGN_OR_RETURN(Mark mark, Create(gpu));
+absl::StatusOr<StreamEvent> StreamEvent::Record(const Gpu& gpu, CUstream stream) {
+  ASSIGN_OR_RETURN(StreamEvent mark, Create(gpu));
   RETURN_IF_ERROR(gpu.cu.Check(gpu.cu.cuEventRecord(mark.event(), stream), "use the stream"));
   return mark;
 }
 
-absl::StatusOr<std::optional<Mark>> Mark::RecordAll(const Gpu& gpu) {
+absl::StatusOr<std::optional<StreamEvent>> StreamEvent::RecordAll(const Gpu& gpu) {
   static const auto record = reinterpret_cast<CUresult (*)(CUcontext, CUevent)>(
       dlsym(LoadedCudaDriver(), "cuCtxRecordEvent"));
   if (record == nullptr) return std::nullopt;
-  ASSIGN_OR_RETURN(Mark mark, Create(gpu));
+  ASSIGN_OR_RETURN(StreamEvent mark, Create(gpu));
   RETURN_IF_ERROR(gpu.cu.Check(record(gpu.context, mark.event()), "wait for the GPU's work"));
   return std::optional(std::move(mark));
 }
 
 // The driver has no wait with a limit.
-absl::StatusOr<bool> Mark::Await(absl::Duration limit) const {
+absl::StatusOr<bool> StreamEvent::Await(absl::Duration limit) const {
   const absl::Time deadline = SteadyNow() + limit;
-  const Current current(gpu_);
+  const CurrentContext current(gpu_);
   CUresult result = CUDA_SUCCESS;
   while ((result = gpu_.cu.cuEventQuery(event_.get())) == CUDA_ERROR_NOT_READY) {
     if (SteadyNow() >= deadline) return false;

@@ -11,20 +11,20 @@
 
 namespace ckptd::client {
 
-class Mark {
+class StreamEvent {
  public:
   // The context must be current.
-  static absl::StatusOr<Mark> Record(const Gpu& gpu, CUstream stream);
+  static absl::StatusOr<StreamEvent> Record(const Gpu& gpu, CUstream stream);
 
   // After the work of all streams. None before CUDA 12.5.
-  static absl::StatusOr<std::optional<Mark>> RecordAll(const Gpu& gpu);
+  static absl::StatusOr<std::optional<StreamEvent>> RecordAll(const Gpu& gpu);
   // Whether the stream got there in time.
   absl::StatusOr<bool> Await(absl::Duration limit) const;
   CUevent event() const { return event_.get(); }
 
  private:
-  Mark(const Gpu& gpu, CudaOwned<CUevent> event) : gpu_(gpu), event_(std::move(event)) {}
-  static absl::StatusOr<Mark> Create(const Gpu& gpu);
+  StreamEvent(const Gpu& gpu, CudaOwned<CUevent> event) : gpu_(gpu), event_(std::move(event)) {}
+  static absl::StatusOr<StreamEvent> Create(const Gpu& gpu);
 
   Gpu gpu_;
   CudaOwned<CUevent> event_;

@@ -33,7 +33,7 @@ Record CopyForReading(const Record& record) {
 
 absl::StatusOr<std::unique_ptr<FileCatalog>> FileCatalog::Open(Disk& disk,
                                                                const Directories& directories,
-                                                               Packs& packs, Options options) {
+                                                               PackStore& packs, Options options) {
   std::unique_ptr<FileCatalog> catalog(
       new FileCatalog(disk, directories, packs, std::move(options)));
   RETURN_IF_ERROR(catalog->Load());
@@ -82,16 +82,17 @@ const Steps& FileCatalog::StepsOf(const std::string& key) const {
   return found == runs_.end() ? *none : found->second;
 }
 
-absl::StatusOr<Target> FileCatalog::Prepare(const v1::BeginSaveRequest& request) {
+absl::StatusOr<SaveTarget> FileCatalog::Prepare(const v1::BeginSaveRequest& request) {
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(frozen_);
   return TargetIn(StepsOf(RunKey(request.run())), request);
 }
 
-std::shared_ptr<Intent> FileCatalog::Begin(const v1::BeginSaveRequest& request,
-                                           const Target& target, const Id& id, Charge memory) {
-  return std::make_shared<FileIntent>(*this, packs_, request, id, target.replaces,
-                                      std::move(memory));
+std::shared_ptr<SaveTransaction> FileCatalog::Begin(const v1::BeginSaveRequest& request,
+                                                    const SaveTarget& target, const Id& id,
+                                                    Charge memory) {
+  return std::make_shared<FileTransaction>(*this, packs_, request, id, target.replaces,
+                                           std::move(memory));
 }
 
 absl::Status FileCatalog::Recall(const std::string& run, const std::string& id) {
@@ -144,13 +145,14 @@ absl::StatusOr<Catalog::Found> FileCatalog::Find(const v1::FindRequest& request)
                  " is being removed");
   }
   Found found{Describe(*listed, request.run())};
-  std::shared_ptr<Reader::Parts> parts = listed->parts.lock();
-  if (parts == nullptr) listed->parts = parts = std::make_shared<Reader::Parts>();
+  std::shared_ptr<CheckpointReader::Parts> parts = listed->parts.lock();
+  if (parts == nullptr) listed->parts = parts = std::make_shared<CheckpointReader::Parts>();
   const Record record = CopyForReading(*listed);
   lock.Release();
 
   ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(record, request.run()));
-  found.reader = std::make_shared<Reader>(std::move(manifest), packs_, cache_, record.packs, parts);
+  found.reader =
+      std::make_shared<CheckpointReader>(std::move(manifest), packs_, cache_, record.packs, parts);
   found.assess = [this, reader = found.reader](bool whole) {
     if (whole == reader->found_damage()) return std::string();
     return SetDamaged(reader->manifest().root().summary(), !whole);
@@ -158,15 +160,15 @@ absl::StatusOr<Catalog::Found> FileCatalog::Find(const v1::FindRequest& request)
   return found;
 }
 
-absl::StatusOr<std::shared_ptr<Reader>> FileCatalog::Peek(const v1::Summary& which) {
+absl::StatusOr<std::shared_ptr<CheckpointReader>> FileCatalog::Peek(const v1::Summary& which) {
   absl::ReleasableMutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const Record* listed, Lookup(which));
   Record record = CopyForReading(*listed);
   record.packs = std::make_shared<PackHolds>(*record.packs);
   lock.Release();
   ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(record, which.run()));
-  return std::make_shared<Reader>(std::move(manifest), packs_, cache_, record.packs,
-                                  std::make_shared<Reader::Parts>());
+  return std::make_shared<CheckpointReader>(std::move(manifest), packs_, cache_, record.packs,
+                                            std::make_shared<CheckpointReader::Parts>());
 }
 
 bool FileCatalog::Has(const v1::Summary& which) {
@@ -174,7 +176,7 @@ bool FileCatalog::Has(const v1::Summary& which) {
   return Lookup(which).ok();
 }
 
-std::unique_ptr<Base> FileCatalog::BaseFor(const std::string& run) {
+std::unique_ptr<PreviousCheckpoint> FileCatalog::PreviousOf(const std::string& run) {
   absl::ReleasableMutexLock lock(&mutex_);
   const absl::StatusOr<Record*> latest = Lookup(RequestFor(run, std::nullopt));
   if (!latest.ok()) return nullptr;
@@ -188,13 +190,13 @@ std::unique_ptr<Base> FileCatalog::BaseFor(const std::string& run) {
   for (const v1::PackRef& ref : manifest->root().packs()) {
     present.push_back(packs_.IsThere(*holds[present.size()], ref.length()).value_or(false));
   }
-  const Base::Sound sound = [holds = std::move(holds)](uint32_t pack) {
+  const PreviousCheckpoint::Sound sound = [holds = std::move(holds)](uint32_t pack) {
     if (!holds[pack]->suspect) return absl::OkStatus();
     return Error(Code::kAborted, "it refers to ", holds[pack]->path,
                  ", which has just failed a check; save again, and those bytes will be sent");
   };
-  return std::make_unique<Base>(*std::move(manifest), std::move(present), sound,
-                                options_.reference_age);
+  return std::make_unique<PreviousCheckpoint>(*std::move(manifest), std::move(present), sound,
+                                              options_.reference_age);
 }
 
 absl::Status FileCatalog::List(const v1::ListRequest& request, const Visible& visible,

@@ -62,11 +62,12 @@ class FileCatalog final : public Catalog {
   // Recovers the directory.
   static absl::StatusOr<std::unique_ptr<FileCatalog>> Open(Disk& disk,
                                                            const Directories& directories,
-                                                           Packs& packs, Options options);
+                                                           PackStore& packs, Options options);
 
-  absl::StatusOr<Target> Prepare(const v1::BeginSaveRequest& request) override;
-  std::shared_ptr<Intent> Begin(const v1::BeginSaveRequest& request, const Target& target,
-                                const Id& id, Charge memory) override;
+  absl::StatusOr<SaveTarget> Prepare(const v1::BeginSaveRequest& request) override;
+  std::shared_ptr<SaveTransaction> Begin(const v1::BeginSaveRequest& request,
+                                         const SaveTarget& target, const Id& id,
+                                         Charge memory) override;
   absl::Status Recall(const std::string& run, const std::string& id) override;
   absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
   absl::Status List(const v1::ListRequest& request, const Visible& visible,
@@ -74,7 +75,7 @@ class FileCatalog final : public Catalog {
   absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
                                   const std::string& who) override;
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
-  absl::StatusOr<std::shared_ptr<Reader>> Peek(const v1::Summary& which) override;
+  absl::StatusOr<std::shared_ptr<CheckpointReader>> Peek(const v1::Summary& which) override;
   bool Has(const v1::Summary& which) override;
   void NoteScrubbed(const v1::Summary& which, bool whole) override { SetDamaged(which, !whole); }
   void Tidy() override;
@@ -84,8 +85,8 @@ class FileCatalog final : public Catalog {
   // Whether every manifest can be read.
   bool IsSound();
 
-  // The rest is for its intents. The run's latest checkpoint, or null if that cannot be read.
-  std::unique_ptr<Base> BaseFor(const std::string& run);
+  // The rest is for its transactions. The run's latest checkpoint, or null if that cannot be read.
+  std::unique_ptr<PreviousCheckpoint> PreviousOf(const std::string& run);
   // Step 1. With `durably` false, for a save that has no packs of its own, nothing is synced.
   absl::StatusOr<std::shared_ptr<File>> CreateManifest(const Id& save, bool durably);
   // Unknown if a restart may yet find it committed.
@@ -94,7 +95,7 @@ class FileCatalog final : public Catalog {
   void Discard(const Id& save) { tombstones_.Add(PathOf(save.Hex() + kTemporarySuffix)); }
 
  private:
-  FileCatalog(Disk& disk, const Directories& directories, Packs& packs, Options options)
+  FileCatalog(Disk& disk, const Directories& directories, PackStore& packs, Options options)
       : disk_(disk),
         id_(directories.id()),
         directory_(directories.manifests()),
@@ -132,7 +133,7 @@ class FileCatalog final : public Catalog {
   Disk& disk_;
   const std::string id_;
   const std::string directory_;
-  Packs& packs_;
+  PackStore& packs_;
   const Options options_;
   ReadCache cache_{disk_, options_.cache_bytes};
   Tombstones tombstones_{disk_, packs_};

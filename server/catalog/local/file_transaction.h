@@ -14,17 +14,17 @@
 
 namespace ckptd::server {
 
-class FileIntent final : public Intent {
+class FileTransaction final : public SaveTransaction {
  public:
-  FileIntent(FileCatalog& catalog, Packs& packs, const v1::BeginSaveRequest& request, const Id& id,
-             std::string replaces, Charge memory);
-  ~FileIntent() override;
+  FileTransaction(FileCatalog& catalog, PackStore& packs, const v1::BeginSaveRequest& request,
+                  const Id& id, std::string replaces, Charge memory);
+  ~FileTransaction() override;
 
   absl::Status Open() override;
-  Draft& draft() override { return draft_; }
-  absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put,
-                                          uint64_t bytes) override;
-  void Landed(int32_t rank, const v1::Request& put, const PackWriter::Place& place,
+  PendingCheckpoint& pending() override { return pending_; }
+  absl::StatusOr<PackLocation> FindRoom(int32_t rank, const v1::Request& put,
+                                        uint64_t bytes) override;
+  void Landed(int32_t rank, const v1::Request& put, const PackLocation& location,
               v1::Reply& reply) override;
   absl::Status Commit(const v1::Root& header, const std::optional<v1::Parents>& parents) override;
 
@@ -36,10 +36,10 @@ class FileIntent final : public Intent {
   absl::Status Store(const v1::Root& header, const std::optional<v1::Parents>& parents);
 
   FileCatalog& catalog_;
-  Packs& packs_;
+  PackStore& packs_;
   const Id id_;
   const std::string replaces_;
-  Draft draft_;
+  PendingCheckpoint pending_;
   absl::Mutex mutex_;
   uint64_t to_reserve_ ABSL_GUARDED_BY(mutex_);
   Charge space_ ABSL_GUARDED_BY(mutex_);                      // Against the run's quotas.

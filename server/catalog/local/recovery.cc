@@ -74,7 +74,7 @@ std::string PrefixOfOwnPacks(const Record& record) {
 
 // Runs share no packs, and a checkpoint uses none that a later one wrote.
 PackHolds HoldWhatItMightUse(const ManifestFile& damaged, const std::vector<ManifestFile>& files,
-                             const std::vector<v1::Root>& removed, Packs& packs) {
+                             const std::vector<v1::Root>& removed, PackStore& packs) {
   std::set<std::string> ids;
   for (const v1::Root& root : removed) {
     if (RunKey(root.summary().run()) != damaged.run_key) continue;
@@ -97,13 +97,13 @@ PackHolds HoldWhatItMightUse(const ManifestFile& damaged, const std::vector<Mani
   return holds;
 }
 
-PackHolds HoldPacksOf(const v1::Root& root, Packs& packs) {
+PackHolds HoldPacksOf(const v1::Root& root, PackStore& packs) {
   PackHolds holds;
   for (const v1::PackRef& pack : root.packs()) holds.push_back(HoldFor(pack, packs));
   return holds;
 }
 
-absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, Packs& packs) {
+absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, PackStore& packs) {
   for (const v1::PackRef& pack : file.root.packs()) {
     RETURN_IF_ERROR(packs.TakeBack(Id::FromBytes(pack.id()).value_or(Id())));
   }
@@ -144,7 +144,7 @@ absl::StatusOr<v1::Root> RootIfReadable(Disk& disk, const std::string& path) {
 }
 
 absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string& directory,
-                                                   Packs& packs) {
+                                                   PackStore& packs) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
   PackHolds holds;
   for (const std::string& name : names) {
@@ -158,7 +158,7 @@ absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string
 
 }  // namespace
 
-absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Packs& packs) {
+absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, PackStore& packs) {
   ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk.List(directory));
   std::set<std::string> names(listed.begin(), listed.end());
   std::vector<ManifestFile> files;

@@ -20,7 +20,7 @@ struct Recovered {
 // Deletes nothing. It takes back the packs that manifests name, and sets aside what it cannot
 // explain. A damaged manifest holds the packs that it might use. If a manifest needs a newer ckptd,
 // this fails and changes nothing.
-absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Packs& packs);
+absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, PackStore& packs);
 
 }  // namespace ckptd::server
 

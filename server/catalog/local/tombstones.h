@@ -19,7 +19,7 @@ namespace ckptd::server {
 // Thread-safe.
 class Tombstones {
  public:
-  Tombstones(Disk& disk, Packs& packs) : disk_(disk), packs_(packs) {}
+  Tombstones(Disk& disk, PackStore& packs) : disk_(disk), packs_(packs) {}
 
   // The file is to go once nobody has a copy of these holds any more.
   void Add(std::string path, const PackHolds& holds = {});
@@ -35,7 +35,7 @@ class Tombstones {
   };
 
   Disk& disk_;
-  Packs& packs_;
+  PackStore& packs_;
   std::atomic<bool> keep_all_ = false;
   absl::Mutex mutex_;
   std::list<Tombstone> waiting_ ABSL_GUARDED_BY(mutex_);

@@ -31,23 +31,23 @@ absl::Status UnknownAsUnavailable(const absl::Status& status) {
   return Error(Code::kUnavailable, "the change may or may not have been made: ", status.message());
 }
 
-void Ledger::Bind(const cluster::ClusterRecord& record, const std::string& node) {
+void MetadataStore::Bind(const cluster::ClusterRecord& record, const std::string& node) {
   const absl::MutexLock lock(&mutex_);
   bound_ = record;
   node_ = node;
 }
 
-std::string Ledger::cluster_id() const {
+std::string MetadataStore::cluster_id() const {
   const absl::MutexLock lock(&mutex_);
   return bound_.id();
 }
 
-absl::Status Ledger::Validate(const Members& members, bool behind) {
+absl::Status MetadataStore::Validate(const Members& members, bool behind) {
   if (members.cluster.format_version() > kFormatVersion) {
     return Error(Code::kUnimplemented, "the cluster has format version ",
                  members.cluster.format_version(), "; use a newer ckptd");
   }
-  if (node_.empty() || !astray_.ok()) return astray_;
+  if (node_.empty() || !fenced_.ok()) return fenced_;
   const char* fault = nullptr;
   if (members.Find(node_) == nullptr) fault = "this node has been forgotten";
   if (behind || members.stale) fault = "etcd has gone back in time";
@@ -55,18 +55,18 @@ absl::Status Ledger::Validate(const Members& members, bool behind) {
     fault = "etcd has lost the records that this node knew";
   }
   if (fault == nullptr) return absl::OkStatus();
-  astray_ = Error(Code::kUnavailable, fault, "; it serves and deletes nothing until it restarts");
-  Log(Level::kError, astray_.message());
-  return astray_;
+  fenced_ = Error(Code::kUnavailable, fault, "; it serves and deletes nothing until it restarts");
+  Log(Level::kError, fenced_.message());
+  return fenced_;
 }
 
-absl::StatusOr<etcd::Outcome> Ledger::ReadWithMembers(etcd::Transaction transaction,
-                                                      ClusterView& view) {
+absl::StatusOr<etcd::Outcome> MetadataStore::ReadWithMembers(etcd::Transaction transaction,
+                                                             ClusterView& view) {
   int64_t least_revision = 0;
   int64_t least_changes = 0;
   {
     const absl::MutexLock lock(&mutex_);
-    RETURN_IF_ERROR(astray_);
+    RETURN_IF_ERROR(fenced_);
     if (node_.empty() && transaction.ByteSizeLong() > 0) {
       return absl::UnavailableError("the node has not joined its cluster yet");
     }
@@ -109,13 +109,13 @@ absl::StatusOr<etcd::Outcome> Ledger::ReadWithMembers(etcd::Transaction transact
   return outcome;
 }
 
-absl::StatusOr<ClusterView> Ledger::ReadMembers() {
+absl::StatusOr<ClusterView> MetadataStore::ReadMembers() {
   ClusterView view;
   RETURN_IF_ERROR(ReadWithMembers({}, view).status());
   return view;
 }
 
-absl::StatusOr<RunView> Ledger::Read(const std::string& run) {
+absl::StatusOr<RunView> MetadataStore::Read(const std::string& run) {
   const std::string key = RunKey(run);
   std::shared_ptr<const RunState> state = Cached(run).run;
   const std::string head = prefix_ + kHeadKeys + key;
@@ -137,8 +137,8 @@ absl::StatusOr<RunView> Ledger::Read(const std::string& run) {
   return RunView{view.members, state};
 }
 
-void Ledger::Remember(const std::string& key, std::shared_ptr<const RunState> run,
-                      int64_t revision) {
+void MetadataStore::Remember(const std::string& key, std::shared_ptr<const RunState> run,
+                             int64_t revision) {
   const absl::MutexLock lock(&mutex_);
   const auto found = runs_.find(key);
   const bool news = found == runs_.end() ? !run->empty() && revision >= runs_revision_
@@ -146,7 +146,7 @@ void Ledger::Remember(const std::string& key, std::shared_ptr<const RunState> ru
   if (news) runs_[key] = {std::move(run), revision};
 }
 
-absl::StatusOr<ClusterView> Ledger::ReadAll() {
+absl::StatusOr<ClusterView> MetadataStore::ReadAll() {
   ASSIGN_OR_RETURN(ClusterView view, ReadMembers());
   if (ClusterView cached = CachedAll(); cached.revision >= view.revision) return cached;
 
@@ -172,12 +172,12 @@ absl::StatusOr<ClusterView> Ledger::ReadAll() {
   return CachedAll();
 }
 
-std::shared_ptr<const Members> Ledger::CachedMembers() const {
+std::shared_ptr<const Members> MetadataStore::CachedMembers() const {
   const absl::MutexLock lock(&mutex_);
   return members_;
 }
 
-RunView Ledger::Cached(const std::string& run) const {
+RunView MetadataStore::Cached(const std::string& run) const {
   const std::string key = RunKey(run);
   const absl::MutexLock lock(&mutex_);
   const auto found = runs_.find(key);
@@ -185,37 +185,37 @@ RunView Ledger::Cached(const std::string& run) const {
           found != runs_.end() ? found->second.run : std::make_shared<RunState>(RunState{run})};
 }
 
-ClusterView Ledger::CachedAll() const {
+ClusterView MetadataStore::CachedAll() const {
   const absl::MutexLock lock(&mutex_);
   ClusterView view{runs_revision_, members_};
   for (const auto& [key, seen] : runs_) view.runs.emplace_hint(view.runs.end(), key, seen.run);
   return view;
 }
 
-absl::Duration Ledger::silent_for() const {
+absl::Duration MetadataStore::silent_for() const {
   const absl::MutexLock lock(&mutex_);
   return SteadyNow() - last_read_;
 }
 
-int64_t Ledger::changes() const {
+int64_t MetadataStore::changes() const {
   const absl::MutexLock lock(&mutex_);
   return changes_;
 }
 
-etcd::Transaction Ledger::NewChange(int64_t revision) const {
+etcd::Transaction MetadataStore::NewChange(int64_t revision) const {
   etcd::Transaction transaction;
   RequireUnchanged(prefix_ + kClusterKey, revision, transaction);
   *transaction.add_then() = PutOf(prefix_ + kChangesKey, cluster::Done());
   return transaction;
 }
 
-void Ledger::MarkStale() {
+void MetadataStore::MarkStale() {
   etcd::Transaction transaction;
   *transaction.add_then() = PutOf(prefix_ + kStaleKey, cluster::Done());
   etcd_.Write(transaction).IgnoreError();
 }
 
-absl::Status Ledger::Update(const std::string& run, const Change& change, bool charges) {
+absl::Status MetadataStore::Update(const std::string& run, const Change& change, bool charges) {
   return UntilWritten([&]() -> absl::StatusOr<bool> {
     ASSIGN_OR_RETURN(const RunView before, Read(run));
     RunState after = *before.run;
@@ -224,7 +224,7 @@ absl::Status Ledger::Update(const std::string& run, const Change& change, bool c
   });
 }
 
-absl::StatusOr<bool> Ledger::Write(const RunView& before, RunState after, bool charges) {
+absl::StatusOr<bool> MetadataStore::Write(const RunView& before, RunState after, bool charges) {
   const std::string key = RunKey(after.run);
   const std::string head_key = prefix_ + kHeadKeys + key;
   cluster::Head head;
@@ -256,7 +256,7 @@ absl::StatusOr<bool> Ledger::Write(const RunView& before, RunState after, bool c
   return true;
 }
 
-absl::Status Ledger::Amend(const std::function<absl::Status(Members& members)>& change) {
+absl::Status MetadataStore::Amend(const std::function<absl::Status(Members& members)>& change) {
   return UntilWritten([&]() -> absl::StatusOr<bool> {
     ASSIGN_OR_RETURN(const ClusterView before, ReadMembers());
     Members after = *before.members;
@@ -271,8 +271,8 @@ absl::Status Ledger::Amend(const std::function<absl::Status(Members& members)>& 
   });
 }
 
-absl::Status Ledger::Announce(const std::string& node, const cluster::Presence& presence,
-                              int64_t lease) {
+absl::Status MetadataStore::Announce(const std::string& node, const cluster::Presence& presence,
+                                     int64_t lease) {
   RETURN_IF_ERROR(ReadMembers().status());
   etcd::Transaction transaction;
   (*transaction.add_then() = PutOf(prefix_ + kPresenceKeys + node, presence))

@@ -21,12 +21,12 @@
 namespace ckptd::server {
 
 // Reads are linearizable. A change that is Unknown may still take effect. Thread-safe.
-class Ledger {
+class MetadataStore {
  public:
   // It may be called again, if another change came first. A failure changes nothing.
   using Change = std::function<absl::Status(RunState& run, const Members& members)>;
 
-  Ledger(Etcd& etcd, std::string prefix) : etcd_(etcd), prefix_(std::move(prefix)) {}
+  MetadataStore(Etcd& etcd, std::string prefix) : etcd_(etcd), prefix_(std::move(prefix)) {}
 
   // Runs can be read from now on, and only while etcd has this cluster with this node in it.
   void Bind(const cluster::ClusterRecord& record, const std::string& node);
@@ -76,7 +76,7 @@ class Ledger {
   mutable absl::Mutex mutex_;
   cluster::ClusterRecord bound_ ABSL_GUARDED_BY(mutex_);
   std::string node_ ABSL_GUARDED_BY(mutex_);
-  absl::Status astray_ ABSL_GUARDED_BY(mutex_);  // For good, once etcd is not what it was.
+  absl::Status fenced_ ABSL_GUARDED_BY(mutex_);  // For good, once etcd is not what it was.
   absl::Time last_read_ ABSL_GUARDED_BY(mutex_) = SteadyNow();
   std::shared_ptr<const Members> members_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Members>();
   std::string members_bytes_ ABSL_GUARDED_BY(mutex_);

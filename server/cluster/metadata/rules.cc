@@ -27,8 +27,8 @@ void Trim(cluster::StripeRecord& stripe, const Members& members) {
 
 }  // namespace
 
-std::vector<Removal> Settle(RunState& run, const Members& members,
-                            const std::function<bool(const std::string& hold)>& lapsed) {
+std::vector<Removal> ApplyRules(RunState& run, const Members& members,
+                                const std::function<bool(const std::string& hold)>& lapsed) {
   std::vector<Removal> removals;
   if (!members.CheckEnough().ok()) return removals;
   std::erase_if(run.intents, [&](const auto& at) { return !members.IsPresent(at.second.owner()); });

@@ -16,8 +16,8 @@ namespace ckptd::server {
 // marks the copies that are not needed as leaving. A needed stripe loses a copy only while it has
 // enough good ones on other nodes that are up. With too few nodes it does nothing. Returns the
 // checkpoints that it removed.
-std::vector<Removal> Settle(RunState& run, const Members& members,
-                            const std::function<bool(const std::string& hold)>& lapsed);
+std::vector<Removal> ApplyRules(RunState& run, const Members& members,
+                                const std::function<bool(const std::string& hold)>& lapsed);
 
 struct Shortage {
   uint32_t copies = 0;  // That are good, or on their way.

@@ -22,18 +22,18 @@ TEST(PlanStripes, GivesDistinctNodesSharesThatFollowTheirFreeSpace) {
       free[std::to_string(left)] =
           round % 5 == 0 ? random() >> (14 + random() % 50) : random() % kGiB;
     }
-    std::map<std::string, double> shares;
+    std::map<std::string, double> writers;
     double total = 0;
     for (const StripePlan& stripe : PlanStripes(free, replicas, round)) {
       ASSERT_EQ(std::set(stripe.nodes.begin(), stripe.nodes.end()).size(), replicas);
-      for (const std::string& node : stripe.nodes) shares[node] += stripe.weight;
+      for (const std::string& node : stripe.nodes) writers[node] += stripe.weight;
       total += stripe.weight;
     }
     ASSERT_NEAR(total, 1, 0.04);
     for (const auto& [a, free_a] : free) {
       for (const auto& [b, free_b] : free) {
-        if (free_a < free_b || free_b == 0 || shares[a] > 0.95) continue;
-        ASSERT_NEAR(shares[b], shares[a] * free_b / free_a, 0.04) << round;
+        if (free_a < free_b || free_b == 0 || writers[a] > 0.95) continue;
+        ASSERT_NEAR(writers[b], writers[a] * free_b / free_a, 0.04) << round;
       }
     }
   }
@@ -67,7 +67,7 @@ class Rules : public testing::Test {
 
   std::string Settled(const std::string& states) {
     Place(states);
-    Settle(run_, members_, [](const std::string& hold) { return hold == "lapsed"; });
+    ApplyRules(run_, members_, [](const std::string& hold) { return hold == "lapsed"; });
     std::string after = "----";
     for (const Copy& copy : run_.CopiesOf("s")) after[copy.node()[0] - 'a'] = "glx"[copy.state()];
     return after;
@@ -117,7 +117,7 @@ TEST_F(Rules, OfTwoCheckpointsOfAStepTheOlderGoesOnlyOnceTheNewerIsWhole) {
   EXPECT_EQ(Settled("gg--"), "gg--");
   EXPECT_EQ(run_.ToSteps().at(0).summary.id(), "\x02");
   run_.ClaimCopy("t", "c").set_state(kGood);
-  Settle(run_, members_, {});
+  ApplyRules(run_, members_, {});
   EXPECT_THAT(run_.checkpoints, ElementsAre(testing::Key("02")));
 }
 

@@ -176,8 +176,8 @@ bool RunState::IsIntended(const std::string& stripe) const {
       intents, [&](const auto& at) { return std::ranges::count(at.second.stripes(), stripe) > 0; });
 }
 
-// A checkpoint uses no byte of an older stripe that its base does not, so the largest use is about
-// all that is used.
+// A checkpoint uses no byte of an older stripe that its previous checkpoint does not, so the
+// largest use is about all that is used.
 std::map<std::string, uint64_t> RunState::StripeBytes() const {
   std::map<std::string, uint64_t> bytes;
   for (const auto& [id, record] : checkpoints) {

@@ -97,7 +97,7 @@ struct RunView {
   std::shared_ptr<const Members> members;
   std::shared_ptr<const RunState> run;
 
-  // The ledger gives out the same pointers for as long as nothing changes.
+  // The metadata store gives out the same pointers for as long as nothing changes.
   bool operator==(const RunView&) const = default;
 };
 

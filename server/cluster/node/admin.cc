@@ -42,14 +42,14 @@ absl::Status CheckRoomForCopies(const Members& members) {
                members.cluster.replicas(), " copies; add a node first");
 }
 
-absl::Status Forget(Site& site, const std::string& name, Members& members) {
+absl::Status Forget(NodeContext& context, const std::string& name, Members& members) {
   ASSIGN_OR_RETURN(const std::string node, NodeNamed(members, name, false));
   RETURN_IF_ERROR(members.CheckReady());
   if (members.IsUp(node)) {
     return Error(Code::kFailedPrecondition, "the node ", members.AddressOf(node),
                  " is up; drain it, and stop it, first");
   }
-  ASSIGN_OR_RETURN(const ClusterView view, site.ledger.ReadAll());
+  ASSIGN_OR_RETURN(const ClusterView view, context.metadata.ReadAll());
   if (const uint64_t bytes = StoredBytes(view)[node]; bytes > 0) {
     return Error(Code::kFailedPrecondition, "checkpoints still count on ", FormatBytes(bytes),
                  " on the node ", members.AddressOf(node),
@@ -64,9 +64,9 @@ absl::Status Forget(Site& site, const std::string& name, Members& members) {
 
 }  // namespace
 
-absl::Status AdministerCluster(Site& site, const v1::AdministerRequest& request) {
-  return UnknownAsUnavailable(site.ledger.Amend([&](Members& members) {
-    if (request.has_forget()) return Forget(site, request.forget(), members);
+absl::Status AdministerCluster(NodeContext& context, const v1::AdministerRequest& request) {
+  return UnknownAsUnavailable(context.metadata.Amend([&](Members& members) {
+    if (request.has_forget()) return Forget(context, request.forget(), members);
     if (request.has_replicas()) {
       if (request.replicas() < 1 || request.replicas() > kMaxReplicas) {
         return Error(Code::kInvalidArgument, "the number of copies must be from 1 to ",

@@ -7,7 +7,7 @@
 
 namespace ckptd::server {
 
-absl::Status AdministerCluster(Site& site, const v1::AdministerRequest& request);
+absl::Status AdministerCluster(NodeContext& context, const v1::AdministerRequest& request);
 
 }  // namespace ckptd::server
 

@@ -12,44 +12,45 @@
 namespace ckptd::server {
 namespace {
 
-void Adopt(Site& site, const cluster::CheckpointRecord& record, RunState& run) {
+void Adopt(NodeContext& context, const cluster::CheckpointRecord& record, RunState& run) {
   const auto at = run.checkpoints.try_emplace(HexId(record.summary()), record).first;
   if (record.pinned()) at->second.set_pinned(true);
   for (const cluster::CheckpointRecord::Use& use : record.uses()) {
-    if (site.shelf.Has(use.stripe())) run.ClaimCopy(use.stripe(), site.id());
+    if (context.local_stripes.Has(use.stripe())) run.ClaimCopy(use.stripe(), context.id());
   }
 }
 
 }  // namespace
 
-absl::Status TidySingleStore(const Host& host) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<FileCatalog> catalog,
-                   FileCatalog::Open(host.disk, host.directories, host.packs,
-                                     {SteadyNow, absl::InfiniteDuration(), host.reference_age, 0}));
+absl::Status TidySingleStore(const ServerResources& resources) {
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<FileCatalog> catalog,
+      FileCatalog::Open(resources.disk, resources.directories, resources.packs,
+                        {SteadyNow, absl::InfiniteDuration(), resources.reference_age, 0}));
   if (catalog->IsSound()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "a manifest is damaged; start without --etcd, and remove its checkpoint first");
 }
 
-absl::Status ReportCheckpoints(Site& site) {
+absl::Status ReportCheckpoints(NodeContext& context) {
   std::map<std::string, std::vector<cluster::CheckpointRecord>> by_run;
-  for (const std::string& stripe : site.shelf.StripesOfManifests()) {
-    ASSIGN_OR_RETURN(std::shared_ptr<File> file, site.shelf.OpenManifest(stripe));
+  for (const std::string& stripe : context.local_stripes.StripesOfManifests()) {
+    ASSIGN_OR_RETURN(std::shared_ptr<File> file, context.local_stripes.OpenManifest(stripe));
     const absl::StatusOr<Manifest> manifest = Manifest::Open(std::move(file));
     if (absl::IsDataLoss(manifest.status())) {
-      site.shelf.Doubt(stripe);
+      context.local_stripes.MarkSuspect(stripe);
       continue;
     }
     RETURN_IF_ERROR(manifest.status());
     cluster::CheckpointRecord record = RecordFor(manifest->root(), manifest->file_bytes());
-    record.set_pinned(site.shelf.IsPinned(stripe));
-    record.set_unproven(site.directories.stamped());  // A single server's were all published.
+    record.set_pinned(context.local_stripes.IsPinned(stripe));
+    record.set_unproven(context.directories.stamped());  // A single server's were all published.
     record.set_keep_last(0);  // Pins may be missing, so retention waits for the run's next save.
     by_run[record.summary().run()].push_back(std::move(record));
   }
   for (const auto& [run, records] : by_run) {
-    RETURN_IF_ERROR(site.ledger.Update(run, [&](RunState& state, const Members& /*members*/) {
-      for (const cluster::CheckpointRecord& record : records) Adopt(site, record, state);
+    RETURN_IF_ERROR(context.metadata.Update(run, [&](RunState& state, const Members& /*members*/) {
+      for (const cluster::CheckpointRecord& record : records) Adopt(context, record, state);
       return absl::OkStatus();
     }));
   }

@@ -12,10 +12,10 @@ namespace ckptd::server {
 
 // Leaves the directories as a single server would after a restart. Fails if a manifest is damaged,
 // since a cluster could not tell which packs it needs.
-absl::Status TidySingleStore(const Host& host);
+absl::Status TidySingleStore(const ServerResources& resources);
 
 // Its copies are recorded as lacking, for an audit to judge. It may be repeated.
-absl::Status ReportCheckpoints(Site& site);
+absl::Status ReportCheckpoints(NodeContext& context);
 
 // For people: what is wrong with a checkpoint that is withheld; and what to do.
 std::string WhyWithheld(const cluster::CheckpointRecord& record);

@@ -16,34 +16,36 @@ namespace {
 // The files of one manifest. Each keeps its identity, by which the manifest knows it.
 class ManifestCopies {
  public:
-  ManifestCopies(Site& site, v1::Summary summary) : site_(site), summary_(std::move(summary)) {}
+  ManifestCopies(NodeContext& context, v1::Summary summary)
+      : context_(context), summary_(std::move(summary)) {}
 
   std::vector<std::shared_ptr<File>> List() {
-    std::vector<Copy> copies = site_.ledger.Cached(summary_.run()).run->CopiesOf(stripe_);
+    std::vector<Copy> copies = context_.metadata.Cached(summary_.run()).run->CopiesOf(stripe_);
     std::ranges::stable_sort(copies, {}, [&](const Copy& copy) {
-      return std::tuple(copy.state(), copy.node() != site_.id(), Affinity(copy.node(), site_.id()));
+      return std::tuple(copy.state(), copy.node() != context_.id(),
+                        Affinity(copy.node(), context_.id()));
     });
     std::vector<std::shared_ptr<File>> files;
     const absl::MutexLock lock(&mutex_);
     for (const Copy& copy : copies) {
       std::shared_ptr<File>& file = files_[copy.node()];
-      if (file == nullptr && copy.node() == site_.id()) {
-        file = site_.shelf.OpenManifest(stripe_).value_or(nullptr);
+      if (file == nullptr && copy.node() == context_.id()) {
+        file = context_.local_stripes.OpenManifest(stripe_).value_or(nullptr);
       }
-      if (file == nullptr) file = OpenRemoteManifest(site_.peers, copy.node(), summary_);
+      if (file == nullptr) file = OpenRemoteManifest(context_.peers, copy.node(), summary_);
       files.push_back(file);
     }
     return files;
   }
 
   // Another node's scrubber finds what is wrong there.
-  void Doubt(const File& copy) {
+  void MarkSuspect(const File& copy) {
     const absl::MutexLock lock(&mutex_);
-    if (files_[site_.id()].get() == &copy) site_.shelf.Doubt(stripe_);
+    if (files_[context_.id()].get() == &copy) context_.local_stripes.MarkSuspect(stripe_);
   }
 
  private:
-  Site& site_;
+  NodeContext& context_;
   const v1::Summary summary_;
   const std::string stripe_ = StripeOf(summary_.id());
   absl::Mutex mutex_;
@@ -57,20 +59,21 @@ absl::Status CheckIsOf(const Manifest& manifest, const v1::Summary& summary) {
 
 }  // namespace
 
-absl::StatusOr<Manifest> Manifests::Open(const v1::Summary& summary) {
-  const auto copies = std::make_shared<ManifestCopies>(site_, summary);
+absl::StatusOr<Manifest> ClusterManifests::Open(const v1::Summary& summary) {
+  const auto copies = std::make_shared<ManifestCopies>(context_, summary);
   const std::string name = "the manifest of " + Label(summary.run(), summary.step());
   const std::vector<std::shared_ptr<File>> files = copies->List();
   if (files.empty()) return Error(Code::kUnavailable, "no node has reported ", name);
   absl::StatusOr<Manifest> manifest =
       Manifest::Open(files[0], {std::bind_front(&ManifestCopies::List, copies),
-                                std::bind_front(&ManifestCopies::Doubt, copies)});
+                                std::bind_front(&ManifestCopies::MarkSuspect, copies)});
   RETURN_IF_ERROR(
       Annotate(manifest.ok() ? CheckIsOf(*manifest, summary) : manifest.status(), name));
   return manifest;
 }
 
-absl::StatusOr<std::shared_ptr<Manifests::Shared>> Manifests::Share(const v1::Summary& summary) {
+absl::StatusOr<std::shared_ptr<ClusterManifests::Shared>> ClusterManifests::OpenShared(
+    const v1::Summary& summary) {
   {
     const absl::MutexLock lock(&mutex_);
     std::erase_if(open_, [](const auto& at) { return at.second.expired(); });
@@ -83,36 +86,38 @@ absl::StatusOr<std::shared_ptr<Manifests::Shared>> Manifests::Share(const v1::Su
   return shared;
 }
 
-absl::StatusOr<std::shared_ptr<Reader>> Manifests::NewReader(const v1::Summary& summary,
-                                                             bool packs) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Shared> shared, Share(summary));
-  const RunView view = site_.ledger.Cached(summary.run());
+absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterManifests::NewReader(
+    const v1::Summary& summary, bool packs) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Shared> shared, OpenShared(summary));
+  const RunView view = context_.metadata.Cached(summary.run());
   const auto holds = std::make_shared<PackHolds>();
   for (const v1::PackRef& ref : shared->manifest.root().packs()) {
-    const Copy* copy = packs ? view.run->CopyOn(StripeOf(ref.id()), site_.id()) : nullptr;
+    const Copy* copy = packs ? view.run->CopyOn(StripeOf(ref.id()), context_.id()) : nullptr;
     PackHold hold =
-        copy == nullptr || copy->state() == kLeaving ? nullptr : HoldFor(ref, site_.packs);
+        copy == nullptr || copy->state() == kLeaving ? nullptr : HoldFor(ref, context_.packs);
     holds->push_back(hold == nullptr || hold->path.empty() ? nullptr : std::move(hold));
   }
-  return std::make_shared<Reader>(shared->manifest, site_.packs, cache_, holds,
-                                  std::shared_ptr<Reader::Parts>(shared, &shared->parts));
+  return std::make_shared<CheckpointReader>(
+      shared->manifest, context_.packs, cache_, holds,
+      std::shared_ptr<CheckpointReader::Parts>(shared, &shared->parts));
 }
 
-void Manifests::Offer(const v1::Summary& summary, const std::shared_ptr<File>& file) {
+void ClusterManifests::Offer(const v1::Summary& summary, const std::shared_ptr<File>& file) {
   const absl::MutexLock lock(&mutex_);
   std::erase_if(offered_, [](const auto& at) { return at.second.expired(); });
   offered_[summary.id()] = file;
 }
 
-absl::Status Manifests::Fetch(const v1::Summary& summary, const std::string& node, bool thorough,
-                              const std::function<absl::Status(uint64_t bytes)>& fetched) {
-  const std::shared_ptr<File> from = OpenRemoteManifest(site_.peers, node, summary);
+absl::Status ClusterManifests::Fetch(const v1::Summary& summary, const std::string& node,
+                                     bool thorough,
+                                     const std::function<absl::Status(uint64_t bytes)>& fetched) {
+  const std::shared_ptr<File> from = OpenRemoteManifest(context_.peers, node, summary);
   ASSIGN_OR_RETURN(const uint64_t size, from->Size());
-  return site_.shelf.KeepManifest(summary, [&](const std::shared_ptr<File>& file) {
+  return context_.local_stripes.KeepManifest(summary, [&](const std::shared_ptr<File>& file) {
     for (uint64_t at = 0; at < size; at += kSlotBytes) {
       ASSIGN_OR_RETURN(const std::string bytes,
                        ReadString(*from, at, std::min(kSlotBytes, size - at)));
-      RETURN_IF_ERROR(site_.shelf.Ail(WriteString(*file, at, bytes)));
+      RETURN_IF_ERROR(context_.local_stripes.MarkDiskFailed(WriteString(*file, at, bytes)));
       RETURN_IF_ERROR(fetched(bytes.size()));
     }
     ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(file));
@@ -121,25 +126,26 @@ absl::Status Manifests::Fetch(const v1::Summary& summary, const std::string& nod
   });
 }
 
-absl::Status Manifests::Serve(const cluster::ReadRequest& request, cluster::ReadReply& reply) {
+absl::Status ClusterManifests::Serve(const cluster::ReadRequest& request,
+                                     cluster::ReadReply& reply) {
   std::shared_ptr<File> file;
-  const PackHold pack = site_.packs.Hold(Id::FromBytes(request.pack()).value_or(Id()));
+  const PackHold pack = context_.packs.Hold(Id::FromBytes(request.pack()).value_or(Id()));
   if (request.has_pack()) {
-    ASSIGN_OR_RETURN(file, site_.packs.OpenForReading(*pack, Disk::Mode::kBuffered));
+    ASSIGN_OR_RETURN(file, context_.packs.OpenForReading(*pack, Disk::Mode::kBuffered));
   } else {
     const absl::MutexLock lock(&mutex_);
     const auto found = offered_.find(request.manifest().id());
     if (found != offered_.end()) file = found->second.lock();
   }
   if (file == nullptr) {
-    ASSIGN_OR_RETURN(file, site_.shelf.OpenManifest(StripeOf(request.manifest().id())));
+    ASSIGN_OR_RETURN(file, context_.local_stripes.OpenManifest(StripeOf(request.manifest().id())));
   }
   ASSIGN_OR_RETURN(const uint64_t size, file->Size());
   reply.set_file_bytes(size);
   const uint64_t offset = std::min(request.offset(), size);
   const uint64_t length = std::min({uint64_t{request.length()}, kSlotBytes, size - offset});
   ASSIGN_OR_RETURN(*reply.mutable_bytes(), ReadString(*file, offset, length));
-  if (request.has_pack()) site_.disk.Evict(pack->path, offset, length);
+  if (request.has_pack()) context_.disk.Evict(pack->path, offset, length);
   return absl::OkStatus();
 }
 

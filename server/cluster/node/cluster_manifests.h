@@ -16,14 +16,15 @@
 namespace ckptd::server {
 
 // Thread-safe.
-class Manifests {
+class ClusterManifests {
  public:
-  explicit Manifests(Site& site) : site_(site) {}
+  explicit ClusterManifests(NodeContext& context) : context_(context) {}
 
   // It reads from this node's copy if there is one, and turns to another whenever that fails.
   absl::StatusOr<Manifest> Open(const v1::Summary& summary);
   // With `packs`, it can read those that this node has.
-  absl::StatusOr<std::shared_ptr<Reader>> NewReader(const v1::Summary& summary, bool packs);
+  absl::StatusOr<std::shared_ptr<CheckpointReader>> NewReader(const v1::Summary& summary,
+                                                              bool packs);
 
   // Lets other nodes fetch a manifest that is not committed yet, while the file lives.
   void Offer(const v1::Summary& summary, const std::shared_ptr<File>& file);
@@ -36,13 +37,13 @@ class Manifests {
  private:
   struct Shared {
     Manifest manifest;
-    Reader::Parts parts;
+    CheckpointReader::Parts parts;
   };
 
-  absl::StatusOr<std::shared_ptr<Shared>> Share(const v1::Summary& summary);
+  absl::StatusOr<std::shared_ptr<Shared>> OpenShared(const v1::Summary& summary);
 
-  Site& site_;
-  ReadCache cache_{site_.disk, site_.cache_bytes};
+  NodeContext& context_;
+  ReadCache cache_{context_.disk, context_.cache_bytes};
   absl::Mutex mutex_;
   std::map<std::string, std::weak_ptr<Shared>> open_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::weak_ptr<File>> offered_ ABSL_GUARDED_BY(mutex_);

@@ -12,12 +12,12 @@
 
 namespace ckptd::server {
 
-absl::Status Shelf::SyncAll() {
+absl::Status LocalStripes::SyncAll() {
   RETURN_IF_ERROR(packs_.SyncDirectories());
   return disk_.SyncDirectory(directory_);
 }
 
-absl::Status Shelf::Load() {
+absl::Status LocalStripes::Load() {
   for (PackHold& pack : packs_.HoldAll()) Keep(std::move(pack));
   // What a killed ckptd renamed must be durable before it is called a copy.
   RETURN_IF_ERROR(SyncAll());
@@ -32,30 +32,30 @@ absl::Status Shelf::Load() {
   return absl::OkStatus();
 }
 
-Shelf::Mark Shelf::TryMark(const std::string& stripe) {
+LocalStripes::StripeLock LocalStripes::TryLock(const std::string& stripe) {
   const absl::MutexLock lock(&mutex_);
-  if (!marked_.insert(stripe).second) return nullptr;
-  return {this, [stripe](Shelf* shelf) {
-            const absl::MutexLock releasing(&shelf->mutex_);
-            shelf->marked_.erase(stripe);
+  if (!locked_.insert(stripe).second) return nullptr;
+  return {this, [stripe](LocalStripes* local_stripes) {
+            const absl::MutexLock releasing(&local_stripes->mutex_);
+            local_stripes->locked_.erase(stripe);
           }};
 }
 
-bool Shelf::Has(const std::string& stripe) {
+bool LocalStripes::Has(const std::string& stripe) {
   const absl::MutexLock lock(&mutex_);
   return stripes_.contains(stripe);
 }
 
-std::vector<std::string> Shelf::IdleStripes() {
+std::vector<std::string> LocalStripes::IdleStripes() {
   std::vector<std::string> idle;
   const absl::MutexLock lock(&mutex_);
   for (const auto& [stripe, files] : stripes_) {
-    if (!marked_.contains(stripe)) idle.push_back(stripe);
+    if (!locked_.contains(stripe)) idle.push_back(stripe);
   }
   return idle;
 }
 
-std::vector<std::string> Shelf::StripesOfManifests() {
+std::vector<std::string> LocalStripes::StripesOfManifests() {
   std::vector<std::string> stripes;
   const absl::MutexLock lock(&mutex_);
   for (const auto& [stripe, files] : stripes_) {
@@ -64,19 +64,19 @@ std::vector<std::string> Shelf::StripesOfManifests() {
   return stripes;
 }
 
-Shelf::Files Shelf::Snapshot(const std::string& stripe) {
+LocalStripes::Files LocalStripes::Snapshot(const std::string& stripe) {
   const absl::MutexLock lock(&mutex_);
   const auto found = stripes_.find(stripe);
   return found == stripes_.end() ? Files() : found->second;
 }
 
-void Shelf::Keep(PackHold pack) {
+void LocalStripes::Keep(PackHold pack) {
   const absl::MutexLock lock(&mutex_);
   Files& files = stripes_[StripeOf(pack->id.Bytes())];
   files.packs.push_back(std::move(pack));
 }
 
-void Shelf::Narrow(const std::string& stripe, std::vector<PackHold> holds) {
+void LocalStripes::Narrow(const std::string& stripe, std::vector<PackHold> holds) {
   const absl::MutexLock lock(&mutex_);
   const auto found = stripes_.find(stripe);
   if (found == stripes_.end()) return;
@@ -84,15 +84,15 @@ void Shelf::Narrow(const std::string& stripe, std::vector<PackHold> holds) {
   found->second.packs = std::move(holds);
 }
 
-absl::Status Shelf::KeepManifest(
+absl::Status LocalStripes::KeepManifest(
     const v1::Summary& summary,
     const std::function<absl::Status(const std::shared_ptr<File>&)>& fill) {
   const std::string temporary = PathOf(Id::Random().Hex() + kTemporarySuffix);
   const absl::Cleanup remove = [&] { disk_.Remove(temporary).IgnoreError(); };
   const absl::StatusOr<std::shared_ptr<File>> file = disk_.Create(temporary, Disk::Mode::kBuffered);
-  if (!file.ok()) return Ail(file.status());
+  if (!file.ok()) return MarkDiskFailed(file.status());
   RETURN_IF_ERROR(fill(*file));
-  RETURN_IF_ERROR(Ail((*file)->Sync()));
+  RETURN_IF_ERROR(MarkDiskFailed((*file)->Sync()));
   const std::string stripe = StripeOf(summary.id());
   {
     const absl::MutexLock lock(&mutex_);
@@ -101,11 +101,11 @@ absl::Status Shelf::KeepManifest(
   absl::Status status = disk_.Rename(temporary, PathOf(ManifestName(summary)));
   if (status.ok()) status = disk_.SyncDirectory(directory_);
   const absl::MutexLock lock(&mutex_);
-  stripes_[stripe].doubted = !status.ok();
+  stripes_[stripe].suspect = !status.ok();
   return status;
 }
 
-absl::Status Shelf::SetPinned(const v1::Summary& summary, bool pinned) {
+absl::Status LocalStripes::SetPinned(const v1::Summary& summary, bool pinned) {
   const std::string stripe = StripeOf(summary.id());
   if (IsPinned(stripe) == pinned) return absl::OkStatus();
   const std::string name = PinName(summary);
@@ -117,7 +117,7 @@ absl::Status Shelf::SetPinned(const v1::Summary& summary, bool pinned) {
   return absl::OkStatus();
 }
 
-absl::Status Shelf::Delete(const std::string& stripe) {
+absl::Status LocalStripes::Delete(const std::string& stripe) {
   if (!Has(stripe)) return absl::OkStatus();
   Narrow(stripe, {});
   packs_.Collect();
@@ -134,48 +134,48 @@ absl::Status Shelf::Delete(const std::string& stripe) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<File>> Shelf::OpenManifest(const std::string& stripe) {
+absl::StatusOr<std::shared_ptr<File>> LocalStripes::OpenManifest(const std::string& stripe) {
   const std::string name = Snapshot(stripe).manifest;
   if (name.empty()) return absl::DataLossError("it has no copy of the manifest");
   absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(PathOf(name), Disk::Mode::kBuffered);
-  if (!file.ok() && !absl::IsUnavailable(file.status())) Doubt(stripe);
+  if (!file.ok() && !absl::IsUnavailable(file.status())) MarkSuspect(stripe);
   return file;
 }
 
-bool Shelf::IsPinned(const std::string& stripe) { return !Snapshot(stripe).pin.empty(); }
+bool LocalStripes::IsPinned(const std::string& stripe) { return !Snapshot(stripe).pin.empty(); }
 
-absl::StatusOr<std::shared_ptr<File>> Shelf::Scratch() {
+absl::StatusOr<std::shared_ptr<File>> LocalStripes::Scratch() {
   const std::string path = PathOf(Id::Random().Hex() + kTemporarySuffix);
   ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk_.Create(path, Disk::Mode::kBuffered));
   RETURN_IF_ERROR(disk_.Remove(path));
   return file;
 }
 
-void Shelf::Doubt(const std::string& stripe) {
+void LocalStripes::MarkSuspect(const std::string& stripe) {
   const absl::MutexLock lock(&mutex_);
   const auto found = stripes_.find(stripe);
-  if (found == stripes_.end() || std::exchange(found->second.doubted, true)) return;
-  ++doubts_;
+  if (found == stripes_.end() || std::exchange(found->second.suspect, true)) return;
+  ++suspects_;
   Log(Level::kError, PathOf(found->second.manifest), " failed a check");
 }
 
-bool Shelf::IsDoubted(const std::string& stripe) { return Snapshot(stripe).doubted; }
+bool LocalStripes::IsSuspect(const std::string& stripe) { return Snapshot(stripe).suspect; }
 
-absl::Status Shelf::Ail(const absl::Status& why) {
+absl::Status LocalStripes::MarkDiskFailed(const absl::Status& why) {
   if (why.ok() || absl::IsResourceExhausted(why) || absl::IsInvalidArgument(why) ||
       absl::IsUnavailable(why)) {
     return why;
   }
   Log(Level::kError, why.message());
   const absl::MutexLock lock(&mutex_);
-  ailment_ = std::string(why.message());
-  ailing_until_ = SteadyNow() + absl::Minutes(5);
+  disk_failure_ = std::string(why.message());
+  disk_failed_until_ = SteadyNow() + absl::Minutes(5);
   return absl::UnavailableError(why.message());
 }
 
-std::string Shelf::ailment() {
+std::string LocalStripes::disk_failure() {
   const absl::MutexLock lock(&mutex_);
-  return SteadyNow() < ailing_until_ ? ailment_ : "";
+  return SteadyNow() < disk_failed_until_ ? disk_failure_ : "";
 }
 
 }  // namespace ckptd::server

@@ -20,25 +20,25 @@
 namespace ckptd::server {
 
 // It holds every pack, known to etcd or not, until it is told otherwise. Thread-safe.
-class Shelf {
+class LocalStripes {
  public:
   // While it lives, nobody else works on the stripe's files.
-  using Mark = std::shared_ptr<void>;
+  using StripeLock = std::shared_ptr<void>;
 
-  Shelf(Disk& disk, const Directories& directories, Packs& packs)
+  LocalStripes(Disk& disk, const Directories& directories, PackStore& packs)
       : disk_(disk), directory_(directories.manifests()), packs_(packs) {}
 
   // Before anything can collect packs.
   absl::Status Load();
 
   // Null if it is taken.
-  Mark TryMark(const std::string& stripe);
+  StripeLock TryLock(const std::string& stripe);
   bool Has(const std::string& stripe);
-  // Those that have no mark.
+  // Those that are not locked.
   std::vector<std::string> IdleStripes();
   std::vector<std::string> StripesOfManifests();
 
-  // These need the stripe's mark.
+  // These need the stripe's lock.
   void Keep(PackHold pack);
   // Frees all of the stripe's packs that these holds do not cover.
   void Narrow(const std::string& stripe, std::vector<PackHold> holds);
@@ -56,15 +56,15 @@ class Shelf {
   absl::StatusOr<std::shared_ptr<File>> Scratch();
 
   // The manifest here has failed a check.
-  void Doubt(const std::string& stripe);
-  bool IsDoubted(const std::string& stripe);
+  void MarkSuspect(const std::string& stripe);
+  bool IsSuspect(const std::string& stripe);
   // Changes whenever a file here has failed a check.
-  uint64_t troubles() const { return doubts_ + packs_.troubles(); }
+  uint64_t troubles() const { return suspects_ + packs_.troubles(); }
 
   // A write or a sync has failed, so the node takes no new copies for a while. Returns what the
   // save is to be told, which can go on without this node unless the disks are merely full.
-  absl::Status Ail(const absl::Status& why);
-  std::string ailment();
+  absl::Status MarkDiskFailed(const absl::Status& why);
+  std::string disk_failure();
 
  private:
   struct Files {
@@ -72,7 +72,7 @@ class Shelf {
     std::set<Id> dropped;  // And perhaps not deleted yet.
     std::string manifest;
     std::string pin;
-    bool doubted = false;
+    bool suspect = false;
   };
 
   std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
@@ -81,13 +81,13 @@ class Shelf {
 
   Disk& disk_;
   const std::string directory_;
-  Packs& packs_;
-  std::atomic<uint64_t> doubts_ = 0;
+  PackStore& packs_;
+  std::atomic<uint64_t> suspects_ = 0;
   absl::Mutex mutex_;
   std::map<std::string, Files> stripes_ ABSL_GUARDED_BY(mutex_);
-  std::set<std::string> marked_ ABSL_GUARDED_BY(mutex_);
-  std::string ailment_ ABSL_GUARDED_BY(mutex_);
-  absl::Time ailing_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  std::set<std::string> locked_ ABSL_GUARDED_BY(mutex_);
+  std::string disk_failure_ ABSL_GUARDED_BY(mutex_);
+  absl::Time disk_failed_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
 }  // namespace ckptd::server

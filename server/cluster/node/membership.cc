@@ -15,11 +15,11 @@ namespace ckptd::server {
 
 Membership::~Membership() {
   if (thread_.joinable()) thread_.join();
-  if (lease_ != 0) site_.etcd.Revoke(lease_);
+  if (lease_ != 0) context_.etcd.Revoke(lease_);
 }
 
 absl::Status Membership::Found(Members& members) const {
-  const ClusterOptions& options = site_.options;
+  const ClusterOptions& options = context_.options;
   if (stamp_ && options.rebuild == 0) {
     return Error(Code::kFailedPrecondition, "this is a node of the cluster ", stamp_->cluster(),
                  ", of which etcd has nothing under ", Quote(options.prefix),
@@ -35,7 +35,7 @@ absl::Status Membership::Found(Members& members) const {
   record.set_epoch(std::max(absl::ToUnixMillis(absl::Now()), stamp_ ? stamp_->epoch() + 1 : 0));
   record.set_replicas(stamp_ ? stamp_->replicas() : options.replicas.value_or(kDefaultReplicas));
   record.set_awaited(std::max(options.rebuild, 1U));
-  members.nodes[site_.id()] = {};
+  members.nodes[context_.id()] = {};
   return absl::OkStatus();
 }
 
@@ -45,121 +45,122 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
   if (stamp_ && stamp_->cluster() != record.id()) {
     return Error(Code::kFailedPrecondition, "this is a node of the cluster ", stamp_->cluster(),
                  ", and etcd has the cluster ", record.id(), " under ",
-                 Quote(site_.options.prefix));
+                 Quote(context_.options.prefix));
   }
-  if (!members.nodes.contains(site_.id())) {
+  if (!members.nodes.contains(context_.id())) {
     if (stamp_ && stamp_->epoch() == record.epoch()) {
       return absl::FailedPreconditionError(
           "the cluster has forgotten this node; empty its directories, and it joins as a new one");
     }
-    if (!stamp_ && !site_.shelf.StripesOfManifests().empty()) {
+    if (!stamp_ && !context_.local_stripes.StripesOfManifests().empty()) {
       return absl::FailedPreconditionError(
           "these directories hold checkpoints, which only the first node of a cluster may bring; "
           "start this node before the others, under a new --etcd-prefix");
     }
-    if (!stamp_ && site_.options.replicas.value_or(record.replicas()) != record.replicas()) {
+    if (!stamp_ && context_.options.replicas.value_or(record.replicas()) != record.replicas()) {
       return Error(Code::kInvalidArgument, "the cluster keeps ", record.replicas(),
-                   " copies, and --replicas is ", *site_.options.replicas);
+                   " copies, and --replicas is ", *context_.options.replicas);
     }
-    members.nodes[site_.id()].record.set_reported(!stamp_);
+    members.nodes[context_.id()].record.set_reported(!stamp_);
     // A node that was down may have missed a change, and copies too many do no harm.
     if (stamp_ && record.awaited() > 0) {
       members.cluster.set_replicas(std::max(record.replicas(), stamp_->replicas()));
     }
   }
-  members.nodes[site_.id()].record.set_address(address);
+  members.nodes[context_.id()].record.set_address(address);
   return absl::OkStatus();
 }
 
 absl::Status Membership::Join(const std::string& address) {
-  const std::string& path = site_.directories.stamp_path();
-  if (site_.directories.stamped() && !stamp_) {
+  const std::string& path = context_.directories.stamp_path();
+  if (context_.directories.stamped() && !stamp_) {
     cluster::Stamp stamp;
-    ASSIGN_OR_RETURN(const bool parsed, ReadJson(site_.disk, path, stamp));
+    ASSIGN_OR_RETURN(const bool parsed, ReadJson(context_.disk, path, stamp));
     if (!parsed || stamp.cluster().empty() || stamp.replicas() == 0)
       return Error(Code::kDataLoss, path, " is damaged");
     stamp_ = std::move(stamp);
   }
-  ASSIGN_OR_RETURN(ClusterView view, site_.ledger.ReadMembers());
+  ASSIGN_OR_RETURN(ClusterView view, context_.metadata.ReadMembers());
   const cluster::ClusterRecord before = view.members->cluster;
   if (view.members->stale || (stamp_ && stamp_->cluster() == before.id() &&
                               std::pair(stamp_->epoch(), stamp_->changes()) >
-                                  std::pair(before.epoch(), site_.ledger.changes()))) {
-    site_.ledger.MarkStale();
+                                  std::pair(before.epoch(), context_.metadata.changes()))) {
+    context_.metadata.MarkStale();
     return absl::FailedPreconditionError(
         "etcd is older than what the nodes have seen, as after a restore from a snapshot; start "
         "them with --rebuild, under a new --etcd-prefix");
   }
   if (cluster::StatusReply status;
-      view.members->IsUp(site_.id()) && !view.members->IsPresent(site_.self) &&
-      site_.peers.Call(site_.id(), cluster::StatusRequest(), status).ok()) {
+      view.members->IsUp(context_.id()) && !view.members->IsPresent(context_.self) &&
+      context_.peers.Call(context_.id(), cluster::StatusRequest(), status).ok()) {
     return Error(Code::kFailedPrecondition, "these directories are a copy of those of the node ",
-                 view.members->AddressOf(site_.id()), "; a new node needs empty ones");
+                 view.members->AddressOf(context_.id()), "; a new node needs empty ones");
   }
 
   for (const auto& [id, member] : view.members->nodes) {
-    if (cluster::StatusReply status; id != site_.id() && member.record.address() == address &&
-                                     site_.peers.Call(id, cluster::StatusRequest(), status).ok()) {
+    if (cluster::StatusReply status;
+        id != context_.id() && member.record.address() == address &&
+        context_.peers.Call(id, cluster::StatusRequest(), status).ok()) {
       return Error(Code::kInvalidArgument, "another node is at ", address, "; check --advertise");
     }
   }
 
   RETURN_IF_ERROR(UnknownAsUnavailable(
-      site_.ledger.Amend([&](Members& members) { return Enter(members, address); })));
-  ASSIGN_OR_RETURN(view, site_.ledger.ReadMembers());
+      context_.metadata.Amend([&](Members& members) { return Enter(members, address); })));
+  ASSIGN_OR_RETURN(view, context_.metadata.ReadMembers());
   const cluster::ClusterRecord& record = view.members->cluster;
-  if (site_.options.replicas.value_or(record.replicas()) != record.replicas()) {
+  if (context_.options.replicas.value_or(record.replicas()) != record.replicas()) {
     Log(Level::kWarning, "the cluster keeps ", record.replicas(),
         " copies, whatever --replicas says; \"ckpt replicas\" changes that");
   }
   RETURN_IF_ERROR(WriteStamp());
-  RETURN_IF_ERROR(site_.directories.MarkClustered(site_.disk));
-  site_.ledger.Bind(record, site_.id());
+  RETURN_IF_ERROR(context_.directories.MarkClustered(context_.disk));
+  context_.metadata.Bind(record, context_.id());
   RETURN_IF_ERROR(KeepPresent());
   thread_ = std::thread([this] {
-    while (site_.Pause(kTickInterval)) KeepPresent().IgnoreError();
+    while (context_.Pause(kCheckInterval)) KeepPresent().IgnoreError();
   });
   return absl::OkStatus();
 }
 
 absl::Status Membership::KeepPresent() {
-  if (lease_ != 0 && SteadyNow() - renewed_at_ >= site_.options.node_timeout / 4) {
-    ASSIGN_OR_RETURN(const bool alive, site_.etcd.Renew(lease_));
+  if (lease_ != 0 && SteadyNow() - renewed_at_ >= context_.options.node_timeout / 4) {
+    ASSIGN_OR_RETURN(const bool alive, context_.etcd.Renew(lease_));
     renewed_at_ = SteadyNow();
     if (!alive) Log(Level::kWarning, "the cluster took this node for dead; joining again");
     if (!alive) lease_ = 0;
   }
   const bool fresh = lease_ == 0;
   if (fresh) {
-    ASSIGN_OR_RETURN(lease_, site_.etcd.Grant(site_.options.node_timeout));
+    ASSIGN_OR_RETURN(lease_, context_.etcd.Grant(context_.options.node_timeout));
     renewed_at_ = SteadyNow();
   }
-  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
-  if (!fresh && members->IsPresent(site_.self) &&
-      members->Find(site_.id())->presence->stopping() == stopping_) {
+  const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
+  if (!fresh && members->IsPresent(context_.self) &&
+      members->Find(context_.id())->presence->stopping() == stopping_) {
     return absl::OkStatus();
   }
   cluster::Presence presence;
-  presence.set_incarnation(site_.self.incarnation());
-  presence.set_secret(site_.peers.secret());
+  presence.set_incarnation(context_.self.incarnation());
+  presence.set_secret(context_.peers.secret());
   presence.set_stopping(stopping_);
-  return site_.ledger.Announce(site_.id(), presence, lease_);
+  return context_.metadata.Announce(context_.id(), presence, lease_);
 }
 
 absl::Status Membership::WriteStamp() {
-  const cluster::ClusterRecord record = site_.ledger.CachedMembers()->cluster;
+  const cluster::ClusterRecord record = context_.metadata.CachedMembers()->cluster;
   cluster::Stamp stamp;
   stamp.set_cluster(record.id());
   stamp.set_epoch(record.epoch());
-  stamp.set_changes(site_.ledger.changes());
+  stamp.set_changes(context_.metadata.changes());
   stamp.set_replicas(record.replicas());
-  RETURN_IF_ERROR(ReplaceJson(site_.disk, site_.directories.stamp_path(), stamp));
+  RETURN_IF_ERROR(ReplaceJson(context_.disk, context_.directories.stamp_path(), stamp));
   stamp_ = std::move(stamp);
   return absl::OkStatus();
 }
 
 void Membership::Stamp() {
-  if (stamp_ && site_.ledger.changes() > stamp_->changes()) WriteStamp().IgnoreError();
+  if (stamp_ && context_.metadata.changes() > stamp_->changes()) WriteStamp().IgnoreError();
 }
 
 }  // namespace ckptd::server

@@ -16,10 +16,10 @@ namespace ckptd::server {
 // The node's directories carry a stamp, which ties them to one cluster and to etcd's history.
 class Membership {
  public:
-  explicit Membership(Site& site) : site_(site) {}
+  explicit Membership(NodeContext& context) : context_(context) {}
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
-  // The site must be stopping.
+  // The node must be stopping.
   ~Membership();
 
   // Founds the cluster if there is none. It may be repeated while it is Unavailable.
@@ -35,7 +35,7 @@ class Membership {
   absl::Status WriteStamp();
   absl::Status KeepPresent();
 
-  Site& site_;
+  NodeContext& context_;
   std::optional<cluster::Stamp> stamp_;
 
   std::atomic<bool> stopping_ = false;

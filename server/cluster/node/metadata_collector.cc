@@ -10,26 +10,26 @@
 
 namespace ckptd::server {
 
-bool Settler::IsDead(const std::string& id, const cluster::IntentRecord& intent) const {
-  return site_.Owns(intent.owner()) && site_.saves.Current(id).empty();
+bool MetadataCollector::IsDead(const std::string& id, const cluster::IntentRecord& intent) const {
+  return context_.Owns(intent.owner()) && context_.saves.Current(id).empty();
 }
 
-bool Settler::IsDead(const std::string& id, const cluster::HoldRecord& hold) const {
-  return site_.Owns(hold.owner()) && site_.readers.Current(hold.checkpoint()) != id;
+bool MetadataCollector::IsDead(const std::string& id, const cluster::HoldRecord& hold) const {
+  return context_.Owns(hold.owner()) && context_.readers.Current(hold.checkpoint()) != id;
 }
 
-void Settler::Pass(const ClusterView& view) {
+void MetadataCollector::Pass(const ClusterView& view) {
   const absl::Time now = SteadyNow();
   const std::map<std::string, absl::Time> orphaned = std::exchange(orphaned_, {});
-  std::map<std::string, RunView> settled = std::exchange(settled_, {});
+  std::map<std::string, RunView> settled = std::exchange(collected_, {});
   const auto lapsed = [&](const std::string& hold) {
-    return orphaned_.contains(hold) && now - orphaned_[hold] >= site_.grace;
+    return orphaned_.contains(hold) && now - orphaned_[hold] >= context_.grace;
   };
   const auto dead = [&](const auto& at) { return IsDead(at.first, at.second); };
 
   for (const auto& [key, run] : view.runs) {
     bool due = std::ranges::any_of(run->intents, dead) || std::ranges::any_of(run->holds, dead);
-    const bool in_charge = view.members->InChargeOf(key) == site_.id();
+    const bool in_charge = view.members->InChargeOf(key) == context_.id();
     for (const auto& [id, hold] : run->holds) {
       if (view.members->IsPresent(hold.owner())) continue;
       orphaned_[id] = orphaned.contains(id) ? orphaned.at(id) : now;
@@ -41,13 +41,13 @@ void Settler::Pass(const ClusterView& view) {
     const auto change = [&](RunState& state, const Members& members) {
       std::erase_if(state.intents, dead);
       std::erase_if(state.holds, dead);
-      return Settle(state, members, lapsed);
+      return ApplyRules(state, members, lapsed);
     };
-    if (!due || UpdateAndLog(site_.ledger, run->run, change).ok()) settled_[key] = seen;
+    if (!due || UpdateAndLog(context_.metadata, run->run, change).ok()) collected_[key] = seen;
   }
 }
 
-void Settler::LogWithheld(const RunState& run) {
+void MetadataCollector::LogWithheld(const RunState& run) {
   for (const auto& [id, record] : run.checkpoints) {
     if (!record.removed() && run.IsWithheld(record) && withheld_.insert(id).second) {
       Log(Level::kWarning, WhyWithheld(record));
@@ -55,9 +55,10 @@ void Settler::LogWithheld(const RunState& run) {
   }
 }
 
-absl::Status UpdateAndLog(Ledger& ledger, const std::string& run, const RemovingChange& change) {
+absl::Status UpdateAndLog(MetadataStore& metadata, const std::string& run,
+                          const RemovingChange& change) {
   std::vector<Removal> removals;
-  RETURN_IF_ERROR(ledger.Update(run, [&](RunState& state, const Members& members) {
+  RETURN_IF_ERROR(metadata.Update(run, [&](RunState& state, const Members& members) {
     ASSIGN_OR_RETURN(removals, change(state, members));
     return absl::OkStatus();
   }));
@@ -65,11 +66,11 @@ absl::Status UpdateAndLog(Ledger& ledger, const std::string& run, const Removing
   return absl::OkStatus();
 }
 
-void SettleNow(Ledger& ledger, const std::string& run) {
+void CollectNow(MetadataStore& metadata, const std::string& run) {
   const auto change = [](RunState& state, const Members& members) {
-    return Settle(state, members, [](const std::string& /*hold*/) { return false; });
+    return ApplyRules(state, members, [](const std::string& /*hold*/) { return false; });
   };
-  UpdateAndLog(ledger, run, change).IgnoreError();
+  UpdateAndLog(metadata, run, change).IgnoreError();
 }
 
 }  // namespace ckptd::server

@@ -1,5 +1,5 @@
-// Keeping the records tidy: each node drops its own that are dead, and settles its share of the
-// runs.
+// Keeping the records tidy: each node drops its own that are dead, and applies the rules to its
+// share of the runs.
 #ifndef CKPTD_SERVER_CLUSTER_NODE_METADATA_COLLECTOR_H_
 #define CKPTD_SERVER_CLUSTER_NODE_METADATA_COLLECTOR_H_
 
@@ -15,9 +15,9 @@
 namespace ckptd::server {
 
 // Not thread-safe.
-class Settler {
+class MetadataCollector {
  public:
-  explicit Settler(Site& site) : site_(site) {}
+  explicit MetadataCollector(NodeContext& context) : context_(context) {}
 
   void Pass(const ClusterView& view);
 
@@ -26,8 +26,8 @@ class Settler {
   bool IsDead(const std::string& id, const cluster::HoldRecord& hold) const;
   void LogWithheld(const RunState& run);
 
-  Site& site_;
-  std::map<std::string, RunView> settled_;
+  NodeContext& context_;
+  std::map<std::string, RunView> collected_;
   std::map<std::string, absl::Time> orphaned_;  // Since when each hold's owner has been gone.
   std::set<std::string> withheld_;              // The checkpoints that have been logged as such.
 };
@@ -36,10 +36,11 @@ class Settler {
 using RemovingChange =
     std::function<absl::StatusOr<std::vector<Removal>>(RunState& run, const Members& members)>;
 // Logs them once the change is made.
-absl::Status UpdateAndLog(Ledger& ledger, const std::string& run, const RemovingChange& change);
+absl::Status UpdateAndLog(MetadataStore& metadata, const std::string& run,
+                          const RemovingChange& change);
 
 // So that the caller sees retention at work. If it fails, a pass makes up for it.
-void SettleNow(Ledger& ledger, const std::string& run);
+void CollectNow(MetadataStore& metadata, const std::string& run);
 
 }  // namespace ckptd::server
 

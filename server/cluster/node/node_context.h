@@ -20,7 +20,7 @@ namespace ckptd::server {
 
 // What this process still has a use for in etcd. A token that has died never comes back, so its
 // record can be dropped with no race. Thread-safe.
-class Interests {
+class LiveReferences {
  public:
   using Token = std::shared_ptr<const std::string>;
 
@@ -46,10 +46,10 @@ class Interests {
 };
 
 // What a node takes from the server around it.
-struct Host {
+struct ServerResources {
   Disk& disk;
   const Directories& directories;
-  Packs& packs;
+  PackStore& packs;
   Budget& memory;
   std::map<std::string, uint64_t> quotas;
   absl::Duration grace;  // For the readers of a node that is gone to find another.
@@ -57,13 +57,13 @@ struct Host {
   uint64_t cache_bytes;
 };
 
-struct Site : Host {
-  Site(Host host, ClusterOptions how, const std::shared_ptr<const Tls>& etcd_tls,
-       std::shared_ptr<const Tls> peer_tls)
-      : Host(std::move(host)),
+struct NodeContext : ServerResources {
+  NodeContext(ServerResources resources, ClusterOptions how,
+              const std::shared_ptr<const Tls>& etcd_tls, std::shared_ptr<const Tls> peer_tls)
+      : ServerResources(std::move(resources)),
         options(std::move(how)),
         etcd(options.etcd, etcd_tls, options.call_limit()),
-        peers(ledger, options, std::move(peer_tls)) {
+        peers(metadata, options, std::move(peer_tls)) {
     self.set_node(directories.id());
     self.set_incarnation(Id::Random().Hex());
   }
@@ -76,11 +76,11 @@ struct Site : Host {
   const ClusterOptions options;
   cluster::Owner self;
   Etcd etcd;
-  Ledger ledger{etcd, options.prefix};
+  MetadataStore metadata{etcd, options.prefix};
   Peers peers;
-  Shelf shelf{disk, directories, packs};
-  Interests saves;    // By checkpoint.
-  Interests readers;  // Likewise. The token is the hold's id.
+  LocalStripes local_stripes{disk, directories, packs};
+  LiveReferences saves;    // By checkpoint.
+  LiveReferences readers;  // Likewise. The token is the hold's id.
   absl::Notification stop;
 };
 

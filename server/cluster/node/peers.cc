@@ -57,7 +57,7 @@ absl::Status Peers::CallPatiently(const std::string& node, const Message& reques
 
 absl::Status Peers::Call(const std::string& node, const Message& request, Message& reply,
                          bool patient) {
-  const std::shared_ptr<const Members> members = ledger_.CachedMembers();
+  const std::shared_ptr<const Members> members = metadata_.CachedMembers();
   const std::string name = "the node " + members->AddressOf(node);
   const auto down = [&] { return Error(Code::kUnavailable, name, " is down"); };
   if (!members->IsUp(node)) return down();
@@ -65,11 +65,11 @@ absl::Status Peers::Call(const std::string& node, const Message& request, Messag
   cluster::Owner callee;
   callee.set_node(node);
   callee.set_incarnation(presence.incarnation());
-  const Tick tick = [&] {
-    if (patient && ledger_.silent_for() > options_.node_timeout) {
+  const CancelCheck cancel_check = [&] {
+    if (patient && metadata_.silent_for() > options_.node_timeout) {
       return absl::UnavailableError("etcd does not answer");
     }
-    return ledger_.CachedMembers()->IsPresent(callee) ? absl::OkStatus() : down();
+    return metadata_.CachedMembers()->IsPresent(callee) ? absl::OkStatus() : down();
   };
 
   ASSIGN_OR_RETURN(RpcChannel* const channel, ChannelTo(members->AddressOf(node)));
@@ -77,8 +77,8 @@ absl::Status Peers::Call(const std::string& node, const Message& request, Messag
   const std::string key = KeyFor(presence.secret());
   const cluster::Envelope sent = Wrap(request, Id::Random().Bytes(), method, key);
   cluster::Envelope got;
-  const RpcChannel::Answer answer =
-      channel->Call(method, {}, sent, got, patient ? absl::Hours(1) : options_.call_limit(), tick);
+  const RpcChannel::Answer answer = channel->Call(
+      method, {}, sent, got, patient ? absl::Hours(1) : options_.call_limit(), cancel_check);
   if (!answer.from_server) return answer.status;
   // It may have restarted, with a new secret. In any case the client's token is not at fault.
   if (absl::IsPermissionDenied(answer.status)) {

@@ -28,8 +28,8 @@ class Peers {
  public:
   using Message = google::protobuf::Message;
 
-  Peers(Ledger& ledger, const ClusterOptions& options, std::shared_ptr<const Tls> tls)
-      : ledger_(ledger), options_(options), tls_(std::move(tls)) {}
+  Peers(MetadataStore& metadata, const ClusterOptions& options, std::shared_ptr<const Tls> tls)
+      : metadata_(metadata), options_(options), tls_(std::move(tls)) {}
 
   const std::string& secret() const { return secret_; }
 
@@ -56,7 +56,7 @@ class Peers {
   std::string KeyFor(const std::string& published) const;
   absl::StatusOr<RpcChannel*> ChannelTo(const std::string& address);
 
-  Ledger& ledger_;
+  MetadataStore& metadata_;
   const ClusterOptions& options_;
   const std::shared_ptr<const Tls> tls_;
   const std::string secret_ = Id::Random().Bytes() + Id::Random().Bytes();

@@ -32,15 +32,16 @@ uint32_t SavesOn(const ClusterView& view, const std::string& node) {
   return saves;
 }
 
-absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& reply) {
-  ASSIGN_OR_RETURN(const ClusterView view, site.ledger.ReadAll());
+absl::Status SurveyCluster(NodeContext& context, const Visible& visible, v1::SurveyReply& reply) {
+  ASSIGN_OR_RETURN(const ClusterView view, context.metadata.ReadAll());
   const Members& members = *view.members;
   reply.set_cluster(members.cluster.id());
   reply.set_replicas(members.cluster.replicas());
   reply.set_awaited(members.Awaited());
-  if (std::string alarm = site.etcd.Alarm(); !alarm.empty()) reply.add_troubles(std::move(alarm));
+  if (std::string alarm = context.etcd.Alarm(); !alarm.empty())
+    reply.add_troubles(std::move(alarm));
   std::map<std::string, uint64_t> stored = StoredBytes(view);
-  const auto answers = AskForStatus(site.peers, members);
+  const auto answers = AskForStatus(context.peers, members);
   for (const auto& [id, member] : members.nodes) {
     v1::SurveyReply::Node& node = *reply.add_nodes();
     node.set_id(id);
@@ -56,9 +57,10 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
     node.set_free_bytes(status.ok() ? status->free_bytes() : 0);
     node.set_stray_stripes(status.ok() ? status->stray_stripes() : 0);
     if (status.ok() && std::map<std::string, uint64_t>(status->quotas().begin(),
-                                                       status->quotas().end()) != site.quotas) {
+                                                       status->quotas().end()) != context.quotas) {
       reply.add_troubles(absl::StrCat("the --quota flags of ", node.address(), " and ",
-                                      members.AddressOf(site.id()), " differ; make them the same"));
+                                      members.AddressOf(context.id()),
+                                      " differ; make them the same"));
     }
   }
   std::ranges::stable_sort(*reply.mutable_nodes(), {}, &v1::SurveyReply::Node::address);
@@ -80,8 +82,9 @@ absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& 
   return absl::OkStatus();
 }
 
-absl::Status OverviewOfCluster(Site& site, const Visible& visible, v1::OverviewReply& reply) {
-  ASSIGN_OR_RETURN(const ClusterView view, site.ledger.ReadAll());
+absl::Status OverviewOfCluster(NodeContext& context, const Visible& visible,
+                               v1::OverviewReply& reply) {
+  ASSIGN_OR_RETURN(const ClusterView view, context.metadata.ReadAll());
   for (const auto& [key, run] : view.runs) {
     if (!visible(run->run)) continue;
     v1::OverviewReply::Run& told = (*reply.mutable_runs())[run->run];

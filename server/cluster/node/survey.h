@@ -16,8 +16,9 @@ namespace ckptd::server {
 std::map<std::string, uint64_t> StoredBytes(const ClusterView& view);
 uint32_t SavesOn(const ClusterView& view, const std::string& node);
 
-absl::Status SurveyCluster(Site& site, const Visible& visible, v1::SurveyReply& reply);
-absl::Status OverviewOfCluster(Site& site, const Visible& visible, v1::OverviewReply& reply);
+absl::Status SurveyCluster(NodeContext& context, const Visible& visible, v1::SurveyReply& reply);
+absl::Status OverviewOfCluster(NodeContext& context, const Visible& visible,
+                               v1::OverviewReply& reply);
 
 }  // namespace ckptd::server
 

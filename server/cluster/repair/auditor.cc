@@ -12,15 +12,15 @@
 namespace ckptd::server {
 
 bool Auditor::Pass() {
-  const ClusterView view = site_.ledger.CachedAll();
-  const uint64_t troubles = site_.shelf.troubles();
+  const ClusterView view = context_.metadata.CachedAll();
+  const uint64_t troubles = context_.local_stripes.troubles();
   const bool troubled = std::exchange(troubles_, troubles) != troubles;
   bool changed =
       std::erase_if(runs_, [&](const auto& at) { return !view.runs.contains(at.first); }) > 0 ||
       view.runs.empty();
   bool complete = true;
   for (const auto& [key, run] : view.runs) {
-    if (site_.stop.HasBeenNotified()) return false;
+    if (context_.stop.HasBeenNotified()) return false;
     Memory& memory = runs_[key];
     if (troubled) memory = {.needs = std::move(memory.needs)};
     const RunView seen{view.members, run};
@@ -31,57 +31,57 @@ bool Auditor::Pass() {
     if (audited && deleted) memory.done = seen;
     complete = complete && audited;
   }
-  if (changed) CountStrays(site_.ledger.CachedAll());
+  if (changed) CountStrays(context_.metadata.CachedAll());
   return complete;
 }
 
 bool Auditor::DeleteLeaving(const std::string& run) {
   const auto leaves = [&](const RunState& state, const std::string& stripe) {
-    const Copy* copy = state.CopyOn(stripe, site_.id());
+    const Copy* copy = state.CopyOn(stripe, context_.id());
     return copy != nullptr && copy->state() == kLeaving;
   };
-  const RunView cached = site_.ledger.Cached(run);
-  std::map<std::string, Shelf::Mark> marks;
+  const RunView cached = context_.metadata.Cached(run);
+  std::map<std::string, LocalStripes::StripeLock> stripe_locks;
   for (const auto& [stripe, record] : cached.run->stripes) {
-    if (leaves(*cached.run, stripe)) marks[stripe] = site_.shelf.TryMark(stripe);
+    if (leaves(*cached.run, stripe)) stripe_locks[stripe] = context_.local_stripes.TryLock(stripe);
   }
-  if (marks.empty()) return true;
-  const absl::StatusOr<RunView> fresh = site_.ledger.Read(run);
+  if (stripe_locks.empty()) return true;
+  const absl::StatusOr<RunView> fresh = context_.metadata.Read(run);
   if (!fresh.ok() || !fresh->members->CheckEnough().ok()) return false;
-  const size_t left = std::erase_if(marks, [&](const auto& at) {
+  const size_t left = std::erase_if(stripe_locks, [&](const auto& at) {
     return at.second == nullptr || !leaves(*fresh->run, at.first) ||
-           !site_.shelf.Delete(at.first).ok();
+           !context_.local_stripes.Delete(at.first).ok();
   });
   const auto acknowledge = [&](RunState& state, const Members& /*members*/) {
-    for (const auto& [stripe, mark] : marks) {
+    for (const auto& [stripe, stripe_lock] : stripe_locks) {
       if (!leaves(state, stripe)) continue;
       auto& copies = *state.stripes[stripe].mutable_copies();
-      copies.erase(std::ranges::find(copies, site_.id(), &Copy::node));
+      copies.erase(std::ranges::find(copies, context_.id(), &Copy::node));
       if (copies.empty()) state.stripes.erase(stripe);
     }
     return absl::OkStatus();
   };
-  return !marks.empty() && site_.ledger.Update(run, acknowledge).ok() && left == 0;
+  return !stripe_locks.empty() && context_.metadata.Update(run, acknowledge).ok() && left == 0;
 }
 
 bool Auditor::Audit(const RunView& view, Memory& memory) {
   const RunState& run = *view.run;
   const bool narrow = view.members->CheckEnough().ok();
-  const bool repairs = site_.options.repair_bytes_per_second > 0;
+  const bool repairs = context_.options.repair_bytes_per_second > 0;
   std::erase_if(memory.needs, [&](const auto& at) { return !run.checkpoints.contains(at.first); });
   std::map<std::string, std::string> audited = std::exchange(memory.audited, {});
-  std::map<std::string, std::pair<Verdict, Shelf::Mark>> news;
+  std::map<std::string, std::pair<Verdict, LocalStripes::StripeLock>> news;
   bool complete = true;
   for (const auto& [stripe, users] : run.UsersOfStripes()) {
-    const Copy* copy = run.CopyOn(stripe, site_.id());
-    if (copy == nullptr ? !site_.shelf.Has(stripe) : copy->state() == kLeaving) continue;
+    const Copy* copy = run.CopyOn(stripe, context_.id());
+    if (copy == nullptr ? !context_.local_stripes.Has(stripe) : copy->state() == kLeaving) continue;
     std::string basis =
         absl::StrCat(copy == nullptr ? -1 : copy->state(), narrow, users[0]->pinned());
     for (const cluster::CheckpointRecord* user : users) basis += user->summary().id();
     if (audited[stripe] != basis) {
-      Shelf::Mark mark = site_.shelf.TryMark(stripe);
+      LocalStripes::StripeLock stripe_lock = context_.local_stripes.TryLock(stripe);
       absl::StatusOr<Verdict> verdict;
-      if (mark != nullptr) {
+      if (stripe_lock != nullptr) {
         verdict = stripe == StripeOf(users[0]->summary().id())
                       ? AuditManifest(*users[0])
                       : AuditPacks(stripe, users, narrow, memory);
@@ -92,7 +92,7 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
       if (copy == nullptr || whole != (copy->state() == kGood) ||
           copy->present() != (*verdict == Verdict::kFailedACheck) ||
           (!whole && !repairs && !copy->stalled())) {
-        news[stripe] = {*verdict, std::move(mark)};
+        news[stripe] = {*verdict, std::move(stripe_lock)};
         continue;
       }
     }
@@ -101,7 +101,7 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
   if (news.empty()) return complete;
   const auto record = [&](RunState& state, const Members& /*members*/) {
     for (const auto& [stripe, found] : news) {
-      Copy& copy = state.ClaimCopy(stripe, site_.id());
+      Copy& copy = state.ClaimCopy(stripe, context_.id());
       if (copy.state() == kLeaving) continue;
       const bool whole = found.first == Verdict::kWhole;
       copy.set_state(whole ? kGood : kLacking);
@@ -110,19 +110,19 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
     }
     return absl::OkStatus();
   };
-  return site_.ledger.Update(run.run, record).ok() && complete;
+  return context_.metadata.Update(run.run, record).ok() && complete;
 }
 
 absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::CheckpointRecord& record) {
   const std::string stripe = StripeOf(record.summary().id());
-  const absl::StatusOr<std::shared_ptr<File>> file = site_.shelf.OpenManifest(stripe);
+  const absl::StatusOr<std::shared_ptr<File>> file = context_.local_stripes.OpenManifest(stripe);
   const absl::StatusOr<Manifest> manifest = file.ok() ? Manifest::Open(*file) : file.status();
   if (absl::IsUnavailable(manifest.status())) return manifest.status();
   if (!manifest.ok() || manifest->root().summary().id() != record.summary().id() ||
-      site_.shelf.IsDoubted(stripe)) {
+      context_.local_stripes.IsSuspect(stripe)) {
     return file.ok() ? Verdict::kFailedACheck : Verdict::kAbsent;
   }
-  RETURN_IF_ERROR(site_.shelf.SetPinned(record.summary(), record.pinned()));
+  RETURN_IF_ERROR(context_.local_stripes.SetPinned(record.summary(), record.pinned()));
   return Verdict::kWhole;
 }
 
@@ -148,17 +148,17 @@ absl::StatusOr<Auditor::Verdict> Auditor::AuditPacks(const std::string& stripe, 
   Verdict verdict = Verdict::kWhole;
   std::vector<PackHold> holds;
   for (const auto& [id, needed] : needs) {
-    const Pack& pack = *holds.emplace_back(site_.packs.Hold(id, needed.unused));
-    ASSIGN_OR_RETURN(const bool there, site_.packs.IsThere(pack, needed.length));
+    const Pack& pack = *holds.emplace_back(context_.packs.Hold(id, needed.unused));
+    ASSIGN_OR_RETURN(const bool there, context_.packs.IsThere(pack, needed.length));
     if (pack.suspect) verdict = std::min(verdict, Verdict::kFailedACheck);
     if (!there) verdict = Verdict::kAbsent;
   }
-  if (narrow) site_.shelf.Narrow(stripe, std::move(holds));
+  if (narrow) context_.local_stripes.Narrow(stripe, std::move(holds));
   return verdict;
 }
 
 void Auditor::CountStrays(const ClusterView& view) {
-  const std::vector<std::string> here = site_.shelf.IdleStripes();
+  const std::vector<std::string> here = context_.local_stripes.IdleStripes();
   std::set<std::string> strays(here.begin(), here.end());
   for (const auto& [key, run] : view.runs) {
     for (const auto& [stripe, record] : run->stripes) strays.erase(stripe);

@@ -18,7 +18,8 @@ namespace ckptd::server {
 // may be etcd that is wrong. Not thread-safe, but for `strays`.
 class Auditor {
  public:
-  Auditor(Site& site, Manifests& manifests) : site_(site), manifests_(manifests) {}
+  Auditor(NodeContext& context, ClusterManifests& manifests)
+      : context_(context), manifests_(manifests) {}
 
   // Returns whether every copy here has been judged.
   bool Pass();
@@ -46,8 +47,8 @@ class Auditor {
                                      Memory& memory);
   void CountStrays(const ClusterView& view);
 
-  Site& site_;
-  Manifests& manifests_;
+  NodeContext& context_;
+  ClusterManifests& manifests_;
   std::map<std::string, Memory> runs_;
   uint64_t troubles_ = 0;
   std::atomic<uint64_t> strays_ = 0;

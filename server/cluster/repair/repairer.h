@@ -18,7 +18,8 @@ namespace ckptd::server {
 // synced. Not thread-safe.
 class Repairer {
  public:
-  Repairer(Site& site, Manifests& manifests) : site_(site), manifests_(manifests) {}
+  Repairer(NodeContext& context, ClusterManifests& manifests)
+      : context_(context), manifests_(manifests) {}
 
   void Pass();
 
@@ -33,15 +34,15 @@ class Repairer {
   bool IsMine(const RunState& run, const std::string& stripe, const Members& members) const;
   absl::Status Repair(const std::string& run, const std::string& stripe);
   // Waits until the rate allows the bytes. Fails if the copy is no longer wanted.
-  absl::Status Pay(const std::string& run, const std::string& stripe, uint64_t bytes);
+  absl::Status Throttle(const std::string& run, const std::string& stripe, uint64_t bytes);
 
-  Site& site_;
-  Manifests& manifests_;
+  NodeContext& context_;
+  ClusterManifests& manifests_;
   std::shared_ptr<const Members> members_;
   std::map<std::string, absl::Time> down_since_;
   std::map<std::string, RunView> healthy_;
   std::map<std::string, Wait> waits_;  // By stripe.
-  absl::Time paid_until_;
+  absl::Time throttled_until_;
 };
 
 }  // namespace ckptd::server

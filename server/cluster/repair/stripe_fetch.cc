@@ -16,7 +16,7 @@ namespace ckptd::server {
 namespace {
 
 // Up to a slot's worth of whole blocks.
-struct Stretch {
+struct BlockRun {
   uint64_t length;
   const Manifest* manifest;
   uint64_t first_block;
@@ -25,17 +25,17 @@ struct Stretch {
 struct WantedPack {
   uint64_t length = 0;
   uint64_t bytes = 0;
-  std::map<uint64_t, Stretch> stretches;  // By offset.
+  std::map<uint64_t, BlockRun> block_runs;  // By offset.
 };
 
-absl::Status ListWanted(Site& site, const Manifest& manifest, const std::string& stripe,
+absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const std::string& stripe,
                         std::map<Id, WantedPack>& wanted) {
   std::map<uint32_t, WantedPack*> by_index;
   for (int index = 0; index < manifest.root().packs_size(); ++index) {
     const v1::PackRef& ref = manifest.root().packs(index);
     if (StripeOf(ref.id()) != stripe) continue;
-    const PackHold here = HoldFor(ref, site.packs);
-    ASSIGN_OR_RETURN(const bool there, site.packs.IsThere(*here, ref.length()));
+    const PackHold here = HoldFor(ref, context.packs);
+    ASSIGN_OR_RETURN(const bool there, context.packs.IsThere(*here, ref.length()));
     if (there && !here->suspect) continue;
     (by_index[index] = &wanted[here->id])->length = ref.length();
   }
@@ -48,10 +48,10 @@ absl::Status ListWanted(Site& site, const Manifest& manifest, const std::string&
         if (!by_index.contains(extent.pack())) continue;
         WantedPack& pack = *by_index[extent.pack()];
         for (uint64_t at = 0; at < extent.length(); at += kSlotBytes) {
-          const Stretch stretch{std::min(kSlotBytes, extent.length() - at), &manifest,
-                                shard.first_block() + (start + at) / kBlockBytes};
-          if (pack.stretches.emplace(extent.offset() + at, stretch).second)
-            pack.bytes += stretch.length;
+          const BlockRun block_run{std::min(kSlotBytes, extent.length() - at), &manifest,
+                                   shard.first_block() + (start + at) / kBlockBytes};
+          if (pack.block_runs.emplace(extent.offset() + at, block_run).second)
+            pack.bytes += block_run.length;
         }
       }
     }
@@ -60,15 +60,15 @@ absl::Status ListWanted(Site& site, const Manifest& manifest, const std::string&
 }
 
 // Moves the source that has served to the front.
-absl::Status ReadStretch(std::vector<std::shared_ptr<File>>& sources, uint64_t offset,
-                         const Stretch& stretch, std::span<std::byte> bytes) {
+absl::Status ReadBlockRun(std::vector<std::shared_ptr<File>>& sources, uint64_t offset,
+                          const BlockRun& block_run, std::span<std::byte> bytes) {
   absl::Status status = absl::UnavailableError("no node has a copy");
   for (auto source = sources.begin(); source != sources.end(); ++source) {
     absl::Status read = (*source)->Read(offset, bytes);
     if (read.ok()) {
       std::vector<Digest> digests;
       HashBlocks(bytes, digests);
-      read = stretch.manifest->CheckDigests(stretch.first_block, digests);
+      read = block_run.manifest->CheckDigests(block_run.first_block, digests);
     }
     if (read.ok()) {
       std::rotate(sources.begin(), source, source + 1);
@@ -79,20 +79,20 @@ absl::Status ReadStretch(std::vector<std::shared_ptr<File>>& sources, uint64_t o
   return status;
 }
 
-absl::Status FillPack(Site& site, std::vector<std::shared_ptr<File>> sources,
+absl::Status FillPack(NodeContext& context, std::vector<std::shared_ptr<File>> sources,
                       const WantedPack& pack, const Fetched& fetched, File& file) {
   std::vector<std::byte> buffer(kSlotBytes);
-  for (const auto& [offset, stretch] : pack.stretches) {
-    const std::span<std::byte> bytes = std::span(buffer).first(stretch.length);
-    const absl::Status read = ReadStretch(sources, offset, stretch, bytes);
+  for (const auto& [offset, block_run] : pack.block_runs) {
+    const std::span<std::byte> bytes = std::span(buffer).first(block_run.length);
+    const absl::Status read = ReadBlockRun(sources, offset, block_run, bytes);
     if (!absl::IsDataLoss(read)) RETURN_IF_ERROR(read);
     // Each copy may be wrong in another block.
     for (uint64_t at = 0; !read.ok() && at < bytes.size(); at += kBlockBytes) {
-      const Stretch block{std::min(kBlockBytes, bytes.size() - at), stretch.manifest,
-                          stretch.first_block + at / kBlockBytes};
-      RETURN_IF_ERROR(ReadStretch(sources, offset + at, block, bytes.subspan(at, block.length)));
+      const BlockRun block{std::min(kBlockBytes, bytes.size() - at), block_run.manifest,
+                           block_run.first_block + at / kBlockBytes};
+      RETURN_IF_ERROR(ReadBlockRun(sources, offset + at, block, bytes.subspan(at, block.length)));
     }
-    RETURN_IF_ERROR(site.shelf.Ail(file.Write(offset, bytes)));
+    RETURN_IF_ERROR(context.local_stripes.MarkDiskFailed(file.Write(offset, bytes)));
     RETURN_IF_ERROR(fetched(bytes.size()));
   }
   return absl::OkStatus();
@@ -100,7 +100,7 @@ absl::Status FillPack(Site& site, std::vector<std::shared_ptr<File>> sources,
 
 }  // namespace
 
-absl::Status FetchStripe(Site& site, Manifests& manifests, const RunState& run,
+absl::Status FetchStripe(NodeContext& context, ClusterManifests& manifests, const RunState& run,
                          const std::string& stripe, const Fetched& fetched) {
   const std::vector<Copy> copies = run.CopiesOf(stripe);
   std::deque<Manifest> opened;
@@ -110,22 +110,24 @@ absl::Status FetchStripe(Site& site, Manifests& manifests, const RunState& run,
     if (StripeOf(user->summary().id()) == stripe) {
       absl::Status status = absl::UnavailableError("no other node has a copy");
       for (const Copy& copy : copies) {
-        if (copy.node() != site.id())
+        if (copy.node() != context.id())
           status = manifests.Fetch(user->summary(), copy.node(), true, fetched);
         if (status.ok() || absl::IsCancelled(status)) break;
       }
       return status;
     }
     ASSIGN_OR_RETURN(opened.emplace_back(), manifests.Open(user->summary()));
-    RETURN_IF_ERROR(ListWanted(site, opened.back(), stripe, wanted));
+    RETURN_IF_ERROR(ListWanted(context, opened.back(), stripe, wanted));
   }
   for (const auto& [id, pack] : wanted) {
     std::vector<std::shared_ptr<File>> sources;
     sources.reserve(copies.size());
-    for (const Copy& copy : copies) sources.push_back(OpenRemotePack(site.peers, copy.node(), id));
-    const auto fill = std::bind_front(FillPack, std::ref(site), sources, std::cref(pack), fetched);
-    ASSIGN_OR_RETURN(PackHold hold, site.packs.Install(id, pack.length, pack.bytes, fill));
-    site.shelf.Keep(std::move(hold));
+    for (const Copy& copy : copies)
+      sources.push_back(OpenRemotePack(context.peers, copy.node(), id));
+    const auto fill =
+        std::bind_front(FillPack, std::ref(context), sources, std::cref(pack), fetched);
+    ASSIGN_OR_RETURN(PackHold hold, context.packs.Install(id, pack.length, pack.bytes, fill));
+    context.local_stripes.Keep(std::move(hold));
   }
   return absl::OkStatus();
 }

@@ -15,8 +15,8 @@ namespace ckptd::server {
 using Fetched = std::function<absl::Status(uint64_t bytes)>;
 
 // Each block is checked against its digest, and taken from whichever copy has it right. Only what
-// the run's checkpoints use is copied. The caller must have the stripe's mark.
-absl::Status FetchStripe(Site& site, Manifests& manifests, const RunState& run,
+// the run's checkpoints use is copied. The caller must have the stripe's lock.
+absl::Status FetchStripe(NodeContext& context, ClusterManifests& manifests, const RunState& run,
                          const std::string& stripe, const Fetched& fetched);
 
 }  // namespace ckptd::server

@@ -24,35 +24,36 @@ absl::Status IntentGone() {
 
 }  // namespace
 
-ClusterIntent::ClusterIntent(Site& site, Manifests& manifests, v1::BeginSaveRequest request,
-                             Target target, const Id& id, Charge memory)
-    : site_(site),
+ClusterTransaction::ClusterTransaction(NodeContext& context, ClusterManifests& manifests,
+                                       v1::BeginSaveRequest request, SaveTarget target,
+                                       const Id& id, Charge memory)
+    : context_(context),
       manifests_(manifests),
       request_(std::move(request)),
       target_(std::move(target)),
       id_(id),
       metered_(std::ranges::any_of(
-          site.quotas, [&](const auto& quota) { return Covers(quota.first, request_.run()); })),
-      interest_(site.saves.For(id.Hex())),
-      draft_([this] { return FindBase(); }, std::move(memory)) {}
+          context.quotas, [&](const auto& quota) { return Covers(quota.first, request_.run()); })),
+      reference_(context.saves.For(id.Hex())),
+      pending_([this] { return FindPrevious(); }, std::move(memory)) {}
 
-absl::Status ClusterIntent::Open() {
+absl::Status ClusterTransaction::Open() {
   const absl::MutexLock lock(&mutex_);
   if (opened_) return *opened_;
   charged_ = BytesToReserve(request_);
   absl::Status status = Plan();
-  if (status.ok()) status = Charging(charged_, std::bind_front(&ClusterIntent::Record, this));
+  if (status.ok()) status = Charging(charged_, std::bind_front(&ClusterTransaction::Record, this));
   if (status.ok()) status = Enlist();
   return *(opened_ = UnknownAsUnavailable(status));
 }
 
-absl::Status ClusterIntent::Plan() {
-  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+absl::Status ClusterTransaction::Plan() {
+  const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
   RETURN_IF_ERROR(members->CheckEnough());
   std::map<std::string, uint64_t> free;
   uint64_t total = 0;
   std::vector<std::string> reasons;
-  for (const auto& [node, status] : AskForStatus(site_.peers, *members)) {
+  for (const auto& [node, status] : AskForStatus(context_.peers, *members)) {
     std::string trouble = status.ok() ? status->trouble() : std::string(status.status().message());
     if (!members->Keeps(node)) trouble = "it is being drained";
     if (trouble.empty()) {
@@ -74,19 +75,20 @@ absl::Status ClusterIntent::Plan() {
   for (StripePlan& plan : PlanStripes(free, replicas, Hash(id_.Bytes()).low)) {
     stripes_.push_back({std::move(plan), StripeOf(Id::Random().Bytes())});
   }
-  const auto here = std::ranges::max_element(
-      stripes_, {}, [&](const Stripe& one) { return std::ranges::count(one.nodes, site_.id()); });
+  const auto here = std::ranges::max_element(stripes_, {}, [&](const Stripe& one) {
+    return std::ranges::count(one.nodes, context_.id());
+  });
   stripes_.push_back({{here->nodes, 0}, StripeOf(id_.Bytes())});
   return absl::OkStatus();
 }
 
-absl::Status ClusterIntent::Record(RunState& run, const Members& members) {
-  if (!members.IsPresent(site_.self)) return IntentGone();
+absl::Status ClusterTransaction::Record(RunState& run, const Members& members) {
+  if (!members.IsPresent(context_.self)) return IntentGone();
   const Steps steps = run.ToSteps();
   RETURN_IF_ERROR(CheckTarget(steps, run.run, target_));
   for (auto at = run.intents.begin(); at != run.intents.end();) {
     const cluster::IntentRecord& other = at->second;
-    const bool rival = other.attempt() == request_.attempt() && !site_.Owns(other.owner());
+    const bool rival = other.attempt() == request_.attempt() && !context_.Owns(other.owner());
     if (rival && request_.world_size() > 1 && members.IsPresent(other.owner())) {
       return absl::UnavailableError("other ranks have begun the save on another node");
     }
@@ -94,15 +96,15 @@ absl::Status ClusterIntent::Record(RunState& run, const Members& members) {
   }
 
   cluster::IntentRecord& intent = run.intents[id_.Hex()];
-  *intent.mutable_owner() = site_.self;
+  *intent.mutable_owner() = context_.self;
   intent.set_attempt(request_.attempt());
   intent.set_step(target_.step);
   intent.set_started_unix_ms(absl::ToUnixMillis(absl::Now()));
   intent.set_world_size(request_.world_size());
   if (metered_) intent.set_charged(BytesToReserve(request_));
-  base_.reset();
+  previous_.reset();
   if (!request_.full() && !steps.empty())
-    intent.set_base(HexId(base_.emplace(steps.rbegin()->second.summary)));
+    intent.set_base(HexId(previous_.emplace(steps.rbegin()->second.summary)));
   for (const Stripe& stripe : stripes_) {
     intent.add_stripes(stripe.id);
     for (const std::string& node : stripe.nodes) {
@@ -116,14 +118,14 @@ absl::Status ClusterIntent::Record(RunState& run, const Members& members) {
   return absl::OkStatus();
 }
 
-std::vector<std::string> ClusterIntent::Nodes() const {
+std::vector<std::string> ClusterTransaction::Nodes() const {
   std::set<std::string> nodes;
   for (const Stripe& stripe : stripes_) nodes.insert(stripe.nodes.begin(), stripe.nodes.end());
   return {nodes.begin(), nodes.end()};
 }
 
-absl::Status ClusterIntent::Enlist() {
-  const int64_t revision = site_.ledger.Cached(request_.run()).run->revision;
+absl::Status ClusterTransaction::Enlist() {
+  const int64_t revision = context_.metadata.Cached(request_.run()).run->revision;
   return ForEachNode(Nodes(), [&](const std::string& node) {
     cluster::EnlistRequest request;
     request.set_run(request_.run());
@@ -138,13 +140,13 @@ absl::Status ClusterIntent::Enlist() {
       duty.set_first(stripes_[index].nodes[0] == node);
     }
     cluster::Done done;
-    return site_.peers.Call(node, request, done);
+    return context_.peers.Call(node, request, done);
   });
 }
 
-absl::Status ClusterIntent::Locate(v1::Placement& placement) {
+absl::Status ClusterTransaction::Locate(v1::Placement& placement) {
   RETURN_IF_ERROR(Open());
-  const std::shared_ptr<const Members> members = site_.ledger.CachedMembers();
+  const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
   placement.set_cluster(members->cluster.id());
   placement.mutable_attach()->set_run(request_.run());
   placement.mutable_attach()->set_checkpoint(id_.Bytes());
@@ -156,42 +158,44 @@ absl::Status ClusterIntent::Locate(v1::Placement& placement) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<PackWriter::Place> ClusterIntent::Place(int32_t /*rank*/, const v1::Request& /*put*/,
-                                                       uint64_t /*bytes*/) {
+absl::StatusOr<PackLocation> ClusterTransaction::FindRoom(int32_t /*rank*/,
+                                                          const v1::Request& /*put*/,
+                                                          uint64_t /*bytes*/) {
   return absl::InvalidArgumentError("in a cluster, puts go through attached sessions");
 }
 
-std::unique_ptr<Base> ClusterIntent::FindBase() {
-  if (!base_) return nullptr;
-  absl::StatusOr<Manifest> manifest = manifests_.Open(*base_);
+std::unique_ptr<PreviousCheckpoint> ClusterTransaction::FindPrevious() {
+  if (!previous_) return nullptr;
+  absl::StatusOr<Manifest> manifest = manifests_.Open(*previous_);
   if (!manifest.ok()) return nullptr;
-  const RunView view = site_.ledger.Cached(request_.run());
+  const RunView view = context_.metadata.Cached(request_.run());
   std::vector<bool> present;
   for (const v1::PackRef& pack : manifest->root().packs()) {
     present.push_back(view.run->GoodCopies(StripeOf(pack.id()), view.members.get()) >=
                       view.members->cluster.replicas());
   }
-  return std::make_unique<Base>(
+  return std::make_unique<PreviousCheckpoint>(
       *std::move(manifest), std::move(present), [](uint32_t) { return absl::OkStatus(); },
-      site_.reference_age);
+      context_.reference_age);
 }
 
-absl::Status ClusterIntent::Charging(uint64_t bytes, const Ledger::Change& change) {
-  if (!metered_) return site_.ledger.Update(request_.run(), change);
+absl::Status ClusterTransaction::Charging(uint64_t bytes, const MetadataStore::Change& change) {
+  if (!metered_) return context_.metadata.Update(request_.run(), change);
   const auto checked = [&](RunState& run, const Members& members) {
-    ASSIGN_OR_RETURN(const ClusterView all, site_.ledger.ReadAll());
+    ASSIGN_OR_RETURN(const ClusterView all, context_.metadata.ReadAll());
     RunState others = run;
     others.intents.erase(id_.Hex());
-    RETURN_IF_ERROR(CheckQuotas(site_.quotas, all, others, bytes));
+    RETURN_IF_ERROR(CheckQuotas(context_.quotas, all, others, bytes));
     return change(run, members);
   };
   // The intent of a save that has just failed takes a moment to go.
-  return site_.packs.WithRoom([&] { return site_.ledger.Update(request_.run(), checked, true); });
+  return context_.packs.WithRoom(
+      [&] { return context_.metadata.Update(request_.run(), checked, true); });
 }
 
-absl::Status ClusterIntent::Assigned() {
+absl::Status ClusterTransaction::Assigned() {
   const absl::MutexLock lock(&mutex_);
-  const uint64_t bytes = draft_.owed();
+  const uint64_t bytes = pending_.owed();
   if (!metered_ || bytes <= charged_) return absl::OkStatus();
   RETURN_IF_ERROR(UnknownAsUnavailable(Charging(bytes, [&](RunState& run, const Members&) {
     if (!run.intents.contains(id_.Hex())) return IntentGone();
@@ -202,7 +206,7 @@ absl::Status ClusterIntent::Assigned() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<v1::PackRef>> ClusterIntent::SealShares() {
+absl::StatusOr<std::vector<v1::PackRef>> ClusterTransaction::SealReplicas() {
   absl::Mutex mutex;
   std::vector<v1::PackRef> packs;
   std::map<std::string, uint32_t> numbers;
@@ -222,8 +226,8 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterIntent::SealShares() {
     }
     for (const cluster::Landing& landing : page.landings()) {
       const v1::Spot& spot = landing.put().spot();
-      RETURN_IF_ERROR(draft_.Expect(landing.rank(), landing.put()));
-      draft_.Landed(landing.put(), numbers.at(spot.pack()), spot.offset());
+      RETURN_IF_ERROR(pending_.Expect(landing.rank(), landing.put()));
+      pending_.Landed(landing.put(), numbers.at(spot.pack()), spot.offset());
     }
     return absl::OkStatus();
   };
@@ -232,7 +236,7 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterIntent::SealShares() {
     request.set_checkpoint(id_.Bytes());
     while (true) {
       cluster::SealReply page;
-      RETURN_IF_ERROR(site_.peers.CallPatiently(node, request, page));
+      RETURN_IF_ERROR(context_.peers.CallPatiently(node, request, page));
       RETURN_IF_ERROR(take(node, page));
       if (!page.has_next()) return absl::OkStatus();
       request.set_cursor(page.next());
@@ -241,23 +245,24 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterIntent::SealShares() {
   return packs;
 }
 
-absl::StatusOr<cluster::CheckpointRecord> ClusterIntent::StoreManifest(ManifestContent content) {
+absl::StatusOr<cluster::CheckpointRecord> ClusterTransaction::StoreManifest(
+    ManifestContent content) {
   const v1::Root root = content.root;
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, site_.shelf.Scratch());
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, context_.local_stripes.Scratch());
   RETURN_IF_ERROR(WriteManifest(*file, std::move(content)));
   ASSIGN_OR_RETURN(const uint64_t size, file->Size());
   manifests_.Offer(root.summary(), file);
   cluster::KeepRequest request;
   *request.mutable_summary() = root.summary();
-  request.set_from(site_.id());
+  request.set_from(context_.id());
   RETURN_IF_ERROR(ForEachNode(stripes_.back().nodes, [&](const std::string& node) {
     cluster::Done done;
-    return site_.peers.CallPatiently(node, request, done);
+    return context_.peers.CallPatiently(node, request, done);
   }));
   return RecordFor(root, size);
 }
 
-absl::StatusOr<std::vector<Removal>> ClusterIntent::Publish(
+absl::StatusOr<std::vector<Removal>> ClusterTransaction::Publish(
     const cluster::CheckpointRecord& record, const std::optional<v1::Parents>& parents,
     RunState& run, const Members& members) const {
   if (run.intents.erase(id_.Hex()) == 0) return IntentGone();
@@ -283,13 +288,14 @@ absl::StatusOr<std::vector<Removal>> ClusterIntent::Publish(
   return superseded;
 }
 
-absl::Status ClusterIntent::Commit(const v1::Root& header,
-                                   const std::optional<v1::Parents>& parents) {
-  const Interests::Token interest = std::move(interest_);
+absl::Status ClusterTransaction::Commit(const v1::Root& header,
+                                        const std::optional<v1::Parents>& parents) {
+  const LiveReferences::Token interest = std::move(reference_);
   v1::Root root = header;
-  RETURN_IF_ERROR(draft_.Close(*root.mutable_summary()));
-  ASSIGN_OR_RETURN(std::vector<v1::PackRef> packs, SealShares());
-  ASSIGN_OR_RETURN(Draft::Finished finished, draft_.Finish(std::move(root), std::move(packs)));
+  RETURN_IF_ERROR(pending_.Close(*root.mutable_summary()));
+  ASSIGN_OR_RETURN(std::vector<v1::PackRef> packs, SealReplicas());
+  ASSIGN_OR_RETURN(PendingCheckpoint::Finished finished,
+                   pending_.Finish(std::move(root), std::move(packs)));
   ASSIGN_OR_RETURN(const cluster::CheckpointRecord record,
                    StoreManifest(std::move(finished.manifest)));
 
@@ -303,21 +309,21 @@ absl::Status ClusterIntent::Commit(const v1::Root& header,
     return absl::OkStatus();
   });
   if (absl::IsUnknown(status)) {
-    const absl::Status recalled = RecallIntent(site_.ledger, request_.run(), id_.Bytes());
+    const absl::Status recalled = RecallIntent(context_.metadata, request_.run(), id_.Bytes());
     if (absl::IsNotFound(recalled)) return absl::UnavailableError(status.message());
     if (!recalled.ok()) return Annotate(status, "the outcome is unknown");
   } else {
     RETURN_IF_ERROR(status);
   }
   for (const Removal& removal : superseded) LogRemoval(removal);
-  SettleNow(site_.ledger, request_.run());
+  CollectNow(context_.metadata, request_.run());
   return absl::OkStatus();
 }
 
-absl::Status RecallIntent(Ledger& ledger, const std::string& run, const std::string& id) {
+absl::Status RecallIntent(MetadataStore& metadata, const std::string& run, const std::string& id) {
   const std::string hex = absl::BytesToHexString(id);
   bool committed = false;
-  RETURN_IF_ERROR(ledger.Update(run, [&](RunState& state, const Members& members) {
+  RETURN_IF_ERROR(metadata.Update(run, [&](RunState& state, const Members& members) {
     committed = state.checkpoints.contains(hex);
     state.intents.erase(hex);
     return members.CheckReady();

@@ -1,6 +1,7 @@
 // A save that this node coordinates.
 //
-//  1. An intent in etcd names the save's base, and its stripes with their nodes. While it is there,
+//  1. An intent in etcd names the save's previous checkpoint, and its stripes with their nodes.
+//  While it is there,
 //     none of those is deleted. Only then are the nodes told to take puts.
 //  2. At the seal each node syncs its packs, and the first of each stripe tells what it has.
 //  3. The manifest is made here, and fetched and synced by the nodes of its own stripe.
@@ -24,21 +25,21 @@
 
 namespace ckptd::server {
 
-class ClusterIntent final : public Intent {
+class ClusterTransaction final : public SaveTransaction {
  public:
-  ClusterIntent(Site& site, Manifests& manifests, v1::BeginSaveRequest request, Target target,
-                const Id& id, Charge memory);
+  ClusterTransaction(NodeContext& context, ClusterManifests& manifests,
+                     v1::BeginSaveRequest request, SaveTarget target, const Id& id, Charge memory);
 
   absl::Status Open() override;
-  Draft& draft() override { return draft_; }
+  PendingCheckpoint& pending() override { return pending_; }
   absl::Status Assigned() override;
   absl::Status Locate(v1::Placement& placement) override;
   absl::Status Commit(const v1::Root& header, const std::optional<v1::Parents>& parents) override;
 
-  // Puts go to shares.
-  absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put,
-                                          uint64_t bytes) override;
-  void Landed(int32_t /*rank*/, const v1::Request& /*put*/, const PackWriter::Place& /*place*/,
+  // Puts go to each node's ReplicaWriter.
+  absl::StatusOr<PackLocation> FindRoom(int32_t rank, const v1::Request& put,
+                                        uint64_t bytes) override;
+  void Landed(int32_t /*rank*/, const v1::Request& /*put*/, const PackLocation& /*place*/,
               v1::Reply& /*reply*/) override {}
 
  private:
@@ -50,36 +51,36 @@ class ClusterIntent final : public Intent {
   absl::Status Record(RunState& run, const Members& members);
   absl::Status Enlist();
   std::vector<std::string> Nodes() const;
-  std::unique_ptr<Base> FindBase();
+  std::unique_ptr<PreviousCheckpoint> FindPrevious();
   // Makes the change if the quotas have room for `bytes` in place of what the intent has charged.
-  absl::Status Charging(uint64_t bytes, const Ledger::Change& change);
+  absl::Status Charging(uint64_t bytes, const MetadataStore::Change& change);
   // Returns the packs.
-  absl::StatusOr<std::vector<v1::PackRef>> SealShares();
+  absl::StatusOr<std::vector<v1::PackRef>> SealReplicas();
   absl::StatusOr<cluster::CheckpointRecord> StoreManifest(ManifestContent content);
   // Returns the checkpoints that this removes.
   absl::StatusOr<std::vector<Removal>> Publish(const cluster::CheckpointRecord& record,
                                                const std::optional<v1::Parents>& parents,
                                                RunState& run, const Members& members) const;
 
-  Site& site_;
-  Manifests& manifests_;
+  NodeContext& context_;
+  ClusterManifests& manifests_;
   const v1::BeginSaveRequest request_;
-  const Target target_;
+  const SaveTarget target_;
   const Id id_;
   const bool metered_;
-  Interests::Token interest_;
-  Draft draft_;
+  LiveReferences::Token reference_;
+  PendingCheckpoint pending_;
 
   absl::Mutex mutex_;
   std::optional<absl::Status> opened_ ABSL_GUARDED_BY(mutex_);
   uint64_t charged_ ABSL_GUARDED_BY(mutex_) = 0;
   // These do not change once it is open.
   std::vector<Stripe> stripes_;  // The last is the manifest's.
-  std::optional<v1::Summary> base_;
+  std::optional<v1::Summary> previous_;
 };
 
 // OK if the save was committed. Otherwise it takes its intent away, and is NotFound.
-absl::Status RecallIntent(Ledger& ledger, const std::string& run, const std::string& id);
+absl::Status RecallIntent(MetadataStore& metadata, const std::string& run, const std::string& id);
 
 }  // namespace ckptd::server
 

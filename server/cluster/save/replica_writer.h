@@ -22,50 +22,51 @@
 
 namespace ckptd::server {
 
-class Share final : public Sink {
+class ReplicaWriter final : public PutTarget {
  public:
-  static absl::StatusOr<std::shared_ptr<Share>> Create(Site& site, cluster::EnlistRequest request);
+  static absl::StatusOr<std::shared_ptr<ReplicaWriter>> Create(NodeContext& context,
+                                                               cluster::EnlistRequest request);
 
   const cluster::EnlistRequest& request() const { return request_; }
 
-  absl::StatusOr<PackWriter::Place> Place(int32_t rank, const v1::Request& put,
-                                          uint64_t bytes) override;
-  void Landed(int32_t rank, const v1::Request& put, const PackWriter::Place& place,
+  absl::StatusOr<PackLocation> FindRoom(int32_t rank, const v1::Request& put,
+                                        uint64_t bytes) override;
+  void Landed(int32_t rank, const v1::Request& put, const PackLocation& location,
               v1::Reply& reply) override;
   absl::Status WriteFailed(const absl::Status& why) override;
 
   // The first call makes the packs durable. No put is taken afterwards.
   absl::Status Seal(uint64_t cursor, cluster::SealReply& reply);
   // Null unless the stripe is one of its own, and it has not retired.
-  Shelf::Mark MarkOf(const std::string& stripe);
-  // The save has ended. Deletes what `run` does not record, and leaves the rest to the shelf.
+  LocalStripes::StripeLock LockOf(const std::string& stripe);
+  // The save has ended. Deletes what `run` does not record, and leaves the rest to LocalStripes.
   void Retire(const RunState& run);
 
  private:
   struct Stripe {
     cluster::EnlistRequest::Duty duty;
-    Shelf::Mark mark;
+    LocalStripes::StripeLock stripe_lock;
     PackWriter writer;
     uint64_t placed = 0;
     std::map<std::pair<Id, uint64_t>, uint64_t> ends;  // Of the spots that it was told.
     Digest fingerprint;
   };
   struct Placed {
-    PackWriter::Place place;
+    PackLocation location;
     bool landed = false;
   };
 
-  Share(Site& site, cluster::EnlistRequest request) : site_(site), request_(std::move(request)) {}
+  ReplicaWriter(NodeContext& context, cluster::EnlistRequest request)
+      : context_(context), request_(std::move(request)) {}
 
   absl::Status CheckAllowance(uint64_t total) const;
-  static absl::StatusOr<PackWriter::Place> Follow(Stripe& stripe, const v1::Spot& spot,
-                                                  uint64_t bytes);
+  static absl::StatusOr<PackLocation> Follow(Stripe& stripe, const v1::Spot& spot, uint64_t bytes);
   absl::Status Sync() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Site& site_;
+  NodeContext& context_;
   const cluster::EnlistRequest request_;
   absl::Mutex mutex_;
-  Charge memory_ ABSL_GUARDED_BY(mutex_){{&site_.memory}};
+  Charge memory_ ABSL_GUARDED_BY(mutex_){{&context_.memory}};
   std::map<uint32_t, Stripe> stripes_ ABSL_GUARDED_BY(mutex_);  // By index.
   // Over all stripes, since a gds client knows a pack's file by its number.
   std::map<Id, uint32_t> numbers_ ABSL_GUARDED_BY(mutex_);
@@ -77,22 +78,22 @@ class Share final : public Sink {
 };
 
 // Thread-safe.
-class Shares {
+class ReplicaWriters {
  public:
-  explicit Shares(Site& site) : site_(site) {}
+  explicit ReplicaWriters(NodeContext& context) : context_(context) {}
 
   absl::Status Enlist(const cluster::EnlistRequest& request);
-  absl::StatusOr<std::shared_ptr<Share>> Find(const std::string& checkpoint);
+  absl::StatusOr<std::shared_ptr<ReplicaWriter>> Find(const std::string& checkpoint);
   // Those whose intents are gone.
   void Retire(const ClusterView& view);
   // Takes no more. Returns whether it has none.
   bool Drain();
 
  private:
-  Site& site_;
+  NodeContext& context_;
   absl::Mutex mutex_;
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
-  std::map<std::string, std::shared_ptr<Share>> shares_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<ReplicaWriter>> writers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

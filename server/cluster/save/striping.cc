@@ -14,35 +14,35 @@ namespace ckptd::server {
 std::vector<StripePlan> PlanStripes(const std::map<std::string, uint64_t>& free_bytes,
                                     uint32_t replicas, uint64_t seed) {
   constexpr uint64_t kOne = 1 << 20;
-  std::vector<std::pair<uint64_t, std::string>> shares;
+  std::vector<std::pair<uint64_t, std::string>> writers;
   long double total = 0;
   for (const auto& [node, free] : free_bytes) {
-    total += shares.emplace_back(std::max<uint64_t>(free, 1), node).first;
+    total += writers.emplace_back(std::max<uint64_t>(free, 1), node).first;
   }
-  std::ranges::sort(shares, std::greater());
+  std::ranges::sort(writers, std::greater());
   uint64_t left = replicas * kOne;
-  for (auto& [share, node] : shares) {
+  for (auto& [share, node] : writers) {
     const uint64_t free = share;
     share = std::min({kOne, left, static_cast<uint64_t>(std::ceil(left * (free / total)))});
     left -= share;
     total -= free;
   }
-  std::ranges::shuffle(shares, std::mt19937_64(seed));
+  std::ranges::shuffle(writers, std::mt19937_64(seed));
 
   std::vector<uint64_t> ends;
   std::set<uint64_t> cuts = {kOne};
-  for (const auto& [share, node] : shares) {
+  for (const auto& [share, node] : writers) {
     cuts.insert(ends.emplace_back((ends.empty() ? 0 : ends.back()) + share) % kOne);
   }
   std::vector<StripePlan> stripes;
   uint64_t from = 0;
   for (const uint64_t to : cuts) {
     const uint64_t at = std::exchange(from, to);
-    if ((to - at) * 32 * shares.size() < kOne) continue;  // A sliver is not worth its files.
+    if ((to - at) * 32 * writers.size() < kOne) continue;  // A sliver is not worth its files.
     StripePlan& stripe =
         stripes.emplace_back(StripePlan{.weight = static_cast<double>(to - at) / kOne});
     for (uint64_t point = at; point < ends.back(); point += kOne) {
-      stripe.nodes.push_back(shares[std::ranges::upper_bound(ends, point) - ends.begin()].second);
+      stripe.nodes.push_back(writers[std::ranges::upper_bound(ends, point) - ends.begin()].second);
     }
   }
   std::ranges::stable_sort(stripes, std::greater(), &StripePlan::weight);

@@ -51,7 +51,7 @@ double RateSince(absl::Time start, size_t slots) {
 
 }  // namespace
 
-absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit,
+absl::StatusOr<DiskRates> MeasureDisks(PackStore& packs, uint64_t bytes, absl::Duration limit,
                                        const std::function<bool()>& wanted) {
   const absl::Cleanup collect = [&packs] { packs.Collect(); };
   ASSIGN_OR_RETURN(const Pages buffers, Pages::Allocate(kThreads * kSlotBytes));
@@ -59,16 +59,16 @@ absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Durat
   ASSIGN_OR_RETURN(const uint64_t free, packs.LeastFreeBytes());
   const size_t slots = std::max<size_t>(std::min(bytes, free / 2) / kSlotBytes, 1);
   PackWriter writer(packs, [] { return NewPackIdFor(kScratchSave); });
-  std::vector<PackWriter::Place> places;
+  std::vector<PackLocation> places;
   absl::Mutex mutex;
   const auto write = [&](size_t slot, std::span<std::byte> buffer) {
-    PackWriter::Place place;
+    PackLocation location;
     {
       const absl::MutexLock lock(&mutex);
-      ASSIGN_OR_RETURN(place, writer.Allocate(kSlotBytes, (slots - slot - 1) * kSlotBytes));
-      places.push_back(place);
+      ASSIGN_OR_RETURN(location, writer.Allocate(kSlotBytes, (slots - slot - 1) * kSlotBytes));
+      places.push_back(location);
     }
-    return place.file->Write(place.offset, buffer);
+    return location.file->Write(location.offset, buffer);
   };
   const auto read = [&](size_t slot, std::span<std::byte> buffer) {
     return places[slot].file->Read(places[slot].offset, buffer);

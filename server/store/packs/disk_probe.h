@@ -19,7 +19,7 @@ struct DiskRates {
 
 // Writes scratch packs as a save would, reads them back, and deletes them. It takes at most half of
 // the free space. Each half stops at `limit`, or once it is no longer wanted.
-absl::StatusOr<DiskRates> MeasureDisks(Packs& packs, uint64_t bytes, absl::Duration limit,
+absl::StatusOr<DiskRates> MeasureDisks(PackStore& packs, uint64_t bytes, absl::Duration limit,
                                        const std::function<bool()>& wanted);
 
 }  // namespace ckptd::server

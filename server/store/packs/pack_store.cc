@@ -36,9 +36,10 @@ std::string AsidePath(absl::string_view directory, const Id& id) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk, std::vector<std::string> directories,
-                                                   const std::map<std::string, uint64_t>& quotas) {
-  std::unique_ptr<Packs> packs(new Packs(disk, std::move(directories), Quotas(quotas)));
+absl::StatusOr<std::unique_ptr<PackStore>> PackStore::Open(
+    Disk& disk, std::vector<std::string> directories,
+    const std::map<std::string, uint64_t>& quotas) {
+  std::unique_ptr<PackStore> packs(new PackStore(disk, std::move(directories), Quotas(quotas)));
   const absl::MutexLock lock(&packs->mutex_);
   std::map<Id, std::string> markers;
   for (size_t index = 0; index < packs->directories_.size(); ++index) {
@@ -66,14 +67,14 @@ absl::StatusOr<std::unique_ptr<Packs>> Packs::Open(Disk& disk, std::vector<std::
   return packs;
 }
 
-Packs::Entry& Packs::Add(const Id& id, const std::string& directory) {
+PackStore::Entry& PackStore::Add(const Id& id, const std::string& directory) {
   Entry& entry = packs_[id];
   entry.pack.id = id;
   entry.pack.path = absl::StrCat(directory, "/", id.Hex(), kSuffix);
   return entry;
 }
 
-absl::StatusOr<uint64_t> Packs::Usable(const std::string& parent, uint64_t needed) {
+absl::StatusOr<uint64_t> PackStore::Usable(const std::string& parent, uint64_t needed) {
   ASSIGN_OR_RETURN(const uint64_t free, disk_.FreeBytes(parent));
   const uint64_t usable = RoundDown(free - std::min(free, kReserveBytes), kDiskAlignment);
   if (usable < needed) {
@@ -84,8 +85,8 @@ absl::StatusOr<uint64_t> Packs::Usable(const std::string& parent, uint64_t neede
   return usable;
 }
 
-absl::StatusOr<Packs::NewPack> Packs::Create(const Id& id, size_t directory, uint64_t needed,
-                                             uint64_t wanted) {
+absl::StatusOr<PackStore::NewPack> PackStore::Create(const Id& id, size_t directory,
+                                                     uint64_t needed, uint64_t wanted) {
   const std::string& parent = directories_[directory];
   ASSIGN_OR_RETURN(const uint64_t usable, Usable(parent, needed));
   NewPack pack{.capacity = std::min(wanted, usable)};
@@ -99,8 +100,8 @@ absl::StatusOr<Packs::NewPack> Packs::Create(const Id& id, size_t directory, uin
   return pack;
 }
 
-absl::StatusOr<PackHold> Packs::Install(const Id& id, uint64_t length, uint64_t needed,
-                                        const std::function<absl::Status(File& file)>& fill) {
+absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint64_t needed,
+                                            const std::function<absl::Status(File& file)>& fill) {
   const PackHold old = Hold(id);
   std::string parent = old->path.substr(0, old->path.rfind('/'));
   if (parent.empty()) {
@@ -128,16 +129,16 @@ absl::StatusOr<PackHold> Packs::Install(const Id& id, uint64_t length, uint64_t 
   return Hold(entry, {});
 }
 
-absl::Status Packs::SyncDirectory(size_t directory) {
+absl::Status PackStore::SyncDirectory(size_t directory) {
   return disk_.SyncDirectory(directories_[directory]);
 }
 
-absl::Status Packs::SyncDirectories() {
+absl::Status PackStore::SyncDirectories() {
   for (const std::string& directory : directories_) RETURN_IF_ERROR(disk_.SyncDirectory(directory));
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Packs::LeastFreeBytes() {
+absl::StatusOr<uint64_t> PackStore::LeastFreeBytes() {
   uint64_t least = UINT64_MAX;
   for (const std::string& directory : directories_) {
     ASSIGN_OR_RETURN(const uint64_t free, disk_.FreeBytes(directory));
@@ -146,7 +147,7 @@ absl::StatusOr<uint64_t> Packs::LeastFreeBytes() {
   return least;
 }
 
-absl::StatusOr<uint64_t> Packs::TotalFreeBytes() {
+absl::StatusOr<uint64_t> PackStore::TotalFreeBytes() {
   uint64_t total = 0;
   for (const std::string& directory : directories_) {
     ASSIGN_OR_RETURN(const uint64_t free, disk_.FreeBytes(directory));
@@ -155,7 +156,7 @@ absl::StatusOr<uint64_t> Packs::TotalFreeBytes() {
   return total;
 }
 
-PackHold Packs::Hold(Entry& entry, Ranges unused) {
+PackHold PackStore::Hold(Entry& entry, Ranges unused) {
   const auto hold = entry.holds.insert(entry.holds.end(), std::move(unused));
   return {&entry.pack, [this, &entry, hold](const Pack* pack) {
             const absl::MutexLock lock(&mutex_);
@@ -164,13 +165,13 @@ PackHold Packs::Hold(Entry& entry, Ranges unused) {
           }};
 }
 
-PackHold Packs::Hold(const Id& id, Ranges unused) {
+PackHold PackStore::Hold(const Id& id, Ranges unused) {
   const absl::MutexLock lock(&mutex_);
   const auto found = packs_.find(id);
   return found != packs_.end() ? Hold(found->second, std::move(unused)) : PackHold(new Pack{id});
 }
 
-std::vector<PackHold> Packs::HoldStartingWith(const std::string& prefix) {
+std::vector<PackHold> PackStore::HoldStartingWith(const std::string& prefix) {
   Id first;
   std::ranges::copy(prefix, first.bytes.begin());
   std::vector<PackHold> holds;
@@ -182,7 +183,7 @@ std::vector<PackHold> Packs::HoldStartingWith(const std::string& prefix) {
   return holds;
 }
 
-absl::Status Packs::TakeBack(const Id& id) {
+absl::Status PackStore::TakeBack(const Id& id) {
   const absl::MutexLock lock(&mutex_);
   if (packs_.contains(id) || !aside_.contains(id)) return absl::OkStatus();
   const std::string directory = std::move(aside_.extract(id).mapped());
@@ -193,7 +194,7 @@ absl::Status Packs::TakeBack(const Id& id) {
   return absl::OkStatus();
 }
 
-absl::Status Packs::SetAsideUnheld() {
+absl::Status PackStore::SetAsideUnheld() {
   const absl::MutexLock lock(&mutex_);
   for (auto at = packs_.begin(); at != packs_.end();) {
     auto& [id, entry] = *at;
@@ -213,7 +214,7 @@ absl::Status Packs::SetAsideUnheld() {
   return absl::OkStatus();
 }
 
-std::vector<std::string> Packs::PathsSetAside() {
+std::vector<std::string> PackStore::PathsSetAside() {
   const absl::MutexLock lock(&mutex_);
   std::vector<std::string> paths;
   paths.reserve(aside_.size());
@@ -221,12 +222,12 @@ std::vector<std::string> Packs::PathsSetAside() {
   return paths;
 }
 
-bool Packs::Has(const Id& id) {
+bool PackStore::Has(const Id& id) {
   const absl::MutexLock lock(&mutex_);
   return packs_.contains(id);
 }
 
-void Packs::Account(const Id& id, uint64_t length, const std::string& run) {
+void PackStore::Account(const Id& id, uint64_t length, const std::string& run) {
   const absl::MutexLock lock(&mutex_);
   const auto found = packs_.find(id);
   if (found == packs_.end() || found->second.length > 0) return;
@@ -236,14 +237,14 @@ void Packs::Account(const Id& id, uint64_t length, const std::string& run) {
   entry.charge.Set(Occupied(length, entry.holes));
 }
 
-uint64_t Packs::AccountedBytes() {
+uint64_t PackStore::AccountedBytes() {
   const absl::MutexLock lock(&mutex_);
   uint64_t bytes = 0;
   for (const auto& [id, entry] : packs_) bytes += entry.charge.bytes();
   return bytes;
 }
 
-uint64_t Packs::AccountedBytes(const std::set<Id>& ids) {
+uint64_t PackStore::AccountedBytes(const std::set<Id>& ids) {
   const absl::MutexLock lock(&mutex_);
   uint64_t bytes = 0;
   for (const Id& id : ids) {
@@ -253,7 +254,7 @@ uint64_t Packs::AccountedBytes(const std::set<Id>& ids) {
   return bytes;
 }
 
-absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Disk::Mode mode) {
+absl::StatusOr<std::shared_ptr<File>> PackStore::OpenForReading(const Pack& pack, Disk::Mode mode) {
   if (pack.path.empty()) {
     return Error(Code::kDataLoss, "no data directory has ", pack.id.Hex(), kSuffix);
   }
@@ -262,7 +263,7 @@ absl::StatusOr<std::shared_ptr<File>> Packs::OpenForReading(const Pack& pack, Di
   return file;
 }
 
-absl::StatusOr<bool> Packs::IsThere(const Pack& pack, uint64_t length) {
+absl::StatusOr<bool> PackStore::IsThere(const Pack& pack, uint64_t length) {
   if (pack.path.empty()) return false;
   const absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(pack.path, Disk::Mode::kDirect);
   const absl::StatusOr<uint64_t> size = file.ok() ? (*file)->Size() : file.status();
@@ -270,7 +271,7 @@ absl::StatusOr<bool> Packs::IsThere(const Pack& pack, uint64_t length) {
   return size.ok() && *size >= length;
 }
 
-void Packs::Suspect(const Pack& pack) {
+void PackStore::Suspect(const Pack& pack) {
   if (pack.suspect.exchange(true) || pack.path.empty()) return;
   ++troubles_;
   const auto marker = disk_.Create(MarkerOf(pack.path), Disk::Mode::kBuffered);
@@ -280,7 +281,7 @@ void Packs::Suspect(const Pack& pack) {
       marked.ok() ? "" : " until ckptd restarts: ", marked.message());
 }
 
-bool Packs::Collect() {
+bool PackStore::Collect() {
   const absl::MutexLock collecting(&collecting_);
   std::set<Id> released;
   {
@@ -292,7 +293,7 @@ bool Packs::Collect() {
   return all;
 }
 
-absl::Status Packs::WithRoom(const std::function<absl::Status()>& attempt) {
+absl::Status PackStore::WithRoom(const std::function<absl::Status()>& attempt) {
   constexpr int kTries = 10;
   absl::Status status = attempt();
   for (int tried = 0; absl::IsResourceExhausted(status) && tried < kTries; ++tried) {
@@ -303,13 +304,13 @@ absl::Status Packs::WithRoom(const std::function<absl::Status()>& attempt) {
   return status;
 }
 
-Ranges Packs::Entry::UnusedByAll() const {
+Ranges PackStore::Entry::UnusedByAll() const {
   Ranges unused = holds.front();
   for (const Ranges& by_one : holds) unused = InBoth(unused, by_one);
   return unused;
 }
 
-bool Packs::Collect(const Id& id) {
+bool PackStore::Collect(const Id& id) {
   std::string path;
   Ranges holes;
   decltype(packs_)::node_type unheld;

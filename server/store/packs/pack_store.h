@@ -31,7 +31,7 @@ struct Pack {
 using PackHold = std::shared_ptr<const Pack>;
 
 // It must outlive its holds and charges. Thread-safe.
-class Packs {
+class PackStore {
  public:
   struct NewPack {
     PackHold hold;
@@ -40,7 +40,7 @@ class Packs {
   };
 
   // `quotas` is by prefix.
-  static absl::StatusOr<std::unique_ptr<Packs>> Open(
+  static absl::StatusOr<std::unique_ptr<PackStore>> Open(
       Disk& disk, std::vector<std::string> directories,
       const std::map<std::string, uint64_t>& quotas = {});
 
@@ -112,7 +112,7 @@ class Packs {
     Ranges UnusedByAll() const;  // It must have a hold.
   };
 
-  Packs(Disk& disk, std::vector<std::string> directories, Quotas quotas)
+  PackStore(Disk& disk, std::vector<std::string> directories, Quotas quotas)
       : disk_(disk), directories_(std::move(directories)), quotas_(std::move(quotas)) {}
 
   Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

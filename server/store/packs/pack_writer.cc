@@ -27,7 +27,8 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
   size_t full = 0;  // In a row.
   for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
     const size_t directory = packs_.spread()[stream % current_.size()];
-    absl::StatusOr<Packs::NewPack> pack = packs_.Create(new_id_(), directory, kSlotBytes, share);
+    absl::StatusOr<PackStore::NewPack> pack =
+        packs_.Create(new_id_(), directory, kSlotBytes, share);
     failed_ = failed_ || !pack.ok();
     if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
@@ -39,25 +40,25 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<PackWriter::Place> PackWriter::Allocate(uint64_t bytes, uint64_t expected) {
-  absl::StatusOr<Place> place;
+absl::StatusOr<PackLocation> PackWriter::Allocate(uint64_t bytes, uint64_t expected) {
+  absl::StatusOr<PackLocation> location;
   RETURN_IF_ERROR(
-      packs_.WithRoom([&] { return (place = AllocateAnywhere(bytes, expected)).status(); }));
-  return place;
+      packs_.WithRoom([&] { return (location = AllocateAnywhere(bytes, expected)).status(); }));
+  return location;
 }
 
-absl::StatusOr<PackWriter::Place> PackWriter::AllocateAnywhere(uint64_t bytes, uint64_t expected) {
-  absl::StatusOr<Place> place;
+absl::StatusOr<PackLocation> PackWriter::AllocateAnywhere(uint64_t bytes, uint64_t expected) {
+  absl::StatusOr<PackLocation> location;
   for (size_t tried = 0; tried < current_.size(); ++tried) {
-    place = AllocateIn(turn_++ % current_.size(), bytes, expected);
-    failed_ = failed_ || !place.ok();
-    if (!absl::IsResourceExhausted(place.status())) break;
+    location = AllocateIn(turn_++ % current_.size(), bytes, expected);
+    failed_ = failed_ || !location.ok();
+    if (!absl::IsResourceExhausted(location.status())) break;
   }
-  return place;
+  return location;
 }
 
-absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t bytes,
-                                                         uint64_t expected) {
+absl::StatusOr<PackLocation> PackWriter::AllocateIn(size_t stream, uint64_t bytes,
+                                                    uint64_t expected) {
   std::optional<uint32_t>& current = current_[stream];
   const bool fits = current && open_[*current].pack.capacity - open_[*current].used >= bytes;
   if (!fits && !reserved_.empty()) {
@@ -69,7 +70,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t
     // This pack's share, with room for padding.
     const uint64_t share = expected / current_.size();
     const uint64_t wanted = RoundUp(share + share / 64 + bytes, kDiskAlignment);
-    ASSIGN_OR_RETURN(Packs::NewPack pack,
+    ASSIGN_OR_RETURN(PackStore::NewPack pack,
                      packs_.Create(new_id_(), directory, bytes, std::min(wanted, kMaxPackBytes)));
     allocated_ += pack.capacity;
     current = open_.size();
@@ -77,16 +78,16 @@ absl::StatusOr<PackWriter::Place> PackWriter::AllocateIn(size_t stream, uint64_t
   }
   Open& open = open_[*current];
   open.used += bytes;
-  return PlaceIn(*current, open.used - bytes);
+  return LocationIn(*current, open.used - bytes);
 }
 
-PackWriter::Place PackWriter::PlaceIn(uint32_t pack, uint64_t offset) const {
-  const Packs::NewPack& made = open_[pack].pack;
+PackLocation PackWriter::LocationIn(uint32_t pack, uint64_t offset) const {
+  const PackStore::NewPack& made = open_[pack].pack;
   return {pack, offset, made.file, made.hold->id, made.capacity};
 }
 
-absl::StatusOr<PackWriter::Place> PackWriter::Follow(const Id& id, uint64_t capacity,
-                                                     uint64_t offset, uint64_t bytes) {
+absl::StatusOr<PackLocation> PackWriter::Follow(const Id& id, uint64_t capacity, uint64_t offset,
+                                                uint64_t bytes) {
   const size_t pack =
       std::ranges::find(open_, id, [](const Open& one) { return one.pack.hold->id; }) -
       open_.begin();
@@ -98,7 +99,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::Follow(const Id& id, uint64_t capa
     absl::Status status = absl::ResourceExhaustedError("");
     for (size_t tried = 0; tried < current_.size() && absl::IsResourceExhausted(status); ++tried) {
       const size_t directory = packs_.spread()[turn_++ % current_.size()];
-      absl::StatusOr<Packs::NewPack> made = packs_.Create(id, directory, capacity, capacity);
+      absl::StatusOr<PackStore::NewPack> made = packs_.Create(id, directory, capacity, capacity);
       status = made.status();
       if (made.ok()) open_.push_back({.pack = *std::move(made), .directory = directory});
       if (!status.ok()) packs_.Collect();  // Its id is needed again.
@@ -107,7 +108,7 @@ absl::StatusOr<PackWriter::Place> PackWriter::Follow(const Id& id, uint64_t capa
   };
   if (pack == open_.size()) RETURN_IF_ERROR(packs_.WithRoom(create));
   open_[pack].used = std::max(open_[pack].used, offset + bytes);
-  return PlaceIn(pack, offset);
+  return LocationIn(pack, offset);
 }
 
 absl::StatusOr<std::vector<v1::PackRef>> PackWriter::Finish() {

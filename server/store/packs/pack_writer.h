@@ -16,28 +16,30 @@
 
 namespace ckptd::server {
 
+// Where a slot is written.
+struct PackLocation {
+  uint32_t pack;  // Counted from 0 within the save.
+  uint64_t offset;
+  std::shared_ptr<File> file;
+  Id id;
+  uint64_t capacity;
+};
+
 // Slots go in turn to packs in each data directory. Not thread-safe.
 class PackWriter {
  public:
-  struct Place {
-    uint32_t pack;  // Counted from 0 within the save.
-    uint64_t offset;
-    std::shared_ptr<File> file;
-    Id id;
-    uint64_t capacity;
-  };
-
-  PackWriter(Packs& packs, std::function<Id()> new_id)
+  PackWriter(PackStore& packs, std::function<Id()> new_id)
       : packs_(packs), new_id_(std::move(new_id)), current_(packs.spread().size()) {}
 
   // Makes packs for this much ahead of time. Those that stay empty are dropped at the end.
   absl::Status Reserve(uint64_t bytes);
   // `bytes` is a multiple of kDiskAlignment. `expected` is how much the save has yet to place,
   // which sizes a new pack.
-  absl::StatusOr<Place> Allocate(uint64_t bytes, uint64_t expected);
+  absl::StatusOr<PackLocation> Allocate(uint64_t bytes, uint64_t expected);
 
   // Instead of Allocate, for a copy of another writer's packs.
-  absl::StatusOr<Place> Follow(const Id& id, uint64_t capacity, uint64_t offset, uint64_t bytes);
+  absl::StatusOr<PackLocation> Follow(const Id& id, uint64_t capacity, uint64_t offset,
+                                      uint64_t bytes);
   // What its packs take on the disks, filled or not.
   uint64_t allocated() const { return allocated_; }
   // Whether it may have made packs that Finish does not return.
@@ -49,17 +51,17 @@ class PackWriter {
 
  private:
   struct Open {
-    Packs::NewPack pack;
+    PackStore::NewPack pack;
     size_t directory;
     uint64_t used = 0;
   };
 
-  absl::StatusOr<Place> AllocateAnywhere(uint64_t bytes, uint64_t expected);
-  absl::StatusOr<Place> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
+  absl::StatusOr<PackLocation> AllocateAnywhere(uint64_t bytes, uint64_t expected);
+  absl::StatusOr<PackLocation> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
 
-  Place PlaceIn(uint32_t pack, uint64_t offset) const;
+  PackLocation LocationIn(uint32_t pack, uint64_t offset) const;
 
-  Packs& packs_;
+  PackStore& packs_;
   std::function<Id()> new_id_;
   uint64_t allocated_ = 0;
   bool failed_ = false;  // To make a pack, which may exist all the same.

@@ -18,7 +18,7 @@ constexpr absl::Duration kWarmFor = absl::Minutes(1);
 
 }  // namespace
 
-bool ReadCache::Note(const std::shared_ptr<Party>& party, const Key& key, Range range) {
+bool ReadCache::Note(const std::shared_ptr<ReaderState>& reader, const Key& key, Range range) {
   uint16_t parts = 0;
   for (uint64_t part = 0; part < kUnit / kPart; ++part) {
     const uint64_t begin = key.second + part * kPart;
@@ -26,10 +26,10 @@ bool ReadCache::Note(const std::shared_ptr<Party>& party, const Key& key, Range 
   }
   const auto [at, added] = seen_.try_emplace(key);
   Seen& seen = at->second;
-  if (const std::shared_ptr<Party> first = seen.first.lock(); first == nullptr) {
-    seen = {party};
-  } else if (first != party && (seen.parts & parts) != 0) {
-    first->credit = party->credit = kCredit;
+  if (const std::shared_ptr<ReaderState> first = seen.first.lock(); first == nullptr) {
+    seen = {reader};
+  } else if (first != reader && (seen.parts & parts) != 0) {
+    first->credit = reader->credit = kCredit;
   }
   seen.parts |= parts;
   if (added) seen_order_.push_back(key);
@@ -41,7 +41,8 @@ bool ReadCache::Note(const std::shared_ptr<Party>& party, const Key& key, Range 
   return cached != cached_.end() && SteadyNow() - cached->second < kWarmFor;
 }
 
-Disk::Mode ReadCache::Admit(const std::shared_ptr<Party>& party, const Pack& pack, Range range) {
+Disk::Mode ReadCache::Admit(const std::shared_ptr<ReaderState>& reader, const Pack& pack,
+                            Range range) {
   if (budget_ < kUnit) return Disk::Mode::kDirect;
   std::vector<std::pair<Key, std::string>> evicted;
   {
@@ -49,10 +50,10 @@ Disk::Mode ReadCache::Admit(const std::shared_ptr<Party>& party, const Pack& pac
     const uint64_t first = RoundDown(range.begin, kUnit);
     bool warm = true;
     for (uint64_t unit = first; unit < range.end; unit += kUnit) {
-      warm = Note(party, {pack.id, unit}, range) && warm;
+      warm = Note(reader, {pack.id, unit}, range) && warm;
     }
-    if (!warm && party->credit == 0) return Disk::Mode::kDirect;
-    party->credit -= std::min(party->credit, range.end - range.begin);
+    if (!warm && reader->credit == 0) return Disk::Mode::kDirect;
+    reader->credit -= std::min(reader->credit, range.end - range.begin);
     for (Key key(pack.id, first); key.second < range.end; key.second += kUnit) {
       if (cached_.insert_or_assign(key, SteadyNow()).second)
         cached_order_.emplace_back(key, pack.path);

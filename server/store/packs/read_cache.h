@@ -24,24 +24,24 @@ namespace ckptd::server {
 class ReadCache {
  public:
   // One reader.
-  struct Party {
+  struct ReaderState {
     uint64_t credit = 0;  // How much more it reads through the cache. Guarded by the cache.
   };
 
   ReadCache(Disk& disk, uint64_t budget) : disk_(disk), budget_(budget) {}
 
   // Notes a read that is about to be made, and returns how to make it.
-  Disk::Mode Admit(const std::shared_ptr<Party>& party, const Pack& pack, Range range);
+  Disk::Mode Admit(const std::shared_ptr<ReaderState>& reader, const Pack& pack, Range range);
 
  private:
   using Key = std::pair<Id, uint64_t>;  // A pack, and the offset of a unit in it.
   struct Seen {
-    std::weak_ptr<Party> first;
+    std::weak_ptr<ReaderState> first;
     uint16_t parts = 0;  // A bit for each sixteenth that was read whole.
   };
 
   // Returns whether the unit is worth reading through the cache, whoever asks.
-  bool Note(const std::shared_ptr<Party>& party, const Key& key, Range range)
+  bool Note(const std::shared_ptr<ReaderState>& reader, const Key& key, Range range)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Disk& disk_;
