@@ -5,7 +5,6 @@
 namespace ckptd::client {
 
 void Coverage::Add(std::span<const Span> spans) {
-  const absl::MutexLock lock(&mutex_);
   for (const Span& span : spans) {
     auto& ranges = landed_[span.region];
     Range joined{span.offset, span.offset + span.length};
@@ -21,7 +20,7 @@ void Coverage::Add(std::span<const Span> spans) {
 std::vector<Span> Coverage::Missing(const Region* region, uint64_t bytes) const {
   std::vector<Span> missing;
   uint64_t reached = 0;
-  const absl::MutexLock lock(&mutex_);
+
   if (const auto found = landed_.find(region); found != landed_.end()) {
     for (const Range& range : found->second) {
       if (range.begin > reached) missing.push_back({region, reached, range.begin - reached});

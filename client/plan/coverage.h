@@ -9,12 +9,12 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
-#include "absl/synchronization/mutex.h"
 #include "client/memory/region.h"
+#include "common/layout/ranges.h"
 
 namespace ckptd::client {
 
-// A region stands for the part of a stored shard that goes there. Thread-safe.
+// A region stands for the part of a stored shard that goes there. Not thread-safe.
 class Coverage {
  public:
   void Add(std::span<const Span> spans);
@@ -22,14 +22,8 @@ class Coverage {
   std::vector<Span> Missing(const Region* region, uint64_t bytes) const;
 
  private:
-  struct Range {
-    uint64_t begin;
-    uint64_t end;
-  };
-
-  mutable absl::Mutex mutex_;
   // Ascending, and apart from each other.
-  absl::flat_hash_map<const Region*, absl::InlinedVector<Range, 1>> landed_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<const Region*, absl::InlinedVector<Range, 1>> landed_;
 };
 
 }  // namespace ckptd::client

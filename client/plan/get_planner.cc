@@ -27,22 +27,19 @@ uint64_t RunsToJoin(const Pattern& from, uint64_t position, uint64_t reach, uint
 
 absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pattern& from,
                              Memory* memory, const Span& to) {
-  auto extent = stored.extents().begin();
-  uint64_t start = 0;
+  const PackReads extents = ReadsOf(stored);
+  const PackRead* extent = extents.begin();
   for (uint64_t position = to.offset, end = to.offset + to.length; position < end;) {
     const auto offset = static_cast<uint64_t>(from.OffsetOf(position));
-    for (; extent != stored.extents().end() && offset >= start + extent->length(); ++extent) {
-      start += extent->length();
-    }
-    if (extent == stored.extents().end()) {
+    while (extent != extents.end() && offset >= extent->bytes.end) ++extent;
+    if (extent == extents.end()) {
       return Error(Code::kDataLoss, "the manifest lacks extents of ", NameOf(stored));
     }
     std::optional<v1::Piece> piece;
-    const uint32_t stripe =
-        extent->pack() < pack_stripes_.size() ? pack_stripes_[extent->pack()] : 0;
+    const uint32_t stripe = extent->pack < pack_stripes_.size() ? pack_stripes_[extent->pack] : 0;
     Open& open = open_[stripe];
     if (HasRoomFor(open.batch, memory)) {
-      piece = Take(open.layout, from, position, end - position, *extent, start);
+      piece = Take(open.layout, from, position, end - position, *extent);
     }
     if (!piece) {
       RETURN_IF_ERROR(Flush(stripe, open));
@@ -58,30 +55,28 @@ absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pat
 
 std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& from,
                                           uint64_t position, uint64_t most,
-                                          const v1::Extent& extent, uint64_t start) {
-  const uint64_t within = from.OffsetOf(position) - start;
-  const uint64_t begin = RoundDown(within, kBlockBytes);
-  const uint64_t room = layout.Room(extent.pack(), extent.offset() + begin);
+                                          const PackRead& extent) {
+  const auto offset = static_cast<uint64_t>(from.OffsetOf(position));
+  const PackRead rest = extent.Covering({offset, extent.bytes.end});
+  const uint64_t room = layout.Room(rest.pack, rest.stored.begin);
   v1::Piece piece;
-  piece.set_offset(start + within);
+  piece.set_offset(offset);
   uint64_t end = 0;
   const uint64_t runs =
-      std::min(RunsToJoin(from, position, extent.length() - within, room), most / from.run);
+      std::min(RunsToJoin(from, position, rest.bytes.end - offset, room), most / from.run);
   if (runs > 1) {
     piece.set_length(from.run);
     piece.set_repeats(runs - 1);
     piece.set_stride(from.axes[0].stride);
-    end = within + (runs - 1) * piece.stride() + from.run;
+    end = offset + (runs - 1) * piece.stride() + from.run;
     layout.Reserve(PieceBytes(piece));
   } else {
-    const uint64_t fits =
-        extent.length() - begin <= room ? extent.length() : begin + RoundDown(room, kBlockBytes);
-    if (fits <= within) return std::nullopt;
-    end = std::min({fits, within + from.run - position % from.run, within + most});
-    piece.set_length(end - within);
+    const uint64_t fits = rest.Prefix(room).bytes.end;
+    if (fits <= offset) return std::nullopt;
+    end = std::min({fits, offset + from.run - position % from.run, offset + most});
+    piece.set_length(end - offset);
   }
-  layout.Add(extent.pack(), extent.offset() + begin,
-             extent.offset() + std::min(RoundUp(end, kBlockBytes), extent.length()));
+  layout.Add(rest.pack, rest.Covering({offset, end}).stored);
   return piece;
 }
 

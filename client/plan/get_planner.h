@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "client/plan/batch.h"
+#include "common/layout/extents.h"
 #include "common/layout/slot_layout.h"
 #include "common/status.h"
 
@@ -35,9 +36,9 @@ class GetPlanner {
 
   absl::Status Flush(uint32_t stripe, Open& open);
   // The largest piece from `position` on, of up to `most` bytes, that the slot has room for, which
-  // is then taken. `start` is where the extent begins in its shard.
+  // is then taken. It lies within `extent`.
   static std::optional<v1::Piece> Take(ReadLayout& layout, const Pattern& from, uint64_t position,
-                                       uint64_t most, const v1::Extent& extent, uint64_t start);
+                                       uint64_t most, const PackRead& extent);
 
   const v1::Request::Kind kind_;
   const Emit emit_;

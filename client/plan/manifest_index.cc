@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/status.h"
 

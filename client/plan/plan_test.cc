@@ -138,9 +138,9 @@ TEST(GetPlannerTest, AsksForExactlyTheBoxInPiecesThatFit) {
         const uint64_t shift = extent.offset() - starts[index];
         EXPECT_LT(last, starts[index + 1]);
         EXPECT_TRUE(layout.Reserve(piece.repeats() > 0 ? PieceBytes(piece) : 0));
-        EXPECT_TRUE(
-            layout.Add(extent.pack(), shift + RoundDown(piece.offset(), kBlockBytes),
-                       shift + std::min(RoundUp(last + 1, kBlockBytes), starts[index + 1])));
+        EXPECT_TRUE(layout.Add(
+            extent.pack(), {shift + RoundDown(piece.offset(), kBlockBytes),
+                            shift + std::min(RoundUp(last + 1, kBlockBytes), starts[index + 1])}));
       }
       return absl::OkStatus();
     });

@@ -1,4 +1,4 @@
-// Sets of bytes within a file.
+// Sets of bytes within a file or a shard.
 #ifndef CKPTD_COMMON_LAYOUT_RANGES_H_
 #define CKPTD_COMMON_LAYOUT_RANGES_H_
 
@@ -11,6 +11,7 @@ struct Range {
   uint64_t begin;
   uint64_t end;
 
+  uint64_t length() const { return end - begin; }
   bool operator==(const Range&) const = default;
 };
 

@@ -57,19 +57,6 @@ absl::Status CheckShard(const v1::Shard& shard) {
   return status.ok() ? status : Annotate(status, NameOf(shard));
 }
 
-absl::Status CheckExtents(const v1::Shard& shard) {
-  uint64_t left = ShardBytes(shard);
-  bool sound = left <= kMaxTensorBytes;
-  for (const v1::Extent& extent : shard.extents()) {
-    const uint64_t length = extent.length();
-    sound = sound && extent.offset() <= kMaxTensorBytes && length > 0 && length <= left &&
-            (length == left || length % kBlockBytes == 0);
-    left -= length;
-  }
-  if (sound && left == 0) return absl::OkStatus();
-  return Error(Code::kDataLoss, "the extents of ", NameOf(shard), " do not hold its bytes");
-}
-
 uint64_t ShardBytes(const v1::Shard& shard) { return BytesOf(shard.size(), shard.dtype()); }
 uint64_t EntryBytes(const v1::Shard& shard) { return BytesOf(shard.shape(), shard.dtype()); }
 

@@ -35,9 +35,6 @@ bool SameType(const v1::Shard& a, const v1::Shard& b);
 // Checks the name, dtype and geometry. The error names the shard.
 absl::Status CheckShard(const v1::Shard& shard);
 
-// Checks that a stored shard's extents hold its bytes, each in whole blocks but for the last.
-absl::Status CheckExtents(const v1::Shard& shard);
-
 // Of a shard that passed CheckShard.
 uint64_t ShardBytes(const v1::Shard& shard);
 uint64_t EntryBytes(const v1::Shard& shard);

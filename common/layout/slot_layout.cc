@@ -25,7 +25,8 @@ uint64_t ReadLayout::Room(uint32_t pack, uint64_t begin) const {
   return limit - std::min(limit, Landing(pack, begin));
 }
 
-std::optional<uint64_t> ReadLayout::Add(uint32_t pack, uint64_t begin, uint64_t end) {
+std::optional<uint64_t> ReadLayout::Add(uint32_t pack, Range stored) {
+  const auto [begin, end] = stored;
   if (end <= begin || end - begin > Room(pack, begin)) return std::nullopt;
   const uint64_t landing = Landing(pack, begin);
   if (!Joins(pack, begin)) reads_.push_back({pack, RoundDown(begin, kDiskAlignment), 0, Used()});

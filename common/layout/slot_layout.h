@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/layout/ranges.h"
 #include "common/limits.h"
 
 namespace ckptd {
@@ -27,8 +28,8 @@ class ReadLayout {
   // How many bytes of a pack, from `begin` on, would still fit.
   uint64_t Room(uint32_t pack, uint64_t begin) const;
 
-  // Places bytes [begin, end) of a pack. Returns where `begin` lands, or nothing if they don't fit.
-  std::optional<uint64_t> Add(uint32_t pack, uint64_t begin, uint64_t end);
+  // Places bytes of a pack. Returns where the first lands, or nothing if they don't fit.
+  std::optional<uint64_t> Add(uint32_t pack, Range stored);
 
   // Sets room aside for a strided piece to be gathered into. It is taken from the slot's end.
   std::optional<uint64_t> Reserve(uint64_t bytes);

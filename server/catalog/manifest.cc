@@ -15,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "common/digest.h"
 #include "common/id.h"
+#include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/names.h"

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "common/layout/extents.h"
 #include "common/layout/slot_layout.h"
 
 namespace ckptd::server {
@@ -18,7 +19,7 @@ void PackList::Use(v1::Extent& extent, bool inherited) {
     if (added) listed_.push_back({previous_->ref(extent.pack())});
     extent.set_pack(at->second);
   }
-  listed_[extent.pack()].used.push_back({extent.offset(), extent.offset() + extent.length()});
+  listed_[extent.pack()].used.push_back(StoredRangeOf(extent));
 }
 
 absl::Status PackList::Finish(v1::Root& root) {

@@ -13,6 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/digest.h"
 #include "common/layout/box.h"
+#include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
@@ -183,22 +184,19 @@ absl::Status PendingCheckpoint::Locate(const Content& content, std::vector<Diges
   located.set_first_block(digests.size());
   if (const std::optional<PreviousCheckpoint::Stored>& stored = content.inherited) {
     digests.insert(digests.end(), stored->digests.begin(), stored->digests.end());
-    located.mutable_extents()->Add(stored->extents.begin(), stored->extents.end());
+    for (const PackRead& read : stored->reads) {
+      AppendExtent(located, read.pack, read.stored, read.encoding);
+    }
     return absl::OkStatus();
   }
   uint64_t end = 0;
-  v1::Extent* extent = nullptr;
+
   for (const auto& [offset, landing] : content.landings) {
     if (offset != end) break;
     end += landing.length;
     digests.insert(digests.end(), landing.digests.begin(), landing.digests.end());
-    if (extent == nullptr || extent->pack() != landing.pack ||
-        extent->offset() + extent->length() != landing.pack_offset) {
-      extent = located.add_extents();
-      extent->set_pack(landing.pack);
-      extent->set_offset(landing.pack_offset);
-    }
-    extent->set_length(extent->length() + landing.length);
+    AppendExtent(located, landing.pack, {landing.pack_offset, landing.pack_offset + landing.length},
+                 Encoding::kRaw);
   }
   if (end != content.bytes ||
       ShardDigest(std::span(digests).subspan(located.first_block())) != located.digest()) {

@@ -19,8 +19,7 @@ PreviousCheckpoint::PreviousCheckpoint(Manifest manifest, std::vector<bool> pres
     const absl::StatusOr<std::shared_ptr<const v1::Part>> part = manifest_.ReadPart(index);
     if (!part.ok()) continue;  // Its shards are sent again.
     for (const v1::Shard& shard : (*part)->shards()) {
-      shards_.try_emplace(shard.digest(), Shard{shard.first_block(),
-                                                {shard.extents().begin(), shard.extents().end()}});
+      shards_.try_emplace(shard.digest(), ReadsOf(shard));
     }
   }
 }
@@ -29,19 +28,15 @@ std::optional<PreviousCheckpoint::Stored> PreviousCheckpoint::Find(const std::st
                                                                    uint64_t bytes) const {
   const auto found = shards_.find(digest);
   if (found == shards_.end()) return std::nullopt;
-  const Shard& shard = found->second;
-  uint64_t length = 0;
-  for (const v1::Extent& extent : shard.extents) {
-    if (extent.pack() >= fit_.size() || !fit_[extent.pack()] || !Check(extent.pack()).ok()) {
-      return std::nullopt;
-    }
-    length += extent.length();
+  const PackReads& reads = found->second;
+  if (reads.empty() || reads.back().bytes.end != bytes) return std::nullopt;
+  for (const PackRead& read : reads) {
+    if (read.pack >= fit_.size() || !fit_[read.pack] || !Check(read.pack).ok()) return std::nullopt;
   }
-  if (length != bytes) return std::nullopt;
   absl::StatusOr<std::vector<Digest>> digests =
-      manifest_.ReadShardDigests(shard.first_block, bytes, digest);
+      manifest_.ReadShardDigests(reads[0].first_block, bytes, digest);
   if (!digests.ok()) return std::nullopt;
-  return Stored{shard.extents, *std::move(digests)};
+  return Stored{reads, *std::move(digests)};
 }
 
 }  // namespace ckptd::server

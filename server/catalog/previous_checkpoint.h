@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "ckptd/manifest.pb.h"
 #include "common/digest.h"
+#include "common/layout/extents.h"
 #include "common/status.h"
 #include "server/catalog/manifest.h"
 
@@ -21,7 +22,7 @@ namespace ckptd::server {
 class PreviousCheckpoint {
  public:
   struct Stored {
-    std::vector<v1::Extent> extents;  // In the previous checkpoint's packs.
+    PackReads reads;  // Of its packs.
     std::vector<Digest> digests;
   };
 
@@ -42,15 +43,10 @@ class PreviousCheckpoint {
   absl::Status Check(uint32_t pack) const { return sound_(pack); }
 
  private:
-  struct Shard {
-    uint64_t first_block;
-    std::vector<v1::Extent> extents;
-  };
-
   const Manifest manifest_;
   const Sound sound_;
-  std::vector<bool> fit_;  // By pack.
-  absl::flat_hash_map<std::string, Shard> shards_;
+  std::vector<bool> fit_;                               // By pack.
+  absl::flat_hash_map<std::string, PackReads> shards_;  // By digest.
 };
 
 }  // namespace ckptd::server

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "common/digest.h"
+#include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
@@ -71,12 +72,13 @@ class GetJob final : public SlotJob {
       const Read& read = reads_[plans_[index].read];
       absl::Status status = read.request ? outcomes[*read.request] : read.outcome;
       if (status.ok()) {
-        status = reader_->manifest().CheckDigests(plans_[index].first_block, digests_->Of(index));
+        status =
+            reader_->manifest().CheckDigests(plans_[index].source.first_block, digests_->Of(index));
       }
       if (status.ok()) continue;
       if (absl::IsUnavailable(status)) return status;
-      if (!reader_->IsElsewhere(plans_[index].pack)) reader_->NoteDamage();
-      reader_->Suspect(plans_[index].pack);
+      if (!reader_->IsElsewhere(plans_[index].source.pack)) reader_->NoteDamage();
+      reader_->Suspect(plans_[index].source.pack);
       if (reply.bad_pieces().empty()) reply.set_cause(std::string(status.message()));
       reply.add_bad_pieces(index);
     }
@@ -98,12 +100,10 @@ class GetJob final : public SlotJob {
 
  private:
   struct Plan {
+    PackRead source;
     std::span<std::byte> blocks;    // The whole blocks around the piece, in the slot.
     std::span<std::byte> gathered;  // Where its runs are joined, if it has several.
-    uint64_t first_block;           // In the manifest's digests.
     size_t read;                    // The disk read that brings them.
-    uint32_t pack;
-    uint64_t pack_offset;
   };
 
   struct Read {
@@ -114,51 +114,56 @@ class GetJob final : public SlotJob {
   absl::StatusOr<Plan> PlanPiece(const v1::Piece& piece, ReadLayout& layout) const {
     ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Shard> shard, reader_->ShardAt(piece.shard()));
     const uint64_t reach = uint64_t{piece.repeats()} * piece.stride() + piece.length();
-    uint64_t start = 0;
-    for (const v1::Extent& extent : shard->extents()) {
-      const uint64_t within = piece.offset() - start;
-      start += extent.length();
-      if (within >= extent.length()) continue;
-      if (piece.length() == 0 || reach > extent.length() - within) break;
-
-      const uint64_t begin = RoundDown(within, kBlockBytes);
-      const uint64_t end = std::min(RoundUp(within + reach, kBlockBytes), extent.length());
+    const Range wanted = {piece.offset(), piece.offset() + reach};
+    const PackReads reads = ReadsOf(*shard, wanted);
+    if (piece.length() > 0 && reads.size() == 1 && reads[0].bytes.end >= wanted.end) {
+      const PackRead& source = reads[0];
       const uint64_t joined = piece.repeats() > 0 ? PieceBytes(piece) : 0;
       const std::optional<uint64_t> gathered = layout.Reserve(joined);
-      const std::optional<uint64_t> landing =
-          layout.Add(extent.pack(), extent.offset() + begin, extent.offset() + end);
-      if (!gathered || !landing) break;
-      return Plan{.blocks = slot_.subspan(*landing, end - begin),
-                  .gathered = slot_.subspan(*gathered, joined),
-                  .first_block = shard->first_block() + piece.offset() / kBlockBytes,
-                  .read = layout.reads().size() - 1,
-                  .pack = extent.pack(),
-                  .pack_offset = extent.offset() + begin};
+      const std::optional<uint64_t> landing = layout.Add(source.pack, source.stored);
+      if (gathered && landing) {
+        return Plan{.source = source,
+                    .blocks = BlocksOf(source, *landing),
+                    .gathered = slot_.subspan(*gathered, joined),
+                    .read = layout.reads().size() - 1};
+      }
     }
     return Error(Code::kInvalidArgument, "a piece of ", NameOf(*shard),
                  " does not lie within one extent, or does not fit its slot");
   }
 
-  // Nothing if a piece is not whole blocks, or anything is amiss: the usual way then says what.
+  // Where a read's blocks are in the slot, once its stored bytes have landed at this offset.
+  std::span<std::byte> BlocksOf(const PackRead& source, uint64_t landing) const {
+    switch (source.encoding) {
+      case Encoding::kRaw:
+        return slot_.subspan(landing, source.bytes.length());
+    }
+    return {};
+  }
+
+  // Nothing if a piece is not whole raw blocks, or anything is amiss: the usual way then says what.
   std::optional<Answer> Locate() const {
     Answer answer;
     for (size_t index = 0; index < plans_.size(); ++index) {
       const Plan& plan = plans_[index];
       const v1::Piece& piece = request_.pieces(static_cast<int>(index));
-      if (piece.repeats() > 0 || piece.length() != plan.blocks.size()) return std::nullopt;
+      if (plan.source.encoding != Encoding::kRaw || piece.repeats() > 0 ||
+          piece.length() != plan.blocks.size()) {
+        return std::nullopt;
+      }
       const auto digests =
-          reader_->manifest().ReadDigests(plan.first_block, BlockCount(piece.length()));
-      const auto file = reader_->OpenPack(plan.pack);
+          reader_->manifest().ReadDigests(plan.source.first_block, BlockCount(piece.length()));
+      const auto file = reader_->OpenPack(plan.source.pack);
       if (!digests.ok() || !file.ok() ||
-          (*file)->Size().value_or(0) < plan.pack_offset + piece.length()) {
+          (*file)->Size().value_or(0) < plan.source.stored.begin + piece.length()) {
         return std::nullopt;
       }
       absl::StrAppend(answer.reply.mutable_digests(), AsBytes(*digests));
       v1::FileLocation& place = *answer.reply.add_places();
-      place.set_pack(plan.pack);
-      place.set_offset(plan.pack_offset);
-      if (std::ranges::count(answer.reply.packs(), plan.pack) > 0) continue;
-      answer.reply.add_packs(plan.pack);
+      place.set_pack(plan.source.pack);
+      place.set_offset(plan.source.stored.begin);
+      if (std::ranges::count(answer.reply.packs(), plan.source.pack) > 0) continue;
+      answer.reply.add_packs(plan.source.pack);
       answer.files.push_back(*file);
     }
     return answer;

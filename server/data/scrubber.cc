@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/clock.h"
+#include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/log.h"
@@ -106,34 +107,27 @@ class Scrubber::Round {
 
   absl::Status Add(const v1::Shard& shard, uint64_t number) {
     const v1::Root& root = reader_->manifest().root();
-    uint64_t start = 0;
-    for (const v1::Extent& extent : shard.extents()) {
-      if (std::cmp_greater_equal(extent.pack(), root.packs_size())) {
-        return Error(Code::kDataLoss, "the manifest lists no pack ", extent.pack());
+    for (const PackRead& read : ReadsOf(shard, kWholeShard, kMiB)) {
+      if (std::cmp_greater_equal(read.pack, root.packs_size())) {
+        return Error(Code::kDataLoss, "the manifest lists no pack ", read.pack);
       }
-      const uint64_t here = reader_->IsElsewhere(extent.pack()) ? 0 : extent.length();
-      for (uint64_t at = 0; at < here; at += kMiB) {
-        const uint64_t length = std::min(kMiB, extent.length() - at);
-        const uint64_t offset = extent.offset() + at;
-        PackRange place(root.packs(static_cast<int>(extent.pack())).id(), offset, length);
-        if (good_.contains(place)) continue;
-        while (places_.size() == kMaxPiecesPerSlot ||
-               !layout_.Add(extent.pack(), offset, offset + length)) {
-          RETURN_IF_ERROR(Flush());
-        }
-        v1::Piece& piece = *request_.add_pieces();
-        piece.set_shard(number);
-        piece.set_offset(start + at);
-        piece.set_length(length);
-        places_.push_back(std::move(place));
+      PackRange range(root.packs(static_cast<int>(read.pack)).id(), read.stored.begin,
+                      read.stored.length());
+      if (reader_->IsElsewhere(read.pack) || good_.contains(range)) continue;
+      while (ranges_.size() == kMaxPiecesPerSlot || !layout_.Add(read.pack, read.stored)) {
+        RETURN_IF_ERROR(Flush());
       }
-      start += extent.length();
+      v1::Piece& piece = *request_.add_pieces();
+      piece.set_shard(number);
+      piece.set_offset(read.bytes.begin);
+      piece.set_length(read.bytes.length());
+      ranges_.push_back(std::move(range));
     }
     return absl::OkStatus();
   }
 
   absl::Status Flush() {
-    if (places_.empty()) return absl::OkStatus();
+    if (ranges_.empty()) return absl::OkStatus();
     request_.set_kind(v1::Request::CHECK);
     const std::unique_ptr<SlotJob> job = NewGetJob(reader_, request_, scrubber_.slot_.bytes());
     Answer answer;
@@ -142,10 +136,10 @@ class Scrubber::Round {
       ASSIGN_OR_RETURN(const auto shard,
                        reader_->ShardAt(request_.pieces(static_cast<int>(piece)).shard()));
       Note(*shard, answer.reply.cause());
-      places_[piece] = {};
+      ranges_[piece] = {};
     }
     if (good_.size() > kMaxRemembered) good_.clear();
-    good_.insert(places_.begin(), places_.end());
+    good_.insert(ranges_.begin(), ranges_.end());
     for (const ReadLayout::Read& read : layout_.reads()) bytes_owed_ += read.length;
     ClearBatch();
     return Throttle(0);
@@ -153,7 +147,7 @@ class Scrubber::Round {
 
   void ClearBatch() {
     request_.Clear();
-    places_.clear();
+    ranges_.clear();
     layout_ = {};
   }
 
@@ -196,7 +190,7 @@ class Scrubber::Round {
   // Of the batch at hand.
   v1::Request request_;
   ReadLayout layout_;
-  std::vector<PackRange> places_;
+  std::vector<PackRange> ranges_;
 };
 
 absl::StatusOr<std::unique_ptr<Scrubber>> Scrubber::Start(Catalog& catalog, const Options& options,

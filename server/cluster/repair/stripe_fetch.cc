@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/digest.h"
+#include "common/layout/extents.h"
 #include "common/limits.h"
 #include "server/cluster/node/remote_file.h"
 
@@ -17,15 +18,14 @@ namespace {
 
 // Up to a slot's worth of whole blocks.
 struct BlockRun {
-  uint64_t length;
+  PackRead read;
   const Manifest* manifest;
-  uint64_t first_block;
 };
 
 struct WantedPack {
   uint64_t length = 0;
   uint64_t bytes = 0;
-  std::map<uint64_t, BlockRun> block_runs;  // By offset.
+  std::map<uint64_t, BlockRun> block_runs;  // By offset in the pack.
 };
 
 absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const std::string& stripe,
@@ -42,16 +42,11 @@ absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const st
   for (int index = 0; index < manifest.root().parts_size() && !by_index.empty(); ++index) {
     ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Part> part, manifest.ReadPart(index));
     for (const v1::Shard& shard : part->shards()) {
-      uint64_t end = 0;
-      for (const v1::Extent& extent : shard.extents()) {
-        const uint64_t start = std::exchange(end, end + extent.length());
-        if (!by_index.contains(extent.pack())) continue;
-        WantedPack& pack = *by_index[extent.pack()];
-        for (uint64_t at = 0; at < extent.length(); at += kSlotBytes) {
-          const BlockRun block_run{std::min(kSlotBytes, extent.length() - at), &manifest,
-                                   shard.first_block() + (start + at) / kBlockBytes};
-          if (pack.block_runs.emplace(extent.offset() + at, block_run).second)
-            pack.bytes += block_run.length;
+      for (const PackRead& read : ReadsOf(shard, kWholeShard, kSlotBytes)) {
+        if (!by_index.contains(read.pack)) continue;
+        WantedPack& pack = *by_index[read.pack];
+        if (pack.block_runs.emplace(read.stored.begin, BlockRun{read, &manifest}).second) {
+          pack.bytes += read.stored.length();
         }
       }
     }
@@ -59,17 +54,22 @@ absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const st
   return absl::OkStatus();
 }
 
+absl::Status CheckStored(const BlockRun& blocks, std::span<const std::byte> stored) {
+  std::vector<Digest> digests;
+  switch (blocks.read.encoding) {
+    case Encoding::kRaw:
+      HashBlocks(stored, digests);
+  }
+  return blocks.manifest->CheckDigests(blocks.read.first_block, digests);
+}
+
 // Moves the source that has served to the front.
-absl::Status ReadBlockRun(std::vector<std::shared_ptr<File>>& sources, uint64_t offset,
-                          const BlockRun& block_run, std::span<std::byte> bytes) {
+absl::Status ReadBlockRun(std::vector<std::shared_ptr<File>>& sources, const BlockRun& blocks,
+                          std::span<std::byte> bytes) {
   absl::Status status = absl::UnavailableError("no node has a copy");
   for (auto source = sources.begin(); source != sources.end(); ++source) {
-    absl::Status read = (*source)->Read(offset, bytes);
-    if (read.ok()) {
-      std::vector<Digest> digests;
-      HashBlocks(bytes, digests);
-      read = block_run.manifest->CheckDigests(block_run.first_block, digests);
-    }
+    absl::Status read = (*source)->Read(blocks.read.stored.begin, bytes);
+    if (read.ok()) read = CheckStored(blocks, bytes);
     if (read.ok()) {
       std::rotate(sources.begin(), source, source + 1);
       return read;
@@ -82,15 +82,16 @@ absl::Status ReadBlockRun(std::vector<std::shared_ptr<File>>& sources, uint64_t 
 absl::Status FillPack(NodeContext& context, std::vector<std::shared_ptr<File>> sources,
                       const WantedPack& pack, const Fetched& fetched, File& file) {
   std::vector<std::byte> buffer(kSlotBytes);
-  for (const auto& [offset, block_run] : pack.block_runs) {
-    const std::span<std::byte> bytes = std::span(buffer).first(block_run.length);
-    const absl::Status read = ReadBlockRun(sources, offset, block_run, bytes);
+  for (const auto& [offset, blocks] : pack.block_runs) {
+    const PackRead& whole = blocks.read;
+    const std::span<std::byte> bytes = std::span(buffer).first(whole.stored.length());
+    const absl::Status read = ReadBlockRun(sources, blocks, bytes);
     if (!absl::IsDataLoss(read)) RETURN_IF_ERROR(read);
     // Each copy may be wrong in another block.
-    for (uint64_t at = 0; !read.ok() && at < bytes.size(); at += kBlockBytes) {
-      const BlockRun block{std::min(kBlockBytes, bytes.size() - at), block_run.manifest,
-                           block_run.first_block + at / kBlockBytes};
-      RETURN_IF_ERROR(ReadBlockRun(sources, offset + at, block, bytes.subspan(at, block.length)));
+    for (uint64_t at = whole.bytes.begin; !read.ok() && at < whole.bytes.end; at += kBlockBytes) {
+      const PackRead one = whole.Covering({at, at + 1});
+      RETURN_IF_ERROR(ReadBlockRun(sources, {one, blocks.manifest},
+                                   bytes.subspan(one.stored.begin - offset, one.stored.length())));
     }
     RETURN_IF_ERROR(context.local_stripes.MarkDiskFailed(file.Write(offset, bytes)));
     RETURN_IF_ERROR(fetched(bytes.size()));
