@@ -12,7 +12,6 @@ namespace {
 constexpr char kFinal[] = "final";
 // An operation that brings the server down each time must end too.
 constexpr int kMaxSessionsLost = 10;
-constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
 
 bool MayPass(const absl::Status& failure) {
   return absl::IsUnavailable(failure) && !IsFinal(failure);
@@ -29,7 +28,7 @@ bool IsFinal(const absl::Status& failure) { return failure.GetPayload(kFinal).ha
 
 void RetryPolicy::Progressed() {
   deadline_ = SteadyNow() + timeout_;
-  pause_ = absl::ZeroDuration();
+  backoff_.Reset();
 }
 
 absl::Status RetryPolicy::Check(const CancelCheck& cancel_check) const {
@@ -47,20 +46,14 @@ absl::Status RetryPolicy::After(const absl::Status& failure, const CancelCheck& 
     last_ = Error(Code::kUnavailable, last_answer_, "; ", failure.message());
   }
   if (note_.empty()) note_ = absl::StrCat("it was tried again after: ", failure.message());
-  const absl::Time until = SteadyNow() + pause_;
-  pause_ = std::min(2 * pause_ + absl::Milliseconds(10), kLongestPause);
-  do {
-    absl::SleepFor(std::min(until - SteadyNow(), kCheckInterval));
-    RETURN_IF_ERROR(Check(cancel_check));
-  } while (SteadyNow() < until);
-  return absl::OkStatus();
+  return backoff_.Pause([&] { return Check(cancel_check); });
 }
 
 absl::Status RetryPolicy::After(const absl::Status& failure, Session& session,
                                 const CancelCheck& cancel_check) {
   if (!MayPass(failure) || ++sessions_lost_ > kMaxSessionsLost) return failure;
   deadline_ = std::max(deadline_, session.last_alive() + timeout_);
-  pause_ = absl::ZeroDuration();
+  backoff_.Reset();
   RETURN_IF_ERROR(After(failure, cancel_check));
   if (session.node_silent()) return absl::OkStatus();
   // The call that got no answer may have been about to bring worse news.

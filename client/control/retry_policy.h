@@ -8,6 +8,7 @@
 #include "client/control/server_list.h"
 #include "client/control/server_stub.h"
 #include "client/control/session.h"
+#include "common/backoff.h"
 #include "common/clock.h"
 
 namespace ckptd::client {
@@ -42,7 +43,7 @@ class RetryPolicy {
  private:
   const absl::Duration timeout_;
   absl::Time deadline_ = SteadyNow() + timeout_;
-  absl::Duration pause_;
+  Backoff backoff_{{absl::Milliseconds(10), absl::Milliseconds(500)}};
   int sessions_lost_ = 0;
   absl::Status last_;
   std::string last_answer_;

@@ -7,6 +7,7 @@
 
 #include "absl/time/clock.h"
 #include "client/run/probe.h"
+#include "common/backoff.h"
 #include "common/limits.h"
 #include "common/log.h"
 #include "common/pages.h"
@@ -87,13 +88,15 @@ absl::Status UndoCheckpoint(const CudaProcess& process, const CudaProcess::Stora
   }
 
   CudaProcess::Storage* again = nullptr;
-  absl::Status restored;
   // Another process may take the memory just then, and these copies are the only ones.
-  while (absl::IsResourceExhausted(restored = process.Restore(&again))) {
-    Log(Level::kWarning, "ckpt: ", restored.message(), "; trying again");
-    absl::SleepFor(absl::Seconds(1));
-  }
-  RETURN_IF_ERROR(restored);
+  const auto for_want_of_memory = [](const absl::Status& failure) {
+    if (!absl::IsResourceExhausted(failure)) return false;
+    Log(Level::kWarning, "ckpt: ", failure.message(), "; trying again");
+    return true;
+  };
+  RETURN_IF_ERROR(Retry(
+      {absl::Seconds(1), absl::Seconds(1)}, [&] { return process.Restore(&again); },
+      for_want_of_memory));
   ASSIGN_OR_RETURN(Regions returning, RegionsOf(*again, gpus));
   for (const auto& [uuid, copy] : copies) {
     if (returning[uuid].size() != copy.bytes().size()) {

@@ -12,6 +12,7 @@
 #include "client/process/cuda_process.h"
 #include "client/process/image.h"
 #include "client/process/mapped_memory.h"
+#include "common/backoff.h"
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -57,10 +58,11 @@ absl::Status Lost(const CudaProcess& process, absl::string_view why) {
 absl::StatusOr<Report> SaveUntilDone(const CudaProcess& process, const Url& url,
                                      SuspendOptions options, const State& state, absl::Status why) {
   options.progress = {};
+  Backoff backoff({absl::Seconds(1), absl::Seconds(1)});
   while (process.Expect(ProcessState::kCheckpointing).ok()) {
     Log(Level::kWarning, "ckpt: ", why.message(), "; trying again, since ", process.name(),
         " cannot be put back without host memory, and would be lost");
-    absl::SleepFor(absl::Seconds(1));
+    absl::SleepFor(backoff.Next());
     const auto once = [&]() -> absl::StatusOr<Report> {
       ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
       ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, store.OpenSave(0));

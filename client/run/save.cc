@@ -15,6 +15,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "common/backoff.h"
 #include "common/clock.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -266,6 +267,7 @@ absl::Status Save::Seal() {
     return Error(Code::kUnknown, "it may have been committed; look it up when the server is back: ",
                  last.message());
   };
+  Backoff backoff({kCheckInterval, kCheckInterval});
   for (bool first = true;; first = false) {
     v1::SealReply reply;
     ServerStub& stub = inquiry ? context_->servers.Pick() : session_->stub();
@@ -291,7 +293,7 @@ absl::Status Save::Seal() {
                                                           : answer.status;
     }
     if (answer.from_server || !cancel_check().ok() || cancelled_) return unknown(answer.status);
-    absl::SleepFor(kCheckInterval);
+    absl::SleepFor(backoff.Next());
   }
 }
 

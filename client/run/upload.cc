@@ -7,6 +7,7 @@
 #include "absl/time/time.h"
 #include "client/plan/put_planner.h"
 #include "client/transfer/mover.h"
+#include "common/backoff.h"
 #include "common/digest.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
@@ -201,11 +202,10 @@ absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, 
     }
   }
   request.set_last(true);
-  for (absl::Duration pause = absl::Milliseconds(1);; pause = std::min(2 * pause, kCheckInterval)) {
+  for (Backoff backoff({absl::Milliseconds(1), kCheckInterval});;) {
     ASSIGN_OR_RETURN(const bool wait, Call(session, request, cancel_check, put, report));
     if (!wait) return absl::OkStatus();
-    RETURN_IF_ERROR(cancel_check());
-    absl::SleepFor(pause);
+    RETURN_IF_ERROR(backoff.Pause(cancel_check));
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
+#include "common/backoff.h"
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/net/server_key.h"
@@ -114,16 +115,16 @@ void ClusterCatalog::FinishRebuild() {
 }
 
 absl::Status ClusterCatalog::Join(const HostPort& address) {
-  const auto persist = [&](const std::function<absl::Status()>& step) {
+  const auto until_etcd_answers = [&](const std::function<absl::Status()>& step) {
     const absl::Time deadline = SteadyNow() + context_.options.node_timeout;
-    while (true) {
-      absl::Status status = UnknownAsUnavailable(step());
-      if (!absl::IsUnavailable(status) || SteadyNow() > deadline) return status;
-      absl::SleepFor(kCheckInterval);
-    }
+    return Retry(
+        {kCheckInterval, kCheckInterval}, [&] { return UnknownAsUnavailable(step()); },
+        [&](const absl::Status& failure) {
+          return absl::IsUnavailable(failure) && SteadyNow() <= deadline;
+        });
   };
-  RETURN_IF_ERROR(persist([&] { return membership_.Join(address.ToString()); }));
-  RETURN_IF_ERROR(persist([&] { return Report(); }));
+  RETURN_IF_ERROR(until_etcd_answers([&] { return membership_.Join(address.ToString()); }));
+  RETURN_IF_ERROR(until_etcd_answers([&] { return Report(); }));
   Log(Level::kInfo, "this is the node ", context_.id(), " of the cluster ", cluster(), ", at ",
       address.ToString());
   threads_.emplace_back([this] {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "common/id.h"
+#include "common/backoff.h"
 #include "common/limits.h"
 #include "common/log.h"
 #include "server/cluster/metadata/keys.h"
@@ -16,10 +16,11 @@ namespace {
 // Repeats an attempt that another change has overtaken.
 absl::Status UntilWritten(const std::function<absl::StatusOr<bool>()>& attempt) {
   constexpr int kMaxConflicts = 40;
+  Backoff backoff({absl::Milliseconds(4), absl::Milliseconds(100), /*jitter=*/true});
   for (int tried = 0; tried < kMaxConflicts; ++tried) {
     ASSIGN_OR_RETURN(const bool written, attempt());
     if (written) return absl::OkStatus();
-    absl::SleepFor(absl::Milliseconds(4) * tried * Id::Random().bytes[0] / 256);
+    absl::SleepFor(backoff.Next());
   }
   return absl::UnavailableError("too many nodes are changing the same records in etcd");
 }

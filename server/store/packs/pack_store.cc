@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "common/backoff.h"
 #include "common/limits.h"
 #include "common/log.h"
 #include "common/status.h"
@@ -295,13 +296,15 @@ bool PackStore::Collect() {
 
 absl::Status PackStore::WithRoom(const std::function<absl::Status()>& attempt) {
   constexpr int kTries = 10;
-  absl::Status status = attempt();
-  for (int tried = 0; absl::IsResourceExhausted(status) && tried < kTries; ++tried) {
-    absl::SleepFor(tried * absl::Milliseconds(10));
-    Collect();
-    status = attempt();
-  }
-  return status;
+  int tried = 0;
+  const auto collect_and_attempt = [&] {
+    if (tried++ > 0) Collect();
+    return attempt();
+  };
+  return Retry({absl::Milliseconds(10), absl::Milliseconds(64)}, collect_and_attempt,
+               [&](const absl::Status& failure) {
+                 return absl::IsResourceExhausted(failure) && tried <= kTries;
+               });
 }
 
 Ranges PackStore::Entry::UnusedByAll() const {
