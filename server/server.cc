@@ -139,7 +139,7 @@ class RunningServer final : public Server {
     absl::StatusOr<Directories> directories = OpenDirectories(disk, options);
     RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
     directories_ = *std::move(directories);
-    ASSIGN_OR_RETURN(packs_, PackStore::Open(disk, directories_.packs(), options.quotas));
+    ASSIGN_OR_RETURN(packs_, PackStore::Load(disk, directories_.packs(), options.quotas));
     ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
     if (options.metrics) meters_ = Meters::Create();
     Events& events = meters_ != nullptr ? *meters_ : Events::None();
@@ -236,7 +236,7 @@ class RunningServer final : public Server {
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       std::vector<v1::Endpoint> endpoints = listener->endpoints();
       for (v1::Endpoint& endpoint : endpoints) {
-        endpoint.set_in_memory(packs_->in_memory());
+        endpoint.set_in_memory(packs_->volumes().in_memory());
         Log(Level::kInfo, endpoint.transport(), " links on ",
             endpoint.host().empty() ? data.Numeric().host : endpoint.host(),
             endpoint.port() == 0 ? "" : absl::StrCat(" port ", endpoint.port()));

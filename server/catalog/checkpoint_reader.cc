@@ -116,12 +116,12 @@ absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenPack(uint32_t index,
                                                                  std::optional<Range> shared) {
   if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
   if (IsElsewhere(index)) return absl::DataLossError("this node has no copy of the pack");
-  const Pack& pack = *(*holds_)[index];
+  const Id& pack = (*holds_)[index]->id;
   const std::pair key(index,
                       shared ? cache_.Admit(cache_state_, pack, *shared) : Disk::Mode::kDirect);
   const absl::MutexLock lock(&mutex_);
   if (!files_.contains(key)) {
-    ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.OpenForReading(pack, key.second));
+    ASSIGN_OR_RETURN(std::shared_ptr<File> file, packs_.Open(pack, key.second));
     if (files_.size() == kCachedFiles) files_.clear();
     files_[key] = std::move(file);
   }

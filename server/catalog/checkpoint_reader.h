@@ -20,8 +20,6 @@
 
 namespace ckptd::server {
 
-using PackHolds = std::vector<PackHold>;
-
 // Holds the manifest open and the packs in place, so it outlasts the checkpoint's removal. Its
 // caches are bounded. Thread-safe.
 class CheckpointReader {

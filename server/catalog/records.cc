@@ -22,10 +22,6 @@ std::string ManifestName(const v1::Summary& summary) {
                       absl::BytesToHexString(summary.id()), kManifestSuffix);
 }
 
-std::string TemporaryName(const v1::Summary& summary) {
-  return absl::BytesToHexString(summary.id()) + kTemporarySuffix;
-}
-
 std::string PinName(const v1::Summary& summary) {
   return absl::BytesToHexString(summary.id()) + kPinSuffix;
 }

@@ -48,7 +48,6 @@ std::string RunKey(absl::string_view run);
 
 // A manifest's name tells its run, step and id, so that a damaged one is still known to exist.
 std::string ManifestName(const v1::Summary& summary);
-std::string TemporaryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
 std::string DamageMarkName(const v1::Summary& summary);
 std::string TombstoneName(const v1::Summary& summary);

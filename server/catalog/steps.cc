@@ -21,7 +21,7 @@ absl::Status Pinned(const std::string& run, int64_t step) {
 }  // namespace
 
 bool IsSuspect(const Record& record) {
-  const auto failed = [](const PackHold& pack) { return pack->suspect || pack->path.empty(); };
+  const auto failed = [](const PackHold& pack) { return pack->suspect || !pack->present; };
   return record.damaged || record.suspect ||
          (record.packs != nullptr && std::ranges::any_of(*record.packs, failed));
 }

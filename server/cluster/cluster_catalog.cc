@@ -48,7 +48,7 @@ std::vector<Method> ClusterCatalog::PeerMethods() {
       peers.Serve<cluster::StatusRequest, cluster::StatusReply>(
           Pool::kPeers,
           [this](const auto& /*request*/, cluster::StatusReply& reply) {
-            ASSIGN_OR_RETURN(const uint64_t free, context_.packs.TotalFreeBytes());
+            ASSIGN_OR_RETURN(const uint64_t free, context_.packs.volumes().TotalFreeBytes());
             reply.set_free_bytes(free);
             reply.set_stray_stripes(auditor_.strays());
             reply.mutable_quotas()->insert(context_.quotas.begin(), context_.quotas.end());

@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Rig>> Rig::Start(FakeDisk& disk,
   std::unique_ptr<Rig> rig(new Rig(disk, std::move(slot)));
   const Clock clock = [&now = rig->now_] { return now; };
   ASSIGN_OR_RETURN(rig->directories_, server::Directories::Open(disk, directories));
-  ASSIGN_OR_RETURN(rig->packs_, server::PackStore::Open(disk, rig->directories_.packs()));
+  ASSIGN_OR_RETURN(rig->packs_, server::PackStore::Load(disk, rig->directories_.packs()));
   ASSIGN_OR_RETURN(rig->catalog_, server::FileCatalog::Open(disk, rig->directories_, *rig->packs_,
                                                             {clock, kLease, absl::Hours(24), 0}));
   rig->sessions_ = std::make_unique<server::Sessions>(

@@ -188,11 +188,11 @@ std::unique_ptr<PreviousCheckpoint> FileCatalog::PreviousOf(const std::string& r
   if (!manifest.ok()) return nullptr;
   std::vector<bool> present;
   for (const v1::PackRef& ref : manifest->root().packs()) {
-    present.push_back(packs_.IsThere(*holds[present.size()], ref.length()).value_or(false));
+    present.push_back(packs_.IsThere(holds[present.size()]->id, ref.length()).value_or(false));
   }
-  const PreviousCheckpoint::Sound sound = [holds = std::move(holds)](uint32_t pack) {
+  const PreviousCheckpoint::Sound sound = [this, holds = std::move(holds)](uint32_t pack) {
     if (!holds[pack]->suspect) return absl::OkStatus();
-    return Error(Code::kAborted, "it refers to ", holds[pack]->path,
+    return Error(Code::kAborted, "it refers to ", packs_.NameOf(holds[pack]->id),
                  ", which has just failed a check; save again, and those bytes will be sent");
   };
   return std::make_unique<PreviousCheckpoint>(*std::move(manifest), std::move(present), sound,
@@ -208,7 +208,7 @@ absl::Status FileCatalog::List(const v1::ListRequest& request, const Visible& vi
 }
 
 absl::Status FileCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {
-  const absl::StatusOr<uint64_t> free = packs_.TotalFreeBytes();
+  const absl::StatusOr<uint64_t> free = packs_.volumes().TotalFreeBytes();
   reply.set_replicas(1);
   v1::SurveyReply::Node& node = *reply.add_nodes();
   node.set_id(id_);

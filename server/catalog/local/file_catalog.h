@@ -37,6 +37,7 @@
 #include "server/catalog/local/run_locks.h"
 #include "server/catalog/local/tombstones.h"
 #include "server/catalog/records.h"
+#include "server/store/disk/atomic_file.h"
 #include "server/store/volumes/directories.h"
 
 namespace ckptd::server {
@@ -88,9 +89,9 @@ class FileCatalog final : public Catalog {
   // The rest is for its transactions. The run's latest checkpoint, or null if that cannot be read.
   std::unique_ptr<PreviousCheckpoint> PreviousOf(const std::string& run);
   // Step 1. With `durably` false, for a save that has no packs of its own, nothing is synced.
-  absl::StatusOr<std::shared_ptr<File>> CreateManifest(const Id& save, bool durably);
+  absl::StatusOr<std::shared_ptr<AtomicFile>> CreateManifest(const Id& save, bool durably);
   // Unknown if a restart may yet find it committed.
-  absl::Status Commit(File& file, Finished save);
+  absl::Status Commit(AtomicFile& file, Finished save);
   // For a save that will never commit, and has let go of its packs.
   void Discard(const Id& save) { tombstones_.Add(PathOf(save.Hex() + kTemporarySuffix)); }
 
@@ -115,7 +116,8 @@ class FileCatalog final : public Catalog {
   absl::StatusOr<Record*> Lookup(const v1::Summary& which);
 
   // These need the lock of the run with that key.
-  absl::Status Publish(const std::string& key, Record record, const Finished& save);
+  absl::Status Publish(const std::string& key, AtomicFile& file, Record record,
+                       const Finished& save);
   absl::Status Freeze(const std::string& key, const absl::Status& cause);
   absl::Status Sync(const std::string& key);
   // Whether the name is gone after a change that was to take it away.
@@ -135,7 +137,7 @@ class FileCatalog final : public Catalog {
   const std::string directory_;
   PackStore& packs_;
   const Options options_;
-  ReadCache cache_{disk_, options_.cache_bytes};
+  ReadCache cache_{packs_, options_.cache_bytes};
   Tombstones tombstones_{disk_, packs_};
   RunLocks run_locks_;
   absl::Mutex aside_mutex_;

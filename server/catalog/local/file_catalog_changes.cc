@@ -14,11 +14,14 @@
 
 namespace ckptd::server {
 
-absl::StatusOr<std::shared_ptr<File>> FileCatalog::CreateManifest(const Id& save, bool durably) {
+absl::StatusOr<std::shared_ptr<AtomicFile>> FileCatalog::CreateManifest(const Id& save,
+                                                                        bool durably) {
   const std::string path = PathOf(save.Hex() + kTemporarySuffix);
-  ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk_.Create(path, Disk::Mode::kBuffered));
+  // Its name has to outlast the save's packs, so Discard removes it.
+  ASSIGN_OR_RETURN(std::shared_ptr<AtomicFile> file,
+                   AtomicFile::Create(disk_, path, AtomicFile::Leftover::kKeep));
   if (!durably) return file;
-  RETURN_IF_ERROR(file->Sync());
+  RETURN_IF_ERROR(file->file()->Sync());
   if (absl::Status synced = Sync(""); !synced.ok()) {
     disk_.Remove(path).IgnoreError();  // A frozen catalog would keep it.
     return synced;
@@ -26,7 +29,7 @@ absl::StatusOr<std::shared_ptr<File>> FileCatalog::CreateManifest(const Id& save
   return file;
 }
 
-absl::Status FileCatalog::Commit(File& file, Finished save) {
+absl::Status FileCatalog::Commit(AtomicFile& file, Finished save) {
   v1::Root& root = save.manifest.root;
   {
     const absl::MutexLock lock(&mutex_);
@@ -42,16 +45,17 @@ absl::Status FileCatalog::Commit(File& file, Finished save) {
                 .space = std::make_shared<Charge>(std::move(save.space))};
   AccountFor(root, packs_);
   record.space->Set(0);
-  RETURN_IF_ERROR(WriteManifest(file, std::move(save.manifest)));
-  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
+  RETURN_IF_ERROR(WriteManifest(*file.file(), std::move(save.manifest)));
+  ASSIGN_OR_RETURN(const uint64_t size, file.file()->Size());
   RETURN_IF_ERROR(record.space->Add(size));
   RETURN_IF_ERROR(file.Sync());
   const std::string key = RunKey(record.summary.run());
   const RunLocks::Lock run_lock = run_locks_.Take(key);
-  return Publish(key, std::move(record), save);
+  return Publish(key, file, std::move(record), save);
 }
 
-absl::Status FileCatalog::Publish(const std::string& key, Record record, const Finished& save) {
+absl::Status FileCatalog::Publish(const std::string& key, AtomicFile& file, Record record,
+                                  const Finished& save) {
   const v1::Summary summary = record.summary;
   std::vector<Removal> superseded;
   {
@@ -62,9 +66,10 @@ absl::Status FileCatalog::Publish(const std::string& key, Record record, const F
     RETURN_IF_ERROR(CheckTarget(steps, summary.run(), {summary.step(), save.replaces}));
     superseded = Superseded(steps, summary, save.replaces, save.parents);
   }
-  absl::Status status = disk_.Rename(PathOf(TemporaryName(summary)), PathOf(record.file));
-  if (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) return status;
-  status = status.ok() ? Sync(key) : Freeze(key, status);
+  absl::Status status = file.Publish(PathOf(record.file));
+  if (!file.renamed() && (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)))
+    return status;
+  status = Freeze(key, status);
   if (!status.ok()) return Error(Code::kUnknown, "the outcome is unknown: ", status.message());
 
   absl::ReleasableMutexLock lock(&mutex_);
@@ -239,15 +244,17 @@ absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned)
     // Its name appears only once it is synced, since start-up believes that name. The checkpoint's
     // own temporary name would say that its packs are garbage.
     const Id temporary = Id::Random();
-    const absl::StatusOr<std::shared_ptr<File>> file = CreateManifest(temporary, false);
-    absl::Status made = file.ok() ? (*file)->Sync() : file.status();
-    if (made.ok()) made = disk_.Rename(PathOf(temporary.Hex() + kTemporarySuffix), PathOf(name));
-    if (!made.ok()) Discard(temporary);
-    RETURN_IF_ERROR(made);
+    const absl::StatusOr<std::shared_ptr<AtomicFile>> file = CreateManifest(temporary, false);
+    absl::Status made = file.ok() ? (*file)->Publish(PathOf(name)) : file.status();
+    if (!file.ok() || !(*file)->renamed()) {
+      Discard(temporary);
+      return made;
+    }
+    RETURN_IF_ERROR(Freeze(RunKey(run), made));
   } else {
     RETURN_IF_ERROR(CheckGone(name, disk_.Remove(PathOf(name))));
+    RETURN_IF_ERROR(Sync(RunKey(run)));
   }
-  RETURN_IF_ERROR(Sync(RunKey(run)));
   const absl::MutexLock lock(&mutex_);
   record->pinned = pinned;
   return absl::OkStatus();

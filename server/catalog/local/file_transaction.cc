@@ -27,7 +27,7 @@ FileTransaction::~FileTransaction() {
   if (manifest_) catalog_.Discard(id_);
 }
 
-absl::StatusOr<std::shared_ptr<File>> FileTransaction::ManifestFile(bool before_packs) {
+absl::StatusOr<std::shared_ptr<AtomicFile>> FileTransaction::ManifestFile(bool before_packs) {
   if (!manifest_ || absl::IsUnavailable(manifest_->status()))
     manifest_ = catalog_.CreateManifest(id_, before_packs);
   return *manifest_;
@@ -86,7 +86,7 @@ absl::Status FileTransaction::Store(const v1::Root& header,
   absl::ReleasableMutexLock lock(&mutex_);
   std::optional<PackWriter> writer = std::exchange(writer_, std::nullopt);
   FileCatalog::Finished save{.space = std::move(space_), .replaces = replaces_, .parents = parents};
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, ManifestFile(false));
+  ASSIGN_OR_RETURN(const std::shared_ptr<AtomicFile> file, ManifestFile(false));
   lock.Release();
 
   v1::Root root = header;
@@ -104,7 +104,7 @@ absl::Status FileTransaction::Store(const v1::Root& header,
   }
   writer.reset();
   // After the commit, nothing would prove that these bytes are garbage.
-  if (unused && packs_.Collect()) RETURN_IF_ERROR(packs_.SyncDirectories());
+  if (unused && packs_.Collect()) RETURN_IF_ERROR(packs_.volumes().SyncAll());
   save.manifest = std::move(finished.manifest);
   return catalog_.Commit(*file, std::move(save));
 }

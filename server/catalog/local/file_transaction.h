@@ -31,7 +31,7 @@ class FileTransaction final : public SaveTransaction {
  private:
   absl::Status NeedSpace(uint64_t total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Makes it at the first call, which must be `before_packs` if there are to be any.
-  absl::StatusOr<std::shared_ptr<File>> ManifestFile(bool before_packs)
+  absl::StatusOr<std::shared_ptr<AtomicFile>> ManifestFile(bool before_packs)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Store(const v1::Root& header, const std::optional<v1::Parents>& parents);
 
@@ -44,7 +44,7 @@ class FileTransaction final : public SaveTransaction {
   uint64_t to_reserve_ ABSL_GUARDED_BY(mutex_);
   Charge space_ ABSL_GUARDED_BY(mutex_);                      // Against the run's quotas.
   std::optional<PackWriter> writer_ ABSL_GUARDED_BY(mutex_);  // Until the commit.
-  std::optional<absl::StatusOr<std::shared_ptr<File>>> manifest_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::StatusOr<std::shared_ptr<AtomicFile>>> manifest_ ABSL_GUARDED_BY(mutex_);
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

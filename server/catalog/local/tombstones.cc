@@ -21,7 +21,7 @@ void Tombstones::Sweep() {
       }
     }
   }
-  if (packs_.Collect() && !due.empty() && !keep_all_ && packs_.SyncDirectories().ok()) {
+  if (packs_.Collect() && !due.empty() && !keep_all_ && packs_.volumes().SyncAll().ok()) {
     due.remove_if([this](const Tombstone& one) { return disk_.Remove(one.path).ok(); });
   }
   const absl::MutexLock lock(&mutex_);

@@ -95,7 +95,7 @@ absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterManifests::NewReader(
     const Copy* copy = packs ? view.run->CopyOn(StripeOf(ref.id()), context_.id()) : nullptr;
     PackHold hold =
         copy == nullptr || copy->state() == kLeaving ? nullptr : HoldFor(ref, context_.packs);
-    holds->push_back(hold == nullptr || hold->path.empty() ? nullptr : std::move(hold));
+    holds->push_back(hold == nullptr || !hold->present ? nullptr : std::move(hold));
   }
   return std::make_shared<CheckpointReader>(
       shared->manifest, context_.packs, cache_, holds,
@@ -131,7 +131,7 @@ absl::Status ClusterManifests::Serve(const cluster::ReadRequest& request,
   std::shared_ptr<File> file;
   const PackHold pack = context_.packs.Hold(Id::FromBytes(request.pack()).value_or(Id()));
   if (request.has_pack()) {
-    ASSIGN_OR_RETURN(file, context_.packs.OpenForReading(*pack, Disk::Mode::kBuffered));
+    ASSIGN_OR_RETURN(file, context_.packs.Open(pack->id, Disk::Mode::kBuffered));
   } else {
     const absl::MutexLock lock(&mutex_);
     const auto found = offered_.find(request.manifest().id());
@@ -145,7 +145,7 @@ absl::Status ClusterManifests::Serve(const cluster::ReadRequest& request,
   const uint64_t offset = std::min(request.offset(), size);
   const uint64_t length = std::min({uint64_t{request.length()}, kSlotBytes, size - offset});
   ASSIGN_OR_RETURN(*reply.mutable_bytes(), ReadString(*file, offset, length));
-  if (request.has_pack()) context_.disk.Evict(pack->path, offset, length);
+  if (request.has_pack()) context_.packs.Evict(pack->id, {offset, offset + length});
   return absl::OkStatus();
 }
 

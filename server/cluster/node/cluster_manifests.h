@@ -43,7 +43,7 @@ class ClusterManifests {
   absl::StatusOr<std::shared_ptr<Shared>> OpenShared(const v1::Summary& summary);
 
   NodeContext& context_;
-  ReadCache cache_{context_.disk, context_.cache_bytes};
+  ReadCache cache_{context_.packs, context_.cache_bytes};
   absl::Mutex mutex_;
   std::map<std::string, std::weak_ptr<Shared>> open_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::weak_ptr<File>> offered_ ABSL_GUARDED_BY(mutex_);

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "common/clock.h"
 #include "common/id.h"
 #include "common/log.h"
 #include "server/catalog/records.h"
 #include "server/cluster/metadata/state.h"
+#include "server/store/disk/atomic_file.h"
 
 namespace ckptd::server {
 
 absl::Status LocalStripes::SyncAll() {
-  RETURN_IF_ERROR(packs_.SyncDirectories());
+  RETURN_IF_ERROR(packs_.volumes().SyncAll());
   return disk_.SyncDirectory(directory_);
 }
 
@@ -87,19 +87,18 @@ void LocalStripes::Narrow(const std::string& stripe, std::vector<PackHold> holds
 absl::Status LocalStripes::KeepManifest(
     const v1::Summary& summary,
     const std::function<absl::Status(const std::shared_ptr<File>&)>& fill) {
-  const std::string temporary = PathOf(Id::Random().Hex() + kTemporarySuffix);
-  const absl::Cleanup remove = [&] { disk_.Remove(temporary).IgnoreError(); };
-  const absl::StatusOr<std::shared_ptr<File>> file = disk_.Create(temporary, Disk::Mode::kBuffered);
-  if (!file.ok()) return MarkDiskFailed(file.status());
-  RETURN_IF_ERROR(fill(*file));
-  RETURN_IF_ERROR(MarkDiskFailed((*file)->Sync()));
+  const absl::StatusOr<std::unique_ptr<AtomicFile>> made =
+      AtomicFile::Create(disk_, PathOf(Id::Random().Hex() + kTemporarySuffix));
+  if (!made.ok()) return MarkDiskFailed(made.status());
+  AtomicFile& manifest = **made;
+  RETURN_IF_ERROR(fill(manifest.file()));
+  RETURN_IF_ERROR(MarkDiskFailed(manifest.Sync()));
   const std::string stripe = StripeOf(summary.id());
   {
     const absl::MutexLock lock(&mutex_);
     stripes_[stripe].manifest = ManifestName(summary);
   }
-  absl::Status status = disk_.Rename(temporary, PathOf(ManifestName(summary)));
-  if (status.ok()) status = disk_.SyncDirectory(directory_);
+  absl::Status status = manifest.Publish(PathOf(ManifestName(summary)));
   const absl::MutexLock lock(&mutex_);
   stripes_[stripe].suspect = !status.ok();
   return status;

@@ -89,7 +89,7 @@ void Repairer::Pass() {
 absl::Status Repairer::Repair(const std::string& run, const std::string& stripe) {
   const LocalStripes::StripeLock stripe_lock = context_.local_stripes.TryLock(stripe);
   if (stripe_lock == nullptr) return absl::CancelledError();
-  ASSIGN_OR_RETURN(const uint64_t free, context_.packs.TotalFreeBytes());
+  ASSIGN_OR_RETURN(const uint64_t free, context_.packs.volumes().TotalFreeBytes());
   RunState claimed;
   RETURN_IF_ERROR(UnknownAsUnavailable(
       context_.metadata.Update(run, [&](RunState& state, const Members& members) {

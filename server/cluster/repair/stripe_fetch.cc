@@ -35,7 +35,7 @@ absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const st
     const v1::PackRef& ref = manifest.root().packs(index);
     if (StripeOf(ref.id()) != stripe) continue;
     const PackHold here = HoldFor(ref, context.packs);
-    ASSIGN_OR_RETURN(const bool there, context.packs.IsThere(*here, ref.length()));
+    ASSIGN_OR_RETURN(const bool there, context.packs.IsThere(here->id, ref.length()));
     if (there && !here->suspect) continue;
     (by_index[index] = &wanted[here->id])->length = ref.length();
   }

@@ -6,11 +6,12 @@
 
 #include "common/limits.h"
 #include "google/protobuf/util/json_util.h"
+#include "server/store/disk/atomic_file.h"
 
 namespace ckptd::server {
+namespace {
 
-absl::Status WriteJson(Disk& disk, const std::string& path,
-                       const google::protobuf::Message& message) {
+absl::Status Encode(const google::protobuf::Message& message, const std::string& path, File& file) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.always_print_primitive_fields = true;
@@ -19,17 +20,26 @@ absl::Status WriteJson(Disk& disk, const std::string& path,
   if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
     return Error(Code::kInternal, "cannot encode ", path);
   }
+  return WriteString(file, 0, json);
+}
+
+}  // namespace
+
+absl::Status WriteJson(Disk& disk, const std::string& path,
+                       const google::protobuf::Message& message) {
   RETURN_IF_ERROR(disk.Remove(path));
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Create(path, Disk::Mode::kBuffered));
-  RETURN_IF_ERROR(WriteString(*file, 0, json));
+  RETURN_IF_ERROR(Encode(message, path, *file));
   return file->Sync();
 }
 
 absl::Status ReplaceJson(Disk& disk, const std::string& path,
                          const google::protobuf::Message& message) {
-  RETURN_IF_ERROR(WriteJson(disk, path + ".new", message));
-  RETURN_IF_ERROR(disk.Rename(path + ".new", path));
-  return disk.SyncDirectory(path.substr(0, path.rfind('/')));
+  const std::string temporary = path + ".new";
+  RETURN_IF_ERROR(disk.Remove(temporary));
+  ASSIGN_OR_RETURN(const std::unique_ptr<AtomicFile> file, AtomicFile::Create(disk, temporary));
+  RETURN_IF_ERROR(Encode(message, path, *file->file()));
+  return file->Publish(path);
 }
 
 absl::StatusOr<bool> ReadJson(Disk& disk, const std::string& path,

@@ -56,7 +56,7 @@ absl::StatusOr<DiskRates> MeasureDisks(PackStore& packs, uint64_t bytes, absl::D
   const absl::Cleanup collect = [&packs] { packs.Collect(); };
   ASSIGN_OR_RETURN(const Pages buffers, Pages::Allocate(kThreads * kSlotBytes));
   FillWithNoise(buffers.bytes(), bytes);
-  ASSIGN_OR_RETURN(const uint64_t free, packs.LeastFreeBytes());
+  ASSIGN_OR_RETURN(const uint64_t free, packs.volumes().LeastFreeBytes());
   const size_t slots = std::max<size_t>(std::min(bytes, free / 2) / kSlotBytes, 1);
   PackWriter writer(packs, [] { return NewPackIdFor(kScratchSave); });
   std::vector<PackLocation> places;

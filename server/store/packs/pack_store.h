@@ -1,4 +1,5 @@
-// Which packs exist, where they are, and who still needs them.
+// Which packs exist, where they are, and who still needs them. Outside this class a pack is only an
+// id.
 #ifndef CKPTD_SERVER_STORE_PACKS_PACK_STORE_H_
 #define CKPTD_SERVER_STORE_PACKS_PACK_STORE_H_
 
@@ -17,18 +18,21 @@
 #include "common/layout/ranges.h"
 #include "server/store/disk/disk.h"
 #include "server/store/packs/budget.h"
+#include "server/store/volumes/volume_set.h"
 
 namespace ckptd::server {
 
 struct Pack {
   Id id;
-  std::string path;                           // Empty if no data directory has it.
+  std::atomic<bool> present = false;          // A volume has it.
   mutable std::atomic<bool> suspect = false;  // Some of it has failed a check.
 };
 
 // While any hold on a pack exists, the bytes that it covers stay. Manifests, open saves and readers
 // all keep holds. Dropping one deletes nothing by itself, so shutting down cannot.
 using PackHold = std::shared_ptr<const Pack>;
+
+using PackHolds = std::vector<PackHold>;
 
 // It must outlive its holds and charges. Thread-safe.
 class PackStore {
@@ -39,35 +43,33 @@ class PackStore {
     uint64_t capacity;
   };
 
-  // `quotas` is by prefix.
-  static absl::StatusOr<std::unique_ptr<PackStore>> Open(
-      Disk& disk, std::vector<std::string> directories,
+  // `quotas` is by prefix. The first Collect deletes the packs that have no hold by then.
+  static absl::StatusOr<std::unique_ptr<PackStore>> Load(
+      Disk& disk, const std::vector<std::string>& directories,
       const std::map<std::string, uint64_t>& quotas = {});
 
-  // For each pack that a save is to fill side by side, its directory.
-  const std::vector<size_t>& spread() const { return spread_; }
-  // Whether some are on tmpfs, which alone takes several files a directory.
-  bool in_memory() const { return spread_.size() > directories_.size(); }
+  const VolumeSet& volumes() const { return volumes_; }
+  // Returns a hold on each pack that the volume has brought. Holds that were taken while one was
+  // missing cover it too.
+  absl::StatusOr<PackHolds> AddVolume(const std::string& directory);
+  // Its packs are missing from now on. Their files stay, and those that are open stay readable.
+  absl::Status RemoveVolume(const std::string& directory);
 
   // Preallocates `wanted` bytes, or as little as `needed` on a disk that is nearly full. A reserve
   // is always left for manifests, pins and removals.
-  absl::StatusOr<NewPack> Create(const Id& id, size_t directory, uint64_t needed, uint64_t wanted);
-  absl::Status SyncDirectory(size_t directory);
-  absl::Status SyncDirectories();
+  absl::StatusOr<NewPack> Create(const Id& id, const VolumeRef& volume, uint64_t needed,
+                                 uint64_t wanted);
   // Has `fill` write a pack under another name, and then puts it durably in the place of any with
   // this id. It writes up to `needed` bytes, which need no alignment.
   absl::StatusOr<PackHold> Install(const Id& id, uint64_t length, uint64_t needed,
                                    const std::function<absl::Status(File& file)>& fill);
-  // Of any directory.
-  absl::StatusOr<uint64_t> LeastFreeBytes();
-  // Directories that share a disk each count it.
-  absl::StatusOr<uint64_t> TotalFreeBytes();
 
-  // Covers all but `unused`. Once Collect has run, another hold must cover the same meanwhile.
+  // Covers all but `unused`, of a pack that may be missing. Once Collect has run, another hold must
+  // cover the same meanwhile.
   PackHold Hold(const Id& id, Ranges unused = {});
-  std::vector<PackHold> HoldAll() { return HoldStartingWith(""); }
+  PackHolds HoldAll() { return HoldStartingWith(""); }
   // Of those whose ids start with these bytes.
-  std::vector<PackHold> HoldStartingWith(const std::string& prefix);
+  PackHolds HoldStartingWith(const std::string& prefix);
   bool Has(const Id& id);
 
   // For start-up. A pack that is set aside has another name, and counts as missing until it is
@@ -86,9 +88,14 @@ class PackStore {
   uint64_t AccountedBytes();
   uint64_t AccountedBytes(const std::set<Id>& ids);
 
-  absl::StatusOr<std::shared_ptr<File>> OpenForReading(const Pack& pack, Disk::Mode mode);
+  // For reading. DataLoss if it is missing.
+  absl::StatusOr<std::shared_ptr<File>> Open(const Id& id, Disk::Mode mode);
+  // Drops a range from the page cache.
+  void Evict(const Id& id, Range range);
+  // For messages.
+  std::string NameOf(const Id& id);
   // Whether it can be opened, and is not cut short. Fails if that cannot be told for now.
-  absl::StatusOr<bool> IsThere(const Pack& pack, uint64_t length);
+  absl::StatusOr<bool> IsThere(const Id& id, uint64_t length);
   // Changes whenever a pack turns out suspect, or cannot be opened.
   uint64_t troubles() const { return troubles_; }
   // Marks it so, until it is replaced.
@@ -104,33 +111,35 @@ class PackStore {
  private:
   struct Entry {
     Pack pack;
+    VolumeRef volume;         // Null while it is missing.
     std::list<Ranges> holds;  // What each leaves unused.
     Ranges holes;
     uint64_t length = 0;  // Once it is accounted for.
     Charge charge;
 
+    void MoveTo(VolumeRef to);
     Ranges UnusedByAll() const;  // It must have a hold.
   };
 
-  PackStore(Disk& disk, std::vector<std::string> directories, Quotas quotas)
-      : disk_(disk), directories_(std::move(directories)), quotas_(std::move(quotas)) {}
+  PackStore(Disk& disk, Quotas quotas) : disk_(disk), volumes_(disk), quotas_(std::move(quotas)) {}
 
-  Entry& Add(const Id& id, const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Entry& EntryFor(const Id& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Both are null if the pack is missing.
+  Entry* FindPresent(const Id& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  VolumeRef VolumeOf(const Id& id);
   PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Collect(const Id& id);
-  // Less the reserve. Fails if that is not `needed`.
-  absl::StatusOr<uint64_t> Usable(const std::string& directory, uint64_t needed);
 
   Disk& disk_;
-  const std::vector<std::string> directories_;
+  VolumeSet volumes_;
   Quotas quotas_;
-  std::vector<size_t> spread_;
+
   std::atomic<uint64_t> troubles_ = 0;
   absl::Mutex collecting_;  // So that the space is free when any Collect returns.
   absl::Mutex mutex_;
   std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);
-  std::map<Id, std::string> aside_ ABSL_GUARDED_BY(mutex_);  // With their directories.
-  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);            // Since they were last collected.
+  std::map<Id, VolumeRef> aside_ ABSL_GUARDED_BY(mutex_);
+  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);  // Since they were last collected.
 };
 
 }  // namespace ckptd::server

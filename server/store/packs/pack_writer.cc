@@ -1,7 +1,6 @@
 #include "server/store/packs/pack_writer.h"
 
 #include <algorithm>
-#include <set>
 
 #include "absl/time/clock.h"
 #include "common/limits.h"
@@ -15,9 +14,16 @@ constexpr uint64_t kMaxPackBytes = kGiB;
 
 }  // namespace
 
+PackWriter::PackWriter(PackStore& packs, std::function<Id()> new_id)
+    : packs_(packs), new_id_(std::move(new_id)) {
+  for (const VolumeRef& volume : packs.volumes().list())
+    volumes_.insert(volumes_.end(), volume->files_at_once, volume);
+  current_.resize(volumes_.size());
+}
+
 absl::Status PackWriter::Reserve(uint64_t bytes) {
   packs_.Collect();
-  ASSIGN_OR_RETURN(const uint64_t free, packs_.TotalFreeBytes());
+  ASSIGN_OR_RETURN(const uint64_t free, packs_.volumes().TotalFreeBytes());
   if (bytes > free) {
     return Error(Code::kResourceExhausted,
                  "no space left on the server's disks: ", FormatBytes(bytes),
@@ -26,16 +32,15 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
   const uint64_t share = std::min(RoundUp(bytes / current_.size() + 1, kSlotBytes), kMaxPackBytes);
   size_t full = 0;  // In a row.
   for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
-    const size_t directory = packs_.spread()[stream % current_.size()];
-    absl::StatusOr<PackStore::NewPack> pack =
-        packs_.Create(new_id_(), directory, kSlotBytes, share);
+    const VolumeRef& volume = volumes_[stream % current_.size()];
+    absl::StatusOr<PackStore::NewPack> pack = packs_.Create(new_id_(), volume, kSlotBytes, share);
     failed_ = failed_ || !pack.ok();
     if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
     full = 0;
     allocated_ += pack->capacity;
     room += RoundDown(pack->capacity, kSlotBytes);
-    reserved_.push_back({.pack = *std::move(pack), .directory = directory});
+    reserved_.push_back({.pack = *std::move(pack), .volume = volume});
   }
   return absl::OkStatus();
 }
@@ -66,15 +71,15 @@ absl::StatusOr<PackLocation> PackWriter::AllocateIn(size_t stream, uint64_t byte
     open_.push_back(std::move(reserved_.back()));
     reserved_.pop_back();
   } else if (!fits) {
-    const size_t directory = packs_.spread()[stream];
+    const VolumeRef& volume = volumes_[stream];
     // This pack's share, with room for padding.
     const uint64_t share = expected / current_.size();
     const uint64_t wanted = RoundUp(share + share / 64 + bytes, kDiskAlignment);
     ASSIGN_OR_RETURN(PackStore::NewPack pack,
-                     packs_.Create(new_id_(), directory, bytes, std::min(wanted, kMaxPackBytes)));
+                     packs_.Create(new_id_(), volume, bytes, std::min(wanted, kMaxPackBytes)));
     allocated_ += pack.capacity;
     current = open_.size();
-    open_.push_back({.pack = std::move(pack), .directory = directory});
+    open_.push_back({.pack = std::move(pack), .volume = volume});
   }
   Open& open = open_[*current];
   open.used += bytes;
@@ -98,10 +103,10 @@ absl::StatusOr<PackLocation> PackWriter::Follow(const Id& id, uint64_t capacity,
   const auto create = [&] {
     absl::Status status = absl::ResourceExhaustedError("");
     for (size_t tried = 0; tried < current_.size() && absl::IsResourceExhausted(status); ++tried) {
-      const size_t directory = packs_.spread()[turn_++ % current_.size()];
-      absl::StatusOr<PackStore::NewPack> made = packs_.Create(id, directory, capacity, capacity);
+      const VolumeRef& volume = volumes_[turn_++ % current_.size()];
+      absl::StatusOr<PackStore::NewPack> made = packs_.Create(id, volume, capacity, capacity);
       status = made.status();
-      if (made.ok()) open_.push_back({.pack = *std::move(made), .directory = directory});
+      if (made.ok()) open_.push_back({.pack = *std::move(made), .volume = volume});
       if (!status.ok()) packs_.Collect();  // Its id is needed again.
     }
     return status;
@@ -113,17 +118,19 @@ absl::StatusOr<PackLocation> PackWriter::Follow(const Id& id, uint64_t capacity,
 
 absl::StatusOr<std::vector<v1::PackRef>> PackWriter::Finish() {
   std::vector<v1::PackRef> written;
-  std::set<size_t> directories;
+  std::vector<VolumeRef> used;
   for (const Open& open : open_) {
     if (open.used < open.pack.capacity) RETURN_IF_ERROR(open.pack.file->Truncate(open.used));
     RETURN_IF_ERROR(open.pack.file->Sync());
-    directories.insert(open.directory);
+    if (!open.pack.hold->present)
+      return Error(Code::kUnavailable, open.volume->directory, " has left the store");
+    if (std::ranges::count(used, open.volume) == 0) used.push_back(open.volume);
     v1::PackRef& ref = written.emplace_back();
     ref.set_id(open.pack.hold->id.Bytes());
     ref.set_length(open.used);
     ref.set_written_unix_ms(absl::ToUnixMillis(absl::Now()));
   }
-  for (const size_t directory : directories) RETURN_IF_ERROR(packs_.SyncDirectory(directory));
+  for (const VolumeRef& volume : used) RETURN_IF_ERROR(packs_.volumes().Sync(*volume));
   return written;
 }
 

@@ -25,11 +25,11 @@ struct PackLocation {
   uint64_t capacity;
 };
 
-// Slots go in turn to packs in each data directory. Not thread-safe.
+// Slots go in turn to packs on each of the volumes that the store has when the save begins. Not
+// thread-safe.
 class PackWriter {
  public:
-  PackWriter(PackStore& packs, std::function<Id()> new_id)
-      : packs_(packs), new_id_(std::move(new_id)), current_(packs.spread().size()) {}
+  PackWriter(PackStore& packs, std::function<Id()> new_id);
 
   // Makes packs for this much ahead of time. Those that stay empty are dropped at the end.
   absl::Status Reserve(uint64_t bytes);
@@ -52,7 +52,7 @@ class PackWriter {
  private:
   struct Open {
     PackStore::NewPack pack;
-    size_t directory;
+    VolumeRef volume;
     uint64_t used = 0;
   };
 
@@ -67,8 +67,11 @@ class PackWriter {
   bool failed_ = false;  // To make a pack, which may exist all the same.
   std::vector<Open> open_;
   std::vector<Open> reserved_;
-  std::vector<std::optional<uint32_t>> current_;  // The packs being filled, as they are spread.
-  size_t turn_ = Id::Random().bytes[0];           // So that small saves spread out too.
+  // One of each for every pack that is being filled side by side.
+  std::vector<VolumeRef> volumes_;
+  std::vector<std::optional<uint32_t>> current_;
+
+  size_t turn_ = Id::Random().bytes[0];  // So that small saves spread out too.
 };
 
 }  // namespace ckptd::server

@@ -41,29 +41,28 @@ bool ReadCache::Note(const std::shared_ptr<ReaderState>& reader, const Key& key,
   return cached != cached_.end() && SteadyNow() - cached->second < kWarmFor;
 }
 
-Disk::Mode ReadCache::Admit(const std::shared_ptr<ReaderState>& reader, const Pack& pack,
+Disk::Mode ReadCache::Admit(const std::shared_ptr<ReaderState>& reader, const Id& pack,
                             Range range) {
   if (budget_ < kUnit) return Disk::Mode::kDirect;
-  std::vector<std::pair<Key, std::string>> evicted;
+  std::vector<Key> evicted;
   {
     const absl::MutexLock lock(&mutex_);
     const uint64_t first = RoundDown(range.begin, kUnit);
     bool warm = true;
     for (uint64_t unit = first; unit < range.end; unit += kUnit) {
-      warm = Note(reader, {pack.id, unit}, range) && warm;
+      warm = Note(reader, {pack, unit}, range) && warm;
     }
     if (!warm && reader->credit == 0) return Disk::Mode::kDirect;
     reader->credit -= std::min(reader->credit, range.end - range.begin);
-    for (Key key(pack.id, first); key.second < range.end; key.second += kUnit) {
-      if (cached_.insert_or_assign(key, SteadyNow()).second)
-        cached_order_.emplace_back(key, pack.path);
+    for (Key key(pack, first); key.second < range.end; key.second += kUnit) {
+      if (cached_.insert_or_assign(key, SteadyNow()).second) cached_order_.push_back(key);
     }
     for (; cached_order_.size() * kUnit > budget_; cached_order_.pop_front()) {
-      cached_.erase(cached_order_.front().first);
-      evicted.push_back(std::move(cached_order_.front()));
+      cached_.erase(cached_order_.front());
+      evicted.push_back(cached_order_.front());
     }
   }
-  for (const auto& [key, path] : evicted) disk_.Evict(path, key.second, kUnit);
+  for (const auto& [id, offset] : evicted) packs_.Evict(id, {offset, offset + kUnit});
   return Disk::Mode::kBuffered;
 }
 

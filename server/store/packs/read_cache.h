@@ -28,10 +28,10 @@ class ReadCache {
     uint64_t credit = 0;  // How much more it reads through the cache. Guarded by the cache.
   };
 
-  ReadCache(Disk& disk, uint64_t budget) : disk_(disk), budget_(budget) {}
+  ReadCache(PackStore& packs, uint64_t budget) : packs_(packs), budget_(budget) {}
 
   // Notes a read that is about to be made, and returns how to make it.
-  Disk::Mode Admit(const std::shared_ptr<ReaderState>& reader, const Pack& pack, Range range);
+  Disk::Mode Admit(const std::shared_ptr<ReaderState>& reader, const Id& pack, Range range);
 
  private:
   using Key = std::pair<Id, uint64_t>;  // A pack, and the offset of a unit in it.
@@ -44,13 +44,13 @@ class ReadCache {
   bool Note(const std::shared_ptr<ReaderState>& reader, const Key& key, Range range)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Disk& disk_;
+  PackStore& packs_;
   const uint64_t budget_;
   absl::Mutex mutex_;
   std::map<Key, Seen> seen_ ABSL_GUARDED_BY(mutex_);
   std::deque<Key> seen_order_ ABSL_GUARDED_BY(mutex_);
   std::map<Key, absl::Time> cached_ ABSL_GUARDED_BY(mutex_);  // When it was last wanted.
-  std::deque<std::pair<Key, std::string>> cached_order_ ABSL_GUARDED_BY(mutex_);  // With paths.
+  std::deque<Key> cached_order_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

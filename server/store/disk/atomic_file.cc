@@ -1,0 +1,31 @@
+#include "server/store/disk/atomic_file.h"
+
+#include <filesystem>
+
+namespace ckptd::server {
+
+absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(Disk& disk, std::string temporary,
+                                                               Leftover leftover) {
+  // It comes first, since a creation can fail and leave a file all the same.
+  std::unique_ptr<AtomicFile> made(new AtomicFile(disk, std::move(temporary), leftover));
+  ASSIGN_OR_RETURN(made->file_, disk.Create(made->temporary_, Disk::Mode::kBuffered));
+  return made;
+}
+
+AtomicFile::~AtomicFile() {
+  if (!renamed_ && leftover_ == Leftover::kRemove) disk_.Remove(temporary_).IgnoreError();
+}
+
+absl::Status AtomicFile::Sync() {
+  if (!synced_) synced_ = file_->Sync();
+  return *synced_;
+}
+
+absl::Status AtomicFile::Publish(const std::string& path) {
+  RETURN_IF_ERROR(Sync());
+  RETURN_IF_ERROR(disk_.Rename(temporary_, path));
+  renamed_ = true;
+  return disk_.SyncDirectory(std::filesystem::path(path).parent_path());
+}
+
+}  // namespace ckptd::server
