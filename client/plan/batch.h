@@ -21,12 +21,12 @@ struct Batch {
   std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
   uint64_t bytes = 0;
 
-  // In a cluster.
+  // The transfer's notes on where it goes, and on what the last node answered.
   uint32_t stripe = 0;
-  size_t job = 0;   // Among those of the whole move.
+  size_t job = 0;   // Among those of the whole transfer.
   v1::Reply reply;  // With just the spot, or the bad pieces and their cause.
 
-  // The pipeline's notes on earlier tries.
+  // One node's notes on earlier tries.
   std::vector<const void*> broke_on;  // The route of each link that broke under it.
   bool must_stage = false;
 };

@@ -2,6 +2,7 @@
 #ifndef CKPTD_CLIENT_PLAN_REPORT_H_
 #define CKPTD_CLIENT_PLAN_REPORT_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <set>
@@ -32,6 +33,13 @@ struct Report {
   std::vector<std::string> unread;
   std::vector<std::string> differing;
 };
+
+// Appends those that the list does not have.
+void AddNew(std::vector<std::string>& list, const auto& items) {
+  for (const std::string& item : items) {
+    if (std::ranges::count(list, item) == 0) list.push_back(item);
+  }
+}
 
 // Returns whether to go on.
 using Progress = std::function<bool(uint64_t bytes_done, uint64_t bytes_total)>;

@@ -14,7 +14,7 @@
 #include "client/plan/coverage.h"
 #include "client/plan/get_planner.h"
 #include "client/plan/state_check.h"
-#include "client/transfer/mover.h"
+#include "client/transfer/transfer.h"
 #include "common/clock.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
@@ -200,7 +200,7 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
   const auto missing = [&](const ShardRead& read) {
     return coverage.Missing(&read.to, read.from.bytes());
   };
-  const auto move = [&](Mover& transfer) {
+  const auto move = [&](Transfer& transfer) {
     GetPlanner planner(
         kind, [&](Batch batch) { return transfer.Push(std::move(batch)); },
         transfer.pack_stripes());
@@ -214,10 +214,11 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
     return transfer.Finish(report);
   };
   RetryPolicy retries(context_->options.timeout);
-  BatchQueue::Totals so_far{.coverage = &coverage};
+  Transfer::Totals so_far{.coverage = &coverage};
   RETURN_IF_ERROR(WithRetries(retries, progress, [&](Session& session) {
-    ASSIGN_OR_RETURN(const std::unique_ptr<Mover> transfer,
-                     Mover::Create(*context_, session, plan.memory_ranges, report.bytes, progress));
+    ASSIGN_OR_RETURN(
+        const std::unique_ptr<Transfer> transfer,
+        Transfer::Create(*context_, session, plan.memory_ranges, report.bytes, progress));
     const uint64_t before = so_far.bytes;
     transfer->CarryOver(std::move(so_far));
     absl::Status moved = move(*transfer);

@@ -7,7 +7,7 @@
 
 #include "client/control/session.h"
 #include "client/plan/put_planner.h"
-#include "client/transfer/node_transfer.h"
+#include "client/transfer/transfer.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -35,9 +35,9 @@ absl::StatusOr<Report> ProbeLink(Context& context, v1::Request::Kind kind,
   Session session(stub, lease);
   v1::Shard shard;
   shard.set_name("the probe");
-  ASSIGN_OR_RETURN(const std::unique_ptr<NodeTransfer> transfer,
-                   NodeTransfer::Create(context, session, {{{mapping.memory, {bytes}}}, !put},
-                                        bytes.size(), progress));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
+                   Transfer::ToOneServer(context, session, {{{mapping.memory, {bytes}}}, !put},
+                                         bytes.size(), progress));
   // A probe's gets are laid out as puts are.
   PutPlanner planner([&](Batch batch) {
     batch.request.set_kind(kind);

@@ -6,7 +6,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/plan/put_planner.h"
-#include "client/transfer/mover.h"
+#include "client/transfer/transfer.h"
 #include "common/backoff.h"
 #include "common/digest.h"
 #include "common/layout/shard.h"
@@ -109,7 +109,7 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
       if (item.source.target == CopyTarget::kHost) report.bytes_copied_to_host += item.bytes();
     }
   }
-  std::unique_ptr<Mover> transfer;
+  std::unique_ptr<Transfer> transfer;
   PutPlanner planner([&](Batch batch) { return transfer->Push(std::move(batch)); });
   const CancelCheck cancel_check = [&] {
     if (transfer != nullptr) return transfer->Check();
@@ -126,9 +126,9 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
     return absl::OkStatus();
   };
   const auto open = [&] {
-    ASSIGN_OR_RETURN(
-        transfer, Mover::Create(context_, session, in_place ? InPlace() : capture_.memory_ranges(),
-                                report.bytes, progress));
+    ASSIGN_OR_RETURN(transfer, Transfer::Create(context_, session,
+                                                in_place ? InPlace() : capture_.memory_ranges(),
+                                                report.bytes, progress));
     return absl::OkStatus();
   };
   const auto finish = [&] {

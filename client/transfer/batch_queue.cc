@@ -12,68 +12,36 @@
 #include "common/clock.h"
 
 namespace ckptd::client {
-namespace {
-
-constexpr size_t kMaxReasons = 4;
-
-}  // namespace
-
-void BatchQueue::Totals::NoteDone(const Batch& batch, uint64_t staged_bytes) {
-  if (coverage != nullptr) coverage->Add(batch.spans);
-  bytes += batch.bytes;
-  staged += staged_bytes;
-}
-
-void BatchQueue::Totals::NoteDamaged(const std::string& name, const std::string& cause) {
-  damaged.insert(name);
-  if (damage.empty()) damage = cause;
-}
-
-void BatchQueue::Totals::NoteStaged(const std::string& why) {
-  if (!why.empty() && why_staged.size() < kMaxReasons) why_staged.insert(why);
-}
-
-void BatchQueue::CarryOver(Totals totals) {
-  const absl::MutexLock lock(&mutex_);
-  totals_ = std::move(totals);
-  bytes_done_ = totals_.bytes;
-}
 
 void BatchQueue::Stop(const absl::Status& outcome) {
   const absl::MutexLock lock(&mutex_);
   if (stop_->is_set()) return;
-  outcome_ = outcome;
   stop_->Set();
+  if (!outcome.ok()) listener_(outcome);
 }
 
-absl::Status BatchQueue::outcome() const {
+void BatchQueue::Push(Batch batch) {
   const absl::MutexLock lock(&mutex_);
-  return outcome_;
+  waiting_.push_back(std::move(batch));
+  ++open_;
 }
 
-template <typename Ready>
-bool BatchQueue::Await(const Ready& ready, absl::Duration limit) {
-  const auto over = [&] { return stop_->is_set() || ready(); };
+size_t BatchQueue::open() const {
   const absl::MutexLock lock(&mutex_);
-  return mutex_.AwaitWithTimeout(absl::Condition(&over), limit) && !stop_->is_set();
+  return open_;
 }
 
-bool BatchQueue::AwaitRoom(absl::Duration limit) {
-  return Await([this] { return waiting_.size() < kMaxWaiting; }, limit);
-}
-
-bool BatchQueue::AwaitAllDone(absl::Duration limit) {
-  return Await([this] { return open_ == 0; }, limit);
+std::deque<Batch> BatchQueue::TakeUnanswered() {
+  const absl::MutexLock lock(&mutex_);
+  return std::exchange(waiting_, {});
 }
 
 bool BatchQueue::AwaitWork(absl::Duration limit) {
-  return Await([this] { return !waiting_.empty(); }, limit);
-}
-
-size_t BatchQueue::Push(Batch batch) {
+  const auto over = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stop_->is_set() || !waiting_.empty();
+  };
   const absl::MutexLock lock(&mutex_);
-  waiting_.push_back(std::move(batch));
-  return ++open_;
+  return mutex_.AwaitWithTimeout(absl::Condition(&over), limit) && !stop_->is_set();
 }
 
 std::optional<Batch> BatchQueue::Take() {
@@ -101,21 +69,13 @@ absl::Status BatchQueue::CheckDeferred(absl::Duration limit) const {
   return SteadyNow() - deferred_since_ > limit ? why_deferred_ : absl::OkStatus();
 }
 
-void BatchQueue::Done(Batch batch, uint64_t staged, const std::string& why) {
+void BatchQueue::Done(Answered answered) {
   const absl::MutexLock lock(&mutex_);
   --open_;
-  totals_.NoteDone(batch, staged);
   last_done_ = SteadyNow();
   deferred_since_ = absl::InfiniteFuture();
-  bytes_done_ = totals_.bytes;
-  totals_.NoteStaged(why);
-  if (batch.must_stage) distrusted_.insert(batch.memory);
-  if (relays()) listener_(std::move(batch), staged, why);
-}
-
-void BatchQueue::Damaged(const std::string& name, const std::string& cause) {
-  const absl::MutexLock lock(&mutex_);
-  totals_.NoteDamaged(name, cause);
+  if (answered.batch.must_stage) distrusted_.insert(answered.batch.memory);
+  listener_(std::move(answered));
 }
 
 bool BatchQueue::Distrusts(const Memory* memory) const {
@@ -126,11 +86,6 @@ bool BatchQueue::Distrusts(const Memory* memory) const {
 absl::Time BatchQueue::last_done() const {
   const absl::MutexLock lock(&mutex_);
   return last_done_;
-}
-
-BatchQueue::Totals BatchQueue::totals() const {
-  const absl::MutexLock lock(&mutex_);
-  return totals_;
 }
 
 }  // namespace ckptd::client

@@ -66,7 +66,7 @@ absl::Status LinkDriver::Run() {
       --unanswered_;
       while (!copying_.empty()) RETURN_IF_ERROR(Advance());
       RETURN_IF_ERROR(Handle(reply));
-    } else if (yield_ || !batches_.AwaitWork(batches_.relays() ? kLinger / 5 : kLinger)) {
+    } else if (yield_ || !batches_.AwaitWork(batches_.sole() ? kLinger : kLinger / 5)) {
       break;
     }
   }
@@ -124,7 +124,7 @@ absl::Status LinkDriver::Handle(const v1::Reply& reply) {
   const uint32_t slot = reply.slot();
   SlotIo* io = slot < slot_ios_.size() ? slot_ios_[slot].get() : nullptr;
   // The link works, and the server's shortage may pass. In a cluster, other nodes stand in.
-  if (absl::IsUnavailable(failure) && io != nullptr && !batches_.relays()) {
+  if (absl::IsUnavailable(failure) && io != nullptr && batches_.sole()) {
     yield_ = yield_ || reply.yield();
     batches_.Defer(std::move(std::exchange(slot_ios_[slot], nullptr)->batch()), failure);
     Poll({}, {kCheckInterval, &batches_.stop()}).IgnoreError();
@@ -150,19 +150,11 @@ absl::Status LinkDriver::Handle(const v1::Reply& reply) {
     written.set_slot(slot);
     return placed ? Ask(written, {}) : Complete(slot, bad);
   }
-  if (bad && batches_.relays()) {
+  if (bad || batch.request.kind() == v1::Request::CHECK) {
     *batch.reply.mutable_bad_pieces() = reply.bad_pieces();
     batch.reply.set_cause(reply.cause());
     return Complete(slot, std::nullopt);
   }
-  if (batch.request.kind() == v1::Request::CHECK) {
-    for (const uint32_t piece : reply.bad_pieces()) {
-      batches_.Damaged(NameOf(*batch.shards[piece]), reply.cause());
-    }
-    return Complete(slot, std::nullopt);
-  }
-  if (bad)
-    return Error(Code::kDataLoss, NameOf(*batch.shards[*bad]), " is damaged: ", reply.cause());
   RETURN_IF_ERROR(io->StartGet(reply));
   RETURN_IF_ERROR(link_->Fetch(slot, io->segments()));
   RETURN_IF_ERROR(io->StartLanding());
@@ -175,7 +167,7 @@ absl::Status LinkDriver::Complete(uint32_t slot, std::optional<size_t> wrong) {
   if (!wrong) {
     ++route_.batches_done;
     route_.links_broken = 0;
-    batches_.Done(std::move(batch), completed->staged_bytes(), completed->why_staged());
+    batches_.Done({std::move(batch), completed->staged_bytes(), completed->why_staged()});
   } else if (!completed->any_in_place()) {
     return Mismatch(batch, *wrong);
   } else {

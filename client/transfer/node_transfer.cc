@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
@@ -31,95 +32,127 @@ constexpr size_t kBreaksPerLink = 6;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Create(Context& context,
-                                                                   Session& session,
-                                                                   MemoryRanges memory_ranges,
-                                                                   uint64_t total,
-                                                                   Progress progress, Relay relay) {
+absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Open(Context& context, Session& session,
+                                                                 const MemoryRanges& memory_ranges,
+                                                                 BatchQueue::Listener listener) {
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
   std::unique_ptr<NodeTransfer> transfer(
-      new NodeTransfer(context, session, std::move(memory_ranges), total, std::move(progress),
-                       std::move(relay), std::move(stop)));
-  RETURN_IF_ERROR(transfer->Explain(transfer->routes_.Current(transfer->limits_).status()));
-  transfer->least_links_ = transfer->routes_.in_use();
-  transfer->links_wanted_ = transfer->LinksWanted();
+      new NodeTransfer(context, 1, std::move(listener), /*sole=*/true, std::move(stop)));
+  RETURN_IF_ERROR(transfer->Connect(session, memory_ranges));
   return transfer;
 }
 
-NodeTransfer::NodeTransfer(Context& context, Session& session, MemoryRanges memory_ranges,
-                           uint64_t total, Progress progress, Relay relay,
-                           std::unique_ptr<Event> stop)
-    : Mover(total, std::move(progress)),
-      context_(context),
-      session_(session),
-      nodes_(relay.nodes),
-      batches_(std::move(stop), std::move(relay.listener)),
-      limits_{context.options.timeout, &batches_.stop(), &session.queue_moves()},
-      routes_(session.endpoints(), context.options.transport, session.stub().tls(),
-              std::move(memory_ranges), context.memories,
-              uint64_t{context.options.attempt.bytes[0]} + context.options.rank) {}
+absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Attach(
+    Context& context, ServerStub& node, v1::AttachRequest request, size_t nodes,
+    const MemoryRanges& memory_ranges, BatchQueue::Listener listener) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
+  std::unique_ptr<NodeTransfer> transfer(
+      new NodeTransfer(context, nodes, std::move(listener), /*sole=*/false, std::move(stop)));
+  transfer->attaching_ = std::jthread(&NodeTransfer::KeepAttached, transfer.get(), std::ref(node),
+                                      std::move(request), std::cref(memory_ranges));
+  return transfer;
+}
 
-NodeTransfer::~NodeTransfer() { batches_.Stop(absl::CancelledError("the transfer was given up")); }
+void NodeTransfer::KeepAttached(ServerStub& node, const v1::AttachRequest& request,
+                                const MemoryRanges& memory_ranges) {
+  v1::Lease lease;
+  if (const absl::Status begun = node.Call(request, lease, UntilStopped()); !begun.ok())
+    return batches_.Stop(begun);
+  const absl::Status connected = Connect(attached_.emplace(node, std::move(lease)), memory_ranges);
+  if (!connected.ok()) batches_.Stop(connected);
+  StartLinks();
+  while (!batches_.stop().is_set()) Poll({}, limits_).IgnoreError();
+  JoinLinks();
+  attached_->End(absl::CancelledError("its handle was closed"));
+}
+
+absl::Status NodeTransfer::Connect(Session& session, const MemoryRanges& memory_ranges) {
+  const RunOptions& options = context_.options;
+  session_ = &session;
+  limits_ = {options.timeout, &batches_.stop(), &session.queue_moves()};
+  routes_.emplace(session.endpoints(), options.transport, session.stub().tls(), memory_ranges,
+                  context_.memories, uint64_t{options.attempt.bytes[0]} + options.rank);
+  RETURN_IF_ERROR(Explain(routes_->Current(limits_).status()));
+  least_links_ = routes_->in_use();
+  links_wanted_ = LinksWanted();
+  connected_ = true;
+  return absl::OkStatus();
+}
+
+void NodeTransfer::Push(Batch batch) {
+  batch.broke_on.clear();
+  batch.must_stage = false;
+  batch.reply.Clear();
+  batches_.Push(std::move(batch));
+  StartLinks();
+}
+
+void NodeTransfer::StartLinks() {
+  // JoinLinks holds the lock for as long as that takes.
+  if (!connected_ || batches_.stop().is_set()) return;
+  const absl::MutexLock lock(&mutex_);
+  const size_t open = batches_.stop().is_set() ? 0 : batches_.open();
+  // Each route gets a link at once, in case the first is silent.
+  while (open > 0 &&
+         (workers_.size() < least_links_ ||
+          (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_))) {
+    workers_.emplace_back(
+        [this, worker = workers_.size()] { batches_.Stop(Explain(Work(worker))); });
+  }
+}
+
+void NodeTransfer::JoinLinks() {
+  const absl::MutexLock lock(&mutex_);
+  workers_.clear();
+}
+
+void NodeTransfer::AwaitClosed() {
+  Close();
+  JoinLinks();
+}
 
 // Twice its even share, since the work does not come evenly.
 size_t NodeTransfer::LinksWanted() const {
-  const size_t links = routes_.links();
+  const size_t links = routes_->links();
   return std::min(links, (2 * links + nodes_ - 1) / nodes_);
 }
 
-BatchQueue::Totals NodeTransfer::Abandon() {
-  batches_.Stop(absl::CancelledError("the transfer was given up"));
-  workers_.clear();
-  return batches_.totals();
+CancelCheck NodeTransfer::UntilStopped() const {
+  return [this] {
+    return batches_.stop().is_set() ? absl::CancelledError("the transfer has ended")
+                                    : absl::OkStatus();
+  };
 }
 
 absl::Status NodeTransfer::Explain(const absl::Status& failure) {
   if (!absl::IsUnavailable(failure) && !absl::IsAborted(failure)) return failure;
-  if (session_.contact().ok()) RETURN_IF_ERROR(session_.Renew());
-  return session_.answering() ? Final(failure) : failure;
+  if (batches_.stop().is_set()) return failure;  // Nobody will hear of it.
+  if (session_->contact().ok()) RETURN_IF_ERROR(session_->Renew(UntilStopped()));
+  return session_->answering() ? Final(failure) : failure;
 }
 
-absl::Status NodeTransfer::Check() {
-  RETURN_IF_ERROR(Explain(batches_.outcome()));
-  if (!ReportIsDue()) return absl::OkStatus();
+void NodeTransfer::CheckDeadlines() {
+  if (!connected_) return;
   // Before the server gives a save up for its lack of progress, which would hide the cause.
-  RETURN_IF_ERROR(Explain(batches_.CheckDeferred(limits_.timeout * 0.8)));
-  RETURN_IF_ERROR(ReportProgress(batches_.bytes_done()));
-  return session_.Check();
+  absl::Status status = Explain(batches_.CheckDeferred(limits_.timeout * 0.8));
+  status.Update(session_->Check());
+  if (!status.ok()) batches_.Stop(status);
 }
 
-absl::Status NodeTransfer::Push(Batch batch) {
-  do {
-    RETURN_IF_ERROR(Check());
-  } while (!batches_.AwaitRoom(kCheckInterval));
-  const size_t open = batches_.Push(std::move(batch));
-  // Each route gets a link at once, in case the first is silent.
-  while (workers_.size() < least_links_ ||
-         (open > workers_.size() * kSlotsPerLane / 2 && workers_.size() < links_wanted_)) {
-    workers_.emplace_back([this, worker = workers_.size()] { Work(worker); });
+void NodeTransfer::Describe(Report& report) const {
+  if (!connected_) return;
+  if (const std::string name = routes_->name(); !absl::StrContains(report.transport, name)) {
+    absl::StrAppend(&report.transport, report.transport.empty() ? "" : "+", name);
   }
-  return absl::OkStatus();
-}
-
-absl::Status NodeTransfer::Finish(Report& report) {
-  while (!batches_.AwaitAllDone(kCheckInterval)) RETURN_IF_ERROR(Check());
-  batches_.Stop(absl::OkStatus());
-  workers_.clear();
-  DescribeRoutes(report);
-  return Conclude(batches_.totals(), report);
-}
-
-void NodeTransfer::DescribeRoutes(Report& report) const {
-  report.transport = routes_.name();
-  report.registrations.merge(routes_.registrations());
-  AddNew(report.fallbacks, routes_.reasons());
+  report.registrations.merge(routes_->registrations());
+  AddNew(report.fallbacks, routes_->reasons());
 }
 
 absl::Status NodeTransfer::UseOneLink(Route& route, const WaitLimits& limits) {
-  const uint64_t moves = session_.queue_moves();
+  const uint64_t moves = session_->queue_moves();
   absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Connect(limits);
   // librdmacm gives up by itself on a link that waits long for its lane.
-  if (absl::IsUnavailable(link.status()) && session_.queue_moves() != moves)
+  if (absl::IsUnavailable(link.status()) && session_->queue_moves() != moves)
     return absl::OkStatus();
   RETURN_IF_ERROR(link.status());
   ++route.links_up;
@@ -133,23 +166,20 @@ bool NodeTransfer::AwaitRoutes(const absl::Status& failure) {
   // Routes that have worked may be down for a moment. Those that never did will not do better.
   if (!absl::IsUnavailable(failure) || SteadyNow() - batches_.last_done() > limits_.timeout)
     return false;
-  const CancelCheck stopped = [this] {
-    return batches_.stop().is_set() ? absl::CancelledError("") : absl::OkStatus();
-  };
-  if (!session_.Renew(stopped).ok() || !session_.answering()) return false;
+  if (!session_->Renew(UntilStopped()).ok() || !session_->answering()) return false;
   Poll({}, {5 * kCheckInterval, limits_.cancel}).IgnoreError();
-  routes_.StartOver();
+  routes_->StartOver();
   return true;
 }
 
-void NodeTransfer::Work(size_t worker) {
+absl::Status NodeTransfer::Work(size_t worker) {
   int tries = 0;
   const Route* tried = nullptr;
   absl::Time moved_at;
   while (batches_.AwaitWork(absl::InfiniteDuration())) {
-    const absl::StatusOr<Route*> current = routes_.Current(limits_, worker);
+    const absl::StatusOr<Route*> current = routes_->Current(limits_, worker);
     if (!current.ok() && AwaitRoutes(current.status())) continue;
-    if (!current.ok()) return batches_.Stop(current.status());
+    if (!current.ok()) return current.status();
     Route& route = **current;
     links_wanted_ = LinksWanted();
     if (std::exchange(tried, &route) != &route) tries = 0;
@@ -158,8 +188,8 @@ void NodeTransfer::Work(size_t worker) {
     const uint64_t before = route.batches_done;
     WaitLimits limits = limits_;
     if (route.replaceable) limits.timeout /= 3;
-    const absl::Status status = UseOneLink(route, limits);
-    if (!status.ok() && !absl::IsUnavailable(status)) return batches_.Stop(status);
+    absl::Status status = UseOneLink(route, limits);
+    if (!status.ok() && !absl::IsUnavailable(status)) return status;
     tries = status.ok() || route.batches_done != before ? 0 : tries + 1;
     if (status.ok()) continue;
     // With a link up, the route may work and have no room for one more.
@@ -167,9 +197,10 @@ void NodeTransfer::Work(size_t worker) {
         tries >= kTriesPerRoute || (tries > 0 && SteadyNow() - moved_at >= limits.timeout);
     const bool hopeless =
         (tried_out && route.links_up == 0) || route.links_broken >= kBreaksPerLink * links_wanted_;
-    routes_.Failed(route, status, hopeless);
+    routes_->Failed(route, status, hopeless);
     if (!hopeless) Poll({}, {kCheckInterval, limits_.cancel}).IgnoreError();
   }
+  return absl::OkStatus();
 }
 
 }  // namespace ckptd::client

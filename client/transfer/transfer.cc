@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <random>
+#include <span>
 #include <tuple>
 
+#include "absl/strings/str_join.h"
 #include "client/control/retry_policy.h"
+#include "common/clock.h"
 #include "common/digest.h"
 #include "common/id.h"
 #include "common/layout/shard.h"
@@ -12,8 +15,9 @@
 namespace ckptd::client {
 namespace {
 
-// No more than a transfer takes without waiting.
-constexpr size_t kMaxJobs = BatchQueue::kMaxWaiting;
+// So that planning stays only a little ahead of the links.
+constexpr size_t kMaxJobs = 256;
+constexpr size_t kMaxReasons = 4;
 constexpr char kNoTransport[] = "none";
 
 std::set<std::string> NodesOf(const v1::Placement::Stripe& stripe) {
@@ -25,25 +29,56 @@ std::set<std::string> NodesOf(const v1::Placement::Stripe& stripe) {
 absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Session& session,
                                                            MemoryRanges memory_ranges,
                                                            uint64_t total, Progress progress) {
-  std::unique_ptr<Transfer> spread(
+  if (!session.clustered())
+    return ToOneServer(context, session, std::move(memory_ranges), total, std::move(progress));
+  std::unique_ptr<Transfer> transfer(
       new Transfer(context, session, std::move(memory_ranges), total, std::move(progress)));
-  ASSIGN_OR_RETURN(spread->placement_, spread->Locate());
-  context.servers.ExpectCluster(spread->placement_.cluster());
+  ASSIGN_OR_RETURN(v1::Placement placement, transfer->Locate());
+  context.servers.ExpectCluster(placement.cluster());
+  transfer->Adopt(std::move(placement));
+  return transfer;
+}
+
+absl::StatusOr<std::unique_ptr<Transfer>> Transfer::ToOneServer(Context& context, Session& session,
+                                                                MemoryRanges memory_ranges,
+                                                                uint64_t total, Progress progress) {
+  std::unique_ptr<Transfer> transfer(
+      new Transfer(context, session, std::move(memory_ranges), total, std::move(progress)));
+  const std::string address = session.stub().server().ToString();
+  v1::Placement placement;
+  v1::Placement::Stripe& stripe = *placement.add_stripes();
+  stripe.add_nodes(address);
+  stripe.set_whole(1);
+  stripe.set_weight(1);
+  transfer->Adopt(std::move(placement));
+  ASSIGN_OR_RETURN(transfer->nodes_[address].transfer,
+                   NodeTransfer::Open(context, session, transfer->memory_ranges_,
+                                      transfer->ListenerFor(address)));
+  return transfer;
+}
+
+void Transfer::Adopt(v1::Placement placement) {
+  placement_ = std::move(placement);
   std::mt19937_64 random(RandomSeed());
-  for (const v1::Placement::Stripe& stripe : spread->placement_.stripes()) {
-    for (const std::string& address : stripe.nodes()) spread->nodes_[address];
-    if (!spread->saving()) continue;
-    spread->turns_.push_back(std::uniform_real_distribution()(random) / stripe.weight());
+  for (const v1::Placement::Stripe& stripe : placement_.stripes()) {
+    for (const std::string& address : stripe.nodes()) nodes_[address];
+    if (stripe.weight() > 0)
+      turns_.push_back(std::uniform_real_distribution()(random) / stripe.weight());
   }
-  return spread;
+}
+
+BatchQueue::Listener Transfer::ListenerFor(const std::string& address) {
+  return [this, address](absl::StatusOr<BatchQueue::Answered> news) {
+    const absl::MutexLock lock(&mutex_);
+    news_.emplace_back(address, std::move(news));
+  };
 }
 
 absl::StatusOr<v1::Placement> Transfer::Locate() {
   v1::LocateRequest request;
   request.set_session(session_.id());
   v1::Placement placement;
-  RETURN_IF_ERROR(
-      session_.Call(request, placement, [this] { return ReportProgress(totals_.bytes); }));
+  RETURN_IF_ERROR(session_.Call(request, placement, [this] { return ReportProgress(); }));
   const auto& stripes = placement.stripes();
   const bool sound = placement.attach().has_rank()
                          ? !stripes.empty() && std::ranges::all_of(stripes,
@@ -54,7 +89,8 @@ absl::StatusOr<v1::Placement> Transfer::Locate() {
                          : std::ranges::all_of(placement.pack_stripes(), [&](uint32_t stripe) {
                              return std::cmp_less(stripe, stripes.size());
                            });
-  if (!sound) return absl::InternalError("the server sent a malformed placement");
+  if (!sound || !placement.has_attach())
+    return absl::InternalError("the server sent a malformed placement");
   return placement;
 }
 
@@ -75,7 +111,8 @@ uint32_t Transfer::NextStripe() {
 absl::Status Transfer::Push(Batch batch) {
   RETURN_IF_ERROR(Check());
   while (jobs_.size() >= kMaxJobs) RETURN_IF_ERROR(Advance(kCheckInterval));
-  if (saving()) batch.request.set_stripe(batch.stripe = NextStripe());
+  if (batch.request.kind() == v1::Request::PUT)
+    batch.request.set_stripe(batch.stripe = NextStripe());
   if (std::cmp_greater_equal(batch.stripe, placement_.stripes_size())) {
     return absl::DataLossError("the manifest lists no pack for some of its bytes");
   }
@@ -84,45 +121,53 @@ absl::Status Transfer::Push(Batch batch) {
   return Continue(number);
 }
 
-absl::Status Transfer::Send(Job& job, const std::string& address) {
+absl::Status Transfer::Send(Batch batch, const std::string& address) {
   Node& node = nodes_[address];
-  if (node.leg == nullptr) {
+  if (node.transfer == nullptr) {
     ASSIGN_OR_RETURN(ServerStub* const stub, context_.servers.At(address));
-    const auto post = [this, address](absl::StatusOr<Batch> batch, uint64_t staged = 0,
-                                      const std::string& why = "") {
-      const absl::MutexLock lock(&mutex_);
-      news_.push_back({address, std::move(batch), staged, why});
-    };
-    node.leg = std::make_unique<Leg>(context_, *stub, placement_.attach(), memory_ranges_,
-                                     NodeTransfer::Relay{post, nodes_.size()}, post);
+    ASSIGN_OR_RETURN(node.transfer,
+                     NodeTransfer::Attach(context_, *stub, placement_.attach(), nodes_.size(),
+                                          memory_ranges_, ListenerFor(address)));
   }
   ++node.busy;
-  job.pending.insert(address);
-  node.leg->Push(job.batch);
+  node.transfer->Push(std::move(batch));
   return absl::OkStatus();
 }
 
 absl::Status Transfer::Continue(size_t number) {
   Job& job = jobs_.at(number);
   if (!job.pending.empty()) return absl::OkStatus();
-  if (!saving()) RETURN_IF_ERROR(ContinueRead(job));
-  for (const std::string& address :
-       placement_.stripes(static_cast<int>(job.batch.stripe)).nodes()) {
-    if (!saving() || job.answered.contains(address)) continue;
-    RETURN_IF_ERROR(Send(job, address));
-    if (job.answered.empty()) break;
+  const bool put = job.batch.request.kind() == v1::Request::PUT;
+  ASSIGN_OR_RETURN(const std::vector<std::string> next, put ? NextForPut(job) : NextForRead(job));
+  if (!next.empty()) {
+    job.pending.insert(next.begin(), next.end());
+    for (const std::string& address : std::span(next).subspan(1))
+      RETURN_IF_ERROR(Send(job.batch, address));
+    return Send(std::move(job.batch), next.front());
   }
-  if (!job.pending.empty()) return absl::OkStatus();
-  totals_.NoteDone(job.batch, job.staged);
+  if (totals_.coverage != nullptr) totals_.coverage->Add(job.batch.spans);
+  totals_.bytes += job.batch.bytes;
+  totals_.staged += job.staged;
   session_.Progressed();
   jobs_.erase(number);
   return absl::OkStatus();
 }
 
-absl::Status Transfer::ContinueRead(Job& job) {
+std::vector<std::string> Transfer::NextForPut(const Job& job) const {
+  const auto& nodes = placement_.stripes(static_cast<int>(job.batch.stripe)).nodes();
+  if (job.answered.empty()) return {nodes[0]};
+  std::vector<std::string> next;
+  for (const std::string& address : nodes) {
+    if (!job.answered.contains(address)) next.push_back(address);
+  }
+  return next;
+}
+
+absl::StatusOr<std::vector<std::string>> Transfer::NextForRead(const Job& job) {
+  std::vector<std::string> next;
   const bool check = job.batch.request.kind() == v1::Request::CHECK;
   const bool good = job.bad && job.bad->empty();
-  if (good && !check) return absl::OkStatus();
+  if (good && !check) return next;
   const v1::Placement::Stripe& stripe = placement_.stripes(static_cast<int>(job.batch.stripe));
   std::vector<std::tuple<bool, size_t, uint64_t, std::string>> choices;
   absl::Status absent =
@@ -142,11 +187,11 @@ absl::Status Transfer::ContinueRead(Job& job) {
   std::ranges::sort(choices);
   for (const auto& choice : choices) {
     const bool lacking = std::get<bool>(choice);
-    if (lacking && (good || !job.pending.empty())) break;
-    RETURN_IF_ERROR(Send(job, std::get<std::string>(choice)));
+    if (lacking && (good || !next.empty())) break;
+    next.push_back(std::get<std::string>(choice));
     if (!check) break;
   }
-  if (good || !job.pending.empty()) return absl::OkStatus();
+  if (good || !next.empty()) return next;
 
   const std::string name = NameOf(*job.batch.shards[job.bad ? job.bad->front() : 0]);
   if (!absent.ok()) {
@@ -155,13 +200,13 @@ absl::Status Transfer::ContinueRead(Job& job) {
   }
   RETURN_IF_ERROR(ConfirmDamage(job));
   if (!check) return Error(Code::kDataLoss, name, " is damaged: ", job.cause);
-  for (const uint32_t piece : *job.bad) {
-    totals_.NoteDamaged(NameOf(*job.batch.shards[piece]), job.cause);
-  }
-  return absl::OkStatus();
+  for (const uint32_t piece : *job.bad) totals_.damaged.insert(NameOf(*job.batch.shards[piece]));
+  if (totals_.damage.empty()) totals_.damage = job.cause;
+  return next;
 }
 
 absl::Status Transfer::ConfirmDamage(const Job& job) {
+  if (!clustered()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const v1::Placement now, Locate());
   const int index = static_cast<int>(job.batch.stripe);
   if (job.bad && index < now.stripes_size() && now.stripes(index).absent().empty() &&
@@ -171,18 +216,19 @@ absl::Status Transfer::ConfirmDamage(const Job& job) {
   return absl::UnavailableError("the checkpoint's copies have moved");
 }
 
-absl::Status Transfer::Answered(const News& news) {
-  const Batch& batch = *news.batch;
-  Job& job = jobs_.at(batch.job);
-  --nodes_[news.node].busy;
-  job.pending.erase(news.node);
-  job.answered.insert(news.node);
-  job.staged = std::max(job.staged, news.staged);
-  totals_.NoteStaged(news.why_staged);
-  if (batch.reply.has_spot()) *job.batch.request.mutable_spot() = batch.reply.spot();
+absl::Status Transfer::Answered(const std::string& address, BatchQueue::Answered answer) {
+  Job& job = jobs_.at(answer.batch.job);
+  Batch& batch = job.batch = std::move(answer.batch);
+  --nodes_[address].busy;
+  job.pending.erase(address);
+  job.answered.insert(address);
+  job.staged = std::max(job.staged, answer.staged);
+  if (!answer.why_staged.empty() && totals_.why_staged.size() < kMaxReasons)
+    totals_.why_staged.insert(answer.why_staged);
+  if (batch.reply.has_spot()) *batch.request.mutable_spot() = batch.reply.spot();
   const auto& bad = batch.reply.bad_pieces();
   if (!bad.empty()) {
-    Note(news.node,
+    Note(address,
          "its copy of " + NameOf(*batch.shards[bad[0]]) + " failed: " + batch.reply.cause());
     if (job.cause.empty()) job.cause = batch.reply.cause();
   }
@@ -193,22 +239,27 @@ absl::Status Transfer::Answered(const News& news) {
 }
 
 absl::Status Transfer::Lost(const std::string& address, const absl::Status& why) {
+  if (!clustered()) return why;
   const bool gone = absl::IsUnavailable(why) || absl::IsAborted(why);
   absl::Status named = Annotate(why, "the node " + address);
-  if (saving()) {
+  if (saving_to_cluster()) {
     // A node drops a save that has failed elsewhere, and does not know why.
     if (gone && session_.answering()) RETURN_IF_ERROR(session_.Renew());
     return named;
   }
   if (!gone) return named;
   const absl::Status failure = absl::UnavailableError(named.message());
-  nodes_[address].failure = IsFinal(why) && absl::IsUnavailable(why) ? Final(failure) : failure;
+  Node& node = nodes_[address];
+  node.failure = IsFinal(why) && absl::IsUnavailable(why) ? Final(failure) : failure;
   Note(address, why.message());
-  std::vector<size_t> orphans;
-  for (auto& [number, job] : jobs_) {
-    if (job.pending.erase(address) > 0) orphans.push_back(number);
+  node.transfer->AwaitClosed();
+  for (Batch& batch : node.transfer->TakeUnanswered()) {
+    const size_t number = batch.job;
+    Job& job = jobs_.at(number);
+    job.batch = std::move(batch);
+    job.pending.erase(address);
+    RETURN_IF_ERROR(Continue(number));
   }
-  for (const size_t number : orphans) RETURN_IF_ERROR(Continue(number));
   return absl::OkStatus();
 }
 
@@ -217,45 +268,69 @@ void Transfer::Note(const std::string& address, absl::string_view what) {
                      absl::StrCat("other copies stood in for the node ", address, ": ", what));
 }
 
-absl::Status Transfer::Advance(absl::Duration limit) {
+absl::Status Transfer::TakeNews(absl::Duration limit) {
   std::deque<News> news;
   {
-    const auto any = [this] { return !news_.empty(); };
+    const auto any = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !news_.empty(); };
     const absl::MutexLock lock(&mutex_);
-    mutex_.AwaitWithTimeout(absl::Condition(&any), limit);
+    if (!any() && !mutex_.AwaitWithTimeout(absl::Condition(&any), limit)) return absl::OkStatus();
     news.swap(news_);
   }
-  for (const News& one : news) {
-    RETURN_IF_ERROR(one.batch.ok() ? Answered(one) : Lost(one.node, one.batch.status()));
+  for (auto& [address, answer] : news) {
+    RETURN_IF_ERROR(answer.ok() ? Answered(address, *std::move(answer))
+                                : Lost(address, answer.status()));
   }
-  if (!ReportIsDue()) return absl::OkStatus();
-  RETURN_IF_ERROR(ReportProgress(totals_.bytes));
-  // A reader has no more need of the node that it found the checkpoint on.
-  return saving() ? session_.Check() : absl::OkStatus();
+  return absl::OkStatus();
 }
 
-void Transfer::CloseLegs() {
+absl::Status Transfer::Advance(absl::Duration limit) {
+  RETURN_IF_ERROR(TakeNews(limit));
+  if (SteadyNow() - last_check_ < kCheckInterval / 2) return absl::OkStatus();
+  last_check_ = SteadyNow();
+  RETURN_IF_ERROR(ReportProgress());
   for (auto& [address, node] : nodes_) {
-    if (node.leg != nullptr) node.leg->Close();
+    if (node.transfer != nullptr) node.transfer->CheckDeadlines();
+  }
+  RETURN_IF_ERROR(TakeNews(absl::ZeroDuration()));
+  // A reader has no more need of the node that it found the checkpoint on.
+  return saving_to_cluster() ? session_.Check() : absl::OkStatus();
+}
+
+absl::Status Transfer::ReportProgress() const {
+  return Consult(progress_, skipped_ + totals_.bytes, total_);
+}
+
+// All at once, since each may take a while to end its session.
+void Transfer::CloseNodes() {
+  for (auto& [address, node] : nodes_) {
+    if (node.transfer != nullptr) node.transfer->Close();
   }
 }
 
-BatchQueue::Totals Transfer::Abandon() {
-  CloseLegs();
+Transfer::Totals Transfer::Abandon() {
+  CloseNodes();
   nodes_.clear();
   return totals_;
 }
 
 absl::Status Transfer::Finish(Report& report) {
   while (!jobs_.empty()) RETURN_IF_ERROR(Advance(kCheckInterval));
-  CloseLegs();
-  if (report.transport == kNoTransport) report.transport.clear();
+  CloseNodes();
+  if (!clustered() || report.transport == kNoTransport) report.transport.clear();
   for (auto& [address, node] : nodes_) {
-    if (node.leg != nullptr) node.leg->Describe(report);
+    if (node.transfer == nullptr) continue;
+    node.transfer->AwaitClosed();
+    node.transfer->Describe(report);
   }
   if (report.transport.empty()) report.transport = kNoTransport;
   for (const auto& [address, note] : notes_) report.fallbacks.push_back(note);
-  return Conclude(totals_, report);
+  RETURN_IF_ERROR(ReportProgress());
+  report.bytes_sent += totals_.bytes;
+  report.bytes_staged += totals_.staged;
+  AddNew(report.fallbacks, totals_.why_staged);
+  if (totals_.damaged.empty()) return absl::OkStatus();
+  return Error(Code::kDataLoss, "damaged: ", absl::StrJoin(totals_.damaged, ", "), ": ",
+               totals_.damage);
 }
 
 }  // namespace ckptd::client

@@ -1,4 +1,5 @@
-// Moving one operation's batches to and from the nodes of a cluster.
+// Moving one operation's batches to and from the nodes of its placement. A single server is a
+// placement of one stripe on one node.
 //
 // A put is given a stripe, and goes to that stripe's first node and then, with the spot that this
 // answered, to the others. Any node that fails fails the save. A get goes to the least busy node
@@ -6,6 +7,7 @@
 #ifndef CKPTD_CLIENT_TRANSFER_TRANSFER_H_
 #define CKPTD_CLIENT_TRANSFER_TRANSFER_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -17,80 +19,123 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "client/transfer/leg.h"
-#include "client/transfer/mover.h"
+#include "client/control/context.h"
+#include "client/control/session.h"
+#include "client/plan/coverage.h"
+#include "client/plan/report.h"
+#include "client/transfer/node_transfer.h"
 #include "common/status.h"
 
 namespace ckptd::client {
 
-class Transfer final : public Mover {
+// For one thread, which plans while the links work. Once the destructor has returned, nothing is in
+// flight and nothing is registered.
+class Transfer {
  public:
+  // What has been done so far. It can go from one try of an operation to the next.
+  struct Totals {
+    uint64_t bytes = 0;
+    uint64_t staged = 0;
+    std::set<std::string> why_staged;
+    std::set<std::string> damaged;  // What a CHECK found, by name.
+    std::string damage;
+    Coverage* coverage = nullptr;  // If set, it is told of every batch that is done.
+  };
+
+  // `total` is how many bytes the progress counts to. The progress is called from this thread.
   static absl::StatusOr<std::unique_ptr<Transfer>> Create(Context& context, Session& session,
                                                           MemoryRanges memory_ranges,
                                                           uint64_t total, Progress progress);
-  ~Transfer() override { CloseLegs(); }
+  // To the session's own server alone, even if that is a node of a cluster.
+  static absl::StatusOr<std::unique_ptr<Transfer>> ToOneServer(Context& context, Session& session,
+                                                               MemoryRanges memory_ranges,
+                                                               uint64_t total, Progress progress);
 
-  std::vector<uint32_t> pack_stripes() const override;
-  void CarryOver(BatchQueue::Totals totals) override { totals_ = std::move(totals); }
-  BatchQueue::Totals Abandon() override;
-  absl::Status Push(Batch batch) override;
-  absl::Status Check() override { return Advance(absl::ZeroDuration()); }
-  absl::Status Finish(Report& report) override;
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+  ~Transfer() { CloseNodes(); }
+
+  // For a GetPlanner.
+  std::vector<uint32_t> pack_stripes() const;
+  // For a transfer that takes over from an abandoned one, and is pushed what that left undone.
+  void CarryOver(Totals totals) { totals_ = std::move(totals); }
+  Totals Abandon();
+
+  // Waits while the links are far behind.
+  absl::Status Push(Batch batch);
+  // Counts bytes that need not move as done.
+  void Skip(uint64_t bytes) { skipped_ += bytes; }
+  // Reports progress, and fails if the transfer has. Call it in every other wait.
+  absl::Status Check() { return Advance(absl::ZeroDuration()); }
+  // Waits for all batches, and adds them to the report. Also returns the damage that a check has
+  // found.
+  absl::Status Finish(Report& report);
 
  private:
   struct Node {
-    std::unique_ptr<Leg> leg;
+    std::unique_ptr<NodeTransfer> transfer;
     size_t busy = 0;  // With this many batches.
     absl::Status failure;
   };
   struct Job {
-    Batch batch;
+    Batch batch;                    // It is away while any node is pending.
     std::set<std::string> pending;  // By address.
     std::set<std::string> answered;
     std::optional<std::vector<uint32_t>> bad;  // The pieces that were so in every answer.
     std::string cause;
     uint64_t staged = 0;
   };
-  // A batch that a node is done with, or else that node's failure.
-  struct News {
-    std::string node;
-    absl::StatusOr<Batch> batch;
-    uint64_t staged = 0;
-    std::string why_staged;
-  };
+  // From a node, by its address.
+  using News = std::pair<std::string, absl::StatusOr<BatchQueue::Answered>>;
 
   Transfer(Context& context, Session& session, MemoryRanges memory_ranges, uint64_t total,
            Progress progress)
-      : Mover(total, std::move(progress)),
-        context_(context),
+      : context_(context),
         session_(session),
-        memory_ranges_(std::move(memory_ranges)) {}
+        memory_ranges_(std::move(memory_ranges)),
+        total_(total),
+        progress_(std::move(progress)) {}
 
-  bool saving() const { return placement_.attach().has_rank(); }
+  // Only then are there sessions on other nodes, and copies to turn to.
+  bool clustered() const { return placement_.has_attach(); }
+  bool saving_to_cluster() const { return placement_.attach().has_rank(); }
   absl::StatusOr<v1::Placement> Locate();
+  void Adopt(v1::Placement placement);
+  BatchQueue::Listener ListenerFor(const std::string& address);
   uint32_t NextStripe();
-  absl::Status Send(Job& job, const std::string& address);
+
   // Sends it on, or ends it, once no node is at work on it.
   absl::Status Continue(size_t number);
-  absl::Status ContinueRead(Job& job);
+  // The nodes that are to get it next. With none, it is done.
+  std::vector<std::string> NextForPut(const Job& job) const;
+  absl::StatusOr<std::vector<std::string>> NextForRead(const Job& job);
   absl::Status ConfirmDamage(const Job& job);
+  absl::Status Send(Batch batch, const std::string& address);
+
   // Takes the news, waiting up to `limit` for some.
   absl::Status Advance(absl::Duration limit);
-  absl::Status Answered(const News& news);
+  absl::Status TakeNews(absl::Duration limit);
+  absl::Status Answered(const std::string& address, BatchQueue::Answered answer);
   absl::Status Lost(const std::string& address, const absl::Status& why);
   void Note(const std::string& address, absl::string_view what);
-  void CloseLegs();
+  absl::Status ReportProgress() const;
+  void CloseNodes();
 
   Context& context_;
   Session& session_;
   const MemoryRanges memory_ranges_;
+  const uint64_t total_;
+  const Progress progress_;
   v1::Placement placement_;
   std::vector<double> turns_;  // When each stripe is next, in a save.
   uint32_t stripe_ = 0;
   size_t pushed_ = 0;
   std::map<size_t, Job> jobs_;
-  BatchQueue::Totals totals_;
+  Totals totals_;
+  uint64_t skipped_ = 0;
+  absl::Time last_check_ = absl::InfinitePast();
   std::map<std::string, std::string> notes_;  // By address.
+
   absl::Mutex mutex_;
   std::deque<News> news_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Node> nodes_;

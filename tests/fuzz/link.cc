@@ -139,7 +139,7 @@ void TakeReplies(v1::Request::Kind kind, Messages messages) {
   std::string bytes(100, 'a');
   const client::Region region{reinterpret_cast<std::byte*>(bytes.data()), {.run = bytes.size()}};
   const v1::Shard shard;
-  client::BatchQueue batches(Event::Create().value());
+  client::BatchQueue batches(Event::Create().value(), /*sole=*/true, [](const auto& /*news*/) {});
   client::Batch batch{
       .memory = &memories->host(), .spans = {client::Span::Whole(region)}, .shards = {&shard}};
   batch.request.set_kind(kind);
