@@ -187,7 +187,8 @@ class RunningServer final : public Server {
   bool Drain() override {
     control_->SetServing(false);
     const bool own = sessions_->Drain();
-    return catalog_->Drain() && own && lanes_->busy() == 0;
+    ClusterNode* node = catalog_->cluster_node();
+    return (node == nullptr || node->Drain()) && own && lanes_->busy() == 0;
   }
 
  private:

@@ -12,6 +12,7 @@
 #include "ckptd/control.pb.h"
 #include "common/status.h"
 #include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/cluster_node.h"
 #include "server/catalog/save_transaction.h"
 #include "server/catalog/steps.h"
 
@@ -30,11 +31,6 @@ class Catalog {
     std::shared_ptr<CheckpointReader> reader;
     Assessor assess;
     Locator locate;  // In a cluster, where the reader has only the manifest.
-  };
-  // One of the two.
-  struct Attached {
-    std::shared_ptr<PutTarget> put_target;
-    std::shared_ptr<CheckpointReader> reader;
   };
 
   virtual ~Catalog() = default;
@@ -67,18 +63,8 @@ class Catalog {
   // Only a cluster's knows of the saves in flight.
   virtual absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) = 0;
 
-  // The rest is for clusters.
-  virtual std::string cluster() const { return ""; }  // Its id.
-  virtual absl::Status Introduce(v1::PingReply& /*reply*/) { return absl::OkStatus(); }
-  // To this node's part of a save or a checkpoint.
-  virtual absl::StatusOr<Attached> Attach(const v1::AttachRequest& /*request*/) {
-    return SaveTransaction::NoCluster();
-  }
-  virtual absl::Status Administer(const v1::AdministerRequest& /*request*/) {
-    return SaveTransaction::NoCluster();
-  }
-  // Keeps new saves away from this node. Returns whether none of another node's needs it any more.
-  virtual bool Drain() { return true; }
+  // Null on a single server.
+  virtual ClusterNode* cluster_node() { return nullptr; }
 };
 
 inline uint64_t BytesToReserve(const v1::BeginSaveRequest& request) {

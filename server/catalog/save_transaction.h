@@ -13,6 +13,10 @@
 
 namespace ckptd::server {
 
+inline absl::Status NoCluster() {
+  return absl::InvalidArgumentError("this ckptd is not a node of a cluster");
+}
+
 // Where the puts of a link go. Thread-safe.
 class PutTarget {
  public:
@@ -42,10 +46,6 @@ class SaveTransaction : public PutTarget {
   // Unknown if it may yet turn out committed.
   virtual absl::Status Commit(const v1::Root& header,
                               const std::optional<v1::Parents>& parents) = 0;
-
-  static absl::Status NoCluster() {
-    return absl::InvalidArgumentError("this ckptd is not a node of a cluster");
-  }
 };
 
 }  // namespace ckptd::server

@@ -285,7 +285,7 @@ absl::Status ClusterCatalog::Locate(const v1::Root& root, v1::Placement& placeme
   return absl::OkStatus();
 }
 
-absl::StatusOr<Catalog::Attached> ClusterCatalog::Attach(const v1::AttachRequest& request) {
+absl::StatusOr<ClusterNode::Attached> ClusterCatalog::Attach(const v1::AttachRequest& request) {
   if (request.has_rank()) {
     ASSIGN_OR_RETURN(std::shared_ptr<ReplicaWriter> writer, writers_.Find(request.checkpoint()));
     if (writer->request().run() != request.run()) {

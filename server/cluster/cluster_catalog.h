@@ -20,7 +20,7 @@
 
 namespace ckptd::server {
 
-class ClusterCatalog final : public Catalog {
+class ClusterCatalog final : public Catalog, public ClusterNode {
  public:
   // `tls` is the server's own. Nothing is asked of etcd yet.
   static absl::StatusOr<std::unique_ptr<ClusterCatalog>> Open(ServerResources resources,
@@ -50,6 +50,8 @@ class ClusterCatalog final : public Catalog {
   void Tidy() override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
+
+  ClusterNode* cluster_node() override { return this; }
 
   std::string cluster() const override { return context_.metadata.cluster_id(); }
   absl::Status Introduce(v1::PingReply& reply) override;

@@ -30,8 +30,8 @@ absl::Status Parse(absl::string_view bytes, Charge& memory, google::protobuf::Me
 }
 
 // Whoever has taken over a node's address must not tell its clients that nothing is found.
-absl::Status CheckCluster(const Catalog& catalog, absl::string_view wanted) {
-  if (wanted.empty() || wanted == catalog.cluster()) return absl::OkStatus();
+absl::Status CheckCluster(Catalog& catalog, absl::string_view wanted) {
+  if (wanted.empty() || wanted == ClusterOf(catalog.cluster_node())) return absl::OkStatus();
   return Error(Code::kUnavailable, "the server is not a node of the cluster ", Quote(wanted));
 }
 
@@ -85,7 +85,10 @@ class Table {
 absl::Status Ping(Catalog* catalog, const Caller& /*caller*/, const v1::PingRequest& request,
                   v1::PingReply& reply) {
   reply.set_version(kVersion);
-  if (request.protocol_version() == kProtocolVersion) return catalog->Introduce(reply);
+  if (request.protocol_version() == kProtocolVersion) {
+    ClusterNode* node = catalog->cluster_node();
+    return node == nullptr ? absl::OkStatus() : node->Introduce(reply);
+  }
   return Error(Code::kUnimplemented, "ckptd ", kVersion, " speaks protocol ", kProtocolVersion,
                " and the client ", request.protocol_version());
 }
@@ -119,7 +122,8 @@ absl::Status Survey(Catalog* catalog, const Caller& caller, const v1::SurveyRequ
 absl::Status Administer(Catalog* catalog, const Caller& caller,
                         const v1::AdministerRequest& request, v1::Empty& /*reply*/) {
   RETURN_IF_ERROR(caller.CheckWrite(""));
-  return catalog->Administer(request);
+  ClusterNode* node = catalog->cluster_node();
+  return node == nullptr ? NoCluster() : node->Administer(request);
 }
 
 // It writes outside every quota, so it takes the right to write everything.

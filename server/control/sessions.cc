@@ -57,7 +57,7 @@ void Sessions::Open(const Caller& caller, Session session, v1::Lease& lease) {
   const std::string key = tickets_.NewKey(session.grant);
   lease.set_session(Id::Random().Bytes());
   lease.set_milliseconds(absl::ToInt64Milliseconds(options_.lease));
-  lease.set_clustered(!catalog_.cluster().empty());
+  lease.set_clustered(!ClusterOf(catalog_.cluster_node()).empty());
   for (const v1::Endpoint& endpoint : endpoints_) {
     if (endpoint.transport() == kGds && session.grant->probe()) continue;  // It has no files.
     *lease.add_endpoints() = endpoint;
@@ -110,7 +110,7 @@ absl::Status Sessions::Overview(const Caller& caller, const v1::OverviewRequest&
   };
   RETURN_IF_ERROR(catalog_.Overview(visible, reply));
   const absl::MutexLock lock(&mutex_);
-  if (catalog_.cluster().empty()) saves_.Describe(visible, reply);
+  if (ClusterOf(catalog_.cluster_node()).empty()) saves_.Describe(visible, reply);
   return absl::OkStatus();
 }
 
@@ -193,7 +193,9 @@ absl::Status Sessions::Attach(const Caller& caller, const v1::AttachRequest& req
   const std::string& run = request.run();
   RETURN_IF_ERROR(CheckRunName(run));
   RETURN_IF_ERROR(request.has_rank() ? caller.CheckWrite(run) : caller.CheckRead(run));
-  ASSIGN_OR_RETURN(const Catalog::Attached attached, catalog_.Attach(request));
+  ClusterNode* node = catalog_.cluster_node();
+  if (node == nullptr) return NoCluster();
+  ASSIGN_OR_RETURN(const ClusterNode::Attached attached, node->Attach(request));
   ASSIGN_OR_RETURN(Charge memory, TakeMemory(BytesFor(attached.reader.get())));
   const absl::MutexLock lock(&mutex_);
   if (draining_ && !request.has_rank() && !IsBeingRead(request.checkpoint())) return ShuttingDown();
