@@ -101,7 +101,7 @@ set_up_fake_driver() {
 
 set_up_build() {
   mkdir -p "$CACHE"
-  install_packages g++ pkgconf protobuf-compiler libabsl-dev libcli11-dev \
+  install_packages g++ pkgconf protobuf-compiler protobuf-compiler-grpc libabsl-dev libcli11-dev \
     libgmock-dev libgrpc++-dev libgtest-dev libibverbs-dev libprotobuf-dev librdmacm-dev \
     libspdlog-dev libssl-dev liburing-dev libxxhash-dev nlohmann-json3-dev ibverbs-providers \
     iproute2 prometheus-cpp-dev

@@ -7,6 +7,7 @@ set_up_fake_driver
 generated=$(mktemp -d)
 trap 'rm -rf "$generated"' EXIT
 protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto
+protoc -Iproto "--plugin=protoc-gen-grpc=$(command -v grpc_cpp_plugin)" "--grpc_out=$generated" proto/ckptd/control.proto
 read -ra flags <<<"-I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
 needs_cuda='^$'
 if have_cuda; then

@@ -3,8 +3,8 @@
 #include <grpc/grpc.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/security/tls_credentials_options.h>
+#include <grpcpp/support/proto_buffer_reader.h>
 #include <mutex>
 
 #include "absl/strings/strip.h"
@@ -18,7 +18,7 @@ using google::protobuf::Message;
 
 struct RpcChannel::Stub {
   explicit Stub(std::shared_ptr<grpc::Channel> channel) : generic(std::move(channel)) {}
-  grpc::TemplatedGenericStub<Message, Message> generic;
+  grpc::GenericStub generic;
 };
 
 namespace {
@@ -74,6 +74,11 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ToGrpc(const Tls* tls)
   return grpc::SslCredentials({now->pem.authority, now->pem.key, now->pem.certificate});
 }
 
+bool Parse(grpc::ByteBuffer& bytes, Message& message) {
+  grpc::ProtoBufferReader reader(&bytes);
+  return reader.status().ok() && message.ParseFromZeroCopyStream(&reader);
+}
+
 // gRPC's own account ends with the cause.
 absl::string_view CauseIn(absl::string_view message) {
   const size_t last = message.rfind(": ");
@@ -124,9 +129,12 @@ RpcChannel::Answer RpcChannel::Call(const std::string& method, const Headers& he
   context.set_deadline(After(limit));
   for (const auto& [name, value] : headers) context.AddMetadata(name, value);
   grpc::Status result;
-  const auto call = stub->generic.PrepareUnaryCall(&context, method, request, &queue);
+  const grpc::Slice encoded(request.SerializeAsString());
+  grpc::ByteBuffer received;
+  const auto call =
+      stub->generic.PrepareUnaryCall(&context, method, grpc::ByteBuffer(&encoded, 1), &queue);
   call->StartCall();
-  call->Finish(&reply, &result, &result);
+  call->Finish(&received, &result, &result);
 
   absl::Status interrupted;
   void* tag = nullptr;
@@ -135,6 +143,7 @@ RpcChannel::Answer RpcChannel::Call(const std::string& method, const Headers& he
     if (cancel_check && interrupted.ok()) interrupted = cancel_check();
     if (!interrupted.ok()) context.TryCancel();
   }
+  if (result.ok() && !Parse(received, reply)) result = {grpc::INTERNAL, "a malformed reply"};
   if (result.ok() || result.error_details() == kAnsweredByServer) {
     return {{static_cast<Code>(result.error_code()), result.error_message()}, true};
   }

@@ -16,15 +16,15 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "ckptd/control.grpc.pb.h"
+#include "common/id.h"
 #include "common/limits.h"
 #include "common/net/address.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/generic/async_generic_service.h"
 #include "grpcpp/grpcpp.h"
-#include "grpcpp/impl/codegen/proto_utils.h"
-#include "grpcpp/impl/service_type.h"
-#include "grpcpp/support/async_unary_call.h"
 #include "server/rpc/peer_labels.h"
 #include "server/rpc/server_credentials.h"
 #include "server/rpc/socket_owner.h"
@@ -33,7 +33,6 @@ namespace ckptd::server {
 namespace {
 
 using google::protobuf::Message;
-using Codec = grpc::SerializationTraits<Message>;
 
 constexpr int kThreadsPerPool = 8;
 // The reflection service is synchronous, and needs no token.
@@ -94,9 +93,7 @@ struct GrpcCall final : Call {
     GrpcCall* call;
   };
 
-  GrpcCall(int index, Events& told) : method(index), events(told) {
-    context.AsyncNotifyWhenDone(&over);
-  }
+  explicit GrpcCall(Events& told) : events(told) { context.AsyncNotifyWhenDone(&over); }
   // The answer may have gone out before its thread is back from sending it.
   ~GrpcCall() override { const absl::MutexLock lock(&answering); }
 
@@ -118,37 +115,37 @@ struct GrpcCall final : Call {
   void Answer(const absl::Status& status, const Message& reply) override {
     const absl::MutexLock lock(&answering);
     events.Failed(Events::Stage::kCall, status.code());
-    if (!status.ok()) return responder.FinishWithError(ToGrpc(status), &answered);
-    grpc::ByteBuffer encoded;
-    bool owned = false;
-    const grpc::Status result = Codec::Serialize(reply, &encoded, &owned);
-    responder.Finish(encoded, result, &answered);
+    if (!status.ok()) return stream.Finish(ToGrpc(status), &answered);
+    const grpc::Slice encoded(reply.SerializeAsString());
+    stream.WriteAndFinish(grpc::ByteBuffer(&encoded, 1), {}, grpc::Status::OK, &answered);
   }
 
-  const int method;
+  // For a call that reaches no method.
+  void Reject(grpc::StatusCode code) { stream.Finish({code, ""}, &answered); }
+
+  const Method* method = nullptr;
   Events& events;
   std::string label;
   absl::Mutex answering;
-  grpc::ServerContext context;
+  grpc::GenericServerContext context;
   grpc::ByteBuffer bytes;
   grpc::Slice joined;
-  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder{&context};
+  grpc::GenericServerAsyncReaderWriter stream{&context};
   Event arrived{this};
+  Event read{this};
   Event answered{this};
   Event over{this};
-  int events_left = 2;  // Once it has arrived.
+  int events_left = 2;  // The last two, once it has arrived.
   std::atomic<bool> is_over = false;
 };
 
-class GrpcServer final : public CallServer, private grpc::Service {
+class GrpcServer final : public CallServer {
  public:
-  GrpcServer(std::vector<Method> methods, Events& events)
-      : methods_(std::move(methods)), events_(events) {
-    for (int index = 0; index < std::ssize(methods_); ++index) {
-      AddMethod(new grpc::internal::RpcServiceMethod(
-          methods_[index].path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
-      MarkMethodRaw(index);
-      if (methods_[index].pool != Method::Pool::kNone) pools_.try_emplace(methods_[index].pool);
+  GrpcServer(std::vector<Method> methods, Events& events) : events_(events) {
+    for (Method& method : methods) {
+      if (method.pool != Method::Pool::kNone) pools_.try_emplace(method.pool);
+      const std::string path = method.path;
+      methods_.emplace(path, std::move(method));
     }
   }
 
@@ -186,12 +183,15 @@ class GrpcServer final : public CallServer, private grpc::Service {
     // A small message must not unpack into a large one.
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-    builder.RegisterService(this);
+    builder.RegisterAsyncGenericService(&calls_);
+    // Reflection lists only generated services. Under a host that nobody knows, this one gets no
+    // call.
+    builder.RegisterService(Id::Random().Hex(), &listed_);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("cannot start gRPC");
     SetServing(false);
-    for (int index = 0; index < std::ssize(methods_); ++index) Expect(index);
+    Expect();
     thread_ = std::thread([this] { Poll(); });
     return absl::OkStatus();
   }
@@ -216,10 +216,9 @@ class GrpcServer final : public CallServer, private grpc::Service {
   }
 
  private:
-  void Expect(int method) {
-    auto* call = new GrpcCall(method, events_);
-    RequestAsyncUnary(method, &call->context, &call->bytes, &call->responder, queue_.get(),
-                      queue_.get(), &call->arrived);
+  void Expect() {
+    auto* call = new GrpcCall(events_);
+    calls_.RequestCall(&call->context, &call->stream, queue_.get(), queue_.get(), &call->arrived);
   }
 
   void Poll() {
@@ -228,16 +227,25 @@ class GrpcServer final : public CallServer, private grpc::Service {
       GrpcCall* call = static_cast<GrpcCall::Event*>(tag)->call;
       if (tag == &call->over) call->is_over = true;
       if (tag == &call->arrived && ok) {
-        Expect(call->method);
-        Dispatch(*call);
+        Expect();
+        ReadRequest(*call);
+      } else if (tag == &call->read) {
+        ok ? Dispatch(*call) : call->Reject(grpc::INTERNAL);
       } else if (tag == &call->arrived || --call->events_left == 0) {
         delete call;
       }
     }
   }
 
+  void ReadRequest(GrpcCall& call) {
+    const auto found = methods_.find(call.context.method());
+    if (found == methods_.end()) return call.Reject(grpc::UNIMPLEMENTED);
+    call.method = &found->second;
+    call.stream.Read(&call.bytes, &call.read);
+  }
+
   void Dispatch(GrpcCall& call) {
-    const Method& method = methods_[call.method];
+    const Method& method = *call.method;
     call.label = labels_.Find(call.context.peer());
     if (method.pool == Method::Pool::kNone) return method.handle(call);
     pools_[method.pool].Add([&] {
@@ -247,9 +255,11 @@ class GrpcServer final : public CallServer, private grpc::Service {
     });
   }
 
-  const std::vector<Method> methods_;
+  std::map<std::string, Method> methods_;  // By path.
   Events& events_;
   PeerLabels labels_;
+  grpc::AsyncGenericService calls_;
+  v1::Control::AsyncService listed_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;

@@ -53,7 +53,7 @@ using Admission = std::function<absl::StatusOr<std::string>(int connection)>;
 class RpcServer {
  public:
   // `listener` is a non-blocking TCP socket. `tls` may be null. Past `buffer_bytes` of calls that
-  // wait, gRPC slows and then drops them. Reflection lists the service of the last method.
+  // wait, gRPC slows and then drops them. Reflection lists the control service.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Fd listener, Admission admission,
                                                           const std::shared_ptr<const Tls>& tls,
                                                           std::vector<Method> methods,

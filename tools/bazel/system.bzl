@@ -86,8 +86,9 @@ def _system_libraries(ctx):
     if cuda_bin:
         build.append(_CUDA_TARGETS)
     ctx.file("BUILD.bazel", "\n".join(build))
-    ctx.file("tools.bzl", "CUDA_BIN = %r\nPROTOC = %r\n" % (
+    ctx.file("tools.bzl", "CUDA_BIN = %r\nGRPC_PLUGIN = %r\nPROTOC = %r\n" % (
         cuda_bin,
+        str(_program(ctx, "grpc_cpp_plugin")),
         str(_program(ctx, "protoc")),
     ))
 
