@@ -278,7 +278,7 @@ TEST_F(Cli, TheServerRefusesWhatWouldBeUnsafe) {
 }
 
 TEST(Library, ExportsOnlyItsOwnFunctions) {
-  Process nm({"nm", "--dynamic", "--defined-only", "--just-symbols", "client/libckpt.so"});
+  Process nm({"nm", "--dynamic", "--defined-only", "--just-symbols", "client/libckpt.so.1"});
   ASSERT_EQ(nm.Wait(), 0);
   const Words symbols = absl::StrSplit(nm.out(), '\n', absl::SkipEmpty());
   EXPECT_THAT(symbols, testing::Each(testing::ContainsRegex("^(ckpt_|CKPT_0)")));

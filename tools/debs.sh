@@ -53,15 +53,16 @@ library() {
   unzip -q dist/*.whl '_ckptd_native/*' -d "$work/wheel"
   mapfile -t private < <(ldd "$native/lib/libckpt.so" | awk '$1 ~ /^ckptd_/ { print $3 }')
   install -D -m 644 -t "$root/usr/lib/ckptd/lib" "${private[@]}"
-  install -D -m 644 -t "$libraries" "$native/lib/libckpt.so"
+  install -D -m 644 "$native/lib/libckpt.so" "$libraries/libckpt.so.1"
+  ln -s libckpt.so.1 "$libraries/libckpt.so"
   # Bazel loads it through a link, where $ORIGIN is another folder.
   # shellcheck disable=SC2016
-  patchelf --set-rpath '$ORIGIN/../ckptd/lib:/usr/lib/ckptd/lib' "$libraries/libckpt.so"
+  patchelf --set-rpath '$ORIGIN/../ckptd/lib:/usr/lib/ckptd/lib' "$libraries/libckpt.so.1"
   install -D -m 644 -t "$root/usr/include/ckpt" dist/include/ckpt/*
   install -D -m 644 -t "$root/usr/share/doc/libckpt/licenses" "$native"/licenses/*
   fill deploy/library/ckpt.pc "$libraries/pkgconfig/ckpt.pc"
   for file in deploy/library/*.cmake; do fill "$file" "$libraries/cmake/ckpt/${file##*/}"; done
-  pack libckpt "$libraries/libckpt.so" "$root"/usr/lib/ckptd/lib/*
+  pack libckpt "$libraries/libckpt.so.1" "$root"/usr/lib/ckptd/lib/*
 }
 
 server
