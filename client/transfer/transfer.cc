@@ -20,6 +20,10 @@ constexpr size_t kMaxJobs = 256;
 constexpr size_t kMaxReasons = 4;
 constexpr char kNoTransport[] = "none";
 
+absl::Status MalformedPlacement() {
+  return absl::InternalError("the server sent a malformed placement");
+}
+
 std::set<std::string> NodesOf(const v1::Placement::Stripe& stripe) {
   return {stripe.nodes().begin(), stripe.nodes().end()};
 }
@@ -89,8 +93,7 @@ absl::StatusOr<v1::Placement> Transfer::Locate() {
                          : std::ranges::all_of(placement.pack_stripes(), [&](uint32_t stripe) {
                              return std::cmp_less(stripe, stripes.size());
                            });
-  if (!sound || !placement.has_attach())
-    return absl::InternalError("the server sent a malformed placement");
+  if (!sound || !placement.has_attach()) return MalformedPlacement();
   return placement;
 }
 
@@ -111,8 +114,10 @@ uint32_t Transfer::NextStripe() {
 absl::Status Transfer::Push(Batch batch) {
   RETURN_IF_ERROR(Check());
   while (jobs_.size() >= kMaxJobs) RETURN_IF_ERROR(Advance(kCheckInterval));
-  if (batch.request.kind() == v1::Request::PUT)
+  if (batch.request.kind() == v1::Request::PUT) {
+    if (clustered() && !saving_to_cluster()) return MalformedPlacement();
     batch.request.set_stripe(batch.stripe = NextStripe());
+  }
   if (std::cmp_greater_equal(batch.stripe, placement_.stripes_size())) {
     return absl::DataLossError("the manifest lists no pack for some of its bytes");
   }
@@ -273,7 +278,7 @@ absl::Status Transfer::TakeNews(absl::Duration limit) {
   {
     const auto any = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !news_.empty(); };
     const absl::MutexLock lock(&mutex_);
-    if (!any() && !mutex_.AwaitWithTimeout(absl::Condition(&any), limit)) return absl::OkStatus();
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&any), limit)) return absl::OkStatus();
     news.swap(news_);
   }
   for (auto& [address, answer] : news) {
@@ -284,7 +289,12 @@ absl::Status Transfer::TakeNews(absl::Duration limit) {
 }
 
 absl::Status Transfer::Advance(absl::Duration limit) {
-  RETURN_IF_ERROR(TakeNews(limit));
+  if (failure_.ok()) failure_ = TakeNews(limit);
+  if (failure_.ok()) failure_ = CheckIfDue();
+  return failure_;
+}
+
+absl::Status Transfer::CheckIfDue() {
   if (SteadyNow() - last_check_ < kCheckInterval / 2) return absl::OkStatus();
   last_check_ = SteadyNow();
   RETURN_IF_ERROR(ReportProgress());

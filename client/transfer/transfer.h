@@ -115,6 +115,8 @@ class Transfer {
   // Takes the news, waiting up to `limit` for some.
   absl::Status Advance(absl::Duration limit);
   absl::Status TakeNews(absl::Duration limit);
+  // The progress, the deadlines and the sessions, a few times in each check interval.
+  absl::Status CheckIfDue();
   absl::Status Answered(const std::string& address, BatchQueue::Answered answer);
   absl::Status Lost(const std::string& address, const absl::Status& why);
   void Note(const std::string& address, absl::string_view what);
@@ -132,6 +134,8 @@ class Transfer {
   size_t pushed_ = 0;
   std::map<size_t, Job> jobs_;
   Totals totals_;
+  absl::Status
+      failure_;  // It stays, since a call that succeeds drops the failure of its cancel check.
   uint64_t skipped_ = 0;
   absl::Time last_check_ = absl::InfinitePast();
   std::map<std::string, std::string> notes_;  // By address.
