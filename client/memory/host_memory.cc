@@ -60,7 +60,9 @@ class HostHashing final : public Hashing {
   }
 
   absl::StatusOr<std::span<const Digest>> Await(uint64_t blocks, absl::Duration limit) override {
-    const auto ready = [&] { return tasks_ready_ * kBlocksPerTask >= blocks; };
+    const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return tasks_ready_ * kBlocksPerTask >= blocks;
+    };
     const absl::MutexLock lock(&mutex_);
     mutex_.AwaitWithTimeout(absl::Condition(&ready), limit);
     return std::span(digests_).first(std::min(tasks_ready_ * kBlocksPerTask, digests_.size()));

@@ -64,12 +64,13 @@ class Arena {
   Arena(int ordinal, std::string uuid, std::unique_ptr<Device> device)
       : ordinal_(ordinal), uuid_(std::move(uuid)), device_(std::move(device)) {}
 
-  // These need `mutex_`.
-  State Kept() const;
-  absl::StatusOr<Report> SaveContents(const Url& url, const SuspendOptions& options);
-  absl::StatusOr<Report> Refill(const SuspendOptions& options);
-  absl::Status UnmapAll();
-  absl::Status Release(const Allocation& allocation);
+  State Kept() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Report> SaveContents(const Url& url, const SuspendOptions& options)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Report> Refill(const SuspendOptions& options)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status UnmapAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Release(const Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int ordinal_;
   const std::string uuid_;

@@ -100,7 +100,10 @@ absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptio
   const bool direct =
       session_ != nullptr && MayUseRdma(session_->endpoints(), context_->options.transport);
   RETURN_IF_ERROR(upload->StartCopying(capture, direct, options.stream));
-  free_to_seal_ = !options.hold;
+  {
+    const absl::MutexLock lock(&mutex_);
+    free_to_seal_ = !options.hold;
+  }
   // The upload is the thread's, which must not let go of the caller's memory under this one.
   thread_ = std::jthread(&Save::Run, this, upload);
   upload->AwaitHostDigests();
@@ -298,7 +301,9 @@ absl::Status Save::Seal() {
 }
 
 bool Save::Reaches(bool to_the_end, absl::Duration limit) {
-  const auto there = [&] { return ended_ || (captured_ && !to_the_end); };
+  const auto there = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return ended_ || (captured_ && !to_the_end);
+  };
   {
     const absl::MutexLock lock(&mutex_);
     if (!mutex_.AwaitWithTimeout(absl::Condition(&there), limit)) return false;

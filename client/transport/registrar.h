@@ -42,9 +42,10 @@ class Registrar {
   };
   using Windows = std::map<std::byte*, Window>;  // By their end.
 
-  // These need `mutex_`.
-  absl::StatusOr<std::shared_ptr<ibv_mr>> Acquire(Memory& memory, Window& window);
-  absl::StatusOr<MemoryRegion> Register(Memory& memory, const Window& window);
+  absl::StatusOr<std::shared_ptr<ibv_mr>> Acquire(Memory& memory, Window& window)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<MemoryRegion> Register(Memory& memory, const Window& window)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   ibv_pd* const domain_;
   const bool written_;

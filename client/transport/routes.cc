@@ -77,8 +77,10 @@ void Routes::TurnToNextKind() {
   kind_ = kinds_.front();
   kinds_.pop_front();
   std::vector<v1::Endpoint> endpoints;
-  std::ranges::copy_if(offered_, std::back_inserter(endpoints),
-                       [&](const v1::Endpoint& one) { return one.transport() == kind_; });
+  std::ranges::copy_if(offered_, std::back_inserter(endpoints), [&](const v1::Endpoint& one) {
+    mutex_.AssertHeld();
+    return one.transport() == kind_;
+  });
   striped_ = 1;
   if (endpoints.empty()) {
     if (!automatic_ || kind_ == kRdma) reasons_.push_back("the server offers no " + kind_);

@@ -65,10 +65,10 @@ class Routes {
   std::vector<std::string> reasons() const;
 
  private:
-  // These need `mutex_`.
-  void TurnToNextKind();
-  absl::StatusOr<std::unique_ptr<Transport>> Make(const Rail& rail, const WaitLimits& limits);
-  void Explain(const Rail& rail, const absl::Status& why);
+  void TurnToNextKind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<std::unique_ptr<Transport>> Make(const Rail& rail, const WaitLimits& limits)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Explain(const Rail& rail, const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::vector<v1::Endpoint> offered_;
   const bool automatic_;

@@ -137,7 +137,10 @@ absl::Status WriteManifest(File& file, ManifestContent content) {
 
 absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file, Copies copies) {
   Manifest manifest;
-  manifest.source_->file = std::move(file);
+  {
+    const absl::MutexLock lock(&manifest.source_->mutex);
+    manifest.source_->file = std::move(file);
+  }
   manifest.source_->copies = std::move(copies);
   RETURN_IF_ERROR(manifest.FromAny([&](File& copy) { return manifest.ReadRoot(copy); }));
   return manifest;

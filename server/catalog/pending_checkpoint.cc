@@ -73,6 +73,7 @@ absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Hol
   }
   Box box = shard.blob() ? Box() : BoxOf(shard);  // Blobs of any length are copies of each other.
   const auto keep = [&]() -> absl::StatusOr<v1::Shard*> {
+    mutex_.AssertHeld();
     RETURN_IF_ERROR(memory_.Add(kBytesPerShard + shard.name().size() +
                                 shard.shape_size() * kBytesPerDimension));
     v1::Shard* kept = google::protobuf::Arena::CreateMessage<v1::Shard>(arena_.get());
@@ -133,7 +134,10 @@ absl::StatusOr<size_t> PendingCheckpoint::ContentOf(v1::Shard& shard) {
 
 void PendingCheckpoint::Assign(int32_t rank, v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
-  owed_ += senders_.Assign([this](size_t content) { return contents_[content].uses > 0; });
+  owed_ += senders_.Assign([this](size_t content) {
+    mutex_.AssertHeld();
+    return contents_[content].uses > 0;
+  });
   for (const Senders::Duty& duty : senders_.TakeDuties(rank)) {
     v1::DeclareReply::Need& need = *reply.add_needed();
     need.set_index(duty.index);

@@ -73,7 +73,7 @@ void Sessions::Open(const Caller& caller, Session session, v1::Lease& lease) {
 void Sessions::NoteContention() {
   // Sessions that are not of a save count if they could be what fills the budget.
   const uint64_t others = sessions_.size() - std::min(sessions_.size(), saves_.ranks());
-  memory_.SetContended(intents_.size() > 1 || others * kBytesPerSession > memory_.limit() / 8);
+  memory_.SetContended(transactions_.size() > 1 || others * kBytesPerSession > memory_.limit() / 8);
 }
 
 absl::StatusOr<Sessions::Session*> Sessions::Use(const Caller& caller, const std::string& id) {
@@ -288,14 +288,14 @@ void Sessions::FreeEnded() {
   std::vector<std::shared_ptr<SaveTransaction>> ended;
   {
     const absl::MutexLock lock(&mutex_);
-    for (std::shared_ptr<SaveTransaction>& transaction : intents_) {
+    for (std::shared_ptr<SaveTransaction>& transaction : transactions_) {
       if (transaction.use_count() == 1) ended.push_back(std::move(transaction));
     }
   }
   if (ended.empty()) return;
   ended.clear();
   const absl::MutexLock lock(&mutex_);
-  intents_.remove(nullptr);  // Only now, since their memory counted until now.
+  transactions_.remove(nullptr);  // Only now, since their memory counted until now.
 }
 
 void Sessions::Review(Tokens& tokens) {

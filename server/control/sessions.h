@@ -119,14 +119,15 @@ class Sessions {
   // How a save ended whose session is gone.
   absl::Status Recall(const v1::SealRequest& request);
 
-  // These need `mutex_`.
-  bool IsBeingRead(const std::string& id) const;
-  void Open(const Caller& caller, Session session, v1::Lease& lease);
+  bool IsBeingRead(const std::string& id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Open(const Caller& caller, Session session, v1::Lease& lease)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Renews its lease. Fails if it has ended, or its save has failed.
-  absl::StatusOr<Session*> Use(const Caller& caller, const std::string& id);
-  void Commit(const std::shared_ptr<SaveCoordinator>& save);
+  absl::StatusOr<Session*> Use(const Caller& caller, const std::string& id)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Commit(const std::shared_ptr<SaveCoordinator>& save) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Tells the budget whether more than one job is using it.
-  void NoteContention();
+  void NoteContention() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Catalog& catalog_;
   const Options options_;
@@ -137,7 +138,8 @@ class Sessions {
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<v1::Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Session> sessions_ ABSL_GUARDED_BY(mutex_);
-  std::list<std::shared_ptr<SaveTransaction>> intents_ ABSL_GUARDED_BY(mutex_);  // Until FreeEnded.
+  std::list<std::shared_ptr<SaveTransaction>> transactions_
+      ABSL_GUARDED_BY(mutex_);  // Until FreeEnded.
   OpenSaves saves_ ABSL_GUARDED_BY(mutex_);
   std::list<std::future<void>> commits_ ABSL_GUARDED_BY(mutex_);
 };

@@ -42,13 +42,15 @@ absl::Status Sessions::BeginSave(const Caller& caller, const v1::BeginSaveReques
   {
     const absl::MutexLock lock(&mutex_);
     const auto make = [&]() -> absl::StatusOr<std::shared_ptr<SaveCoordinator>> {
+      mutex_.AssertHeld();
       if (draining_) return ShuttingDown();
       RETURN_IF_ERROR(target.status());
       ASSIGN_OR_RETURN(Charge own, TakeMemory(kBytesPerSession + request.ByteSizeLong()));
       const Id id = Id::Random();
-      intents_.push_back(catalog_.Begin(request, *target, id, Charge({&memory_})));
-      return std::make_shared<SaveCoordinator>(request, caller.name, *target, id, intents_.back(),
-                                               std::move(own), options_.clock(), options_.events);
+      transactions_.push_back(catalog_.Begin(request, *target, id, Charge({&memory_})));
+      return std::make_shared<SaveCoordinator>(request, caller.name, *target, id,
+                                               transactions_.back(), std::move(own),
+                                               options_.clock(), options_.events);
     };
     ASSIGN_OR_RETURN(save, saves_.Join(request, make, options_.clock()));
     if (target.ok() && !target->history.ok()) {

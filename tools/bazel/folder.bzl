@@ -19,7 +19,12 @@ def joined_library(name, sources, srcs = [], **kwargs):
         outs = [joined],
         cmd = """printf '#include "%s"\\n' $(SRCS) >$@""",
     )
-    cc_library(name = name, srcs = [joined] + srcs, textual_hdrs = sources, **kwargs)
+    cc_library(
+        name = name,
+        srcs = srcs + select({"//tools/bazel:unjoined": sources, "//conditions:default": [joined]}),
+        textual_hdrs = select({"//tools/bazel:unjoined": [], "//conditions:default": sources}),
+        **kwargs
+    )
 
 def folder_library(name, **kwargs):
     """A joined library of the package's files, without its tests, for the layers after it."""

@@ -34,7 +34,9 @@ SpareMemory::Usage SpareMemory::Measure() {
 }
 
 void SpareMemory::Watch() {
-  const auto wanted = [this] { return closing_ || watch_until_ != absl::InfinitePast(); };
+  const auto wanted = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return closing_ || watch_until_ != absl::InfinitePast();
+  };
   const absl::MutexLock lock(&mutex_);
   while (!mutex_.AwaitWithTimeout(absl::Condition(&closing_), kWatchEvery)) {
     Measure();

@@ -110,10 +110,10 @@ class FileCatalog final : public Catalog {
   // Returns which step to use instead.
   std::string SetDamaged(const v1::Summary& which, bool damaged);
 
-  // These need `mutex_`.
-  const Steps& StepsOf(const std::string& key) const;
-  absl::StatusOr<Record*> Lookup(const v1::FindRequest& request);
-  absl::StatusOr<Record*> Lookup(const v1::Summary& which);
+  const Steps& StepsOf(const std::string& key) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Record*> Lookup(const v1::FindRequest& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Record*> Lookup(const v1::Summary& which) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // These need the lock of the run with that key.
   absl::Status Publish(const std::string& key, AtomicFile& file, Record record,

@@ -184,6 +184,7 @@ absl::StatusOr<uint64_t> FileCatalog::Drop(
 
 void FileCatalog::Retain(const std::string& key) {
   const auto expired = [&](const Steps& steps) {
+    mutex_.AssertHeld();
     owed_.erase(key);
     std::vector<Removal> removals = Expired(steps);
     const auto spared = [&](const Removal& removal) {

@@ -45,7 +45,10 @@ absl::Status FileTransaction::Open() {
 
 absl::Status FileTransaction::NeedSpace(uint64_t total) {
   const uint64_t more = total - std::min(total, space_.bytes());
-  return packs_.WithRoom([&] { return space_.Add(more); });
+  return packs_.WithRoom([&] {
+    mutex_.AssertHeld();
+    return space_.Add(more);
+  });
 }
 
 absl::StatusOr<PackLocation> FileTransaction::FindRoom(int32_t rank, const v1::Request& put,

@@ -16,7 +16,7 @@ class RunLocks {
   using Lock = std::shared_ptr<void>;
 
   Lock Take(const std::string& key) {
-    const auto free = [&] { return !taken_.contains(key); };
+    const auto free = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !taken_.contains(key); };
     const absl::MutexLock lock(&mutex_, absl::Condition(&free));
     return Hand(key);
   }

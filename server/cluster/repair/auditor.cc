@@ -149,7 +149,7 @@ absl::StatusOr<Auditor::Verdict> Auditor::AuditPacks(const std::string& stripe, 
   std::vector<PackHold> holds;
   for (const auto& [id, needed] : needs) {
     const Pack& pack = *holds.emplace_back(context_.packs.Hold(id, needed.unused));
-    ASSIGN_OR_RETURN(const bool there, context_.packs.IsThere(pack, needed.length));
+    ASSIGN_OR_RETURN(const bool there, context_.packs.IsThere(id, needed.length));
     if (pack.suspect) verdict = std::min(verdict, Verdict::kFailedACheck);
     if (!there) verdict = Verdict::kAbsent;
   }
