@@ -19,5 +19,6 @@ checkout(name = "checkout")
         "rules_cc",
         "rules_java",
         "rules_python",
+        "rules_shell",
     ]
 ]

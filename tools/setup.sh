@@ -129,7 +129,7 @@ project_files() {
     -printf '%P\n' | sort
 }
 
-# run_checkout_tests ARGUMENT... is `bazel test` for the targets that tools/bazel/checkout.bzl makes.
+# run_checkout_tests ARGUMENT... is `bazel test` for the targets that tools/bazel/checkout_test.bzl makes.
 run_checkout_tests() {
   local jobs=$(($(nproc) + 1))
   CKPT_FILES=$(project_files) run_bazel test --keep_going "--jobs=$jobs" "--local_cpu_resources=$jobs" \

@@ -25,7 +25,7 @@ struct Model {
   std::vector<std::shared_ptr<const void>> owners;
 };
 
-// Checks every safetensors file that counts. docs/cli.md gives the rules.
+// Checks every safetensors file that counts. docs/model-folders.md gives the rules.
 absl::StatusOr<Model> ReadModel(const std::filesystem::path& path,
                                 OutsideFiles outside = OutsideFiles::kWeights);
 

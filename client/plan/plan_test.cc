@@ -14,7 +14,6 @@
 #include "client/plan/coverage.h"
 #include "client/plan/get_planner.h"
 #include "client/plan/put_planner.h"
-#include "client/transport/registrar.h"
 #include "common/digest.h"
 #include "common/layout/box.h"
 #include "common/layout/slot_layout.h"
@@ -206,24 +205,6 @@ TEST(CoverageTest, JoinsSpansInAnyOrderAndTellsWhatIsLeft) {
   coverage.Add({{{&region, 5, 94}}});
   EXPECT_THAT(missing(region), ElementsAre(Pair(0, 5), Pair(99, 1)));
   EXPECT_THAT(missing(other), ElementsAre(Pair(0, 100)));
-}
-
-TEST(PlanWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {
-  std::array<std::byte, 100> memory{};
-  const std::span<std::byte> all(memory);
-  const auto plan = [&](bool join_neighbours) {
-    std::vector<std::pair<ptrdiff_t, size_t>> windows;
-    for (const auto window : PlanWindows(
-             {all.subspan(50, 10), all.subspan(5, 25), all.subspan(0, 10), all.subspan(30, 5)}, 20,
-             join_neighbours)) {
-      windows.emplace_back(window.data() - all.data(), window.size());
-    }
-    return windows;
-  };
-  using testing::ElementsAre;
-  using testing::Pair;
-  EXPECT_THAT(plan(false), ElementsAre(Pair(0, 20), Pair(20, 10), Pair(30, 5), Pair(50, 10)));
-  EXPECT_THAT(plan(true), ElementsAre(Pair(0, 20), Pair(20, 15), Pair(50, 10)));
 }
 
 TEST(CapturePlanTest, ByDefaultTheHostIsUsedOnlyWhereThatEndsTheWait) {

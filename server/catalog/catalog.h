@@ -10,6 +10,7 @@
 #include <string>
 
 #include "ckptd/control.pb.h"
+#include "common/limits.h"
 #include "common/status.h"
 #include "server/catalog/checkpoint_reader.h"
 #include "server/catalog/cluster_node.h"

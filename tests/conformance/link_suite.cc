@@ -146,8 +146,8 @@ class Peer {
     session_ = std::make_unique<client::Session>(control_, lease);
     routes_ = std::make_unique<client::Routes>(
         session_->endpoints(), transport_, nullptr,
-        client::MemoryRanges{.ranges = {{&memories_.host(), {all()}}}, .written = true}, memories_,
-        0);
+        client::MemoryRanges{.by_memory = {{&memories_.host(), {all()}}}, .written = true},
+        memories_, 0);
   }
 
   std::string bytes_;

@@ -210,7 +210,7 @@ absl::Status Rig::Remove(const std::string& run, std::optional<int64_t> step) {
 
 absl::Status Rig::CheckNoLeak() {
   std::set<std::string> needed = {"ckptd.json", "manifests", "packs"};
-  std::map<std::string, server::Ranges> unused;  // By a pack's name.
+  std::map<std::string, Ranges> unused;  // By a pack's name.
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, List());
   for (const v1::Checkpoint& checkpoint : checkpoints) {
     needed.insert(server::ManifestName(checkpoint.summary()));
@@ -219,16 +219,16 @@ absl::Status Rig::CheckNoLeak() {
                      catalog_->Peek(checkpoint.summary()));
     for (const v1::PackRef& pack : reader->manifest().root().packs()) {
       const std::string name = Id::FromBytes(pack.id())->Hex() + ".pack";
-      server::Ranges gaps;
+      Ranges gaps;
       for (const v1::PackRef::Gap& gap : pack.unused()) gaps.push_back({gap.begin(), gap.end()});
-      unused[name] = needed.insert(name).second ? gaps : server::InBoth(unused[name], gaps);
+      unused[name] = needed.insert(name).second ? gaps : InBoth(unused[name], gaps);
     }
   }
   for (const std::string& path : disk_.Paths("")) {
     const std::string name = path.substr(path.rfind('/') + 1);
     if (path.rfind('/') > 0 && !needed.contains(name))
       return Error(Code::kInternal, path, " has leaked");
-    for (const server::Range& gap : unused[name]) {
+    for (const Range& gap : unused[name]) {
       const uint64_t length = gap.end - gap.begin;
       if (disk_.Contents(path).compare(gap.begin, length, std::string(length, '\0')) != 0) {
         return Error(Code::kInternal, "a part of ", path, " has leaked");

@@ -1,4 +1,4 @@
-#include "server/memory_limit.h"
+#include "common/memory_limit.h"
 
 #include <unistd.h>
 
@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_split.h"
 
-namespace ckptd::server {
+namespace ckptd {
 
 uint64_t MemoryLimit(const std::filesystem::path& root) {
   uint64_t least = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
@@ -30,4 +30,4 @@ uint64_t MemoryLimit(const std::filesystem::path& root) {
   return least;
 }
 
-}  // namespace ckptd::server
+}  // namespace ckptd

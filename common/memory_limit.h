@@ -1,16 +1,16 @@
 // How much memory this process may use, for the defaults of its budgets.
-#ifndef CKPTD_SERVER_MEMORY_LIMIT_H_
-#define CKPTD_SERVER_MEMORY_LIMIT_H_
+#ifndef CKPTD_COMMON_MEMORY_LIMIT_H_
+#define CKPTD_COMMON_MEMORY_LIMIT_H_
 
 #include <cstdint>
 #include <filesystem>
 
-namespace ckptd::server {
+namespace ckptd {
 
 // The host's, or the lowest limit of the process's cgroup and those above it, of either version.
 // `root` is where /proc and /sys are.
 uint64_t MemoryLimit(const std::filesystem::path& root = "/");
 
-}  // namespace ckptd::server
+}  // namespace ckptd
 
-#endif  // CKPTD_SERVER_MEMORY_LIMIT_H_
+#endif  // CKPTD_COMMON_MEMORY_LIMIT_H_
