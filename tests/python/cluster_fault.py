@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import ckptd
-from ckptd._run import Run, Settings
+from ckptd._run.run import Run, Settings
 from namespaces import Cluster, ckpt, wait_for
 
 WORKS = ("save", "restore", "repair", "removal")

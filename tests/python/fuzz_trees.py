@@ -19,11 +19,12 @@ else:
 
 with instrumented:
     import ckptd
-    from ckptd import _abi, _tensors  # noqa: F401
-    from ckptd._native import Entry
-    from ckptd._restore import Plan
-    from ckptd._stored import Stored
-    from ckptd._values import UnknownDtype
+    from ckptd._leaves import tensors  # noqa: F401
+    from ckptd._leaves.values import UnknownDtype
+    from ckptd._native import abi
+    from ckptd._native.handles import Entry
+    from ckptd._state.restore_plan import Plan
+    from ckptd._state.stored import Stored
 
 TENSORS = {
     "a": ("F32", (2, 2)),
@@ -72,7 +73,7 @@ class Checkpoint:
 
     def entries(self, _rank):
         blobs = {
-            name: Entry(name, "U8", (len(data),), _abi.BLOB) for name, data in self._blobs.items()
+            name: Entry(name, "U8", (len(data),), abi.BLOB) for name, data in self._blobs.items()
         }
         return {name: Entry(name, *rest, 0) for name, rest in TENSORS.items()} | blobs
 

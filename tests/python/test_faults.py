@@ -17,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptd
-from ckptd._run import Run, Settings
+from ckptd._run.run import Run, Settings
 from support import Server, assert_same, ckpt, eventually, on_ranks, steps
 
 STATE = """
@@ -44,7 +44,7 @@ with ckptd.open(sys.argv[1]) as run:
 # It stops itself with the save under way, which is held so that it cannot have ended.
 SAVE_AND_STOP = """
 import os, signal, sys, ckptd
-from ckptd._run import Run, Settings
+from ckptd._run.run import Run, Settings
 url, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 run = Run(url, Settings(), rank, size, bytes(range(16)))
 save = run._start(lambda: run._flatten(state(1)), 1, False, copy=True, hold=True)

@@ -16,13 +16,13 @@ from transformers import CLIPConfig, CLIPModel, GPT2Config, GPT2LMHeadModel
 
 import ckptd
 import ckptd.torch
-from ckptd import _stream
+from ckptd._state import read_ahead
 from support import assert_same, ckpt, needs_gpu
 
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(_stream, "_BATCH_BYTES", 8000)
+    monkeypatch.setattr(read_ahead, "_BATCH_BYTES", 8000)
 
 
 def layers(count, device="cpu"):
@@ -63,7 +63,7 @@ def test_streamed_tensors_stay_valid(url, device):
 
 @pytest.mark.usefixtures("small_batches")
 def test_a_stream_reads_one_batch_ahead_and_keeps_none(url, monkeypatch):
-    made, allocate = [], ckptd._arrays.allocate
+    made, allocate = [], ckptd._leaves.arrays.allocate
 
     def counting(*arguments):
         made.append(weakref.ref(tensor := allocate(*arguments)))
@@ -71,7 +71,7 @@ def test_a_stream_reads_one_batch_ahead_and_keeps_none(url, monkeypatch):
 
     with ckptd.open(url) as run:
         run.save(layers(20), 1)
-        monkeypatch.setattr(ckptd._arrays, "allocate", counting)
+        monkeypatch.setattr(ckptd._leaves.arrays, "allocate", counting)
         gc.disable()
         try:
             for count, _ in enumerate(run.tensors()):

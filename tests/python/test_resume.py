@@ -16,7 +16,7 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ckptd
-from ckptd import _pushed
+import ckptd._training.pushed
 from ckptd.torch import Checkpointer
 from support import assert_same, ckpt, needs_gpu, on_ranks
 
@@ -288,7 +288,7 @@ def fine_tune(url, init, mode, dtype, device="cpu"):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize(("mode", "dtype"), [("bare", torch.bfloat16), ("compiled", torch.float32)])
 def test_a_run_starts_from_a_pushed_model(url, pushed, mode, dtype, device, caplog, monkeypatch):
-    monkeypatch.setattr(_pushed, "_BATCH_BYTES", 600)
+    monkeypatch.setattr(ckptd._training.pushed, "_BATCH_BYTES", 600)
     weights = fine_tune(url, pushed, mode, dtype, device)
     assert_same(weights, dict(llama(0).bfloat16().to(dtype).state_dict()))
     left_alone = 'left alone: "optimizer", "extra/epoch", "rng"'

@@ -11,12 +11,12 @@ torch.distributed.checkpoint. Only those two and `ckptd.Arena` need PyTorch.
 import importlib
 from typing import TYPE_CHECKING
 
-from ._abi import version as __version__
 from ._errors import Corrupt, Denied, Error, Mismatch, NotFound, Unavailable
-from ._flatten import PerRank
-from ._native import Report
-from ._run import Run, open
-from ._save import Save
+from ._native.abi import version as __version__
+from ._native.handles import Report
+from ._run.run import Run, open
+from ._run.save import Save
+from ._state.flatten import PerRank
 
 __all__ = [
     "Corrupt",

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from . import _abi
-from ._abi import check, lib
-from ._credentials import File, c_paths
 from ._errors import InvalidArgument, make_error
-from ._interrupts import cancellably
-from ._native import Handle, Report, c_string, milliseconds, take_report
+from ._native import abi
+from ._native.abi import check, lib
+from ._native.credentials import File, c_paths
+from ._native.handles import Handle, Report, c_string, milliseconds, take_report
+from ._native.interrupts import cancellably
 
 
 @functools.cache
@@ -42,7 +42,7 @@ class _Routing(threading.local):
         self._in_use.close()
         if self.chosen:
             arena, discard = self.chosen[-1]
-            check(lib.ckpt_arena_pool_choose(arena._handle, _abi.ARENA_DISCARD if discard else 0))
+            check(lib.ckpt_arena_pool_choose(arena._handle, abi.ARENA_DISCARD if discard else 0))
             self._in_use.callback(lib.ckpt_arena_pool_choose, None, 0)
             self._in_use.enter_context(torch.cuda.use_mem_pool(arena._pools[discard], arena.device))
 
@@ -136,7 +136,7 @@ def _move(
     credentials: dict[str, File],
     keep: bool = False,
 ) -> Report:
-    options = _abi.ArenaOptions(
+    options = abi.ArenaOptions(
         transport=c_string(transport, "the transport"),
         timeout_ms=milliseconds(timeout),
         keep=keep,

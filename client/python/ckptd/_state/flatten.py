@@ -12,11 +12,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from . import _abi, _arrays
-from ._errors import InvalidArgument, unsupported
-from ._native import Handle, View, blob_view
-from ._paths import RANK_TREE, SHARED_TREES, Key, join, segment
-from ._values import SCALARS, check_depth, dump, encode, mapping_kind
+from .._errors import InvalidArgument, unsupported
+from .._leaves import arrays
+from .._leaves.values import SCALARS, check_depth, dump, encode, mapping_kind
+from .._native import abi
+from .._native.handles import Handle, View, blob_view
+from .paths import RANK_TREE, SHARED_TREES, Key, join, segment
 
 T = TypeVar("T")
 Tree = list[Any]  # A kind, its info, and for a container its [key, tree] pairs.
@@ -54,7 +55,7 @@ def holds_arrays(value: object, path: str, depth: int = 0) -> bool:
         if SCALARS.issuperset(map(type, items)):
             return False
         return any(holds_arrays(item, path, depth + 1) for item in items)
-    return isinstance(value, PerRank | Flagged) or _arrays.is_array(value)
+    return isinstance(value, PerRank | Flagged) or arrays.is_array(value)
 
 
 def children(value: Any, path: str) -> list[tuple[str, Key, Any]]:
@@ -84,11 +85,11 @@ class Flat:
         self.replicas: set[str] = set()  # Names that should not differ between ranks, and may.
         self._rank_trees: dict[str, Tree] = {}
 
-    def add_array(self, array: _arrays.Array, path: str, flags: int) -> Tree:
+    def add_array(self, array: arrays.Array, path: str, flags: int) -> Tree:
         self.views.append(array.view(path, flags))
         if array.gpu is not None:
             self.gpus.add(array.gpu)
-        if array.replicated and not flags & _abi.MAY_DIFFER:
+        if array.replicated and not flags & abi.MAY_DIFFER:
             self.replicas.add(path)
         return [array.kind, array.info]
 
@@ -100,8 +101,8 @@ class Flat:
         if isinstance(value, Flagged):
             return self.add(value.value, path, flags | value.flags, depth)
         if isinstance(value, PerRank):
-            tree = self.add(value.value, path, flags | _abi.PER_RANK, depth + 1)
-            if flags & _abi.PER_RANK:
+            tree = self.add(value.value, path, flags | abi.PER_RANK, depth + 1)
+            if flags & abi.PER_RANK:
                 return tree
             self._rank_trees[path] = tree
             return ["per_rank", {"on_resize": value.on_resize}]
@@ -115,11 +116,11 @@ class Flat:
         return self.add_leaf(value, path, flags, depth)
 
     def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
-        if _arrays.is_tensor(value) and _arrays.tensors().is_composite(value):
-            parts = self.add(_arrays.tensors().decompose(value, path), path, flags, depth)[2]
-            return ["composite", _arrays.tensors().composite_info(value), parts]
-        if _arrays.is_array(value):
-            return self.add_array(_arrays.describe(value, path), path, flags)
+        if arrays.is_tensor(value) and arrays.tensors().is_composite(value):
+            parts = self.add(arrays.tensors().decompose(value, path), path, flags, depth)[2]
+            return ["composite", arrays.tensors().composite_info(value), parts]
+        if arrays.is_array(value):
+            return self.add_array(arrays.describe(value, path), path, flags)
         raw = type(value) is bytes
         self.add_blob(path, value if raw else dump(encode(value, path, depth)), flags)
         return ["bytes" if raw else "value", {}]
@@ -129,4 +130,4 @@ class Flat:
         self.add_blob(SHARED_TREES + hashlib.sha256(shared).hexdigest()[:32], shared, 0)
         if self._rank_trees:
             own = dump({"version": TREE_VERSION, "tree": self._rank_trees})
-            self.add_blob(RANK_TREE, own, _abi.PER_RANK)
+            self.add_blob(RANK_TREE, own, abi.PER_RANK)

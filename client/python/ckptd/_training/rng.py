@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._paths import join
-from ._restore import Plan
-from ._stored import Node
+from .._state.paths import join
+from .._state.restore_plan import Plan
+from .._state.stored import Node
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:

@@ -11,14 +11,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from . import _arrays
-from ._flatten import Flagged, Flat, PerRank, Tree, is_walked
-from ._native import Handle, make_state
-from ._values import MAX_DEPTH
+from .._leaves import arrays
+from .._leaves.values import MAX_DEPTH
+from .._native.handles import Handle, make_state
+from .flatten import Flagged, Flat, PerRank, Tree, is_walked
 
 
 def _is_steady(value: Any) -> bool:
-    tensors = _arrays.tensors() if _arrays.is_tensor(value) else None
+    tensors = arrays.tensors() if arrays.is_tensor(value) else None
     if tensors and tensors.is_dtensor(value):
         value = value._local_tensor
     return tensors is not None and type(value) in tensors.ORDINARY
@@ -35,7 +35,7 @@ class _Outline:
     def walk(self, items: Iterable[Any], depth: int = 0) -> None:
         if depth > MAX_DEPTH + 1:
             raise TypeError("the state is nested too deep")
-        marks, ordinary = self.marks, _arrays.tensors().ORDINARY
+        marks, ordinary = self.marks, arrays.tensors().ORDINARY
         for item in items:
             kind = type(item)
             marks.append(kind)
@@ -88,17 +88,17 @@ class Flattener:
         if "torch" in sys.modules:
             with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
                 outline.walk((state,))
-                marks = _arrays.tensors().marks(outline.tensors)
+                marks = arrays.tensors().marks(outline.tensors)
         outline.marks.append(marks)
         flat = self._again(outline) if outline.marks == self._marks else None
         if flat is None:
-            if marks is None or not all(map(_arrays.tensors().is_read_in_place, outline.tensors)):
+            if marks is None or not all(map(arrays.tensors().is_read_in_place, outline.tensors)):
                 flat = Flat()
                 flat.finish(flat.add(state))
                 return flat
             flat = self._anew(state, outline)
         flat.base = self._base
-        flat.owners = [_arrays.tensors().storages(outline.tensors), self._steady.owners]
+        flat.owners = [arrays.tensors().storages(outline.tensors), self._steady.owners]
         flat.gpus |= self._steady.gpus
         flat.replicas |= self._steady.replicas
         return flat

@@ -14,19 +14,29 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
-from . import _abi, _arrays, _exit
-from ._abi import check, lib
-from ._credentials import File, c_paths
-from ._errors import Error, InvalidArgument, Mismatch, NotFound, quote
-from ._flatten import Flat
-from ._flattener import Flattener
-from ._group import WORLD, Group
-from ._interrupts import abandoning, interruptibly
-from ._native import Checkpoint, Handle, Report, c_string, make_state, milliseconds, open_run
-from ._restore import Plan
-from ._save import Save
-from ._stored import Stored
-from ._stream import stream
+from .._errors import Error, InvalidArgument, Mismatch, NotFound, quote
+from .._group import WORLD, Group
+from .._leaves import arrays
+from .._native import abi
+from .._native.abi import check, lib
+from .._native.credentials import File, c_paths
+from .._native.handles import (
+    Checkpoint,
+    Handle,
+    Report,
+    c_string,
+    make_state,
+    milliseconds,
+    open_run,
+)
+from .._native.interrupts import abandoning, interruptibly
+from .._state.flatten import Flat
+from .._state.flatten_cache import Flattener
+from .._state.read_ahead import stream
+from .._state.restore_plan import Plan
+from .._state.stored import Stored
+from . import exit_hooks
+from .save import Save
 
 # A state with no GPU part has only the host to be copied to.
 _HOST_BUDGET_WITHOUT_GPU = 256 << 20
@@ -42,7 +52,7 @@ def _count(value: Any, what: str) -> int:
 
 
 def _budget(value: int | None, what: str) -> int:
-    return 0 if value is None else _count(value, what) or _abi.NO_BUDGET
+    return 0 if value is None else _count(value, what) or abi.NO_BUDGET
 
 
 def split_step(url: str) -> tuple[str, int | None]:
@@ -74,10 +84,10 @@ class Run:
     """One rank's handle on a named series of checkpoints. `ckptd.open` makes it."""
 
     def __init__(self, url: str, settings: Settings, rank: int, size: int, attempt: bytes) -> None:
-        options = _abi.RunOptions(
+        options = abi.RunOptions(
             rank=rank,
             world_size=size,
-            attempt=_abi.Id(*attempt),
+            attempt=abi.Id(*attempt),
             keep_last=0 if settings.keep_last is None else _count(settings.keep_last, "keep_last"),
             transport=c_string(settings.transport, "the transport"),
             timeout_ms=milliseconds(settings.timeout),
@@ -104,7 +114,7 @@ class Run:
     def async_save(self, state: object, step: int, *, overwrite: bool = False) -> Save:
         """Returns once the state is captured, and may change again."""
         save = self._start(lambda: self._flatten(state), step, overwrite, copy=True)
-        if _exit.may_be_cut_short():
+        if exit_hooks.may_be_cut_short():
             save._await_durable()
         save._await_captured()
         return save
@@ -197,13 +207,13 @@ class Run:
             raise InvalidArgument("the run is closed")
         return self._handle
 
-    def _options(self, flat: Flat, copy: bool) -> _abi.SaveOptions:
-        options = _abi.SaveOptions(gpu_budget=_abi.NO_BUDGET, host_budget=_abi.NO_BUDGET)
+    def _options(self, flat: Flat, copy: bool) -> abi.SaveOptions:
+        options = abi.SaveOptions(gpu_budget=abi.NO_BUDGET, host_budget=abi.NO_BUDGET)
         options.standalone = self._standalone
-        options.stream = _arrays.stream_of(flat.gpus)
+        options.stream = arrays.stream_of(flat.gpus)
         if copy and flat.gpus:
             options.gpu_budget, options.host_budget = self._gpu_budget, self._host_budget
-            options.gpu_headroom = max(1, _arrays.tensors().headroom(flat.gpus))
+            options.gpu_headroom = max(1, arrays.tensors().headroom(flat.gpus))
         elif copy:
             options.host_budget = self._host_budget or _HOST_BUDGET_WITHOUT_GPU
         return options
@@ -234,13 +244,13 @@ class Run:
                     call.result().cancel()
 
             save = self._last = interruptibly(start, lambda call: call.add_done_callback(cancel))
-        _exit.prepare()  # Again, since only the main thread can do all of that.
+        exit_hooks.prepare()  # Again, since only the main thread can do all of that.
         return save
 
     def _checkpoint(self, which: int | bytes | None) -> Checkpoint:
         """`which` is a step, or the id that another rank found."""
         if not isinstance(which, bytes):
-            step = _abi.LATEST if which is None else _count(which, "the step")
+            step = abi.LATEST if which is None else _count(which, "the step")
             return Checkpoint(self._live(), step)
         try:
             return Checkpoint(self._live(), which)

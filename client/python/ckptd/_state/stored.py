@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _abi, _arrays
-from ._errors import Corrupt, Error, Mismatch, list_some, quote
-from ._flatten import TREE_VERSION, Tree
-from ._native import Checkpoint, Entry, Shape, blob_view
-from ._paths import PUSHED_LAYOUT, RANK_TREE, RESERVED, SHARED_TREES, Key, join, segment
-from ._values import MALFORMED, MAX_DEPTH
+from .._errors import Corrupt, Error, Mismatch, list_some, quote
+from .._leaves import arrays
+from .._leaves.values import MALFORMED, MAX_DEPTH
+from .._native import abi
+from .._native.handles import Checkpoint, Entry, Shape, blob_view
+from .flatten import TREE_VERSION, Tree
+from .paths import PUSHED_LAYOUT, RANK_TREE, RESERVED, SHARED_TREES, Key, join, segment
 
 MAPPINGS = ("dict", "ordered_dict", "counter")
 SEQUENCES = ("list", "tuple")
@@ -36,7 +37,7 @@ class Node:
     @property
     def shape(self) -> Shape:
         assert self.entry is not None
-        return _arrays.logical_shape(self.entry, self.info["dtype"])
+        return arrays.logical_shape(self.entry, self.info["dtype"])
 
     def units(self) -> Iterator[Node]:
         """What a state either reads or does not: leaves, composite tensors and per-rank parts."""
@@ -131,9 +132,9 @@ class Stored:
                     break
                 parent, parts = folder, parts[1:]
             key = "/".join(parts)
-            kind = "bytes" if entry.flags & _abi.BLOB else "torch"
-            leaf = Node(kind, name, key, {"dtype": _arrays.logical_dtype(entry)}, entry=entry)
-            if entry.flags & _abi.PER_RANK:
+            kind = "bytes" if entry.flags & abi.BLOB else "torch"
+            leaf = Node(kind, name, key, {"dtype": arrays.logical_dtype(entry)}, entry=entry)
+            if entry.flags & abi.PER_RANK:
                 own = None if self.resized else leaf
                 leaf = Node("per_rank", name, key, {"on_resize": "error"}, own=own)
             parent.children[segment(key)] = leaf
@@ -147,7 +148,7 @@ def _require(holds: bool, node: Node, what: str) -> None:
 
 def _check_leaf(node: Node) -> None:
     assert node.entry is not None
-    blob = bool(node.entry.flags & _abi.BLOB)
+    blob = bool(node.entry.flags & abi.BLOB)
     _require(node.kind in (BLOBS if blob else ARRAYS), node, "the wrong kind")
     if not blob:
         _require(isinstance(node.info["dtype"], str), node, "no dtype")

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from . import _abi
-from ._abi import check, lib
-from ._errors import InvalidArgument, Unavailable, quote
-from ._interrupts import abandoning, cancellably
+from .._errors import InvalidArgument, Unavailable, quote
+from . import abi
+from .abi import check, lib
+from .interrupts import abandoning, cancellably
 
 Shape = tuple[int, ...]
 
@@ -106,7 +106,7 @@ def _dtype_name(code: int) -> str:
     return str(lib.ckpt_dtype_name(code).decode())
 
 
-def _text(name: _abi.Name) -> str:
+def _text(name: abi.Name) -> str:
     return ctypes.string_at(name.data, name.length).decode()
 
 
@@ -116,14 +116,14 @@ def blob_view(name: str, data: bytes | bytearray, flags: int) -> View:
     else:
         address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
     size = (len(data),)
-    return View(name, data, address, "U8", size, (1,), size, (0,), flags | _abi.BLOB)
+    return View(name, data, address, "U8", size, (1,), size, (0,), flags | abi.BLOB)
 
 
 def make_state(views: Iterable[View], base: Handle | None = None) -> Handle:
     state = Handle(lib.ckpt_state_free, lib.ckpt_state_copy(base) if base else lib.ckpt_state_new())
     numbers = (ctypes.c_int64 * (4 * _MAX_DIMENSIONS))()
     start = ctypes.addressof(numbers)
-    c = _abi.View(shape=start)
+    c = abi.View(shape=start)
     pointer = ctypes.addressof(c)
     for view in views:
         ndim = c.ndim = len(view.shape)
@@ -140,7 +140,7 @@ def make_state(views: Iterable[View], base: Handle | None = None) -> Handle:
 
 def take_report(call: Callable[[Any], int | None]) -> Report:
     """`call` gets the place for a ckpt_report, and returns a ckpt_error."""
-    out = ctypes.POINTER(_abi.Report)()
+    out = ctypes.POINTER(abi.Report)()
     check(call(ctypes.byref(out)))
     c = out.contents
     try:
@@ -170,7 +170,7 @@ def take_report(call: Callable[[Any], int | None]) -> Report:
 _reached: set[str] = set()
 
 
-def open_run(url: str, options: _abi.RunOptions, patient: bool = False) -> Handle:
+def open_run(url: str, options: abi.RunOptions, patient: bool = False) -> Handle:
     """If `patient`, it waits for a run's server that has answered before."""
     run, address = Handle(lib.ckpt_run_free), c_string(url, "the URL")
     deadline = time.monotonic() + (options.timeout_ms / 1000 if patient and url in _reached else 0)
@@ -209,7 +209,7 @@ class Checkpoint:
                 name = _text(c.name)
                 found[name] = Entry(name, _dtype_name(c.dtype), tuple(c.shape[: c.ndim]), c.flags)
 
-        visitor = _abi.VisitEntry(visit)
+        visitor = abi.VisitEntry(visit)
         abandoning(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
         return found
 
@@ -223,7 +223,7 @@ class Checkpoint:
         self, views: list[View], stream: int, progress: Any, report: Any = None, peek: bool = True
     ) -> Any:
         """Blocks, and returns a ckpt_error."""
-        options = _abi.RestoreOptions(stream=stream, progress=progress, relaxed=1, peek=peek)
+        options = abi.RestoreOptions(stream=stream, progress=progress, relaxed=1, peek=peek)
         return lib.ckpt_checkpoint_restore(
             self._handle, make_state(views), ctypes.byref(options), report
         )

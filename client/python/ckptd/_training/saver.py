@@ -13,12 +13,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from . import _abi, _exit
-from ._errors import Error
-from ._flatten import Flat
-from ._log import log
-from ._run import Run
-from ._save import Save
+from .._errors import Error
+from .._log import log
+from .._native import abi
+from .._run import exit_hooks
+from .._run.run import Run
+from .._run.save import Save
+from .._state.flatten import Flat
 
 # Parts of the library's and the server's messages.
 _CHANGED = "changed before it was captured"
@@ -51,8 +52,8 @@ class Saver:
         with run._lock:
             self._judge_last()
             run.wait()
-            _exit.prepare()
-            if self._lost or _exit.may_be_cut_short():
+            exit_hooks.prepare()
+            if self._lost or exit_hooks.may_be_cut_short():
                 save = run._start(build, step, overwrite, copy=True)
                 save._await_durable()
                 self._lost = False
@@ -66,7 +67,7 @@ class Saver:
                 save = run._last = Save._failed(step, error)
             self._unjudged = save
         if self._writes_early or not guarded:
-            save._await_or_cancel(_abi.CAPTURED)
+            save._await_or_cancel(abi.CAPTURED)
             if (failure := save._failure_so_far()) and not is_loss(failure):
                 save.wait()
         return save
@@ -74,7 +75,7 @@ class Saver:
     def _judge_last(self) -> None:
         if (last := self._unjudged) is None:
             return
-        last._await(_abi.DURABLE)
+        last._await(abi.DURABLE)
         self._unjudged = None
         failure = last._failure_so_far()
         if failure is None or not is_loss(failure):

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ._arrays import PACKED_F4, Array, Info
-from ._errors import Error, quote, unsupported
-from ._native import Shape
+from .._errors import Error, quote, unsupported
+from .._native.handles import Shape
+from .arrays import PACKED_F4, Array, Info
 
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from . import _abi
+from . import abi
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def result_of(future: Future[T]) -> T:
 def stoppable() -> tuple[threading.Event, Any]:
     """An event, and a ckpt_progress_fn that cancels its call once that is set."""
     stop = threading.Event()
-    return stop, _abi.Progress(lambda *_: stop.is_set())
+    return stop, abi.Progress(lambda *_: stop.is_set())
 
 
 def interruptibly(call: Callable[[], T], interrupted: Callable[[Future[T]], object]) -> T:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import quote, unsupported
+from .._errors import quote, unsupported
 
 MAX_DEPTH = 100
 # What reading JSON that has the wrong shape may raise.

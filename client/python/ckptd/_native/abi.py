@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 
 from _ckptd_native import load_library
 
-from ._errors import make_error
+from .._errors import make_error
 
 BLOB, PER_RANK, MAY_DIFFER, COPY = 1, 2, 8, 16
 CAPTURED, DURABLE = 1, 2

@@ -8,11 +8,12 @@ import threading
 import time
 import warnings
 
-from . import _abi, _exit
-from ._abi import lib
-from ._errors import Error, InvalidArgument, list_some, make_error
-from ._flatten import Flat
-from ._native import Handle, Report, take_report
+from .._errors import Error, InvalidArgument, list_some, make_error
+from .._native import abi
+from .._native.abi import lib
+from .._native.handles import Handle, Report, take_report
+from .._state.flatten import Flat
+from . import exit_hooks
 
 
 class Save:
@@ -31,10 +32,10 @@ class Save:
         self._seen = False
         self._held = held
         self._unwanted = False  # Nobody is to wait for it, so closing cancels it.
-        for other in _exit.pending():
+        for other in exit_hooks.pending():
             if isinstance(other, Save) and other._handles and other.done():
                 other._collect()
-        _exit.add(self)
+        exit_hooks.add(self)
 
     @classmethod
     def _failed(cls, step: int, error: Error) -> Save:
@@ -45,14 +46,14 @@ class Save:
 
     def done(self) -> bool:
         """Whether it is durable, or has failed."""
-        return self._reached(_abi.DURABLE, 0)
+        return self._reached(abi.DURABLE, 0)
 
     def wait(self, timeout: float | None = None) -> Report:
         """Returns once the checkpoint, from all ranks, would survive a power cut.
 
         After a TimeoutError or a KeyboardInterrupt the save goes on.
         """
-        if not self._await(_abi.DURABLE, timeout):
+        if not self._await(abi.DURABLE, timeout):
             raise TimeoutError(f"step {self.step} is still being saved after {timeout} s")
         self._seen = True
         outcome = self._collect()
@@ -101,18 +102,18 @@ class Save:
         try:
             self._await(moment)
         except BaseException:
-            if moment == _abi.CAPTURED or not self._reached(_abi.CAPTURED, 0):
+            if moment == abi.CAPTURED or not self._reached(abi.CAPTURED, 0):
                 self.cancel()  # The caller will not know to leave its memory alone.
             raise
 
     def _await_captured(self) -> None:
-        self._await_or_cancel(_abi.CAPTURED)
+        self._await_or_cancel(abi.CAPTURED)
         if self._failed_before_capture():
             self.wait()
 
     def _await_durable(self) -> Report:
         """It can start over for as long as nobody is told that it is captured."""
-        self._await_or_cancel(_abi.DURABLE)
+        self._await_or_cancel(abi.DURABLE)
         return self.wait()
 
     def _failed_before_capture(self) -> bool:
@@ -146,7 +147,7 @@ class Save:
                 self._handles = None
         assert self._outcome is not None
         if self._seen or isinstance(self._outcome, Report):
-            _exit.discard(self)
+            exit_hooks.discard(self)
         return self._outcome
 
     def _settle(self, quietly: bool = False) -> None:
@@ -159,6 +160,6 @@ class Save:
             self.cancel()
         elif self._held and threads_ended:
             self._stop()
-        self._await(_abi.DURABLE)
+        self._await(abi.DURABLE)
         failure = self._failure_so_far()
         return f"the last save failed: {failure}" if failure and not self._seen else None

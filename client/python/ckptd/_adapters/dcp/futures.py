@@ -15,8 +15,8 @@ from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
 
-from . import _exit
-from ._log import log
+from ..._log import log
+from ..._run import exit_hooks
 
 
 class _Outcome:
@@ -38,11 +38,11 @@ class _Outcome:
         finally:
             self._on_failure, self._ended = None, True
         if self._seen or not self._failure:
-            _exit.discard(self)
+            exit_hooks.discard(self)
 
     def see(self) -> None:
         self._seen = True
-        _exit.discard(self)
+        exit_hooks.discard(self)
 
     def _unseen_failure(self, threads_ended: bool) -> str | None:
         while not self._ended:  # It may be in a signal handler, and so takes no lock.
@@ -89,6 +89,6 @@ def watch(url: str, step: int, on_failure: Callable[[], object] | None) -> bool:
     if future is not None and not isinstance(future, _Watched):
         future.outcome = _Outcome(url, step, on_failure)
         future.__class__ = _Watched
-        _exit.add(future.outcome)
+        exit_hooks.add(future.outcome)
         future.add_done_callback(future.outcome.end)
     return future is not None

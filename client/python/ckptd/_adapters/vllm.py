@@ -14,12 +14,12 @@ from vllm.distributed import get_dp_group, get_pp_group, get_tp_group, model_par
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ._abi import CREDENTIALS
-from ._errors import InvalidArgument, Mismatch, list_some, quote
-from ._paths import join
-from ._run import Run, split_step
-from ._run import open as open_run
-from ._stream import stream
+from .._errors import InvalidArgument, Mismatch, list_some, quote
+from .._native.abi import CREDENTIALS
+from .._run.run import Run, split_step
+from .._run.run import open as open_run
+from .._state.paths import join
+from .._state.read_ahead import stream
 
 _OWN_KEYS = ("url", "select", "transport", "timeout", "device", *CREDENTIALS)
 

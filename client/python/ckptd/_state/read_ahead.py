@@ -9,12 +9,12 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ._abi import lib
-from ._interrupts import result_of, stoppable
-from ._native import dtype_code
-from ._paths import join
-from ._restore import Later, Plan
-from ._stored import ARRAYS, Node, Stored
+from .._native.abi import lib
+from .._native.handles import dtype_code
+from .._native.interrupts import result_of, stoppable
+from .paths import join
+from .restore_plan import Later, Plan
+from .stored import ARRAYS, Node, Stored
 
 _BATCH_BYTES = 512 << 20
 _BATCH_TENSORS = 16384

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from . import _arrays
-from ._errors import Mismatch, quote
-from ._flatten import PerRank
-from ._modules import Apply, module_state, plan_module
-from ._paths import join, segment
-from ._restore import Later, Plan
-from ._stored import MAPPINGS, SEQUENCES, Node
+from .._errors import Mismatch, quote
+from .._leaves import arrays
+from .._state.flatten import PerRank
+from .._state.paths import join, segment
+from .._state.restore_plan import Later, Plan
+from .._state.stored import MAPPINGS, SEQUENCES, Node
+from .modules import Apply, module_state, plan_module
 
 
 def state_of(item: Any) -> Any:
@@ -43,11 +43,11 @@ def _is_private(key: object) -> bool:
 
 
 def _shapes(state: Any, path: str) -> Iterator[tuple[str, object]]:
-    if _arrays.is_array(state):
+    if arrays.is_array(state):
         yield path, tuple(state.shape)
     elif isinstance(state, dict | list | tuple):
         for key, item in state.items() if isinstance(state, dict) else enumerate(state):
-            if isinstance(item, dict | list | tuple) or _arrays.is_array(item):
+            if isinstance(item, dict | list | tuple) or arrays.is_array(item):
                 yield from _shapes(item, _place(path, key))
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from . import _tensors
-from ._errors import Mismatch, list_some, quote
-from ._group import Group
-from ._modules import WRAPPERS, plain_name, weight_names
-from ._native import Report
-from ._restore import Plan
-from ._stored import Node, Stored
+from .._errors import Mismatch, list_some, quote
+from .._group import Group
+from .._leaves import tensors
+from .._native.handles import Report
+from .._state.restore_plan import Plan
+from .._state.stored import Node, Stored
+from .modules import WRAPPERS, plain_name, weight_names
 
 # Narrower floats are quantized, and mean nothing without their scales.
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -31,8 +31,8 @@ def _weights_folder(stored: Stored) -> Node:
     folder = stored.root
     if all(child.kind != "torch" for child in folder.children.values()):
         folder = folder.children.get("model", folder)
-    tensors = {part: child for part, child in folder.children.items() if child.kind == "torch"}
-    return dataclasses.replace(folder, children=tensors)
+    weights = {part: child for part, child in folder.children.items() if child.kind == "torch"}
+    return dataclasses.replace(folder, children=weights)
 
 
 def _by_name(folder: Node) -> dict[str, Node]:
@@ -48,13 +48,13 @@ def _by_name(folder: Node) -> dict[str, Node]:
 
 
 def _local(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor._local_tensor if _tensors.is_dtensor(tensor) else tensor
+    local: torch.Tensor = tensor._local_tensor if tensors.is_dtensor(tensor) else tensor
     return local.detach()
 
 
 def _identity(value: Any) -> Hashable:
     """Equal for tied weights, also if they are two parameters with the same memory."""
-    ordinary = type(value) in _tensors.ORDINARY and not _tensors.is_composite(value)
+    ordinary = type(value) in tensors.ORDINARY and not tensors.is_composite(value)
     if ordinary and value.data_ptr():
         return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
     return id(value)
@@ -63,7 +63,7 @@ def _identity(value: Any) -> Hashable:
 def _needs_cast(target: Any, node: Node) -> bool:
     if not isinstance(target, torch.Tensor) or target.dtype not in _FLOATS:
         return False
-    dtype = _tensors.dtype_of(node.info, node.path)
+    dtype = tensors.dtype_of(node.info, node.path)
     return dtype in _FLOATS and dtype != target.dtype and tuple(target.shape) == node.shape
 
 
@@ -81,7 +81,7 @@ def _plan_model(plan: Plan, model: Module, nodes: dict[str, Node]) -> tuple[Any,
             for name in plain:
                 plan.missing(target, name)
         elif all(_needs_cast(target, node) for node in found):
-            _tensors.describe(target, found[0].path)  # It refuses what cannot be written.
+            tensors.describe(target, found[0].path)  # It refuses what cannot be written.
             casts.append((target, found))
             for node in found:
                 plan.claim(node)
@@ -94,9 +94,9 @@ def _plan_model(plan: Plan, model: Module, nodes: dict[str, Node]) -> tuple[Any,
 def _cast_batch(stored: Stored, casts: list[_Cast]) -> Report:
     plan, arrived = Plan(stored, stored.root), []
     for target, nodes in casts:
-        box = _tensors.describe(target, nodes[0].path)
-        buffer = _tensors.allocate(nodes[0].info, box.shape, "cpu", nodes[0].path)
-        array = _tensors.describe(buffer, nodes[0].path)
+        box = tensors.describe(target, nodes[0].path)
+        buffer = tensors.allocate(nodes[0].info, box.shape, "cpu", nodes[0].path)
+        array = tensors.describe(buffer, nodes[0].path)
         array.global_shape, array.offset = box.global_shape, box.offset
         for node in nodes:
             plan.into(array, node)
@@ -119,7 +119,7 @@ def _batches(casts: list[_Cast]) -> list[list[_Cast]]:
     batches: list[list[_Cast]] = []
     room = 0
     for target, nodes in casts:
-        size = _local(target).numel() * _tensors.dtype_of(nodes[0].info, nodes[0].path).itemsize
+        size = _local(target).numel() * tensors.dtype_of(nodes[0].info, nodes[0].path).itemsize
         if not batches or size > room:
             batches.append([])
             room = _BATCH_BYTES

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _abi
-from ._errors import Error, InvalidArgument, quote, unsupported
-from ._native import Entry, Shape, View
-from ._values import dtype_from_json, dtype_to_json
+from .._errors import Error, InvalidArgument, quote, unsupported
+from .._native import abi
+from .._native.handles import Entry, Shape, View
+from .values import dtype_from_json, dtype_to_json
 
 Info = dict[str, Any]  # What a tree records of an array. docs/format.md lists the members.
 
@@ -69,7 +69,7 @@ class Array:
             shape, whole, offset = (*shape, parts), (*whole, parts), (*offset, 0)
             strides = (*(stride * parts for stride in strides), 1)
         if self.replicated:
-            flags |= _abi.MAY_DIFFER
+            flags |= abi.MAY_DIFFER
         return View(name, self.owner, self.address, stored, shape, strides, whole, offset, flags)
 
 
@@ -96,7 +96,7 @@ def is_array(value: object) -> bool:
 @functools.cache
 def tensors() -> Any:
     """The module for PyTorch's tensors, which is imported only when there are some."""
-    return importlib.import_module("._tensors", __package__)
+    return importlib.import_module(".tensors", __package__)
 
 
 def describe(value: Any, path: str, written: bool = False) -> Array:

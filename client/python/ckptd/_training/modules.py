@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from . import _abi
-from ._flatten import Flagged
-from ._paths import join, segment
-from ._restore import Later, Plan
-from ._stored import Node
+from .._native import abi
+from .._state.flatten import Flagged
+from .._state.paths import join, segment
+from .._state.restore_plan import Later, Plan
+from .._state.stored import Node
 
 Apply = Callable[[], object]  # Hands restored values to their owner, after the transfer.
 
@@ -42,9 +42,9 @@ def module_state(model: Module, in_place: bool) -> dict[str, Any]:
     state = {}
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, torch.nn.Parameter):
-            value = Flagged(value, _abi.COPY | _abi.MAY_DIFFER)
+            value = Flagged(value, abi.COPY | abi.MAY_DIFFER)
         elif not in_place:
-            value = Flagged(value, _abi.COPY)
+            value = Flagged(value, abi.COPY)
         state[plain_name(model, name)] = value
     return state
 

@@ -10,14 +10,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _abi, _arrays
-from ._errors import Corrupt, Error, Mismatch, list_some, quote
-from ._flatten import PerRank, children, holds_arrays, is_walked
-from ._group import Group
-from ._native import Report, View, blob_view
-from ._paths import join
-from ._stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
-from ._values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
+from .._errors import Corrupt, Error, Mismatch, list_some, quote
+from .._group import Group
+from .._leaves import arrays
+from .._leaves.values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
+from .._native import abi
+from .._native.handles import Report, View, blob_view
+from .flatten import PerRank, children, holds_arrays, is_walked
+from .paths import join
+from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
 
 Later = Callable[[], Any]  # Gives a value, once the transfer is done.
 
@@ -84,14 +85,14 @@ class Plan:
         self.left_alone: list[str] = []  # By a documented rule, and so no mismatch.
         self._then: list[Callable[[], object]] = []
 
-    def into(self, array: _arrays.Array, node: Node) -> None:
+    def into(self, array: arrays.Array, node: Node) -> None:
         """Reads a stored array, or the box of it that `array` is."""
         assert node.entry is not None
         if (array.info["dtype"], array.global_shape) != (node.info["dtype"], node.shape):
             stored = f"{node.info['dtype']} {list(node.shape)}"
             raise _differs(node, stored, f"{array.info['dtype']} {list(array.global_shape)}")
         self.claim(node)
-        self._views.append(array.view(node.entry.name, node.entry.flags & _abi.PER_RANK))
+        self._views.append(array.view(node.entry.name, node.entry.flags & abi.PER_RANK))
         if array.gpu is not None:
             self._gpus.add(array.gpu)
         if array.write_back:
@@ -111,7 +112,7 @@ class Plan:
             self.missing(item, join(path, part))
         if not inner:
             self._missing.append(path)
-            if _arrays.is_array(target):
+            if arrays.is_array(target):
                 self._tops_missed.add(path.partition("/")[0])
 
     def own(self, node: Node, on_resize: str) -> Node | None:
@@ -144,18 +145,18 @@ class Plan:
         if node.kind != "numpy":
             if node.info["dtype"].startswith(("qint", "quint")):  # Those are stored as composites.
                 raise Corrupt(f"{quote(node.path)} is malformed: it is quantized, with no scale")
-            return _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
+            return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
         assert node.entry is not None
         with _believing(node):
             dtype = dtype_from_json(node.info["numpy"])
             if dtype.hasobject or dtype.itemsize > max((16, *node.entry.shape[-1:])):
                 raise ValueError(f"its dtype is {dtype}")
-            return _arrays.allocate(node.kind, node.info, node.shape, device, node.path)
+            return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
 
     def _compose(self, node: Node, items: dict[Any, Later]) -> Any:
         parts = {key: item() for key, item in items.items()}
         with _believing(node, AttributeError, RuntimeError, NotImplementedError):
-            return _arrays.tensors().compose(node.info, parts)
+            return arrays.tensors().compose(node.info, parts)
 
     def load(self, node: Node, device: Any, like: Any = None) -> Later:
         """Makes a new value. Where `like` has a tensor, that says where the new one goes."""
@@ -164,11 +165,11 @@ class Plan:
             own = self.own(node, node.info["on_resize"])
             return self.load(own, device, like) if own else ready(None)
         if node.kind in ARRAYS:
-            if _arrays.is_tensor(like):
+            if arrays.is_tensor(like):
                 device = like.device
-            if not (_arrays.is_tensor(like) and _arrays.tensors().is_dtensor(like)):
+            if not (arrays.is_tensor(like) and arrays.tensors().is_dtensor(like)):
                 like = self._allocate(node, device)
-            self.into(_arrays.describe(like, node.path, written=True), node)
+            self.into(arrays.describe(like, node.path, written=True), node)
             return ready(like)
         if node.entry is not None:
             return self._blob(node)
@@ -232,20 +233,20 @@ class Plan:
         inner: Node | None = node
         if node.kind == "per_rank":
             inner = self.own(node, target.on_resize)
-        elif not all(leaf.entry and leaf.entry.flags & _abi.PER_RANK for leaf in node.units()):
+        elif not all(leaf.entry and leaf.entry.flags & abi.PER_RANK for leaf in node.units()):
             raise _other_kind(node, target)
         if inner or not self.resized:
             change = self.fill(target.value, inner, node.path)
             self._set_later(vars(target), {"value": change} if change else {})
 
     def _fill_array(self, target: Any, node: Node) -> Later | None:
-        composite = _arrays.is_tensor(target) and _arrays.tensors().is_composite(target)
-        if not _arrays.is_array(target) or composite != (node.kind == "composite"):
+        composite = arrays.is_tensor(target) and arrays.tensors().is_composite(target)
+        if not arrays.is_array(target) or composite != (node.kind == "composite"):
             raise _other_kind(node, target)
         if not composite:
-            self.into(_arrays.describe(target, node.path, written=True), node)
+            self.into(arrays.describe(target, node.path, written=True), node)
             return None
-        info = _arrays.tensors().composite_info(target)
+        info = arrays.tensors().composite_info(target)
         if info != node.info:
             raise _differs(
                 node, *("{layout} {dtype} {shape}".format(**i) for i in (node.info, info))
@@ -319,17 +320,17 @@ class Plan:
 
     def for_another_thread(self, progress: Any) -> Callable[[], None]:
         """The transfer, after the work that this thread has queued on the GPUs."""
-        stream = _arrays.stream_of(self._gpus)
+        stream = arrays.stream_of(self._gpus)
 
         def transfer() -> None:
-            _abi.check(self._stored.checkpoint.fill(self._views, stream, progress))
+            abi.check(self._stored.checkpoint.fill(self._views, stream, progress))
             for step in self._then:
                 step()
 
         return transfer
 
     def transfer(self, peek: bool = False) -> Report:
-        report = self._stored.checkpoint.read(self._views, _arrays.stream_of(self._gpus), peek)
+        report = self._stored.checkpoint.read(self._views, arrays.stream_of(self._gpus), peek)
         for step in self._then:
             step()
         return report

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from ._abi import CREDENTIALS
-from ._errors import InvalidArgument
+from .._errors import InvalidArgument
+from .abi import CREDENTIALS
 
 File = str | os.PathLike[str] | None
 

@@ -21,7 +21,7 @@ import sys
 import threading
 from typing import NoReturn, Protocol
 
-from ._log import log
+from .._log import log
 
 
 class Pending(Protocol):

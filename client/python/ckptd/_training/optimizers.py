@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from . import _abi, _arrays, _tensors
-from ._errors import InvalidArgument, Mismatch, list_some, quote
-from ._flatten import Flagged
-from ._group import Group
-from ._paths import join, segment
-from ._restore import Later, Plan, ready
-from ._stored import Node, Stored
+from .._errors import InvalidArgument, Mismatch, list_some, quote
+from .._group import Group
+from .._leaves import arrays, tensors
+from .._native import abi
+from .._state.flatten import Flagged
+from .._state.paths import join, segment
+from .._state.restore_plan import Later, Plan, ready
+from .._state.stored import Node, Stored
 
 Names = Mapping[int, str]  # By the id of the parameter.
 
@@ -92,7 +93,7 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
     for optimizer in optimizers:
         packed = optimizer.state_dict()
         if rest := _others(packed):
-            others[_others_label(optimizer, names)] = Flagged(rest, _abi.COPY)
+            others[_others_label(optimizer, names)] = Flagged(rest, abi.COPY)
         pairs = zip(packed["param_groups"], _groups(optimizer, names), strict=True)
         for position, (group, members) in enumerate(pairs):
             own = [name for name, _ in members]
@@ -105,8 +106,8 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
             if own:
                 settings = {key: value for key, value in group.items() if key != "param_names"}
                 settings |= {"params": own, _CLASS: type(_layers(optimizer)[-1]).__name__}
-                settings[_POSITION] = Flagged(position, _abi.MAY_DIFFER)
-                groups[_label(own)] = Flagged(settings, _abi.COPY)
+                settings[_POSITION] = Flagged(position, abi.MAY_DIFFER)
+                groups[_label(own)] = Flagged(settings, abi.COPY)
     return {"state": state, "param_groups": groups, "others": others}
 
 
@@ -114,12 +115,12 @@ def _place(node: Node, key: object, parameter: Any, current: object) -> torch.Te
     """The memory for a stored state tensor, if it has to be laid out in a certain way."""
     if node.kind != "torch":
         return None
-    dtype = _tensors.dtype_of(node.info, node.path)
+    dtype = tensors.dtype_of(node.info, node.path)
     if isinstance(current, torch.Tensor):  # A CUDA graph may hold its address.
         return current
     if key != "step" and node.shape == tuple(parameter.shape):
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    if node.info.get("dtensor") and _tensors.is_dtensor(parameter):
+    if node.info.get("dtensor") and tensors.is_dtensor(parameter):
         return torch.distributed.tensor.empty(
             node.shape, dtype=dtype, device_mesh=parameter.device_mesh
         )
@@ -134,7 +135,7 @@ def _plan_state(plan: Plan, node: Node, parameter: Any, current: dict[Any, Any])
             on_host = child.info.get("device") == "cpu"
             items[child.key] = plan.load(child, "cpu" if on_host else parameter.device)
         else:
-            plan.into(_arrays.describe(place, child.path), child)
+            plan.into(arrays.describe(place, child.path), child)
             items[child.key] = ready(place)
     return plan.load(node, None) if node.entry else lambda: {k: v() for k, v in items.items()}
 

@@ -1,0 +1,1 @@
+"""One adapter for each framework. No adapter imports another."""

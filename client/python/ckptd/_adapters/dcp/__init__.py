@@ -1,0 +1,1 @@
+"""The adapter for torch.distributed.checkpoint, which users import as `ckptd.dcp`."""

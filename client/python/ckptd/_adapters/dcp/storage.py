@@ -1,0 +1,376 @@
+"""DCP's storage writer and reader."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import os
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    DefaultSavePlanner,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    SavePlan,
+    SavePlanner,
+    StorageReader,
+    StorageWriter,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem, WriteItem
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from ..._errors import Error, InvalidArgument, quote
+from ..._group import WORLD, Group
+from ..._leaves import tensors
+from ..._native import abi
+from ..._native.credentials import File
+from ..._native.handles import Checkpoint, Report
+from ..._run import exit_hooks
+from ..._run.run import Run, Settings, open_over
+from ..._run.save import Save
+from ..._state.flatten import Flat, Tree
+from ..._state.paths import Key, join, segment
+from ..._state.restore_plan import Plan
+from ..._state.stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
+from . import futures
+
+# A Writer serves one save. The run behind it is kept, with its GPU buffers, for the next.
+_staging_runs: dict[tuple[str, Settings, Any], Run] = {}
+
+
+def _completed(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+def _nest(leaves: dict[tuple[Key, ...], Tree]) -> Tree:
+    """DCP's paths have str keys for mappings, and ints for lists."""
+    if () in leaves:
+        return leaves[()]
+    groups: dict[Key, dict[tuple[Key, ...], Tree]] = {}
+    for (first, *rest), leaf in leaves.items():
+        groups.setdefault(first, {})[tuple(rest)] = leaf
+    kind = "list" if any(isinstance(key, int) for key in groups) else "dict"
+    return [kind, {}, [[key, _nest(group)] for key, group in groups.items()]]
+
+
+def _flatten(plan: SavePlan, planner: SavePlanner) -> Flat:
+    """DCP keeps one copy of whatever several ranks have, without comparing them."""
+    flat, leaves = Flat(), {}
+    places = plan.planner_data if isinstance(plan.planner_data, dict) else {}
+    for item in plan.items:
+        keys = tuple(places.get(item.index.fqn, (item.index.fqn,)))
+        path = ""
+        for key in keys:
+            path = join(path, segment(key))
+        data = planner.resolve_data(item)
+        if isinstance(data, io.BytesIO):
+            flat.add_blob(path, data.getvalue(), abi.MAY_DIFFER)
+            leaves[keys] = ["pickle", {}]
+        else:
+            assert item.tensor_data is not None
+            array = tensors.describe(data, path)
+            array.global_shape = tuple(item.tensor_data.size)
+            array.offset = tuple(item.tensor_data.chunk.offsets)
+            leaves[keys] = flat.add_array(array, path, abi.MAY_DIFFER)
+    flat.finish(_nest(leaves))
+    return flat
+
+
+class _OneRun:
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise InvalidArgument("leave checkpoint_id out: the URL and the step take its place")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return str(checkpoint_id).startswith("ckpt://")
+
+
+class Writer(_OneRun, StorageWriter, AsyncStager):
+    """Writes one step, for `dcp.save` or `dcp.async_save`.
+
+    Under `async_save` it is also the stager, and captures the state where it is. That happens
+    before DCP plans, so give it `async_save`'s process group and planner too, if you pass those.
+    The other arguments are those of `ckptd.open`.
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        url: str,
+        step: int,
+        *,
+        overwrite: bool = False,
+        planner: SavePlanner | None = None,
+        keep_last: int | None = None,
+        group: Any = WORLD,
+        transport: str = "auto",
+        timeout: float | timedelta = 60.0,
+        gpu_budget: int | None = None,
+        host_budget: int | None = None,
+        incremental: bool = True,
+        **credentials: File,
+    ) -> None:
+        self._url, self._step, self._overwrite = url, step, overwrite
+        self._settings = Settings(
+            keep_last,
+            transport,
+            timeout,
+            gpu_budget,
+            host_budget,
+            incremental,
+            credentials,
+            reopens=True,
+        )
+        self._group, self._planner = group, planner
+        self._save: Save | None = None
+        self._staged: tuple[Run, type, set[Any]] | None = None
+        self._finishes = True
+        self._collectives = True
+        exit_hooks.prepare()  # Here, since DCP may make all other calls from its own thread.
+
+    @property
+    def report(self) -> Report | None:
+        """This rank's, once DCP has returned."""
+        return self._save.wait() if self._save else None
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        group = Group(self._group)
+        key = (self._url, self._settings, group.process_group)
+        if key not in _staging_runs:
+            _staging_runs[key] = open_over(group, self._url, self._settings)
+        run = _staging_runs[key]
+        planner = self._planner or DefaultSavePlanner()
+        planner.set_up_planner(state_dict, None, group.rank == 0)
+        plan = planner.create_local_plan()
+        if not plan.usable:  # It says that the plan is as before.
+            plan = planner.plan  # type: ignore[attr-defined]
+        self._start(run, plan, planner, hold=group.rank == 0, copy=True)
+        self._staged = run, type(planner), {item.index for item in plan.items}
+        return {key: _skeleton(value) for key, value in state_dict.items()}
+
+    def synchronize_staging(self) -> None:
+        """The state is captured once `stage` has returned."""
+
+    def close(self) -> None:
+        """A writer has no staging buffers of its own."""
+
+    def storage_meta(self) -> None:
+        """The first call that DCP makes in a save."""
+        self._watch_future()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """DCP is sending the writer to another process, which will make the calls."""
+        self._watch_future()
+        return vars(self)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._collectives = kwargs.get("use_collectives", True)
+        self._finishes = is_coordinator or not self._collectives
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        attempt = os.urandom(16)
+        return [
+            dataclasses.replace(plan, storage_data=(rank, len(plans), attempt))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        staged, self._staged = self._staged, None
+        if staged:
+            self._check_staged(*staged, plan, planner)
+        elif self._collectives:
+            run = Run(self._url, self._settings, *plan.storage_data)
+            self._start(run, plan, planner, hold=self._finishes, copy=False)
+        else:
+            run = open_over(Group(self._group), self._url, self._settings)
+            self._start(run, plan, planner, hold=True, copy=False)
+        return _completed([WriteResult(item.index, _size(item), None) for item in plan.items])
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        assert self._save is not None
+        self._save._commit()
+        self._save.wait()
+
+    def _start(
+        self, run: Run, plan: SavePlan, planner: SavePlanner, hold: bool, copy: bool
+    ) -> None:
+        save = run._start(lambda: _flatten(plan, planner), self._step, self._overwrite, copy, hold)
+        save._await_captured()
+        save._seen = not copy  # dcp.save raises the coordinator's failure on every rank.
+        self._save = save
+        if hold:  # DCP does not say when it has given up.
+            weakref.finalize(self, save._stop)
+
+    def _watch_future(self) -> None:
+        staged = self._save if self._staged else None
+        stop = staged._stop if staged and staged._held else None
+        if futures.watch(self._url, self._step, stop) and staged:
+            staged._seen = True  # From here on, the future answers for it.
+
+    def _check_staged(
+        self, run: Run, kind: type, items: set[Any], plan: SavePlan, planner: SavePlanner
+    ) -> None:
+        assert self._save is not None
+        fault = None
+        if type(planner) is not kind or not items.issuperset(item.index for item in plan.items):
+            fault = "planner"
+        elif self._collectives and plan.storage_data[:2] != (run.rank, run.world_size):
+            fault = "group"
+        if fault:
+            self._save.cancel()
+            raise InvalidArgument(
+                f"async_save has another {fault} than its Writer; pass {fault}= to both"
+            )
+
+
+def _size(item: WriteItem) -> int:
+    data = item.tensor_data
+    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
+
+
+def _skeleton(state: Any) -> Any:
+    """New containers around the same leaves, for DCP to plan from while the caller's change."""
+    if isinstance(state, dict):
+        return {key: _skeleton(value) for key, value in state.items()}
+    return [_skeleton(value) for value in state] if isinstance(state, list) else state
+
+
+class Reader(_OneRun, StorageReader):
+    """Reads a step, or the latest, for `dcp.load`. Raises NotFound if there is none.
+
+    DCP pickles whatever is not a tensor. The reader opens only the pickles that
+    `torch.load(weights_only=True)` takes. With `trust_pickles` it opens all, and then whoever can
+    write to the run can run code in this process.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        step: int | None = None,
+        *,
+        trust_pickles: bool = False,
+        transport: str = "auto",
+        timeout: float | timedelta = 60.0,
+        **credentials: File,
+    ) -> None:
+        if not isinstance(trust_pickles, bool):  # Or the string "false" would turn it on.
+            raise TypeError(f"trust_pickles must be a bool, not {type(trust_pickles).__name__}")
+        self._trust_pickles = trust_pickles
+        self._run = open_over(
+            Group(None),
+            url,
+            Settings(transport=transport, timeout=timeout, credentials=credentials, reopens=True),
+        )
+        # Here, since DCP would hide the exception of a later look-up.
+        self._adopt(self._run._checkpoint(step))
+        self.report: Report | None = None
+        """This rank's, once DCP has returned."""
+
+    @property
+    def step(self) -> int:
+        return self._stored.checkpoint.step
+
+    def read_metadata(self) -> Metadata:
+        described: dict[str, Any] = {}
+        for name, (_, node) in self._leaves.items():
+            described[name] = BytesStorageMetadata()
+            if node.kind in ARRAYS:
+                size = torch.Size(node.shape)
+                whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+                properties = TensorProperties(tensors.dtype_of(node.info, node.path))
+                described[name] = TensorStorageMetadata(properties, size, [whole])
+        return Metadata(described, {name: keys for name, (keys, _) in self._leaves.items()})
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """A commit may have landed between the ranks' look-ups."""
+        return [
+            dataclasses.replace(plan, storage_data=self._stored.checkpoint.id) for plan in plans
+        ]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if plan.storage_data not in (None, self._stored.checkpoint.id):
+            self._adopt(self._run._checkpoint(plan.storage_data))
+        items = [(item, self._leaves[item.storage_index.fqn][1]) for item in plan.items]
+        # These come first, so that no tensor has been written if a pickle is refused.
+        values = self._read_values([one for one in items if one[0].type == LoadItemType.BYTE_IO])
+        reading, targets = Plan(self._stored, self._stored.root), []
+        for item, node in items:
+            if item.type == LoadItemType.BYTE_IO:
+                continue
+            targets.append((item, planner.resolve_tensor(item).detach()))
+            array = tensors.describe(targets[-1][1], node.path)
+            array.global_shape, array.offset = node.shape, tuple(item.storage_offsets)
+            reading.into(array, node)
+        self.report = reading.transfer()
+        for item, tensor in targets:
+            planner.commit_tensor(item, tensor)
+        for item, value in values:
+            planner.load_bytes(item, value)
+        return _completed(None)
+
+    def _read_values(self, items: list[tuple[ReadItem, Node]]) -> list[tuple[ReadItem, io.BytesIO]]:
+        reading = Plan(self._stored, self._stored.root)
+        values = [(item, node, reading.load(node, "cpu")) for item, node in items]
+        if values:
+            reading.transfer()
+        return [(item, self._for_planner(node, value())) for item, node, value in values]
+
+    def _for_planner(self, node: Node, value: Any) -> io.BytesIO:
+        """A planner unpickles with no limits, so it gets stored bytes only if they are trusted."""
+        if node.kind != "pickle":
+            return _pickled(value)
+        if self._trust_pickles:
+            return io.BytesIO(value)
+        try:
+            return _pickled(torch.load(io.BytesIO(value), weights_only=True))
+        except Exception as error:
+            raise Error(
+                f"{quote(node.path)} is a pickle that torch.load(weights_only=True) does not take; "
+                "allow its classes with torch.serialization.add_safe_globals, or if you trust all "
+                f"who can write to {self._run.url}, pass trust_pickles=True to the Reader"
+            ) from error
+
+    def _adopt(self, checkpoint: Checkpoint) -> None:
+        self._stored = Stored(checkpoint, 0, 1)
+        self._leaves: dict[str, tuple[tuple[Key, ...], Node]] = {}
+        self._index(self._stored.root, ())
+
+    def _index(self, node: Node, keys: tuple[Key, ...]) -> None:
+        if node.kind in MAPPINGS + SEQUENCES:
+            for child in node.children.values():
+                self._index(child, (*keys, str(child.key) if node.kind in MAPPINGS else child.key))
+        elif node.kind != "per_rank":
+            self._leaves[".".join(map(str, keys))] = keys, node
+
+
+def _pickled(value: object) -> io.BytesIO:
+    """The one form in which planners take a value."""
+    data = io.BytesIO()
+    torch.save(value, data)
+    data.seek(0)
+    return data

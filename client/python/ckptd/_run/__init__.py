@@ -1,0 +1,1 @@
+"""An open run and its saves: the public classes, and the inner API that adapters build on."""

@@ -1,0 +1,1 @@
+"""Nested states: flattening one for a save, and planning its restore from what is stored."""

@@ -1,0 +1,1 @@
+"""What adapters for training loops share. It needs PyTorch."""
