@@ -23,8 +23,8 @@ with instrumented:
     from ckptd._leaves.values import UnknownDtype
     from ckptd._native import abi
     from ckptd._native.handles import Entry
-    from ckptd._state.restore_plan import Plan
-    from ckptd._state.stored import Stored
+    from ckptd._state.restore_plan import RestorePlan
+    from ckptd._state.stored import StoredState
 
 TENSORS = {
     "a": ("F32", (2, 2)),
@@ -88,8 +88,8 @@ def load(data):
     blobs = {name: part for name, part in zip(names, data.split(b"\0", 3), strict=False) if part}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        stored = Stored(Checkpoint(blobs), 0, 1)
-        plan = Plan(stored, stored.root)
+        stored = StoredState(Checkpoint(blobs), 0, 1)
+        plan = RestorePlan(stored, stored.root)
         value = plan.load(stored.root, "cpu")
         plan.transfer()
         return value()

@@ -12,8 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import ckptd
-from ckptd._adapters.dcp import storage
-from ckptd._run.run import Settings
 from ckptd.dcp import Reader, Writer
 from support import assert_same, needs_gpu, on_ranks, steps
 

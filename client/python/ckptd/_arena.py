@@ -17,7 +17,7 @@ from ._native import abi
 from ._native.abi import check, lib
 from ._native.credentials import File, c_paths
 from ._native.handles import Handle, Report, c_string, milliseconds, take_report
-from ._native.interrupts import cancellably
+from ._native.interrupts import call_cancellable
 
 
 @functools.cache
@@ -147,4 +147,4 @@ def _move(
         options.progress = progress
         return take_report(lambda out: call(ctypes.byref(options), out))
 
-    return cancellably(move)
+    return call_cancellable(move)

@@ -25,11 +25,11 @@ from .._run.run import Run, Settings, open_over, split_step
 from .._run.save import Save
 from .._state.flatten import Flagged, PerRank
 from .._state.paths import join, segment
-from .._state.restore_plan import Plan
-from .._state.stored import Stored
+from .._state.restore_plan import RestorePlan
+from .._state.stored import StoredState
 from .._training import extras, optimizers, pushed, rng
 from .._training.modules import module_state, plain_name, plan_module, weight_names
-from .._training.saver import Saver
+from .._training.saver import BackgroundSaver
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class Checkpointer:
         )
         own = dataclasses.replace(self._settings, must_resume=True)
         self._run = open_over(Group(group), url, own)
-        self._saver = Saver(self._run)
+        self._saver = BackgroundSaver(self._run)
         self._guarded: Save | None = None
         self._named: tuple[object, dict[int, str]] = None, {}
         self._hooks = [one.register_step_pre_hook(self._guard) for one in self._optimizers]
@@ -210,17 +210,17 @@ class Checkpointer:
             "rng": PerRank(rng.get_state(), on_resize="keep"),
         }
 
-    def _restore(self, stored: Stored, strict: bool) -> tuple[Report, list[str]]:
+    def _restore(self, stored: StoredState, strict: bool) -> tuple[Report, list[str]]:
         """Also returns what it left alone by rule."""
         group, parts = self._run._group, stored.root.children
-        plan = Plan(stored, stored.root, pickles_as_bytes=False)
+        plan = RestorePlan(stored, stored.root, pickles_as_bytes=False)
         self._require_some(stored)
-        extra, optimizer = extras.Restorer(plan), None
+        extra, optimizer = extras.ExtraRestorer(plan), None
         (any_optimizers,) = group.any_of([bool(self._optimizers)])
         with group.together():
             steps = [plan_module(plan, one, parts.get("model"), "model") for one in self._models]
             if any_optimizers:
-                optimizer = optimizers.Restorer(plan, stored)
+                optimizer = optimizers.OptimizerRestorer(plan, stored)
                 steps += [optimizer.plan(one, self._names()) for one in self._optimizers]
             steps += extra.plan(self._extra, parts.get("extra"))
             steps.append(rng.plan_restore(plan, parts.get("rng")))
@@ -237,7 +237,7 @@ class Checkpointer:
                 )
         return dataclasses.replace(report, unread=report.unread + extra.dropped), plan.left_alone
 
-    def _require_some(self, stored: Stored) -> None:
+    def _require_some(self, stored: StoredState) -> None:
         """Some rank must find a weight, or if there is no model, a part of `extra`."""
         group = self._run._group
         weights = [segment(name) for name in weight_names(self._models)]
@@ -257,7 +257,7 @@ class Checkpointer:
                     + ("; give a pushed model as init= of a new run" if stored.pushed else "")
                 )
 
-    def _take_weights(self, stored: Stored, strict: bool) -> tuple[Report, list[str]]:
+    def _take_weights(self, stored: StoredState, strict: bool) -> tuple[Report, list[str]]:
         report = pushed.load_weights(self._models, stored, self._run._group, strict)
         extra = [join("extra", segment(key, self._extra)) for key in self._extra]
         return report, ["optimizer"] * bool(self._optimizers) + extra + ["rng"]

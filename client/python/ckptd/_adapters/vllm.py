@@ -19,7 +19,7 @@ from .._native.abi import CREDENTIALS
 from .._run.run import Run, split_step
 from .._run.run import open as open_run
 from .._state.paths import join
-from .._state.read_ahead import stream
+from .._state.read_ahead import read_tensors
 
 _OWN_KEYS = ("url", "select", "transport", "timeout", "device", *CREDENTIALS)
 
@@ -105,7 +105,9 @@ def _weights(
                 f"step {step} has no tensors directly in {quote(select or '/')}; give "
                 f'"select" as one of {list_some([node.path for node in root.children.values()])}'
             )
-        tensors = stream(stored, dataclasses.replace(root, children=own), device, stack.pop_all())
+        tensors = read_tensors(
+            stored, dataclasses.replace(root, children=own), device, stack.pop_all()
+        )
     with contextlib.closing(tensors):
         for name, tensor in tensors:
             yield prefix + name, tensor

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .._errors import InvalidArgument, Unavailable, quote
 from . import abi
 from .abi import check, lib
-from .interrupts import abandoning, cancellably
+from .interrupts import call_abandonable, call_cancellable
 
 Shape = tuple[int, ...]
 
@@ -176,7 +176,9 @@ def open_run(url: str, options: abi.RunOptions, patient: bool = False) -> Handle
     deadline = time.monotonic() + (options.timeout_ms / 1000 if patient and url in _reached else 0)
     while True:
         try:
-            abandoning(lambda: check(lib.ckpt_run_open(address, ctypes.byref(options), run.out)))
+            call_abandonable(
+                lambda: check(lib.ckpt_run_open(address, ctypes.byref(options), run.out))
+            )
         except Unavailable:
             if time.monotonic() >= deadline:
                 raise
@@ -193,7 +195,7 @@ class Checkpoint:
         """`which` is a step, LATEST or an id."""
         handle = self._handle = Handle(lib.ckpt_checkpoint_free)
         find = lib.ckpt_find if isinstance(which, int) else lib.ckpt_find_id
-        abandoning(lambda: check(find(run, which, handle.out)))
+        call_abandonable(lambda: check(find(run, which, handle.out)))
         info = lib.ckpt_checkpoint_info(handle).contents
         self.step: int = info.step
         self.id = bytes(info.id)
@@ -210,12 +212,12 @@ class Checkpoint:
                 found[name] = Entry(name, _dtype_name(c.dtype), tuple(c.shape[: c.ndim]), c.flags)
 
         visitor = abi.VisitEntry(visit)
-        abandoning(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
+        call_abandonable(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
         return found
 
     def read(self, views: list[View], stream: int = 0, peek: bool = False) -> Report:
         """Nothing is in flight once this has returned or raised. A peek is not a resume."""
-        return cancellably(
+        return call_cancellable(
             lambda progress: take_report(lambda out: self.fill(views, stream, progress, out, peek))
         )
 

@@ -20,13 +20,13 @@ def result_of(future: Future[T]) -> T:
         del future  # Or its exception would be in a cycle.
 
 
-def stoppable() -> tuple[threading.Event, Any]:
+def cancelling_progress() -> tuple[threading.Event, Any]:
     """An event, and a ckpt_progress_fn that cancels its call once that is set."""
     stop = threading.Event()
     return stop, abi.Progress(lambda *_: stop.is_set())
 
 
-def interruptibly(call: Callable[[], T], interrupted: Callable[[Future[T]], object]) -> T:
+def call_interruptible(call: Callable[[], T], interrupted: Callable[[Future[T]], object]) -> T:
     """Runs a call that may block, while the main thread stays free to handle signals.
 
     If a handler raises, `interrupted` gets the call, which is still going on.
@@ -55,17 +55,17 @@ def interruptibly(call: Callable[[], T], interrupted: Callable[[Future[T]], obje
         del future  # Or its exception, and so the caller's state, would be in a cycle.
 
 
-def abandoning(call: Callable[[], T]) -> T:
+def call_abandonable(call: Callable[[], T]) -> T:
     """For a call that touches none of the caller's memory, and so can be left to itself."""
-    return interruptibly(call, lambda _: None)
+    return call_interruptible(call, lambda _: None)
 
 
-def cancellably(call: Callable[[Any], T]) -> T:
+def call_cancellable(call: Callable[[Any], T]) -> T:
     """For a call that takes a ckpt_progress_fn. Ctrl-C cancels it, and waits for it to end."""
-    stop, progress = stoppable()
+    stop, progress = cancelling_progress()
 
     def cancel(going: Future[T]) -> None:
         stop.set()
         wait([going])
 
-    return interruptibly(lambda: call(progress), cancel)
+    return call_interruptible(lambda: call(progress), cancel)

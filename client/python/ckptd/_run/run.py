@@ -29,12 +29,12 @@ from .._native.handles import (
     milliseconds,
     open_run,
 )
-from .._native.interrupts import abandoning, interruptibly
-from .._state.flatten import Flat
-from .._state.flatten_cache import Flattener
-from .._state.read_ahead import stream
-from .._state.restore_plan import Plan
-from .._state.stored import Stored
+from .._native.interrupts import call_abandonable, call_interruptible
+from .._state.flatten import FlatState
+from .._state.flatten_cache import CachingFlattener
+from .._state.read_ahead import read_tensors
+from .._state.restore_plan import RestorePlan
+from .._state.stored import StoredState
 from . import exit_hooks
 from .save import Save
 
@@ -100,7 +100,7 @@ class Run:
         self._host_budget = _budget(settings.host_budget, "host_budget")
         self._standalone = settings.reopens
         self._group = Group(None)
-        self._flatten = Flattener().flatten
+        self._flatten = CachingFlattener().flatten
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._last: Save | None = None
@@ -135,7 +135,7 @@ class Run:
         with self._find(step) as stored:
             with self._group.together():
                 root = stored.root.select(select)
-                plan = Plan(stored, root)
+                plan = RestorePlan(stored, root)
                 change = plan.fill(state, root, root.path)
                 if change and not isinstance(state, dict | list | set):
                     raise TypeError(
@@ -154,7 +154,7 @@ class Run:
         with self._find(step) as stored:
             with self._group.together():
                 root = stored.root.select(select)
-                plan = Plan(stored, root)
+                plan = RestorePlan(stored, root)
                 value = plan.load(root, device)
             plan.carry_out(self._group, strict=False)
             return value()
@@ -170,7 +170,7 @@ class Run:
         with contextlib.ExitStack() as stack:
             stored = stack.enter_context(self._find(step))
             with self._group.together():
-                return stream(stored, stored.root.select(select), device, stack.pop_all())
+                return read_tensors(stored, stored.root.select(select), device, stack.pop_all())
 
     def wait(self) -> None:
         """Waits for the last save, and raises its failure if nobody has seen that yet."""
@@ -207,7 +207,7 @@ class Run:
             raise InvalidArgument("the run is closed")
         return self._handle
 
-    def _options(self, flat: Flat, copy: bool) -> abi.SaveOptions:
+    def _options(self, flat: FlatState, copy: bool) -> abi.SaveOptions:
         options = abi.SaveOptions(gpu_budget=abi.NO_BUDGET, host_budget=abi.NO_BUDGET)
         options.standalone = self._standalone
         options.stream = arrays.stream_of(flat.gpus)
@@ -219,7 +219,12 @@ class Run:
         return options
 
     def _start(
-        self, build: Callable[[], Flat], step: int, overwrite: bool, copy: bool, hold: bool = False
+        self,
+        build: Callable[[], FlatState],
+        step: int,
+        overwrite: bool,
+        copy: bool,
+        hold: bool = False,
     ) -> Save:
         run = self._live()
         step = _count(step, "the step")
@@ -230,7 +235,7 @@ class Run:
                 state, options = make_state(flat.views, flat.base), self._options(flat, copy)
             except Exception as error:
                 reason = str(error).replace("\0", "").encode(errors="replace")
-                abandoning(lambda: lib.ckpt_save_decline(run, step, reason))
+                call_abandonable(lambda: lib.ckpt_save_decline(run, step, reason))
                 raise
             options.overwrite, options.hold = bool(overwrite), hold
 
@@ -243,7 +248,9 @@ class Run:
                 if call.exception() is None:
                     call.result().cancel()
 
-            save = self._last = interruptibly(start, lambda call: call.add_done_callback(cancel))
+            save = self._last = call_interruptible(
+                start, lambda call: call.add_done_callback(cancel)
+            )
         exit_hooks.prepare()  # Again, since only the main thread can do all of that.
         return save
 
@@ -258,7 +265,7 @@ class Run:
             raise Error(f"the checkpoint was removed as it was being opened: {error}") from None
 
     @contextlib.contextmanager
-    def _find(self, step: int | None) -> Iterator[Stored]:
+    def _find(self, step: int | None) -> Iterator[StoredState]:
         """One rank looks the step up, since a commit could land between the look-ups of several."""
         self._live()
         group = self._group
@@ -275,7 +282,7 @@ class Run:
                     raise Mismatch(
                         f"rank 0 reads step {found.step}, and rank {self.rank} step {step}"
                     )
-                stored = Stored(found, self.rank, self.world_size)
+                stored = StoredState(found, self.rank, self.world_size)
             yield stored
         finally:
             if found:

@@ -12,7 +12,7 @@ from .._errors import Error, InvalidArgument, list_some, make_error
 from .._native import abi
 from .._native.abi import lib
 from .._native.handles import Handle, Report, take_report
-from .._state.flatten import Flat
+from .._state.flatten import FlatState
 from . import exit_hooks
 
 
@@ -20,7 +20,7 @@ class Save:
     """One rank's save, which goes on in the library's own threads."""
 
     def __init__(
-        self, handles: tuple[Handle, Handle] | None, step: int, flat: Flat, held: bool
+        self, handles: tuple[Handle, Handle] | None, step: int, flat: FlatState, held: bool
     ) -> None:
         self.step = step
         self._handles = handles  # Of the save and its run, until the outcome is collected.
@@ -40,7 +40,7 @@ class Save:
     @classmethod
     def _failed(cls, step: int, error: Error) -> Save:
         """A save that could not start, for a later call to raise."""
-        save = cls(None, step, Flat(), held=False)
+        save = cls(None, step, FlatState(), held=False)
         save._outcome = error.code, f"saving step {step}: {error}"
         return save
 

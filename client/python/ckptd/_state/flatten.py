@@ -74,7 +74,7 @@ def is_walked(value: object, path: str) -> bool:
     return isinstance(value, dict | list | tuple) and holds_arrays(value, path)
 
 
-class Flat:
+class FlatState:
     """What one rank saves."""
 
     def __init__(self) -> None:

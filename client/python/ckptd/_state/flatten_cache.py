@@ -14,10 +14,10 @@ from typing import Any
 from .._leaves import arrays
 from .._leaves.values import MAX_DEPTH
 from .._native.handles import Handle, make_state
-from .flatten import Flagged, Flat, PerRank, Tree, is_walked
+from .flatten import Flagged, FlatState, PerRank, Tree, is_walked
 
 
-def _is_steady(value: Any) -> bool:
+def _is_cacheable(value: Any) -> bool:
     tensors = arrays.tensors() if arrays.is_tensor(value) else None
     if tensors and tensors.is_dtensor(value):
         value = value._local_tensor
@@ -52,69 +52,69 @@ class _Outline:
             elif isinstance(item, Flagged | PerRank):
                 marks.append(item.flags if isinstance(item, Flagged) else item.on_resize)
                 self.walk((item.value,), depth + isinstance(item, PerRank))
-            elif _is_steady(item):
+            elif _is_cacheable(item):
                 marks += item.shape, item.placements, item.device_mesh
                 self.tensors.append(item._local_tensor)
             else:
                 self.others.append(item)
 
 
-class _Steady(Flat):
+class _CachedPart(FlatState):
     """Takes the ordinary tensors and the trees. The other leaves go to `rest`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.rest = Flat()
+        self.rest = FlatState()
         self.places: list[tuple[tuple[str, int, int], Tree]] = []  # Of the other leaves.
 
     def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
-        if _is_steady(value):
+        if _is_cacheable(value):
             return super().add_leaf(value, path, flags, depth)
         tree = self.rest.add_leaf(value, path, flags, depth)
         self.places.append(((path, flags, depth), tree))
         return tree
 
 
-class Flattener:
+class CachingFlattener:
     """Keeps none of the state's memory alive."""
 
     def __init__(self) -> None:
         self._marks: list[object] | None = None
-        self._steady = _Steady()
+        self._cached = _CachedPart()
         self._base: Handle | None = None
 
-    def flatten(self, state: object) -> Flat:
+    def flatten(self, state: object) -> FlatState:
         outline, marks = _Outline(), None
         if "torch" in sys.modules:
             with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
                 outline.walk((state,))
                 marks = arrays.tensors().marks(outline.tensors)
         outline.marks.append(marks)
-        flat = self._again(outline) if outline.marks == self._marks else None
+        flat = self._from_cache(outline) if outline.marks == self._marks else None
         if flat is None:
             if marks is None or not all(map(arrays.tensors().is_read_in_place, outline.tensors)):
-                flat = Flat()
+                flat = FlatState()
                 flat.finish(flat.add(state))
                 return flat
-            flat = self._anew(state, outline)
+            flat = self._fill_cache(state, outline)
         flat.base = self._base
-        flat.owners = [arrays.tensors().storages(outline.tensors), self._steady.owners]
-        flat.gpus |= self._steady.gpus
-        flat.replicas |= self._steady.replicas
+        flat.owners = [arrays.tensors().storages(outline.tensors), self._cached.owners]
+        flat.gpus |= self._cached.gpus
+        flat.replicas |= self._cached.replicas
         return flat
 
-    def _again(self, outline: _Outline) -> Flat | None:
-        flat = Flat()
-        for value, (place, tree) in zip(outline.others, self._steady.places, strict=True):
+    def _from_cache(self, outline: _Outline) -> FlatState | None:
+        flat = FlatState()
+        for value, (place, tree) in zip(outline.others, self._cached.places, strict=True):
             if flat.add_leaf(value, *place) != tree:
                 return None
         return flat
 
-    def _anew(self, state: object, outline: _Outline) -> Flat:
-        steady = _Steady()
-        steady.finish(steady.add(state))
-        self._base = make_state(steady.views)
-        self._marks, self._steady = outline.marks, steady
-        steady.owners = [view.owner for view in steady.views if isinstance(view.owner, bytes)]
-        flat, steady.rest, steady.views = steady.rest, Flat(), []
+    def _fill_cache(self, state: object, outline: _Outline) -> FlatState:
+        cached = _CachedPart()
+        cached.finish(cached.add(state))
+        self._base = make_state(cached.views)
+        self._marks, self._cached = outline.marks, cached
+        cached.owners = [view.owner for view in cached.views if isinstance(view.owner, bytes)]
+        flat, cached.rest, cached.views = cached.rest, FlatState(), []
         return flat

@@ -11,10 +11,10 @@ from typing import Any
 
 from .._native.abi import lib
 from .._native.handles import dtype_code
-from .._native.interrupts import result_of, stoppable
+from .._native.interrupts import cancelling_progress, result_of
 from .paths import join
-from .restore_plan import Later, Plan
-from .stored import ARRAYS, Node, Stored
+from .restore_plan import Deferred, RestorePlan
+from .stored import ARRAYS, Node, StoredState
 
 _BATCH_BYTES = 512 << 20
 _BATCH_TENSORS = 16384
@@ -22,7 +22,7 @@ _BATCH_TENSORS = 16384
 _Named = tuple[str, Node]
 
 
-def _tensors_in(node: Node, name: str, plan: Plan) -> Iterator[_Named]:
+def _tensors_in(node: Node, name: str, plan: RestorePlan) -> Iterator[_Named]:
     if node.kind == "per_rank":
         if own := plan.own(node, node.info["on_resize"]):
             yield from _tensors_in(own, name, plan)
@@ -54,24 +54,24 @@ def _batches(tensors: list[_Named]) -> Iterator[list[_Named]]:
         yield batch
 
 
-def stream(
-    stored: Stored, root: Node, device: Any, hold: contextlib.ExitStack
+def read_tensors(
+    stored: StoredState, root: Node, device: Any, cleanup: contextlib.ExitStack
 ) -> Generator[tuple[str, Any], None, None]:
-    """Closes `hold` when the result ends, is closed or is dropped."""
-    stop, progress = stoppable()
+    """Closes `cleanup` when the result ends, is closed or is dropped."""
+    stop, progress = cancelling_progress()
 
     # The memory is allocated by the caller's thread, and so on its stream and from its pool.
     def start(
         batch: list[_Named], reader: ThreadPoolExecutor
-    ) -> tuple[Future[None], deque[tuple[str, Later]]]:
-        plan = Plan(stored, root)
+    ) -> tuple[Future[None], deque[tuple[str, Deferred]]]:
+        plan = RestorePlan(stored, root)
         values = deque((name, plan.load(node, device)) for name, node in batch)
         return reader.submit(plan.for_another_thread(progress)), values
 
     def generate() -> Generator[Any, None, None]:
-        with hold, ThreadPoolExecutor(1, "ckptd") as reader:
+        with cleanup, ThreadPoolExecutor(1, "ckptd") as reader:
             try:
-                batches = _batches(list(_tensors_in(root, "", Plan(stored, root))))
+                batches = _batches(list(_tensors_in(root, "", RestorePlan(stored, root))))
                 started = (start(batch, reader) for batch in batches)
                 ahead = next(started, None)
                 yield None

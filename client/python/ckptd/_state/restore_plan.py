@@ -18,9 +18,9 @@ from .._native import abi
 from .._native.handles import Report, View, blob_view
 from .flatten import PerRank, children, holds_arrays, is_walked
 from .paths import join
-from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
+from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
 
-Later = Callable[[], Any]  # Gives a value, once the transfer is done.
+Deferred = Callable[[], Any]  # Gives a value, once the transfer is done.
 
 _MAKERS: dict[str, Callable[[dict[Any, Any]], Any]] = {
     "dict": dict,
@@ -40,7 +40,7 @@ _WORDS = {
 }
 
 
-def ready(value: object) -> Later:
+def ready(value: object) -> Deferred:
     return lambda: value
 
 
@@ -54,7 +54,7 @@ def _other_kind(node: Node, target: object) -> Mismatch:
 
 
 @contextlib.contextmanager
-def _believing(node: Node, *also: type[Exception]) -> Iterator[None]:
+def _malformed_as_corrupt(node: Node, *also: type[Exception]) -> Iterator[None]:
     try:
         yield
     except (Error, UnknownDtype, MemoryError):
@@ -65,10 +65,10 @@ def _believing(node: Node, *also: type[Exception]) -> Iterator[None]:
         raise Corrupt(f"{quote(node.path)} is malformed: {error!r}") from error
 
 
-class Plan:
+class RestorePlan:
     """One rank's part of a restore from the subtree `root`."""
 
-    def __init__(self, stored: Stored, root: Node, pickles_as_bytes: bool = True) -> None:
+    def __init__(self, stored: StoredState, root: Node, pickles_as_bytes: bool = True) -> None:
         self._pickles_as_bytes = pickles_as_bytes
         self._stored = stored
         self._root = root
@@ -128,7 +128,7 @@ class Plan:
             self.left_alone.append(node.path)
         return node.own
 
-    def _blob(self, node: Node) -> Later:
+    def _blob(self, node: Node) -> Deferred:
         assert node.entry is not None
         if node.kind == "pickle" and not self._pickles_as_bytes:
             raise _differs(node, _WORDS["pickle"], "a value")
@@ -136,7 +136,7 @@ class Plan:
         self._views.append(blob_view(node.entry.name, data, node.entry.flags))
 
         def value() -> Any:
-            with _believing(node):
+            with _malformed_as_corrupt(node):
                 return decode(json.loads(data)) if node.kind == "value" else bytes(data)
 
         return value
@@ -147,18 +147,18 @@ class Plan:
                 raise Corrupt(f"{quote(node.path)} is malformed: it is quantized, with no scale")
             return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
         assert node.entry is not None
-        with _believing(node):
+        with _malformed_as_corrupt(node):
             dtype = dtype_from_json(node.info["numpy"])
             if dtype.hasobject or dtype.itemsize > max((16, *node.entry.shape[-1:])):
                 raise ValueError(f"its dtype is {dtype}")
             return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
 
-    def _compose(self, node: Node, items: dict[Any, Later]) -> Any:
+    def _compose(self, node: Node, items: dict[Any, Deferred]) -> Any:
         parts = {key: item() for key, item in items.items()}
-        with _believing(node, AttributeError, RuntimeError, NotImplementedError):
+        with _malformed_as_corrupt(node, AttributeError, RuntimeError, NotImplementedError):
             return arrays.tensors().compose(node.info, parts)
 
-    def load(self, node: Node, device: Any, like: Any = None) -> Later:
+    def load(self, node: Node, device: Any, like: Any = None) -> Deferred:
         """Makes a new value. Where `like` has a tensor, that says where the new one goes."""
         self._read.add(id(node))
         if node.kind == "per_rank":
@@ -186,13 +186,13 @@ class Plan:
 
     def peek(self, node: Node) -> Any:
         """Loads a small part at once, for the rest of the plan to depend on."""
-        early = Plan(self._stored, node, self._pickles_as_bytes)
+        early = RestorePlan(self._stored, node, self._pickles_as_bytes)
         value = early.load(node, None)
         early.transfer(peek=True)
         self._read |= early._read
         return value()
 
-    def fill(self, target: Any, node: Node | None, path: str) -> Later | None:
+    def fill(self, target: Any, node: Node | None, path: str) -> Deferred | None:
         """Restores in place. Returns what must take the target's place, if that cannot be done."""
         if node is None:
             self.missing(target, path)
@@ -222,7 +222,7 @@ class Plan:
         }
         return {key: change for key, change in changes.items() if change}
 
-    def _set_later(self, target: Any, changes: dict[Any, Later]) -> None:
+    def _set_later(self, target: Any, changes: dict[Any, Deferred]) -> None:
         def change() -> None:
             for key, value in changes.items():
                 target[key] = value()
@@ -239,7 +239,7 @@ class Plan:
             change = self.fill(target.value, inner, node.path)
             self._set_later(vars(target), {"value": change} if change else {})
 
-    def _fill_array(self, target: Any, node: Node) -> Later | None:
+    def _fill_array(self, target: Any, node: Node) -> Deferred | None:
         composite = arrays.is_tensor(target) and arrays.tensors().is_composite(target)
         if not arrays.is_array(target) or composite != (node.kind == "composite"):
             raise _other_kind(node, target)
@@ -253,7 +253,7 @@ class Plan:
             )
         return self.load(node, target.device)
 
-    def _fill_plain(self, target: Any, node: Node) -> Later:
+    def _fill_plain(self, target: Any, node: Node) -> Deferred:
         encode(target, node.path)  # An object that could not be saved is not replaced either.
         value = self.load(node, None)
         first = id(target) not in self._changed

@@ -62,7 +62,7 @@ class Node:
         return node
 
 
-class Stored:
+class StoredState:
     """A checkpoint as one rank of `world_size` sees it."""
 
     def __init__(self, checkpoint: Checkpoint, rank: int, world_size: int) -> None:

@@ -13,7 +13,7 @@ from .._errors import Mismatch, quote
 from .._leaves import arrays
 from .._state.flatten import PerRank
 from .._state.paths import join, segment
-from .._state.restore_plan import Later, Plan
+from .._state.restore_plan import Deferred, RestorePlan
 from .._state.stored import MAPPINGS, SEQUENCES, Node
 from .modules import Apply, module_state, plan_module
 
@@ -28,7 +28,7 @@ def state_of(item: Any) -> Any:
     return item.state_dict() if hasattr(item, "load_state_dict") else item
 
 
-def _assign(holder: Any, key: Any, value: Later | None) -> None:
+def _assign(holder: Any, key: Any, value: Deferred | None) -> None:
     if value:
         holder[key] = value()
 
@@ -51,7 +51,7 @@ def _shapes(state: Any, path: str) -> Iterator[tuple[str, object]]:
                 yield from _shapes(item, _place(path, key))
 
 
-class _Outline:
+class _KeysAndShapes:
     """A state dict's own keys, and the shapes of its arrays at any depth."""
 
     def __init__(self, state: Any, path: str) -> None:
@@ -59,14 +59,14 @@ class _Outline:
         self._keys = dict.fromkeys(_place(path, key) for key in keys if not _is_private(key))
         self._shapes = dict(_shapes(state, path))
 
-    def not_in(self, other: _Outline) -> list[str]:
+    def not_in(self, other: _KeysAndShapes) -> list[str]:
         return [key for key in self._keys if key not in other._keys] + [
             path for path, shape in self._shapes.items() if other._shapes.get(path, shape) != shape
         ]
 
 
-class Restorer:
-    def __init__(self, plan: Plan) -> None:
+class ExtraRestorer:
+    def __init__(self, plan: RestorePlan) -> None:
         self._plan = plan
         self.dropped: list[str] = []  # What objects were given and did not take, once applied.
 
@@ -108,14 +108,14 @@ class Restorer:
         current = item.state_dict()
         if isinstance(current, dict) and current:
             self._compare_keys(item, current, node, path)
-        state, before = self._plan.load(node, None, current), _Outline(current, path)
+        state, before = self._plan.load(node, None, current), _KeysAndShapes(current, path)
 
         def apply() -> None:
             value = state()
-            stored = _Outline(value, path)
+            stored = _KeysAndShapes(value, path)
             item.load_state_dict(value)
             if stored.not_in(before):
-                self.dropped += stored.not_in(_Outline(item.state_dict(), path))
+                self.dropped += stored.not_in(_KeysAndShapes(item.state_dict(), path))
 
         return apply
 

@@ -11,7 +11,7 @@ from torch.nn import Module
 from .._native import abi
 from .._state.flatten import Flagged
 from .._state.paths import join, segment
-from .._state.restore_plan import Later, Plan
+from .._state.restore_plan import Deferred, RestorePlan
 from .._state.stored import Node
 
 Apply = Callable[[], object]  # Hands restored values to their owner, after the transfer.
@@ -59,9 +59,9 @@ def weight_names(models: list[Module]) -> list[str]:
     return [name for name, is_parameter in entries if is_parameter] or [name for name, _ in entries]
 
 
-def plan_module(plan: Plan, model: Module, node: Node | None, path: str) -> Apply:
+def plan_module(plan: RestorePlan, model: Module, node: Node | None, path: str) -> Apply:
     state = model.state_dict()
-    values: dict[str, Later | None] = {}
+    values: dict[str, Deferred | None] = {}
     for name, current in state.items():
         part = segment(plain_name(model, name))
         child = node.children.get(part) if node else None

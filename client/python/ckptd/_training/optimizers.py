@@ -20,8 +20,8 @@ from .._leaves import arrays, tensors
 from .._native import abi
 from .._state.flatten import Flagged
 from .._state.paths import join, segment
-from .._state.restore_plan import Later, Plan, ready
-from .._state.stored import Node, Stored
+from .._state.restore_plan import Deferred, RestorePlan, ready
+from .._state.stored import Node, StoredState
 
 Names = Mapping[int, str]  # By the id of the parameter.
 
@@ -127,8 +127,8 @@ def _place(node: Node, key: object, parameter: Any, current: object) -> torch.Te
     return None
 
 
-def _plan_state(plan: Plan, node: Node, parameter: Any, current: dict[Any, Any]) -> Later:
-    items: dict[Any, Later] = {}
+def _plan_state(plan: RestorePlan, node: Node, parameter: Any, current: dict[Any, Any]) -> Deferred:
+    items: dict[Any, Deferred] = {}
     for child in node.children.values():
         place = _place(child, child.key, parameter, current.get(child.key))
         if place is None:
@@ -178,10 +178,10 @@ def _regrouped(one: str, other: str, how: str) -> Mismatch:
     )
 
 
-class Restorer:
+class OptimizerRestorer:
     """Builds the state from the checkpoint, so that a new optimizer needs no step first."""
 
-    def __init__(self, plan: Plan, stored: Stored) -> None:
+    def __init__(self, plan: RestorePlan, stored: StoredState) -> None:
         self._plan = plan
         root = stored.root.children.get("optimizer")
         parts = root.children if root else {}
@@ -198,7 +198,7 @@ class Restorer:
     def plan(self, optimizer: Optimizer, names: Names) -> Callable[[], None]:
         """Returns what loads the optimizer after the transfer."""
         self._check_groups(optimizer, names)
-        state: dict[int, tuple[torch.Tensor, Later]] = {}
+        state: dict[int, tuple[torch.Tensor, Deferred]] = {}
         groups = []
         count = 0
         for group, members in zip(optimizer.param_groups, _groups(optimizer, names), strict=True):
@@ -210,7 +210,7 @@ class Restorer:
                     current = optimizer.state.get(parameter, {})
                     state[index] = parameter, _plan_state(self._plan, node, parameter, current)
         rest = self._others.get(segment(_others_label(optimizer, names)))
-        others: Later = self._plan.load(rest, None) if rest else dict
+        others: Deferred = self._plan.load(rest, None) if rest else dict
 
         def load() -> None:
             values = {index: value() for index, (_, value) in state.items()}

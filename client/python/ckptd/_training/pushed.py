@@ -13,8 +13,8 @@ from .._errors import Mismatch, list_some, quote
 from .._group import Group
 from .._leaves import tensors
 from .._native.handles import Report
-from .._state.restore_plan import Plan
-from .._state.stored import Node, Stored
+from .._state.restore_plan import RestorePlan
+from .._state.stored import Node, StoredState
 from .modules import WRAPPERS, plain_name, weight_names
 
 # Narrower floats are quantized, and mean nothing without their scales.
@@ -25,7 +25,7 @@ _BATCH_BYTES = 256 << 20
 _Cast = tuple[torch.Tensor, list[Node]]  # A tied weight may be stored under several names.
 
 
-def _weights_folder(stored: Stored) -> Node:
+def _weights_folder(stored: StoredState) -> Node:
     """Only the tensors of one folder count. Other files are not weights, and other folders hold
     other models."""
     folder = stored.root
@@ -67,7 +67,9 @@ def _needs_cast(target: Any, node: Node) -> bool:
     return dtype in _FLOATS and dtype != target.dtype and tuple(target.shape) == node.shape
 
 
-def _plan_model(plan: Plan, model: Module, nodes: dict[str, Node]) -> tuple[Any, list[_Cast]]:
+def _plan_model(
+    plan: RestorePlan, model: Module, nodes: dict[str, Node]
+) -> tuple[Any, list[_Cast]]:
     """Returns the state dict that will hold the weights, and what is still to be cast into it."""
     state = model.state_dict(keep_vars=True)
     tied: dict[Hashable, list[str]] = {}
@@ -91,8 +93,8 @@ def _plan_model(plan: Plan, model: Module, nodes: dict[str, Node]) -> tuple[Any,
     return state, casts
 
 
-def _cast_batch(stored: Stored, casts: list[_Cast]) -> Report:
-    plan, arrived = Plan(stored, stored.root), []
+def _cast_batch(stored: StoredState, casts: list[_Cast]) -> Report:
+    plan, arrived = RestorePlan(stored, stored.root), []
     for target, nodes in casts:
         box = tensors.describe(target, nodes[0].path)
         buffer = tensors.allocate(nodes[0].info, box.shape, "cpu", nodes[0].path)
@@ -128,7 +130,7 @@ def _batches(casts: list[_Cast]) -> list[list[_Cast]]:
     return batches
 
 
-def load_weights(models: list[Module], stored: Stored, group: Group, strict: bool) -> Report:
+def load_weights(models: list[Module], stored: StoredState, group: Group, strict: bool) -> Report:
     """Collective. Names, shapes and dtypes are checked on all ranks before any writes."""
     folder = _weights_folder(stored)
     nodes, wanted = _by_name(folder), weight_names(models)
@@ -138,7 +140,7 @@ def load_weights(models: list[Module], stored: Stored, group: Group, strict: boo
             f"the pushed model has none of the weights: it has {list_some(theirs)}, and model= has "
             f"{list_some(wanted) or 'no parameters'}"
         )
-    plan = Plan(stored, folder)
+    plan = RestorePlan(stored, folder)
     with group.together():
         planned = [_plan_model(plan, model, nodes) for model in models]
     report = plan.carry_out(group, strict)

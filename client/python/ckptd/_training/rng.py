@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._state.paths import join
-from .._state.restore_plan import Plan
+from .._state.restore_plan import RestorePlan
 from .._state.stored import Node
 
 
@@ -58,7 +58,7 @@ def set_state(items: list[Any]) -> list[str]:
     return ["cuda"] if "cuda" in state or torch.cuda.is_initialized() else []
 
 
-def plan_restore(plan: Plan, node: Node | None) -> Callable[[], None]:
+def plan_restore(plan: RestorePlan, node: Node | None) -> Callable[[], None]:
     """Returns what sets the generators after the transfer."""
     own = plan.own(node, "keep") if node and node.kind == "per_rank" else None
     if own is None:

@@ -19,7 +19,7 @@ from .._native import abi
 from .._run import exit_hooks
 from .._run.run import Run
 from .._run.save import Save
-from .._state.flatten import Flat
+from .._state.flatten import FlatState
 
 # Parts of the library's and the server's messages.
 _CHANGED = "changed before it was captured"
@@ -38,19 +38,21 @@ def is_loss(error: Error) -> bool:
     return _PASSED_ON not in message and _REVOKED not in message
 
 
-class Saver:
+class BackgroundSaver:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._unjudged: Save | None = None  # The last background save.
+        self._unchecked: Save | None = None  # The last background save.
         self._lost = False  # No save has succeeded since the last loss.
         self._writes_early = False  # The job has changed the state under a save, and will again.
 
-    def save(self, build: Callable[[], Flat], step: int, overwrite: bool, guarded: bool) -> Save:
+    def save(
+        self, build: Callable[[], FlatState], step: int, overwrite: bool, guarded: bool
+    ) -> Save:
         """If `guarded`, the caller will wait for the capture before it updates the state."""
         run = self._run
         run._live()
         with run._lock:
-            self._judge_last()
+            self._check_last()
             run.wait()
             exit_hooks.prepare()
             if self._lost or exit_hooks.may_be_cut_short():
@@ -65,18 +67,18 @@ class Saver:
                     raise
                 # Another rank lost it before this one had begun, and goes on training.
                 save = run._last = Save._failed(step, error)
-            self._unjudged = save
+            self._unchecked = save
         if self._writes_early or not guarded:
             save._await_or_cancel(abi.CAPTURED)
             if (failure := save._failure_so_far()) and not is_loss(failure):
                 save.wait()
         return save
 
-    def _judge_last(self) -> None:
-        if (last := self._unjudged) is None:
+    def _check_last(self) -> None:
+        if (last := self._unchecked) is None:
             return
         last._await(abi.DURABLE)
-        self._unjudged = None
+        self._unchecked = None
         failure = last._failure_so_far()
         if failure is None or not is_loss(failure):
             return

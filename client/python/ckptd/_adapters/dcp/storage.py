@@ -38,10 +38,10 @@ from ..._native.handles import Checkpoint, Report
 from ..._run import exit_hooks
 from ..._run.run import Run, Settings, open_over
 from ..._run.save import Save
-from ..._state.flatten import Flat, Tree
+from ..._state.flatten import FlatState, Tree
 from ..._state.paths import Key, join, segment
-from ..._state.restore_plan import Plan
-from ..._state.stored import ARRAYS, MAPPINGS, SEQUENCES, Node, Stored
+from ..._state.restore_plan import RestorePlan
+from ..._state.stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
 from . import futures
 
 # A Writer serves one save. The run behind it is kept, with its GPU buffers, for the next.
@@ -65,9 +65,9 @@ def _nest(leaves: dict[tuple[Key, ...], Tree]) -> Tree:
     return [kind, {}, [[key, _nest(group)] for key, group in groups.items()]]
 
 
-def _flatten(plan: SavePlan, planner: SavePlanner) -> Flat:
+def _flatten(plan: SavePlan, planner: SavePlanner) -> FlatState:
     """DCP keeps one copy of whatever several ranks have, without comparing them."""
-    flat, leaves = Flat(), {}
+    flat, leaves = FlatState(), {}
     places = plan.planner_data if isinstance(plan.planner_data, dict) else {}
     for item in plan.items:
         keys = tuple(places.get(item.index.fqn, (item.index.fqn,)))
@@ -318,7 +318,7 @@ class Reader(_OneRun, StorageReader):
         items = [(item, self._leaves[item.storage_index.fqn][1]) for item in plan.items]
         # These come first, so that no tensor has been written if a pickle is refused.
         values = self._read_values([one for one in items if one[0].type == LoadItemType.BYTE_IO])
-        reading, targets = Plan(self._stored, self._stored.root), []
+        reading, targets = RestorePlan(self._stored, self._stored.root), []
         for item, node in items:
             if item.type == LoadItemType.BYTE_IO:
                 continue
@@ -334,7 +334,7 @@ class Reader(_OneRun, StorageReader):
         return _completed(None)
 
     def _read_values(self, items: list[tuple[ReadItem, Node]]) -> list[tuple[ReadItem, io.BytesIO]]:
-        reading = Plan(self._stored, self._stored.root)
+        reading = RestorePlan(self._stored, self._stored.root)
         values = [(item, node, reading.load(node, "cpu")) for item, node in items]
         if values:
             reading.transfer()
@@ -356,7 +356,7 @@ class Reader(_OneRun, StorageReader):
             ) from error
 
     def _adopt(self, checkpoint: Checkpoint) -> None:
-        self._stored = Stored(checkpoint, 0, 1)
+        self._stored = StoredState(checkpoint, 0, 1)
         self._leaves: dict[str, tuple[tuple[Key, ...], Node]] = {}
         self._index(self._stored.root, ())
 
