@@ -22,7 +22,7 @@ with instrumented:
     from ckptd._leaves import tensors  # noqa: F401
     from ckptd._leaves.values import UnknownDtype
     from ckptd._native import abi
-    from ckptd._native.handles import Entry
+    from ckptd._native.checkpoint import Entry
     from ckptd._state.restore_plan import RestorePlan
     from ckptd._state.stored import StoredState
 

@@ -145,7 +145,7 @@ def test_failures_commit_nothing_and_keep_their_cause(url):
     )
     assert "no global plan" in str(failed.exception())
     with pytest.raises(ckptd.Error, match="cancelled"):
-        ckptd._adapters.dcp.storage._staging_runs[
+        ckptd._adapters.dcp.writer._staging_runs[
             url, ckptd._run.run.Settings(reopens=True), None
         ]._last.wait(30)
     with pytest.raises(dcp.CheckpointException, match="pass planner= to both"):

@@ -4,6 +4,7 @@ dcp.save(state, storage_writer=ckptd.dcp.Writer(url, step=100))
 dcp.load(state, storage_reader=ckptd.dcp.Reader(url))
 """
 
-from ._adapters.dcp.storage import Reader, Writer
+from ._adapters.dcp.reader import Reader
+from ._adapters.dcp.writer import Writer
 
 __all__ = ["Reader", "Writer"]

@@ -20,7 +20,7 @@ from .._group import WORLD, Group
 from .._log import log
 from .._native import abi
 from .._native.credentials import File
-from .._native.handles import Report
+from .._native.report import Report
 from .._run.run import Run, Settings, open_over, split_step
 from .._run.save import Save
 from .._state.flatten import Flagged, PerRank

@@ -14,7 +14,8 @@ import numpy as np
 
 from .._errors import Error, InvalidArgument, quote, unsupported
 from .._native import abi
-from .._native.handles import Entry, Shape, View
+from .._native.checkpoint import Entry
+from .._native.views import Shape, View
 from .values import dtype_from_json, dtype_to_json
 
 Info = dict[str, Any]  # What a tree records of an array. docs/format.md lists the members.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .._errors import Error, quote, unsupported
-from .._native.handles import Shape
+from .._native.views import Shape
 from .arrays import PACKED_F4, Array, Info
 
 _COMPRESSED = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import operator
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -19,17 +18,14 @@ from .._group import WORLD, Group
 from .._leaves import arrays
 from .._native import abi
 from .._native.abi import check, lib
+from .._native.arguments import c_string, count, milliseconds
+from .._native.checkpoint import Checkpoint
+from .._native.connect import open_run
 from .._native.credentials import File, c_paths
-from .._native.handles import (
-    Checkpoint,
-    Handle,
-    Report,
-    c_string,
-    make_state,
-    milliseconds,
-    open_run,
-)
+from .._native.handles import Handle
 from .._native.interrupts import call_abandonable, call_interruptible
+from .._native.report import Report
+from .._native.views import make_state
 from .._state.flatten import FlatState
 from .._state.flatten_cache import CachingFlattener
 from .._state.read_ahead import read_tensors
@@ -42,17 +38,8 @@ from .save import Save
 _HOST_BUDGET_WITHOUT_GPU = 256 << 20
 
 
-def _count(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an int, not {type(value).__name__}")
-    number = operator.index(value)
-    if not 0 <= number < 2**63:
-        raise InvalidArgument(f"{what} is {number}; it must be from 0 to 2**63 - 1")
-    return number
-
-
 def _budget(value: int | None, what: str) -> int:
-    return 0 if value is None else _count(value, what) or abi.NO_BUDGET
+    return 0 if value is None else count(value, what) or abi.NO_BUDGET
 
 
 def split_step(url: str) -> tuple[str, int | None]:
@@ -88,7 +75,7 @@ class Run:
             rank=rank,
             world_size=size,
             attempt=abi.Id(*attempt),
-            keep_last=0 if settings.keep_last is None else _count(settings.keep_last, "keep_last"),
+            keep_last=0 if settings.keep_last is None else count(settings.keep_last, "keep_last"),
             transport=c_string(settings.transport, "the transport"),
             timeout_ms=milliseconds(settings.timeout),
             full_saves=not settings.incremental,
@@ -227,7 +214,7 @@ class Run:
         hold: bool = False,
     ) -> Save:
         run = self._live()
-        step = _count(step, "the step")
+        step = count(step, "the step")
         with self._lock:
             self.wait()
             try:
@@ -257,7 +244,7 @@ class Run:
     def _checkpoint(self, which: int | bytes | None) -> Checkpoint:
         """`which` is a step, or the id that another rank found."""
         if not isinstance(which, bytes):
-            step = abi.LATEST if which is None else _count(which, "the step")
+            step = abi.LATEST if which is None else count(which, "the step")
             return Checkpoint(self._live(), step)
         try:
             return Checkpoint(self._live(), which)

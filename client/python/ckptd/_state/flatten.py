@@ -16,7 +16,8 @@ from .._errors import InvalidArgument, unsupported
 from .._leaves import arrays
 from .._leaves.values import SCALARS, check_depth, dump, encode, mapping_kind
 from .._native import abi
-from .._native.handles import Handle, View, blob_view
+from .._native.handles import Handle
+from .._native.views import View, blob_view
 from .paths import RANK_TREE, SHARED_TREES, Key, join, segment
 
 T = TypeVar("T")

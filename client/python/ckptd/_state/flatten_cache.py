@@ -13,7 +13,8 @@ from typing import Any
 
 from .._leaves import arrays
 from .._leaves.values import MAX_DEPTH
-from .._native.handles import Handle, make_state
+from .._native.handles import Handle
+from .._native.views import make_state
 from .flatten import Flagged, FlatState, PerRank, Tree, is_walked
 
 

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from .._native.abi import lib
-from .._native.handles import dtype_code
 from .._native.interrupts import cancelling_progress, result_of
+from .._native.views import dtype_code
 from .paths import join
 from .restore_plan import Deferred, RestorePlan
 from .stored import ARRAYS, Node, StoredState

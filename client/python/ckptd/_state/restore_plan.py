@@ -15,7 +15,8 @@ from .._group import Group
 from .._leaves import arrays
 from .._leaves.values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
 from .._native import abi
-from .._native.handles import Report, View, blob_view
+from .._native.report import Report
+from .._native.views import View, blob_view
 from .flatten import PerRank, children, holds_arrays, is_walked
 from .paths import join
 from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState

@@ -12,7 +12,8 @@ from .._errors import Corrupt, Error, Mismatch, list_some, quote
 from .._leaves import arrays
 from .._leaves.values import MALFORMED, MAX_DEPTH
 from .._native import abi
-from .._native.handles import Checkpoint, Entry, Shape, blob_view
+from .._native.checkpoint import Checkpoint, Entry
+from .._native.views import Shape, blob_view
 from .flatten import TREE_VERSION, Tree
 from .paths import PUSHED_LAYOUT, RANK_TREE, RESERVED, SHARED_TREES, Key, join, segment
 

@@ -12,7 +12,7 @@ from torch.nn import Module
 from .._errors import Mismatch, list_some, quote
 from .._group import Group
 from .._leaves import tensors
-from .._native.handles import Report
+from .._native.report import Report
 from .._state.restore_plan import RestorePlan
 from .._state.stored import Node, StoredState
 from .modules import WRAPPERS, plain_name, weight_names

@@ -1,0 +1,66 @@
+"""Finding a checkpoint, listing its entries and reading them."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+from . import abi
+from .abi import check, lib
+from .handles import Handle
+from .interrupts import call_abandonable, call_cancellable
+from .report import Report, take_report
+from .views import Shape, View, dtype_name, make_state, name_text
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+    flags: int
+
+
+class Checkpoint:
+    """A checkpoint that has been found. The server keeps it while this lives."""
+
+    def __init__(self, run: Handle, which: int | bytes) -> None:
+        """`which` is a step, LATEST or an id."""
+        handle = self._handle = Handle(lib.ckpt_checkpoint_free)
+        find = lib.ckpt_find if isinstance(which, int) else lib.ckpt_find_id
+        call_abandonable(lambda: check(find(run, which, handle.out)))
+        info = lib.ckpt_checkpoint_info(handle).contents
+        self.step: int = info.step
+        self.id = bytes(info.id)
+        self.world_size: int = info.world_size
+
+    def entries(self, rank: int) -> dict[str, Entry]:
+        """The shared entries, and those of this rank."""
+        found = {}
+
+        def visit(_context: object, pointer: Any) -> None:
+            c = pointer.contents
+            if c.rank in (-1, rank):
+                name = name_text(c.name)
+                found[name] = Entry(name, dtype_name(c.dtype), tuple(c.shape[: c.ndim]), c.flags)
+
+        visitor = abi.VisitEntry(visit)
+        call_abandonable(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
+        return found
+
+    def read(self, views: list[View], stream: int = 0, peek: bool = False) -> Report:
+        """Nothing is in flight once this has returned or raised. A peek is not a resume."""
+        return call_cancellable(
+            lambda progress: take_report(lambda out: self.fill(views, stream, progress, out, peek))
+        )
+
+    def fill(
+        self, views: list[View], stream: int, progress: Any, report: Any = None, peek: bool = True
+    ) -> Any:
+        """Blocks, and returns a ckpt_error."""
+        options = abi.RestoreOptions(stream=stream, progress=progress, relaxed=1, peek=peek)
+        return lib.ckpt_checkpoint_restore(
+            self._handle, make_state(views), ctypes.byref(options), report
+        )
+
+    def close(self) -> None:
+        del self._handle
