@@ -19,7 +19,7 @@ else:
 
 with instrumented:
     import ckptd
-    from ckptd._leaves import tensors  # noqa: F401
+    from ckptd._leaves import composites, tensors  # noqa: F401
     from ckptd._leaves.values import UnknownDtype
     from ckptd._native import abi
     from ckptd._native.checkpoint import Entry

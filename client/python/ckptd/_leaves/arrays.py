@@ -1,88 +1,19 @@
-"""Tensors and NumPy arrays as memory that the library can read or fill."""
+"""Arrays of either kind: NumPy's are handled here, and PyTorch's are passed on to `tensors`.
+
+That module imports PyTorch, so this one imports it only once there is a tensor.
+"""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import math
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._errors import Error, InvalidArgument, quote, unsupported
-from .._native import abi
-from .._native.checkpoint import Entry
-from .._native.views import Shape, View
+from .._native.views import Shape
+from .memory import Array, Info
 from .values import dtype_from_json, dtype_to_json
-
-Info = dict[str, Any]  # What a tree records of an array. docs/format.md lists the members.
-
-_NATIVE = {
-    "bool": "BOOL",
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e8m0fnu": "F8_E8M0",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-}
-_PAIRS = {"complex128": "F64", "complex32": "F16", "bcomplex32": "BF16"}
-PACKED_F4 = "float4_e2m1fn_x2"
-_LOGICAL = {stored: name for name, stored in _NATIVE.items()} | {"F4": PACKED_F4}
-
-
-@dataclass(slots=True)
-class Array:
-    """A rank's part of an array, in its own dtype's elements."""
-
-    kind: str  # "torch" or "numpy".
-    info: Info
-    owner: object
-    address: int
-    itemsize: int
-    shape: Shape
-    strides: Shape
-    global_shape: Shape
-    offset: Shape
-    gpu: int | None = None
-    replicated: bool = False  # By a DTensor's own account.
-    write_back: Callable[[], object] | None = None  # If the memory is only a stand-in.
-
-    def view(self, name: str, flags: int) -> View:
-        """A dtype that safetensors lacks gets a last dimension, for the parts of each element."""
-        dtype = self.info["dtype"]
-        shape, strides, whole, offset = self.shape, self.strides, self.global_shape, self.offset
-        if dtype in _NATIVE:
-            stored = _NATIVE[dtype]
-        elif dtype == PACKED_F4 and shape:
-            stored = "F4"
-            shape, whole, offset = ((*dims[:-1], 2 * dims[-1]) for dims in (shape, whole, offset))
-            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        else:
-            stored, parts = (_PAIRS[dtype], 2) if dtype in _PAIRS else ("U8", self.itemsize)
-            shape, whole, offset = (*shape, parts), (*whole, parts), (*offset, 0)
-            strides = (*(stride * parts for stride in strides), 1)
-        if self.replicated:
-            flags |= abi.MAY_DIFFER
-        return View(name, self.owner, self.address, stored, shape, strides, whole, offset, flags)
-
-
-def logical_dtype(entry: Entry) -> str:
-    """Of a tensor that no tree describes."""
-    return _LOGICAL.get(entry.dtype, entry.dtype)
-
-
-def logical_shape(entry: Entry, dtype: str) -> Shape:
-    if entry.dtype == "F4":
-        return (*entry.shape[:-1], entry.shape[-1] // 2)
-    return entry.shape if dtype in _NATIVE or dtype == entry.dtype else entry.shape[:-1]
 
 
 def is_tensor(value: object) -> bool:
@@ -94,16 +25,27 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
 
 
-@functools.cache
-def tensors() -> Any:
-    """The module for PyTorch's tensors, which is imported only when there are some."""
-    return importlib.import_module(".tensors", __package__)
+def is_dtensor(value: object) -> bool:
+    if not is_tensor(value):
+        return False
+    from . import tensors
+
+    return tensors.is_dtensor(value)
+
+
+def is_composite(value: Any) -> bool:
+    if not is_tensor(value):
+        return False
+    from . import tensors
+
+    return tensors.is_composite(value)
 
 
 def describe(value: Any, path: str, written: bool = False) -> Array:
     if not isinstance(value, np.ndarray):
-        described: Array = tensors().describe(value, path)
-        return described
+        from . import tensors
+
+        return tensors.describe(value, path)
     dtype = value.dtype
     if dtype.hasobject or isinstance(value, np.ma.MaskedArray):
         raise unsupported(path, f"is a {type(value).__name__} of dtype {dtype}")
@@ -135,7 +77,7 @@ def allocate(kind: str, info: Info, shape: Shape, device: Any, name: str) -> Any
     if kind == "numpy":
         return np.empty(shape, dtype_from_json(info["numpy"]))
     try:
-        module = tensors()
+        from . import tensors
     except ImportError:
         if device not in (None, "cpu"):
             raise
@@ -143,9 +85,4 @@ def allocate(kind: str, info: Info, shape: Shape, device: Any, name: str) -> Any
             return np.empty(shape, info["dtype"])
         except TypeError:
             raise Error(f"{quote(name)} is {info['dtype']}, which needs PyTorch") from None
-    return module.allocate(info, shape, device, name)
-
-
-def stream_of(gpus: set[int]) -> int:
-    """The CUDA stream that orders work on the tensors of these GPUs."""
-    return int(tensors().stream_of(gpus)) if gpus else 0
+    return tensors.allocate(info, shape, device, name)

@@ -1,4 +1,4 @@
-"""PyTorch's side of _arrays: dense tensors, DTensors, and those that are made of several."""
+"""PyTorch's dense tensors and DTensors, as memory."""
 
 from __future__ import annotations
 
@@ -13,14 +13,8 @@ import torch
 
 from .._errors import Error, quote, unsupported
 from .._native.views import Shape
-from .arrays import PACKED_F4, Array, Info
+from .memory import PACKED_F4, Array, Info
 
-_COMPRESSED = {
-    torch.sparse_csr: ("crow_indices", "col_indices"),
-    torch.sparse_bsr: ("crow_indices", "col_indices"),
-    torch.sparse_csc: ("ccol_indices", "row_indices"),
-    torch.sparse_bsc: ("ccol_indices", "row_indices"),
-}
 ORDINARY = frozenset((torch.Tensor, torch.nn.Parameter))
 _PROPERTIES: tuple[Callable[[torch.Tensor], Any], ...] = (
     operator.attrgetter("dtype"),
@@ -30,17 +24,21 @@ _PROPERTIES: tuple[Callable[[torch.Tensor], Any], ...] = (
     torch.Tensor.stride,
     torch.Tensor.data_ptr,
 )
-_peak_reserved: dict[int, int] = {}
 
 
 @functools.cache
-def _name(value: object) -> str:
+def short_name(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def local_part(value: Any) -> Any:
+    """A DTensor's part on this rank, or any other value itself."""
+    return value._local_tensor if is_dtensor(value) else value
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,7 +67,7 @@ def _describe_dtensor(value: Any, path: str) -> Array:
     mesh, placements, shape = value.device_mesh, value.placements, tuple(value.shape)
     if any(placement.is_partial() for placement in placements):
         raise unsupported(path, "is a DTensor with a Partial placement, not yet reduced")
-    local, place = value._local_tensor, mesh.get_coordinate()
+    local, place = local_part(value), mesh.get_coordinate()
     box: tuple[Shape, Shape] | None
     if place is None:  # This rank is not in the mesh.
         local, box = local.new_empty((0,) * len(shape)), ((0,) * len(shape),) * 2
@@ -95,7 +93,7 @@ def describe(value: torch.Tensor, path: str) -> Array:
         raise unsupported(path, "is a meta, nested or uninitialized tensor")
     if is_composite(value):
         raise unsupported(path, "is a sharded sparse or quantized tensor")
-    dtype, cuda = _name(value.dtype), value.is_cuda
+    dtype, cuda = short_name(value.dtype), value.is_cuda
     memory = value
     if value.is_conj() or value.is_neg():
         memory = value.detach().resolve_conj().resolve_neg()
@@ -140,7 +138,7 @@ def marks(tensors: list[torch.Tensor]) -> list[list[Any]] | None:
 
 
 def is_read_in_place(value: torch.Tensor) -> bool:
-    copied = value.is_conj() or value.is_neg() or _name(value.dtype) == PACKED_F4
+    copied = value.is_conj() or value.is_neg() or short_name(value.dtype) == PACKED_F4
     return (value.is_cpu or value.is_cuda) and not (copied or value.is_quantized)
 
 
@@ -164,71 +162,3 @@ def allocate(info: Info, shape: Shape, device: Any, name: str) -> torch.Tensor:
 
 def is_composite(value: torch.Tensor) -> bool:
     return value.layout is not torch.strided or value.is_quantized
-
-
-def composite_info(value: torch.Tensor) -> Info:
-    layout = "quantized" if value.is_quantized else _name(value.layout)
-    return {"layout": layout, "dtype": _name(value.dtype), "shape": list(value.shape)}
-
-
-def decompose(value: Any, path: str) -> dict[str, Any]:
-    """The dense tensors and plain values that a sparse or quantized tensor is made of."""
-    value = value.detach()
-    if value.layout is torch.sparse_coo:
-        value = value.coalesce()
-        return {"indices": value.indices(), "values": value.values()}
-    if value.layout in _COMPRESSED:
-        outer, inner = (getattr(value, getter)() for getter in _COMPRESSED[value.layout])
-        return {"compressed": outer, "plain": inner, "values": value.values()}
-    if value.is_mkldnn:
-        return {"values": value.to_dense()}
-    if not value.is_quantized or _name(value.dtype) not in ("qint8", "quint8", "qint32"):
-        raise unsupported(path, f"is a {value.dtype} tensor of layout {value.layout}")
-    if value.qscheme() == torch.per_tensor_affine:
-        return {"values": value.int_repr(), "scale": value.q_scale(), "zero": value.q_zero_point()}
-    return {
-        "values": value.int_repr(),
-        "scale": value.q_per_channel_scales(),
-        "zero": value.q_per_channel_zero_points(),
-        "axis": value.q_per_channel_axis(),
-    }
-
-
-def compose(info: Info, parts: dict[str, Any]) -> torch.Tensor:
-    values, shape = parts["values"], info["shape"]
-    if "indices" in parts:
-        return torch.sparse_coo_tensor(
-            parts["indices"], values, shape, check_invariants=True, is_coalesced=True
-        )
-    if "compressed" in parts:
-        layout = getattr(torch, info["layout"])
-        return torch.sparse_compressed_tensor(
-            parts["compressed"], parts["plain"], values, shape, layout=layout, check_invariants=True
-        )
-    if "axis" in parts:
-        return torch._make_per_channel_quantized_tensor(
-            values, parts["scale"], parts["zero"], parts["axis"]
-        )
-    if "scale" in parts:
-        return torch._make_per_tensor_quantized_tensor(values, parts["scale"], parts["zero"])
-    converted: torch.Tensor = values.cpu().to_mkldnn()
-    return converted
-
-
-def stream_of(gpus: set[int]) -> int:
-    """The library follows one stream, and on the other GPUs their default streams."""
-    first, *others = sorted(gpus)
-    for gpu in others:
-        torch.cuda.default_stream(gpu).wait_stream(torch.cuda.current_stream(gpu))
-    return torch.cuda.current_stream(first).cuda_stream
-
-
-def headroom(gpus: set[int]) -> int:
-    """How much more memory than it has now the allocator has ever had, on any of these GPUs."""
-    most = 0
-    for gpu in gpus:
-        reserved = torch.cuda.memory.memory_stats_as_nested_dict(gpu)["reserved_bytes"]["all"]
-        # Training loops reset the allocator's own peak.
-        _peak_reserved[gpu] = max(_peak_reserved.get(gpu, 0), reserved["peak"])
-        most = max(most, _peak_reserved[gpu] - reserved["current"])
-    return most

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import Error, InvalidArgument, Mismatch, NotFound, quote
 from .._group import WORLD, Group
-from .._leaves import arrays
+from .._leaves.gpus import headroom, stream_of
 from .._native import abi
 from .._native.abi import check, lib
 from .._native.arguments import c_string, count, milliseconds
@@ -26,13 +27,15 @@ from .._native.handles import Handle
 from .._native.interrupts import call_abandonable, call_interruptible
 from .._native.report import Report
 from .._native.views import make_state
-from .._state.flatten import FlatState
-from .._state.flatten_cache import CachingFlattener
+from .._state.flatten import FlatState, flatten
 from .._state.read_ahead import read_tensors
 from .._state.restore_plan import RestorePlan
 from .._state.stored import StoredState
 from . import exit_hooks
 from .save import Save
+
+if TYPE_CHECKING:
+    from .._state.flatten_cache import CachingFlattener
 
 # A state with no GPU part has only the host to be copied to.
 _HOST_BUDGET_WITHOUT_GPU = 256 << 20
@@ -87,7 +90,7 @@ class Run:
         self._host_budget = _budget(settings.host_budget, "host_budget")
         self._standalone = settings.reopens
         self._group = Group(None)
-        self._flatten = CachingFlattener().flatten
+        self._flattener: CachingFlattener | None = None
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._last: Save | None = None
@@ -187,6 +190,15 @@ class Run:
     ) -> None:
         self.close()
 
+    def _flatten(self, state: object) -> FlatState:
+        if "torch" not in sys.modules:  # Only tensors are cached.
+            return flatten(state)
+        if self._flattener is None:
+            from .._state.flatten_cache import CachingFlattener
+
+            self._flattener = CachingFlattener()
+        return self._flattener.flatten(state)
+
     def _live(self) -> Handle:
         if self._process != os.getpid():
             raise InvalidArgument("the run belongs to the process that this one was forked from")
@@ -197,10 +209,10 @@ class Run:
     def _options(self, flat: FlatState, copy: bool) -> abi.SaveOptions:
         options = abi.SaveOptions(gpu_budget=abi.NO_BUDGET, host_budget=abi.NO_BUDGET)
         options.standalone = self._standalone
-        options.stream = arrays.stream_of(flat.gpus)
+        options.stream = stream_of(flat.gpus)
         if copy and flat.gpus:
             options.gpu_budget, options.host_budget = self._gpu_budget, self._host_budget
-            options.gpu_headroom = max(1, arrays.tensors().headroom(flat.gpus))
+            options.gpu_headroom = max(1, headroom(flat.gpus))
         elif copy:
             options.host_budget = self._host_budget or _HOST_BUDGET_WITHOUT_GPU
         return options

@@ -14,6 +14,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from .._errors import InvalidArgument, unsupported
 from .._leaves import arrays
+from .._leaves.memory import Array
 from .._leaves.values import SCALARS, check_depth, dump, encode, mapping_kind
 from .._native import abi
 from .._native.handles import Handle
@@ -86,7 +87,7 @@ class FlatState:
         self.replicas: set[str] = set()  # Names that should not differ between ranks, and may.
         self._rank_trees: dict[str, Tree] = {}
 
-    def add_array(self, array: arrays.Array, path: str, flags: int) -> Tree:
+    def add_array(self, array: Array, path: str, flags: int) -> Tree:
         self.views.append(array.view(path, flags))
         if array.gpu is not None:
             self.gpus.add(array.gpu)
@@ -117,9 +118,11 @@ class FlatState:
         return self.add_leaf(value, path, flags, depth)
 
     def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
-        if arrays.is_tensor(value) and arrays.tensors().is_composite(value):
-            parts = self.add(arrays.tensors().decompose(value, path), path, flags, depth)[2]
-            return ["composite", arrays.tensors().composite_info(value), parts]
+        if arrays.is_composite(value):
+            from .._leaves import composites
+
+            parts = self.add(composites.decompose(value, path), path, flags, depth)[2]
+            return ["composite", composites.composite_info(value), parts]
         if arrays.is_array(value):
             return self.add_array(arrays.describe(value, path), path, flags)
         raw = type(value) is bytes
@@ -132,3 +135,9 @@ class FlatState:
         if self._rank_trees:
             own = dump({"version": TREE_VERSION, "tree": self._rank_trees})
             self.add_blob(RANK_TREE, own, abi.PER_RANK)
+
+
+def flatten(state: object) -> FlatState:
+    flat = FlatState()
+    flat.finish(flat.add(state))
+    return flat

@@ -7,22 +7,20 @@ confirms that, and the views of the last save are then used again. Only the othe
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-from .._leaves import arrays
+import torch
+
+from .._leaves import tensors
 from .._leaves.values import MAX_DEPTH
 from .._native.handles import Handle
 from .._native.views import make_state
-from .flatten import Flagged, FlatState, PerRank, Tree, is_walked
+from .flatten import Flagged, FlatState, PerRank, Tree, flatten, is_walked
 
 
 def _is_cacheable(value: Any) -> bool:
-    tensors = arrays.tensors() if arrays.is_tensor(value) else None
-    if tensors and tensors.is_dtensor(value):
-        value = value._local_tensor
-    return tensors is not None and type(value) in tensors.ORDINARY
+    return type(tensors.local_part(value)) in tensors.ORDINARY
 
 
 class _Outline:
@@ -30,13 +28,13 @@ class _Outline:
 
     def __init__(self) -> None:
         self.marks: list[object] = []
-        self.tensors: list[object] = []
+        self.tensors: list[torch.Tensor] = []
         self.others: list[object] = []
 
     def walk(self, items: Iterable[Any], depth: int = 0) -> None:
         if depth > MAX_DEPTH + 1:
             raise TypeError("the state is nested too deep")
-        marks, ordinary = self.marks, arrays.tensors().ORDINARY
+        marks, ordinary = self.marks, tensors.ORDINARY
         for item in items:
             kind = type(item)
             marks.append(kind)
@@ -55,7 +53,7 @@ class _Outline:
                 self.walk((item.value,), depth + isinstance(item, PerRank))
             elif _is_cacheable(item):
                 marks += item.shape, item.placements, item.device_mesh
-                self.tensors.append(item._local_tensor)
+                self.tensors.append(tensors.local_part(item))
             else:
                 self.others.append(item)
 
@@ -86,20 +84,17 @@ class CachingFlattener:
 
     def flatten(self, state: object) -> FlatState:
         outline, marks = _Outline(), None
-        if "torch" in sys.modules:
-            with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
-                outline.walk((state,))
-                marks = arrays.tensors().marks(outline.tensors)
+        with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
+            outline.walk((state,))
+            marks = tensors.marks(outline.tensors)
         outline.marks.append(marks)
         flat = self._from_cache(outline) if outline.marks == self._marks else None
         if flat is None:
-            if marks is None or not all(map(arrays.tensors().is_read_in_place, outline.tensors)):
-                flat = FlatState()
-                flat.finish(flat.add(state))
-                return flat
+            if marks is None or not all(map(tensors.is_read_in_place, outline.tensors)):
+                return flatten(state)
             flat = self._fill_cache(state, outline)
         flat.base = self._base
-        flat.owners = [arrays.tensors().storages(outline.tensors), self._cached.owners]
+        flat.owners = [tensors.storages(outline.tensors), self._cached.owners]
         flat.gpus |= self._cached.gpus
         flat.replicas |= self._cached.replicas
         return flat

@@ -13,6 +13,8 @@ from typing import Any
 from .._errors import Corrupt, Error, Mismatch, list_some, quote
 from .._group import Group
 from .._leaves import arrays
+from .._leaves.gpus import stream_of
+from .._leaves.memory import Array
 from .._leaves.values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
 from .._native import abi
 from .._native.report import Report
@@ -86,7 +88,7 @@ class RestorePlan:
         self.left_alone: list[str] = []  # By a documented rule, and so no mismatch.
         self._then: list[Callable[[], object]] = []
 
-    def into(self, array: arrays.Array, node: Node) -> None:
+    def into(self, array: Array, node: Node) -> None:
         """Reads a stored array, or the box of it that `array` is."""
         assert node.entry is not None
         if (array.info["dtype"], array.global_shape) != (node.info["dtype"], node.shape):
@@ -155,9 +157,11 @@ class RestorePlan:
             return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
 
     def _compose(self, node: Node, items: dict[Any, Deferred]) -> Any:
+        from .._leaves import composites
+
         parts = {key: item() for key, item in items.items()}
         with _malformed_as_corrupt(node, AttributeError, RuntimeError, NotImplementedError):
-            return arrays.tensors().compose(node.info, parts)
+            return composites.compose(node.info, parts)
 
     def load(self, node: Node, device: Any, like: Any = None) -> Deferred:
         """Makes a new value. Where `like` has a tensor, that says where the new one goes."""
@@ -168,7 +172,7 @@ class RestorePlan:
         if node.kind in ARRAYS:
             if arrays.is_tensor(like):
                 device = like.device
-            if not (arrays.is_tensor(like) and arrays.tensors().is_dtensor(like)):
+            if not arrays.is_dtensor(like):
                 like = self._allocate(node, device)
             self.into(arrays.describe(like, node.path, written=True), node)
             return ready(like)
@@ -241,13 +245,15 @@ class RestorePlan:
             self._set_later(vars(target), {"value": change} if change else {})
 
     def _fill_array(self, target: Any, node: Node) -> Deferred | None:
-        composite = arrays.is_tensor(target) and arrays.tensors().is_composite(target)
+        composite = arrays.is_composite(target)
         if not arrays.is_array(target) or composite != (node.kind == "composite"):
             raise _other_kind(node, target)
         if not composite:
             self.into(arrays.describe(target, node.path, written=True), node)
             return None
-        info = arrays.tensors().composite_info(target)
+        from .._leaves import composites
+
+        info = composites.composite_info(target)
         if info != node.info:
             raise _differs(
                 node, *("{layout} {dtype} {shape}".format(**i) for i in (node.info, info))
@@ -321,7 +327,7 @@ class RestorePlan:
 
     def for_another_thread(self, progress: Any) -> Callable[[], None]:
         """The transfer, after the work that this thread has queued on the GPUs."""
-        stream = arrays.stream_of(self._gpus)
+        stream = stream_of(self._gpus)
 
         def transfer() -> None:
             abi.check(self._stored.checkpoint.fill(self._views, stream, progress))
@@ -331,7 +337,7 @@ class RestorePlan:
         return transfer
 
     def transfer(self, peek: bool = False) -> Report:
-        report = self._stored.checkpoint.read(self._views, arrays.stream_of(self._gpus), peek)
+        report = self._stored.checkpoint.read(self._views, stream_of(self._gpus), peek)
         for step in self._then:
             step()
         return report

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import Corrupt, Error, Mismatch, list_some, quote
-from .._leaves import arrays
+from .._leaves.memory import logical_dtype, logical_shape
 from .._leaves.values import MALFORMED, MAX_DEPTH
 from .._native import abi
 from .._native.checkpoint import Checkpoint, Entry
@@ -38,7 +38,7 @@ class Node:
     @property
     def shape(self) -> Shape:
         assert self.entry is not None
-        return arrays.logical_shape(self.entry, self.info["dtype"])
+        return logical_shape(self.entry, self.info["dtype"])
 
     def units(self) -> Iterator[Node]:
         """What a state either reads or does not: leaves, composite tensors and per-rank parts."""
@@ -134,7 +134,7 @@ class StoredState:
                 parent, parts = folder, parts[1:]
             key = "/".join(parts)
             kind = "bytes" if entry.flags & abi.BLOB else "torch"
-            leaf = Node(kind, name, key, {"dtype": arrays.logical_dtype(entry)}, entry=entry)
+            leaf = Node(kind, name, key, {"dtype": logical_dtype(entry)}, entry=entry)
             if entry.flags & abi.PER_RANK:
                 own = None if self.resized else leaf
                 leaf = Node("per_rank", name, key, {"on_resize": "error"}, own=own)

@@ -48,7 +48,7 @@ def _by_name(folder: Node) -> dict[str, Node]:
 
 
 def _local(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor._local_tensor if tensors.is_dtensor(tensor) else tensor
+    local: torch.Tensor = tensors.local_part(tensor)
     return local.detach()
 
 
