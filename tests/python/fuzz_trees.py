@@ -73,7 +73,8 @@ class Checkpoint:
 
     def entries(self, _rank):
         blobs = {
-            name: Entry(name, "U8", (len(data),), abi.BLOB) for name, data in self._blobs.items()
+            name: Entry(name, "U8", (len(data),), abi.VIEW_BLOB)
+            for name, data in self._blobs.items()
         }
         return {name: Entry(name, *rest, 0) for name, rest in TENSORS.items()} | blobs
 

@@ -47,7 +47,7 @@ def lose_to_a_restart(saver, optimizer, server, step):
 def save_and_write_early(saver, weight, step):
     """The save's thread stands still until the weights have changed."""
     run, written = saver._run, threading.Event()
-    saver.progress = abi.Progress(lambda *_: not written.wait(60))  # The saver keeps it alive.
+    saver.progress = abi.ProgressFn(lambda *_: not written.wait(60))  # The saver keeps it alive.
 
     def options(*arguments):
         del run._options

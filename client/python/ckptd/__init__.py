@@ -12,7 +12,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._errors import Corrupt, Denied, Error, Mismatch, NotFound, Unavailable
-from ._native.abi import version as __version__
+from ._native.library import version as __version__
 from ._native.report import Report
 from ._run.run import Run, open
 from ._run.save import Save

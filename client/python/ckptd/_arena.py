@@ -14,11 +14,11 @@ import torch
 
 from ._errors import InvalidArgument, make_error
 from ._native import abi
-from ._native.abi import check, lib
 from ._native.arguments import c_string, milliseconds
 from ._native.credentials import File, c_paths
 from ._native.handles import Handle
 from ._native.interrupts import call_cancellable
+from ._native.library import check, lib
 from ._native.report import Report, take_report
 
 

@@ -206,7 +206,7 @@ class Checkpointer:
         return {
             "model": models,
             "optimizer": optimizers.state_of(self._optimizers, self._named[1]),
-            "extra": Flagged(extra, abi.COPY),
+            "extra": Flagged(extra, abi.VIEW_COPY),
             "rng": PerRank(rng.get_state(), on_resize="keep"),
         }
 

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from .._errors import InvalidArgument, Mismatch, list_some, quote
-from .._native.abi import CREDENTIALS
+from .._native.credentials import CREDENTIALS
 from .._run.run import Run, split_step
 from .._run.run import open as open_run
 from .._state.paths import join

@@ -62,7 +62,7 @@ class Array:
             shape, whole, offset = (*shape, parts), (*whole, parts), (*offset, 0)
             strides = (*(stride * parts for stride in strides), 1)
         if self.replicated:
-            flags |= abi.MAY_DIFFER
+            flags |= abi.VIEW_MAY_DIFFER
         return View(name, self.owner, self.address, stored, shape, strides, whole, offset, flags)
 
 

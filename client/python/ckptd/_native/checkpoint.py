@@ -6,9 +6,9 @@ import ctypes
 from typing import Any, NamedTuple
 
 from . import abi
-from .abi import check, lib
 from .handles import Handle
 from .interrupts import call_abandonable, call_cancellable
+from .library import check, lib
 from .report import Report, take_report
 from .views import Shape, View, dtype_name, make_state, name_text
 
@@ -24,10 +24,13 @@ class Checkpoint:
     """A checkpoint that has been found. The server keeps it while this lives."""
 
     def __init__(self, run: Handle, which: int | bytes) -> None:
-        """`which` is a step, LATEST or an id."""
+        """`which` is a step, STEP_LATEST or an id."""
         handle = self._handle = Handle(lib.ckpt_checkpoint_free)
-        find = lib.ckpt_find if isinstance(which, int) else lib.ckpt_find_id
-        call_abandonable(lambda: check(find(run, which, handle.out)))
+        if isinstance(which, int):
+            call_abandonable(lambda: check(lib.ckpt_find(run, which, handle.out)))
+        else:
+            wanted = abi.Id.from_buffer_copy(which)
+            call_abandonable(lambda: check(lib.ckpt_find_id(run, wanted, handle.out)))
         info = lib.ckpt_checkpoint_info(handle).contents
         self.step: int = info.step
         self.id = bytes(info.id)
@@ -40,10 +43,10 @@ class Checkpoint:
         def visit(_context: object, pointer: Any) -> None:
             c = pointer.contents
             if c.rank in (-1, rank):
-                name = name_text(c.name)
+                name = name_text(c)
                 found[name] = Entry(name, dtype_name(c.dtype), tuple(c.shape[: c.ndim]), c.flags)
 
-        visitor = abi.VisitEntry(visit)
+        visitor = abi.CheckpointEntriesVisitFn(visit)
         call_abandonable(lambda: check(lib.ckpt_checkpoint_entries(self._handle, visitor, None)))
         return found
 

@@ -5,10 +5,10 @@ import time
 
 from .._errors import Unavailable
 from . import abi
-from .abi import check, lib
 from .arguments import c_string
 from .handles import Handle
 from .interrupts import call_abandonable
+from .library import check, lib
 
 _reached: set[str] = set()
 

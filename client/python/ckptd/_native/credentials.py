@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 
 from .._errors import InvalidArgument
-from .abi import CREDENTIALS
 
+CREDENTIALS = ("token_file", "tls_ca", "tls_cert", "tls_key")
 File = str | os.PathLike[str] | None
 
 

@@ -23,7 +23,7 @@ def result_of(future: Future[T]) -> T:
 def cancelling_progress() -> tuple[threading.Event, Any]:
     """An event, and a ckpt_progress_fn that cancels its call once that is set."""
     stop = threading.Event()
-    return stop, abi.Progress(lambda *_: stop.is_set())
+    return stop, abi.ProgressFn(lambda *_: stop.is_set())
 
 
 def call_interruptible(call: Callable[[], T], interrupted: Callable[[Future[T]], object]) -> T:

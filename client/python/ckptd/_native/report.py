@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import abi
-from .abi import check, lib
+from .library import check, lib
 from .views import name_text
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from . import abi
-from .abi import check, lib
 from .handles import Handle
+from .library import check, lib
 
 Shape = tuple[int, ...]
 _MAX_DIMENSIONS = 64
@@ -40,8 +40,13 @@ def dtype_name(code: int) -> str:
     return str(lib.ckpt_dtype_name(code).decode())
 
 
-def name_text(name: abi.Name) -> str:
-    return ctypes.string_at(name.data, name.length).decode()
+def name_text(holder: abi.Name | abi.Entry) -> str:
+    """A name may hold a NUL, at which ctypes would end it."""
+    if isinstance(holder, abi.Name):
+        field, length = abi.Name.data, holder.length
+    else:
+        field, length = abi.Entry.name, holder.name_length
+    return ctypes.string_at(ctypes.c_void_p.from_buffer(holder, field.offset), length).decode()
 
 
 def blob_view(name: str, data: bytes | bytearray, flags: int) -> View:
@@ -50,21 +55,25 @@ def blob_view(name: str, data: bytes | bytearray, flags: int) -> View:
     else:
         address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
     size = (len(data),)
-    return View(name, data, address, "U8", size, (1,), size, (0,), flags | abi.BLOB)
+    return View(name, data, address, "U8", size, (1,), size, (0,), flags | abi.VIEW_BLOB)
+
+
+@functools.cache
+def _four_lists(ndim: int) -> struct.Struct:
+    """Each list is padded to the most dimensions."""
+    return struct.Struct(f"{ndim}q{8 * (_MAX_DIMENSIONS - ndim)}x" * 4)
 
 
 def make_state(views: Iterable[View], base: Handle | None = None) -> Handle:
     state = Handle(lib.ckpt_state_free, lib.ckpt_state_copy(base) if base else lib.ckpt_state_new())
-    numbers = (ctypes.c_int64 * (4 * _MAX_DIMENSIONS))()
-    start = ctypes.addressof(numbers)
-    c = abi.View(shape=start)
-    pointer = ctypes.addressof(c)
+    numbers = (ctypes.c_int64 * _MAX_DIMENSIONS * 4)()
+    c = abi.View(shape=numbers[0], strides=numbers[1], global_shape=numbers[2], offset=numbers[3])
+    pointer = ctypes.byref(c)
     for view in views:
         ndim = c.ndim = len(view.shape)
         if ndim <= _MAX_DIMENSIONS:  # The library refuses more, by name.
             lists = (*view.shape, *view.strides, *view.global_shape, *view.offset)
-            struct.pack_into(f"{4 * ndim}q", numbers, 0, *lists)
-        c.strides, c.global_shape, c.offset = start + 8 * ndim, start + 16 * ndim, start + 24 * ndim
+            _four_lists(ndim).pack_into(numbers, 0, *lists)
         name = c.name = view.name.encode()
         c.name_length, c.data, c.flags = len(name), view.address, view.flags
         c.dtype = dtype_code(view.dtype)

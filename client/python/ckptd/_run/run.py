@@ -18,13 +18,13 @@ from .._errors import Error, InvalidArgument, Mismatch, NotFound, quote
 from .._group import WORLD, Group
 from .._leaves.gpus import headroom, stream_of
 from .._native import abi
-from .._native.abi import check, lib
 from .._native.arguments import c_string, count, milliseconds
 from .._native.checkpoint import Checkpoint
 from .._native.connect import open_run
 from .._native.credentials import File, c_paths
 from .._native.handles import Handle
 from .._native.interrupts import call_abandonable, call_interruptible
+from .._native.library import check, lib
 from .._native.report import Report
 from .._native.views import make_state
 from .._state.flatten import FlatState, flatten
@@ -77,7 +77,7 @@ class Run:
         options = abi.RunOptions(
             rank=rank,
             world_size=size,
-            attempt=abi.Id(*attempt),
+            attempt=abi.Id.from_buffer_copy(attempt),
             keep_last=0 if settings.keep_last is None else count(settings.keep_last, "keep_last"),
             transport=c_string(settings.transport, "the transport"),
             timeout_ms=milliseconds(settings.timeout),
@@ -256,7 +256,7 @@ class Run:
     def _checkpoint(self, which: int | bytes | None) -> Checkpoint:
         """`which` is a step, or the id that another rank found."""
         if not isinstance(which, bytes):
-            step = abi.LATEST if which is None else count(which, "the step")
+            step = abi.STEP_LATEST if which is None else count(which, "the step")
             return Checkpoint(self._live(), step)
         try:
             return Checkpoint(self._live(), which)

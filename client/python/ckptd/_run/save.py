@@ -10,8 +10,8 @@ import warnings
 
 from .._errors import Error, InvalidArgument, list_some, make_error
 from .._native import abi
-from .._native.abi import lib
 from .._native.handles import Handle
+from .._native.library import lib
 from .._native.report import Report, take_report
 from .._state.flatten import FlatState
 from . import exit_hooks

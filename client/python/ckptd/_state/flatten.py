@@ -91,7 +91,7 @@ class FlatState:
         self.views.append(array.view(path, flags))
         if array.gpu is not None:
             self.gpus.add(array.gpu)
-        if array.replicated and not flags & abi.MAY_DIFFER:
+        if array.replicated and not flags & abi.VIEW_MAY_DIFFER:
             self.replicas.add(path)
         return [array.kind, array.info]
 
@@ -103,8 +103,8 @@ class FlatState:
         if isinstance(value, Flagged):
             return self.add(value.value, path, flags | value.flags, depth)
         if isinstance(value, PerRank):
-            tree = self.add(value.value, path, flags | abi.PER_RANK, depth + 1)
-            if flags & abi.PER_RANK:
+            tree = self.add(value.value, path, flags | abi.VIEW_PER_RANK, depth + 1)
+            if flags & abi.VIEW_PER_RANK:
                 return tree
             self._rank_trees[path] = tree
             return ["per_rank", {"on_resize": value.on_resize}]
@@ -134,7 +134,7 @@ class FlatState:
         self.add_blob(SHARED_TREES + hashlib.sha256(shared).hexdigest()[:32], shared, 0)
         if self._rank_trees:
             own = dump({"version": TREE_VERSION, "tree": self._rank_trees})
-            self.add_blob(RANK_TREE, own, abi.PER_RANK)
+            self.add_blob(RANK_TREE, own, abi.VIEW_PER_RANK)
 
 
 def flatten(state: object) -> FlatState:

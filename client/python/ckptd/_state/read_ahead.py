@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._native.abi import lib
 from .._native.interrupts import cancelling_progress, result_of
+from .._native.library import lib
 from .._native.views import dtype_code
 from .paths import join
 from .restore_plan import Deferred, RestorePlan

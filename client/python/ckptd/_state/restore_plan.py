@@ -17,6 +17,7 @@ from .._leaves.gpus import stream_of
 from .._leaves.memory import Array
 from .._leaves.values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
 from .._native import abi
+from .._native.library import check
 from .._native.report import Report
 from .._native.views import View, blob_view
 from .flatten import PerRank, children, holds_arrays, is_walked
@@ -95,7 +96,7 @@ class RestorePlan:
             stored = f"{node.info['dtype']} {list(node.shape)}"
             raise _differs(node, stored, f"{array.info['dtype']} {list(array.global_shape)}")
         self.claim(node)
-        self._views.append(array.view(node.entry.name, node.entry.flags & abi.PER_RANK))
+        self._views.append(array.view(node.entry.name, node.entry.flags & abi.VIEW_PER_RANK))
         if array.gpu is not None:
             self._gpus.add(array.gpu)
         if array.write_back:
@@ -238,7 +239,7 @@ class RestorePlan:
         inner: Node | None = node
         if node.kind == "per_rank":
             inner = self.own(node, target.on_resize)
-        elif not all(leaf.entry and leaf.entry.flags & abi.PER_RANK for leaf in node.units()):
+        elif not all(leaf.entry and leaf.entry.flags & abi.VIEW_PER_RANK for leaf in node.units()):
             raise _other_kind(node, target)
         if inner or not self.resized:
             change = self.fill(target.value, inner, node.path)
@@ -330,7 +331,7 @@ class RestorePlan:
         stream = stream_of(self._gpus)
 
         def transfer() -> None:
-            abi.check(self._stored.checkpoint.fill(self._views, stream, progress))
+            check(self._stored.checkpoint.fill(self._views, stream, progress))
             for step in self._then:
                 step()
 

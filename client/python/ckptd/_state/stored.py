@@ -133,9 +133,9 @@ class StoredState:
                     break
                 parent, parts = folder, parts[1:]
             key = "/".join(parts)
-            kind = "bytes" if entry.flags & abi.BLOB else "torch"
+            kind = "bytes" if entry.flags & abi.VIEW_BLOB else "torch"
             leaf = Node(kind, name, key, {"dtype": logical_dtype(entry)}, entry=entry)
-            if entry.flags & abi.PER_RANK:
+            if entry.flags & abi.VIEW_PER_RANK:
                 own = None if self.resized else leaf
                 leaf = Node("per_rank", name, key, {"on_resize": "error"}, own=own)
             parent.children[segment(key)] = leaf
@@ -149,7 +149,7 @@ def _require(holds: bool, node: Node, what: str) -> None:
 
 def _check_leaf(node: Node) -> None:
     assert node.entry is not None
-    blob = bool(node.entry.flags & abi.BLOB)
+    blob = bool(node.entry.flags & abi.VIEW_BLOB)
     _require(node.kind in (BLOBS if blob else ARRAYS), node, "the wrong kind")
     if not blob:
         _require(isinstance(node.info["dtype"], str), node, "no dtype")

@@ -42,9 +42,9 @@ def module_state(model: Module, in_place: bool) -> dict[str, Any]:
     state = {}
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, torch.nn.Parameter):
-            value = Flagged(value, abi.COPY | abi.MAY_DIFFER)
+            value = Flagged(value, abi.VIEW_COPY | abi.VIEW_MAY_DIFFER)
         elif not in_place:
-            value = Flagged(value, abi.COPY)
+            value = Flagged(value, abi.VIEW_COPY)
         state[plain_name(model, name)] = value
     return state
 

@@ -93,7 +93,7 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
     for optimizer in optimizers:
         packed = optimizer.state_dict()
         if rest := _others(packed):
-            others[_others_label(optimizer, names)] = Flagged(rest, abi.COPY)
+            others[_others_label(optimizer, names)] = Flagged(rest, abi.VIEW_COPY)
         pairs = zip(packed["param_groups"], _groups(optimizer, names), strict=True)
         for position, (group, members) in enumerate(pairs):
             own = [name for name, _ in members]
@@ -106,8 +106,8 @@ def state_of(optimizers: Sequence[Optimizer], names: Names) -> dict[str, Any]:
             if own:
                 settings = {key: value for key, value in group.items() if key != "param_names"}
                 settings |= {"params": own, _CLASS: type(_layers(optimizer)[-1]).__name__}
-                settings[_POSITION] = Flagged(position, abi.MAY_DIFFER)
-                groups[_label(own)] = Flagged(settings, abi.COPY)
+                settings[_POSITION] = Flagged(position, abi.VIEW_MAY_DIFFER)
+                groups[_label(own)] = Flagged(settings, abi.VIEW_COPY)
     return {"state": state, "param_groups": groups, "others": others}
 
 

@@ -61,14 +61,14 @@ def _flatten(plan: SavePlan, planner: SavePlanner) -> FlatState:
             path = join(path, segment(key))
         data = planner.resolve_data(item)
         if isinstance(data, io.BytesIO):
-            flat.add_blob(path, data.getvalue(), abi.MAY_DIFFER)
+            flat.add_blob(path, data.getvalue(), abi.VIEW_MAY_DIFFER)
             leaves[keys] = ["pickle", {}]
         else:
             assert item.tensor_data is not None
             array = tensors.describe(data, path)
             array.global_shape = tuple(item.tensor_data.size)
             array.offset = tuple(item.tensor_data.chunk.offsets)
-            leaves[keys] = flat.add_array(array, path, abi.MAY_DIFFER)
+            leaves[keys] = flat.add_array(array, path, abi.VIEW_MAY_DIFFER)
     flat.finish(_nest(leaves))
     return flat
 
