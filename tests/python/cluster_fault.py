@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import ckptd
-from ckptd._run.run import Run, Settings
+from ckptd._run.client import RunClient
 from namespaces import Cluster, ckpt, wait_for
 
 WORKS = ("save", "restore", "repair", "removal")
@@ -77,9 +77,9 @@ class Trial:
                 raise
 
     def save(self, started):
-        url, settings = f"{self.cluster.url}/work", Settings(timeout=TIMEOUT)
+        url, options = f"{self.cluster.url}/work", {"timeout": TIMEOUT}
         attempt = self.random.randbytes(16)
-        ranks = [Run(url, settings, rank, 2, attempt) for rank in range(2)]
+        ranks = [ckptd.Run(RunClient(url, options, rank, 2, attempt)) for rank in range(2)]
         started.set()
         with ThreadPoolExecutor(2) as pool:
             for step in self.steps():

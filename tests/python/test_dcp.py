@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import ckptd
+from ckptd._adapters.dcp.writer import _staging_clients
+from ckptd._run.options import comparable
 from ckptd.dcp import Reader, Writer
 from support import assert_same, needs_gpu, on_ranks, steps
 
@@ -145,9 +147,7 @@ def test_failures_commit_nothing_and_keep_their_cause(url):
     )
     assert "no global plan" in str(failed.exception())
     with pytest.raises(ckptd.Error, match="cancelled"):
-        ckptd._adapters.dcp.writer._staging_runs[
-            url, ckptd._run.run.Settings(reopens=True), None
-        ]._last.wait(30)
+        _staging_clients[url, comparable({}), None]._last.result(30)
     with pytest.raises(dcp.CheckpointException, match="pass planner= to both"):
         dcp.async_save(state, storage_writer=Writer(url, step=1), planner=Renaming()).result()
     assert steps(url) == []

@@ -17,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptd
-from ckptd._run.run import Run, Settings
+from ckptd._run.client import RunClient
 from support import Server, assert_same, ckpt, eventually, on_ranks, steps
 
 STATE = """
@@ -44,15 +44,15 @@ with ckptd.open(sys.argv[1]) as run:
 # It stops itself with the save under way, which is held so that it cannot have ended.
 SAVE_AND_STOP = """
 import os, signal, sys, ckptd
-from ckptd._run.run import Run, Settings
+from ckptd._run.client import RunClient
 url, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-run = Run(url, Settings(), rank, size, bytes(range(16)))
-save = run._start(lambda: run._flatten(state(1)), 1, False, copy=True, hold=True)
+client = RunClient(url, {}, rank, size, bytes(range(16)))
+save = client.start_save(lambda: client.flatten(state(1)), 1, copy=True, hold=True)
 if rank == 0:
     os.kill(os.getpid(), signal.SIGSTOP)
-save._commit()
+save.commit()
 try:
-    print("durable:", save.wait().fallback)
+    print("durable:", save.result().fallback)
 except ckptd.Error as error:
     print(error)
 """
@@ -249,7 +249,9 @@ def losing_replies(address, lost):
 def test_ranks_whose_replies_are_lost_save_each_step_once(server):
     lost = []
     with losing_replies(server.address, lost) as url:
-        runs = [Run(f"{url}/run", Settings(), rank, 2, bytes(range(16))) for rank in (0, 1)]
+        runs = [
+            ckptd.Run(RunClient(f"{url}/run", {}, rank, 2, bytes(range(16)))) for rank in (0, 1)
+        ]
         lost.append(b"from now on")
         for step in range(1, 31):
             saves = [run.async_save({"w": np.arange(step)}, step) for run in runs]
@@ -261,7 +263,7 @@ def test_ranks_whose_replies_are_lost_save_each_step_once(server):
 
 def restore_as_a_commit_lands(url):
     with ckptd.open(url) as run:
-        look_up = run._checkpoint
+        look_up = run._client.look_up
 
         def look_up_and_commit(which):
             found = look_up(which)
@@ -270,7 +272,7 @@ def restore_as_a_commit_lands(url):
             return found
 
         if run.rank == 0:
-            run._checkpoint = look_up_and_commit
+            run._client.look_up = look_up_and_commit
         return run.load()["step"]
 
 

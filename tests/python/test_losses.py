@@ -30,10 +30,10 @@ def hold_next_save(saver):
     """It is then never committed, so that a restart is sure to come between capture and commit."""
 
     def start(*arguments, **options):
-        del saver._run._start
-        return saver._run._start(*arguments, **options, hold=True)
+        del saver._client.start_save
+        return saver._client.start_save(*arguments, **options, hold=True)
 
-    saver._run._start = start
+    saver._client.start_save = start
 
 
 def lose_to_a_restart(saver, optimizer, server, step):
@@ -46,16 +46,16 @@ def lose_to_a_restart(saver, optimizer, server, step):
 
 def save_and_write_early(saver, weight, step):
     """The save's thread stands still until the weights have changed."""
-    run, written = saver._run, threading.Event()
+    client, written = saver._client, threading.Event()
     saver.progress = abi.ProgressFn(lambda *_: not written.wait(60))  # The saver keeps it alive.
 
     def options(*arguments):
-        del run._options
-        made = run._options(*arguments)
+        del client._save_options
+        made = client._save_options(*arguments)
         made.progress = saver.progress
         return made
 
-    run._options = options
+    client._save_options = options
     save = saver.save(step)
     weight.add_(1)
     written.set()

@@ -152,7 +152,7 @@ def lose_a_rank(url, fate):
         state = {"w": ckptd.PerRank(np.random.default_rng().random(1 << 22))}
         if dist.get_rank() == 1:
             if fate != "never_comes":
-                run._start(lambda: run._flatten(state), 1, False, False, hold=True)
+                run._client.start_save(lambda: run._client.flatten(state), 1, copy=False, hold=True)
             os.kill(os.getpid(), signal.SIGKILL if fate == "dies" else signal.SIGSTOP)
         with pytest.raises(ckptd.Error) as failure:
             run.save(state, step=1)

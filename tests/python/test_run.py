@@ -87,9 +87,9 @@ FAIL_UNSEEN = """
     run = ckptd.open(sys.argv[1])
     run.save({}, step=0)
     other = ckptd.open(sys.argv[1])
-    save = run._start(lambda: run._flatten({}), 1, False, False, hold=True)
+    save = run._client.start_save(lambda: run._client.flatten({}), 1, copy=False, hold=True)
     other.save({}, step=2)
-    save._commit()
+    save.commit()
 """
 
 
@@ -125,7 +125,8 @@ def test_ctrl_c_interrupts_a_wait(server, call):
     with ckptd.open(sys.argv[1], timeout=600) as run:
         run.save(state, 0)
         if "wait" in {call!r}:
-            save = run._start(lambda: run._flatten(state), 1, False, False, hold=True)
+            flat = run._client.flatten(state)
+            save = ckptd.Save(run._client.start_save(lambda: flat, 1, copy=False, hold=True))
         os.kill(int(sys.argv[2]), signal.SIGSTOP)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         {call}

@@ -7,19 +7,21 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ._errors import InvalidArgument, make_error
 from ._native import abi
-from ._native.arguments import c_string, milliseconds
-from ._native.credentials import File, c_paths
+from ._native.arguments import c_string
 from ._native.handles import Handle
 from ._native.interrupts import call_cancellable
 from ._native.library import check, lib
 from ._native.report import Report, take_report
+from ._run.options import ConnectionOptions, check_names, connection_fields
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @functools.cache
@@ -32,21 +34,30 @@ def _allocator() -> Any:
     return plugged.allocator()
 
 
+class _Pool(NamedTuple):
+    """One of PyTorch's pools, and the arena that it takes its memory from."""
+
+    arena: Handle
+    flags: int
+    pool: Any
+    device: torch.device
+
+
 class _Routing(threading.local):
     """Where this thread's allocations go. Only the innermost pool is ever in use, since PyTorch's
     versions differ on which of several they take."""
 
     def __init__(self) -> None:
-        self.chosen: list[tuple[Arena, bool]] = []
+        self.chosen: list[_Pool] = []
         self._in_use = contextlib.ExitStack()
 
     def apply(self) -> None:
         self._in_use.close()
         if self.chosen:
-            arena, discard = self.chosen[-1]
-            check(lib.ckpt_arena_pool_choose(arena._handle, abi.ARENA_DISCARD if discard else 0))
+            pool = self.chosen[-1]
+            check(lib.ckpt_arena_pool_choose(pool.arena, pool.flags))
             self._in_use.callback(lib.ckpt_arena_pool_choose, None, 0)
-            self._in_use.enter_context(torch.cuda.use_mem_pool(arena._pools[discard], arena.device))
+            self._in_use.enter_context(torch.cuda.use_mem_pool(pool.pool, pool.device))
 
 
 _routing = _Routing()
@@ -85,7 +96,8 @@ class Arena:
         """
         if self.suspended:
             raise make_error("conflict", "the arena is suspended; resume it first")
-        _routing.chosen.append((self, bool(discard)))
+        flags = abi.ARENA_DISCARD if discard else 0
+        _routing.chosen.append(_Pool(self._handle, flags, self._pools[bool(discard)], self.device))
         try:
             _routing.apply()
             yield
@@ -93,14 +105,7 @@ class Arena:
             _routing.chosen.pop()
             _routing.apply()
 
-    def suspend(
-        self,
-        url: str,
-        *,
-        transport: str = "auto",
-        timeout: float | timedelta = 60.0,
-        **credentials: File,
-    ) -> Report:
+    def suspend(self, url: str, **options: Unpack[ConnectionOptions]) -> Report:
         """Saves the memory as the next step of ckpt://HOST[:PORT]/RUN, pins that, and frees it.
 
         Nothing may touch the tensors from this call until `resume`. After a failure they are as
@@ -111,39 +116,24 @@ class Arena:
         address = c_string(url, "the URL")
         torch.cuda.empty_cache()  # It lies outside the arena, for the driver to copy.
         call = functools.partial(lib.ckpt_arena_suspend, self._handle, address)
-        return _move(call, transport, timeout, credentials)
+        return _move(call, options)
 
-    def resume(
-        self,
-        *,
-        keep: bool = False,
-        transport: str = "auto",
-        timeout: float | timedelta = 60.0,
-        **credentials: File,
-    ) -> Report:
+    def resume(self, *, keep: bool = False, **options: Unpack[ConnectionOptions]) -> Report:
         """Puts the memory back. After a failure it is still suspended, and can be tried again.
 
         Args:
             keep: leave the checkpoint pinned, for other copies of this process.
-            credentials: as for `ckptd.open`. By default, those of the suspend.
+            options: as for `ckptd.open`. The credentials are by default those of the suspend.
         """
         call = functools.partial(lib.ckpt_arena_resume, self._handle)
-        return _move(call, transport, timeout, credentials, bool(keep))
+        return _move(call, options, bool(keep))
 
 
 def _move(
-    call: Callable[[Any, Any], int | None],
-    transport: str,
-    timeout: float | timedelta,
-    credentials: dict[str, File],
-    keep: bool = False,
+    call: Callable[[Any, Any], int | None], given: ConnectionOptions, keep: bool = False
 ) -> Report:
-    options = abi.ArenaOptions(
-        transport=c_string(transport, "the transport"),
-        timeout_ms=milliseconds(timeout),
-        keep=keep,
-        **c_paths(credentials),
-    )
+    check_names(given, ConnectionOptions)
+    options = abi.ArenaOptions(keep=keep, **connection_fields(given))
 
     def move(progress: Any) -> Report:
         options.progress = progress

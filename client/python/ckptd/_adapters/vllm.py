@@ -15,13 +15,13 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from .._errors import InvalidArgument, Mismatch, list_some, quote
-from .._native.credentials import CREDENTIALS
-from .._run.run import Run, split_step
-from .._run.run import open as open_run
+from .._run.client import RunClient
+from .._run.options import ConnectionOptions
+from .._run.urls import split_step
 from .._state.paths import join
 from .._state.read_ahead import read_tensors
 
-_OWN_KEYS = ("url", "select", "transport", "timeout", "device", *CREDENTIALS)
+_OWN_KEYS = ("url", "select", "device", *ConnectionOptions.__annotations__)
 
 _last: dict[str, tuple[str, int]] = {}  # By URL, for drafts: the main model's origin.
 
@@ -36,7 +36,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                 "--load-format ckptd needs --model-loader-extra-config "
                 """'{"url": "ckpt://HOST/RUN[@STEP]"}'"""
             )
-        self._options = {key: given[key] for key in _OWN_KEYS if key in given}
+        self._options: Any = {key: given[key] for key in _OWN_KEYS if key in given}
         self._url, self._step = split_step(self._options.pop("url"))
         self._select = self._options.pop("select", "")
         self._device = self._options.pop("device", None)
@@ -46,32 +46,35 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
 
     def download_model(self, model_config: Any) -> None:
         """There is nothing to download, so it checks that the checkpoint is there."""
-        with open_run(self._url, group=None, **self._options) as run, run._find(self._step):
+        with self._open() as client, client.find(self._step):
             pass
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
         device = self._device or ("cuda" if torch.cuda.is_initialized() else "cpu")
-        with open_run(self._url, group=None, **self._options) as run:
+        with self._open() as client:
             # vLLM may later reload a part of the model, which must be of the same step.
             if not hasattr(model, "_ckptd_origin"):
                 if model_config.runner_type != "draft":
-                    step = self._step if self._step is not None else _agreed_latest(run)
+                    step = self._step if self._step is not None else _agreed_latest(client)
                     _last[self._url] = model_config.model, step
                 model._ckptd_origin = _last.get(self._url, ("", 0))
             main, step = model._ckptd_origin
             if model_config.model != main:
                 yield from self._for_files().get_all_weights(model_config, model)
                 return
-            yield from _weights(run, step, self._select, device)
+            yield from _weights(client, step, self._select, device)
             for source in getattr(model, "secondary_weights", ()):
                 if source.model_or_path != model_config.model:
                     weights = self._for_files()._get_weights_iterator(source)
                 else:
                     folder = getattr(source, "subfolder", None)
                     select = join(self._select, folder) if folder else self._select
-                    weights = _weights(run, step, select, device, source.prefix)
+                    weights = _weights(client, step, select, device, source.prefix)
                 yield from weights
+
+    def _open(self) -> contextlib.closing[RunClient]:
+        return contextlib.closing(RunClient.open_reader(self._url, self._options))
 
     def _for_files(self) -> Any:
         """For weights that are in another repository, such as a draft model's."""
@@ -80,24 +83,24 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         return DefaultModelLoader(config)
 
 
-def _agreed_latest(run: Run) -> int:
+def _agreed_latest(client: RunClient) -> int:
     """A commit could land between the look-ups of two of the model's workers."""
-    with run._find(None) as stored:
+    with client.find(None) as stored:
         step: int = stored.checkpoint.step
     if model_parallel_is_initialized():
         if get_dp_group().world_size > 1:  # They share experts, and may start at any time.
-            raise InvalidArgument(f"with data parallelism, name the step: {run.url}@{step}")
+            raise InvalidArgument(f"with data parallelism, name the step: {client.url}@{step}")
         for group in (get_tp_group(), get_pp_group()):
             step = group.broadcast_object(step)
     return step
 
 
 def _weights(
-    run: Run, step: int, select: str, device: str, prefix: str = ""
+    client: RunClient, step: int, select: str, device: str, prefix: str = ""
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Tensors in folders below are other models', or an optimizer's, and are not read."""
     with contextlib.ExitStack() as stack:
-        stored = stack.enter_context(run._find(step))
+        stored = stack.enter_context(client.find(step))
         root = stored.root.select(select)
         own = {part: node for part, node in root.children.items() if node.kind == "torch"}
         if not own:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -30,3 +31,15 @@ def c_string(text: str, what: str) -> bytes:
     if "\0" in text:
         raise InvalidArgument(f"{what} {quote(text)} has a NUL character")
     return text.encode(errors="surrogatepass")
+
+
+def c_path(file: str | os.PathLike[str] | None, what: str) -> bytes | None:
+    """Absolute, since a token's file is read again, and the process may have moved by then."""
+    if not isinstance(file, str | os.PathLike | None):
+        raise TypeError(f"{what} must be a path, not {type(file).__name__}")
+    if file is None:
+        return None
+    path = os.fsencode(file)
+    if not path or b"\0" in path:
+        raise InvalidArgument(f"{what} is empty, or has a NUL character")
+    return os.path.abspath(path) if os.path.exists(path) else path

@@ -27,7 +27,7 @@ from .._log import log
 class Pending(Protocol):
     step: int
 
-    def _unseen_failure(self, threads_ended: bool) -> str | None:
+    def unseen_failure(self, threads_ended: bool) -> str | None:
         """Waits for the end. After `threads_ended`, no other thread can still help it along."""
 
 
@@ -84,7 +84,7 @@ def _wait_for_all(threads_ended: bool) -> bool:
     while works := pending():
         for work in works:
             try:
-                failure = work._unseen_failure(threads_ended)
+                failure = work.unseen_failure(threads_ended)
             except KeyboardInterrupt:
                 log(logging.ERROR, f"interrupted while saving step {work.step}")
                 _exit_now(128 + signal.SIGINT)

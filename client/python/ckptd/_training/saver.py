@@ -17,9 +17,9 @@ from .._errors import Error
 from .._log import log
 from .._native import abi
 from .._run import exit_hooks
-from .._run.run import Run
-from .._run.save import Save
-from .._state.flatten import FlatState
+from .._run.client import RunClient
+from .._run.save_task import SaveTask
+from .guard import OptimizerGuard
 
 # Parts of the library's and the server's messages.
 _CHANGED = "changed before it was captured"
@@ -39,53 +39,61 @@ def is_loss(error: Error) -> bool:
 
 
 class BackgroundSaver:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._unchecked: Save | None = None  # The last background save.
+    def __init__(self, client: RunClient, guard: OptimizerGuard) -> None:
+        self._client = client
+        self._guard = guard
+        self._unchecked: SaveTask | None = None  # The last background save.
         self._lost = False  # No save has succeeded since the last loss.
         self._writes_early = False  # The job has changed the state under a save, and will again.
 
-    def save(
-        self, build: Callable[[], FlatState], step: int, overwrite: bool, guarded: bool
-    ) -> Save:
-        """If `guarded`, the caller will wait for the capture before it updates the state."""
-        run = self._run
-        run._live()
-        with run._lock:
+    def save(self, state: Callable[[], object], step: int, overwrite: bool = False) -> SaveTask:
+        """Returns once training may go on. `state` is called when the last save has ended."""
+        client = self._client
+
+        def start() -> SaveTask:
+            return client.start_save(
+                lambda: client.flatten(state()), step, copy=True, overwrite=overwrite
+            )
+
+        with client.locked():
             self._check_last()
-            run.wait()
+            client.wait()
             exit_hooks.prepare()
             if self._lost or exit_hooks.may_be_cut_short():
-                save = run._start(build, step, overwrite, copy=True)
-                save._await_durable()
+                task = start()
+                task.wait_durable()
                 self._lost = False
-                return save
+                return task
             try:
-                save = run._start(build, step, overwrite, copy=True)
+                task = start()
             except Error as error:
                 if not is_loss(error):
                     raise
                 # Another rank lost it before this one had begun, and goes on training.
-                save = run._last = Save._failed(step, error)
-            self._unchecked = save
-        if self._writes_early or not guarded:
-            save._await_or_cancel(abi.CAPTURED)
-            if (failure := save._failure_so_far()) and not is_loss(failure):
-                save.wait()
-        return save
+                task = client.defer_failure(step, error)
+            self._unchecked = task
+        if self._writes_early or not self._guard.has_optimizers:
+            task.block_or_cancel(abi.CAPTURED)
+            if (failure := task.failure_so_far()) and not is_loss(failure):
+                task.result()
+        self._guard.protect(task)
+        return task
 
     def _check_last(self) -> None:
         if (last := self._unchecked) is None:
             return
-        last._await(abi.DURABLE)
+        last.block_until(abi.DURABLE)
         self._unchecked = None
-        failure = last._failure_so_far()
+        failure = last.failure_so_far()
         if failure is None or not is_loss(failure):
             return
-        last._settle(quietly=True)
+        last.finish(quietly=True)
         self._lost = True
         remedy = "the next save waits until it is durable"
         if _CHANGED in str(failure):
             self._writes_early = True
             remedy += ", and later ones until they are captured"
-        log(logging.WARNING, f"{self._run.url}: step {last.step} was lost, so {remedy}: {failure}")
+        log(
+            logging.WARNING,
+            f"{self._client.url}: step {last.step} was lost, so {remedy}: {failure}",
+        )

@@ -44,7 +44,7 @@ class _Outcome:
         self._seen = True
         exit_hooks.discard(self)
 
-    def _unseen_failure(self, threads_ended: bool) -> str | None:
+    def unseen_failure(self, threads_ended: bool) -> str | None:
         while not self._ended:  # It may be in a signal handler, and so takes no lock.
             time.sleep(0.01)
         if self._seen or not self._failure:

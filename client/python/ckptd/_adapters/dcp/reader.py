@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
-from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.checkpoint import (
@@ -22,16 +21,18 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.futures import Future
 
 from ..._errors import Error, quote
-from ..._group import Group
 from ..._leaves import tensors
 from ..._native.checkpoint import Checkpoint
-from ..._native.credentials import File
 from ..._native.report import Report
-from ..._run.run import Settings, open_over
+from ..._run.client import RunClient
+from ..._run.options import ConnectionOptions
 from ..._state.paths import Key
 from ..._state.restore_plan import RestorePlan
 from ..._state.stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
 from .storage_base import StorageBase, completed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Reader(StorageBase, StorageReader):
@@ -48,20 +49,14 @@ class Reader(StorageBase, StorageReader):
         step: int | None = None,
         *,
         trust_pickles: bool = False,
-        transport: str = "auto",
-        timeout: float | timedelta = 60.0,
-        **credentials: File,
+        **options: Unpack[ConnectionOptions],
     ) -> None:
         if not isinstance(trust_pickles, bool):  # Or the string "false" would turn it on.
             raise TypeError(f"trust_pickles must be a bool, not {type(trust_pickles).__name__}")
         self._trust_pickles = trust_pickles
-        self._run = open_over(
-            Group(None),
-            url,
-            Settings(transport=transport, timeout=timeout, credentials=credentials, reopens=True),
-        )
+        self._client = RunClient.open_reader(url, options, reopens=True)
         # Here, since DCP would hide the exception of a later look-up.
-        self._adopt(self._run._checkpoint(step))
+        self._adopt(self._client.look_up(step))
         self.report: Report | None = None
         """This rank's, once DCP has returned."""
 
@@ -96,7 +91,7 @@ class Reader(StorageBase, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if plan.storage_data not in (None, self._stored.checkpoint.id):
-            self._adopt(self._run._checkpoint(plan.storage_data))
+            self._adopt(self._client.look_up(plan.storage_data))
         items = [(item, self._leaves[item.storage_index.fqn][1]) for item in plan.items]
         # These come first, so that no tensor has been written if a pickle is refused.
         values = self._read_values([one for one in items if one[0].type == LoadItemType.BYTE_IO])
@@ -134,7 +129,7 @@ class Reader(StorageBase, StorageReader):
             raise Error(
                 f"{quote(node.path)} is a pickle that torch.load(weights_only=True) does not take; "
                 "allow its classes with torch.serialization.add_safe_globals, or if you trust all "
-                f"who can write to {self._run.url}, pass trust_pickles=True to the Reader"
+                f"who can write to {self._client.url}, pass trust_pickles=True to the Reader"
             ) from error
 
     def _adopt(self, checkpoint: Checkpoint) -> None:

@@ -6,8 +6,8 @@ import dataclasses
 import io
 import os
 import weakref
-from datetime import timedelta
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
 
 from torch.distributed.checkpoint import (
     DefaultSavePlanner,
@@ -22,21 +22,24 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from ..._errors import InvalidArgument
-from ..._group import WORLD, Group
+from ..._group import Group
 from ..._leaves import tensors
 from ..._native import abi
-from ..._native.credentials import File
 from ..._native.report import Report
 from ..._run import exit_hooks
-from ..._run.run import Run, Settings, open_over
-from ..._run.save import Save
+from ..._run.client import RunClient
+from ..._run.options import OpenOptions, check_names, comparable, value_of
+from ..._run.save_task import SaveTask
 from ..._state.flatten import FlatState, Tree
 from ..._state.paths import Key, join, segment
 from . import futures
 from .storage_base import StorageBase, completed
 
-# A Writer serves one save. The run behind it is kept, with its GPU buffers, for the next.
-_staging_runs: dict[tuple[str, Settings, Any], Run] = {}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# A Writer serves one save. The client behind it is kept, with its GPU buffers, for the next.
+_staging_clients: dict[tuple[str, Hashable, Any], RunClient] = {}
 
 
 def _nest(leaves: dict[tuple[Key, ...], Tree]) -> Tree:
@@ -90,29 +93,13 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         *,
         overwrite: bool = False,
         planner: SavePlanner | None = None,
-        keep_last: int | None = None,
-        group: Any = WORLD,
-        transport: str = "auto",
-        timeout: float | timedelta = 60.0,
-        gpu_budget: int | None = None,
-        host_budget: int | None = None,
-        incremental: bool = True,
-        **credentials: File,
+        **options: Unpack[OpenOptions],
     ) -> None:
+        check_names(options, OpenOptions)
         self._url, self._step, self._overwrite = url, step, overwrite
-        self._settings = Settings(
-            keep_last,
-            transport,
-            timeout,
-            gpu_budget,
-            host_budget,
-            incremental,
-            credentials,
-            reopens=True,
-        )
-        self._group, self._planner = group, planner
-        self._save: Save | None = None
-        self._staged: tuple[Run, type, set[Any]] | None = None
+        self._options, self._planner = options, planner
+        self._task: SaveTask | None = None
+        self._staged: tuple[RunClient, type, set[Any]] | None = None
         self._finishes = True
         self._collectives = True
         exit_hooks.prepare()  # Here, since DCP may make all other calls from its own thread.
@@ -120,21 +107,21 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
     @property
     def report(self) -> Report | None:
         """This rank's, once DCP has returned."""
-        return self._save.wait() if self._save else None
+        return self._task.result() if self._task else None
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        group = Group(self._group)
-        key = (self._url, self._settings, group.process_group)
-        if key not in _staging_runs:
-            _staging_runs[key] = open_over(group, self._url, self._settings)
-        run = _staging_runs[key]
+        group = Group(value_of(self._options, "group"))
+        key = (self._url, comparable(self._options), group.process_group)
+        if key not in _staging_clients:
+            _staging_clients[key] = RunClient.open(self._url, self._options, reopens=True)
+        client = _staging_clients[key]
         planner = self._planner or DefaultSavePlanner()
         planner.set_up_planner(state_dict, None, group.rank == 0)
         plan = planner.create_local_plan()
         if not plan.usable:  # It says that the plan is as before.
             plan = planner.plan  # type: ignore[attr-defined]
-        self._start(run, plan, planner, hold=group.rank == 0, copy=True)
-        self._staged = run, type(planner), {item.index for item in plan.items}
+        self._start(client, plan, planner, hold=group.rank == 0, copy=True)
+        self._staged = client, type(planner), {item.index for item in plan.items}
         return {key: _skeleton(value) for key, value in state_dict.items()}
 
     def synchronize_staging(self) -> None:
@@ -171,45 +158,52 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         if staged:
             self._check_staged(*staged, plan, planner)
         elif self._collectives:
-            run = Run(self._url, self._settings, *plan.storage_data)
-            self._start(run, plan, planner, hold=self._finishes, copy=False)
+            client = RunClient(self._url, self._options, *plan.storage_data, reopens=True)
+            self._start(client, plan, planner, hold=self._finishes, copy=False)
         else:
-            run = open_over(Group(self._group), self._url, self._settings)
-            self._start(run, plan, planner, hold=True, copy=False)
+            client = RunClient.open(self._url, self._options, reopens=True)
+            self._start(client, plan, planner, hold=True, copy=False)
         return completed([WriteResult(item.index, _size(item), None) for item in plan.items])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        assert self._save is not None
-        self._save._commit()
-        self._save.wait()
+        assert self._task is not None
+        self._task.commit()
+        self._task.result()
 
     def _start(
-        self, run: Run, plan: SavePlan, planner: SavePlanner, hold: bool, copy: bool
+        self, client: RunClient, plan: SavePlan, planner: SavePlanner, hold: bool, copy: bool
     ) -> None:
-        save = run._start(lambda: _flatten(plan, planner), self._step, self._overwrite, copy, hold)
-        save._await_captured()
-        save._seen = not copy  # dcp.save raises the coordinator's failure on every rank.
-        self._save = save
+        task = client.start_save(
+            lambda: _flatten(plan, planner),
+            self._step,
+            copy=copy,
+            overwrite=self._overwrite,
+            hold=hold,
+        )
+        task.wait_captured()
+        if not copy:  # dcp.save raises the coordinator's failure on every rank.
+            task.mark_seen()
+        self._task = task
         if hold:  # DCP does not say when it has given up.
-            weakref.finalize(self, save._stop)
+            weakref.finalize(self, task.stop)
 
     def _watch_future(self) -> None:
-        staged = self._save if self._staged else None
-        stop = staged._stop if staged and staged._held else None
+        staged = self._task if self._staged else None
+        stop = staged.stop if staged and staged.held else None
         if futures.watch(self._url, self._step, stop) and staged:
-            staged._seen = True  # From here on, the future answers for it.
+            staged.mark_seen()  # From here on, the future answers for it.
 
     def _check_staged(
-        self, run: Run, kind: type, items: set[Any], plan: SavePlan, planner: SavePlanner
+        self, client: RunClient, kind: type, items: set[Any], plan: SavePlan, planner: SavePlanner
     ) -> None:
-        assert self._save is not None
+        assert self._task is not None
         fault = None
         if type(planner) is not kind or not items.issuperset(item.index for item in plan.items):
             fault = "planner"
-        elif self._collectives and plan.storage_data[:2] != (run.rank, run.world_size):
+        elif self._collectives and plan.storage_data[:2] != (client.rank, client.world_size):
             fault = "group"
         if fault:
-            self._save.cancel()
+            self._task.cancel()
             raise InvalidArgument(
                 f"async_save has another {fault} than its Writer; pass {fault}= to both"
             )

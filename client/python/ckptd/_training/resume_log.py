@@ -1,0 +1,27 @@
+"""The one line that every resume logs."""
+
+import hashlib
+import logging
+
+from .._errors import list_some
+from .._log import log
+from .._run.client import RunClient
+from .state import Restored
+
+
+def log_resume(client: RunClient, what: str, restored: Restored | None = None) -> None:
+    """Collective. A rank leaves the line to rank 0, unless its own says something else."""
+    level = logging.INFO
+    if restored:
+        missing, unread = restored.report.missing, restored.report.unread
+        for title, names in (("left alone", restored.left_alone + missing), ("not read", unread)):
+            if names:
+                what += f"; {title}: {list_some(names)}"
+        if missing or unread:
+            level = logging.WARNING
+    group = client.group
+    own = hashlib.sha256(what.encode()).digest()
+    first = group.share(b"" if group.rank else own, len(own))
+    if group.rank == 0 or own != first:
+        rank = f", rank {group.rank}" if group.rank else ""
+        log(level, f"{client.url}{rank}: {what}")
