@@ -16,7 +16,7 @@ from ._native.library import version as __version__
 from ._native.report import Report
 from ._run.run import Run, open
 from ._run.save import Save
-from ._state.flatten import PerRank
+from ._state.markers import PerRank
 
 __all__ = [
     "Corrupt",
@@ -32,6 +32,10 @@ __all__ = [
     "__version__",
     "open",
 ]
+
+# Tracebacks, reprs and pickles then name them as users import them.
+for _class in (Corrupt, Denied, Error, Mismatch, NotFound, PerRank, Report, Run, Save, Unavailable):
+    _class.__module__ = __name__
 
 if TYPE_CHECKING:
     from . import dcp as dcp

@@ -71,6 +71,8 @@ class Arena:
         device: the GPU; by default the current one.
     """
 
+    __module__ = "ckptd"  # As users import it.
+
     def __init__(self, device: int | str | torch.device | None = None) -> None:
         if not torch.cuda.is_available():
             raise make_error("unavailable", "an arena needs a GPU, and PyTorch sees none")

@@ -8,3 +8,5 @@ from ._adapters.dcp.reader import Reader
 from ._adapters.dcp.writer import Writer
 
 __all__ = ["Reader", "Writer"]
+
+Reader.__module__ = Writer.__module__ = __name__  # For reprs and pickles.

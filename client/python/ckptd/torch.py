@@ -10,3 +10,5 @@ with ckptd.torch.Checkpointer(url, model=model, optimizer=opt, extra={"sched": s
 from ._adapters.checkpointer import Checkpointer
 
 __all__ = ["Checkpointer"]
+
+Checkpointer.__module__ = __name__  # For reprs and pickles.

@@ -9,45 +9,21 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any
 
-from .._errors import InvalidArgument, unsupported
+from .._errors import unsupported
 from .._leaves import arrays
 from .._leaves.memory import Array
 from .._leaves.values import SCALARS, check_depth, dump, encode, mapping_kind
 from .._native import abi
 from .._native.handles import Handle
 from .._native.views import View, blob_view
+from .markers import Flagged, PerRank
 from .paths import RANK_TREE, SHARED_TREES, Key, join, segment
 
-T = TypeVar("T")
 Tree = list[Any]  # A kind, its info, and for a container its [key, tree] pairs.
 
 TREE_VERSION = 1
-
-
-@dataclass
-class PerRank(Generic[T]):
-    """Marks a part of a state that differs between ranks. A restore updates `value`.
-
-    Restoring it on another number of ranks is a Mismatch, or with on_resize="keep" leaves it alone.
-    """
-
-    value: T
-    on_resize: Literal["error", "keep"] = "error"
-
-    def __post_init__(self) -> None:
-        if self.on_resize not in ("error", "keep"):
-            raise InvalidArgument(f'on_resize is {self.on_resize!r}; use "error" or "keep"')
-
-
-@dataclass
-class Flagged:
-    """Gives the arrays in `value` these view flags."""
-
-    value: Any
-    flags: int
 
 
 def holds_arrays(value: object, path: str, depth: int = 0) -> bool:

@@ -16,7 +16,8 @@ from .._leaves import tensors
 from .._leaves.values import MAX_DEPTH
 from .._native.handles import Handle
 from .._native.views import make_state
-from .flatten import Flagged, FlatState, PerRank, Tree, flatten, is_walked
+from .flatten import FlatState, Tree, flatten, is_walked
+from .markers import Flagged, PerRank
 
 
 def _is_cacheable(value: Any) -> bool:

@@ -20,7 +20,8 @@ from .._native import abi
 from .._native.library import check
 from .._native.report import Report
 from .._native.views import View, blob_view
-from .flatten import PerRank, children, holds_arrays, is_walked
+from .flatten import children, holds_arrays, is_walked
+from .markers import PerRank
 from .paths import join
 from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
 

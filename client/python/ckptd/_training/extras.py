@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from .._errors import Mismatch, quote
 from .._leaves import arrays
-from .._state.flatten import PerRank
+from .._state.markers import PerRank
 from .._state.paths import join, segment
 from .._state.restore_plan import Deferred, RestorePlan
 from .._state.stored import MAPPINGS, SEQUENCES, Node

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from .._native import abi
-from .._state.flatten import Flagged
+from .._state.markers import Flagged
 from .._state.paths import join, segment
 from .._state.restore_plan import Deferred, RestorePlan
 from .._state.stored import Node

@@ -18,7 +18,7 @@ from .._errors import InvalidArgument, Mismatch, list_some, quote
 from .._group import Group
 from .._leaves import arrays, tensors
 from .._native import abi
-from .._state.flatten import Flagged
+from .._state.markers import Flagged
 from .._state.paths import join, segment
 from .._state.restore_plan import Deferred, RestorePlan, ready
 from .._state.stored import Node, StoredState

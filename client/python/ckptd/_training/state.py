@@ -13,7 +13,7 @@ from .._errors import InvalidArgument, Mismatch, list_some, quote
 from .._group import Group
 from .._native import abi
 from .._native.report import Report
-from .._state.flatten import Flagged, PerRank
+from .._state.markers import Flagged, PerRank
 from .._state.paths import join, segment
 from .._state.restore_plan import RestorePlan
 from .._state.stored import StoredState
