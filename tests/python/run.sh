@@ -4,4 +4,4 @@ set -euo pipefail
 source tools/setup.sh
 # Without stored bytecode, each new process would compile PyTorch again.
 PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$CACHE/bytecode \
-  exec pytest -q -rpfEs --color=no --durations=25 --dist=loadfile "$@"
+  exec pytest -q -rpfEs --color=no --durations=25 --dist=loadfile --no-loadscope-reorder "$@"

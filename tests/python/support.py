@@ -1,5 +1,6 @@
 """A ckptd to test against, jobs of several ranks, and comparing states."""
 
+import gc
 import io
 import json
 import multiprocessing
@@ -31,6 +32,10 @@ _processes.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.llama.modeling_llama",
+        "ckptd.dcp",
+        "ckptd.torch",
+        "grpc",
         "pytest",
     ]
 )
@@ -107,6 +112,11 @@ def channel_to(server):
     return grpc.secure_channel(server.address, trusted, options)
 
 
+def full(*values):
+    """A parameter case that only `./dev test --full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def ckpt(*arguments):
     command = [*CKPT, *arguments, "--json"]
     return json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
@@ -124,6 +134,7 @@ def steps(url):
 
 
 def _rank_main(function, arguments, rank, size, folder, backend, environment):
+    gc.freeze()  # Or a collection would copy most of the memory that was inherited.
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     try:

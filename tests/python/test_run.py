@@ -183,13 +183,13 @@ def usage(process):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_fifty_saves_leave_memory_descriptors_and_threads_flat(server, device):
-    state = {str(at): torch.zeros(1 << 17, device=device) for at in range(64)}
+    state = {str(at): torch.randn(1 << 17, device=device) for at in range(64)}
     with ckptd.open(f"{server.url}/run", keep_last=2) as run:
 
         def after(saves):
             for step in saves:
                 for tensor in state.values():
-                    tensor.normal_()
+                    tensor.add_(1)
                 run.async_save(state, step=step)
                 if step % 10 == 0:
                     run.restore(state)
