@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import Server, steps
+from support import Server, full, steps
 
 # A save takes a moment to fail or to finish, so a process that did not wait would show neither.
 # Each job runs once on a run that has room, and once on one whose quota is too small.
@@ -95,7 +95,8 @@ def program(expression, *urls):
     [
         *[(method, "with_run") for method in ("fork", "forkserver", "spawn")],
         *[("fork", job) for job in ("in_a_late_thread", "then_sys_exit")],
-        *[("fork", f"preloaded({job})") for job in ("with_checkpointer", "dropping_the_future")],
+        ("fork", "preloaded(with_checkpointer)"),
+        full("fork", "preloaded(dropping_the_future)"),
     ],
 )
 def test_a_worker_waits_and_its_status_tells(urls, method, job):
@@ -117,7 +118,7 @@ def test_a_worker_that_raises_keeps_its_traceback(urls):
         "pool('fork', with_run, url)",
         "pool('spawn', with_run, url)",
         "pool('fork', in_a_thread, url)",
-        "pool('fork', preloaded(dropping_the_future), url)",
+        full("pool('fork', preloaded(dropping_the_future), url)"),
         "executor('fork', with_run, url)",
     ],
 )
@@ -142,7 +143,7 @@ STAGER = (
 )
 
 
-@pytest.mark.parametrize("options", ["", f"async_stager={STAGER}"], ids=["writer", "stager"])
+@pytest.mark.parametrize("options", ["", full(f"async_stager={STAGER}")], ids=["writer", "stager"])
 def test_a_dcp_future_that_nobody_asked_fails_the_exit(urls, options):
     done = program(f"with_dcp(url, {options}).done()", *reversed(urls))
     assert done.returncode == 1

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptd
 from ckptd._run.client import RunClient
-from support import Server, assert_same, ckpt, eventually, on_ranks, steps
+from support import Server, assert_same, ckpt, eventually, full, on_ranks, steps
 
 STATE = """
 import numpy as np
@@ -91,11 +91,21 @@ def acknowledgements(writer):
     return set(map(int, lines))
 
 
-def test_random_kills_lose_no_acknowledged_checkpoint(server, start, tmp_path):
-    kills = int(os.environ.get("CKPT_TEST_KILLS", 12))
-    chance, url = random.Random(kills), f"{server.url}/run"
+def random_victims(kills):
+    return random.Random(kills).choices(["server", "writer", "both"], [2, 1, 1], k=kills)
+
+
+@pytest.mark.parametrize(
+    "victims",
+    [
+        ["server", "writer", "both"],
+        full(random_victims(int(os.environ.get("CKPT_TEST_KILLS", 12)))),
+    ],
+    ids=["one-of-each", "many"],
+)
+def test_random_kills_lose_no_acknowledged_checkpoint(server, start, tmp_path, victims):
+    chance, url = random.Random(len(victims)), f"{server.url}/run"
     writer, acknowledged, total = start(SAVE_FOREVER, url), set(), 0
-    victims = chance.choices(["server", "writer", "both"], [2, 1, 1], k=kills)
     with ckptd.open(url) as run:
         for victim in victims:
             acknowledged |= acknowledgements(writer)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import socket
 import struct
@@ -17,7 +18,7 @@ import pytest
 
 import ckptd
 import fuzz_trees
-from support import CKPT, CKPTD, Server, assert_same, channel_to, ckpt, eventually
+from support import CKPT, CKPTD, Server, assert_same, channel_to, ckpt, eventually, full
 from wire import Message, encode
 
 # Threads' stacks count as data.
@@ -97,9 +98,18 @@ def test_a_tensor_past_a_limit(call, declared, why):
         call("Declare", (1, session), declared)
 
 
-def test_a_small_message_does_not_unpack_into_a_large_one(call):
+@pytest.mark.parametrize("mib", [64, full(900)])  # The second is more than the server may have.
+def test_a_small_message_does_not_unpack_into_a_large_one(capped, call, mib):
+    process = Path(f"/proc/{capped.process.pid}")
+
+    def peak_mib():
+        return int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) >> 10
+
+    (process / "clear_refs").write_text("5")  # Resets the peak.
+    before = peak_mib()
     with pytest.raises(grpc.RpcError):
-        call("Ping", (1, 1), (9, bytes(900 << 20)), compression=grpc.Compression.Gzip)
+        call("Ping", (1, 1), (9, bytes(mib << 20)), compression=grpc.Compression.Gzip)
+    assert peak_mib() - before < 32
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import ckptd
-from support import assert_same, ckpt, on_ranks, steps
+from support import assert_same, ckpt, full, on_ranks, steps
 
 MESHES = {1: [(1,)], 2: [(2,), (1, 2)], 3: [(3,)], 4: [(4,), (2, 2)]}
 
@@ -67,7 +67,7 @@ def restore_random(url, seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "savers", "readers"), [(10, 4, 3), (20, 3, 4), (30, 4, 4), (40, 1, 2)]
+    ("seed", "savers", "readers"), [(10, 4, 3), full(20, 3, 4), full(30, 4, 4), (40, 1, 2)]
 )
 def test_resharding_equals_numpy_slicing(url, seed, savers, readers):
     arrays = random_arrays(seed)

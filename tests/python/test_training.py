@@ -18,7 +18,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import ckptd
 from ckptd.torch import Checkpointer
-from support import assert_same, ckpt, needs_gpu, on_ranks, steps
+from support import assert_same, ckpt, full, needs_gpu, on_ranks, steps
 
 VOCABULARY = 211
 
@@ -137,9 +137,12 @@ def test_resumed_training_is_bit_exact_on_a_gpu(url, mode, budget, expandable):
     check_resume(url, 1, mode, "cuda", options, backend=backend, environment=environment)
 
 
-def test_saved_on_four_ranks_it_resumes_on_two_and_on_three(url):
+@pytest.mark.parametrize(
+    "resumers", [[(3, "fsdp2")], full([(2, "fsdp2"), (2, "ddp")])], ids=["three", "two"]
+)
+def test_saved_on_four_ranks_it_resumes_on_two_and_on_three(url, resumers):
     _, saved = on_ranks(4, train, url, "fsdp2", 4)[0]
-    for size, mode in [(2, "fsdp2"), (3, "fsdp2"), (2, "ddp")]:
+    for size, mode in resumers:
         for _, state in on_ranks(size, train, url, mode, 4, "cpu", None, 1):
             assert_same(state, saved)
         for losses, _ in on_ranks(size, train, url, mode, 5, "cpu", None, 1):
