@@ -24,6 +24,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its objects as leaked.
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in MOSTLY_WAITING)
 
