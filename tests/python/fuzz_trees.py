@@ -19,11 +19,12 @@ else:
 
 with instrumented:
     import ckptd
-    from ckptd import _abi, _tensors  # noqa: F401
-    from ckptd._native import Entry
-    from ckptd._restore import Plan
-    from ckptd._stored import Stored
-    from ckptd._values import UnknownDtype
+    from ckptd._leaves import composites, tensors  # noqa: F401
+    from ckptd._leaves.values import UnknownDtype
+    from ckptd._native import abi
+    from ckptd._native.checkpoint import Entry
+    from ckptd._state.restore_plan import RestorePlan
+    from ckptd._state.stored import StoredState
 
 TENSORS = {
     "a": ("F32", (2, 2)),
@@ -72,7 +73,8 @@ class Checkpoint:
 
     def entries(self, _rank):
         blobs = {
-            name: Entry(name, "U8", (len(data),), _abi.BLOB) for name, data in self._blobs.items()
+            name: Entry(name, "U8", (len(data),), abi.VIEW_BLOB)
+            for name, data in self._blobs.items()
         }
         return {name: Entry(name, *rest, 0) for name, rest in TENSORS.items()} | blobs
 
@@ -87,8 +89,8 @@ def load(data):
     blobs = {name: part for name, part in zip(names, data.split(b"\0", 3), strict=False) if part}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        stored = Stored(Checkpoint(blobs), 0, 1)
-        plan = Plan(stored, stored.root)
+        stored = StoredState(Checkpoint(blobs), 0, 1)
+        plan = RestorePlan(stored, stored.root)
         value = plan.load(stored.root, "cpu")
         plan.transfer()
         return value()

@@ -87,9 +87,9 @@ FAIL_UNSEEN = """
     run = ckptd.open(sys.argv[1])
     run.save({}, step=0)
     other = ckptd.open(sys.argv[1])
-    save = run._start(lambda: run._flatten({}), 1, False, False, hold=True)
+    save = run._client.start_save(lambda: run._client.flatten({}), 1, copy=False, hold=True)
     other.save({}, step=2)
-    save._commit()
+    save.commit()
 """
 
 
@@ -125,7 +125,8 @@ def test_ctrl_c_interrupts_a_wait(server, call):
     with ckptd.open(sys.argv[1], timeout=600) as run:
         run.save(state, 0)
         if "wait" in {call!r}:
-            save = run._start(lambda: run._flatten(state), 1, False, False, hold=True)
+            flat = run._client.flatten(state)
+            save = ckptd.Save(run._client.start_save(lambda: flat, 1, copy=False, hold=True))
         os.kill(int(sys.argv[2]), signal.SIGSTOP)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         {call}
@@ -182,13 +183,13 @@ def usage(process):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_fifty_saves_leave_memory_descriptors_and_threads_flat(server, device):
-    state = {str(at): torch.zeros(1 << 17, device=device) for at in range(64)}
+    state = {str(at): torch.randn(1 << 17, device=device) for at in range(64)}
     with ckptd.open(f"{server.url}/run", keep_last=2) as run:
 
         def after(saves):
             for step in saves:
                 for tensor in state.values():
-                    tensor.normal_()
+                    tensor.add_(1)
                 run.async_save(state, step=step)
                 if step % 10 == 0:
                     run.restore(state)

@@ -11,12 +11,12 @@ torch.distributed.checkpoint. Only those two and `ckptd.Arena` need PyTorch.
 import importlib
 from typing import TYPE_CHECKING
 
-from ._abi import version as __version__
 from ._errors import Corrupt, Denied, Error, Mismatch, NotFound, Unavailable
-from ._flatten import PerRank
-from ._native import Report
-from ._run import Run, open
-from ._save import Save
+from ._native.library import version as __version__
+from ._native.report import Report
+from ._run.run import Run, open
+from ._run.save import Save
+from ._state.markers import PerRank
 
 __all__ = [
     "Corrupt",
@@ -32,6 +32,10 @@ __all__ = [
     "__version__",
     "open",
 ]
+
+# Tracebacks, reprs and pickles then name them as users import them.
+for _class in (Corrupt, Denied, Error, Mismatch, NotFound, PerRank, Report, Run, Save, Unavailable):
+    _class.__module__ = __name__
 
 if TYPE_CHECKING:
     from . import dcp as dcp

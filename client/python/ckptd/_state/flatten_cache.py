@@ -1,0 +1,117 @@
+"""Flattening a state again and again, as a training loop does, in a fraction of the time.
+
+From one save to the next, ordinary tensors keep their names, layouts and addresses. A quick walk
+confirms that, and the views of the last save are then used again. Only the other leaves are redone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._leaves import tensors
+from .._leaves.values import MAX_DEPTH
+from .._native.handles import Handle
+from .._native.views import make_state
+from .flatten import FlatState, Tree, flatten, is_walked
+from .markers import Flagged, PerRank
+
+
+def _is_cacheable(value: Any) -> bool:
+    return type(tensors.local_part(value)) in tensors.ORDINARY
+
+
+class _Outline:
+    """Two states with equal marks differ only in `others`, and in their tensors."""
+
+    def __init__(self) -> None:
+        self.marks: list[object] = []
+        self.tensors: list[torch.Tensor] = []
+        self.others: list[object] = []
+
+    def walk(self, items: Iterable[Any], depth: int = 0) -> None:
+        if depth > MAX_DEPTH + 1:
+            raise TypeError("the state is nested too deep")
+        marks, ordinary = self.marks, tensors.ORDINARY
+        for item in items:
+            kind = type(item)
+            marks.append(kind)
+            if kind in ordinary:
+                self.tensors.append(item)
+            elif kind is dict and ordinary.issuperset(kinds := [*map(type, item.values())]):
+                marks += len(item), *map(type, item), *item, *kinds  # The usual case of the next.
+                self.tensors += item.values()
+            elif is_walked(item, ""):
+                marks.append(len(item))
+                if isinstance(item, dict):
+                    marks += *map(type, item), *item
+                self.walk(item.values() if isinstance(item, dict) else item, depth + 1)
+            elif isinstance(item, Flagged | PerRank):
+                marks.append(item.flags if isinstance(item, Flagged) else item.on_resize)
+                self.walk((item.value,), depth + isinstance(item, PerRank))
+            elif _is_cacheable(item):
+                marks += item.shape, item.placements, item.device_mesh
+                self.tensors.append(tensors.local_part(item))
+            else:
+                self.others.append(item)
+
+
+class _CachedPart(FlatState):
+    """Takes the ordinary tensors and the trees. The other leaves go to `rest`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rest = FlatState()
+        self.places: list[tuple[tuple[str, int, int], Tree]] = []  # Of the other leaves.
+
+    def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
+        if _is_cacheable(value):
+            return super().add_leaf(value, path, flags, depth)
+        tree = self.rest.add_leaf(value, path, flags, depth)
+        self.places.append(((path, flags, depth), tree))
+        return tree
+
+
+class CachingFlattener:
+    """Keeps none of the state's memory alive."""
+
+    def __init__(self) -> None:
+        self._marks: list[object] | None = None
+        self._cached = _CachedPart()
+        self._base: Handle | None = None
+
+    def flatten(self, state: object) -> FlatState:
+        outline, marks = _Outline(), None
+        with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
+            outline.walk((state,))
+            marks = tensors.marks(outline.tensors)
+        outline.marks.append(marks)
+        flat = self._from_cache(outline) if outline.marks == self._marks else None
+        if flat is None:
+            if marks is None or not all(map(tensors.is_read_in_place, outline.tensors)):
+                return flatten(state)
+            flat = self._fill_cache(state, outline)
+        flat.base = self._base
+        flat.owners = [tensors.storages(outline.tensors), self._cached.owners]
+        flat.gpus |= self._cached.gpus
+        flat.replicas |= self._cached.replicas
+        return flat
+
+    def _from_cache(self, outline: _Outline) -> FlatState | None:
+        flat = FlatState()
+        for value, (place, tree) in zip(outline.others, self._cached.places, strict=True):
+            if flat.add_leaf(value, *place) != tree:
+                return None
+        return flat
+
+    def _fill_cache(self, state: object, outline: _Outline) -> FlatState:
+        cached = _CachedPart()
+        cached.finish(cached.add(state))
+        self._base = make_state(cached.views)
+        self._marks, self._cached = outline.marks, cached
+        cached.owners = [view.owner for view in cached.views if isinstance(view.owner, bytes)]
+        flat, cached.rest, cached.views = cached.rest, FlatState(), []
+        return flat
