@@ -285,6 +285,10 @@ TEST(Library, ExportsOnlyItsOwnFunctions) {
   EXPECT_THAT(symbols, testing::Contains("ckpt_run_open@@CKPT_0.1"));
 }
 
+TEST(Library, HasAVersionedSoname) {
+  ExpectExit({"objdump", "--private-headers", "client/libckpt.so.1"}, 0, " libckpt.so.1\n");
+}
+
 TEST(Demo, RestoresFromAClusterThatHasLostANode) {
   Process demo({"examples/cluster_demo.sh", kCkptd, kCkpt, "examples/train", "8"});
   EXPECT_EQ(demo.Wait(), 0) << demo.error();

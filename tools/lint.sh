@@ -29,6 +29,7 @@ say "ruff and mypy"
 ruff format -q --no-cache --check . || status=1
 ruff check -q --no-cache . || status=1
 mypy --cache-dir "$CACHE/mypy" || status=1
+mypy --cache-dir "$CACHE/mypy" examples || status=1 # Apart, since deploy/ has a train.py too.
 
 if [[ ${1:-} != --quick ]]; then
   say "clang-tidy"

@@ -58,7 +58,8 @@ wheel() {
   install_wheel
 }
 
-quick_linters() { if tools/lint.sh --quick; then passed=$((passed + 1)); else failed=$((failed + 1)); fi; }
+# one_check COMMAND...
+one_check() { if "$@"; then passed=$((passed + 1)); else failed=$((failed + 1)); fi; }
 
 # checkout_tests TARGET...
 checkout_tests() {
@@ -92,12 +93,13 @@ if [[ $mode != --tsan ]]; then
   wait "$downloads"
   other_tools
   stage "the optimized build and the wheel" wheel
-  stage "formatters, shellcheck, ruff and mypy" quick_linters
+  stage "formatters, shellcheck, ruff and mypy" one_check tools/lint.sh --quick
   stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests:{verbs,link_goes_down}
   stage "the Python tests and the docs' examples" python_tests
 fi
 if [[ $mode == --full ]]; then
-  stage "more faults in the guest" checkout_tests //tests:{nic_fails,power_cut}
+  stage "each file compiled alone" one_check run_bazel build --config=unjoined --keep_going //:dist
+  stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer //tests:{nic_fails,power_cut}
   stage "packages, and all of a cluster's faults" slow_python_tests
 fi
 [[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests tsan

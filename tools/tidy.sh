@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs clang-tidy on the C, C++ and CUDA files under the working directory. //tools:tidy calls it.
+# With --analyzer it runs clang-analyzer's checks in place of the usual ones, for //tools:analyzer.
 set -euo pipefail
 source tools/setup.sh
 ! have_cuda || find_cufile
@@ -9,6 +10,12 @@ trap 'rm -rf "$generated"' EXIT
 protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto
 protoc -Iproto "--plugin=protoc-gen-grpc=$(command -v grpc_cpp_plugin)" "--grpc_out=$generated" proto/ckptd/control.proto
 read -ra flags <<<"-I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
+export CHECKS=
+if [[ ${1:-} == --analyzer ]]; then
+  CHECKS='-*,clang-analyzer-core.*,clang-analyzer-cplusplus.*,clang-analyzer-deadcode.*,clang-analyzer-unix.*'
+  # It would take the joined files for headers, and pass over them. Its deep mode takes hours.
+  flags+=(-Xclang -analyzer-opt-analyze-headers -Xclang -analyzer-config -Xclang mode=shallow)
+fi
 needs_cuda='^$'
 if have_cuda; then
   flags+=(-isystem "$(cuda_root)/include" -DCKPT_EXAMPLE_CUDA -DCKPT_ACCEPT_CUDA)
@@ -45,7 +52,7 @@ tidy() {
   [[ ${sources[0]} == *.cu ]] &&
     language+=(--cuda-host-only -nocudainc -nocudalib -include tools/cuda_builtins.h)
   for other in "${sources[@]:1}"; do language+=(-include "$other"); done
-  clang-tidy-22 --quiet "${sources[0]}" -- "${language[@]}" "${@:1:$#-1}" \
+  clang-tidy-22 --quiet "--checks=$CHECKS" "${sources[0]}" -- "${language[@]}" "${@:1:$#-1}" \
     2> >(grep -v ' generated' >&2)
 }
 export -f tidy

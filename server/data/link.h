@@ -44,7 +44,7 @@ class Link {
                                                              int wake_fd) = 0;
   // Returns once the pieces of the put just received are in their places. By default they were
   // there before it.
-  virtual absl::Status Fill(SlotDigests& /*slot*/, const WaitLimits& /*patience*/) {
+  virtual absl::Status Fill(SlotDigests& /*slot*/, const WaitLimits& /*limits*/) {
     return absl::OkStatus();
   }
   virtual absl::Status Send(const Answer& answer, const WaitLimits& limits) = 0;

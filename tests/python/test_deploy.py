@@ -74,6 +74,19 @@ def test_pkg_config_finds_the_library_wherever_it_is(tmp_path):
 
 
 @pytest.mark.full
+def test_a_program_that_asks_for_the_unversioned_library_runs(tmp_path):
+    unpack("libckpt", "root")
+    (packaged,) = tmp_path.glob("root/usr/lib/*/libckpt.so")
+    dist = CHECKOUT / "dist"
+    Path("main.c").write_text("#include <ckpt/ckpt.h>\nint main() { return !ckpt_version(); }")
+    must("cc", "main.c", f"-I{dist}/include", f"-L{dist}/lib", "-lckpt")
+    must("patchelf", "--replace-needed", "libckpt.so.1", "libckpt.so", "a.out")
+    assert must("patchelf", "--print-needed", "a.out").split()[0] == "libckpt.so"
+    for folder in (dist / "lib", packaged.parent):
+        must("./a.out", LD_LIBRARY_PATH=str(folder))
+
+
+@pytest.mark.full
 def test_the_servers_package_has_programs_that_work_and_names_what_they_need():
     package = unpack("ckptd", "root")
     needs = must("dpkg-deb", "--field", package, "Depends")

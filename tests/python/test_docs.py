@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +17,13 @@ import ckptd
 from support import CHECKOUT, ISOLATED, Server, ckpt, must, needs_gpu, steps
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+SCRIPT = CHECKOUT / "examples/train.py"
 
 # Lines that are left out, by why they are.
 NOT_RUN = {
     "they build or test the project": r"\./dev |bazel|.*pytest |tests/|\S+ bazel-bin/",
-    "they change the machine": r"sudo ",
+    "they change the machine": r"sudo |pip install |python3 -m venv ",
+    "the script has a test of its own": r"python examples/train.py",
     "they need a GPU": r"ckpt (suspend|resume) |vllm |.*compute-sanitizer",
     "they need another service": r"docker |kubectl |.*sbatch ",
 }
@@ -122,7 +126,9 @@ def with_marks(example):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("example", [with_marks(one) for one in examples("python")])
+@pytest.mark.parametrize(
+    "example", [with_marks(one) for one in examples("python") if one.text != SCRIPT.read_text()]
+)
 def test_a_python_example(example, prepared, url):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ckpt("push", prepared / "llama", f"{url}/models/llama")
@@ -151,6 +157,18 @@ def test_a_python_example(example, prepared, url):
         assert steps(f"{url}/llama") == [100, 200]
 
 
+def test_the_first_script_resumes_after_a_kill(url):
+    assert Example("getting-started.md", SCRIPT.read_text()) in examples("python")
+    command = [sys.executable, SCRIPT, url, "--steps"]
+    with subprocess.Popen([*command, "100000"], stdout=subprocess.PIPE, text=True) as job:
+        next(line for line in job.stdout if line.startswith("step 200"))
+        job.kill()
+    again = subprocess.run([*command, "400"], capture_output=True, text=True, check=True)
+    assert "resumed step" in again.stderr
+    assert "step 100:" not in again.stdout
+    assert steps(url)[-1] >= 400
+
+
 PROGRAM = """
 #include <ckpt/ckpt.hpp>
 int main() {
@@ -165,11 +183,11 @@ int main() {
 
 
 def test_the_cpp_examples(url):
-    blocks = [re.sub("#include.*", "", one.text) for one in examples("cpp")]
-    body = "".join(f"{{{block}}}" for block in blocks).replace("ckpt://store", url)
+    blocks = [re.sub(r"#include.*|int main\(\)", "", one.text) for one in examples("cpp")]
+    body = re.sub(r"ckpt://(store|127.0.0.1)", url, "".join(f"{{{block}}}" for block in blocks))
     Path("job.cc").write_text(PROGRAM % body)
     Path("dist").symlink_to(CHECKOUT / "dist")
-    (build,) = [one.text for one in examples("sh") if "g++" in one.text]
+    (build,) = {one.text for one in examples("sh") if "g++" in one.text}
     must("bash", "-ec", build + "./a.out")
     assert steps(f"{url}/llama") == [100]
 
