@@ -57,7 +57,8 @@ TEST_F(Api, OfTwoSavesOfOneStepOnlyTheFirstToCommitWins) {
   std::string slow = "slow";
   Gate gate;
   ckpt::Run first = server_.Open();  // It has no history, so only the step is in dispute.
-  ckpt::Save save = Must(first.StartSave(1, StateOf(slow), {.overwrite = true, .progress = gate.progress()}));
+  ckpt::Save save =
+      Must(first.StartSave(1, StateOf(slow), {.overwrite = true, .progress = gate.progress()}));
   ckpt::Run other = server_.Open();
   ASSERT_OK(SaveBytes(other, 1, "quick", {.overwrite = true}));
   gate.Open();

@@ -152,10 +152,10 @@ class GrpcServer final : public CallServer {
   ~GrpcServer() override {
     if (server_ != nullptr)
       server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
-    queue_->Shutdown();
     if (thread_.joinable()) {
       thread_.join();
     } else {
+      queue_->Shutdown();
       Poll();
     }
   }
@@ -218,6 +218,7 @@ class GrpcServer final : public CallServer {
  private:
   void Expect() {
     auto* call = new GrpcCall(events_);
+    ++calls_alive_;
     calls_.RequestCall(&call->context, &call->stream, queue_.get(), queue_.get(), &call->arrived);
   }
 
@@ -233,6 +234,8 @@ class GrpcServer final : public CallServer {
         ok ? Dispatch(*call) : call->Reject(grpc::INTERNAL);
       } else if (tag == &call->arrived || --call->events_left == 0) {
         delete call;
+        // One is always expected until the server shuts down. The others need the queue to end.
+        if (--calls_alive_ == 0) queue_->Shutdown();
       }
     }
   }
@@ -264,6 +267,7 @@ class GrpcServer final : public CallServer {
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::map<Method::Pool, ThreadPool> pools_;
+  size_t calls_alive_ = 0;  // Of the polling thread, once that runs.
   std::thread thread_;
 };
 

@@ -6,6 +6,8 @@
 
 #include "common/net/rpc.h"
 #include "google/protobuf/wrappers.pb.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/grpcpp.h"
 #include "gtest/gtest.h"
 #include "server/rpc/admission.h"
 
@@ -31,6 +33,45 @@ std::optional<std::string> NameOnServer(const char* host, const Admission& admis
                                   .Call("/test/Name", {}, name, name, absl::Minutes(1), {})
                                   .status;
   return status.ok() ? name.value() : status.ToString();
+}
+
+TEST(RpcServerTest, StopsWhileCallsWaitForTheirRequests) {
+  const Address address = *ResolveToListen({"127.0.0.1", 0});
+  Fd fd(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0));
+  ASSERT_EQ(bind(fd.get(), address.get(), address.length()) | listen(fd.get(), 1), 0);
+  const auto answer = [](Call& call) {
+    call.Answer(absl::OkStatus(), google::protobuf::StringValue());
+  };
+  auto server =
+      RpcServer::Start(std::move(fd), NameByAddress, nullptr,
+                       {{"/test/Name", Method::Pool::kGeneral, answer}}, 0, Events::None());
+  ASSERT_TRUE(server.ok());
+  grpc::GenericStub stub(grpc::CreateChannel(absl::StrCat("127.0.0.1:", (*server)->port()),
+                                             grpc::InsecureChannelCredentials()));
+  grpc::CompletionQueue queue;
+  const auto await = [&] {
+    void* tag = nullptr;
+    bool ok = false;
+    return queue.Next(&tag, &ok) && ok;
+  };
+  const auto start = [&](grpc::ClientContext& context, const char* method) {
+    auto call = stub.PrepareCall(&context, method, &queue);
+    call->StartCall(&context);
+    EXPECT_TRUE(await());
+    return call;
+  };
+  grpc::ClientContext silent_context;
+  grpc::ClientContext unknown_context;
+  const auto silent = start(silent_context, "/test/Name");
+  const auto unknown = start(unknown_context, "/test/Other");
+  grpc::Status status;
+  unknown->Finish(&status, &status);
+  ASSERT_TRUE(await());
+  EXPECT_EQ(status.error_code(), grpc::UNIMPLEMENTED);  // So the first has arrived too.
+  server->reset();
+  silent->Finish(&status, &status);
+  ASSERT_TRUE(await());
+  EXPECT_EQ(status.error_code(), grpc::UNAVAILABLE);
 }
 
 class Admissions : public testing::TestWithParam<const char*> {};

@@ -43,7 +43,11 @@ _SERVER = [
 ]
 
 def later_layers():
-    """Returns the visibility of this folder's library: the folders after it, tests and benchmarks."""
+    """Who may use this folder's library.
+
+    Returns:
+      A visibility: the folders after this one, the tests and the benchmarks.
+    """
     folder = native.package_name()
     orders = [order for order in [_COMMON + _CLIENT, _COMMON + _SERVER] if folder in order]
     if not orders:
