@@ -33,33 +33,51 @@ absl::StatusOr<std::unique_ptr<PackStore>> PackStore::Load(
     Disk& disk, const std::vector<std::string>& directories,
     const std::map<std::string, uint64_t>& quotas) {
   std::unique_ptr<PackStore> packs(new PackStore(disk, Quotas(quotas)));
-  for (const std::string& directory : directories)
-    RETURN_IF_ERROR(packs->AddVolume(directory).status());
+  const absl::MutexLock lock(&packs->mutex_);
+  ASSIGN_OR_RETURN(const std::vector<Id> found, packs->Scan(directories));
+  packs->released_.insert(found.begin(), found.end());
   return packs;
 }
 
-absl::StatusOr<PackHolds> PackStore::AddVolume(const std::string& directory) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk_.List(directory));
-  const std::set<std::string> names(listed.begin(), listed.end());
-  PackHolds holds;
-  const absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(const VolumeRef volume, volumes_.Add(directory));
-  for (const std::string& name : names) {
-    const std::string stem = name.substr(0, name.find('.'));
-    const std::optional<Id> id = Id::FromHex(stem);
-    if (!id) continue;
-    const bool stray_marker = name == stem + kSuspectSuffix && !names.contains(stem + kSuffix) &&
-                              !names.contains(stem + kAsideSuffix);
-    if (stray_marker || name == stem + kPartialSuffix)
-      disk_.Remove(absl::StrCat(directory, "/", name)).IgnoreError();
-    if (name == stem + kAsideSuffix) aside_[*id] = volume;
-    if (name != stem + kSuffix) continue;
-    Entry& entry = EntryFor(*id);
-    entry.MoveTo(volume);
-    entry.pack.suspect = names.contains(stem + kSuspectSuffix);
-    holds.push_back(Hold(entry, {}));
+absl::StatusOr<std::vector<Id>> PackStore::Scan(const std::vector<std::string>& directories) {
+  std::vector<Id> found;
+  std::map<Id, std::string> markers;
+  for (const std::string& directory : directories) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, disk_.List(directory));
+    ASSIGN_OR_RETURN(const VolumeRef volume, volumes_.Add(directory));
+    for (const std::string& name : names) {
+      const std::string path = absl::StrCat(directory, "/", name);
+      const std::string stem = name.substr(0, name.find('.'));
+      const std::optional<Id> id = Id::FromHex(stem);
+      if (!id) continue;
+      if (name == stem + kPartialSuffix) disk_.Remove(path).IgnoreError();
+      if (name == stem + kSuspectSuffix) markers[*id] = path;
+      if (name == stem + kAsideSuffix) aside_[*id] = volume;
+      if (name == stem + kSuffix && FindPresent(*id) == nullptr)
+        EntryFor(found.emplace_back(*id)).MoveTo(volume);
+    }
   }
-  return holds;
+  for (const auto& [id, path] : markers) {
+    if (Entry* entry = FindPresent(id)) {
+      entry->pack.suspect = true;
+    } else if (!aside_.contains(id)) {
+      disk_.Remove(path).IgnoreError();
+    }
+  }
+  return found;
+}
+
+absl::Status PackStore::AddVolume(const std::string& directory) {
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const std::vector<Id> found, Scan({directory}));
+  absl::Status status;
+  for (const Id& id : found) {
+    Entry& entry = EntryFor(id);
+    if (!entry.holds.empty()) continue;
+    status.Update(SetAside(entry));
+    entry.MoveTo(nullptr);  // Even if that has failed, so that nothing deletes it.
+  }
+  return status;
 }
 
 absl::Status PackStore::RemoveVolume(const std::string& directory) {
@@ -178,6 +196,17 @@ absl::Status PackStore::TakeBack(const Id& id) {
   return absl::OkStatus();
 }
 
+absl::Status PackStore::SetAside(Entry& entry) {
+  const Id& id = entry.pack.id;
+  const std::string path = PathOn(*entry.volume, id);
+  const std::string aside = PathOn(*entry.volume, id, kAsideSuffix);
+  RETURN_IF_ERROR(disk_.Rename(path, aside));
+  Log(Level::kWarning, "no manifest names ", path, "; it is set aside as ", aside);
+  aside_[id] = entry.volume;
+  entry.MoveTo(nullptr);
+  return absl::OkStatus();
+}
+
 absl::Status PackStore::SetAsideUnheld() {
   const absl::MutexLock lock(&mutex_);
   for (auto& [id, entry] : packs_) {
@@ -187,12 +216,7 @@ absl::Status PackStore::SetAsideUnheld() {
       entry.charge.Set(Occupied(entry.length, entry.holes));
       continue;
     }
-    const std::string path = PathOn(*entry.volume, id);
-    const std::string aside = PathOn(*entry.volume, id, kAsideSuffix);
-    RETURN_IF_ERROR(disk_.Rename(path, aside));
-    Log(Level::kWarning, "no manifest names ", path, "; it is set aside as ", aside);
-    aside_[id] = entry.volume;
-    entry.MoveTo(nullptr);
+    RETURN_IF_ERROR(SetAside(entry));
   }
   return absl::OkStatus();
 }

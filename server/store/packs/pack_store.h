@@ -49,9 +49,9 @@ class PackStore {
       const std::map<std::string, uint64_t>& quotas = {});
 
   const VolumeSet& volumes() const { return volumes_; }
-  // Returns a hold on each pack that the volume has brought. Holds that were taken while one was
-  // missing cover it too.
-  absl::StatusOr<PackHolds> AddVolume(const std::string& directory);
+  // Its packs that were missing are present again, for the holds that they have. Those that have no
+  // hold are set aside, and a second file of a present pack is left alone.
+  absl::Status AddVolume(const std::string& directory);
   // Its packs are missing from now on. Their files stay, and those that are open stay readable.
   absl::Status RemoveVolume(const std::string& directory);
 
@@ -123,6 +123,10 @@ class PackStore {
 
   PackStore(Disk& disk, Quotas quotas) : disk_(disk), volumes_(disk), quotas_(std::move(quotas)) {}
 
+  // Adds the volumes, and returns the packs that they have brought.
+  absl::StatusOr<std::vector<Id>> Scan(const std::vector<std::string>& directories)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status SetAside(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Entry& EntryFor(const Id& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Both are null if the pack is missing.
   Entry* FindPresent(const Id& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -40,7 +40,7 @@ TEST_F(PackStoreTest, APackIsMissingWhileItsVolumeIsAwayAndItsHoldOutlastsThat) 
 
   hold = packs_->Hold(id);
   EXPECT_TRUE(packs_->Collect());
-  EXPECT_EQ(test::Must(packs_->AddVolume("/a")).size(), 1);
+  ASSERT_OK(packs_->AddVolume("/a"));
   EXPECT_TRUE(packs_->Collect());
   EXPECT_TRUE(hold->present);
   EXPECT_EQ(test::Must(Read(id)), "bytes");
@@ -50,12 +50,16 @@ TEST_F(PackStoreTest, APackIsMissingWhileItsVolumeIsAwayAndItsHoldOutlastsThat) 
   EXPECT_THAT(disk_.Paths(".pack"), testing::IsEmpty());
 }
 
-TEST_F(PackStoreTest, NothingIsDeletedOnAVolumeThatHasLeft) {
+TEST_F(PackStoreTest, NothingIsDeletedOnAVolumeThatHasLeftOrJustArrived) {
   Install("bytes");
   ASSERT_OK(packs_->AddVolume("/b"));
   ASSERT_OK(packs_->RemoveVolume("/a"));
   EXPECT_TRUE(packs_->Collect());
   EXPECT_EQ(disk_.Paths(".pack").size(), 1);
+  ASSERT_OK(packs_->AddVolume("/a"));
+  EXPECT_TRUE(packs_->Collect());
+  EXPECT_THAT(packs_->PathsSetAside(),
+              testing::AllOf(testing::SizeIs(1), testing::Eq(disk_.Paths(".aside"))));
 }
 
 TEST_F(PackStoreTest, ASaveAvoidsAVolumeThatHasLeftAndFailsIfItHasWrittenThere) {
