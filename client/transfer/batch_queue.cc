@@ -17,7 +17,13 @@ void BatchQueue::Stop(const absl::Status& outcome) {
   const absl::MutexLock lock(&mutex_);
   if (stop_->is_set()) return;
   stop_->Set();
-  if (!outcome.ok()) listener_(outcome);
+  outcome_ = outcome;
+  if (sole_ && !outcome.ok()) listener_(outcome);
+}
+
+void BatchQueue::ReportFailure() {
+  const absl::MutexLock lock(&mutex_);
+  if (!outcome_.ok()) listener_(outcome_);
 }
 
 void BatchQueue::Push(Batch batch) {

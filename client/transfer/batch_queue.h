@@ -42,8 +42,10 @@ class BatchQueue {
 
   // Set once the transfer has failed or finished.
   const Event& stop() const { return *stop_; }
-  // Only the first call counts. The listener is told of a failure.
+  // Only the first call counts. A sole node's failure is reported at once.
   void Stop(const absl::Status& outcome);
+  // For any other node, once its links are gone and its batches can go elsewhere.
+  void ReportFailure();
 
   void Push(Batch batch);
   // How many batches are not done.
@@ -71,6 +73,7 @@ class BatchQueue {
   const bool sole_;
   const Listener listener_;
   mutable absl::Mutex mutex_;
+  absl::Status outcome_ ABSL_GUARDED_BY(mutex_);
   std::deque<Batch> waiting_ ABSL_GUARDED_BY(mutex_);
   size_t open_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time last_done_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

@@ -56,14 +56,14 @@ absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Attach(
 void NodeTransfer::KeepAttached(ServerStub& node, const v1::AttachRequest& request,
                                 const MemoryRanges& memory_ranges) {
   v1::Lease lease;
-  if (const absl::Status begun = node.Call(request, lease, UntilStopped()); !begun.ok())
-    return batches_.Stop(begun);
-  const absl::Status connected = Connect(attached_.emplace(node, std::move(lease)), memory_ranges);
-  if (!connected.ok()) batches_.Stop(connected);
+  absl::Status status = node.Call(request, lease, UntilStopped());
+  if (status.ok()) status = Connect(attached_.emplace(node, std::move(lease)), memory_ranges);
+  if (!status.ok()) batches_.Stop(status);
   StartLinks();
   while (!batches_.stop().is_set()) Poll({}, limits_).IgnoreError();
   JoinLinks();
-  attached_->End(absl::CancelledError("its handle was closed"));
+  batches_.ReportFailure();
+  if (attached_) attached_->End(absl::CancelledError("its handle was closed"));
 }
 
 absl::Status NodeTransfer::Connect(Session& session, const MemoryRanges& memory_ranges) {

@@ -52,9 +52,9 @@ class NodeTransfer {
   // Ends it. Nothing is in flight afterwards.
   void AwaitClosed();
 
-  // These come after AwaitClosed.
+  // After an attached node's failure, which is reported only once nothing is in flight.
   std::deque<Batch> TakeUnanswered() { return batches_.TakeUnanswered(); }
-  // Adds how the bytes moved.
+  // After AwaitClosed: adds how the bytes moved.
   void Describe(Report& report) const;
 
  private:

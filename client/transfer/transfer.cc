@@ -257,7 +257,6 @@ absl::Status Transfer::Lost(const std::string& address, const absl::Status& why)
   Node& node = nodes_[address];
   node.failure = IsFinal(why) && absl::IsUnavailable(why) ? Final(failure) : failure;
   Note(address, why.message());
-  node.transfer->AwaitClosed();
   for (Batch& batch : node.transfer->TakeUnanswered()) {
     const size_t number = batch.job;
     Job& job = jobs_.at(number);
