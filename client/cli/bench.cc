@@ -82,7 +82,8 @@ class BenchRunner {
   }
 
   void MeasureStore(BenchMemory& memory, ckpt::Run& run) {
-    const BenchMemory::Trip trip = memory.RoundTrip(run, arguments_.tensor_size, bar_.callback());
+    const BenchMemory::RoundTripTimes trip =
+        memory.RoundTrip(run, arguments_.tensor_size, bar_.callback());
     Record(kSaving[2], trip.saved, trip.until_durable);
     Record(kRestoring[2], trip.restored, trip.until_restored);
   }

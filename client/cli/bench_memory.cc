@@ -27,8 +27,8 @@ BenchMemory::BenchMemory(const std::string& where, uint64_t size) {
 
 void BenchMemory::Scramble() { Fill(true); }
 
-BenchMemory::Trip BenchMemory::RoundTrip(ckpt::Run& run, uint64_t tensor_bytes,
-                                         const ckpt::Progress& progress) {
+BenchMemory::RoundTripTimes BenchMemory::RoundTrip(ckpt::Run& run, uint64_t tensor_bytes,
+                                                   const ckpt::Progress& progress) {
   ckpt::State state;
   for (uint64_t at = 0; at < bytes().size(); at += tensor_bytes) {
     const auto length = static_cast<int64_t>(std::min(tensor_bytes, bytes().size() - at));
@@ -37,7 +37,7 @@ BenchMemory::Trip BenchMemory::RoundTrip(ckpt::Run& run, uint64_t tensor_bytes,
   }
   Scramble();
   const std::vector<Digest> digests = Digests();
-  Trip trip;
+  RoundTripTimes trip;
   absl::Time start = SteadyNow();
   trip.saved =
       Must(Must(run.StartSave(0, state, {.progress = progress, .gpu_budget = 0, .host_budget = 0}))

@@ -26,14 +26,14 @@ class BenchMemory {
 
   // With bytes that no earlier call gave, and of which no two blocks are equal.
   void Scramble();
-  struct Trip {
+  struct RoundTripTimes {
     ckpt::Report saved;
     absl::Duration until_durable;
     ckpt::Report restored;
     absl::Duration until_restored;
   };
   // Saves new bytes in place, as step 0 of the run, restores and compares them, and removes that.
-  Trip RoundTrip(ckpt::Run& run, uint64_t tensor_bytes, const ckpt::Progress& progress);
+  RoundTripTimes RoundTrip(ckpt::Run& run, uint64_t tensor_bytes, const ckpt::Progress& progress);
 
  private:
   std::vector<Digest> Digests();

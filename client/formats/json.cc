@@ -81,22 +81,22 @@ class JsonWalk final : public nlohmann::json::json_sax_t {
     return status_;
   }
 
-  bool null() override { return Visit({.kind = JsonPart::kNull}); }
-  bool boolean(bool /*value*/) override { return Visit({.kind = JsonPart::kOther}); }
-  bool binary(binary_t& /*value*/) override { return Visit({.kind = JsonPart::kOther}); }
-  bool string(string_t& text) override { return Visit({.kind = JsonPart::kString, .text = text}); }
+  bool null() override { return Visit({.kind = JsonToken::kNull}); }
+  bool boolean(bool /*value*/) override { return Visit({.kind = JsonToken::kOther}); }
+  bool binary(binary_t& /*value*/) override { return Visit({.kind = JsonToken::kOther}); }
+  bool string(string_t& text) override { return Visit({.kind = JsonToken::kString, .text = text}); }
   // The parser has read one character past a number.
   bool number_integer(number_integer_t /*value*/) override {
-    return Visit({.kind = JsonPart::kOther}, 1);
+    return Visit({.kind = JsonToken::kOther}, 1);
   }
   bool number_float(number_float_t /*value*/, const string_t& /*text*/) override {
-    return Visit({.kind = JsonPart::kOther}, 1);
+    return Visit({.kind = JsonToken::kOther}, 1);
   }
   bool number_unsigned(number_unsigned_t count) override {
-    return Visit({.kind = JsonPart::kCount, .count = count}, 1);
+    return Visit({.kind = JsonToken::kCount, .count = count}, 1);
   }
-  bool start_object(size_t /*size*/) override { return Enter(JsonPart::kObject); }
-  bool start_array(size_t /*size*/) override { return Enter(JsonPart::kArray); }
+  bool start_object(size_t /*size*/) override { return Enter(JsonToken::kObject); }
+  bool start_array(size_t /*size*/) override { return Enter(JsonToken::kArray); }
   bool end_object() override { return Leave(); }
   bool end_array() override { return Leave(); }
 
@@ -120,19 +120,19 @@ class JsonWalk final : public nlohmann::json::json_sax_t {
   }
 
  private:
-  bool Visit(JsonPart part, size_t read_ahead = 0) {
+  bool Visit(JsonToken part, size_t read_ahead = 0) {
     part.path = path_;
-    if (part.kind != JsonPart::kEnd) part.begin = text_.find_first_not_of(" \t\r\n:,", last_end_);
+    if (part.kind != JsonToken::kEnd) part.begin = text_.find_first_not_of(" \t\r\n:,", last_end_);
     part.end = last_end_ = source_.given() - read_ahead;
     if (!path_.empty()) {
       status_ = visit_(part);
-    } else if (part.kind != JsonPart::kObject && part.kind != JsonPart::kEnd) {
+    } else if (part.kind != JsonToken::kObject && part.kind != JsonToken::kEnd) {
       status_ = absl::InvalidArgumentError("it is not a JSON object");
     }
     return status_.ok();
   }
 
-  bool Enter(JsonPart::Kind kind) {
+  bool Enter(JsonToken::Kind kind) {
     if (!Visit({.kind = kind})) return false;
     path_.emplace_back();
     begins_.push_back(last_end_ - 1);
@@ -143,7 +143,7 @@ class JsonWalk final : public nlohmann::json::json_sax_t {
     const size_t begin = begins_.back();
     begins_.pop_back();
     path_.pop_back();
-    return Visit({.kind = JsonPart::kEnd, .begin = begin});
+    return Visit({.kind = JsonToken::kEnd, .begin = begin});
   }
 
   const absl::string_view text_;

@@ -15,7 +15,7 @@
 namespace ckptd::client {
 
 // A value, or the end of an object or an array.
-struct JsonPart {
+struct JsonToken {
   enum Kind { kObject, kArray, kEnd, kString, kCount, kNull, kOther };
 
   Kind kind;
@@ -28,7 +28,7 @@ struct JsonPart {
 };
 
 // A part is valid only during the call. An error ends the walk.
-using JsonVisitor = std::function<absl::Status(const JsonPart&)>;
+using JsonVisitor = std::function<absl::Status(const JsonToken&)>;
 
 enum class JsonDialect {
   kStrict,

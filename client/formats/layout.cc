@@ -26,12 +26,12 @@ constexpr size_t kMaxTensorsInFile = Safetensors::kMaxHeaderBytes / 50;
 // Reads the list of files.
 class LayoutReader {
  public:
-  absl::Status Visit(const JsonPart& part) {
+  absl::Status Visit(const JsonToken& part) {
     switch (part.path.size()) {
       case 1:
-        return Expect(part.kind == JsonPart::kArray || part.kind == JsonPart::kEnd);
+        return Expect(part.kind == JsonToken::kArray || part.kind == JsonToken::kEnd);
       case 2:
-        if (part.kind != JsonPart::kEnd) return Expect(part.kind == JsonPart::kObject);
+        if (part.kind != JsonToken::kEnd) return Expect(part.kind == JsonToken::kObject);
         RETURN_IF_ERROR(Expect(std::exchange(seen_, {}).size() == 4 &&
                                file_.unlisted.size() <= file_.content.tensors.size()));
         files_.push_back(std::exchange(file_, {}));
@@ -49,15 +49,15 @@ class LayoutReader {
     return Error(Code::kInvalidArgument, "its list of files is malformed at entry ", files_.size());
   }
 
-  absl::Status VisitField(const std::string& field, const JsonPart& part) {
+  absl::Status VisitField(const std::string& field, const JsonToken& part) {
     if (field != "header" && field != "path" && field != "prefix" && field != "unlisted") {
       return absl::OkStatus();
     }
     seen_.insert(field);
     if (field == "unlisted" && part.path.size() == 3) {
-      return Expect(part.kind == JsonPart::kArray || part.kind == JsonPart::kEnd);
+      return Expect(part.kind == JsonToken::kArray || part.kind == JsonToken::kEnd);
     }
-    RETURN_IF_ERROR(Expect(part.kind == JsonPart::kString));
+    RETURN_IF_ERROR(Expect(part.kind == JsonToken::kString));
     if (field == "header") {
       ASSIGN_OR_RETURN(file_.content, Safetensors::FromHeader(part.text));
       return absl::OkStatus();
@@ -98,7 +98,7 @@ absl::StatusOr<std::vector<LaidOutFile>> DecodeLayout(absl::string_view blob) {
   bool known_version = false;
   bool has_files = false;
   absl::Status files;  // A fault in them may be explained by the version, which comes later.
-  RETURN_IF_ERROR(WalkJsonObject(blob, JsonDialect::kStrict, [&](const JsonPart& part) {
+  RETURN_IF_ERROR(WalkJsonObject(blob, JsonDialect::kStrict, [&](const JsonToken& part) {
     if (part.path[0] == "version") known_version = part.count == kLayoutVersion;
     if (part.path[0] == "files" && files.ok()) {
       has_files = true;

@@ -36,11 +36,11 @@ absl::StatusOr<ConvertedConfig> ConvertConfig(absl::string_view bytes, const std
   const std::string text = DecodeText(bytes);
   ConvertedConfig config;
   size_t copied = 0;
-  absl::Status walked = WalkJsonObject(text, JsonDialect::kPython, [&](const JsonPart& part) {
+  absl::Status walked = WalkJsonObject(text, JsonDialect::kPython, [&](const JsonToken& part) {
     const std::string above = part.path.size() > 1 ? part.path.rbegin()[1].substr(0, 32) : "";
-    if (IsQuantizationKey(above) && part.kind != JsonPart::kNull) config.quantization_key = above;
+    if (IsQuantizationKey(above) && part.kind != JsonToken::kNull) config.quantization_key = above;
     // A dtype may also be an object, which has one for each sub-model.
-    if (part.kind == JsonPart::kString && (IsDTypeKey(part.path.back()) || IsDTypeKey(above))) {
+    if (part.kind == JsonToken::kString && (IsDTypeKey(part.path.back()) || IsDTypeKey(above))) {
       if (const std::string name = Respelled(part.text, dtype); !name.empty()) {
         config.text.append(text, copied, part.begin - copied).append(JsonString(name));
         copied = part.end;

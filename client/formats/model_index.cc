@@ -24,16 +24,16 @@ absl::StatusOr<ModelIndex> ReadModelIndex(const std::string& path, absl::string_
   ModelIndex index;
   // The list that each tensor belongs in. Of two equal keys the later counts, as in Python.
   std::map<std::string, std::set<std::string>*> places;
-  const auto visit = [&](const JsonPart& part) {
-    if (part.path[0] != "weight_map" || part.kind == JsonPart::kEnd) return absl::OkStatus();
+  const auto visit = [&](const JsonToken& part) {
+    if (part.path[0] != "weight_map" || part.kind == JsonToken::kEnd) return absl::OkStatus();
     if (part.path.size() == 1) {
       index = {};
       places.clear();
-      return part.kind == JsonPart::kObject
+      return part.kind == JsonToken::kObject
                  ? absl::OkStatus()
                  : absl::InvalidArgumentError("its weight_map is not a JSON object");
     }
-    if (part.kind != JsonPart::kString || part.text.size() > kMaxNameBytes) {
+    if (part.kind != JsonToken::kString || part.text.size() > kMaxNameBytes) {
       return Error(Code::kInvalidArgument, "its weight_map gives no file name for ",
                    Quote(part.path[1]));
     }
@@ -63,7 +63,7 @@ absl::StatusOr<std::string> WithTotalSize(absl::string_view bytes, uint64_t tota
   std::string text = DecodeText(bytes);
   size_t begin = 0;
   size_t end = 0;
-  RETURN_IF_ERROR(WalkJsonObject(text, JsonDialect::kPython, [&](const JsonPart& part) {
+  RETURN_IF_ERROR(WalkJsonObject(text, JsonDialect::kPython, [&](const JsonToken& part) {
     if (part.path.size() == 2 && part.path[0] == "metadata" && part.path[1] == "total_size") {
       begin = part.begin;
       end = part.end;

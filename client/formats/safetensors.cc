@@ -57,14 +57,14 @@ class HeaderReader {
  public:
   explicit HeaderReader(Safetensors& parsed) : parsed_(parsed) {}
 
-  absl::Status Visit(const JsonPart& part) {
+  absl::Status Visit(const JsonToken& part) {
     const std::string& name = part.path[0];
     if (name == Safetensors::kMetadataKey) return VisitMetadata(part);
     if (part.path.size() > 1) {
-      if (part.kind != JsonPart::kEnd) VisitField(part);
+      if (part.kind != JsonToken::kEnd) VisitField(part);
       return absl::OkStatus();
     }
-    if (part.kind == JsonPart::kObject) return absl::OkStatus();
+    if (part.kind == JsonToken::kObject) return absl::OkStatus();
     absl::StatusOr<TensorInFile> tensor = ParseTensor(name, std::exchange(fields_, {}));
     if (!tensor.ok()) return Annotate(tensor.status(), "the tensor " + Quote(name));
     parsed_.tensors.push_back(*std::move(tensor));
@@ -72,10 +72,10 @@ class HeaderReader {
   }
 
  private:
-  absl::Status VisitMetadata(const JsonPart& part) {
-    if (part.path.size() > 1 && part.kind == JsonPart::kString) return absl::OkStatus();
-    if (part.path.size() > 1 || (part.kind != JsonPart::kObject && part.kind != JsonPart::kEnd &&
-                                 part.kind != JsonPart::kNull)) {
+  absl::Status VisitMetadata(const JsonToken& part) {
+    if (part.path.size() > 1 && part.kind == JsonToken::kString) return absl::OkStatus();
+    if (part.path.size() > 1 || (part.kind != JsonToken::kObject && part.kind != JsonToken::kEnd &&
+                                 part.kind != JsonToken::kNull)) {
       return Error(Code::kInvalidArgument, "its ", Safetensors::kMetadataKey,
                    " is not a map of strings");
     }
@@ -84,17 +84,18 @@ class HeaderReader {
     return absl::OkStatus();
   }
 
-  void VisitField(const JsonPart& part) {
+  void VisitField(const JsonToken& part) {
     const std::string& field = part.path[1];
     const bool whole = part.path.size() == 2;
     if (field == "dtype") {
       fields_.dtype.reset();
-      if (whole && part.kind == JsonPart::kString) fields_.dtype.emplace(part.text.substr(0, kKiB));
+      if (whole && part.kind == JsonToken::kString)
+        fields_.dtype.emplace(part.text.substr(0, kKiB));
     } else if (field == "shape" || field == "data_offsets") {
       std::optional<Shape>& list = field == "shape" ? fields_.shape : fields_.offsets;
-      if (whole && part.kind == JsonPart::kArray) {
+      if (whole && part.kind == JsonToken::kArray) {
         list.emplace();
-      } else if (whole || part.kind != JsonPart::kCount || part.count > INT64_MAX) {
+      } else if (whole || part.kind != JsonToken::kCount || part.count > INT64_MAX) {
         list.reset();
       } else if (list && list->size() <= kMaxDimensions) {
         list->push_back(static_cast<int64_t>(part.count));
@@ -152,7 +153,7 @@ absl::StatusOr<Safetensors> Safetensors::FromHeader(absl::string_view header) {
   }
   Safetensors parsed;
   HeaderReader reader(parsed);
-  const auto visit = [&](const JsonPart& part) { return reader.Visit(part); };
+  const auto visit = [&](const JsonToken& part) { return reader.Visit(part); };
   RETURN_IF_ERROR(
       Annotate(WalkJsonObject(header, JsonDialect::kStrict, visit), "its header is broken"));
   // Of two entries with one name, the later counts.

@@ -32,7 +32,7 @@ class BatchQueue {
   };
   // Gets each batch that is answered, and the failure if there is one, on any thread. It must not
   // wait.
-  using Listener = std::function<void(absl::StatusOr<Answered> news)>;
+  using Listener = std::function<void(absl::StatusOr<Answered> event)>;
 
   // `sole` says that no other node has work to give the links, or could stand in for this one.
   BatchQueue(std::unique_ptr<Event> stop, bool sole, Listener listener)

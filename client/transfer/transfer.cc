@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<Transfer>> Transfer::Create(Context& context, Ses
       new Transfer(context, session, std::move(memory_ranges), total, std::move(progress)));
   ASSIGN_OR_RETURN(v1::Placement placement, transfer->Locate());
   context.servers.ExpectCluster(placement.cluster());
-  transfer->Adopt(std::move(placement));
+  transfer->UsePlacement(std::move(placement));
   return transfer;
 }
 
@@ -54,14 +54,14 @@ absl::StatusOr<std::unique_ptr<Transfer>> Transfer::ToOneServer(Context& context
   stripe.add_nodes(address);
   stripe.set_whole(1);
   stripe.set_weight(1);
-  transfer->Adopt(std::move(placement));
+  transfer->UsePlacement(std::move(placement));
   ASSIGN_OR_RETURN(transfer->nodes_[address].transfer,
                    NodeTransfer::Open(context, session, transfer->memory_ranges_,
                                       transfer->ListenerFor(address)));
   return transfer;
 }
 
-void Transfer::Adopt(v1::Placement placement) {
+void Transfer::UsePlacement(v1::Placement placement) {
   placement_ = std::move(placement);
   std::mt19937_64 random(RandomSeed());
   for (const v1::Placement::Stripe& stripe : placement_.stripes()) {
@@ -72,9 +72,9 @@ void Transfer::Adopt(v1::Placement placement) {
 }
 
 BatchQueue::Listener Transfer::ListenerFor(const std::string& address) {
-  return [this, address](absl::StatusOr<BatchQueue::Answered> news) {
+  return [this, address](absl::StatusOr<BatchQueue::Answered> event) {
     const absl::MutexLock lock(&mutex_);
-    news_.emplace_back(address, std::move(news));
+    events_.emplace_back(address, std::move(event));
   };
 }
 
@@ -272,15 +272,15 @@ void Transfer::Note(const std::string& address, absl::string_view what) {
                      absl::StrCat("other copies stood in for the node ", address, ": ", what));
 }
 
-absl::Status Transfer::TakeNews(absl::Duration limit) {
-  std::deque<News> news;
+absl::Status Transfer::TakeEvents(absl::Duration limit) {
+  std::deque<NodeEvent> events;
   {
-    const auto any = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !news_.empty(); };
+    const auto any = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !events_.empty(); };
     const absl::MutexLock lock(&mutex_);
     if (!mutex_.AwaitWithTimeout(absl::Condition(&any), limit)) return absl::OkStatus();
-    news.swap(news_);
+    events.swap(events_);
   }
-  for (auto& [address, answer] : news) {
+  for (auto& [address, answer] : events) {
     RETURN_IF_ERROR(answer.ok() ? Answered(address, *std::move(answer))
                                 : Lost(address, answer.status()));
   }
@@ -288,7 +288,7 @@ absl::Status Transfer::TakeNews(absl::Duration limit) {
 }
 
 absl::Status Transfer::Advance(absl::Duration limit) {
-  if (failure_.ok()) failure_ = TakeNews(limit);
+  if (failure_.ok()) failure_ = TakeEvents(limit);
   if (failure_.ok()) failure_ = CheckIfDue();
   return failure_;
 }
@@ -300,7 +300,7 @@ absl::Status Transfer::CheckIfDue() {
   for (auto& [address, node] : nodes_) {
     if (node.transfer != nullptr) node.transfer->CheckDeadlines();
   }
-  RETURN_IF_ERROR(TakeNews(absl::ZeroDuration()));
+  RETURN_IF_ERROR(TakeEvents(absl::ZeroDuration()));
   // A reader has no more need of the node that it found the checkpoint on.
   return saving_to_cluster() ? session_.Check() : absl::OkStatus();
 }

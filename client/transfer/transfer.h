@@ -86,7 +86,7 @@ class Transfer {
     uint64_t staged = 0;
   };
   // From a node, by its address.
-  using News = std::pair<std::string, absl::StatusOr<BatchQueue::Answered>>;
+  using NodeEvent = std::pair<std::string, absl::StatusOr<BatchQueue::Answered>>;
 
   Transfer(Context& context, Session& session, MemoryRanges memory_ranges, uint64_t total,
            Progress progress)
@@ -100,7 +100,7 @@ class Transfer {
   bool clustered() const { return placement_.has_attach(); }
   bool saving_to_cluster() const { return placement_.attach().has_rank(); }
   absl::StatusOr<v1::Placement> Locate();
-  void Adopt(v1::Placement placement);
+  void UsePlacement(v1::Placement placement);
   BatchQueue::Listener ListenerFor(const std::string& address);
   uint32_t NextStripe();
 
@@ -112,9 +112,9 @@ class Transfer {
   absl::Status ConfirmDamage(const Job& job);
   absl::Status Send(Batch batch, const std::string& address);
 
-  // Takes the news, waiting up to `limit` for some.
+  // Takes the events, waiting up to `limit` for some.
   absl::Status Advance(absl::Duration limit);
-  absl::Status TakeNews(absl::Duration limit);
+  absl::Status TakeEvents(absl::Duration limit);
   // The progress, the deadlines and the sessions, a few times in each check interval.
   absl::Status CheckIfDue();
   absl::Status Answered(const std::string& address, BatchQueue::Answered answer);
@@ -141,7 +141,7 @@ class Transfer {
   std::map<std::string, std::string> notes_;  // By address.
 
   absl::Mutex mutex_;
-  std::deque<News> news_ ABSL_GUARDED_BY(mutex_);
+  std::deque<NodeEvent> events_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Node> nodes_;
 };
 

@@ -81,13 +81,13 @@ void Routes::TurnToNextKind() {
     mutex_.AssertHeld();
     return one.transport() == kind_;
   });
-  striped_ = 1;
+  parallel_rails_ = 1;
   if (endpoints.empty()) {
     if (!automatic_ || kind_ == kRdma) reasons_.push_back("the server offers no " + kind_);
   } else if (kind_ == kRdma) {
     const RailPlan plan = PlanRails(FindLocalNics(), endpoints, GpuOf(memory_ranges_), turn_);
     left_.assign(plan.rails.begin(), plan.rails.end());
-    striped_ = plan.striped;
+    parallel_rails_ = plan.striped;
   } else {
     for (const v1::Endpoint& endpoint : endpoints) left_.push_back({endpoint});
   }
@@ -112,7 +112,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
 
 absl::StatusOr<Route*> Routes::Current(const WaitLimits& limits, size_t worker) {
   const absl::MutexLock lock(&mutex_);
-  while (in_use_.empty() || (in_use_.size() < striped_ && !left_.empty())) {
+  while (in_use_.empty() || (in_use_.size() < parallel_rails_ && !left_.empty())) {
     if (left_.empty() && kinds_.empty()) {
       return Error(any_tried_ ? Code::kUnavailable : Code::kInternal,
                    absl::StrJoin(reasons_, "; "));
@@ -127,7 +127,7 @@ absl::StatusOr<Route*> Routes::Current(const WaitLimits& limits, size_t worker) 
       const bool alone = !automatic_ && left_.size() == 1 && in_use_.empty();
       in_use_.push_back(&made_.emplace_back(left_[0], *std::move(made), kind_ == kRdma && !alone));
     } else if (!automatic_ || kind_ == kRdma) {  // That ckptd is on another host is no fallback.
-      Explain(left_[0], made.status());
+      NoteFallback(left_[0], made.status());
     }
     left_.pop_front();
   }
@@ -139,7 +139,7 @@ void Routes::Failed(Route& route, const absl::Status& why, bool hopeless) {
   if (std::ranges::count(in_use_, &route) == 0) return;
   // Other routes may finish the work before this one has had all its tries.
   if ((hopeless || in_use_.size() > 1) && !std::exchange(route.explained, true))
-    Explain(route.rail, why);
+    NoteFallback(route.rail, why);
   if (hopeless) std::erase(in_use_, &route);
 }
 
@@ -150,7 +150,7 @@ void Routes::StartOver() {
   reasons_.resize(std::min(reasons_.size(), kListed));
 }
 
-void Routes::Explain(const Rail& rail, const absl::Status& why) {
+void Routes::NoteFallback(const Rail& rail, const absl::Status& why) {
   std::string way = kind_;
   if (rail.source) absl::StrAppend(&way, " from ", rail.source->Numeric().host);
   if (rail.endpoint.port() != 0) absl::StrAppend(&way, " to ", AddressOf(rail.endpoint).ToString());

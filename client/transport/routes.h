@@ -68,7 +68,8 @@ class Routes {
   void TurnToNextKind() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::unique_ptr<Transport>> Make(const Rail& rail, const WaitLimits& limits)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Explain(const Rail& rail, const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteFallback(const Rail& rail, const absl::Status& why)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::vector<v1::Endpoint> offered_;
   const bool automatic_;
@@ -81,7 +82,7 @@ class Routes {
   std::deque<std::string> kinds_ ABSL_GUARDED_BY(mutex_) = all_kinds_;  // Those yet to be tried.
   std::string kind_ ABSL_GUARDED_BY(mutex_);
   std::deque<Rail> left_ ABSL_GUARDED_BY(mutex_);  // Of this kind.
-  size_t striped_ ABSL_GUARDED_BY(mutex_) = 1;
+  size_t parallel_rails_ ABSL_GUARDED_BY(mutex_) = 1;
   bool any_tried_ ABSL_GUARDED_BY(mutex_) = false;  // If not, trying again will not help.
   std::deque<Route> made_ ABSL_GUARDED_BY(mutex_);
   std::vector<Route*> in_use_ ABSL_GUARDED_BY(mutex_);

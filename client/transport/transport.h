@@ -72,7 +72,7 @@ class Transport {
   // the memory ranges, or are a buffer of the library's.
   virtual absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
                                                          uint64_t slot_offset) = 0;
-  // The ways in which the memory ranges has been registered so far.
+  // The ways in which the memory ranges have been registered so far.
   virtual std::set<std::string> registrations() const { return {}; }
   // Null unless a GPU is to read and write the server's files itself.
   virtual PackFiles* files() { return nullptr; }

@@ -183,7 +183,7 @@ void PendingCheckpoint::Landed(const v1::Request& put, uint32_t pack, uint64_t o
   }
 }
 
-absl::Status PendingCheckpoint::Locate(const Content& content, std::vector<Digest>& digests) {
+absl::Status PendingCheckpoint::AddExtents(const Content& content, std::vector<Digest>& digests) {
   v1::Shard& located = *content.first;
   located.set_first_block(digests.size());
   if (const std::optional<PreviousCheckpoint::Stored>& stored = content.inherited) {
@@ -242,7 +242,7 @@ absl::StatusOr<PendingCheckpoint::Finished> PendingCheckpoint::Finish(
   PackList packs(std::move(own), finished.previous.get());
   for (const Content& content : contents_) {
     if (content.uses == 0) continue;
-    RETURN_IF_ERROR(Locate(content, manifest.digests));
+    RETURN_IF_ERROR(AddExtents(content, manifest.digests));
     for (v1::Extent& extent : *content.first->mutable_extents()) {
       packs.Use(extent, content.inherited.has_value());
     }

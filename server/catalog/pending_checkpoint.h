@@ -98,7 +98,7 @@ class PendingCheckpoint {
   absl::StatusOr<size_t> ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Appends the content's digests, and gives its first shard its extents and first block.
-  static absl::Status Locate(const Content& content, std::vector<Digest>& digests);
+  static absl::Status AddExtents(const Content& content, std::vector<Digest>& digests);
 
   std::atomic<uint64_t> activity_ = 0;
   std::atomic<uint64_t> owed_ = 0;

@@ -36,8 +36,8 @@ class GetJob final : public SlotJob {
       ASSIGN_OR_RETURN(plans_.emplace_back(), PlanPiece(piece, layout));
     }
     std::vector<IoQueue::Request> requests;
-    if (request_.direct()) located_ = Locate();
-    if (located_) return requests;
+    if (request_.direct()) in_files_ = FindInFiles();
+    if (in_files_) return requests;
     Pieces blocks;
     std::ranges::transform(plans_, std::back_inserter(blocks), &Plan::blocks);
     digests_.emplace(std::move(blocks));
@@ -63,9 +63,9 @@ class GetJob final : public SlotJob {
 
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     v1::Reply& reply = answer.reply;
-    if (located_) {
-      reply.MergeFrom(located_->reply);
-      answer.files = located_->files;
+    if (in_files_) {
+      reply.MergeFrom(in_files_->reply);
+      answer.files = in_files_->files;
       return absl::OkStatus();
     }
     for (size_t index = 0; index < plans_.size(); ++index) {
@@ -142,7 +142,7 @@ class GetJob final : public SlotJob {
   }
 
   // Nothing if a piece is not whole raw blocks, or anything is amiss: the usual way then says what.
-  std::optional<Answer> Locate() const {
+  std::optional<Answer> FindInFiles() const {
     Answer answer;
     for (size_t index = 0; index < plans_.size(); ++index) {
       const Plan& plan = plans_[index];
@@ -192,7 +192,7 @@ class GetJob final : public SlotJob {
   const v1::Request request_;
   const std::span<std::byte> slot_;
   std::vector<Plan> plans_;
-  std::optional<Answer> located_;
+  std::optional<Answer> in_files_;
   std::vector<Read> reads_;
   std::optional<SlotDigests> digests_;  // Of the plans' blocks.
 };

@@ -35,12 +35,12 @@ class FuzzedClient final : public server::Link {
   std::optional<int> near_cpu() const override { return std::nullopt; }
   bool local() const override { return local_; }
   absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,
-                                                       const WaitLimits& /*patience*/) override {
+                                                       const WaitLimits& /*limits*/) override {
     slots_ = slots->bytes();
     return slots;
   }
 
-  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& /*patience*/,
+  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& /*limits*/,
                                                      int /*wake_fd*/) override {
     const auto message = ++received_ > 16 ? std::nullopt : messages_.Next();
     if (!message) return absl::UnavailableError("closed");
@@ -57,13 +57,13 @@ class FuzzedClient final : public server::Link {
     return request.SerializeAsString();
   }
 
-  absl::Status Fill(server::SlotDigests& slot, const WaitLimits& /*patience*/) override {
+  absl::Status Fill(server::SlotDigests& slot, const WaitLimits& /*limits*/) override {
     for (const std::span<std::byte> piece : slot.pieces())
       std::memset(Within(piece).data(), 'a', piece.size());
     return absl::OkStatus();
   }
 
-  absl::Status Send(const server::Answer& answer, const WaitLimits& /*patience*/) override {
+  absl::Status Send(const server::Answer& answer, const WaitLimits& /*limits*/) override {
     Require(answer.reply.ByteSizeLong() <= kMaxLinkMessageBytes, "a reply fits a message");
     for (const std::span<std::byte> piece : answer.pieces) Within(piece);
     return absl::OkStatus();

@@ -21,14 +21,14 @@ bool Auditor::Pass() {
   bool complete = true;
   for (const auto& [key, run] : view.runs) {
     if (context_.stop.HasBeenNotified()) return false;
-    Memory& memory = runs_[key];
-    if (troubled) memory = {.needs = std::move(memory.needs)};
+    RunNotes& notes = runs_[key];
+    if (troubled) notes = {.needs = std::move(notes.needs)};
     const RunView seen{view.members, run};
-    if (memory.done == seen) continue;
+    if (notes.done == seen) continue;
     changed = true;
     const bool deleted = DeleteLeaving(run->run);
-    const bool audited = Audit(seen, memory);
-    if (audited && deleted) memory.done = seen;
+    const bool audited = Audit(seen, notes);
+    if (audited && deleted) notes.done = seen;
     complete = complete && audited;
   }
   if (changed) CountStrays(context_.metadata.CachedAll());
@@ -64,12 +64,12 @@ bool Auditor::DeleteLeaving(const std::string& run) {
   return !stripe_locks.empty() && context_.metadata.Update(run, acknowledge).ok() && left == 0;
 }
 
-bool Auditor::Audit(const RunView& view, Memory& memory) {
+bool Auditor::Audit(const RunView& view, RunNotes& notes) {
   const RunState& run = *view.run;
   const bool narrow = view.members->CheckEnough().ok();
   const bool repairs = context_.options.repair_bytes_per_second > 0;
-  std::erase_if(memory.needs, [&](const auto& at) { return !run.checkpoints.contains(at.first); });
-  std::map<std::string, std::string> audited = std::exchange(memory.audited, {});
+  std::erase_if(notes.needs, [&](const auto& at) { return !run.checkpoints.contains(at.first); });
+  std::map<std::string, std::string> audited = std::exchange(notes.audited, {});
   std::map<std::string, std::pair<Verdict, LocalStripes::StripeLock>> news;
   bool complete = true;
   for (const auto& [stripe, users] : run.UsersOfStripes()) {
@@ -84,7 +84,7 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
       if (stripe_lock != nullptr) {
         verdict = stripe == StripeOf(users[0]->summary().id())
                       ? AuditManifest(*users[0])
-                      : AuditPacks(stripe, users, narrow, memory);
+                      : AuditPacks(stripe, users, narrow, notes);
       }
       complete = complete && verdict.ok();
       if (!verdict.ok()) continue;
@@ -96,7 +96,7 @@ bool Auditor::Audit(const RunView& view, Memory& memory) {
         continue;
       }
     }
-    memory.audited[stripe] = std::move(basis);
+    notes.audited[stripe] = std::move(basis);
   }
   if (news.empty()) return complete;
   const auto record = [&](RunState& state, const Members& /*members*/) {
@@ -129,18 +129,18 @@ absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::Checkpoin
 // A later checkpoint uses no byte of the stripe that one of these does not, since it could only
 // inherit it. So it does not matter if the view is old.
 absl::StatusOr<Auditor::Verdict> Auditor::AuditPacks(const std::string& stripe, const Users& users,
-                                                     bool narrow, Memory& memory) {
+                                                     bool narrow, RunNotes& notes) {
   Needs needs;
   for (const cluster::CheckpointRecord* user : users) {
     const std::string id = HexId(user->summary());
-    if (!memory.needs.contains(id)) {
+    if (!notes.needs.contains(id)) {
       ASSIGN_OR_RETURN(const Manifest manifest, manifests_.Open(user->summary()));
       for (const v1::PackRef& pack : manifest.root().packs()) {
-        memory.needs[id][StripeOf(pack.id())][*Id::FromBytes(pack.id())] = {pack.length(),
-                                                                            UnusedOf(pack)};
+        notes.needs[id][StripeOf(pack.id())][*Id::FromBytes(pack.id())] = {pack.length(),
+                                                                           UnusedOf(pack)};
       }
     }
-    for (const auto& [pack, needed] : memory.needs[id][stripe]) {
+    for (const auto& [pack, needed] : notes.needs[id][stripe]) {
       Ranges& unused = needs.try_emplace(pack, needed).first->second.unused;
       unused = InBoth(unused, needed.unused);
     }

@@ -33,7 +33,7 @@ class Auditor {
   };
   using Needs = std::map<Id, Needed>;
   enum class Verdict { kAbsent, kFailedACheck, kWhole };
-  struct Memory {
+  struct RunNotes {
     RunView done;
     std::map<std::string, std::string> audited;  // By stripe: what its last audit depended on.
     std::map<std::string, std::map<std::string, Needs>> needs;  // By checkpoint, and stripe.
@@ -41,15 +41,15 @@ class Auditor {
 
   // Each returns whether nothing is left to do.
   bool DeleteLeaving(const std::string& run);
-  bool Audit(const RunView& view, Memory& memory);
+  bool Audit(const RunView& view, RunNotes& notes);
   absl::StatusOr<Verdict> AuditManifest(const cluster::CheckpointRecord& record);
   absl::StatusOr<Verdict> AuditPacks(const std::string& stripe, const Users& users, bool narrow,
-                                     Memory& memory);
+                                     RunNotes& notes);
   void CountStrays(const ClusterView& view);
 
   NodeContext& context_;
   ClusterManifests& manifests_;
-  std::map<std::string, Memory> runs_;
+  std::map<std::string, RunNotes> runs_;
   uint64_t troubles_ = 0;
   std::atomic<uint64_t> strays_ = 0;
 };

@@ -1,8 +1,7 @@
 // A save that this node coordinates.
 //
-//  1. An intent in etcd names the save's previous checkpoint, and its stripes with their nodes.
-//  While it is there,
-//     none of those is deleted. Only then are the nodes told to take puts.
+//  1. An intent in etcd names the previous checkpoint, and the save's stripes with their nodes.
+//     While it is there, none of those is deleted. Only then are the nodes told to take puts.
 //  2. At the seal each node syncs its packs, and the first of each stripe tells what it has.
 //  3. The manifest is made here, and fetched and synced by the nodes of its own stripe.
 //  4. One transaction turns the intent into the checkpoint's record, if the intent is still there
