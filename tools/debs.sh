@@ -51,9 +51,9 @@ library() {
   local root=$work/libckpt native=$work/wheel/_ckptd_native libraries private file
   libraries=$root/usr/lib/$(dpkg-architecture -qDEB_HOST_MULTIARCH)
   unzip -q dist/*.whl '_ckptd_native/*' -d "$work/wheel"
-  mapfile -t private < <(ldd "$native/lib/libckpt.so" | awk '$1 ~ /^ckptd_/ { print $3 }')
+  mapfile -t private < <(ldd "$native/lib/libckpt.so.1" | awk '$1 ~ /^ckptd_/ { print $3 }')
   install -D -m 644 -t "$root/usr/lib/ckptd/lib" "${private[@]}"
-  install -D -m 644 "$native/lib/libckpt.so" "$libraries/libckpt.so.1"
+  install -D -m 644 "$native/lib/libckpt.so.1" "$libraries/libckpt.so.1"
   ln -s libckpt.so.1 "$libraries/libckpt.so"
   # Bazel loads it through a link, where $ORIGIN is another folder.
   # shellcheck disable=SC2016

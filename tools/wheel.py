@@ -20,7 +20,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PREFIX = "ckptd_"
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
 RDMA = re.compile(r"lib(ibverbs|nl-3|nl-route-3)\.so")
-OWN = ("bin/ckpt", "bin/ckptd", "lib/libckpt.so")
+OWN = ("bin/ckpt", "bin/ckptd", "lib/libckpt.so.1")
 # The oldest manylinux whose libstdc++ is that of GCC 12.
 OLDEST_GLIBC = 35
 

@@ -29,7 +29,7 @@ def _load_rdma() -> bool:
 
 
 def load_library() -> ctypes.CDLL:
-    path = _ROOT / "lib" / "libckpt.so"
+    path = _ROOT / "lib" / "libckpt.so.1"
     if not path.exists():
         raise ImportError(f"{path} is missing; install the wheel that `./dev package` builds")
     _load_rdma()
