@@ -1,7 +1,7 @@
 """Writes the Python package's ctypes declarations from ckpt.h. Run it after changing the header.
 
 It knows only the C that the header uses, and refuses a declaration that it does not understand.
-tests/python/test_abi.py fails while the written file is out of date.
+tests/python/library/test_abi.py fails while the written file is out of date.
 """
 
 import re

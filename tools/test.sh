@@ -94,12 +94,12 @@ if [[ $mode != --tsan ]]; then
   other_tools
   stage "the optimized build and the wheel" wheel
   stage "formatters, shellcheck, ruff and mypy" one_check tools/lint.sh --quick
-  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests:{verbs,link_goes_down}
+  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests/guest:{verbs,link_goes_down}
   stage "the Python tests and the docs' examples" python_tests
 fi
 if [[ $mode == --full ]]; then
   stage "each file compiled alone" one_check run_bazel build --config=unjoined --keep_going //:dist
-  stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer //tests:{nic_fails,power_cut}
+  stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer //tests/guest:{nic_fails,power_cut}
   stage "packages, and all of a cluster's faults" slow_python_tests
 fi
 [[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests tsan

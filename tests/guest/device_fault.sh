@@ -6,7 +6,7 @@ set -euo pipefail
 driver_hung=75
 
 if [[ ${2:-} == --inside ]]; then
-  bazel-bin/tests/rdma_test "--gtest_filter=$1" &
+  bazel-bin/tests/guest/rdma_test "--gtest_filter=$1" &
   while kill -0 $! 2>/dev/null; do
     if (($(dmesg | grep -c cm_destroy_id_wait_timeout) > 0)); then exit $driver_hung; fi
     sleep 2

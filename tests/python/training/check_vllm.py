@@ -1,6 +1,6 @@
 """The loader against the real vLLM, which is too large for the default run. It needs no GPU.
 
-pip install vllm==0.35.0 pytest dist/*.whl && pytest tests/python/check_vllm.py
+pip install vllm==0.35.0 pytest dist/*.whl && pytest tests/python/training/check_vllm.py
 """
 
 import json

@@ -7,5 +7,5 @@ if [[ ${1:-} != --inside ]]; then
 fi
 # It is built only with the CUDA Toolkit.
 [[ ! -e bazel-bin/tests/arena_test ]] || bazel-bin/tests/arena_test --gtest_filter='*AnyTransport'
-tests/doctor_guest.sh
-bazel-bin/tests/rdma_test '--gtest_filter=-TwoNics.OneCarriesOnWhenTheOtherFails:LinkDown.*'
+tests/guest/doctor.sh
+bazel-bin/tests/guest/rdma_test '--gtest_filter=-TwoNics.OneCarriesOnWhenTheOtherFails:LinkDown.*'

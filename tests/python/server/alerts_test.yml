@@ -1,5 +1,5 @@
 # For "promtool test rules": each alert fires for the one series that is ill.
-rule_files: [../../deploy/monitoring/alerts.yml]
+rule_files: [../../../deploy/monitoring/alerts.yml]
 tests:
   - interval: 1m
     input_series:

@@ -7,7 +7,7 @@ work=$(mktemp -d)
 trap 'kill_now qemu; rm -rf "$work"' EXIT
 export GUEST_DISK=$work/disk GUEST_PID_FILE=$work/pid
 guest=(tools/guest/run.sh env GTEST_COLOR=no)
-program=bazel-bin/tests/power_cut_guest
+program=bazel-bin/tests/guest/power_cut_guest
 check=() only=(--gtest_filter='*Saves*')
 
 for ((cut = 0; cut < ${1:-1}; ++cut)); do

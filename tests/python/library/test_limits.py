@@ -244,7 +244,7 @@ def test_names_stay_text(capped):
 
 
 def test_the_corpus_of_state_trees():
-    with tarfile.open(Path(__file__).parents[1] / "fuzz/corpus/trees.tar.gz") as corpus:
+    with tarfile.open(Path(__file__).parents[2] / "fuzz/corpus/trees.tar.gz") as corpus:
         inputs = [corpus.extractfile(one).read() for one in corpus if one.isfile()]
     assert len(inputs) > 50
     assert set(fuzz_trees.load(fuzz_trees.SOUND)) == set("abcsv")

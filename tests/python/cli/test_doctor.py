@@ -1,4 +1,4 @@
-"""ckpt doctor on a host without RDMA. doctor_guest.sh has the one with."""
+"""ckpt doctor on a host without RDMA. tests/guest/doctor.sh has the one with."""
 
 import json
 import os
