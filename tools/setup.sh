@@ -130,10 +130,13 @@ project_files() {
 }
 
 # run_checkout_tests ARGUMENT... is `bazel test` for the targets that tools/bazel/checkout_test.bzl makes.
+# A result also depends on the machine's packages and GPUs.
 run_checkout_tests() {
-  local jobs=$(($(nproc) + 1))
+  local jobs=$(($(nproc) + 1)) machine
+  machine=$(cat tools/requirements.txt <(dpkg-query -W 2>&1) <(nvidia-smi -L 2>/dev/null) | cksum)
   CKPT_FILES=$(project_files) run_bazel test --keep_going "--jobs=$jobs" "--local_cpu_resources=$jobs" \
-    "--local_test_jobs=$jobs" --test_env={PATH,HOME,CKPT_CUDA} "--test_env=XDG_CACHE_HOME=${CACHE%/*}" "$@"
+    "--local_test_jobs=$jobs" --test_env={PATH,HOME,CKPT_CUDA,CUDA_VISIBLE_DEVICES,LD_LIBRARY_PATH} \
+    "--test_env=XDG_CACHE_HOME=${CACHE%/*}" "--test_env=CKPT_MACHINE=${machine% *}" "$@"
 }
 
 make_venv() {
@@ -163,7 +166,11 @@ build_wheel() {
   CKPT_ALREADY_BUILT=1 hatchling build --target wheel --directory dist >/dev/null
 }
 
-install_wheel() { pip install -q --no-index --no-deps --force-reinstall dist/*.whl; }
+# The venv's file `wheel` says which one it has.
+install_wheel() {
+  pip install -q --no-index --no-deps --force-reinstall dist/*.whl
+  cat dist/*.whl | sha256sum | cut -c -64 >"$CACHE/venv/wheel"
+}
 
 # unpack_package NAME FOLDER, for one whose install would start a service or change how this boots.
 unpack_package() {

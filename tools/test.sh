@@ -55,7 +55,6 @@ cpp_tests() {
 wheel() {
   ./dev build
   build_wheel
-  install_wheel
 }
 
 # one_check COMMAND...
@@ -63,16 +62,18 @@ one_check() { if "$@"; then passed=$((passed + 1)); else failed=$((failed + 1));
 
 # checkout_tests TARGET...
 checkout_tests() {
-  local status=0 logs
+  local status=0 logs log
   run_checkout_tests "$@" || status=$?
   mapfile -t logs < <(log_of "$@" | grep '^bazel-testlogs/tests/')
+  for log in "${logs[@]}"; do # A filter that matches no test must not pass.
+    grep -aqE '^(\[       OK \]|PASSED )' "$log" || { say "nothing passed in $log" && status=1; }
+  done
   count "$status" "${logs[@]}"
 }
 
 python_tests() {
-  local installed
-  installed=$(cat dist/*.whl tools/requirements.txt | sha256sum)
-  checkout_tests "--test_env=CKPT_DIST=$PWD/dist" "--test_env=CKPT_INSTALLED=$installed" \
+  install_wheel
+  checkout_tests "--test_env=CKPT_DIST=$PWD/dist" "--test_env=CKPT_WHEEL=$(<"$CACHE/venv/wheel")" \
     //tests:{python,docs}
 }
 

@@ -4,4 +4,7 @@ set -euo pipefail
 source tools/setup.sh
 # Without stored bytecode, each new process would compile PyTorch again.
 PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$CACHE/bytecode \
-  exec pytest -q -rpfEs --color=no --durations=25 --dist=loadfile --no-loadscope-reorder "$@"
+  pytest -q -rpfEs --color=no --durations=25 --dist=loadfile --no-loadscope-reorder "$@"
+# Checkouts share the venv, and Bazel would remember this result as that of the other wheel.
+[[ -z ${CKPT_WHEEL:-} || $CKPT_WHEEL == "$(<"$CACHE/venv/wheel")" ]] ||
+  die "another wheel was installed while the tests ran"
