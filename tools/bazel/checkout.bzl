@@ -27,7 +27,7 @@ _GROUPS = {
 def _checkout(ctx):
     root = ctx.path(Label("//:WORKSPACE")).dirname
     for name in ctx.os.environ.get("CKPT_FILES", "").splitlines():
-        if name.rpartition("/")[2] not in ["BUILD.bazel", "WORKSPACE"]:
+        if name.rpartition("/")[2] not in [".bazelignore", "BUILD.bazel", "WORKSPACE"]:
             ctx.symlink("%s/%s" % (root, name), name)
     ctx.file("BUILD.bazel", "\n".join(['package(default_visibility = ["//visibility:public"])'] + [
         "filegroup(name = %r, srcs = glob(%r, allow_empty = True))" % group
