@@ -152,10 +152,15 @@ class GrpcServer final : public CallServer {
   ~GrpcServer() override {
     if (server_ != nullptr)
       server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
+    {
+      // Each call needs the queue to end. The one that is expected fails at the shutdown.
+      const auto none = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return calls_alive_ == 0; };
+      const absl::MutexLock lock(&mutex_, absl::Condition(&none));
+    }
+    queue_->Shutdown();
     if (thread_.joinable()) {
       thread_.join();
     } else {
-      queue_->Shutdown();
       Poll();
     }
   }
@@ -216,9 +221,14 @@ class GrpcServer final : public CallServer {
   }
 
  private:
+  void CountCalls(int change) {
+    const absl::MutexLock lock(&mutex_);
+    calls_alive_ += change;
+  }
+
   void Expect() {
     auto* call = new GrpcCall(events_);
-    ++calls_alive_;
+    CountCalls(1);
     calls_.RequestCall(&call->context, &call->stream, queue_.get(), queue_.get(), &call->arrived);
   }
 
@@ -234,8 +244,7 @@ class GrpcServer final : public CallServer {
         ok ? Dispatch(*call) : call->Reject(grpc::INTERNAL);
       } else if (tag == &call->arrived || --call->events_left == 0) {
         delete call;
-        // One is always expected until the server shuts down. The others need the queue to end.
-        if (--calls_alive_ == 0) queue_->Shutdown();
+        CountCalls(-1);
       }
     }
   }
@@ -267,7 +276,8 @@ class GrpcServer final : public CallServer {
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::map<Method::Pool, ThreadPool> pools_;
-  size_t calls_alive_ = 0;  // Of the polling thread, once that runs.
+  absl::Mutex mutex_;
+  int calls_alive_ ABSL_GUARDED_BY(mutex_) = 0;
   std::thread thread_;
 };
 
