@@ -76,11 +76,13 @@ absl::Status BatchQueue::CheckDeferred(absl::Duration limit) const {
 }
 
 void BatchQueue::Done(Answered answered) {
-  const absl::MutexLock lock(&mutex_);
-  --open_;
-  last_done_ = SteadyNow();
-  deferred_since_ = absl::InfiniteFuture();
-  if (answered.batch.must_stage) distrusted_.insert(answered.batch.memory);
+  {
+    const absl::MutexLock lock(&mutex_);
+    --open_;
+    last_done_ = SteadyNow();
+    deferred_since_ = absl::InfiniteFuture();
+    if (answered.batch.must_stage) distrusted_.insert(answered.batch.memory);
+  }
   listener_(std::move(answered));
 }
 

@@ -17,6 +17,8 @@ namespace {
 
 // So that planning stays only a little ahead of the links.
 constexpr size_t kMaxJobs = 256;
+// Waking the planner for each batch would cost a tenth of the fastest link.
+constexpr size_t kAnswersAtOnce = 32;
 constexpr size_t kMaxReasons = 4;
 constexpr char kNoTransport[] = "none";
 
@@ -275,9 +277,13 @@ void Transfer::Note(const std::string& address, absl::string_view what) {
 absl::Status Transfer::TakeEvents(absl::Duration limit) {
   std::deque<NodeEvent> events;
   {
-    const auto any = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !events_.empty(); };
+    // In a cluster, an answer may have to go on to other nodes at once.
+    const size_t enough = clustered() ? 1 : std::min(kAnswersAtOnce, jobs_.size());
+    const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return events_.size() >= enough || (!events_.empty() && !events_.back().second.ok());
+    };
     const absl::MutexLock lock(&mutex_);
-    if (!mutex_.AwaitWithTimeout(absl::Condition(&any), limit)) return absl::OkStatus();
+    if (limit > absl::ZeroDuration()) mutex_.AwaitWithTimeout(absl::Condition(&ready), limit);
     events.swap(events_);
   }
   for (auto& [address, answer] : events) {
