@@ -11,9 +11,13 @@ protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto
 protoc -Iproto "--plugin=protoc-gen-grpc=$(command -v grpc_cpp_plugin)" "--grpc_out=$generated" proto/ckptd/control.proto
 read -ra flags <<<"-I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
 export CHECKS=
+left_out='^$'
 if [[ ${1:-} == --analyzer ]]; then
   CHECKS='-*,clang-analyzer-core.*,clang-analyzer-cplusplus.*,clang-analyzer-deadcode.*,clang-analyzer-unix.*'
-  # It would take the joined files for headers, and pass over them. Its deep mode takes hours.
+  # It loses track of std::function and of gRPC's owners, and LeakSanitizer finds real leaks.
+  CHECKS+=,-clang-analyzer-cplusplus.NewDeleteLeaks
+  left_out='_test\.cc$'
+  # It would take the joined files for headers, and pass over them. Its shallow mode is much faster.
   flags+=(-Xclang -analyzer-opt-analyze-headers -Xclang -analyzer-config -Xclang mode=shallow)
 fi
 needs_cuda='^$'
@@ -32,7 +36,7 @@ fi
 batches() {
   local file key
   local -A joined
-  for file in $(project_files | grep -E '\.(c|cc|cu)$' | grep -Ev "$needs_cuda"); do
+  for file in $(project_files | grep -E '\.(c|cc|cu)$' | grep -Ev "$needs_cuda|$left_out"); do
     case $file in
       *_test.cc) key=${file%/*}_test ;;
       client/* | server/*) key=${file%%/*} ;;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "client/cli/command.h"
 #include "client/cli/store.h"
 #include "client/cli/table.h"

@@ -15,6 +15,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "client/transport/routes.h"
 #include "common/backoff.h"
 #include "common/clock.h"
 #include "common/status.h"

@@ -174,7 +174,7 @@ bool NodeTransfer::AwaitRoutes(const absl::Status& failure) {
 
 absl::Status NodeTransfer::Work(size_t worker) {
   int tries = 0;
-  const Route* tried = nullptr;
+  std::optional<const Route*> tried;
   absl::Time moved_at;
   while (batches_.AwaitWork(absl::InfiniteDuration())) {
     const absl::StatusOr<Route*> current = routes_->Current(limits_, worker);

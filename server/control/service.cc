@@ -9,6 +9,7 @@
 #include "common/names.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/catalog/audit_log.h"
 #include "server/control/parsed_size.h"
 #include "server/store/packs/disk_probe.h"

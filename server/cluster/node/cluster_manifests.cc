@@ -93,9 +93,9 @@ absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterManifests::NewReader(
   const auto holds = std::make_shared<PackHolds>();
   for (const v1::PackRef& ref : shared->manifest.root().packs()) {
     const Copy* copy = packs ? view.run->CopyOn(StripeOf(ref.id()), context_.id()) : nullptr;
-    PackHold hold =
-        copy == nullptr || copy->state() == kLeaving ? nullptr : HoldFor(ref, context_.packs);
-    holds->push_back(hold == nullptr || !hold->present ? nullptr : std::move(hold));
+    PackHold& hold = holds->emplace_back();
+    if (copy != nullptr && copy->state() != kLeaving) hold = HoldFor(ref, context_.packs);
+    if (hold != nullptr && !hold->present) hold.reset();
   }
   return std::make_shared<CheckpointReader>(
       shared->manifest, context_.packs, cache_, holds,
