@@ -1,7 +1,6 @@
 #include "client/transport/routes.h"
 
 #include <algorithm>
-#include <array>
 #include <iterator>
 #include <memory>
 #include <set>
@@ -22,8 +21,6 @@
 
 namespace ckptd::client {
 namespace {
-
-constexpr std::array<const char*, 4> kFastestFirst = {kGds, kShm, kRdma, kTcp};
 
 // The GPU that has the most of it. Empty if it is all on the host.
 PciDevice GpuOf(const MemoryRanges& memory_ranges) {
@@ -51,7 +48,7 @@ absl::Status CheckGds(const MemoryRanges& memory_ranges, bool automatic) {
 }  // namespace
 
 absl::Status CheckTransportName(absl::string_view name) {
-  if (name == kAuto || std::ranges::count(kFastestFirst, name) > 0) return absl::OkStatus();
+  if (name == kAuto || std::ranges::count(kTransports, name) > 0) return absl::OkStatus();
   return Error(Code::kInvalidArgument, "unknown transport ", Quote(name),
                "; use auto, rdma, shm, tcp or gds");
 }
@@ -70,7 +67,7 @@ Routes::Routes(std::vector<v1::Endpoint> offered, const std::string& wanted,
       memory_ranges_(std::move(memory_ranges)),
       memories_(memories),
       turn_(turn),
-      all_kinds_(automatic_ ? std::deque<std::string>(kFastestFirst.begin(), kFastestFirst.end())
+      all_kinds_(automatic_ ? std::deque<std::string>(kTransports.begin(), kTransports.end())
                             : std::deque{wanted}) {}
 
 void Routes::TurnToNextKind() {
@@ -99,6 +96,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
   if (kind_ == kTcp) return NewTcpTransport(rail.endpoint, tls_);
   if (kind_ == kRdma) return NewRdmaTransport(rail.endpoint, rail.source, memory_ranges_, limits);
   if (kind_ == kShm) return NewLocalTransport(rail.endpoint, memories_, nullptr);
+  if (kind_ != kGds) return Error(Code::kInternal, "the client lacks the transport ", kind_);
   ASSIGN_OR_RETURN(
       std::unique_ptr<Transport> gds,
       NewLocalTransport(rail.endpoint, memories_, std::make_unique<PackFiles>(automatic_)));

@@ -2,6 +2,7 @@
 #ifndef CKPTD_COMMON_NET_LINK_MESSAGES_H_
 #define CKPTD_COMMON_NET_LINK_MESSAGES_H_
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -14,6 +15,8 @@ inline constexpr char kGds[] = "gds";
 inline constexpr char kShm[] = "shm";
 inline constexpr char kRdma[] = "rdma";
 inline constexpr char kTcp[] = "tcp";
+// Fastest first.
+inline constexpr std::array<const char*, 4> kTransports = {kGds, kShm, kRdma, kTcp};
 
 template <typename Message>
 absl::StatusOr<Message> ParseLinkMessage(const std::string& bytes) {

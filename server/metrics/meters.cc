@@ -31,7 +31,7 @@ class PrometheusMeters final : public Meters {
     auto& times = Family(prometheus::BuildHistogram(), "slot_duration_seconds",
                          "From a slot's request until its reply, with the disks.");
     const Histogram::BucketBoundaries bounds = {0.001, 0.004, 0.016, 0.064, 0.25, 1, 4};
-    for (const char* transport : {kShm, kGds, kRdma, kTcp}) {
+    for (const char* transport : kTransports) {
       for (size_t at = 0; at < kOperationNames.size(); ++at) {
         const prometheus::Labels labels = {{"transport", transport},
                                            {"operation", kOperationNames[at]}};
