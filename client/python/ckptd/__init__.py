@@ -11,7 +11,7 @@ torch.distributed.checkpoint. Only those two and `ckptd.Arena` need PyTorch.
 import importlib
 from typing import TYPE_CHECKING
 
-from ._errors import Corrupt, Denied, Error, Mismatch, NotFound, Unavailable
+from ._errors import Corrupt, Denied, Error, InvalidArgument, Mismatch, NotFound, Unavailable
 from ._native.library import version as __version__
 from ._native.report import Report
 from ._run.run import Run, open
@@ -22,6 +22,7 @@ __all__ = [
     "Corrupt",
     "Denied",
     "Error",
+    "InvalidArgument",
     "Mismatch",
     "NotFound",
     "PerRank",
@@ -34,7 +35,7 @@ __all__ = [
 ]
 
 # Tracebacks, reprs and pickles then name them as users import them.
-for _class in (Corrupt, Denied, Error, Mismatch, NotFound, PerRank, Report, Run, Save, Unavailable):
+for _class in (Error, *Error.__subclasses__(), PerRank, Report, Run, Save):
     _class.__module__ = __name__
 
 if TYPE_CHECKING:
