@@ -14,8 +14,9 @@
 
 namespace ckptd {
 
-// How a shard's bytes were turned into stored bytes. Code that depends on it has a switch with no
-// default, so the compiler lists the places that a new encoding has to handle.
+// How a shard's bytes were turned into stored bytes. An extent has one length, since it is always
+// raw. Code that depends on a read's encoding has a switch with no default, so that the compiler
+// lists it for a new one.
 enum class Encoding {
   kRaw,  // As they are.
 };

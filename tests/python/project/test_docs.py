@@ -147,14 +147,19 @@ def test_a_python_example(example, prepared, url):
         **dict.fromkeys(["build_model", "build_cache"], lambda: torch.ones(9, device=device)),
         "wait_for_a_request": lambda: None,
     }
-    exec(example.text.replace("ckpt://store", url).replace('"cuda"', repr(device)), scope)
+    text = re.sub(r"ckpt://(store|127.0.0.1)", url, example.text)
+    exec(text.replace('"cuda"', repr(device)), scope)
     if "Arena" in example.text:
         assert scope["model"].sum() == 9
     elif "from_pretrained" in example.text:
         stored = LlamaForCausalLM.from_pretrained(prepared / "llama")
         assert torch.equal(scope["model"].lm_head.weight.cpu(), stored.lm_head.weight)
+    elif "samples_seen" in example.text:
+        exec(text, scope)
+        assert scope["extra"] == {"samples_seen": 64}
     else:
-        assert steps(f"{url}/llama") == [100, 200]
+        run = "positions" if "/positions" in text else "llama"
+        assert steps(f"{url}/{run}") == [100, 200]
 
 
 def test_the_first_script_resumes_after_a_kill(url):
