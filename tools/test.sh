@@ -80,7 +80,8 @@ python_tests() {
 # They build packages and read the whole checkout, so they run outside Bazel.
 slow_python_tests() {
   local status=0
-  ./dev package //bench:all
+  ./dev package
+  run_bazel build //bench:all //tests/hardware:accept
   tests/python/run.sh -m full >"$work/python" 2>&1 || status=$?
   grep -av '^PASSED ' "$work/python" || true
   count "$status" "$work/python"
