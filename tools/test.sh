@@ -32,7 +32,13 @@ count() {
 }
 
 # log_of TARGET...
-log_of() { printf '%s\n' "$@" | sed -E 's|^//(.*):(.*)|bazel-testlogs/\1/\2/test.log|'; }
+log_of() {
+  local target
+  for target in "$@"; do
+    target=bazel-testlogs/${target#//}
+    compgen -G "${target/://}/shard_*/test.log" || echo "${target/://}/test.log"
+  done
+}
 
 install_tools() {
   set_up_build

@@ -40,7 +40,7 @@ class FakeDisk::FakeFile final : public server::File {
 
   absl::Status Read(uint64_t offset, std::span<std::byte> bytes) override {
     RETURN_IF_ERROR(CheckAligned(offset, bytes));
-    if (disk_.read_hook_ && path_.ends_with(".pack")) disk_.read_hook_();
+    if (path_.ends_with(".pack") && disk_.read_hook_) disk_.read_hook_();
     const std::lock_guard lock(disk_.mutex_);
     if (offset + bytes.size() > node_->bytes->size())
       return absl::DataLossError(path_ + " is shorter");
