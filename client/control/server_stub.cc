@@ -59,8 +59,13 @@ ServerStub::Answer ServerStub::TryOnce(const Message& request, Message& reply, a
     if (!token.empty()) headers.emplace_back("authorization", "Bearer " + token);
     if (!cluster_.empty()) headers.emplace_back(kClusterHeader, cluster_);
   }
-  Answer answer = channel_.Call(MethodFor(kControlService, *request.GetDescriptor()), headers,
-                                request, reply, limit, cancel_check);
+  // At each call, since gRPC connects again by itself.
+  Answer answer{tls() == nullptr ? local_server_.Check(limit) : absl::OkStatus(), false};
+  if (absl::IsPermissionDenied(answer.status)) return {answer.status, true};
+  if (answer.status.ok()) {
+    answer = channel_.Call(MethodFor(kControlService, *request.GetDescriptor()), headers, request,
+                           reply, limit, cancel_check);
+  }
   if (!answer.from_server || absl::IsUnavailable(answer.status) || absl::IsUnknown(answer.status)) {
     const absl::MutexLock lock(&mutex_);
     last_failed_ = SteadyNow();

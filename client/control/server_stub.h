@@ -7,6 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "client/control/credentials.h"
+#include "client/control/local_server.h"
 #include "common/names.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
@@ -47,6 +48,7 @@ class ServerStub {
   const absl::Duration timeout_;
   const Credentials credentials_;
   RpcChannel channel_;
+  LocalServerCheck local_server_{channel_.server()};
   mutable absl::Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_) = credentials_.token;
   std::string cluster_ ABSL_GUARDED_BY(mutex_);

@@ -1,7 +1,6 @@
 #include "server/rpc/admission.h"
 
 #include <grp.h>
-#include <pwd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -11,39 +10,25 @@
 #include <vector>
 
 #include "common/limits.h"
+#include "common/local_user.h"
 #include "common/net/acceptor.h"
 #include "common/net/socket.h"
+#include "common/net/socket_owner.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/rpc/socket_owner.h"
 
 namespace ckptd::server {
 namespace {
 
-constexpr char kServiceGroup[] = "ckptd";
 // What the lookups of a socket, a user and a group may need.
 constexpr int kLookupDescriptors = 4;
-
-struct LocalUser {
-  std::string name;
-  std::optional<gid_t> group;  // Unless the host has no entry for the user.
-};
-
-LocalUser LookUpUser(uid_t user) {
-  passwd entry{};
-  passwd* found = nullptr;
-  std::vector<char> buffer(16 * kKiB);
-  getpwuid_r(user, &entry, buffer.data(), buffer.size(), &found);
-  if (found == nullptr) return {absl::StrCat("uid:", user)};
-  return {entry.pw_name, entry.pw_gid};
-}
 
 std::optional<gid_t> ServiceGroup() {
   group entry{};
   group* found = nullptr;
   std::vector<char> buffer(kMiB);
   getgrgid_r(getegid(), &entry, buffer.data(), buffer.size(), &found);
-  if (found == nullptr || entry.gr_name != absl::string_view(kServiceGroup)) return std::nullopt;
+  if (found == nullptr || entry.gr_name != absl::string_view(kServiceAccount)) return std::nullopt;
   return entry.gr_gid;
 }
 

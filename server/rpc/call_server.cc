@@ -20,6 +20,7 @@
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/net/address.h"
+#include "common/net/socket_owner.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
@@ -27,7 +28,6 @@
 #include "grpcpp/grpcpp.h"
 #include "server/rpc/peer_labels.h"
 #include "server/rpc/server_credentials.h"
-#include "server/rpc/socket_owner.h"
 
 namespace ckptd::server {
 namespace {

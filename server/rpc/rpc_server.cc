@@ -7,10 +7,10 @@
 #include "common/limits.h"
 #include "common/net/acceptor.h"
 #include "common/net/address.h"
+#include "common/net/socket_owner.h"
 #include "common/status.h"
 #include "google/protobuf/empty.pb.h"
 #include "server/rpc/call_server.h"
-#include "server/rpc/socket_owner.h"
 
 namespace ckptd::server {
 namespace {

@@ -162,7 +162,9 @@ def test_which_local_users_get_in_without_tokens(group, flags, admitted):
     command = [*with_accounts(group), *as_user(4001, 4001), *CKPTD]
     with Server(Path("store"), *flags, command=command) as server:
         tried = {
-            user: call(*as_user(user, user), *CKPT, "ls", server.url)
+            user: call(
+                "env", "CKPT_SERVER_USER=4001", *as_user(user, user), *CKPT, "ls", server.url
+            )
             for user in (0, 4001, 4002, 4003, 4004)
         }
     assert [user for user, ended in tried.items() if ended.returncode == 0] == admitted
@@ -170,6 +172,29 @@ def test_which_local_users_get_in_without_tokens(group, flags, admitted):
         told = tried[4004].stderr
         assert re.search('only the user "service".*not "outsider".*--tokens.*--insecure', told)
         assert ("adduser" in told) == (group == "ckptd")
+
+
+@needs_root
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_client_sends_nothing_to_another_users_server_unless_it_names_the_user(host):
+    Path("file").write_text("private")
+    accounts = with_accounts("ckptd")
+    with Server(Path("store"), "--insecure", command=[*as_user(4004, 4004), *CKPTD]) as server:
+        url = f"{server.url.replace('127.0.0.1', host)}/run"
+
+        def as_client(user, *setting, command=("push", "file", url)):
+            return call(*accounts, "env", *setting, *as_user(user, user), *CKPT, *command)
+
+        for setting in ([], ["CKPT_SERVER_USER=listed"]):
+            assert 'belongs to another user, "outsider"' in as_client(4002, *setting).stderr
+        assert not list(Path("store").rglob("*.pack"))
+        for name in ("outsider", "4004", "*"):
+            assert as_client(4002, f"CKPT_SERVER_USER={name}").returncode == 0
+        assert as_client(4004).returncode == 0
+        Path("passwd").write_text("ckptd:x:4004:4004::/:/bin/sh\n")
+        assert as_client(4002).returncode == 0
+    gone = as_client(4002, command=("ls", url))
+    assert (gone.returncode, "Connection refused" in gone.stderr) == (4, True), gone.stderr
 
 
 @needs_root

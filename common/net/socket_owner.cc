@@ -1,4 +1,4 @@
-#include "server/rpc/socket_owner.h"
+#include "common/net/socket_owner.h"
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
@@ -23,7 +23,7 @@
 #include "common/fd.h"
 #include "common/status.h"
 
-namespace ckptd::server {
+namespace ckptd {
 namespace {
 
 // As the kernel's tables have an address: in network order, and IPv4 as mapped into IPv6.
@@ -53,34 +53,45 @@ struct RawEnd {
   in_port_t port = 0;
 };
 
+Address WithoutMapping(const sockaddr* address) {
+  const auto& in = *reinterpret_cast<const sockaddr_in6*>(address);
+  if (address->sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&in.sin6_addr))
+    return Address(address);
+  const sockaddr_in v4{AF_INET, in.sin6_port, {in.sin6_addr.s6_addr32[3]}};
+  sockaddr_storage storage{};
+  std::memcpy(&storage, &v4, sizeof(v4));
+  return Address(reinterpret_cast<const sockaddr*>(&storage));
+}
+
 absl::StatusOr<Address> AskForEnd(int socket, decltype(&getsockname) ask) {
   sockaddr_in6 end{};
   socklen_t length = sizeof(end);
   if (ask(socket, reinterpret_cast<sockaddr*>(&end), &length) != 0)
     return absl::UnavailableError(ErrnoError(errno, "cannot get a socket's address").message());
-  if (end.sin6_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&end.sin6_addr))
-    return Address(reinterpret_cast<const sockaddr*>(&end));
-  const sockaddr_in v4{AF_INET, end.sin6_port, {end.sin6_addr.s6_addr32[3]}};
-  sockaddr_storage storage{};
-  std::memcpy(&storage, &v4, sizeof(v4));
-  return Address(reinterpret_cast<const sockaddr*>(&storage));
+  return WithoutMapping(reinterpret_cast<const sockaddr*>(&end));
 }
+
+bool AsksForListener(const Ends& ends) { return RawEnd(ends.remote).port == 0; }
 
 absl::Status NoSuchSocket() { return absl::NotFoundError("the kernel does not list its socket"); }
 
 absl::StatusOr<uid_t> OwnerInTable(const char* path, const Ends& ends, bool as_v4) {
   const std::string local = RawEnd(ends.local).AsInProc(as_v4);
   const std::string remote = RawEnd(ends.remote).AsInProc(as_v4);
+  RawEnd wildcard(ends.local);
+  wildcard.words = {};
+  const std::string any_local = wildcard.AsInProc(as_v4);
+  const bool listens = AsksForListener(ends);
   std::ifstream table(path);
   if (!table && errno != ENOENT) return ErrnoError(errno, absl::StrCat("cannot read ", path));
   for (std::string line; std::getline(table, line);) {
     // sl, local, remote, state, queues, timer, retransmits, uid, timeout, inode
     const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
-    uid_t owner = 0;
-    if (fields.size() >= 10 && fields[1] == local && fields[2] == remote && fields[3] == "01" &&
-        fields[9] != "0" && absl::SimpleAtoi(fields[7], &owner)) {
-      return owner;
-    }
+    if (fields.size() < 10 || fields[9] == "0") continue;
+    const bool matches = listens
+                             ? fields[3] == "0A" && (fields[1] == local || fields[1] == any_local)
+                             : fields[3] == "01" && fields[1] == local && fields[2] == remote;
+    if (uid_t owner = 0; matches && absl::SimpleAtoi(fields[7], &owner)) return owner;
   }
   return NoSuchSocket();
 }
@@ -138,7 +149,8 @@ absl::StatusOr<uid_t> OwnerBySockDiag(const Ends& ends) {
   }
   // A socket that its process has closed has no inode, and is shown as root's.
   if (sender.nl_pid != 0 || reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY ||
-      reply.body.idiag_state != TCP_ESTABLISHED || reply.body.idiag_inode == 0) {
+      reply.body.idiag_state != (AsksForListener(ends) ? TCP_LISTEN : TCP_ESTABLISHED) ||
+      reply.body.idiag_inode == 0) {
     return NoSuchSocket();
   }
   return reply.body.idiag_uid;
@@ -169,4 +181,12 @@ absl::StatusOr<uid_t> OwnerOfPeer(int connection) {
   return owner;
 }
 
-}  // namespace ckptd::server
+absl::StatusOr<uid_t> OwnerOfListener(const Address& address) {
+  const Address local = WithoutMapping(address.get());
+  const sockaddr_storage nobody{.ss_family = local.get()->sa_family};
+  const Ends ends{local, Address(reinterpret_cast<const sockaddr*>(&nobody))};
+  const absl::StatusOr<uid_t> owner = OwnerBySockDiag(ends);
+  return owner.ok() ? owner : OwnerByProc(ends);
+}
+
+}  // namespace ckptd

@@ -1,4 +1,4 @@
-#include "server/rpc/socket_owner.h"
+#include "common/net/socket_owner.h"
 
 #include <netinet/in.h>
 #include <sys/fsuid.h>
@@ -8,7 +8,7 @@
 #include "common/fd.h"
 #include "gtest/gtest.h"
 
-namespace ckptd::server {
+namespace ckptd {
 namespace {
 
 struct Hosts {
@@ -45,10 +45,26 @@ TEST_P(SocketOwner, IsFoundBothWaysAndNotOnceItHasClosed) {
   EXPECT_FALSE(OwnerBySockDiag(ends).ok());
 }
 
+TEST_P(SocketOwner, OfAListenerIsFoundBothWaysWhileItListens) {
+  const Address any_port = *ResolveToListen({GetParam().server, 0});
+  setfsuid(4242);
+  const uid_t owner = setfsuid(-1);
+  const Fd listener(socket(any_port.get()->sa_family, SOCK_STREAM, 0));
+  setfsuid(geteuid());
+  if (bind(listener.get(), any_port.get(), any_port.length()) != 0) GTEST_SKIP() << "no IPv6";
+  const Address bound = *LocalEndOf(listener.get());
+  const Address server = *ResolveToListen({GetParam().client, bound.Numeric().port});
+  EXPECT_TRUE(absl::IsNotFound(OwnerOfListener(server).status()));
+
+  ASSERT_EQ(listen(listener.get(), 1), 0);
+  EXPECT_EQ(OwnerOfListener(server).value_or(-1), owner);
+  EXPECT_EQ(OwnerByProc({bound, any_port}).value_or(-1), owner);
+}
+
 INSTANTIATE_TEST_SUITE_P(OnLoopback, SocketOwner,
                          testing::Values(Hosts{"127.0.0.1", "127.0.0.1"},
                                          Hosts{"127.0.0.1", "::ffff:127.0.0.1"},
                                          Hosts{"::1", "::1"}));
 
 }  // namespace
-}  // namespace ckptd::server
+}  // namespace ckptd
