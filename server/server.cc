@@ -83,8 +83,8 @@ absl::Status CheckPorts(const ServerOptions& options) {
 
 absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& options) {
   const std::vector<std::string>& paths = options.data_directories;
-  if (options.state_directory.empty()) return Directories::Open(disk, paths);
-  const KnownDirectories known(disk, options.state_directory);
+  if (!options.state_directory) return Directories::Open(disk, paths);
+  const KnownDirectories known(disk, *options.state_directory);
   for (const std::string& path : paths) {
     if (faccessat(AT_FDCWD, (path + "/").c_str(), R_OK | W_OK | X_OK, AT_EACCESS) == 0) continue;
     const int error = errno;
@@ -97,11 +97,7 @@ absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& opt
                      return options.new_store ? absl::OkStatus() : known.Check(paths, "");
                    }));
   if (!options.new_store) RETURN_IF_ERROR(known.Check(paths, directories.id()));
-  if (const absl::Status kept = known.Remember(paths, directories.id()); !kept.ok()) {
-    Log(Level::kWarning,
-        "a later start could take an unmounted disk for an empty one: ", kept.message(),
-        "; set XDG_STATE_HOME to a directory that ckptd can write");
-  }
+  RETURN_IF_ERROR(known.Remember(paths, directories.id()));
   return directories;
 }
 

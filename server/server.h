@@ -27,8 +27,8 @@ size_t DefaultLanes();
 
 struct ServerOptions {
   std::vector<std::string> data_directories;
-  std::string state_directory;  // Remembers where they were. Empty: nothing does.
-  bool new_store = false;       // Whatever that says.
+  std::optional<std::string> state_directory;  // Remembers where they were.
+  bool new_store = false;                      // Whatever that says.
   HostPort listen = {.host = "127.0.0.1"};
   uint16_t data_port = 0;  // Of tcp links. 0 picks one.
   std::optional<HostPort> metrics;

@@ -77,7 +77,7 @@ std::string DefaultStateDirectory() {
   if (const std::string base = path_in("XDG_STATE_HOME"); !base.empty()) return base + "/ckptd";
   std::string home = path_in("HOME");
   if (const passwd* user = home.empty() ? getpwuid(geteuid()) : nullptr) home = user->pw_dir;
-  return home.empty() ? "" : home + "/.local/state/ckptd";
+  return home + "/.local/state/ckptd";
 }
 
 // By the path as it is given, since a link may lead elsewhere while a disk is away.
@@ -106,16 +106,32 @@ absl::Status KnownDirectories::Check(const std::vector<std::string>& paths,
   return absl::OkStatus();
 }
 
-absl::Status KnownDirectories::Remember(const std::vector<std::string>& paths,
-                                        const std::string& store) const {
+absl::Status KnownDirectories::Write(const std::string& file,
+                                     const v1::KnownDirectory& place) const {
+  // So that a full or read-only state directory stops no later start.
+  v1::KnownDirectory then;
+  if (ReadJson(disk_, file, then).value_or(false) &&
+      then.SerializeAsString() == place.SerializeAsString()) {
+    return absl::OkStatus();
+  }
   std::error_code error;
   std::filesystem::create_directories(directory_, error);
   if (error) return ErrnoError(error.value(), "cannot create " + directory_);
+  return ReplaceJson(disk_, file, place);
+}
+
+absl::Status KnownDirectories::Remember(const std::vector<std::string>& paths,
+                                        const std::string& store) const {
   for (const std::string& path : paths) {
     ASSIGN_OR_RETURN(v1::KnownDirectory place, WhereIs(path));
     place.set_store(store);
     for (const std::string& file : std::set{FileFor(path), FileFor(place.path())}) {
-      RETURN_IF_ERROR(ReplaceJson(disk_, file, place));
+      const absl::Status written = Write(file, place);
+      if (written.ok() || place.mount_point() == "/") continue;
+      return Error(absl::IsUnavailable(written) ? Code::kUnavailable : Code::kInvalidArgument,
+                   "cannot note which disk ", path,
+                   " is on, so a later start could take its bare mount point for an empty disk: ",
+                   written.message(), "; set XDG_STATE_HOME to a directory that ckptd can write");
     }
   }
   return absl::OkStatus();

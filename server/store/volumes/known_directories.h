@@ -7,12 +7,13 @@
 #include <utility>
 #include <vector>
 
+#include "ckptd/manifest.pb.h"
 #include "common/status.h"
 #include "server/store/disk/disk.h"
 
 namespace ckptd::server {
 
-// That of systemd's StateDirectory, or else the user's. Empty if the user has no home.
+// That of systemd's StateDirectory, or else the user's.
 std::string DefaultStateDirectory();
 
 // One file for each path, so several servers may share the state directory.
@@ -24,11 +25,12 @@ class KnownDirectories {
   // Unavailable if one of the paths held another store, on a file system that is not there now.
   // `store` is the id of the one that they hold, or empty if they hold none.
   absl::Status Check(const std::vector<std::string>& paths, const std::string& store) const;
-  // Durably.
+  // Durably. It may leave out a path on the root file system, which cannot be unmounted.
   absl::Status Remember(const std::vector<std::string>& paths, const std::string& store) const;
 
  private:
   std::string FileFor(const std::string& path) const;
+  absl::Status Write(const std::string& file, const v1::KnownDirectory& place) const;
 
   Disk& disk_;
   const std::string directory_;
