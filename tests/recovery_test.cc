@@ -148,6 +148,27 @@ TEST_F(Recovery, ASlowSyncInOneRunKeepsNoCallOfAnotherWaiting) {
   disk_.SetHook({});
 }
 
+TEST_F(Recovery, ASlowDeletionInOneRunKeepsNoCallOfAnotherWaiting) {
+  for (const char* run : {"slow", "quick"}) ASSERT_OK(Save(run, 1));
+  absl::Notification deleting;
+  absl::Notification go_on;
+  disk_.SetHook([&](const std::string& change, const std::string& path) {
+    if (change == "remove" && path.ends_with(".pack") && !deleting.HasBeenNotified()) {
+      deleting.Notify();
+      EXPECT_TRUE(go_on.WaitForNotificationWithTimeout(absl::Minutes(1)));
+    }
+    return absl::OkStatus();
+  });
+  auto slow = std::async(std::launch::async, [&] { return rig_->Remove("slow", 1); });
+  deleting.WaitForNotification();
+  EXPECT_OK(Save("quick", 2));
+  EXPECT_OK(rig_->Remove("quick", 1));
+  go_on.Notify();
+  EXPECT_OK(slow.get());
+  disk_.SetHook({});
+  EXPECT_OK(rig_->CheckNoLeak());
+}
+
 TEST_F(Recovery, EndingASaveLeavesItsMemoryToAChore) {
   const v1::BeginSaveReply begun = Must(rig_->Begin(Rig::SaveRequest("run", 1)));
   Blobs many;

@@ -45,7 +45,7 @@ absl::Status FileCatalog::Load() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
   ASSIGN_OR_RETURN(Recovered recovered, Recover(disk_, directory_, packs_));
-  for (const auto& [name, holds] : recovered.tombstones) tombstones_.Add(PathOf(name), holds);
+  for (const auto& [name, holds] : recovered.tombstones) tombstones_.Add(PathOf(name), "", holds);
   for (auto& [key, steps] : recovered.runs) {
     for (auto& [step, record] : steps) {
       record.retain_until = options_.clock() + options_.grace;

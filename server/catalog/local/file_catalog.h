@@ -124,7 +124,7 @@ class FileCatalog final : public Catalog {
   absl::Status CheckGone(const std::string& name, const absl::Status& changed);
   absl::Status MakeTombstone(const Record& record);
   // Once its tombstone is durable.
-  void Release(const Record& record);
+  void Release(const std::string& key, const Record& record);
   absl::Status DropReplaced(const std::string& key, Record& record);
   // Calls `choose` under `mutex_`, and removes what that returns. Returns how many.
   absl::StatusOr<uint64_t> Drop(

@@ -130,21 +130,21 @@ absl::Status FileCatalog::MakeTombstone(const Record& record) {
   return CheckGone(record.file, changed);
 }
 
-void FileCatalog::Release(const Record& record) {
+void FileCatalog::Release(const std::string& key, const Record& record) {
   if (record.keep_files) {
     const absl::MutexLock lock(&aside_mutex_);
     aside_packs_.insert(aside_packs_.end(), record.packs->begin(), record.packs->end());
   } else {
-    tombstones_.Add(PathOf(TombstoneName(record.summary)), *record.packs);
+    tombstones_.Add(PathOf(TombstoneName(record.summary)), key, *record.packs);
   }
-  if (record.damaged) tombstones_.Add(PathOf(DamageMarkName(record.summary)));
+  if (record.damaged) tombstones_.Add(PathOf(DamageMarkName(record.summary)), key);
 }
 
 absl::Status FileCatalog::DropReplaced(const std::string& key, Record& record) {
   if (record.replaced.empty()) return absl::OkStatus();
   for (const auto& older : record.replaced) RETURN_IF_ERROR(MakeTombstone(*older));
   RETURN_IF_ERROR(Sync(key));
-  for (const auto& older : std::exchange(record.replaced, {})) Release(*older);
+  for (const auto& older : std::exchange(record.replaced, {})) Release(key, *older);
   return absl::OkStatus();
 }
 
@@ -175,7 +175,7 @@ absl::StatusOr<uint64_t> FileCatalog::Drop(
   for (size_t at = 0; at < removals.size(); ++at) {
     const auto record = steps.find(removals[at].summary.step());
     record->second.leaving = false;
-    if (at < done) Release(steps.extract(record).mapped());
+    if (at < done) Release(key, steps.extract(record).mapped());
   }
   if (steps.empty()) runs_.erase(key);
   RETURN_IF_ERROR(status);
@@ -229,7 +229,7 @@ absl::StatusOr<uint64_t> FileCatalog::Remove(const v1::RemoveRequest& request,
   absl::StatusOr<uint64_t> removed =
       Drop(key, [&](const Steps& steps) { return Requested(steps, request, who); });
   run_lock.reset();
-  tombstones_.Sweep();
+  tombstones_.SweepRun(key);
   return removed;
 }
 

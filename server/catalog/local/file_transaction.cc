@@ -105,9 +105,10 @@ absl::Status FileTransaction::Store(const v1::Root& header,
     unused = unused || (save.packs.size() < own_count && !ref.unused().empty());
     save.packs.push_back(HoldFor(ref, packs_));
   }
+  const std::vector<Id> made = writer->ids();
   writer.reset();
   // After the commit, nothing would prove that these bytes are garbage.
-  if (unused && packs_.Collect()) RETURN_IF_ERROR(packs_.volumes().SyncAll());
+  if (unused && packs_.Collect(made)) RETURN_IF_ERROR(packs_.volumes().SyncAll());
   save.manifest = std::move(finished.manifest);
   return catalog_.Commit(*file, std::move(save));
 }

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,17 +23,26 @@ class Tombstones {
   Tombstones(Disk& disk, PackStore& packs) : disk_(disk), packs_(packs) {}
 
   // The file is to go once nobody has a copy of these holds any more.
-  void Add(std::string path, const PackHolds& holds = {});
+  void Add(std::string path, const std::string& run_key = "", const PackHolds& holds = {});
   // Deletes the packs that nobody holds, and then the files that are due.
   void Sweep();
+  // Only that run's, so that it waits for no other's deletions.
+  void SweepRun(const std::string& run_key);
   // From now on, every file stays.
   void KeepAll() { keep_all_ = true; }
 
  private:
   struct Tombstone {
     std::string path;
+    std::string run_key;
+    std::vector<Id> packs;
     std::vector<std::weak_ptr<const Pack>> holds;
   };
+
+  // Those that are not due stay, and `packs` gets the ids that all of them name.
+  std::list<Tombstone> TakeDue(const std::optional<std::string>& run_key, std::vector<Id>& packs);
+  // Puts back those that stay.
+  void Remove(std::list<Tombstone> due, bool collected);
 
   Disk& disk_;
   PackStore& packs_;

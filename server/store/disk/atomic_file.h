@@ -23,7 +23,8 @@ class AtomicFile {
   // What the destructor does with a file that was never renamed.
   enum class Leftover { kRemove, kKeep };
 
-  // Step 1. Fails if the name exists.
+  // Step 1. Fails if the name exists. That file is then a leftover too, so no other may use the
+  // name.
   static absl::StatusOr<std::unique_ptr<AtomicFile>> Create(Disk& disk, std::string temporary,
                                                             Leftover leftover = Leftover::kRemove);
 

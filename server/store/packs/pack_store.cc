@@ -81,8 +81,8 @@ absl::Status PackStore::AddVolume(const std::string& directory) {
 }
 
 absl::Status PackStore::RemoveVolume(const std::string& directory) {
-  const absl::MutexLock collecting(&collecting_);
   const absl::MutexLock lock(&mutex_);
+  mutex_.Await(absl::Condition(+[](std::set<Id>* ids) { return ids->empty(); }, &locked_files_));
   ASSIGN_OR_RETURN(const VolumeRef volume, volumes_.Remove(directory));
   for (auto& [id, entry] : packs_) {
     if (entry.volume == volume) entry.MoveTo(nullptr);
@@ -145,7 +145,7 @@ absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint6
   RETURN_IF_ERROR(made->Sync());
   disk_.Evict(made->temporary(), 0, length);
 
-  const absl::MutexLock collecting(&collecting_);
+  const auto file_lock = LockFile(id);
   if (!volumes_.Has(volume))
     return Error(Code::kUnavailable, volume->directory, " has left the store");
   RETURN_IF_ERROR(made->Publish(PathOn(*volume, id)));
@@ -297,15 +297,30 @@ void PackStore::Suspect(const Pack& pack) {
       marked.ok() ? "" : " until ckptd restarts: ", marked.message());
 }
 
+std::shared_ptr<void> PackStore::LockFile(const Id& id) {
+  const auto is_free = [&] {
+    mutex_.AssertHeld();
+    return !locked_files_.contains(id);
+  };
+  const absl::MutexLock lock(&mutex_, absl::Condition(&is_free));
+  locked_files_.insert(id);
+  return {nullptr, [this, id](void* /*nothing*/) {
+            const absl::MutexLock unlocking(&mutex_);
+            locked_files_.erase(id);
+          }};
+}
+
 bool PackStore::Collect() {
-  const absl::MutexLock collecting(&collecting_);
-  std::set<Id> released;
-  {
-    const absl::MutexLock lock(&mutex_);
-    released.swap(released_);
-  }
+  absl::ReleasableMutexLock lock(&mutex_);
+  std::vector<Id> ids(released_.begin(), released_.end());
+  ids.insert(ids.end(), locked_files_.begin(), locked_files_.end());
+  lock.Release();
+  return Collect(ids);
+}
+
+bool PackStore::Collect(const std::vector<Id>& ids) {
   bool all = true;
-  for (const Id& id : released) all = Collect(id) && all;
+  for (const Id& id : ids) all = CollectOne(id) && all;
   return all;
 }
 
@@ -328,14 +343,15 @@ Ranges PackStore::Entry::UnusedByAll() const {
   return unused;
 }
 
-bool PackStore::Collect(const Id& id) {
+bool PackStore::CollectOne(const Id& id) {
+  const auto file_lock = LockFile(id);
   VolumeRef volume;
   Ranges holes;
   decltype(packs_)::node_type unheld;
   {
     const absl::MutexLock lock(&mutex_);
     const auto found = packs_.find(id);
-    if (found == packs_.end()) return true;
+    if (released_.erase(id) == 0 || found == packs_.end()) return true;
     Entry& entry = found->second;
     volume = entry.volume;
     if (entry.holds.empty()) {

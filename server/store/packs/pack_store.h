@@ -101,9 +101,12 @@ class PackStore {
   // Marks it so, until it is replaced.
   void Suspect(const Pack& pack);
 
-  // Deletes the packs, and the parts of packs, that no hold covers. A pack that cannot be deleted
-  // is tried again next time. Returns whether there was none such.
+  // Deletes the packs, and the parts of packs, that no hold covers, and waits for those that other
+  // threads are deleting. A pack that cannot be deleted is tried again next time. Returns whether
+  // there was none such.
   bool Collect();
+  // Only these, so that it waits for no other's deletion.
+  bool Collect(const std::vector<Id>& ids);
   // Repeats an attempt that finds no room for a moment, since deletions may be owed, or may wait
   // for the scrubber to let go.
   absl::Status WithRoom(const std::function<absl::Status()>& attempt);
@@ -132,18 +135,21 @@ class PackStore {
   Entry* FindPresent(const Id& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   VolumeRef VolumeOf(const Id& id);
   PackHold Hold(Entry& entry, Ranges unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool Collect(const Id& id);
+  // Until it is dropped, no other thread deletes or replaces the pack's file.
+  [[nodiscard]] std::shared_ptr<void> LockFile(const Id& id);
+  bool CollectOne(const Id& id);
 
   Disk& disk_;
   VolumeSet volumes_;
   Quotas quotas_;
 
   std::atomic<uint64_t> troubles_ = 0;
-  absl::Mutex collecting_;  // So that the space is free when any Collect returns.
+
   absl::Mutex mutex_;
   std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);
   std::map<Id, VolumeRef> aside_ ABSL_GUARDED_BY(mutex_);
   std::set<Id> released_ ABSL_GUARDED_BY(mutex_);  // Since they were last collected.
+  std::set<Id> locked_files_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

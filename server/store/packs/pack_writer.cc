@@ -22,7 +22,7 @@ PackWriter::PackWriter(PackStore& packs, std::function<Id()> new_id)
 }
 
 absl::Status PackWriter::Reserve(uint64_t bytes) {
-  packs_.Collect();
+  if (bytes > packs_.volumes().TotalFreeBytes().value_or(0) / 2) packs_.Collect();
   ASSIGN_OR_RETURN(const uint64_t free, packs_.volumes().TotalFreeBytes());
   if (bytes > free) {
     return Error(Code::kResourceExhausted,
@@ -33,7 +33,7 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
   size_t full = 0;  // In a row.
   for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
     const VolumeRef& volume = volumes_[stream % current_.size()];
-    absl::StatusOr<PackStore::NewPack> pack = packs_.Create(new_id_(), volume, kSlotBytes, share);
+    absl::StatusOr<PackStore::NewPack> pack = packs_.Create(NewId(), volume, kSlotBytes, share);
     failed_ = failed_ || !pack.ok();
     if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
@@ -76,7 +76,7 @@ absl::StatusOr<PackLocation> PackWriter::AllocateIn(size_t stream, uint64_t byte
     const uint64_t share = expected / current_.size();
     const uint64_t wanted = RoundUp(share + share / 64 + bytes, kDiskAlignment);
     ASSIGN_OR_RETURN(PackStore::NewPack pack,
-                     packs_.Create(new_id_(), volume, bytes, std::min(wanted, kMaxPackBytes)));
+                     packs_.Create(NewId(), volume, bytes, std::min(wanted, kMaxPackBytes)));
     allocated_ += pack.capacity;
     current = open_.size();
     open_.push_back({.pack = std::move(pack), .volume = volume});
@@ -107,7 +107,7 @@ absl::StatusOr<PackLocation> PackWriter::Follow(const Id& id, uint64_t capacity,
       absl::StatusOr<PackStore::NewPack> made = packs_.Create(id, volume, capacity, capacity);
       status = made.status();
       if (made.ok()) open_.push_back({.pack = *std::move(made), .volume = volume});
-      if (!status.ok()) packs_.Collect();  // Its id is needed again.
+      if (!status.ok()) packs_.Collect({id});  // Its id is needed again.
     }
     return status;
   };

@@ -45,6 +45,9 @@ class PackWriter {
   // Whether it may have made packs that Finish does not return.
   bool has_spares() const { return !reserved_.empty() || failed_; }
 
+  // Of all the packs that it has tried to make.
+  const std::vector<Id>& ids() const { return ids_; }
+
   // Trims and syncs the packs, then their directories. The writes must have completed.
   // It holds them until it is destroyed.
   absl::StatusOr<std::vector<v1::PackRef>> Finish();
@@ -59,10 +62,12 @@ class PackWriter {
   absl::StatusOr<PackLocation> AllocateAnywhere(uint64_t bytes, uint64_t expected);
   absl::StatusOr<PackLocation> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
 
+  Id NewId() { return ids_.emplace_back(new_id_()); }
   PackLocation LocationIn(uint32_t pack, uint64_t offset) const;
 
   PackStore& packs_;
   std::function<Id()> new_id_;
+  std::vector<Id> ids_;
   uint64_t allocated_ = 0;
   bool failed_ = false;  // To make a pack, which may exist all the same.
   std::vector<Open> open_;
