@@ -20,6 +20,8 @@ using testing::HasSubstr;
 const ckpt::SaveOptions kCopied{.host_budget = kGiB, .hold = true};
 const ckpt::SaveOptions kInPlace{.gpu_budget = 0, .host_budget = 0, .hold = true};
 
+__attribute__((no_sanitize("thread"))) void FlipInARace(char& byte) { byte ^= 1; }
+
 class Restart : public testing::Test {
  protected:
   // A save that is held, once its bytes have begun to arrive.
@@ -94,7 +96,7 @@ TEST_F(Restart, ASaveInPlaceStartsOverOnlyUntilItIsKnownToBeCaptured) {
 TEST_F(Restart, ASaveThatStartsOverIsNeverTorn) {
   ckpt::Save save = Start(run_, kInPlace);
   server_.Stop();
-  bytes_.back() ^= 1;
+  FlipInARace(bytes_.back());
   server_.Restart();
   EXPECT_FAILS(Finish(save), Code::kAborted, "changed before it was captured");
 }

@@ -7,6 +7,7 @@ set -euo pipefail
 source tools/setup.sh
 mode=${1:-}
 
+passed_case='^(\[       OK \]|PASSED )'
 passed=0 failed=0 times=()
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -24,7 +25,7 @@ stage() {
 count() {
   local status=$1 good bad
   cat "${@:2}" >"$work/logs" || status=1
-  good=$(grep -acE '^(\[       OK \]|PASSED )' "$work/logs" || true)
+  good=$(grep -acE "$passed_case" "$work/logs" || true)
   bad=$(grep -acE '^(\[  FAILED  \].* ms\)$|FAILED |ERROR )' "$work/logs" || true)
   ((bad > 0 || (status == 0 && good > 0))) || bad=1
   passed=$((passed + good)) failed=$((failed + bad))
@@ -72,7 +73,7 @@ checkout_tests() {
   run_checkout_tests "$@" || status=$?
   mapfile -t logs < <(log_of "$@" | grep '^bazel-testlogs/tests/')
   for log in "${logs[@]}"; do # A filter that matches no test must not pass.
-    grep -aqE '^(\[       OK \]|PASSED )' "$log" || { say "nothing passed in $log" && status=1; }
+    grep -aqE "$passed_case" "$log" || { say "nothing passed in $log" && status=1; }
   done
   count "$status" "${logs[@]}"
 }

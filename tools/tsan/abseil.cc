@@ -87,12 +87,21 @@ bool absl::Notification::WaitForNotificationWithTimeout(Duration timeout) const 
   return mutex_.AwaitWithTimeout(Condition(&HasBeenNotifiedInternal, &notified_yet_), timeout);
 }
 
+// Only gRPC's messages are parsed from a stream. Another thread has filled their buffers, and has
+// handed them over where the sanitizer cannot see it.
+#define CKPTD_PARSE \
+  "_ZN6google8protobuf11MessageLite23ParseFromZeroCopyStreamEPNS0_2io19ZeroCopyInputStreamE"
+extern "C" bool ParseUnwatched(void* message, void* stream) asm(CKPTD_PARSE);
+bool ParseUnwatched(void* message, void* stream) {
+  static void* const real = dlsym(RTLD_NEXT, CKPTD_PARSE);
+  return Unwatched<bool>(real, message, stream);
+}
+
 // The libraries that are not built for it either: it sees their memory, and not their atomics.
 // A stack ends at the first of them, so gRPC's use of Abseil shows as Abseil's.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
-  return "called_from_lib:libgrpc.so\n"  // Or its recvmsg would race with our parsing of a reply.
-         "race:libgrpc.so\nrace:libgrpc++.so\nrace:libgpr.so\n"
+  return "race:libgrpc.so\nrace:libgrpc++.so\nrace:libgpr.so\n"
          "race:libabsl_cord\nrace:libabsl_status\nrace:libabsl_strings\nrace:libabsl_time\n"
          "race:libabsl_random\nrace:libssl.so\nrace:libcrypto.so\n"
          "race:::Status::Unref\n";  // Its count is lowered inside libabsl_status.
