@@ -127,6 +127,9 @@ FIELD(ckpt_save_options, host_budget, 48, int64_t);
 FIELD(ckpt_save_options, gpu_headroom, 56, int64_t);
 FIELD(ckpt_save_options, hold, 64, int64_t);
 FIELD(ckpt_save_options, standalone, 72, int64_t);
+FIELD(ckpt_save_options, job, 80, ckpt_id);
+FIELD(ckpt_save_options, restored, 96, const ckpt_id*);
+FIELD(ckpt_save_options, restored_count, 104, size_t);
 
 FIELD(ckpt_info, struct_size, 0, size_t);
 FIELD(ckpt_info, run, 8, const char*);

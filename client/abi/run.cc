@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -22,6 +24,21 @@ absl::Duration WaitLimit(int64_t milliseconds) {
 
 std::optional<uint64_t> UnlessDefault(int64_t bytes) {
   return bytes == 0 ? std::nullopt : std::optional<uint64_t>(std::max<int64_t>(bytes, 0));
+}
+
+absl::StatusOr<std::optional<v1::Parents>> JobHistory(const ckpt_save_options& options) {
+  const auto bytes = [](const ckpt_id& id) { return std::string(id.bytes, std::end(id.bytes)); };
+  if (bytes(options.job) == Id().Bytes()) return std::nullopt;
+  if (options.restored_count > Lineage::kMostRemembered) {
+    return Error(Code::kInvalidArgument, "restored_count is ", options.restored_count,
+                 "; the most is ", Lineage::kMostRemembered);
+  }
+  if (options.restored_count > 0) RETURN_IF_ERROR(NotNull(options.restored));
+  v1::Parents parents;
+  parents.set_job(bytes(options.job));
+  for (const ckpt_id& id : std::span(options.restored, options.restored_count))
+    parents.add_ids(bytes(id));
+  return parents;
 }
 
 absl::Status Visit(Context& context, bool under, ckpt_info_fn visit, void* visitor) {
@@ -66,6 +83,7 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
     RETURN_IF_ERROR(NotNull(state, save));
     if (step != CKPT_STEP_NEXT) RETURN_IF_ERROR(CheckStep(step));
     ASSIGN_OR_RETURN(const ckpt_save_options given, ReadSized(options));
+    ASSIGN_OR_RETURN(std::optional<v1::Parents> history, JobHistory(given));
     const SaveOptions read{
         .step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
         .overwrite = given.overwrite != 0,
@@ -74,7 +92,8 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
         .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
                     UnlessDefault(given.gpu_headroom)},
         .hold = given.hold != 0,
-        .standalone = given.standalone != 0};
+        .standalone = given.standalone != 0,
+        .history = std::move(history)};
     ASSIGN_OR_RETURN(std::shared_ptr<Save> started, run->value->StartSave(state->views, read));
     *save = new ckpt_save{{std::move(started)}};
     return absl::OkStatus();

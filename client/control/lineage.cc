@@ -12,7 +12,6 @@ void Lineage::Restored(int64_t step, const std::string& id) {
 }
 
 void Lineage::MayHaveSaved(int64_t step, const std::string& id) {
-  constexpr size_t kMostRemembered = 64;
   const absl::MutexLock lock(&mutex_);
   known_ = true;
   own_.emplace(step, id);

@@ -18,6 +18,8 @@ namespace ckptd::client {
 // its save may follow any checkpoint. Thread-safe.
 class Lineage {
  public:
+  static constexpr size_t kMostRemembered = 64;
+
   // With `must_resume`, it starts as if the run had been found empty, and each restore is a resume.
   explicit Lineage(bool must_resume) : must_resume_(must_resume), known_(must_resume) {}
 

@@ -50,9 +50,9 @@ Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOption
   request_.set_full(!run.incremental);
   request_.set_keep_last(run.keep_last);
   request_.set_reserve_bytes(options.reserve);
-  if (auto parents = context_->lineage.parents(); parents && !options.standalone) {
-    *request_.mutable_parents() = *std::move(parents);
-  }
+  const auto parents = options.history ? options.history : context_->lineage.parents();
+  if (parents) request_.set_job(parents->job());
+  if (parents && !options.standalone) *request_.mutable_parents() = *parents;
   request_.set_origin(ThisProcess());
   request_.set_timeout_ms(absl::ToInt64Milliseconds(run.timeout));
 }

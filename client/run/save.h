@@ -42,9 +42,10 @@ struct SaveOptions {
   void* stream = nullptr;
   Progress progress;
   CaptureOptions capture;
-  bool hold = false;        // Seal only after Commit.
-  bool standalone = false;  // It may follow any checkpoint.
-  uint64_t reserve = 0;     // Bytes that the server is to set aside at the start.
+  bool hold = false;                   // Seal only after Commit.
+  bool standalone = false;             // It may follow any checkpoint.
+  std::optional<v1::Parents> history;  // The job's, in place of the handle's.
+  uint64_t reserve = 0;                // Bytes that the server is to set aside at the start.
 };
 
 // The destructor waits for the save. Thread-safe.

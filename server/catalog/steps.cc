@@ -18,6 +18,11 @@ absl::Status Pinned(const std::string& run, int64_t step) {
   return Error(Code::kAlreadyExists, Label(run, step), " is pinned; unpin it first");
 }
 
+bool IsParent(const v1::Summary& summary, const v1::Parents& parents) {
+  return std::ranges::count(parents.ids(), summary.id()) > 0 ||
+         (!parents.job().empty() && parents.job() == summary.job());
+}
+
 }  // namespace
 
 bool IsSuspect(const Record& record) {
@@ -99,7 +104,7 @@ absl::Status CheckHistory(const Steps& steps, const std::string& run,
                           const std::optional<v1::Parents>& parents) {
   if (!parents) return absl::OkStatus();
   for (const auto& [step, record] : std::views::reverse(steps)) {
-    if (std::ranges::count(parents->ids(), record.summary.id()) > 0) break;
+    if (IsParent(record.summary, *parents)) break;
     if (record.damaged) continue;
     return Error(
         Code::kAlreadyExists, "the latest checkpoint of the run ", Quote(run), " is step ", step,
@@ -216,7 +221,7 @@ std::vector<Removal> Superseded(const Steps& steps, const v1::Summary& summary,
                                 const std::string& replaces,
                                 const std::optional<v1::Parents>& parents) {
   const bool resumed = parents && std::ranges::any_of(steps, [&](const auto& at) {
-                         return std::ranges::count(parents->ids(), at.second.summary.id()) > 0;
+                         return IsParent(at.second.summary, *parents);
                        });
   std::vector<Removal> superseded;
   for (auto at = steps.lower_bound(summary.step()); at != steps.end(); ++at) {

@@ -99,7 +99,10 @@ absl::Status SaveCoordinator::Join(const v1::BeginSaveRequest& request, absl::Ti
   }
   if (transaction_ == nullptr) return Check(request);
   joined_.insert(request.rank());
-  if (request.rank() == 0) parents_ = ParentsIn(request);
+  if (request.rank() == 0) {
+    parents_ = ParentsIn(request);
+    if (Id::FromBytes(request.job())) summary_.set_job(request.job());
+  }
   if (request.again()) retried_.insert(request.rank());
   last_join_ = last_progress_ = now;
   return absl::OkStatus();

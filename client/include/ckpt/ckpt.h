@@ -247,6 +247,13 @@ typedef struct ckpt_save_options {
   int64_t gpu_headroom;
   int64_t hold;       /* Non-zero: nothing is committed until this rank calls ckpt_save_commit. */
   int64_t standalone; /* Non-zero: it may follow any checkpoint, as a new handle's save may. */
+  /* For a job that opens a handle for each save: a random id, the same in all of its saves. Unless
+   * it is all zeroes, the job's history takes the place of the handle's. The run's latest
+   * checkpoint must then be one that was saved with this `job`, or one of the up to 64 in
+   * `restored`. */
+  ckpt_id job;
+  const ckpt_id* restored;
+  size_t restored_count;
 } ckpt_save_options;
 
 typedef struct ckpt_save ckpt_save;

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import pwd
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptd
-from ckptd.dcp import Writer
+from ckptd.dcp import Reader, Writer
 from ckptd.torch import Checkpointer
 from support import CKPT, Server, call, ckpt, must, on_ranks, steps
 
@@ -80,6 +81,39 @@ def test_a_dcp_job_may_mix_its_ways_of_saving(url):
     dcp.save(state, storage_writer=Writer(url, 2))
     dcp.async_save(state, storage_writer=Writer(url, 3)).result()
     assert steps(url) == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("begins", ["saving", "loading", "finding nothing", "in another process"])
+def test_a_dcp_job_does_not_follow_another_jobs_checkpoint(url, begins):
+    state = {"w": torch.ones(2)}
+
+    def save(step):
+        writer = Writer(url, step, keep_last=1)
+        if begins == "in another process":
+            writer = pickle.loads(pickle.dumps(writer))
+        dcp.save(state, storage_writer=writer)
+
+    if begins == "finding nothing":
+        with pytest.raises(ckptd.NotFound):
+            Reader(url)
+    with ckptd.open(url) as other:
+        other.save(state, 1)
+    if begins == "loading":
+        dcp.load(state, storage_reader=Reader(url))
+    elif begins != "finding nothing":
+        save(2)
+        save(3)
+    with ckptd.open(url, keep_last=1) as other:
+        other.save(state, 4)
+    with pytest.raises((ckptd.Error, dcp.CheckpointException), match="is step 4, saved by"):
+        save(5)
+    with pytest.raises((ckptd.Error, dcp.CheckpointException), match="is step 4, saved by"):
+        dcp.async_save(state, storage_writer=Writer(url, 5)).result()
+    assert steps(url) == [4]
+    dcp.load(state, storage_reader=Reader(url))
+    save(5)
+    assert steps(url) == [5]
 
 
 def _save_and_then_resume(url):

@@ -151,6 +151,9 @@ class SaveOptions(Sized):
         ("gpu_headroom", c.c_int64),
         ("hold", c.c_int64),
         ("standalone", c.c_int64),
+        ("job", Id),
+        ("restored", c.POINTER(Id)),
+        ("restored_count", c.c_size_t),
     )
 
 

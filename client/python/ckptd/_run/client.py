@@ -42,6 +42,7 @@ from .._native.views import make_state
 from .._state.flatten import FlatState, flatten
 from .._state.stored import StoredState
 from . import exit_hooks
+from .history import JobHistory
 from .options import ConnectionOptions, OpenOptions, budget, check_names, run_fields, value_of
 from .save_task import SaveTask
 
@@ -61,7 +62,7 @@ class RunClient:
     Args:
         must_resume: until it has restored, it may save only to a new run.
         reopens: the framework opens the run for each use. So opening rides out a restart of the
-            server, and a save may follow any checkpoint.
+            server.
     """
 
     def __init__(
@@ -87,7 +88,6 @@ class RunClient:
         self.group = Group(None)
         self._gpu_budget = budget(options, "gpu_budget")
         self._host_budget = budget(options, "host_budget")
-        self._standalone = reopens
         self._flattener: CachingFlattener | None = None
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -140,6 +140,7 @@ class RunClient:
         copy: bool,
         overwrite: bool = False,
         hold: bool = False,
+        history: JobHistory | None = None,
     ) -> SaveTask:
         """Waits for the last save, and starts the next. It uses no collective.
 
@@ -147,6 +148,7 @@ class RunClient:
             build: gives what to save. If it raises, the save fails on the other ranks too.
             copy: copy what the budgets allow, so that the state is captured sooner.
             hold: no rank's part is committed until this rank calls the task's `commit`.
+            history: says which checkpoint the save may follow, in place of this client's own.
         """
         run = self._live_handle()
         step = count(step, "the step")
@@ -160,6 +162,8 @@ class RunClient:
                 call_abandonable(lambda: lib.ckpt_save_decline(run, step, reason))
                 raise
             options.overwrite, options.hold = bool(overwrite), hold
+            if history:
+                history.fill(options)
 
             def start() -> SaveTask:
                 handle = Handle(lib.ckpt_save_free)
@@ -250,7 +254,6 @@ class RunClient:
 
     def _save_options(self, flat: FlatState, copy: bool) -> abi.SaveOptions:
         options = abi.SaveOptions(gpu_budget=abi.NO_BUDGET, host_budget=abi.NO_BUDGET)
-        options.standalone = self._standalone
         options.stream = stream_of(flat.gpus)
         if copy and flat.gpus:
             options.gpu_budget, options.host_budget = self._gpu_budget, self._host_budget

@@ -20,11 +20,12 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.futures import Future
 
-from ..._errors import Error, quote
+from ..._errors import Error, NotFound, quote
 from ..._leaves import tensors
 from ..._native.checkpoint import Checkpoint
 from ..._native.report import Report
 from ..._run.client import RunClient
+from ..._run.history import history_in
 from ..._run.options import ConnectionOptions
 from ..._state.paths import Key
 from ..._state.restore_plan import RestorePlan
@@ -55,8 +56,12 @@ class Reader(StorageBase, StorageReader):
             raise TypeError(f"trust_pickles must be a bool, not {type(trust_pickles).__name__}")
         self._trust_pickles = trust_pickles
         self._client = RunClient.open_reader(url, options, reopens=True)
-        # Here, since DCP would hide the exception of a later look-up.
-        self._adopt(self._client.look_up(step))
+        self._history = history_in(url)
+        try:  # Here, since DCP would hide the exception of a later look-up.
+            self._adopt(self._client.look_up(step))
+        except NotFound:
+            self._history.known |= step is None
+            raise
         self.report: Report | None = None
         """This rank's, once DCP has returned."""
 
@@ -108,6 +113,7 @@ class Reader(StorageBase, StorageReader):
             planner.commit_tensor(item, tensor)
         for item, value in values:
             planner.load_bytes(item, value)
+        self._history.note_restored(self.step, self._stored.checkpoint.id)
         return completed(None)
 
     def _read_values(self, items: list[tuple[ReadItem, Node]]) -> list[tuple[ReadItem, io.BytesIO]]:

@@ -28,6 +28,7 @@ from ..._native import abi
 from ..._native.report import Report
 from ..._run import exit_hooks
 from ..._run.client import RunClient
+from ..._run.history import history_in
 from ..._run.options import OpenOptions, check_names, comparable, value_of
 from ..._run.save_task import SaveTask
 from ..._state.flatten import FlatState, Tree
@@ -98,6 +99,7 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         check_names(options, OpenOptions)
         self._url, self._step, self._overwrite = url, step, overwrite
         self._options, self._planner = options, planner
+        self._history = history_in(url)
         self._task: SaveTask | None = None
         self._staged: tuple[RunClient, type, set[Any]] | None = None
         self._finishes = True
@@ -137,7 +139,9 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
     def __getstate__(self) -> dict[str, Any]:
         """DCP is sending the writer to another process, which will make the calls."""
         self._watch_future()
-        return vars(self)
+        state = {**vars(self), "_history": dataclasses.replace(self._history)}
+        self._history.known = True  # This process will not hear how the save ends.
+        return state
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collectives = kwargs.get("use_collectives", True)
@@ -169,6 +173,7 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         assert self._task is not None
         self._task.commit()
         self._task.result()
+        self._history.known = True
 
     def _start(
         self, client: RunClient, plan: SavePlan, planner: SavePlanner, hold: bool, copy: bool
@@ -179,6 +184,7 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
             copy=copy,
             overwrite=self._overwrite,
             hold=hold,
+            history=self._history,
         )
         task.wait_captured()
         if not copy:  # dcp.save raises the coordinator's failure on every rank.
