@@ -10,6 +10,8 @@ bench/scale.sh dist/bin "$1" || status=1
 bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/load.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/cluster.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
+echo
+bazel-bin/bench/fabric_simulation || status=1
 if address=$(rdma_address); then
   bench/rdma.sh dist/bin "$1" "$address" 4096 || status=1
 else
@@ -19,6 +21,7 @@ else
 fi
 if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1" || status=1
+  bazel-bin/bench/export_bench || status=1
   set_up_python all
   install_wheel
   pip install -q -r bench/requirements.txt || say "some peers could not be installed"

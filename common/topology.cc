@@ -48,7 +48,12 @@ PciDevice ReadDevice(const std::filesystem::path& link) {
 
 }  // namespace
 
+bool OnDifferentNodes(const PciDevice& a, const PciDevice& b) {
+  return a.numa_node >= 0 && b.numa_node >= 0 && a.numa_node != b.numa_node;
+}
+
 Distance DistanceBetween(const PciDevice& a, const PciDevice& b) {
+  if (OnDifferentNodes(a, b)) return Distance::kFar;  // A virtual machine may show one PCI tree.
   const auto shared = std::ranges::mismatch(a.path, b.path).in1 - a.path.begin();
   // Two devices below one root port have a switch between them and it.
   if (shared > 0) return shared > 1 ? Distance::kSameSwitch : Distance::kSameRootComplex;

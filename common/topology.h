@@ -19,6 +19,8 @@ struct PciDevice {
 
 enum class Distance { kSameSwitch, kSameRootComplex, kSameNode, kFar };
 
+// Whether they are known to be on different NUMA nodes. Two that are far may only be unknown.
+bool OnDifferentNodes(const PciDevice& a, const PciDevice& b);
 Distance DistanceBetween(const PciDevice& a, const PciDevice& b);
 
 class Topology {

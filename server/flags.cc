@@ -15,6 +15,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/limits.h"
@@ -175,6 +176,22 @@ void DefineCluster(CLI::App& app, ClusterOptions& options) {
   app.option_defaults()->group("Options");
 }
 
+void DefineRdma(CLI::App& app, RdmaSettings& settings) {
+  // A config file's list comes in parts.
+  const auto devices = [&settings](const std::vector<std::string>& parts) {
+    settings.devices = Valid("--rdma-devices", DeviceChoice::Parse(absl::StrJoin(parts, ",")));
+    if (settings.devices.all()) throw CLI::ValidationError("--rdma-devices", "it names no device");
+  };
+  app.add_option_function<std::vector<std::string>>("--rdma-devices", devices,
+                                                    "Offer only these RDMA devices (default: all)")
+      ->type_name("NAME[:PORT][,...]");
+  app.add_option_function<int>(
+         "--rdma-tos", [&settings](int tos) { settings.tos = static_cast<uint8_t>(tos); },
+         "The traffic class of rdma links, which is 4 times the DSCP (default: each client host's)")
+      ->type_name("N")
+      ->check(CLI::Range(0, 255).description(""));
+}
+
 void DefineServing(CLI::App& app, Flags& flags) {
   ServerOptions& options = flags.server;
   app.add_option("--data-dir", options.data_directories,
@@ -207,6 +224,7 @@ void DefineServing(CLI::App& app, Flags& flags) {
          "Of the lines on standard error (default text)")
       ->check(CLI::IsMember({"text", "json"}));
   DefineAccess(app, options);
+  DefineRdma(app, options.rdma);
   app.add_option(
          "--lanes", options.lanes,
          "How many links move bytes at once, each with 16 MiB (default 16, if memory allows)")

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <functional>
 #include <memory>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -40,12 +41,23 @@ namespace {
 
 constexpr absl::Duration kChoreInterval = absl::Milliseconds(100);
 
-// A server that listens on loopback stays there. Any other offers all of its RDMA devices, since
-// they seldom carry the control plane's address.
-absl::StatusOr<std::unique_ptr<Listener>> OfferRdma(const Address& control, const Admit& admit,
-                                                    Lanes& lanes) {
-  if (control.IsLoopback()) return absl::UnavailableError("ckptd listens on loopback only");
-  return ListenRdma(InterfaceAddresses(), admit, lanes);
+// A server that listens on loopback stays there, unless devices are named. Any other offers all of
+// its RDMA devices, since they seldom carry the control plane's address.
+absl::StatusOr<std::unique_ptr<Listener>> OfferRdma(const Address& control,
+                                                    const RdmaSettings& settings,
+                                                    const Admit& admit, Lanes& lanes) {
+  if (control.IsLoopback() && settings.devices.all())
+    return absl::UnavailableError("ckptd listens on loopback only");
+  for (const std::string& device : settings.devices.Absent())
+    Log(Level::kWarning, "--rdma-devices names ", device, ", which this host does not have now");
+  return ListenRdma(settings, admit, lanes);
+}
+
+std::string EndpointLine(const v1::Endpoint& endpoint, const std::string& own_host) {
+  return absl::StrCat(endpoint.transport(), " links on ",
+                      endpoint.host().empty() ? own_host : endpoint.host(),
+                      endpoint.port() == 0 ? "" : absl::StrCat(" port ", endpoint.port()),
+                      endpoint.device().empty() ? "" : " (" + endpoint.device() + ")");
 }
 
 // Since callers must prove who they are, or need not.
@@ -131,6 +143,7 @@ class RunningServer final : public Server {
                    options.listen.host, "; give --advertise");
     }
     RETURN_IF_ERROR(CheckPorts(options));
+    RETURN_IF_ERROR(Annotate(options.rdma.devices.CheckAnyExists(), "--rdma-devices"));
     ASSIGN_OR_RETURN(Admission admission, AdmissionFor(options, data));
     absl::StatusOr<Directories> directories = OpenDirectories(disk, options);
     RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
@@ -145,7 +158,7 @@ class RunningServer final : public Server {
         std::make_unique<Sessions>(*catalog_, memory_,
                                    Sessions::Options{options.clock, options.lease,
                                                      [this] { return lanes_->turns(); }, events});
-    RETURN_IF_ERROR(Listen(data, tls, options.local_links));
+    RETURN_IF_ERROR(Listen(data, tls, options));
     const auto inspect = [this, &disk, lanes = options.lanes] { return Inspect(disk, lanes); };
     if (options.metrics) {
       ASSIGN_OR_RETURN(exporter_, Exporter::Start(*options.metrics, *meters_, *catalog_, inspect));
@@ -168,7 +181,8 @@ class RunningServer final : public Server {
     ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub, events));
 
     // Apart, so that a slow deletion delays no deadline.
-    Repeat([this] {
+    Repeat([this, own_host = data.Numeric().host] {
+      OfferEndpoints(own_host);
       sessions_->CheckDeadlines();
       tokens_->Refresh().IgnoreError();  // It has logged why.
       if (tokens_->TakeChange()) sessions_->Review(*tokens_);
@@ -217,7 +231,7 @@ class RunningServer final : public Server {
   }
 
   absl::Status Listen(const Address& data, const std::shared_ptr<const Tls>& tls,
-                      bool local_links) {
+                      const ServerOptions& options) {
     const Admit admit = [this](const v1::Hello& hello) {
       return sessions_->tickets().Admit(hello);
     };
@@ -227,20 +241,28 @@ class RunningServer final : public Server {
       if (kind == absl::string_view(kRdma)) why_no_rdma_ = std::string(listener.status().message());
       Log(Level::kInfo, "no ", kind, " links: ", listener.status().message());
     };
-    if (local_links) offer("shm or gds", ListenLocal(admit, *lanes_));
-    offer(kRdma, OfferRdma(data, admit, *lanes_));
+    if (options.local_links) offer("shm or gds", ListenLocal(admit, *lanes_));
+    offer(kRdma, OfferRdma(data, options.rdma, admit, *lanes_));
     ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(data, tls, admit, *lanes_));
-    for (const std::unique_ptr<Listener>& listener : listeners_) {
-      std::vector<v1::Endpoint> endpoints = listener->endpoints();
-      for (v1::Endpoint& endpoint : endpoints) {
-        endpoint.set_in_memory(packs_->volumes().in_memory());
-        Log(Level::kInfo, endpoint.transport(), " links on ",
-            endpoint.host().empty() ? data.Numeric().host : endpoint.host(),
-            endpoint.port() == 0 ? "" : absl::StrCat(" port ", endpoint.port()));
-      }
-      sessions_->Offer(endpoints);
-    }
+    OfferEndpoints(data.Numeric().host);
     return absl::OkStatus();
+  }
+
+  // Logs those that have come or gone.
+  void OfferEndpoints(const std::string& own_host) {
+    std::vector<v1::Endpoint> endpoints;
+    std::set<std::string> lines;
+    for (const std::unique_ptr<Listener>& listener : listeners_) {
+      for (v1::Endpoint& endpoint : listener->endpoints()) {
+        endpoint.set_in_memory(packs_->volumes().in_memory());
+        const std::string& line = *lines.insert(EndpointLine(endpoint, own_host)).first;
+        if (offered_.erase(line) == 0) Log(Level::kInfo, line);
+        endpoints.push_back(std::move(endpoint));
+      }
+    }
+    sessions_->Offer(endpoints);
+    for (const std::string& line : std::exchange(offered_, std::move(lines)))
+      Log(Level::kWarning, "no more ", line);
   }
 
   v1::InspectReply Inspect(Disk& disk, size_t lanes) {
@@ -256,6 +278,7 @@ class RunningServer final : public Server {
       reply.set_io_uring(facts.io_uring);
     }
     reply.set_why_no_rdma(why_no_rdma_);
+    for (const std::unique_ptr<Listener>& listener : listeners_) listener->Describe(reply);
     if (const std::optional<uint64_t> limit = LockedMemoryLimit())
       reply.set_locked_memory_limit(*limit);
     reply.set_lanes(lanes);
@@ -281,6 +304,7 @@ class RunningServer final : public Server {
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<Sessions> sessions_;
   std::vector<std::unique_ptr<Listener>> listeners_;
+  std::set<std::string> offered_;  // As they were logged.
   std::string why_no_rdma_;
   std::unique_ptr<Exporter> exporter_;
   std::unique_ptr<RpcServer> control_;

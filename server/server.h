@@ -15,6 +15,7 @@
 #include "common/names.h"
 #include "common/net/tls.h"
 #include "server/cluster/node/options.h"
+#include "server/data/listener.h"
 #include "server/data/scrubber.h"
 #include "server/store/disk/disk.h"
 
@@ -37,6 +38,7 @@ struct ServerOptions {
   TlsFiles tls;
   std::map<std::string, uint64_t> quotas;  // By prefix.
   bool local_links = true;                 // shm and gds.
+  RdmaSettings rdma;
   size_t lanes = DefaultLanes();
   uint64_t cache_bytes = QuarterOfMemory();
   uint64_t metadata_bytes = QuarterOfMemory();

@@ -116,6 +116,7 @@ FIELD(ckpt_report, differing_count, 144, size_t);
 FIELD(ckpt_report, differing, 152, const ckpt_name*);
 FIELD(ckpt_report, bytes_discarded, 160, uint64_t);
 FIELD(ckpt_report, bytes_outside, 168, uint64_t);
+FIELD(ckpt_report, nics, 176, const char*);
 
 FIELD(ckpt_save_options, struct_size, 0, size_t);
 FIELD(ckpt_save_options, stream, 8, void*);

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/memory/memory_map.h"
+#include "client/rdma/windows.h"
 #include "common/limits.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -69,13 +70,6 @@ TEST_P(MemorySuite, ExportsADmaBufThatCoversTheBytes) {
   }
 }
 
-size_t FreeBytes() {
-  size_t free = 0;
-  size_t total = 0;
-  Cuda(cudaMemGetInfo(&free, &total));
-  return free;
-}
-
 class Streams : public testing::Test {
  protected:
   void SetUp() override {
@@ -129,23 +123,59 @@ TEST_F(Streams, ACopyCanBeExportedAndItsMemoryGoesToWhoeverNeedsIt) {
   client::Memory& memory = *Must(memories.Find(source->data())).memory;
   for (const char* kind : {"cudaMalloc", "vmm"}) {
     {
-      const auto snapshot = Must(memory.StartCopying({&whole, 1}, false, stream_));
+      const auto snapshot =
+          Must(memory.StartCopying({&whole, 1}, client::CopyPlace::kGpu, stream_));
       ASSERT_TRUE(Must(snapshot->Await(absl::Minutes(1))));
       EXPECT_OK(memory.Export(memory.Enclose({snapshot->data(), 2 * kGiB}).subspan(kGiB)));
     }
-    const auto most = GpuKind("cudaMalloc").allocate(FreeBytes() - kGiB / 4);
+    const auto most = GpuKind("cudaMalloc").allocate(FreeGpuBytes() - kGiB / 4);
     EXPECT_NO_THROW(GpuKind(kind).allocate(kGiB)) << kind;
   }
+}
+
+TEST_F(Streams, OnlyAdjacentMappingsShareAWindowAndThatCanBeExported) {
+  constexpr size_t kEach = 20 * kMiB;
+  client::MemoryMap memories;
+  for (const MemoryKind& kind : {MappedKind(kEach), GpuKind("cudaMalloc"), GpuKind("pool")}) {
+    const bool mapped = kind.name == std::string("vmm");
+    std::vector<std::unique_ptr<Buffer>> buffers;
+    std::vector<std::span<std::byte>> tensors;
+    for (size_t index = 0; index < 10; ++index) {
+      if (!mapped || buffers.empty()) buffers.push_back(kind.allocate(kEach * (mapped ? 10 : 1)));
+      tensors.emplace_back(buffers.back()->data() + (mapped ? index * kEach : 0) + 512, kMiB);
+    }
+    client::Memory& memory = *Must(memories.Find(tensors[0].data())).memory;
+    // The limit cuts a mapping in two.
+    const auto windows = client::PlanWindows(memory, tensors, 128 * kMiB);
+    EXPECT_EQ(windows.size(), mapped ? 2 : 10) << kind.name;
+    for (const std::span<std::byte> window : windows) EXPECT_OK(memory.Export(window)) << kind.name;
+    EXPECT_GT(memory.RegistrationBudget(), 0);
+  }
+}
+
+TEST_F(Streams, ACopyForPeermemIsOneOrdinaryAllocationAndIsGivenBack) {
+  const auto source = GpuKind("cudaMalloc").allocate(kGiB);
+  const client::Region region{source->data(), {.run = kGiB}};
+  const client::Span whole = client::Span::Whole(region);
+  client::MemoryMap memories;
+  client::Memory& memory = *Must(memories.Find(source->data())).memory;
+  auto snapshot =
+      Must(memory.StartCopying({&whole, 1}, client::CopyPlace::kGpuForPeermem, stream_));
+  ASSERT_TRUE(Must(snapshot->Await(absl::Minutes(1))));
+  EXPECT_GE(memory.Enclose({snapshot->data(), 1}).size(), kGiB);
+  const size_t free = FreeGpuBytes();
+  snapshot.reset();
+  EXPECT_GE(FreeGpuBytes(), free + kGiB);
 }
 
 TEST_F(Streams, MemoryThatAStepWasSeenToNeedIsNotSpare) {
   client::MemoryMap memories;
   client::Memory& memory = *Must(memories.Find(memory_->data())).memory;
   EXPECT_EQ(memory.Spare(std::nullopt), 0);
-  EXPECT_GT(memory.Spare(std::nullopt), FreeBytes() / 2);
-  EXPECT_EQ(memory.Spare(FreeBytes()), 0);
+  EXPECT_GT(memory.Spare(std::nullopt), FreeGpuBytes() / 2);
+  EXPECT_EQ(memory.Spare(FreeGpuBytes()), 0);
   {
-    const auto activations = GpuKind("cudaMalloc").allocate(FreeBytes() - kGiB);
+    const auto activations = GpuKind("cudaMalloc").allocate(FreeGpuBytes() - kGiB);
     usleep(200'000);
   }
   EXPECT_EQ(memory.Spare(std::nullopt), 0);

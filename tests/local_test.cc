@@ -54,12 +54,14 @@ TEST(Shm, IsPassedOverQuietlyOnAnotherHostUnlessItIsNamed) {
   offered[0].set_host("ckptd-" + Id::Random().Hex());
   offered[1].set_transport("tcp");
   client::MemoryMap memories;
-  client::Routes automatic(offered, "auto", nullptr, {}, memories, 0);
+  client::Registrar registrar;
+  client::Routes automatic(offered, "auto", nullptr, registrar, memories, 0);
   ASSERT_OK(automatic.Current({absl::Minutes(1)}));
   EXPECT_EQ(automatic.name(), "tcp");
   EXPECT_THAT(automatic.reasons(), testing::ElementsAre("the server offers no rdma"));
-  EXPECT_FAILS(client::Routes(offered, "shm", nullptr, {}, memories, 0).Current({absl::Minutes(1)}),
-               absl::StatusCode::kUnavailable, "shm: ckptd is not on this host");
+  EXPECT_FAILS(
+      client::Routes(offered, "shm", nullptr, registrar, memories, 0).Current({absl::Minutes(1)}),
+      absl::StatusCode::kUnavailable, "shm: ckptd is not on this host");
 }
 
 class Gds : public testing::Test {

@@ -201,7 +201,8 @@ set_up_promtool() {
 
 # Debian's own kernel has Soft-RoCE.
 set_up_guest() {
-  install_packages qemu-system-x86 busybox-static cpio kmod e2fsprogs iproute2 ibverbs-providers
+  install_packages qemu-system-x86 busybox-static cpio kmod e2fsprogs iproute2 ibverbs-providers \
+    nftables tcpdump
   local guest=$CACHE/guest
   [[ -e $guest/unpacked ]] && return
   update_package_lists

@@ -103,7 +103,7 @@ if [[ $mode != --tsan ]]; then
   other_tools
   stage "the optimized build and the wheel" wheel
   stage "formatters, shellcheck, ruff and mypy" one_check tools/lint.sh --quick
-  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests/guest:{verbs,link_goes_down}
+  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests/guest:{verbs,link_goes_down,routed}
   stage "the Python tests and the docs' examples" python_tests
 fi
 if [[ $mode == --full ]]; then

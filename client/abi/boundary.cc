@@ -57,6 +57,7 @@ constexpr auto kCodes = std::to_array<CodeRow>({
 struct OwnedReport : ckpt_report {
   Report source;
   std::string registration;
+  std::string nics;
   std::string fallback;
   std::vector<ckpt_name> names;  // The missing, the unread, then the differing.
 };
@@ -148,6 +149,7 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
     for (const std::string& name : *list) owned->names.push_back({name.c_str(), name.size()});
   }
   owned->registration = absl::StrJoin(source.registrations, "+");
+  owned->nics = absl::StrJoin(source.nics, ", ");
   owned->fallback = absl::StrJoin(source.fallbacks, "; ");
   static_cast<ckpt_report&>(*owned) = {
       .struct_size = sizeof(ckpt_report),
@@ -170,7 +172,8 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
       .differing_count = source.differing.size(),
       .differing = owned->names.data() + source.missing.size() + source.unread.size(),
       .bytes_discarded = source.bytes_discarded,
-      .bytes_outside = source.bytes_outside};
+      .bytes_outside = source.bytes_outside,
+      .nics = owned->nics.c_str()};
   *out = owned.release();
   return absl::OkStatus();
 }

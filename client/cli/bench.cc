@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,24 +41,49 @@ constexpr Direction kSaving = {{{"link_put", "link, to the server"},
 constexpr Direction kRestoring = {
     {{"link_get", "link, from the server"}, {"disk_read", "disks, read"}, {"restore", "restore"}}};
 
+// GPU memory over rdma, forced either way.
+struct ForcedStaging {
+  client::Staging staging;
+  Figure put;
+  Figure get;
+};
+constexpr std::array<ForcedStaging, 2> kStagings = {{{client::Staging::kNever,
+                                                      {"direct_put", "link, direct, out"},
+                                                      {"direct_get", "link, direct, back"}},
+                                                     {client::Staging::kAlways,
+                                                      {"staged_put", "link, staged, out"},
+                                                      {"staged_get", "link, staged, back"}}}};
+
 std::string FallbackOf(const ckpt::Report& report) { return report.fallback; }
 std::string FallbackOf(const client::Report& report) {
   return absl::StrJoin(report.fallbacks, "; ");
 }
 
+std::string NicsOf(const ckpt::Report& report) { return report.nics; }
+std::string NicsOf(const client::Report& report) { return absl::StrJoin(report.nics, ", "); }
+
 class BenchRunner {
  public:
-  explicit BenchRunner(const Arguments& arguments) : arguments_(arguments) {
-    client::RunOptions options = InternalOptions(arguments);
-    if (options.transport == kGds) options.transport = kShm;  // gds has no link of its own.
-    context_ = Internally(client::Connect(arguments.url.ToString(), std::move(options)));
-  }
+  explicit BenchRunner(const Arguments& arguments) : arguments_(arguments), context_(Connect({})) {}
 
   void MeasureLink(BenchMemory& memory) {
     for (const auto kind : {v1::Request::PUT, v1::Request::GET}) {
       const client::Report report =
           Internally(client::ProbeLink(*context_, kind, memory.bytes(), bar_.callback()));
       Record(kind == v1::Request::PUT ? kSaving[0] : kRestoring[0], report, report.duration);
+    }
+    if (memory.on_host() || path_["transport"] != kRdma) return;
+    for (size_t way = 0; way < kStagings.size(); ++way) {
+      const auto& [staging, put, get] = kStagings[way];
+      if (forced_[way] == nullptr) forced_[way] = Connect(staging);
+      for (const auto kind : {v1::Request::PUT, v1::Request::GET}) {
+        const client::Report report =
+            Internally(client::ProbeLink(*forced_[way], kind, memory.bytes(), bar_.callback()));
+        // Where the NIC cannot reach the GPU at all, there is no direct rate.
+        if (staging == client::Staging::kNever && report.bytes_staged > 0) continue;
+        rates_[(kind == v1::Request::PUT ? put : get).key].push_back(
+            GigabytesPerSecond(report.bytes, absl::ToDoubleSeconds(report.duration)));
+      }
     }
   }
 
@@ -92,37 +118,54 @@ class BenchRunner {
     output.json.update(path_);
     if (!path_.empty()) {
       const std::string fallback = path_["fallback"];
-      absl::StrAppend(&output.text, " over ", path_["transport"].get<std::string>(),
+      absl::StrAppend(&output.text, " over ", WithNics(path_["transport"], path_["nics"]),
                       fallback.empty() ? "" : " (" + Printable(fallback) + ")");
     }
     absl::StrAppend(&output.text, ", median of ", arguments_.repeat, "\n");
     for (const Direction& direction : {kSaving, kRestoring}) Describe(direction, output);
+    for (const ForcedStaging& way : kStagings) {
+      for (const Figure& figure : {way.put, way.get}) {
+        if (rates_.contains(figure.key)) Describe(figure, output);
+      }
+    }
     if (why_no_disks_.empty()) return;
     output.json["disks_not_measured"] = why_no_disks_;
     absl::StrAppend(&output.text, "the disks were not measured: ", Printable(why_no_disks_), "\n");
   }
 
  private:
+  std::shared_ptr<client::Context> Connect(std::optional<client::Staging> staging) const {
+    client::RunOptions options = InternalOptions(arguments_);
+    if (options.transport == kGds) options.transport = kShm;  // gds has no link of its own.
+    return Internally(client::Connect(arguments_.url.ToString(), std::move(options), staging));
+  }
+
   void Record(const Figure& figure, const auto& report, absl::Duration taken) {
     rates_[figure.key].push_back(GigabytesPerSecond(report.bytes, absl::ToDoubleSeconds(taken)));
     path_ = {{"transport", report.transport},
+             {"nics", NicsOf(report)},
              {"bytes_staged", report.bytes_staged},
              {"fallback", FallbackOf(report)}};
+  }
+
+  // Returns the median.
+  double Describe(const Figure& figure, Output& output) const {
+    std::vector<double> rates = rates_.at(figure.key);
+    std::ranges::sort(rates);
+    const double median = (rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2;
+    output.json[absl::StrCat(figure.key, "_gb_per_s")] = {{"median", median},
+                                                          {"min", rates.front()},
+                                                          {"max", rates.back()},
+                                                          {"rounds", rates_.at(figure.key)}};
+    absl::StrAppendFormat(&output.text, "%-23s%.3g GB/s (%.3g to %.3g)\n", figure.label, median,
+                          rates.front(), rates.back());
+    return median;
   }
 
   void Describe(const Direction& direction, Output& output) const {
     std::vector<double> medians;
     for (const Figure& figure : direction) {
-      if (!rates_.contains(figure.key)) continue;
-      std::vector<double> rates = rates_.at(figure.key);
-      std::ranges::sort(rates);
-      medians.push_back((rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2);
-      output.json[absl::StrCat(figure.key, "_gb_per_s")] = {{"median", medians.back()},
-                                                            {"min", rates.front()},
-                                                            {"max", rates.back()},
-                                                            {"rounds", rates_.at(figure.key)}};
-      absl::StrAppendFormat(&output.text, "%-23s%.3g GB/s (%.3g to %.3g)\n", figure.label,
-                            medians.back(), rates.front(), rates.back());
+      if (rates_.contains(figure.key)) medians.push_back(Describe(figure, output));
     }
     if (medians.size() < direction.size() || arguments_.size < kEnoughToJudge) return;
     const char* bottleneck = medians[0] < medians[1] ? "link" : "disks";
@@ -132,7 +175,8 @@ class BenchRunner {
   }
 
   const Arguments& arguments_;
-  std::shared_ptr<client::Context> context_;
+  const std::shared_ptr<client::Context> context_;
+  std::array<std::shared_ptr<client::Context>, kStagings.size()> forced_;
   const ProgressBar bar_{"bench"};  // Also between the transfers.
   std::map<std::string, std::vector<double>> rates_;
   std::string why_no_disks_;

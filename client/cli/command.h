@@ -18,6 +18,7 @@
 #include "common/id.h"
 #include "common/limits.h"
 #include "common/names.h"
+#include "common/text.h"
 
 namespace ckptd::cli {
 
@@ -140,6 +141,11 @@ Output Replicas(const Arguments& arguments);
 Output Bench(const Arguments& arguments);
 Output Suspend(const Arguments& arguments);
 Output Resume(const Arguments& arguments);
+
+// Such as "rdma, mlx5_0 to mlx5_2".
+inline std::string WithNics(const std::string& transport, const std::string& nics) {
+  return nics.empty() ? transport : transport + ", " + Printable(nics);
+}
 
 }  // namespace ckptd::cli
 

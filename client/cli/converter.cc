@@ -52,6 +52,7 @@ void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& pr
     const ckpt::Report read =
         Must(checkpoint.Restore(state, {.strict = false, .progress = overall}));
     if (report.bytes_sent == 0) report.transport = read.transport;
+    if (report.nics.empty()) report.nics = read.nics;
     if (report.fallback.empty()) report.fallback = read.fallback;
     report.bytes += read.bytes;
     report.bytes_sent += read.bytes_sent;

@@ -2,6 +2,7 @@
 // takes.
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,8 +28,10 @@ class Examination {
     const bool has_url = !arguments_.url.servers.empty();
     if (has_url) output_.json["url"] = arguments_.url.ToString();
     std::optional<doctor::Host> host;
-    if (arguments_.only != "store")
-      Add("host", "This host", doctor::JudgeHost(host.emplace(doctor::ExamineHost())));
+    if (arguments_.only != "store") {
+      host = doctor::ExamineHost(Internally(client::RdmaOptions::FromEnvironment()));
+      Add("host", "This host", doctor::JudgeHost(*host));
+    }
     if (has_url && arguments_.only != "host") {
       try {
         AskStore(host);
@@ -95,7 +98,13 @@ class Examination {
     const auto server = store.Ask<v1::InspectReply>(v1::InspectRequest());
     const HostPort node = store.node();
     output_.json["server_version"] = server.version();
-    Add("server", "The server", doctor::JudgeServer(server, node.ToString()));
+    const auto judge = [&](const v1::InspectReply& reply, const std::string& address) {
+      doctor::Findings found = doctor::JudgeServer(reply, address);
+      if (host)
+        std::ranges::move(doctor::JudgeRails(host->ports, reply), std::back_inserter(found));
+      return found;
+    };
+    Add("server", "The server", judge(server, node.ToString()));
     const auto survey = store.Ask<v1::SurveyReply>(v1::SurveyRequest());
     std::vector<HostPort> others;
     doctor::Findings findings = doctor::JudgeStore(survey);
@@ -105,7 +114,7 @@ class Examination {
       others.push_back(*address);
       v1::InspectReply reply;
       if (!store.AskNode(other.address(), v1::InspectRequest(), reply).ok()) continue;
-      for (doctor::Finding& one : doctor::JudgeServer(reply, other.address())) {
+      for (doctor::Finding& one : judge(reply, other.address())) {
         if (one.check != "server") one.text = other.address() + ": " + one.text;
         if (one.verdict != doctor::Verdict::kOk) findings.push_back(std::move(one));
       }

@@ -93,12 +93,14 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
                          {"bytes_staged", report.bytes_staged},
                          {"seconds", seconds},
                          {"transport", report.transport},
+                         {"nics", report.nics},
                          {"fallback", report.fallback},
                          {"notes", notes}}};
   output.text = absl::StrFormat(
       "%s %s: %s in %.2f s, %.2f GB/s%s%s\n", verb, url, FormatBytes(report.bytes), seconds,
       GigabytesPerSecond(report.bytes, seconds),
-      report.transport == "none" ? ", with no bytes to move" : " over " + report.transport,
+      report.transport == "none" ? ", with no bytes to move"
+                                 : " over " + WithNics(report.transport, report.nics),
       report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")");
   for (const std::string& note : notes)
     absl::StrAppend(&output.text, "note: ", Printable(note), "\n");

@@ -28,6 +28,7 @@ struct Taken {
   std::string registration;
   bool staged;
   std::string fallback;
+  std::string nics;
 };
 
 class TrialRunner {
@@ -59,10 +60,15 @@ class TrialRunner {
     try {
       // gds has no link of its own to probe.
       const Taken taken = name == kGds ? SaveAndRestore(name) : Probe(node, name);
-      const std::string text = FormatBytes(kTrialBytes) + " went each way, " + Manner(taken);
-      if (name != kRdma || !taken.staged) return {Verdict::kOk, name, text};
+      const std::string text = FormatBytes(kTrialBytes) + " went each way, " + Manner(taken) +
+                               (taken.nics.empty() ? "" : ", by " + taken.nics);
+      if (name != kRdma || taken.fallback.empty()) return {Verdict::kOk, name, text};
+      if (absl::StrContains(taken.fallback, client::kStagingVariable))
+        return {Verdict::kNote, name, text + ": " + taken.fallback};
       return {Verdict::kWarning, name, text + ": " + taken.fallback,
-              "see this host's findings on dma-buf, BAR1, memlock, ACS and the IOMMU"};
+              taken.staged ? "see this host's findings on dma-buf, BAR1, memlock, ACS and the IOMMU"
+                           : "mend those rails, or leave their NICs out with CKPT_RDMA_DEVICES or "
+                             "the server's --rdma-devices"};
     } catch (const Failure& failure) {
       if (failure.code() == ckpt::Code::kCancelled) throw;
       const bool spare =
@@ -114,7 +120,7 @@ class TrialRunner {
   static const char* FixForServer(const v1::InspectReply& server) {
     if (absl::StrContains(server.why_no_rdma(), "loopback"))
       return "have ckptd listen beyond loopback";
-    return "run ckpt doctor where ckptd runs, in its container if it has one; then restart ckptd";
+    return "run ckpt doctor where ckptd runs, in its container if it has one";
   }
 
   static std::string FixForLink(const std::string& transport, const v1::Endpoint& endpoint) {
@@ -123,7 +129,9 @@ class TrialRunner {
                           " in any firewall; ckptd --data-port keeps it the same");
     }
     if (transport == kRdma)
-      return "mend any finding on memlock; then try the fabric itself, with rping to " +
+      return "mend any finding on memlock, mtu or arp; let UDP port 4791 through for RoCE; then "
+             "try "
+             "the fabric itself, with rping to " +
              endpoint.host();
     if (transport == kGds)
       return "it needs a store on ext4 or XFS, /run/udev, ckptd's user, and the right to write";
@@ -149,7 +157,8 @@ class TrialRunner {
           Internally(client::ProbeLink(*context, kind, memory_.bytes(), bar_.callback()));
       if (taken.staged) continue;
       taken = {report.transport, absl::StrJoin(report.registrations, " and "),
-               report.bytes_staged > 0, absl::StrJoin(report.fallbacks, "; ")};
+               report.bytes_staged > 0, absl::StrJoin(report.fallbacks, "; "),
+               absl::StrJoin(report.nics, ", ")};
     }
     return taken;
   }
@@ -160,7 +169,8 @@ class TrialRunner {
     ckpt::Run run = OpenRun(scratch);
     const absl::Cleanup remove = [&run] { run.RemoveAll(); };
     const ckpt::Report saved = memory_.RoundTrip(run, kTrialBytes, bar_.callback()).saved;
-    return {saved.transport, saved.registration, saved.bytes_staged > 0, saved.fallback};
+    return {saved.transport, saved.registration, saved.bytes_staged > 0, saved.fallback,
+            saved.nics};
   }
 
   Arguments arguments_;

@@ -10,6 +10,8 @@
 #include "client/control/lineage.h"
 #include "client/control/server_list.h"
 #include "client/memory/memory_map.h"
+#include "client/rdma/nic_domain.h"
+#include "client/rdma/options.h"
 #include "common/id.h"
 #include "common/names.h"
 
@@ -25,6 +27,7 @@ struct RunOptions {
   bool incremental = true;
   CredentialFiles credentials;
   bool must_resume = false;
+  RdmaOptions rdma{};  // Connect takes these from the environment.
 };
 
 struct Context {
@@ -37,6 +40,7 @@ struct Context {
   const RunOptions options;
   ServerList servers;
   MemoryMap memories;
+  PeermemNeed peermem_need;
   Lineage lineage{options.must_resume};
 };
 

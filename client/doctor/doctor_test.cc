@@ -109,6 +109,57 @@ TEST_F(GpuHost, ThatIsSoundGetsNoComplaint) {
   EXPECT_EQ(ExpectedPath(Read()), "rdma, straight from GPU memory by dma-buf");
 }
 
+TEST_F(GpuHost, WithEfaOrIwarpIsToldThatTcpWillBeUsed) {
+  const auto expect_only_a_note = [&](const std::string& kind) {
+    Host host = Read();
+    host.nics[0].address = "";
+    host.rdma_cm = absl::UnavailableError("no rdma_cm");
+    const Findings findings = JudgeHost(host);
+    EXPECT_THAT(Complaints(findings), IsEmpty());
+    EXPECT_THAT(findings, testing::Contains(testing::Field(
+                              &Finding::text, ContainsRegex("mlx5_0 is " + kind + ".*tcp"))));
+    EXPECT_EQ(ExpectedPath(host), "tcp, from GPU memory through host buffers");
+  };
+  std::filesystem::create_symlink("../../drivers/efa",
+                                  sysfs_ / "class/infiniband/mlx5_0/device/driver");
+  expect_only_a_note("EFA");
+  Write("class/infiniband/mlx5_0/node_type", "4: RNIC\n");
+  expect_only_a_note("iWARP");
+}
+
+TEST_F(GpuHost, WhoseNicIsOnTheOtherSocketStagesUnlessToldNotTo) {
+  Write("bus/pci/devices/0000:1b:00.0/numa_node", "0\n");
+  Write("bus/pci/devices/0000:1c:00.0/numa_node", "1\n");
+  Host host = Read();
+  EXPECT_THAT(Complaints(JudgeHost(host)), ElementsAre(ContainsRegex("^warning distance.*staged")));
+  EXPECT_EQ(ExpectedPath(host), "rdma, from GPU memory through host buffers");
+  host.staging = client::Staging::kNever;
+  EXPECT_EQ(ExpectedPath(host), "rdma, straight from GPU memory by dma-buf");
+}
+
+TEST(Fabric, AnMtuOrAKindThatDoesNotMatchIsNamed) {
+  const auto address = [](const char* text) { return test::Must(Resolve({text, 0}))[0]; };
+  std::vector<RdmaPort> ports = {{.interface = {address("10.0.0.1"), address("255.0.0.0"), "eth2"},
+                                  .device = "mlx5_0",
+                                  .mtu = 4096}};
+  v1::InspectReply server;
+  v1::Endpoint& endpoint = *server.add_endpoints();
+  endpoint.set_transport("rdma");
+  endpoint.set_host("10.0.0.9");
+  endpoint.set_device("mlx5_2");
+  endpoint.set_fabric(kRoce);
+  endpoint.set_mtu(4096);
+  EXPECT_THAT(JudgeRails(ports, server), IsEmpty());
+  endpoint.set_mtu(1024);
+  EXPECT_THAT(Complaints(JudgeRails(ports, server)),
+              ElementsAre(ContainsRegex("^problem mtu: mlx5_0 .* 4096.* mlx5_2 only 1024.*eth2")));
+  ports[0].mtu = 512;  // The server takes the client's.
+  EXPECT_THAT(JudgeRails(ports, server), IsEmpty());
+  endpoint.set_fabric(kInfiniBand);
+  EXPECT_THAT(Complaints(JudgeRails(ports, server)),
+              ElementsAre(ContainsRegex("^warning fabric: mlx5_0 is RoCE.* is InfiniBand")));
+}
+
 TEST_F(GpuHost, HasItsAcsIommuGidsAndPortsReadFromSysfs) {
   SetAcs("0000:17:01.0", 0b11101);
   Write("bus/pci/devices/0000:1b:00.0/iommu_group/type", "DMA-FQ\n");

@@ -12,7 +12,6 @@
 
 #include "client/memory/device.h"
 #include "client/memory/memory_map.h"
-#include "client/transport/rails.h"
 #include "common/fd.h"
 #include "common/limits.h"
 #include "common/pages.h"
@@ -56,22 +55,23 @@ absl::Status TryNic(Nic& nic) {
   ASSIGN_OR_RETURN(const ProtectionDomain domain, AllocateDomain(context.get()));
   ASSIGN_OR_RETURN(const Pages lane, Pages::Allocate(kLaneBytes));
   nic.registered = RegisterMemory(domain.get(), lane.bytes(), IBV_ACCESS_LOCAL_WRITE).status();
-  // A device that has the call objects to the descriptor.
-  const MemoryRegion none(ibv_reg_dmabuf_mr(domain.get(), 0, 0, 0, -1, 0));
-  nic.dma_buf = errno != EOPNOTSUPP && errno != EPROTONOSUPPORT;
+  nic.dma_buf = TakesDmaBuf(domain.get());
   return absl::OkStatus();
 }
 
-void ExamineNics(Host& host) {
+void ExamineNics(const DeviceChoice& devices, Host& host) {
   if (host.nics.empty()) return;
   host.rdma_cm = OpenEventChannel().status();
-  const std::vector<client::LocalNic> bound = client::FindLocalNics();
+  host.ports = FindRdmaPorts(devices).value_or(std::vector<RdmaPort>());
+  host.lacking_arp_ignore = InterfacesLackingArpIgnore(host.ports);
   for (Nic& nic : host.nics) {
+    nic.chosen = devices.Admits(nic.device, nic.port);
+    if (!nic.wanted()) continue;
     nic.opened = TryNic(nic);
-    const auto found = std::ranges::find_if(bound, [&](const client::LocalNic& one) {
-      return one.name == nic.device && one.port == nic.port;
+    const auto found = std::ranges::find_if(host.ports, [&](const RdmaPort& one) {
+      return one.device == nic.device && one.number == nic.port;
     });
-    if (found != bound.end()) nic.address = found->interface.address.Numeric().host;
+    if (found != host.ports.end()) nic.address = found->interface.address.Numeric().host;
   }
 }
 
@@ -83,13 +83,14 @@ absl::Status TryIoUring() {
 
 }  // namespace
 
-Host ExamineHost() {
+Host ExamineHost(const client::RdmaOptions& options) {
   Host host{.driver = client::DriverVersion(),
+            .staging = options.staging,
             .locked_memory_limit = LockedMemoryLimit(),
             .io_uring = TryIoUring()};
   ReadDevices("/sys", host);
   host.cuda = ExamineGpus(host);
-  ExamineNics(host);
+  ExamineNics(options.devices, host);
   ReadPciSettings("/sys", host);
   return host;
 }

@@ -11,6 +11,8 @@
 
 #include "absl/status/status.h"
 #include "client/memory/nvml.h"
+#include "client/rdma/options.h"
+#include "common/rdma/ports.h"
 #include "common/topology.h"
 
 namespace ckptd::doctor {
@@ -30,6 +32,8 @@ struct Nic {
   bool active = false;
   bool ethernet = false;
   bool software = false;
+  const char* unsupported = nullptr;  // "EFA" or "iWARP", if it is that.
+  bool chosen = true;
   std::string interface;
   bool roce_v2 = false;  // It has such a GID, for an address that can be routed.
   PciDevice pci;
@@ -42,7 +46,8 @@ struct Nic {
   std::string address;
 
   std::string name() const { return port == 1 ? device : device + " port " + std::to_string(port); }
-  bool usable() const { return active && opened.ok() && !address.empty(); }
+  bool wanted() const { return chosen && unsupported == nullptr; }
+  bool usable() const { return wanted() && active && opened.ok() && !address.empty(); }
 };
 
 struct Host {
@@ -59,6 +64,9 @@ struct Host {
   bool rdma_card = false;
   std::vector<Nic> nics;
   absl::Status rdma_cm;
+  std::vector<RdmaPort> ports;  // The chosen ones that have addresses.
+  std::vector<std::string> lacking_arp_ignore;
+  client::Staging staging = client::Staging::kAuto;
   std::optional<uint64_t> locked_memory_limit;
   absl::Status io_uring;
 
@@ -69,7 +77,7 @@ struct Host {
   bool can_use_gpu() const { return !gpus.empty() && allocated.ok(); }
 };
 
-Host ExamineHost();
+Host ExamineHost(const client::RdmaOptions& options);
 
 // The parts of that which only read sysfs. The second needs the GPUs and the NICs.
 void ReadDevices(const std::filesystem::path& sysfs, Host& host);

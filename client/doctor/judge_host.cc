@@ -15,8 +15,8 @@ namespace {
 using enum Verdict;
 using absl::StrCat;
 
-// A transfer keeps four windows registered, and one more for each link. On the host each has
-// 64 MiB, and on a GPU up to 1 GiB.
+// A transfer takes up to half of either. With less, it has small windows and registers little
+// ahead.
 constexpr uint64_t kEnoughLockedBytes = kGiB;
 constexpr uint64_t kEnoughBar1Bytes = 8 * kGiB;
 constexpr int kBestMtu = 4096;
@@ -26,6 +26,10 @@ bool HasRdma(const Host& host) { return std::ranges::any_of(host.nics, &Nic::usa
 bool HasDmaBuf(const Host& host) {
   return host.exported.ok() &&
          std::ranges::any_of(host.nics, [](const Nic& nic) { return nic.usable() && nic.dma_buf; });
+}
+
+bool IsStaged(const Host& host, const Gpu& gpu, const Nic& nic) {
+  return !client::WhyStaged(host.staging, gpu.pci, nic.pci, nic.device).empty();
 }
 
 Finding JudgeAbsentGpu(const Host& host) {
@@ -101,6 +105,16 @@ void JudgeGpus(const Host& host, Findings& findings) {
 // Ports that are not in use are common, beside one that is.
 Finding JudgeNic(const Nic& nic, Verdict unusable) {
   const std::string interface = nic.interface.empty() ? "its interface" : nic.interface;
+  if (nic.unsupported != nullptr) {
+    return {kNote, "rdma",
+            StrCat(nic.name(), " is ", nic.unsupported,
+                   ", which ckptd does not support; tcp works over it"),
+            nic.unsupported == absl::string_view("iWARP")
+                ? "if the NIC also has a RoCE v2 mode, switch it to that"
+                : ""};
+  }
+  if (!nic.chosen)
+    return {kNote, "rdma", StrCat(nic.name(), " is left out by ", client::kDevicesVariable)};
   if (!nic.opened.ok()) {
     return {unusable, "rdma", StrCat(nic.name(), ": ", nic.opened.message()),
             "install ibverbs-providers, run modprobe ib_uverbs, and let this user or container "
@@ -134,8 +148,9 @@ void JudgeNics(const Host& host, Findings& findings) {
                       "this host has no RDMA device, so other hosts are reached over tcp"});
     return;
   }
-  if (!host.rdma_cm.ok() &&
-      std::ranges::any_of(host.nics, [](const Nic& nic) { return nic.opened.ok(); })) {
+  if (!host.rdma_cm.ok() && std::ranges::any_of(host.nics, [](const Nic& nic) {
+        return nic.wanted() && nic.opened.ok();
+      })) {
     findings.push_back({kProblem, "rdma", std::string(host.rdma_cm.message()),
                         "install librdmacm1, run modprobe rdma_ucm, and let this user or container "
                         "open /dev/infiniband"});
@@ -145,11 +160,9 @@ void JudgeNics(const Host& host, Findings& findings) {
     findings.push_back(JudgeNic(nic, HasRdma(host) ? kNote : kProblem));
     if (!nic.usable()) continue;
     if (nic.ethernet && !nic.roce_v2) {
-      findings.push_back(
-          {kWarning, "gid",
-           nic.name() +
-               " has no RoCE v2 GID, so unless it is iWARP, it reaches only its own subnet",
-           "turn on RoCE v2 in its firmware and driver"});
+      findings.push_back({kWarning, "gid",
+                          nic.name() + " has no RoCE v2 GID, so it reaches only its own subnet",
+                          "turn on RoCE v2 in its firmware and driver"});
     }
     if (nic.mtu < kBestMtu) {
       findings.push_back(
@@ -160,6 +173,7 @@ void JudgeNics(const Host& host, Findings& findings) {
                         : "raise it in the subnet manager"});
     }
   }
+  if (!host.lacking_arp_ignore.empty()) findings.push_back(JudgeArp(host.lacking_arp_ignore, ""));
 }
 
 Finding JudgeMemlock(const Host& host) {
@@ -220,7 +234,9 @@ void JudgePci(const Host& host, Findings& findings) {
                           kDistances[static_cast<size_t>(one.first)]);
         });
     const bool near = nics[0].first <= Distance::kSameRootComplex;
-    findings.push_back({near ? kOk : kWarning, "distance", text,
+    const bool staged = IsStaged(host, gpu, *nics[0].second);
+    findings.push_back({near ? kOk : kWarning, "distance",
+                        text + (staged ? "; its memory is staged" : ""),
                         near ? ""
                              : "put a NIC under the GPU's root complex; in a virtual machine, pass "
                                "the host's PCI topology on"});
@@ -263,7 +279,10 @@ std::string ExpectedPath(const Host& host) {
       host.nics, [](const Nic& nic) { return nic.usable() && nic.registered.ok(); });
   const std::string transport = rdma ? "rdma" : "tcp";
   if (!host.can_use_gpu()) return transport + ", from host memory";
-  if (!rdma || (!HasDmaBuf(host) && !host.peermem))
+  const bool direct = std::ranges::any_of(host.nics, [&](const Nic& nic) {
+    return nic.usable() && !IsStaged(host, host.gpus[0], nic);
+  });
+  if (!rdma || !direct || (!HasDmaBuf(host) && !host.peermem))
     return transport + ", from GPU memory through host buffers";
   return StrCat("rdma, straight from GPU memory by ", HasDmaBuf(host) ? "dma-buf" : "peermem");
 }

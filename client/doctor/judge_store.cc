@@ -47,6 +47,8 @@ Findings JudgeServer(const v1::InspectReply& server, const std::string& address)
                          ? Finding{kOk, "io_uring", "the server uses it"}
                          : Finding{kWarning, "io_uring",
                                    "the server cannot use it, and has threads instead", kUringFix});
+  if (const auto& lacking = server.lacking_arp_ignore(); !lacking.empty())
+    findings.push_back(JudgeArp({lacking.begin(), lacking.end()}, "the server's "));
   const uint64_t needed = server.lanes() * kLaneBytes *
                           std::ranges::count(server.endpoints(), kRdma, &v1::Endpoint::transport);
   if (server.has_locked_memory_limit() && server.locked_memory_limit() < needed) {

@@ -34,6 +34,12 @@ void ReadGids(const fs::path& port, Nic& nic) {
   }
 }
 
+const char* UnsupportedKind(const fs::path& device) {
+  if (FirstLine(device / "node_type").ends_with(": RNIC")) return "iWARP";
+  std::error_code absent;
+  return fs::read_symlink(device / "device/driver", absent).filename() == "efa" ? "EFA" : nullptr;
+}
+
 // Only root may read the extended capabilities.
 std::optional<bool> RedirectsPeers(const fs::path& config) {
   constexpr uint32_t kFirstExtended = 0x100;
@@ -67,7 +73,8 @@ void ReadDevices(const fs::path& sysfs, Host& host) {
       Nic nic{.device = device.filename(),
               .active = FirstLine(port / "state").ends_with(": ACTIVE"),
               .ethernet = FirstLine(port / "link_layer") == "Ethernet",
-              .software = !FirstLine(device / "parent").empty()};
+              .software = !FirstLine(device / "parent").empty(),
+              .unsupported = UnsupportedKind(device)};
       if (!absl::SimpleAtoi(port.filename().string(), &nic.port)) continue;
       nic.pci = Topology(sysfs).Nic(nic.device, nic.port);
       ReadGids(port, nic);

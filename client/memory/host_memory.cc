@@ -23,6 +23,7 @@
 #include "client/memory/memory.h"
 #include "common/digest.h"
 #include "common/limits.h"
+#include "common/memory_limit.h"
 #include "common/pages.h"
 #include "common/status.h"
 
@@ -178,7 +179,7 @@ class HostMemory final : public Memory {
   }
 
   absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans,
-                                                         bool /*to_host*/,
+                                                         CopyPlace /*place*/,
                                                          void* /*stream*/) override {
     const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
     absl::StatusOr<Pages> pages = Pages::Allocate(offsets.back());
@@ -210,7 +211,11 @@ class HostMemory final : public Memory {
 
   std::string BusAddress() override { return ""; }
 
+  NicAccess nic_access() override { return {}; }
+  uint64_t RegistrationBudget() override { return std::min(4 * kGiB, MemoryLimit() / 8); }
+
   std::span<std::byte> Enclose(std::span<std::byte> bytes) override { return WholePages(bytes); }
+  bool JoinsNeighbours(std::span<std::byte> /*bytes*/) override { return true; }
 
   absl::StatusOr<DmaBuf> Export(std::span<std::byte> /*bytes*/) override {
     return absl::UnimplementedError("host memory is no dma-buf");

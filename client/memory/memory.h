@@ -74,6 +74,18 @@ struct DmaBuf {
   uint64_t offset;  // Of the first byte that was asked for.
 };
 
+enum class CopyPlace {
+  kHost,
+  kGpu,
+  kGpuForPeermem,  // In memory that nvidia-peermem can register, which is slower to get.
+};
+
+// The ways in which a GPU's driver can give its memory to a NIC.
+struct NicAccess {
+  bool dma_buf = false;
+  bool peermem = false;
+};
+
 // Spans given to it are not empty. Thread-safe.
 class Memory {
  public:
@@ -86,10 +98,10 @@ class Memory {
   // its bytes must be left alone until their digests are ready.
   virtual absl::StatusOr<std::unique_ptr<Hashing>> StartHashing(std::vector<Span> spans,
                                                                 void* stream) = 0;
-  // Like hashing, in the order of `stream`; on the host, at once. The copies are in this memory, or
-  // with `to_host` in the host's. ResourceExhausted if there is no room for them.
+  // Like hashing, in the order of `stream`; on the host, at once. ResourceExhausted if there is no
+  // room for the copies.
   virtual absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans,
-                                                                 bool to_host, void* stream) = 0;
+                                                                 CopyPlace place, void* stream) = 0;
   // How much of a GPU's memory copies may take without getting in the caller's way. `headroom` is
   // how much more than now the caller will need, if it knows.
   virtual uint64_t Spare(std::optional<uint64_t> headroom) = 0;
@@ -106,8 +118,13 @@ class Memory {
 
   // The rest is for a NIC. Such as "0000:1B:00.0", or empty.
   virtual std::string BusAddress() = 0;
+  virtual NicAccess nic_access() = 0;
+  // How many of its bytes one operation may have registered at once, with all NICs together.
+  virtual uint64_t RegistrationBudget() = 0;
   // This gives the allocations or pages that hold the bytes.
   virtual std::span<std::byte> Enclose(std::span<std::byte> bytes) = 0;
+  // Whether one registration may also cover the like allocations that touch this one.
+  virtual bool JoinsNeighbours(std::span<std::byte> bytes) = 0;
   virtual absl::StatusOr<DmaBuf> Export(std::span<std::byte> bytes) = 0;
   // Whether the bytes may be registered by their address, or why not.
   virtual absl::Status CheckPinnable(std::span<std::byte> bytes, bool writable) = 0;

@@ -27,7 +27,7 @@ struct Batch {
   v1::Reply reply;  // With just the spot, or the bad pieces and their cause.
 
   // One node's notes on earlier tries.
-  std::vector<const void*> broke_on;  // The route of each link that broke under it.
+  std::vector<const void*> broke_on;  // The route of each link whose NIC could not reach it.
   bool must_stage = false;
 };
 

@@ -28,6 +28,7 @@ struct Report {
   absl::Duration duration_to_capture;
   std::string transport;
   std::set<std::string> registrations;
+  std::set<std::string> nics;
   std::vector<std::string> fallbacks;
   std::vector<std::string> missing;
   std::vector<std::string> unread;

@@ -9,7 +9,8 @@
 namespace ckptd::client {
 
 absl::Status Capture::Start(std::span<CaptureSource* const> sources, const CaptureOptions& options,
-                            bool direct, Memory& host, void* stream) {
+                            bool direct, const std::function<CopyPlace(Memory& gpu)>& place_on,
+                            Memory& host, void* stream) {
   Budgets budgets{.host = options.host_budget, .direct = direct};
   std::map<Memory*, size_t> gpus;
   std::vector<Candidate> candidates;
@@ -31,7 +32,9 @@ absl::Status Capture::Start(std::span<CaptureSource* const> sources, const Captu
     for (size_t i = 0; i < sources.size(); ++i) {
       if (sources[i]->memory == memory && places[i] == target) chosen.push_back(sources[i]);
     }
-    return Copy(chosen, target, host, stream);
+    if (chosen.empty()) return absl::OkStatus();
+    return Copy(chosen, target == CopyTarget::kHost ? CopyPlace::kHost : place_on(*memory), host,
+                stream);
   };
   std::vector<Memory*> memories = {&host};
   for (const auto& [gpu, index] : gpus) {
@@ -52,14 +55,13 @@ absl::Status Capture::Start(std::span<CaptureSource* const> sources, const Captu
   return absl::OkStatus();
 }
 
-absl::Status Capture::Copy(std::span<CaptureSource* const> sources, CopyTarget target, Memory& host,
+absl::Status Capture::Copy(std::span<CaptureSource* const> sources, CopyPlace place, Memory& host,
                            void* stream) {
-  if (sources.empty()) return absl::OkStatus();
+  const CopyTarget target = place == CopyPlace::kHost ? CopyTarget::kHost : CopyTarget::kGpu;
   std::vector<Span> spans;
   for (const CaptureSource* source : sources) spans.push_back(Span::Whole(source->region));
   Memory* from = sources[0]->memory;
-  ASSIGN_OR_RETURN(std::unique_ptr<Snapshot> snapshot,
-                   from->StartCopying(spans, target == CopyTarget::kHost, stream));
+  ASSIGN_OR_RETURN(std::unique_ptr<Snapshot> snapshot, from->StartCopying(spans, place, stream));
   Memory* to = target == CopyTarget::kHost ? &host : from;
   const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
   for (size_t i = 0; i < sources.size(); ++i) {

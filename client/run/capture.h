@@ -3,6 +3,7 @@
 #define CKPTD_CLIENT_RUN_CAPTURE_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -40,14 +41,15 @@ class Capture {
   // Fills in the sources' copies. They are made after the hashing, and checked against it, so
   // memory that changes meanwhile fails the save. `direct` says that a NIC may read GPU memory.
   absl::Status Start(std::span<CaptureSource* const> sources, const CaptureOptions& options,
-                     bool direct, Memory& host, void* stream);
+                     bool direct, const std::function<CopyPlace(Memory& gpu)>& place_on,
+                     Memory& host, void* stream);
   // Whether all copies were made within `limit`.
   absl::StatusOr<bool> Await(absl::Duration limit);
 
   const MemoryRanges& memory_ranges() const { return memory_ranges_; }
 
  private:
-  absl::Status Copy(std::span<CaptureSource* const> sources, CopyTarget target, Memory& host,
+  absl::Status Copy(std::span<CaptureSource* const> sources, CopyPlace place, Memory& host,
                     void* stream);
 
   std::vector<std::unique_ptr<Snapshot>> snapshots_;

@@ -39,7 +39,8 @@ absl::Status CheckOptions(const RunOptions& options) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptions options) {
+absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptions options,
+                                                 std::optional<Staging> staging) {
   KeepLibrariesThroughExit();
   ASSIGN_OR_RETURN(Url parsed, ParseUrl(url));
   if (parsed.step) {
@@ -47,6 +48,8 @@ absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptio
                  " has a step; open the run, and give the step to the call that needs it");
   }
   RETURN_IF_ERROR(CheckOptions(options));
+  ASSIGN_OR_RETURN(options.rdma, RdmaOptions::FromEnvironment());
+  options.rdma.staging = staging.value_or(options.rdma.staging);
   ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options.credentials));
   auto context =
       std::make_shared<Context>(std::move(parsed), std::move(options), std::move(credentials));

@@ -20,7 +20,9 @@
 namespace ckptd::client {
 
 // Checks the URL and the options, and that the server answers. The URL need not name a run.
-absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptions options);
+// `staging` overrides the environment's.
+absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptions options,
+                                                 std::optional<Staging> staging = std::nullopt);
 
 // With `under`, also the runs under the context's run, or all if it has none.
 absl::Status List(Context& context, bool under,

@@ -98,8 +98,9 @@ absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptio
   CaptureOptions capture = options.capture;
   // Before the first update, nothing shows how much memory training needs.
   if (step() == 0 && !capture.gpu_budget) capture.gpu_budget = 0;
-  const bool direct =
-      session_ != nullptr && MayUseRdma(session_->endpoints(), context_->options.transport);
+  const bool direct = session_ != nullptr &&
+                      MayUseRdma(session_->endpoints(), context_->options.transport) &&
+                      context_->options.rdma.staging != Staging::kAlways;
   RETURN_IF_ERROR(upload->StartCopying(capture, direct, options.stream));
   {
     const absl::MutexLock lock(&mutex_);

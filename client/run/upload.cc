@@ -54,7 +54,12 @@ absl::Status Upload::StartCopying(const CaptureOptions& options, bool direct, vo
       if (item.bytes() > 0) sources.push_back(&item.source);
     }
   }
-  return capture_.Start(sources, options, direct, context_.memories.host(), stream);
+  const auto place_on = [&](Memory& gpu) {
+    return direct && context_.peermem_need.Holds(gpu, context_.options.rdma.devices)
+               ? CopyPlace::kGpuForPeermem
+               : CopyPlace::kGpu;
+  };
+  return capture_.Start(sources, options, direct, place_on, context_.memories.host(), stream);
 }
 
 void Upload::AwaitHostDigests() {

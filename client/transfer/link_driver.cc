@@ -13,13 +13,14 @@
 #include "absl/time/time.h"
 #include "common/layout/shard.h"
 #include "common/net/link_messages.h"
+#include "common/rdma/queue_pair.h"
 #include "common/status.h"
 
 namespace ckptd::client {
 namespace {
 
 // How long an idle link keeps its lane, in case the planner has more. In a cluster it is less,
-// since the more may well be for another node.
+// since the more may well be for another node. A link that is slow to make stays until others wait.
 constexpr absl::Duration kLinger = absl::Milliseconds(100);
 
 absl::Status Mismatch(const Batch& batch, size_t piece) {
@@ -49,14 +50,19 @@ LinkDriver::~LinkDriver() {
     if (io == nullptr) continue;
     Batch batch = std::move(io->batch());
     io.reset();
-    // A file that cuFile refuses is for another transport to get round.
-    if (!batch.request.direct()) batch.broke_on.push_back(&route_);
+    if (local_fault_) batch.broke_on.push_back(&route_);
     batch.must_stage = false;
     batches_.PutBack(std::move(batch));
   }
 }
 
 absl::Status LinkDriver::Run() {
+  absl::Status status = Drive();
+  local_fault_ = IsLocalFault(status);
+  return status;
+}
+
+absl::Status LinkDriver::Drive() {
   while (!batches_.stop().is_set()) {
     if (!yield_) RETURN_IF_ERROR(Fill());
     if (!copying_.empty() && (unanswered_ == 0 || unanswered_ + 1 < slot_ios_.size())) {
@@ -66,7 +72,8 @@ absl::Status LinkDriver::Run() {
       --unanswered_;
       while (!copying_.empty()) RETURN_IF_ERROR(Advance());
       RETURN_IF_ERROR(Handle(reply));
-    } else if (yield_ || !batches_.AwaitWork(batches_.sole() ? kLinger : kLinger / 5)) {
+    } else if (yield_ || (!batches_.AwaitWork(batches_.sole() ? kLinger : kLinger / 5) &&
+                          !link_->MayLinger())) {
       break;
     }
   }

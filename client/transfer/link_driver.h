@@ -31,6 +31,7 @@ class LinkDriver {
   absl::Status Run();
 
  private:
+  absl::Status Drive();
   // Gives the free slots batches.
   absl::Status Fill();
   absl::Status Ask(const v1::Request& request, std::span<const SlotSegment> segments);
@@ -50,6 +51,7 @@ class LinkDriver {
   std::deque<uint32_t> copying_;
   size_t unanswered_ = 0;
   bool yield_ = false;
+  bool local_fault_ = false;
 };
 
 }  // namespace ckptd::client

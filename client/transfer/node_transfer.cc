@@ -25,7 +25,8 @@
 namespace ckptd::client {
 namespace {
 
-// In a row, with no batch done over the route meanwhile. The last is made with the batches staged.
+// In a row, with no batch done over the route meanwhile. If the NIC could not reach the
+// memory, the last is made with the batches staged.
 constexpr int kTriesPerRoute = 3;
 // Links that break in turn leave one up at all times, so their route needs a limit of its own.
 constexpr size_t kBreaksPerLink = 6;
@@ -33,31 +34,32 @@ constexpr size_t kBreaksPerLink = 6;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Open(Context& context, Session& session,
-                                                                 const MemoryRanges& memory_ranges,
-                                                                 BatchQueue::Listener listener) {
+                                                                 Registrar& registrar,
+                                                                 BatchQueue::Listener listener,
+                                                                 const CancelCheck& cancel_check) {
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
   std::unique_ptr<NodeTransfer> transfer(
       new NodeTransfer(context, 1, std::move(listener), /*sole=*/true, std::move(stop)));
-  RETURN_IF_ERROR(transfer->Connect(session, memory_ranges));
+  RETURN_IF_ERROR(transfer->Connect(session, registrar, cancel_check));
   return transfer;
 }
 
 absl::StatusOr<std::unique_ptr<NodeTransfer>> NodeTransfer::Attach(
     Context& context, ServerStub& node, v1::AttachRequest request, size_t nodes,
-    const MemoryRanges& memory_ranges, BatchQueue::Listener listener) {
+    Registrar& registrar, BatchQueue::Listener listener) {
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
   std::unique_ptr<NodeTransfer> transfer(
       new NodeTransfer(context, nodes, std::move(listener), /*sole=*/false, std::move(stop)));
   transfer->attaching_ = std::jthread(&NodeTransfer::KeepAttached, transfer.get(), std::ref(node),
-                                      std::move(request), std::cref(memory_ranges));
+                                      std::move(request), std::ref(registrar));
   return transfer;
 }
 
 void NodeTransfer::KeepAttached(ServerStub& node, const v1::AttachRequest& request,
-                                const MemoryRanges& memory_ranges) {
+                                Registrar& registrar) {
   v1::Lease lease;
   absl::Status status = node.Call(request, lease, UntilStopped());
-  if (status.ok()) status = Connect(attached_.emplace(node, std::move(lease)), memory_ranges);
+  if (status.ok()) status = Connect(attached_.emplace(node, std::move(lease)), registrar);
   if (!status.ok()) batches_.Stop(status);
   StartLinks();
   while (!batches_.stop().is_set()) Poll({}, limits_).IgnoreError();
@@ -66,13 +68,15 @@ void NodeTransfer::KeepAttached(ServerStub& node, const v1::AttachRequest& reque
   if (attached_) attached_->End(absl::CancelledError("its handle was closed"));
 }
 
-absl::Status NodeTransfer::Connect(Session& session, const MemoryRanges& memory_ranges) {
+absl::Status NodeTransfer::Connect(Session& session, Registrar& registrar,
+                                   const CancelCheck& cancel_check) {
   const RunOptions& options = context_.options;
   session_ = &session;
   limits_ = {options.timeout, &batches_.stop(), &session.queue_moves()};
-  routes_.emplace(session.endpoints(), options.transport, session.stub().tls(), memory_ranges,
+  routes_.emplace(session.endpoints(), options.transport, session.stub().tls(), registrar,
                   context_.memories, uint64_t{options.attempt.bytes[0]} + options.rank);
-  RETURN_IF_ERROR(Explain(routes_->Current(limits_).status()));
+  RETURN_IF_ERROR(Explain(routes_->Current(limits_, 0, cancel_check).status()));
+  session.Progressed();
   least_links_ = routes_->in_use();
   links_wanted_ = LinksWanted();
   connected_ = true;
@@ -145,6 +149,7 @@ void NodeTransfer::Describe(Report& report) const {
     absl::StrAppend(&report.transport, report.transport.empty() ? "" : "+", name);
   }
   report.registrations.merge(routes_->registrations());
+  report.nics.merge(routes_->nics());
   AddNew(report.fallbacks, routes_->reasons());
 }
 
@@ -182,7 +187,10 @@ absl::Status NodeTransfer::Work(size_t worker) {
     if (!current.ok()) return current.status();
     Route& route = **current;
     links_wanted_ = LinksWanted();
-    if (std::exchange(tried, &route) != &route) tries = 0;
+    if (std::exchange(tried, &route) != &route) {
+      tries = 0;
+      session_->Progressed();  // The server is not to give a save up while there are routes to try.
+    }
     if (tries == 0) moved_at = SteadyNow();
 
     const uint64_t before = route.batches_done;

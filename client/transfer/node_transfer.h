@@ -25,18 +25,18 @@
 
 namespace ckptd::client {
 
-// For one thread. `memory_ranges` must outlive it. Once it is destroyed, nothing is registered.
+// For one thread. `registrar` must outlive it.
 class NodeTransfer {
  public:
   // To a single server, in the operation's own session.
   static absl::StatusOr<std::unique_ptr<NodeTransfer>> Open(Context& context, Session& session,
-                                                            const MemoryRanges& memory_ranges,
-                                                            BatchQueue::Listener listener);
+                                                            Registrar& registrar,
+                                                            BatchQueue::Listener listener,
+                                                            const CancelCheck& cancel_check);
   // To one of so many `nodes`, in a session that a thread of its own begins and ends.
   static absl::StatusOr<std::unique_ptr<NodeTransfer>> Attach(Context& context, ServerStub& node,
                                                               v1::AttachRequest request,
-                                                              size_t nodes,
-                                                              const MemoryRanges& memory_ranges,
+                                                              size_t nodes, Registrar& registrar,
                                                               BatchQueue::Listener listener);
 
   NodeTransfer(const NodeTransfer&) = delete;
@@ -63,9 +63,9 @@ class NodeTransfer {
       : context_(context), nodes_(nodes), batches_(std::move(stop), sole, std::move(listener)) {}
 
   // Finds a first route. No link starts before that.
-  absl::Status Connect(Session& session, const MemoryRanges& memory_ranges);
-  void KeepAttached(ServerStub& node, const v1::AttachRequest& request,
-                    const MemoryRanges& memory_ranges);
+  absl::Status Connect(Session& session, Registrar& registrar,
+                       const CancelCheck& cancel_check = {});
+  void KeepAttached(ServerStub& node, const v1::AttachRequest& request, Registrar& registrar);
   void StartLinks();
   void JoinLinks();
   size_t LinksWanted() const;

@@ -57,9 +57,10 @@ absl::StatusOr<std::unique_ptr<Transfer>> Transfer::ToOneServer(Context& context
   stripe.set_whole(1);
   stripe.set_weight(1);
   transfer->UsePlacement(std::move(placement));
-  ASSIGN_OR_RETURN(transfer->nodes_[address].transfer,
-                   NodeTransfer::Open(context, session, transfer->memory_ranges_,
-                                      transfer->ListenerFor(address)));
+  ASSIGN_OR_RETURN(
+      transfer->nodes_[address].transfer,
+      NodeTransfer::Open(context, session, transfer->registrar_, transfer->ListenerFor(address),
+                         [&] { return transfer->ReportProgress(); }));
   return transfer;
 }
 
@@ -124,7 +125,10 @@ absl::Status Transfer::Push(Batch batch) {
     return absl::DataLossError("the manifest lists no pack for some of its bytes");
   }
   const size_t number = batch.job = pushed_++;
-  jobs_[number].batch = std::move(batch);
+  Job& job = jobs_[number];
+  if (may_use_rdma_ && batch.request.kind() != v1::Request::CHECK)
+    job.expected = registrar_.Expect(*batch.memory, batch.spans);
+  job.batch = std::move(batch);
   return Continue(number);
 }
 
@@ -134,7 +138,7 @@ absl::Status Transfer::Send(Batch batch, const std::string& address) {
     ASSIGN_OR_RETURN(ServerStub* const stub, context_.servers.At(address));
     ASSIGN_OR_RETURN(node.transfer,
                      NodeTransfer::Attach(context_, *stub, placement_.attach(), nodes_.size(),
-                                          memory_ranges_, ListenerFor(address)));
+                                          registrar_, ListenerFor(address)));
   }
   ++node.busy;
   node.transfer->Push(std::move(batch));

@@ -84,6 +84,7 @@ class Transfer {
     std::optional<std::vector<uint32_t>> bad;  // The pieces that were so in every answer.
     std::string cause;
     uint64_t staged = 0;
+    Registrar::Token expected;
   };
   // From a node, by its address.
   using NodeEvent = std::pair<std::string, absl::StatusOr<BatchQueue::Answered>>;
@@ -92,7 +93,8 @@ class Transfer {
            Progress progress)
       : context_(context),
         session_(session),
-        memory_ranges_(std::move(memory_ranges)),
+        registrar_(std::move(memory_ranges), context.options.rdma),
+        may_use_rdma_(MayUseRdma(session.endpoints(), context.options.transport)),
         total_(total),
         progress_(std::move(progress)) {}
 
@@ -125,7 +127,8 @@ class Transfer {
 
   Context& context_;
   Session& session_;
-  const MemoryRanges memory_ranges_;
+  Registrar registrar_;
+  const bool may_use_rdma_;
   const uint64_t total_;
   const Progress progress_;
   v1::Placement placement_;

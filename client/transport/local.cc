@@ -67,8 +67,10 @@ class LocalTransport final : public Transport {
     absl::StatusOr<std::shared_ptr<SharedSlots>> slots = memories_.BorrowSlots();
     if (!slots.ok()) return absl::UnavailableError(slots.status().message());
     ASSIGN_OR_RETURN(Socket socket, Socket::ConnectLocal(endpoint_.host()));
+    v1::Hello hello;
+    if ((*slots)->cpu() >= 0) hello.set_cpu((*slots)->cpu());
     RETURN_IF_ERROR(
-        socket.Send(HelloFor(endpoint_, (*slots)->cpu()), {}, limits, std::array{(*slots)->fd()}));
+        socket.Send(HelloFor(endpoint_, hello), {}, limits, std::array{(*slots)->fd()}));
     ASSIGN_OR_RETURN(const std::string message, socket.ReceiveMessage(limits));
     RETURN_IF_ERROR(ParseWelcome(message).status());
     return std::make_unique<LocalLink>(std::move(socket), *std::move(slots), limits);

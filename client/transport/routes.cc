@@ -59,12 +59,12 @@ bool MayUseRdma(const std::vector<v1::Endpoint>& offered, const std::string& wan
 }
 
 Routes::Routes(std::vector<v1::Endpoint> offered, const std::string& wanted,
-               std::shared_ptr<const Tls> tls, MemoryRanges memory_ranges, MemoryMap& memories,
+               std::shared_ptr<const Tls> tls, Registrar& registrar, MemoryMap& memories,
                uint64_t turn)
     : offered_(std::move(offered)),
       automatic_(wanted == kAuto),
       tls_(std::move(tls)),
-      memory_ranges_(std::move(memory_ranges)),
+      registrar_(registrar),
       memories_(memories),
       turn_(turn),
       all_kinds_(automatic_ ? std::deque<std::string>(kTransports.begin(), kTransports.end())
@@ -78,56 +78,88 @@ void Routes::TurnToNextKind() {
     mutex_.AssertHeld();
     return one.transport() == kind_;
   });
-  parallel_rails_ = 1;
+  any_tried_ = any_tried_ || !endpoints.empty();
   if (endpoints.empty()) {
-    if (!automatic_ || kind_ == kRdma) reasons_.push_back("the server offers no " + kind_);
+    if (!automatic_ || kind_ == kRdma) NoteFallback("the server offers no " + kind_);
   } else if (kind_ == kRdma) {
-    const RailPlan plan = PlanRails(FindLocalNics(), endpoints, GpuOf(memory_ranges_), turn_);
-    left_.assign(plan.rails.begin(), plan.rails.end());
-    parallel_rails_ = plan.striped;
+    rails_.emplace(std::move(endpoints), registrar_.options().devices,
+                   GpuOf(registrar_.memory_ranges()), turn_, !automatic_);
+    find_rails_ = true;
   } else {
-    for (const v1::Endpoint& endpoint : endpoints) left_.push_back({endpoint});
+    left_.assign(endpoints.begin(), endpoints.end());
   }
-  any_tried_ = any_tried_ || !left_.empty();
 }
 
-absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const Rail& rail,
-                                                        const WaitLimits& limits) {
-  if (kind_ == kTcp) return NewTcpTransport(rail.endpoint, tls_);
-  if (kind_ == kRdma) return NewRdmaTransport(rail.endpoint, rail.source, memory_ranges_, limits);
-  if (kind_ == kShm) return NewLocalTransport(rail.endpoint, memories_, nullptr);
+absl::Status Routes::TakeRails(const WaitLimits& limits, const CancelCheck& cancel_check) {
+  absl::StatusOr<RailFinder::Found> found = rails_->Find(limits, cancel_check);
+  if (absl::IsCancelled(found.status())) return found.status();
+  find_rails_ = false;
+  if (!found.ok())
+    found = RailFinder::Found{.reasons = {absl::StrCat(kRdma, ": ", found.status().message())}};
+  for (std::string& reason : found->reasons) NoteFallback(std::move(reason));
+
+  const std::vector<Route*> before = std::exchange(in_use_, {});
+  for (const Rail& rail : found->rails) {
+    const std::string name = absl::StrCat(kRdma, " ", rail.Name());
+    if (const auto same = std::ranges::find(before, name, &Route::name); same != before.end()) {
+      in_use_.push_back(*same);
+    } else if (auto made = NewRdmaTransport(rail, registrar_); made.ok()) {
+      const bool replaceable = automatic_ || found->has_spares;
+      in_use_.push_back(&made_.emplace_back(name, rail, *std::move(made), replaceable));
+    } else {
+      NoteFallback(absl::StrCat(name, ": ", made.status().message()));
+      rails_->GiveUp(rail);
+      find_rails_ = true;
+    }
+  }
+  for (Route* route : before) {
+    if (std::ranges::count(in_use_, route) == 0 && !route->last_failure.empty())
+      NoteFallback(absl::StrCat(route->name, ": ", route->last_failure));
+  }
+  return absl::OkStatus();
+}
+
+void Routes::TakeNextEndpoint() {
+  const v1::Endpoint endpoint = std::move(left_.front());
+  left_.pop_front();
+  const std::string name =
+      endpoint.port() == 0 ? kind_ : absl::StrCat(kind_, " to ", AddressOf(endpoint).ToString());
+  if (absl::StatusOr<std::unique_ptr<Transport>> made = Make(endpoint); made.ok()) {
+    in_use_.push_back(&made_.emplace_back(name, std::nullopt, *std::move(made), false));
+  } else if (!automatic_) {  // That ckptd is on another host is no fallback.
+    NoteFallback(absl::StrCat(name, ": ", made.status().message()));
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> Routes::Make(const v1::Endpoint& endpoint) {
+  if (kind_ == kTcp) return NewTcpTransport(endpoint, tls_);
+  if (kind_ == kShm) return NewLocalTransport(endpoint, memories_, nullptr);
   if (kind_ != kGds) return Error(Code::kInternal, "the client lacks the transport ", kind_);
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<Transport> gds,
-      NewLocalTransport(rail.endpoint, memories_, std::make_unique<PackFiles>(automatic_)));
-  RETURN_IF_ERROR(CheckGds(memory_ranges_, automatic_));
-  if (std::ranges::all_of(memory_ranges_.by_memory,
+  ASSIGN_OR_RETURN(std::unique_ptr<Transport> gds,
+                   NewLocalTransport(endpoint, memories_, std::make_unique<PackFiles>(automatic_)));
+  const MemoryRanges& memory_ranges = registrar_.memory_ranges();
+  RETURN_IF_ERROR(CheckGds(memory_ranges, automatic_));
+  if (std::ranges::all_of(memory_ranges.by_memory,
                           [](const auto& in) { return in.first->on_host(); })) {
-    reasons_.emplace_back("cuFile was not used, since it takes only dense GPU memory");
+    NoteFallback("cuFile was not used, since it takes only dense GPU memory");
   }
   return gds;
 }
 
-absl::StatusOr<Route*> Routes::Current(const WaitLimits& limits, size_t worker) {
+absl::StatusOr<Route*> Routes::Current(const WaitLimits& limits, size_t worker,
+                                       const CancelCheck& cancel_check) {
   const absl::MutexLock lock(&mutex_);
-  while (in_use_.empty() || (in_use_.size() < parallel_rails_ && !left_.empty())) {
-    if (left_.empty() && kinds_.empty()) {
+  while (in_use_.empty() || find_rails_) {
+    if (find_rails_) {
+      RETURN_IF_ERROR(TakeRails(limits, cancel_check));
+    } else if (!left_.empty()) {
+      TakeNextEndpoint();
+    } else if (!kinds_.empty()) {
+      TurnToNextKind();
+    } else {
       return Error(any_tried_ ? Code::kUnavailable : Code::kInternal,
                    absl::StrJoin(reasons_, "; "));
     }
-    if (left_.empty()) {
-      TurnToNextKind();
-      continue;
-    }
-    absl::StatusOr<std::unique_ptr<Transport>> made = Make(left_[0], limits);
-    if (absl::IsCancelled(made.status())) return made.status();
-    if (made.ok()) {
-      const bool alone = !automatic_ && left_.size() == 1 && in_use_.empty();
-      in_use_.push_back(&made_.emplace_back(left_[0], *std::move(made), kind_ == kRdma && !alone));
-    } else if (!automatic_ || kind_ == kRdma) {  // That ckptd is on another host is no fallback.
-      NoteFallback(left_[0], made.status());
-    }
-    left_.pop_front();
   }
   return in_use_[worker % in_use_.size()];
 }
@@ -137,22 +169,22 @@ void Routes::Failed(Route& route, const absl::Status& why, bool hopeless) {
   if (std::ranges::count(in_use_, &route) == 0) return;
   // Other routes may finish the work before this one has had all its tries.
   if ((hopeless || in_use_.size() > 1) && !std::exchange(route.explained, true))
-    NoteFallback(route.rail, why);
-  if (hopeless) std::erase(in_use_, &route);
+    NoteFallback(absl::StrCat(route.name, ": ", why.message()));
+  if (!route.explained) route.last_failure = std::string(why.message());
+  find_rails_ = route.rail.has_value();
+  if (!hopeless) return;
+  std::erase(in_use_, &route);
+  if (route.rail) rails_->GiveUp(*route.rail);
 }
 
 void Routes::StartOver() {
   const absl::MutexLock lock(&mutex_);
-  if (!in_use_.empty() || !left_.empty() || !kinds_.empty()) return;
+  if (!in_use_.empty() || find_rails_ || !left_.empty() || !kinds_.empty()) return;
   kinds_ = all_kinds_;
   reasons_.resize(std::min(reasons_.size(), kListed));
 }
 
-void Routes::NoteFallback(const Rail& rail, const absl::Status& why) {
-  std::string way = kind_;
-  if (rail.source) absl::StrAppend(&way, " from ", rail.source->Numeric().host);
-  if (rail.endpoint.port() != 0) absl::StrAppend(&way, " to ", AddressOf(rail.endpoint).ToString());
-  std::string reason = absl::StrCat(way, ": ", why.message());
+void Routes::NoteFallback(std::string reason) {
   if (std::ranges::count(reasons_, reason) == 0) reasons_.push_back(std::move(reason));
 }
 
@@ -175,6 +207,15 @@ std::set<std::string> Routes::registrations() const {
   const absl::MutexLock lock(&mutex_);
   std::set<std::string> all;
   for (const Route* route : in_use_) all.merge(route->transport->registrations());
+  return all;
+}
+
+std::set<std::string> Routes::nics() const {
+  const absl::MutexLock lock(&mutex_);
+  std::set<std::string> all;
+  for (const Route& route : made_) {
+    if (route.rail && route.batches_done > 0) all.insert(route.rail->Nics());
+  }
   return all;
 }
 

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -18,11 +17,11 @@
 #include "ckptd/control.pb.h"
 #include "ckptd/link.pb.h"
 #include "client/memory/memory_map.h"
-#include "client/memory/memory_ranges.h"
+#include "client/rdma/rails.h"
+#include "client/rdma/registrar.h"
 #include "client/transport/pack_files.h"
 #include "common/limits.h"
 #include "common/names.h"
-#include "common/net/address.h"
 #include "common/net/link_messages.h"
 #include "common/net/ticket.h"
 #include "common/net/tls.h"
@@ -51,6 +50,9 @@ class Link {
   virtual absl::StatusOr<v1::Reply> Receive() = 0;
   // Must follow the reply of each get that succeeded, with all its pieces in order.
   virtual absl::Status Fetch(uint32_t slot, std::span<const SlotSegment> segments) = 0;
+
+  // Whether it is to keep its lane although it has nothing to do. It does not wait.
+  virtual bool MayLinger() { return false; }
 
   // Where this end can touch the slots, it copies to and from them itself, and needs no segments.
   virtual std::shared_ptr<SharedSlots> shared_slots() const { return nullptr; }
@@ -85,19 +87,14 @@ std::unique_ptr<Transport> NewTcpTransport(v1::Endpoint endpoint,
 absl::StatusOr<std::unique_ptr<Transport>> NewLocalTransport(v1::Endpoint endpoint,
                                                              MemoryMap& memories,
                                                              std::unique_ptr<PackFiles> files);
-// With no source, the kernel's routes choose the NIC.
-absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(v1::Endpoint endpoint,
-                                                            std::optional<Address> source,
-                                                            const MemoryRanges& memory_ranges,
-                                                            const WaitLimits& limits);
+// `registrar` must outlive it.
+absl::StatusOr<std::unique_ptr<Transport>> NewRdmaTransport(Rail rail, Registrar& registrar);
 
 inline HostPort AddressOf(const v1::Endpoint& endpoint) {
   return {endpoint.host(), static_cast<uint16_t>(endpoint.port())};
 }
 
-inline std::string HelloFor(const v1::Endpoint& endpoint, int cpu = -1) {
-  v1::Hello hello;
-  if (cpu >= 0) hello.set_cpu(cpu);
+inline std::string HelloFor(const v1::Endpoint& endpoint, v1::Hello hello = {}) {
   hello.set_protocol_version(kProtocolVersion);
   hello.set_ticket(NextTicket(endpoint.ticket_key()));
   return hello.SerializeAsString();

@@ -92,7 +92,7 @@ std::vector<InterfaceAddress> InterfaceAddresses() {
     if (address == nullptr || (at->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
     if (address->sa_family == AF_INET ||
         (address->sa_family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&V6(address).sin6_addr))) {
-      addresses.push_back({Address(address), Address(at->ifa_netmask)});
+      addresses.push_back({Address(address), Address(at->ifa_netmask), at->ifa_name});
     }
   }
   freeifaddrs(list);

@@ -4,6 +4,7 @@
 
 #include <sys/socket.h>
 
+#include <string>
 #include <vector>
 
 #include "common/names.h"
@@ -39,6 +40,7 @@ absl::StatusOr<Address> ResolveToListen(const HostPort& where);
 struct InterfaceAddress {
   Address address;
   Address mask;
+  std::string name{};  // Of the interface.
 };
 
 // Of this host's interfaces that are up, less loopback and link-local ones.

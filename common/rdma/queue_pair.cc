@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "common/limits.h"
+#include "common/log.h"
 
 namespace ckptd {
 namespace {
@@ -19,6 +20,7 @@ constexpr size_t kMessageBuffers = kSlotsPerLane + 1;  // In each direction.
 constexpr uint64_t kReceiveBit = uint64_t{1} << 63;
 constexpr int kMaxReadsInFlight = 16;
 constexpr uint8_t kRetries = 7;
+constexpr char kLocalFault[] = "local fault";
 
 uint8_t ReadDepth(int limit) { return static_cast<uint8_t>(std::min(limit, kMaxReadsInFlight)); }
 
@@ -29,7 +31,28 @@ absl::Status Unexpected(const CmEvent& event) {
   return Error(Code::kUnavailable, Cm().rdma_event_str(event.type), " (status ", event.status, ")");
 }
 
+absl::Status NoteFailure(const ibv_wc& completion, ibv_context* device) {
+  // It is how every connection ends.
+  const bool flushed = completion.status == IBV_WC_WR_FLUSH_ERR;
+  absl::Status failure = Error(
+      Code::kUnavailable, "a transfer on ", ibv_get_device_name(device->device),
+      " failed: ", ibv_wc_status_str(completion.status),
+      flushed ? "" : absl::StrCat(" (vendor error 0x", absl::Hex(completion.vendor_err), ")"));
+  if (flushed) return failure;
+  Log(Level::kWarning, failure.message());
+  LogAsyncEvents(device);
+  for (const ibv_wc_status local :
+       {IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_ACCESS_ERR, IBV_WC_LOC_QP_OP_ERR, IBV_WC_GENERAL_ERR}) {
+    if (completion.status == local) failure.SetPayload(kLocalFault, absl::Cord("yes"));
+  }
+  return failure;
+}
+
 }  // namespace
+
+bool IsLocalFault(const absl::Status& failure) {
+  return failure.GetPayload(kLocalFault).has_value();
+}
 
 absl::StatusOr<CmEvent> AwaitCmEvent(rdma_event_channel* channel, const WaitLimits& limits) {
   while (true) {
@@ -69,6 +92,8 @@ absl::Status QueuePair::Init(ibv_pd* domain) {
   queue_.reset(ibv_create_cq(device, kSendDepth + kMessageBuffers, nullptr, completions_.get(), 0));
   if (queue_ == nullptr) return VerbsError(errno, "make a completion queue", device);
 
+  // sq_sig_all must stay 0. With it, mlx5 would have the CPU copy the bytes of a small READ to
+  // their place, which may be on a GPU.
   ibv_qp_init_attr attributes{.send_cq = queue_.get(),
                               .recv_cq = queue_.get(),
                               .cap = {.max_send_wr = kSendDepth,
@@ -215,10 +240,7 @@ absl::StatusOr<bool> QueuePair::Reap() {
   const int count = ibv_poll_cq(queue_.get(), done.size(), done.data());
   if (count < 0) return VerbsError(EIO, "poll for completions", id_->verbs);
   for (const ibv_wc& completion : std::span(done).first(count)) {
-    if (completion.status != IBV_WC_SUCCESS) {
-      return Error(Code::kUnavailable, "a transfer on ", ibv_get_device_name(id_->verbs->device),
-                   " failed: ", ibv_wc_status_str(completion.status));
-    }
+    if (completion.status != IBV_WC_SUCCESS) return NoteFailure(completion, id_->verbs);
     if ((completion.wr_id & kReceiveBit) == 0) {
       completed_ = completion.wr_id;
       continue;

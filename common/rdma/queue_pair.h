@@ -18,7 +18,7 @@ namespace ckptd {
 
 // Work is carried out in the order it is posted, so a message that follows a WRITE arrives after
 // its bytes. Every receive is posted before the connection is made, and the slot protocol never
-// has more messages under way than there are slots, so a SEND always finds one.
+// has more messages under way than one for each slot and a notice, so a SEND always finds one.
 //
 // Whatever goes wrong with the connection is Unavailable. Not thread-safe. Once the destructor
 // has returned, the NIC touches no memory on this connection's behalf.
@@ -83,6 +83,9 @@ class QueuePair {
   uint64_t send_count_ = 0;
   std::deque<std::string> inbox_;
 };
+
+// Whether the NIC could not reach the memory at this end, as opposed to trouble in the fabric.
+bool IsLocalFault(const absl::Status& failure);
 
 // Waits for the next event on a channel.
 absl::StatusOr<CmEvent> AwaitCmEvent(rdma_event_channel* channel, const WaitLimits& limits);

@@ -17,7 +17,8 @@ namespace ckptd {
   X(rdma_create_event_channel) X(rdma_create_id) X(rdma_create_qp) \
   X(rdma_destroy_event_channel) X(rdma_destroy_id) X(rdma_destroy_qp) X(rdma_disconnect) \
   X(rdma_event_str) X(rdma_get_cm_event) X(rdma_get_devices) X(rdma_listen) \
-  X(rdma_migrate_id) X(rdma_reject) X(rdma_resolve_addr) X(rdma_resolve_route)
+  X(rdma_migrate_id) X(rdma_reject) X(rdma_resolve_addr) X(rdma_resolve_route) \
+  X(rdma_free_devices) X(rdma_set_option)
 // clang-format on
 
 struct CmFunctions {

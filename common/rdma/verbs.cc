@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include "common/log.h"
 #include "common/text.h"
 
 namespace ckptd {
@@ -92,6 +93,33 @@ std::unique_ptr<CmEvent> TakeCmEvent(rdma_event_channel* channel) {
 
 std::string AsPrivateData(const std::string& message) {
   return static_cast<char>(message.size()) + message;
+}
+
+void LogAsyncEvents(ibv_context* device) {
+  // Others in the process may share the descriptor, so its mode is put back.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const int mode = fcntl(device->async_fd, F_GETFL);
+  if (mode < 0 || fcntl(device->async_fd, F_SETFL, mode | O_NONBLOCK) != 0) return;
+  constexpr int kMostAtOnce = 64;
+  ibv_async_event event{};
+  for (int taken = 0; taken < kMostAtOnce && ibv_get_async_event(device, &event) == 0; ++taken) {
+    const ibv_event_type type = event.event_type;
+    const bool of_port = type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR;
+    const std::string port = of_port ? absl::StrCat(" port ", event.element.port_num) : "";
+    ibv_ack_async_event(&event);
+    // These come in the ordinary course of things, the second with each new container.
+    if (type == IBV_EVENT_COMM_EST || type == IBV_EVENT_GID_CHANGE) continue;
+    Log(type == IBV_EVENT_PORT_ACTIVE ? Level::kInfo : Level::kWarning,
+        ibv_get_device_name(device->device), port, " reports: ", ibv_event_type_str(type));
+  }
+  fcntl(device->async_fd, F_SETFL, mode);
+}
+
+bool TakesDmaBuf(ibv_pd* domain) {
+  // A device that has the call objects to the descriptor.
+  const MemoryRegion none(ibv_reg_dmabuf_mr(domain, 0, 0, 0, -1, 0));
+  return errno != EOPNOTSUPP && errno != EPROTONOSUPPORT;
 }
 
 }  // namespace ckptd

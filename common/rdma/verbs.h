@@ -13,7 +13,6 @@
 
 #include "common/rdma/rdma_cm.h"
 #include "common/status.h"
-#include "common/topology.h"
 
 namespace ckptd {
 
@@ -67,10 +66,11 @@ std::unique_ptr<CmEvent> TakeCmEvent(rdma_event_channel* channel);
 // Private data may arrive padded, so it starts with the message's length.
 std::string AsPrivateData(const std::string& message);
 
-// The id must be bound to a device.
-inline PciDevice NicOf(const rdma_cm_id& id) {
-  return Topology().Nic(ibv_get_device_name(id.verbs->device), id.port_num);
-}
+// Logs what the device has reported by itself since the last call, such as a port that went down.
+void LogAsyncEvents(ibv_context* device);
+
+// Whether its driver can register a dma-buf.
+bool TakesDmaBuf(ibv_pd* domain);
 
 }  // namespace ckptd
 

@@ -37,7 +37,7 @@ void Sessions::Session::NoteUse(absl::Time now) {
 
 void Sessions::Offer(const std::vector<v1::Endpoint>& endpoints) {
   const absl::MutexLock lock(&mutex_);
-  endpoints_.insert(endpoints_.end(), endpoints.begin(), endpoints.end());
+  endpoints_ = endpoints;
 }
 
 absl::StatusOr<Charge> Sessions::TakeMemory(uint64_t bytes) {

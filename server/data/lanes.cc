@@ -137,7 +137,8 @@ void Lanes::Work(Lane& lane, const std::shared_ptr<const Pages>& slots, IoQueue&
     }
     const absl::Status ended =
         LinkHandler(std::move(next.link), next.grant, slots, queue, limits_, events_)
-            .Serve([&](absl::Duration held) { return IsWanted(next.grant, held); });
+            .Serve([&](absl::Duration held) { return IsWanted(next.grant, held); },
+                   [this] { return waiting() > 0; });
     if (const auto live = next.grant.lock()) --live->lanes;
     if (absl::IsInvalidArgument(ended) || absl::IsInternal(ended)) {
       Log(Level::kWarning, "closed a link: ", ended.message());

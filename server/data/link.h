@@ -36,6 +36,9 @@ class Link {
   // Whether it can carry descriptors.
   virtual bool local() const { return false; }
 
+  // Whether the client keeps it while idle, until it is told that others wait.
+  virtual bool lingers() const { return false; }
+
   // Lends the client a lane's slots, and returns them; or returns those that the client brought.
   virtual absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> slots,
                                                                const WaitLimits& limits) = 0;

@@ -38,12 +38,20 @@ LinkHandler::~LinkHandler() {
   }
 }
 
-absl::Status LinkHandler::Serve(const std::function<bool(absl::Duration)>& wanted) {
+absl::Status LinkHandler::Serve(const std::function<bool(absl::Duration)>& wanted,
+                                const std::function<bool()>& others_wait) {
   if (grant_.expired()) return Revoked();
   ASSIGN_OR_RETURN(slots_, link_->Welcome(slots_, limits_));
   const absl::Time start = SteadyNow();
   absl::Time leave_by = absl::InfiniteFuture();
+  bool owes_notice = link_->lingers();
   while (!grant_.expired()) {
+    if (owes_notice && others_wait()) {
+      owes_notice = false;
+      Answer notice;
+      notice.reply.set_others_wait(true);
+      RETURN_IF_ERROR(link_->Send(notice, limits_));
+    }
     if (!yield_ && wanted(SteadyNow() - start)) {
       yield_ = true;
       leave_by = SteadyNow() + limits_.timeout;
@@ -56,7 +64,8 @@ absl::Status LinkHandler::Serve(const std::function<bool(absl::Duration)>& wante
       RETURN_IF_ERROR(Reply(finished_.front(), absl::OkStatus()));
       finished_.pop_front();
     }
-    const absl::Duration wait = finished_.empty() ? kTick : absl::ZeroDuration();
+    const absl::Duration tick = owes_notice ? kTick / 5 : kTick;
+    const absl::Duration wait = finished_.empty() ? tick : absl::ZeroDuration();
     ASSIGN_OR_RETURN(const std::optional<std::string> message,
                      link_->Receive({wait, limits_.cancel}, queue_.fd()));
     if (!message) continue;

@@ -43,7 +43,8 @@ class LinkHandler {
 
   // Returns why the turn ended. A client that is done just closes its link.
   // `wanted` is asked, with how long the turn has lasted, whether the link is to leave.
-  absl::Status Serve(const std::function<bool(absl::Duration)>& wanted);
+  absl::Status Serve(const std::function<bool(absl::Duration)>& wanted,
+                     const std::function<bool()>& others_wait);
 
  private:
   struct Slot {

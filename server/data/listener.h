@@ -2,7 +2,9 @@
 #ifndef CKPTD_SERVER_DATA_LISTENER_H_
 #define CKPTD_SERVER_DATA_LISTENER_H_
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +15,7 @@
 #include "common/net/address.h"
 #include "common/net/link_messages.h"
 #include "common/net/tls.h"
+#include "common/rdma/ports.h"
 #include "common/status.h"
 #include "server/data/grant.h"
 #include "server/data/lanes.h"
@@ -23,8 +26,10 @@ namespace ckptd::server {
 class Listener {
  public:
   virtual ~Listener() = default;
-  // Without tickets.
+  // Without tickets. They may change.
   virtual std::vector<v1::Endpoint> endpoints() const = 0;
+  // Adds what `ckpt doctor` should know.
+  virtual void Describe(v1::InspectReply& /*reply*/) const {}
 };
 
 // Returns a non-blocking socket that listens.
@@ -38,9 +43,15 @@ absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,
 // For shm and gds links, on a socket in the abstract namespace.
 absl::StatusOr<std::unique_ptr<Listener>> ListenLocal(Admit admit, Lanes& lanes);
 
-// Listens on those of the addresses that belong to an RDMA device. Unavailable if none does.
-absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<InterfaceAddress>& addresses,
-                                                     Admit admit, Lanes& lanes);
+struct RdmaSettings {
+  DeviceChoice devices;
+  std::optional<uint8_t> tos;  // Unset: each client's own default.
+};
+
+// Listens on the addresses of the chosen devices, also of those that come later, or come back after
+// a reset. It offers the ports that are up.
+absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(RdmaSettings settings, Admit admit,
+                                                     Lanes& lanes);
 
 // Short enough for the private data of an rdma_cm rejection.
 inline std::string Refusal(const absl::Status& why) {

@@ -1,201 +1,220 @@
-// Links over RDMA: the client writes and reads the slots itself, and the server only answers.
+// Accepting links over RDMA, on devices that come and go.
 
 #include <poll.h>
 #include <sys/socket.h>
-
+#include <algorithm>
 #include <cerrno>
-#include <cstddef>
-#include <cstdint>
-#include <map>
+#include <list>
 #include <memory>
-#include <optional>
-#include <span>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
+#include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
-#include "common/limits.h"
+#include "common/clock.h"
 #include "common/log.h"
-#include "common/names.h"
-#include "common/net/address.h"
 #include "common/net/link_messages.h"
-#include "common/rdma/queue_pair.h"
-#include "common/rdma/verbs.h"
+#include "common/rdma/ports.h"
 #include "common/status.h"
 #include "common/wait.h"
 #include "server/data/listener.h"
+#include "server/data/rdma_link.h"
 
 namespace ckptd::server {
 namespace {
 
-// Each lane's slots, registered once with each device that a link has come by. A key works from
-// every queue pair of its protection domain, so no two lanes share a domain.
-class LaneRegions {
- public:
-  struct Region {
-    ProtectionDomain domain;
-    MemoryRegion memory;
-  };
-
-  absl::StatusOr<const Region*> Get(ibv_context* device, std::span<std::byte> slots) {
-    const std::pair key(device, slots.data());
-    const absl::MutexLock lock(&mutex_);
-    if (!regions_.contains(key)) {
-      Region region;
-      ASSIGN_OR_RETURN(region.domain, AllocateDomain(device));
-      ASSIGN_OR_RETURN(region.memory,
-                       RegisterMemory(region.domain.get(), slots,
-                                      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
-                                          IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING));
-      regions_[key] = std::move(region);
-    }
-    return &regions_[key];
-  }
-
- private:
-  absl::Mutex mutex_;
-  std::map<std::pair<ibv_context*, std::byte*>, Region> regions_ ABSL_GUARDED_BY(mutex_);
-};
-
-void Reject(rdma_cm_id* id, const absl::Status& why) {
-  const std::string data = AsPrivateData(Refusal(why));
-  Cm().rdma_reject(id, data.data(), static_cast<uint8_t>(data.size()));
-}
-
-class RdmaLink final : public Link {
- public:
-  RdmaLink(std::shared_ptr<LaneRegions> regions, EventChannel channel, CmId id, uint8_t reads_in)
-      : regions_(std::move(regions)),
-        channel_(std::move(channel)),
-        id_(std::move(id)),
-        reads_in_(reads_in),
-        near_cpus_(NicOf(*id_).near_cpus) {}
-
-  const char* transport() const override { return kRdma; }
-
-  std::optional<int> near_cpu() const override {
-    return near_cpus_.empty() ? std::nullopt : std::optional(near_cpus_[0]);
-  }
-
-  absl::StatusOr<std::shared_ptr<const Pages>> Welcome(std::shared_ptr<const Pages> lane,
-                                                       const WaitLimits& limits) override {
-    const std::span<std::byte> slots = lane->bytes();
-    const absl::StatusOr<const LaneRegions::Region*> region = regions_->Get(id_->verbs, slots);
-    if (!region.ok()) {
-      Log(Level::kError, region.status().message());
-      Reject(id_.get(), Annotate(region.status(), "ckptd"));
-      return region.status();
-    }
-    ASSIGN_OR_RETURN(
-        pair_, QueuePair::Create(std::move(channel_), std::move(id_), (*region)->domain.get()));
-    v1::Welcome welcome;
-    welcome.set_slots(slots.size() / kSlotBytes);
-    welcome.set_address(reinterpret_cast<uintptr_t>(slots.data()));
-    welcome.set_rkey((*region)->memory->rkey);
-    RETURN_IF_ERROR(pair_->Accept(welcome.SerializeAsString(), reads_in_, limits));
-    return lane;
-  }
-
-  absl::StatusOr<std::optional<std::string>> Receive(const WaitLimits& limits,
-                                                     int wake_fd) override {
-    return pair_->Receive(limits, wake_fd);
-  }
-
-  absl::Status Send(const Answer& answer, const WaitLimits& limits) override {
-    return pair_->Send(answer.reply.SerializeAsString(), limits);
-  }
-
- private:
-  const std::shared_ptr<LaneRegions> regions_;
-  EventChannel channel_;  // These two go to the queue pair.
-  CmId id_;
-  const uint8_t reads_in_;
-  const std::vector<int> near_cpus_;
-  std::unique_ptr<QueuePair> pair_;
-};
+constexpr absl::Duration kScanInterval = absl::Seconds(1);
 
 class RdmaListener final : public Listener {
  public:
-  RdmaListener(EventChannel channel, std::vector<CmId> ids, std::unique_ptr<Event> stop,
-               Admit admit, Lanes& lanes)
-      : channel_(std::move(channel)),
-        ids_(std::move(ids)),
+  RdmaListener(RdmaSettings settings, std::unique_ptr<Event> stop, Admit admit, Lanes& lanes)
+      : settings_(std::move(settings)),
         stop_(std::move(stop)),
         admit_(std::move(admit)),
-        lanes_(lanes),
-        thread_([this] { Run(); }) {}
+        lanes_(lanes) {
+    Scan();
+    thread_ = std::jthread([this] { Run(); });
+  }
   ~RdmaListener() override { stop_->Set(); }
 
   std::vector<v1::Endpoint> endpoints() const override {
-    std::vector<v1::Endpoint> endpoints;
-    for (const CmId& id : ids_) {
-      const HostPort where = Address(rdma_get_local_addr(id.get())).Numeric();
-      v1::Endpoint& endpoint = endpoints.emplace_back();
-      endpoint.set_transport(kRdma);
-      endpoint.set_host(where.host);
-      endpoint.set_port(where.port);
-      endpoint.set_gigabits(NicOf(*id).gigabits);
-    }
-    return endpoints;
+    const absl::MutexLock lock(&mutex_);
+    return endpoints_;
+  }
+
+  void Describe(v1::InspectReply& reply) const override {
+    const absl::MutexLock lock(&mutex_);
+    reply.set_why_no_rdma(why_none_);
+    reply.mutable_lacking_arp_ignore()->Add(lacking_arp_ignore_.begin(), lacking_arp_ignore_.end());
   }
 
  private:
+  struct Listening {
+    RdmaPort port;
+    std::shared_ptr<LaneRegions> regions;  // The same for all of a device.
+    CmId id;
+  };
+
+  static bool IsSame(const RdmaPort& a, const RdmaPort& b) {
+    return a.context == b.context && a.number == b.number &&
+           a.interface.address.Numeric().host == b.interface.address.Numeric().host;
+  }
+
   void Run() {
-    while (!stop_->is_set()) {
-      const absl::StatusOr<CmEvent> event =
-          AwaitCmEvent(channel_.get(), {absl::Hours(1), stop_.get()});
-      // What fails for lack of memory or descriptors would fail again at once.
-      if (!event.ok() && !stop_->is_set()) absl::SleepFor(absl::Milliseconds(20));
-      if (!event.ok() || event->type != RDMA_CM_EVENT_CONNECT_REQUEST) continue;
-      CmId id(event->id);
-      if (const absl::Status heard = Hear(*event, id); !heard.ok()) Reject(id.get(), heard);
+    for (absl::Time scan_at = SteadyNow() + kScanInterval; !stop_->is_set();) {
+      pollfd events{.fd = channel_ == nullptr ? -1 : channel_->fd, .events = POLLIN};
+      const bool ready = Poll({&events, 1}, {scan_at - SteadyNow(), stop_.get()}).value_or(false);
+      if (const auto event = ready ? TakeCmEvent(channel_.get()) : nullptr) {
+        Handle(*event);
+      } else if (ready) {  // What fails for lack of memory or descriptors would fail again at once.
+        Poll({}, {absl::Milliseconds(20), stop_.get()}).IgnoreError();
+      }
+      if (SteadyNow() < scan_at) continue;
+      Scan();
+      scan_at = SteadyNow() + kScanInterval;
     }
+  }
+
+  void Handle(const CmEvent& event) {
+    if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+      CmId id(event.id);
+      if (const absl::Status heard = Hear(event, id); !heard.ok()) RejectRdmaLink(id.get(), heard);
+      return;
+    }
+    // The device has gone, or the address has moved. The next scan finds what there is instead.
+    listening_.remove_if([&](const Listening& one) {
+      if (one.id.get() != event.id) return false;
+      LogAsyncEvents(one.port.context);
+      Log(Level::kWarning, one.port.name(), " reports: ", Cm().rdma_event_str(event.type));
+      return lost_device_ = true;
+    });
+    Publish(absl::UnavailableError("its RDMA devices have gone"));
   }
 
   absl::Status Hear(const CmEvent& event, CmId& id) {
     ASSIGN_OR_RETURN(const v1::Hello hello, ParseLinkMessage<v1::Hello>(event.message));
+    if (hello.ticket().empty()) return absl::CancelledError("heard");  // A client probes the rail.
+    std::shared_ptr<LaneRegions> regions = RegionsOf(id->verbs);
+    if (regions == nullptr) return absl::UnavailableError("the server no longer uses that device");
     ASSIGN_OR_RETURN(std::weak_ptr<const Grant> grant, admit_(hello));
     absl::StatusOr<EventChannel> own = OpenEventChannel();
     if (!own.ok()) return absl::UnavailableError("the server is out of descriptors; try again");
     if (Cm().rdma_migrate_id(id.get(), own->get()) != 0) {
       return VerbsError(errno, "hand a connection over", id->verbs);
     }
-    lanes_.Enqueue(
-        std::make_unique<RdmaLink>(regions_, *std::move(own), std::move(id), event.reads_in),
-        std::move(grant));
+    lanes_.Enqueue(NewRdmaLink(std::move(regions), *std::move(own), std::move(id), event.reads_in,
+                               hello.lingers()),
+                   std::move(grant));
     return absl::OkStatus();
   }
 
-  const std::shared_ptr<LaneRegions> regions_ = std::make_shared<LaneRegions>();
-  const EventChannel channel_;
-  const std::vector<CmId> ids_;
+  std::shared_ptr<LaneRegions> RegionsOf(const ibv_context* device) const {
+    const auto found = std::ranges::find(listening_, device,
+                                         [](const Listening& one) { return one.port.context; });
+    return found == listening_.end() ? nullptr : found->regions;
+  }
+
+  // A port that is down keeps its listener, so that sessions from before can use it again.
+  void Scan() {
+    // This has librdmacm close the devices that have gone. Some drivers wait for that.
+    if (lost_device_) {
+      if (ibv_context** devices = Cm().rdma_get_devices(nullptr)) Cm().rdma_free_devices(devices);
+    }
+    const absl::StatusOr<std::vector<RdmaPort>> ports = FindRdmaPorts(settings_.devices);
+    absl::Status trouble = ports.status();
+    for (Listening& one : listening_) {
+      LogAsyncEvents(one.port.context);
+      one.port.active = false;
+    }
+    for (const RdmaPort& port : ports.value_or(std::vector<RdmaPort>())) {
+      const auto known = std::ranges::find_if(
+          listening_, [&](const Listening& one) { return IsSame(one.port, port); });
+      trouble.Update(port.CheckUsable());
+      if (known != listening_.end()) {
+        known->port = port;
+      } else if (port.CheckUsable().ok()) {
+        trouble.Update(Listen(port));
+      }
+    }
+    Publish(trouble);
+  }
+
+  absl::Status Listen(const RdmaPort& port) {
+    if (channel_ == nullptr) {
+      ASSIGN_OR_RETURN(channel_, OpenEventChannel());
+    }
+    ASSIGN_OR_RETURN(CmId id, CreateCmId(channel_.get()));
+    Address address = port.interface.address;
+    if (Cm().rdma_bind_addr(id.get(), address.get()) != 0 ||
+        Cm().rdma_listen(id.get(), SOMAXCONN) != 0)
+      return VerbsError(errno, "listen", port.context);
+    std::shared_ptr<LaneRegions> regions = RegionsOf(port.context);
+    if (regions == nullptr) regions = std::make_shared<LaneRegions>(port);
+    listening_.push_back({port, std::move(regions), std::move(id)});
+    return absl::OkStatus();
+  }
+
+  // `trouble` says why there is no endpoint, if there is none.
+  void Publish(const absl::Status& trouble) {
+    std::vector<v1::Endpoint> endpoints;
+    std::vector<RdmaPort> ports;
+    for (const Listening& one : listening_) {
+      if (!one.port.active) continue;
+      ports.push_back(one.port);
+      endpoints.push_back(EndpointOf(one));
+    }
+    const std::string why_none(endpoints.empty() ? trouble.message() : "");
+    const std::vector<std::string> lacking = InterfacesLackingArpIgnore(ports);
+    const absl::MutexLock lock(&mutex_);
+    endpoints_ = std::move(endpoints);
+    if (std::exchange(why_none_, why_none) != why_none && !why_none.empty())
+      Log(Level::kInfo, "no rdma links: ", why_none);
+    if (std::exchange(lacking_arp_ignore_, lacking) != lacking && !lacking.empty()) {
+      Log(Level::kWarning,
+          "rdma links may be refused at random, since RDMA ports share a subnet and ",
+          absl::StrJoin(lacking, " and "), " may answer ARP for the others; ", kArpIgnoreFix);
+    }
+  }
+
+  v1::Endpoint EndpointOf(const Listening& one) const {
+    const HostPort where = Address(rdma_get_local_addr(one.id.get())).Numeric();
+    v1::Endpoint endpoint;
+    endpoint.set_transport(kRdma);
+    endpoint.set_host(where.host);
+    endpoint.set_port(where.port);
+    endpoint.set_gigabits(one.port.pci.gigabits);
+    endpoint.set_device(one.port.name());
+    endpoint.set_fabric(one.port.fabric);
+    endpoint.set_mtu(one.port.mtu);
+    if (settings_.tos) endpoint.set_tos(*settings_.tos);
+    return endpoint;
+  }
+
+  const RdmaSettings settings_;
   const std::unique_ptr<Event> stop_;
   const Admit admit_;
   Lanes& lanes_;
+  // These three are the thread's.
+  EventChannel channel_;
+  std::list<Listening> listening_;
+  bool lost_device_ = false;
+
+  mutable absl::Mutex mutex_;
+  std::vector<v1::Endpoint> endpoints_ ABSL_GUARDED_BY(mutex_);
+  std::string why_none_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> lacking_arp_ignore_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(const std::vector<InterfaceAddress>& addresses,
-                                                     Admit admit, Lanes& lanes) {
-  ASSIGN_OR_RETURN(EventChannel channel, OpenEventChannel());
-  std::vector<CmId> ids;
-  for (auto [address, mask] : addresses) {
-    ASSIGN_OR_RETURN(CmId id, CreateCmId(channel.get()));
-    if (Cm().rdma_bind_addr(id.get(), address.get()) != 0 || id->verbs == nullptr) continue;
-    if (Cm().rdma_listen(id.get(), SOMAXCONN) != 0) return VerbsError(errno, "listen", id->verbs);
-    ids.push_back(std::move(id));
-  }
-  if (ids.empty()) return absl::UnavailableError("no RDMA device has an IP address");
+absl::StatusOr<std::unique_ptr<Listener>> ListenRdma(RdmaSettings settings, Admit admit,
+                                                     Lanes& lanes) {
   ASSIGN_OR_RETURN(std::unique_ptr<Event> stop, Event::Create());
-  return std::make_unique<RdmaListener>(std::move(channel), std::move(ids), std::move(stop),
-                                        std::move(admit), lanes);
+  return std::make_unique<RdmaListener>(std::move(settings), std::move(stop), std::move(admit),
+                                        lanes);
 }
 
 }  // namespace ckptd::server

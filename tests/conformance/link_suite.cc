@@ -144,15 +144,14 @@ class Peer {
 
   void Attach(const v1::Lease& lease) {
     session_ = std::make_unique<client::Session>(control_, lease);
-    routes_ = std::make_unique<client::Routes>(
-        session_->endpoints(), transport_, nullptr,
-        client::MemoryRanges{.by_memory = {{&memories_.host(), {all()}}}, .written = true},
-        memories_, 0);
+    routes_ = std::make_unique<client::Routes>(session_->endpoints(), transport_, nullptr,
+                                               registrar_, memories_, 0);
   }
 
   std::string bytes_;
   const std::string transport_;
   client::MemoryMap memories_;
+  client::Registrar registrar_{{.by_memory = {{&memories_.host(), {all()}}}, .written = true}};
   client::ServerStub control_;
   std::unique_ptr<client::Session> session_;
   std::unique_ptr<client::Routes> routes_;
@@ -283,7 +282,8 @@ TEST_P(LinkSuite, TakesOnlyATicketThatIsRightAndNew) {
   std::vector<v1::Endpoint> endpoints = peer.session().endpoints();
   for (v1::Endpoint& endpoint : endpoints) endpoint.mutable_ticket_key()->back() ^= 1;
   client::MemoryMap memories;
-  client::Routes forged(endpoints, GetParam(), nullptr, {}, memories, 0);
+  client::Registrar registrar;
+  client::Routes forged(endpoints, GetParam(), nullptr, registrar, memories, 0);
   EXPECT_FAILS(Must(forged.Current(kPatience))->transport->Connect(kPatience),
                Code::kPermissionDenied, "ticket");
 

@@ -110,15 +110,17 @@ TEST_P(MemorySuite, CopiesSpansOfAnyLengthAndAlignment) {
 
   client::MemoryMap memories;
   client::Memory& memory = *Must(memories.Find(buffer->data())).memory;
-  for (const bool to_host : {false, true}) {
-    const auto snapshot = Must(memory.StartCopying(spans, to_host, nullptr));
+  using enum client::CopyPlace;
+  for (const client::CopyPlace place : {kGpu, kGpuForPeermem, kHost}) {
+    const auto snapshot = Must(memory.StartCopying(spans, place, nullptr));
     ASSERT_TRUE(Must(snapshot->Await(absl::Minutes(5))));
     const Region copy{snapshot->data(), {.run = offsets.back()}};
     std::vector<Span> copies;
     copies.reserve(spans.size());
     for (size_t i = 0; i < spans.size(); ++i)
       copies.push_back({&copy, offsets[i], spans[i].length});
-    EXPECT_TRUE(HashAll(to_host ? memories.host() : memory, copies) == HashAll(memory, spans));
+    EXPECT_TRUE(HashAll(place == kHost ? memories.host() : memory, copies) ==
+                HashAll(memory, spans));
   }
 }
 

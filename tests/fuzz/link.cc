@@ -102,7 +102,7 @@ void ServeRequests(uint8_t mode, Messages messages) {
   ImmediateQueue queue;
   server::LinkHandler(std::make_unique<FuzzedClient>(messages, mode >= 3),
                       rig->Admit(begun.lease()).value(), *slots, queue, {})
-      .Serve([](absl::Duration /*held*/) { return false; })
+      .Serve([](absl::Duration /*held*/) { return false; }, [] { return false; })
       .IgnoreError();
   if (mode % 3 == 1 && !rig->Seal("run", begun).get().ok()) return;
   Require(mode % 3 == 2 || rig->Load("run", 1).value_or(Blobs()) == kBlobs,

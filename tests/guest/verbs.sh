@@ -8,4 +8,4 @@ fi
 # It is built only with the CUDA Toolkit.
 [[ ! -e bazel-bin/tests/arena_test ]] || bazel-bin/tests/arena_test --gtest_filter='*AnyTransport'
 tests/guest/doctor.sh
-bazel-bin/tests/guest/rdma_test '--gtest_filter=-TwoNics.OneCarriesOnWhenTheOtherFails:LinkDown.*'
+bazel-bin/tests/guest/rdma_test '--gtest_filter=-TwoNics.OneCarriesOnWhenTheOtherFails:LinkDown.*:Routed.*'

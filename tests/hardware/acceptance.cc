@@ -1,8 +1,11 @@
 #include "tests/hardware/acceptance.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <exception>
+#include <functional>
+#include <memory>
 #include <stdexcept>
 #include <string_view>
 #include <vector>
@@ -57,8 +60,9 @@ Outcome Judge(const std::vector<ckpt::Report>& reports, const std::string& path,
   const auto rate = [](const ckpt::Report& report) {
     return static_cast<double>(report.bytes) / report.seconds / 1e9;
   };
-  const std::string rates =
-      absl::StrFormat("save %.2f GB/s, restore %.2f GB/s", rate(reports[2]), rate(reports[3]));
+  const std::string rates = absl::StrCat(
+      reports.size() > 1 ? absl::StrFormat("save %.2f GB/s, ", rate(reports.end()[-2])) : "",
+      absl::StrFormat("restore %.2f GB/s", rate(reports.back())));
   for (const ckpt::Report& report : reports) {
     if (report.bytes_staged > 0) {
       return {MustBeDirect(path, kind.name) ? Outcome::kFailed : Outcome::kStaged,
@@ -72,19 +76,64 @@ Outcome Judge(const std::vector<ckpt::Report>& reports, const std::string& path,
   return {Outcome::kDirect, rates};
 }
 
-}  // namespace
+// The restore checks every block where it has landed.
+ckpt::Report RestoreMany(ckpt::Run& run, const MemoryKind& kind, const Allocations& allocations) {
+  constexpr size_t kDifferent = 7;
+  const auto& [count, bytes, adjacent] = allocations;
+  const auto view_of = [size = static_cast<int64_t>(bytes)](void* data) {
+    return ckpt::TensorView{.data = data, .dtype = ckpt::DType::kU8, .shape = {size}};
+  };
+  std::vector<std::string> contents(kDifferent);
+  ckpt::State saved;
+  for (size_t index = 0; index < count; ++index) {
+    std::string& content = contents[index % kDifferent];
+    if (content.empty()) content = RandomBytes(bytes, index);
+    saved.Add(std::to_string(index), view_of(content.data()));
+  }
+  Must(Must(run.StartSave(0, saved, {.host_budget = 0})).WaitDurable());
 
-Outcome TryPath(const std::string& url, const std::string& path, const MemoryKind& kind,
-                size_t bytes) {
+  std::vector<std::unique_ptr<Buffer>> buffers;
+  ckpt::State state;
+  for (size_t index = 0; index < count; ++index) {
+    if (!adjacent || buffers.empty())
+      buffers.push_back(kind.allocate(bytes * (adjacent ? count : 1)));
+    state.Add(std::to_string(index),
+              view_of(buffers.back()->data() + (adjacent ? index * bytes : 0)));
+  }
+  return Must(Must(run.Find(0)).Restore(state));
+}
+
+Outcome InScratchRun(const std::string& url, const std::string& path,
+                     const std::function<Outcome(ckpt::Run& run)>& work) {
   try {
     ckpt::Run run =
         Must(ckpt::Run::Open(absl::StrCat(url, "/acceptance-", ckpt::NewAttempt().ToString()),
                              {.keep_last = 1, .transport = IsRegistration(path) ? "rdma" : path}));
     const absl::Cleanup remove = [&] { std::ignore = run.RemoveAll(); };
-    return Judge(RoundTrips(run, kind, bytes), path, kind);
+    return work(run);
   } catch (const std::exception& error) {
     return {Outcome::kFailed, error.what()};
   }
+}
+
+}  // namespace
+
+Outcome TryPath(const std::string& url, const std::string& path, const MemoryKind& kind,
+                size_t bytes) {
+  return InScratchRun(
+      url, path, [&](ckpt::Run& run) { return Judge(RoundTrips(run, kind, bytes), path, kind); });
+}
+
+Outcome TryAllocations(const std::string& url, const std::string& path, const MemoryKind& kind,
+                       const Allocations& allocations) {
+  return InScratchRun(url, path, [&](ckpt::Run& run) {
+    const ckpt::Report report = RestoreMany(run, kind, allocations);
+    Outcome outcome = Judge({report}, path, kind);
+    if (report.bytes_sent != report.bytes)
+      outcome = {Outcome::kFailed, "not all of the bytes moved"};
+    outcome.detail = absl::StrFormat("%d allocations: %s", allocations.count, outcome.detail);
+    return outcome;
+  });
 }
 
 }  // namespace ckptd::test

@@ -23,6 +23,17 @@ struct Outcome {
 Outcome TryPath(const std::string& url, const std::string& path, const MemoryKind& kind,
                 size_t bytes);
 
+struct Allocations {
+  size_t count;
+  size_t bytes;           // Of each.
+  bool adjacent = false;  // They are parts of one buffer of the kind.
+};
+
+// Restores into that many tensors, which is where registering costs most. Only a few of them
+// differ, so that the server stores little.
+Outcome TryAllocations(const std::string& url, const std::string& path, const MemoryKind& kind,
+                       const Allocations& allocations);
+
 }  // namespace ckptd::test
 
 #endif  // CKPTD_TESTS_HARDWARE_ACCEPTANCE_H_

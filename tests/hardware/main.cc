@@ -2,11 +2,14 @@
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -31,6 +34,19 @@ std::vector<MemoryKind> KindsFor(const std::string& path) {
   return kinds;
 }
 
+// As a model of 40 GB has them, with PyTorch's usual allocator and with its expandable segments.
+std::vector<std::pair<MemoryKind, Allocations>> ManyAllocations(
+    [[maybe_unused]] const std::string& path) {
+#ifdef CKPT_ACCEPT_CUDA
+  if (WhyNoGpu().empty() && path != "rdma" && path != "tcp" && path != "gds") {
+    constexpr size_t kEach = 20 * kMiB;
+    const size_t count = std::min<size_t>(2000, FreeGpuBytes() / 4 * 3 / kEach);
+    return {{GpuKind("cudaMalloc"), {count, kEach}}, {MappedKind(kEach), {count, kEach, true}}};
+  }
+#endif
+  return {};
+}
+
 int Accept(const std::vector<std::string>& words) {
   constexpr std::array kVerdicts = {"direct", "staged", "FAILED"};
   uint32_t mib = 0;
@@ -38,6 +54,8 @@ int Accept(const std::vector<std::string>& words) {
     std::fputs("usage: accept URL MIB PATH...\n", stderr);
     return 2;
   }
+  // Whether the direct path works is the question, however far the NIC is.
+  setenv("CKPT_RDMA_STAGING", "never", 1);
   int status = 0;
   for (size_t at = 2; at < words.size(); ++at) {
     const std::string& path = words[at];
@@ -48,13 +66,16 @@ int Accept(const std::vector<std::string>& words) {
                   path.c_str());
       status = 1;
     }
-    for (const MemoryKind& kind : kinds) {
-      const Outcome outcome = TryPath(words[0], path, kind, mib * kMiB + 12'345);
+    const auto show = [&](const MemoryKind& kind, const Outcome& outcome) {
       std::printf("%-9s%-12s%-8s%s\n", path.c_str(), kind.name, kVerdicts[outcome.verdict],
                   outcome.detail.c_str());
       std::fflush(stdout);
       if (outcome.verdict == Outcome::kFailed) status = 1;
-    }
+    };
+    for (const MemoryKind& kind : kinds)
+      show(kind, TryPath(words[0], path, kind, mib * kMiB + 12'345));
+    for (const auto& [kind, allocations] : ManyAllocations(path))
+      show(kind, TryAllocations(words[0], path, kind, allocations));
   }
   return status;
 }

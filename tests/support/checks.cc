@@ -56,6 +56,15 @@ bool Eventually(const std::function<bool()>& condition) {
   return true;
 }
 
+ScopedVariable::ScopedVariable(const char* name, const std::string& value) : name_(name) {
+  if (const char* before = std::getenv(name)) before_ = before;
+  setenv(name, value.c_str(), 1);
+}
+
+ScopedVariable::~ScopedVariable() {
+  before_ ? setenv(name_, before_->c_str(), 1) : unsetenv(name_);
+}
+
 TempDir::TempDir() {
   const char* bazel = std::getenv("TEST_TMPDIR");
   path_ = (bazel != nullptr ? bazel : std::filesystem::temp_directory_path()) / Id::Random().Hex();

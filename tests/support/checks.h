@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -61,6 +62,19 @@ void FlipByte(const std::filesystem::path& path, uint64_t offset);
 
 // For what a background thread will do. Gives up after a minute.
 bool Eventually(const std::function<bool()>& condition);
+
+// Sets a variable of the environment while it lives.
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value);
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  ~ScopedVariable();
+
+ private:
+  const char* const name_;
+  std::optional<std::string> before_;
+};
 
 // Removed by the destructor.
 class TempDir {

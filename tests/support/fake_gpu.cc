@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
@@ -26,6 +27,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/memory/memory_map.h"
 #include "common/digest.h"
@@ -39,8 +41,15 @@ namespace {
 using client::Region;
 using client::Span;
 
-constexpr uint64_t kCapacity = 2 * kGiB;
+constexpr uint64_t kCapacity = 128 * kGiB;  // Only what is written takes memory.
 constexpr uint64_t kPage = 4 * kKiB;
+
+enum class Origin { kPlain, kMapping, kPool };
+
+struct Allocation {
+  std::span<std::byte> bytes;
+  Origin origin;
+};
 
 // One range of "device" addresses, and the same memory as the CPU sees it.
 struct Vram {
@@ -48,8 +57,26 @@ struct Vram {
   std::byte* device = Map(PROT_NONE);
   std::byte* host = Map(PROT_READ | PROT_WRITE);
   std::mutex mutex;
-  std::map<const std::byte*, std::span<std::byte>> allocations;  // By their end.
+  std::map<const std::byte*, Allocation> allocations;  // By their end.
   uint64_t used = 0;
+  std::map<const ibv_mr*, uint64_t> in_bar1;
+  uint64_t bar1_used = 0;
+  std::mutex driver;
+
+  // Those that the bytes are in.
+  std::vector<Allocation> Under(std::span<std::byte> bytes) {
+    const std::lock_guard lock(mutex);
+    std::vector<Allocation> found;
+    for (auto at = allocations.upper_bound(bytes.data());
+         at != allocations.end() && at->second.bytes.data() <= &bytes.back(); ++at) {
+      found.push_back(at->second);
+    }
+    return found;
+  }
+  bool PeermemTakes(std::span<std::byte> bytes) {
+    const std::vector<Allocation> under = Under(bytes);
+    return under.size() == 1 && under[0].origin != Origin::kPool;
+  }
 
   std::byte* Map(int protection) const {
     if (ftruncate(fd.get(), kCapacity) != 0) std::abort();
@@ -108,6 +135,8 @@ class FakeQueue final : public client::Queue {
   }
 
   absl::Status StartHashing(std::span<const Span> spans) override {
+    blocks_ = client::CountBlocks(spans);
+    if (!TheFakeGpu().hashes) return absl::OkStatus();
     queued_.emplace_back([this, kept = std::vector(spans.begin(), spans.end())] {
       return host_->StartHashing(Translated(kept).spans());
     });
@@ -116,23 +145,30 @@ class FakeQueue final : public client::Queue {
 
   absl::StatusOr<std::vector<Digest>> AwaitDigests() override {
     RETURN_IF_ERROR(Wait());
+    if (!TheFakeGpu().hashes) return std::vector<Digest>(blocks_);
     return host_->AwaitDigests();
   }
 
  private:
   const std::unique_ptr<Queue> host_;
   std::vector<std::function<absl::Status()>> queued_;
+  uint64_t blocks_ = 0;
 };
 
 class FakeBuffer final : public Buffer {
  public:
-  explicit FakeBuffer(size_t size) {
+  explicit FakeBuffer(size_t size, Origin origin = Origin::kPlain, size_t each = SIZE_MAX) {
     Vram& vram = TheVram();
     const std::lock_guard lock(vram.mutex);
-    bytes_ = {vram.device + vram.used + 512, size};
-    vram.used = RoundUp(vram.used + 512 + size, kPage);
+    const uint64_t start = vram.used + (origin == Origin::kMapping ? 0 : 512);
+    bytes_ = {vram.device + start, size};
+    vram.used = RoundUp(start + size, kPage);
     if (vram.used > kCapacity / 2) throw std::runtime_error("the fake GPU is full");
-    vram.allocations[bytes_.data() + size] = bytes_;
+    for (std::span<std::byte> left = bytes_; !left.empty();) {
+      const std::span<std::byte> one = left.first(std::min(each, left.size()));
+      vram.allocations[one.data() + one.size()] = {one, origin};
+      left = left.subspan(one.size());
+    }
   }
   ~FakeBuffer() override {
     const std::span<std::byte> pages = client::WholePages(OnHost());
@@ -140,7 +176,8 @@ class FakeBuffer final : public Buffer {
     // The last one's address comes again, with other pages behind it.
     Vram& vram = TheVram();
     const std::lock_guard lock(vram.mutex);
-    vram.allocations.erase(bytes_.data() + bytes_.size());
+    vram.allocations.erase(vram.allocations.upper_bound(bytes_.data()),
+                           vram.allocations.upper_bound(bytes_.data() + bytes_.size()));
     if (pages.data() + pages.size() == vram.host + vram.used) vram.used = pages.data() - vram.host;
   }
 
@@ -214,22 +251,23 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
   }
 
   absl::StatusOr<std::unique_ptr<client::Snapshot>> StartCopying(std::span<const Span> spans,
-                                                                 bool to_host,
+                                                                 client::CopyPlace place,
                                                                  void* stream) override {
+    using enum client::CopyPlace;
     struct OnGpu final : client::Snapshot {
-      explicit OnGpu(size_t size) : buffer(std::make_unique<FakeBuffer>(size)) {}
+      OnGpu(size_t size, Origin origin) : buffer(std::make_unique<FakeBuffer>(size, origin)) {}
       std::byte* data() const override { return buffer->data(); }
       absl::StatusOr<bool> Await(absl::Duration /*limit*/) override { return true; }
       std::unique_ptr<Buffer> buffer;
     };
-    auto copy = client::NewHostMemory()->StartCopying(Translated(spans).spans(), true, stream);
+    auto copy = client::NewHostMemory()->StartCopying(Translated(spans).spans(), kHost, stream);
     const uint64_t size = client::SnapshotOffsets(spans).back();
-    if (to_host) {
+    if (place == kHost) {
       TheFakeGpu().bytes_copied += size;
       return copy;
     }
     if (TheFakeGpu().full) return absl::ResourceExhaustedError("the fake GPU is full");
-    auto snapshot = std::make_unique<OnGpu>(size);
+    auto snapshot = std::make_unique<OnGpu>(size, place == kGpu ? Origin::kPool : Origin::kPlain);
     std::memcpy(TheVram().OnHost(snapshot->data()), (*copy)->data(), size);
     return snapshot;
   }
@@ -259,22 +297,37 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
 
   std::string BusAddress() override { return ""; }
 
+  client::NicAccess nic_access() override { return {TheFakeGpu().dma_buf, TheFakeGpu().peermem}; }
+  uint64_t RegistrationBudget() override { return TheFakeGpu().budget; }
+
   std::span<std::byte> Enclose(std::span<std::byte> bytes) override {
-    const std::lock_guard lock(TheVram().mutex);
-    return TheVram().allocations.upper_bound(bytes.data())->second;
+    const std::vector<Allocation> under = TheVram().Under(bytes);
+    return {under.front().bytes.data(), std::to_address(under.back().bytes.end())};
+  }
+
+  bool JoinsNeighbours(std::span<std::byte> bytes) override {
+    return TheVram().Under(bytes.first(1))[0].origin == Origin::kMapping;
   }
 
   // The descriptor's position says where in the memfd the dma-buf starts.
   absl::StatusOr<client::DmaBuf> Export(std::span<std::byte> bytes) override {
     if (!TheFakeGpu().dma_buf) return absl::UnavailableError("the fake GPU has no dma-buf");
+    const std::vector<Allocation> under = TheVram().Under(bytes);
+    const auto joins = [](const Allocation& one) {
+      return one.origin == Origin::kMapping && TheFakeGpu().exports_neighbours;
+    };
+    if (under.size() > 1 && !std::ranges::all_of(under, joins))
+      return absl::UnavailableError("the fake GPU cannot export those together");
     const std::byte* page = client::WholePages(bytes).data();
     Fd fd(open(absl::StrCat("/proc/self/fd/", TheVram().fd.get()).c_str(), O_RDWR));
     lseek(fd.get(), page - TheVram().device, SEEK_SET);
     return client::DmaBuf{std::move(fd), static_cast<uint64_t>(bytes.data() - page)};
   }
 
-  absl::Status CheckPinnable(std::span<std::byte> /*bytes*/, bool /*writable*/) override {
-    return TheFakeGpu().peermem ? absl::OkStatus() : absl::UnavailableError("it has no peermem");
+  absl::Status CheckPinnable(std::span<std::byte> bytes, bool /*writable*/) override {
+    if (!TheFakeGpu().peermem) return absl::UnavailableError("it has no peermem");
+    return TheVram().PeermemTakes(bytes) ? absl::OkStatus()
+                                         : absl::UnavailableError("peermem cannot take that");
   }
 };
 
@@ -288,7 +341,37 @@ ibv_mr* Refuse(int error) {
   return nullptr;
 }
 
+ibv_mr* RegisterBelow(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
+  const uint64_t limit = TheFakeGpu().max_region_bytes;
+  if (limit != 0 && length > limit) return Refuse(EINVAL);
+  ibv_mr* region = TheVerbsBelow().reg_mr(pd, addr, length, iova, access);
+  if (region != nullptr) ++TheFakeGpu().live_regions;
+  return region;
+}
+
+ibv_mr* RegisterVram(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
+  FakeGpu& gpu = TheFakeGpu();
+  Vram& vram = TheVram();
+  const std::lock_guard one_at_a_time(vram.driver);
+  absl::SleepFor(gpu.registration_time);
+  const std::lock_guard lock(vram.mutex);
+  if (length > gpu.bar1_bytes - vram.bar1_used) return Refuse(ENOMEM);
+  ibv_mr* region = RegisterBelow(pd, addr, length, iova, access);
+  if (region == nullptr) return nullptr;
+  ++gpu.registrations;
+  vram.bar1_used += vram.in_bar1[region] = length;
+  gpu.most_bar1_used = std::max(gpu.most_bar1_used.load(), vram.bar1_used);
+  return region;
+}
+
 }  // namespace
+
+VerbsBelow& TheVerbsBelow() {
+  static VerbsBelow below{Real(ibv_reg_mr_iova2, "ibv_reg_mr_iova2"),
+                          Real(ibv_dereg_mr, "ibv_dereg_mr"),
+                          Real(ibv_query_device, "ibv_query_device")};
+  return below;
+}
 
 FakeGpu& TheFakeGpu() {
   static FakeGpu gpu;
@@ -296,11 +379,9 @@ FakeGpu& TheFakeGpu() {
 }
 
 void FakeGpu::Reset() {
-  dma_buf = true;
-  peermem = misroutes = full = native_gds = files_fail = failures_overlap = false;
-  registrations_left = -1;
-  max_region_bytes = spare_bytes = 0;
-  bytes_copied = 0;
+  static_cast<FakeGpuSettings&>(*this) = {};
+  bytes_copied = most_bar1_used = 0;
+  registrations = 0;
 }
 
 MemoryKind FakeGpuKind() {
@@ -311,33 +392,43 @@ MemoryKind FakeGpuKind() {
   return {"fake_gpu", false, [](size_t size) { return std::make_unique<FakeBuffer>(size); }};
 }
 
+MemoryKind FakeMappedKind(size_t mapping_bytes) {
+  MemoryKind kind = FakeGpuKind();
+  kind.allocate = [mapping_bytes](size_t size) {
+    return std::make_unique<FakeBuffer>(size, Origin::kMapping, mapping_bytes);
+  };
+  return kind;
+}
+
 extern "C" ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova,
                                     unsigned access) {
-  const uint64_t limit = TheFakeGpu().max_region_bytes;
-  if (limit != 0 && length > limit) return Refuse(EINVAL);
-  if (TheVram().Has(addr) && TheFakeGpu().peermem) addr = TheVram().OnHost(addr);
-  ibv_mr* region = Real(ibv_reg_mr_iova2, "ibv_reg_mr_iova2")(pd, addr, length, iova, access);
-  if (region != nullptr) ++TheFakeGpu().live_regions;
-  return region;
+  if (!TheVram().Has(addr)) return RegisterBelow(pd, addr, length, iova, access);
+  if (!TheFakeGpu().peermem || !TheVram().PeermemTakes({static_cast<std::byte*>(addr), length}))
+    return Refuse(EFAULT);
+  return RegisterVram(pd, TheVram().OnHost(addr), length, iova, access);
 }
 
 extern "C" ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova,
                                      int fd, int access) {
-  FakeGpu& gpu = TheFakeGpu();
+  if (!TheFakeGpu().nic_takes_dma_buf) return Refuse(EOPNOTSUPP);
+  if (fd < 0) return Refuse(EBADF);
   if (offset % kPage != iova % kPage) return Refuse(EINVAL);
-  if (gpu.registrations_left == 0) return Refuse(ENOSPC);
-  if (gpu.registrations_left > 0) --gpu.registrations_left;
-  const uint64_t start = lseek(fd, 0, SEEK_CUR) + offset + (gpu.misroutes ? kCapacity / 2 : 0);
-  return ibv_reg_mr_iova2(pd, TheVram().host + start, length, iova, access);
+  const uint64_t start =
+      lseek(fd, 0, SEEK_CUR) + offset + (TheFakeGpu().misroutes ? kCapacity / 2 : 0);
+  return RegisterVram(pd, TheVram().host + start, length, iova, access);
 }
 
 extern "C" int ibv_dereg_mr(ibv_mr* mr) {
+  {
+    const std::lock_guard lock(TheVram().mutex);
+    if (const auto found = TheVram().in_bar1.extract(mr)) TheVram().bar1_used -= found.mapped();
+  }
   --TheFakeGpu().live_regions;
-  return Real(ibv_dereg_mr, "ibv_dereg_mr")(mr);
+  return TheVerbsBelow().dereg_mr(mr);
 }
 
 extern "C" int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
-  const int error = Real(ibv_query_device, "ibv_query_device")(context, device_attr);
+  const int error = TheVerbsBelow().query_device(context, device_attr);
   if (TheFakeGpu().max_region_bytes != 0) device_attr->max_mr_size = TheFakeGpu().max_region_bytes;
   return error;
 }

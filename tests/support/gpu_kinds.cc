@@ -46,26 +46,25 @@ class GpuBuffer final : public Buffer {
   const size_t size_;
 };
 
-// One range over many physical allocations of 2 MiB, as PyTorch's expandable segments are.
-std::shared_ptr<void> MapRange(size_t size) {
-  constexpr size_t kGrain = 2 * kMiB;
-  size = RoundUp(size, kGrain);
+// One range over many physical allocations, as PyTorch's expandable segments are.
+std::shared_ptr<void> MapRange(size_t size, size_t grain) {
+  size = RoundUp(size, grain);
   Cuda(cudaFree(nullptr));
   CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                  .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE}};
   properties.allocFlags.gpuDirectRDMACapable = 1;
   CUdeviceptr start = 0;
   Cuda(DRIVER(cuMemAddressReserve)(&start, size, 0, 0, 0));
-  for (size_t at = 0; at < size; at += kGrain) {
+  for (size_t at = 0; at < size; at += grain) {
     CUmemGenericAllocationHandle handle = 0;
-    Cuda(DRIVER(cuMemCreate)(&handle, kGrain, &properties, 0));
-    Cuda(DRIVER(cuMemMap)(start + at, kGrain, 0, handle, 0));
+    Cuda(DRIVER(cuMemCreate)(&handle, grain, &properties, 0));
+    Cuda(DRIVER(cuMemMap)(start + at, grain, 0, handle, 0));
     Cuda(DRIVER(cuMemRelease)(handle));
   }
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   Cuda(DRIVER(cuMemSetAccess)(start, size, &access, 1));
   return {std::bit_cast<void*>(start), [=](void* /*memory*/) {
-            for (size_t at = 0; at < size; at += kGrain) DRIVER(cuMemUnmap)(start + at, kGrain);
+            for (size_t at = 0; at < size; at += grain) DRIVER(cuMemUnmap)(start + at, grain);
             DRIVER(cuMemAddressFree)(start, size);
           }};
 }
@@ -81,9 +80,23 @@ std::string WhyNoGpu() {
   return cudaGetDeviceCount(&count) == cudaSuccess && count > 0 ? "" : "this machine has no GPU";
 }
 
+size_t FreeGpuBytes() {
+  size_t free = 0;
+  size_t total = 0;
+  Cuda(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
+MemoryKind MappedKind(size_t mapping_bytes) {
+  const auto allocate = [mapping_bytes](size_t size) {
+    return std::make_unique<GpuBuffer>(MapRange(size, mapping_bytes), size);
+  };
+  return {"vmm", false, allocate, WhyNoGpu};
+}
+
 MemoryKind GpuKind(const char* name) {
+  if (name == std::string("vmm")) return MappedKind(2 * kMiB);
   const auto allocate = [kind = std::string(name)](size_t size) {
-    if (kind == "vmm") return std::make_unique<GpuBuffer>(MapRange(size), size);
     void* memory = nullptr;
     Cuda(kind == "pool"      ? cudaMallocAsync(&memory, size, nullptr)
          : kind == "managed" ? cudaMallocManaged(&memory, size, cudaMemAttachGlobal)

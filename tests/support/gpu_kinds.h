@@ -16,7 +16,11 @@ std::string WhyNoGpu();
 
 // "cudaMalloc", "vmm", "pool" or "managed".
 MemoryKind GpuKind(const char* name);
+// "vmm", with mappings of this size.
+MemoryKind MappedKind(size_t mapping_bytes);
 std::vector<MemoryKind> GpuKinds();
+
+size_t FreeGpuBytes();
 
 }  // namespace ckptd::test
 

@@ -23,7 +23,12 @@ Process::Process(std::vector<std::string> command, const std::string& error_path
   posix_spawn_file_actions_addopen(&files, 1, (directory_ / "out").c_str(), O_WRONLY | O_CREAT,
                                    0600);
   posix_spawn_file_actions_addopen(&files, 2, error.c_str(), O_WRONLY | O_CREAT | O_NOCTTY, 0600);
-  const int failed = posix_spawnp(&pid_, words[0], &files, nullptr, words.data(), environ);
+  // A ckptd must write its state somewhere, and the sandbox's home is read-only.
+  std::string state = "XDG_STATE_HOME=" + directory_ / "state";
+  std::vector<char*> variables = {state.data()};
+  for (char** variable = environ; variables.back() != nullptr; ++variable)
+    variables.push_back(*variable);
+  const int failed = posix_spawnp(&pid_, words[0], &files, nullptr, words.data(), variables.data());
   posix_spawn_file_actions_destroy(&files);
   if (failed != 0) throw std::runtime_error("cannot start " + command[0]);
 }

@@ -35,6 +35,10 @@ TestServer::TestServer(const std::string& transport, server::ServerOptions optio
   if (transport == "rdma") {
     options_.listen.host = RdmaAddress();
     options_.insecure = true;
+    // On the fake fabric the server listens on loopback, and so offers only devices that are named.
+    if (const char* devices = std::getenv("CKPT_TEST_RDMA_DEVICES");
+        devices && options_.rdma.devices.all())
+      options_.rdma.devices = Must(DeviceChoice::Parse(devices));
   }
   Start();
 }

@@ -13,6 +13,7 @@ _COMMON = [
 _CLIENT = [
     "client/memory",
     "client/plan",
+    "client/rdma",
     "client/control",
     "client/transport",
     "client/transfer",

@@ -18,7 +18,7 @@ cp tools/guest/init "$root/"
 count=100
 for module in $(modprobe -d "$CACHE/guest" -S "$(basename "$CACHE"/guest/lib/modules/*)" \
   --show-depends -a virtio_pci 9pnet_virtio 9p crc32_generic crc32c_generic rdma_rxe rdma_ucm \
-  dummy nvme ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
+  dummy veth nf_tables nvme ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
   cp "$module" "$root/modules/$((count++))-${module##*/}"
 done
 (cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initramfs.cpio"
@@ -27,7 +27,7 @@ disk=${GUEST_DISK:-$work/disk}
 
 cat >"$work/job/script" <<END
 set -e
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/dev/scratch
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/dev/scratch XDG_STATE_HOME=/dev/scratch/state
 ip link set lo up
 for nic in 0:$GUEST_ADDRESS 1:$GUEST_SECOND_ADDRESS; do
   ip link add d\${nic%:*} mtu 9000 type dummy

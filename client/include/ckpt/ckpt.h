@@ -212,6 +212,8 @@ typedef struct ckpt_report {
   /* After an arena's suspend: what the process still has on that GPU. Where NVML does not know the
    * process, as in most containers, it is what all processes have. */
   uint64_t bytes_outside;
+  /* Over rdma, the NICs that moved bytes, such as "mlx5_0 to mlx5_2, mlx5_1 to mlx5_3". Or "". */
+  const char* nics;
 } ckpt_report;
 
 CKPT_API void ckpt_report_free(ckpt_report* report);

@@ -91,6 +91,7 @@ struct Report {
   std::vector<std::string> differing;
   uint64_t bytes_discarded = 0;
   uint64_t bytes_outside = 0;
+  std::string nics{};
 };
 
 struct CheckpointInfo {
@@ -218,7 +219,8 @@ inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
                 .bytes_copied_to_host = c->bytes_copied_to_host,
                 .differing = names(c->differing, c->differing_count),
                 .bytes_discarded = c->bytes_discarded,
-                .bytes_outside = c->bytes_outside};
+                .bytes_outside = c->bytes_outside,
+                .nics = c->struct_size > offsetof(ckpt_report, nics) ? c->nics : ""};
   ckpt_report_free(c);
   return report;
 }

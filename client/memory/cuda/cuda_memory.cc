@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <utility>
@@ -23,8 +24,10 @@
 #include "client/memory/cuda/spare_memory.h"
 #include "client/memory/cuda/stream_event.h"
 #include "client/memory/memory.h"
+#include "client/memory/nvml.h"
 #include "common/digest.h"
 #include "common/fd.h"
+#include "common/limits.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -124,17 +127,19 @@ class CudaMemory final : public Memory {
     return std::make_unique<CudaHashing>(std::move(output), blocks);
   }
 
-  absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans, bool to_host,
-                                                         void* stream) override {
+  absl::StatusOr<std::unique_ptr<Snapshot>> StartCopying(std::span<const Span> spans,
+                                                         CopyPlace place, void* stream) override {
     const CurrentContext current(gpu_);
     ASSIGN_OR_RETURN(CUstream ordered, OwnStream(stream));
     const std::vector<uint64_t> offsets = SnapshotOffsets(spans);
     std::unique_ptr<CudaSnapshot> snapshot;
-    if (to_host) {
+    if (place == CopyPlace::kHost) {
       ASSIGN_OR_RETURN(auto pinned, host_copies_.Borrow(offsets.back()));
       snapshot = std::make_unique<CudaSnapshot>(std::move(pinned));
     } else {
-      ASSIGN_OR_RETURN(std::byte* const memory, spare_.Borrow(offsets.back(), ordered));
+      ASSIGN_OR_RETURN(std::byte* const memory, place == CopyPlace::kGpu
+                                                    ? spare_.Borrow(offsets.back(), ordered)
+                                                    : spare_.BorrowPlain(offsets.back()));
       snapshot = std::make_unique<CudaSnapshot>(spare_, memory);
     }
     const absl::Status launched = launcher_->Gather(spans, offsets, snapshot->on_device(), ordered);
@@ -182,6 +187,23 @@ class CudaMemory final : public Memory {
     return address.data();
   }
 
+  NicAccess nic_access() override {
+    return {.dma_buf = Attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
+            .peermem = access("/sys/module/nvidia_peermem/version", F_OK) == 0};
+  }
+
+  // Each registration takes its length of BAR1, which NCCL needs too.
+  uint64_t RegistrationBudget() override {
+    std::call_once(bar1_read_, [this] { bar1_ = Bar1Of(BusAddress()); });
+    return bar1_ ? bar1_->free / 2 : 8 * kGiB;
+  }
+
+  // VMM memory has neither a context nor a pool.
+  bool JoinsNeighbours(std::span<std::byte> bytes) override {
+    const PointerFacts facts = Examine(gpu_.cu, bytes.data());
+    return facts.context == nullptr && facts.pool == nullptr && facts.managed == 0;
+  }
+
   // On VMM memory the driver reports one mapping at a time, so both ends are asked about.
   std::span<std::byte> Enclose(std::span<std::byte> bytes) override {
     return {AllocationOf(&bytes.front()).data(),
@@ -208,8 +230,9 @@ class CudaMemory final : public Memory {
   }
 
   absl::Status CheckPinnable(std::span<std::byte> bytes, bool /*writable*/) override {
-    if (access("/sys/module/nvidia_peermem/version", F_OK) != 0) {
-      return absl::UnavailableError("nvidia-peermem is not loaded");
+    if (!nic_access().peermem) return absl::UnavailableError("nvidia-peermem is not loaded");
+    if (Examine(gpu_.cu, bytes.data()).pool != nullptr) {
+      return absl::UnavailableError("nvidia-peermem cannot take the memory of a CUDA pool");
     }
     if (AllocationOf(&bytes.front()).data() != AllocationOf(&bytes.back()).data()) {
       return absl::UnavailableError("nvidia-peermem cannot span several mappings");
@@ -259,6 +282,8 @@ class CudaMemory final : public Memory {
   KernelOutputs digests_{gpu_};
   KernelOutputs host_copies_{gpu_};
   SpareMemory spare_{gpu_, device_};
+  std::once_flag bar1_read_;
+  std::optional<Bar1> bar1_;
 };
 
 class CudaFinder final : public DeviceFinder {

@@ -28,6 +28,7 @@ SpareMemory::Usage SpareMemory::Measure() {
   if (pool_ != nullptr) {
     gpu_.cu.cuMemPoolGetAttribute(pool_.get(), CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &ours);
   }
+  for (const auto& [memory, bytes] : plain_) ours += bytes;
   const Usage usage{total, total - std::min<uint64_t>(total, free + ours)};
   peak_ = std::max(peak_, usage.by_others);
   return usage;
@@ -69,8 +70,14 @@ absl::Status SpareMemory::MakePool() {
   RETURN_IF_ERROR(
       cu.Check(cu.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), "make a stream"));
   stream_ = Own(gpu_, stream, cu.cuStreamDestroy);
-  const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                  .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device_}};
+  CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                            .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device_}};
+#if CUDA_VERSION >= 13040
+  // On some GPUs, a NIC cannot reach the pool without it. An older driver wants the byte to be 0.
+  int version = 0;
+  cu.cuDriverGetVersion(&version);
+  properties.gpuDirectRDMACapable = version >= 13040 ? 1 : 0;
+#endif
   CUmemoryPool pool = nullptr;
   RETURN_IF_ERROR(cu.Check(cu.cuMemPoolCreate(&pool, &properties), "make a memory pool"));
   pool_ = Own(gpu_, pool, cu.cuMemPoolDestroy);
@@ -91,10 +98,24 @@ absl::StatusOr<std::byte*> SpareMemory::Borrow(uint64_t bytes, CUstream stream) 
   return std::bit_cast<std::byte*>(memory);
 }
 
+absl::StatusOr<std::byte*> SpareMemory::BorrowPlain(uint64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  CUdeviceptr memory = 0;
+  const absl::Status status =
+      gpu_.cu.Check(gpu_.cu.cuMemAlloc(&memory, bytes), "allocate room for a copy");
+  if (!status.ok()) return absl::ResourceExhaustedError(status.message());
+  return plain_.emplace(std::bit_cast<std::byte*>(memory), bytes).first->first;
+}
+
 void SpareMemory::GiveBack(std::byte* memory, const StreamEvent* used) {
   if (used == nullptr) return;  // The context has failed.
   const CurrentContext current(gpu_);
   const absl::MutexLock lock(&mutex_);
+  if (plain_.erase(memory) > 0) {
+    used->Await(absl::InfiniteDuration()).IgnoreError();
+    gpu_.cu.cuMemFree(AsDevice(memory));
+    return;
+  }
   gpu_.cu.cuStreamWaitEvent(stream_.get(), used->event(), 0);
   gpu_.cu.cuMemFreeAsync(AsDevice(memory), stream_.get());
   // The driver takes back only memory whose free it has seen finish.

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <thread>
 
@@ -33,6 +34,9 @@ class SpareMemory {
 
   // For work on `stream`, whose context must be current. ResourceExhausted if there is no room.
   absl::StatusOr<std::byte*> Borrow(uint64_t bytes, CUstream stream);
+  // From outside the pool, since only a dma-buf can give a pool's memory to a NIC. The driver
+  // cannot take it back, and giving it back waits for all of the GPU's work.
+  absl::StatusOr<std::byte*> BorrowPlain(uint64_t bytes);
   // `used` is past the last work on it, or null if that is unknown.
   void GiveBack(std::byte* memory, const StreamEvent* used);
 
@@ -50,8 +54,9 @@ class SpareMemory {
   const CUdevice device_;
   absl::Mutex mutex_;
   CudaOwned<CUmemoryPool> pool_ ABSL_GUARDED_BY(mutex_);
-  CudaOwned<CUstream> stream_ ABSL_GUARDED_BY(mutex_);  // Frees happen on it.
-  uint64_t peak_ ABSL_GUARDED_BY(mutex_) = 0;           // Of what others use.
+  CudaOwned<CUstream> stream_ ABSL_GUARDED_BY(mutex_);            // Frees happen on it.
+  std::map<std::byte*, uint64_t> plain_ ABSL_GUARDED_BY(mutex_);  // With their sizes.
+  uint64_t peak_ ABSL_GUARDED_BY(mutex_) = 0;                     // Of what others use.
   absl::Time watch_until_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::jthread watcher_;

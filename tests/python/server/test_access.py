@@ -177,12 +177,13 @@ def test_which_local_users_get_in_without_tokens(group, flags, admitted):
 @needs_root
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_a_client_sends_nothing_to_another_users_server_unless_it_names_the_user(host):
-    Path("file").write_text("private")
+    Path("folder").mkdir()
+    Path("folder/notes.txt").write_text("private")
     accounts = with_accounts("ckptd")
     with Server(Path("store"), "--insecure", command=[*as_user(4004, 4004), *CKPTD]) as server:
         url = f"{server.url.replace('127.0.0.1', host)}/run"
 
-        def as_client(user, *setting, command=("push", "file", url)):
+        def as_client(user, *setting, command=("push", "folder", url)):
             return call(*accounts, "env", *setting, *as_user(user, user), *CKPT, *command)
 
         for setting in ([], ["CKPT_SERVER_USER=listed"]):

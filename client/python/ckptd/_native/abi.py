@@ -134,6 +134,7 @@ class Report(Sized):
         ("differing", c.POINTER(Name)),
         ("bytes_discarded", c.c_uint64),
         ("bytes_outside", c.c_uint64),
+        ("nics", c.c_char_p),
     )
 
 

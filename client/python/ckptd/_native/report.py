@@ -33,6 +33,7 @@ class Report:
     differing: list[str]
     bytes_discarded: int
     bytes_outside: int
+    nics: str
 
 
 def take_report(call: Callable[[Any], int | None]) -> Report:
@@ -59,6 +60,7 @@ def take_report(call: Callable[[Any], int | None]) -> Report:
             differing=[name_text(name) for name in c.differing[: c.differing_count]],
             bytes_discarded=c.bytes_discarded,
             bytes_outside=c.bytes_outside,
+            nics=c.nics.decode(errors="replace"),
         )
     finally:
         lib.ckpt_report_free(out)

@@ -1,4 +1,4 @@
-#include "client/transport/registrar.h"
+#include "client/rdma/windows.h"
 
 #include <array>
 #include <cstddef>
@@ -12,12 +12,12 @@
 namespace ckptd::client {
 namespace {
 
-TEST(PlanWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {
+TEST(CutIntoWindowsTest, JoinsOverlapsAndCutsAtTheLimit) {
   std::array<std::byte, 100> memory{};
   const std::span<std::byte> all(memory);
   const auto plan = [&](bool join_neighbours) {
     std::vector<std::pair<ptrdiff_t, size_t>> windows;
-    for (const auto window : PlanWindows(
+    for (const auto window : CutIntoWindows(
              {all.subspan(50, 10), all.subspan(5, 25), all.subspan(0, 10), all.subspan(30, 5)}, 20,
              join_neighbours)) {
       windows.emplace_back(window.data() - all.data(), window.size());
