@@ -17,6 +17,7 @@
 #include "tests/conformance/suites.h"
 #include "tests/support/certificates.h"
 #include "tests/support/test_cluster.h"
+#include "server/cluster/metadata/keys.h"
 
 namespace ckptd::test {
 namespace {
@@ -538,6 +539,32 @@ TEST_F(Cluster, SpeaksTlsToClientsPeersAndEtcdAndChecksTokensOnEveryNode) {
   cluster[1].options().cluster.etcd_tls = {own.authority};
   cluster[1].options().cluster.node_timeout = absl::Milliseconds(1);
   EXPECT_FAILS(cluster[1].TryRestart(), absl::StatusCode::kUnavailable, "cannot reach etcd");
+}
+
+TEST(Cluster, ARunWhoseRecordsFitNoOneMessageIsListedAndRemoved) {
+  constexpr int kCheckpoints = 700;
+  const TestEtcd etcd;
+  const TestCluster cluster(1, {.cluster = {.replicas = 1}}, "tcp", etcd);
+  const std::string prefix = cluster.options().cluster.prefix;
+  const std::string run_prefix = server::RunPrefix(prefix, RunKey("run"));
+  cluster::CheckpointRecord record;
+  record.mutable_summary()->set_run("run");
+  record.GetReflection()->MutableUnknownFields(&record)->AddLengthDelimited(
+      1000, std::string(kMaxReplyBytes / (kCheckpoints - 20), 'x'));
+  for (int step = 0; step < kCheckpoints; ++step) {
+    const Id id = Id::Random();
+    record.mutable_summary()->set_step(step);
+    record.mutable_summary()->set_id(id.Bytes());
+    ASSERT_OK(etcd.Put(run_prefix + "checkpoint/" + id.Hex(), record.SerializeAsString()));
+  }
+  cluster::Head head;
+  head.set_run("run");
+  ASSERT_OK(etcd.Put(prefix + server::kHeadKeys + RunKey("run"), head.SerializeAsString()));
+
+  ckpt::Run run = cluster.Open();
+  EXPECT_EQ(Steps(run).size(), kCheckpoints);
+  EXPECT_EQ(Must(run.RemoveAll()), kCheckpoints);
+  EXPECT_TRUE(Eventually([&] { return etcd.Entries(run_prefix).empty(); }));
 }
 
 }  // namespace

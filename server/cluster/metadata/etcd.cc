@@ -2,11 +2,17 @@
 
 #include "absl/strings/match.h"
 #include "common/log.h"
+#include "common/limits.h"
+#include <algorithm>
+#include <utility>
 
 namespace ckptd::server {
 namespace {
 
 constexpr char kTransact[] = "/etcdserverpb.KV/Txn";
+// etcd limits a page by its keys, and gRPC by its bytes. The first page shows how large records are.
+constexpr int64_t kFirstPageKeys = 512;
+constexpr uint64_t kEtcdPageBytes = 8 * kMiB;
 constexpr char kFull[] =
     "etcd is full; with etcdctl, compact and defragment it, and disarm its alarm";
 
@@ -51,7 +57,37 @@ absl::Status Etcd::CallAny(const char* method, const google::protobuf::Message& 
   return down_ = status;
 }
 
-absl::StatusOr<etcd::Outcome> Etcd::Read(const etcd::Transaction& transaction) {
+absl::StatusOr<etcd::Outcome> Etcd::Read(etcd::Transaction transaction) {
+  for (auto* branch : {transaction.mutable_then(), transaction.mutable_otherwise()}) {
+    for (etcd::Operation& operation : *branch) operation.mutable_get()->set_limit(kFirstPageKeys);
+  }
+  ASSIGN_OR_RETURN(etcd::Outcome outcome, ReadPage(transaction));
+  const auto& asked = outcome.held() ? transaction.then() : transaction.otherwise();
+  for (int index = 0; index < asked.size(); ++index) {
+    RETURN_IF_ERROR(ReadRest(asked[index].get(), outcome.header().revision(),
+                             *outcome.mutable_results(index)->mutable_got()));
+  }
+  return outcome;
+}
+
+absl::Status Etcd::ReadRest(etcd::Span span, int64_t revision, etcd::Entries& entries) {
+  span.set_revision(revision);
+  uint64_t page_bytes = entries.more() ? entries.ByteSizeLong() : 0;
+  while (entries.more() && !entries.entries().empty()) {
+    span.set_key(entries.entries().rbegin()->key() + '\0');
+    span.set_limit(std::max<int64_t>(1, span.limit() * kEtcdPageBytes / page_bytes));
+    etcd::Transaction next;
+    *next.add_then()->mutable_get() = span;
+    ASSIGN_OR_RETURN(etcd::Outcome outcome, ReadPage(next));
+    etcd::Entries& page = *outcome.mutable_results(0)->mutable_got();
+    page_bytes = page.ByteSizeLong();
+    entries.set_more(page.more());
+    for (etcd::Entry& entry : *page.mutable_entries()) *entries.add_entries() = std::move(entry);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<etcd::Outcome> Etcd::ReadPage(const etcd::Transaction& transaction) {
   etcd::Outcome outcome;
   RETURN_IF_ERROR(CallAny(kTransact, transaction, outcome));
   if (outcome.results_size() ==

@@ -26,8 +26,8 @@ class Etcd {
   Etcd(const std::vector<HostPort>& endpoints, const std::shared_ptr<const Tls>& tls,
        absl::Duration limit);
 
-  // Linearizable, or Unavailable.
-  absl::StatusOr<etcd::Outcome> Read(const etcd::Transaction& transaction);
+  // Linearizable, or Unavailable. A range of any size comes whole, in pages of one revision.
+  absl::StatusOr<etcd::Outcome> Read(etcd::Transaction transaction);
   // It is sent once. Without an answer it is Unknown, and may still take effect later.
   absl::StatusOr<etcd::Outcome> Write(const etcd::Transaction& transaction);
 
@@ -39,6 +39,8 @@ class Etcd {
   std::string Alarm();
 
  private:
+  absl::StatusOr<etcd::Outcome> ReadPage(const etcd::Transaction& transaction);
+  absl::Status ReadRest(etcd::Span span, int64_t revision, etcd::Entries& entries);
   absl::Status CallCurrent(const char* method, const google::protobuf::Message& request,
                            google::protobuf::Message& reply);
   absl::Status CallAny(const char* method, const google::protobuf::Message& request,

@@ -76,7 +76,7 @@ absl::StatusOr<etcd::Outcome> MetadataStore::ReadWithMembers(etcd::Transaction t
   }
   *transaction.add_then()->mutable_get() = KeysUnder(prefix_ + kMembersKeys);
   *transaction.add_otherwise() = *transaction.then().rbegin();
-  ASSIGN_OR_RETURN(etcd::Outcome outcome, etcd_.Read(transaction));
+  ASSIGN_OR_RETURN(etcd::Outcome outcome, etcd_.Read(std::move(transaction)));
   etcd::Entries& entries = *outcome.mutable_results()->rbegin()->mutable_got();
   int64_t changes = 0;
   auto& all = *entries.mutable_entries();
