@@ -13,11 +13,11 @@
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "server/cluster/metadata/keys.h"
 #include "server/control/token_file.h"
 #include "tests/conformance/suites.h"
 #include "tests/support/certificates.h"
 #include "tests/support/test_cluster.h"
-#include "server/cluster/metadata/keys.h"
 
 namespace ckptd::test {
 namespace {

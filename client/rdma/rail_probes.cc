@@ -65,9 +65,9 @@ absl::StatusOr<bool> RailProbes::Handle(const Probe& probe, const CmEvent& event
     return Error(Code::kUnavailable, Cm().rdma_event_str(event.type), " (status ", event.status,
                  ")");
   if (!event.message.empty()) return true;
-  return Error(Code::kUnavailable,
-               "ckptd does not listen on the device that the request reached (reason ",
-               event.status, ")");
+  // The kernel wants the request's device to have the address, a listener, and a route back.
+  return Error(Code::kUnavailable, "the server's kernel refused the request (reason ", event.status,
+               "); check its arp_ignore, and that its route back goes through the same NIC");
 }
 
 // It needs a queue pair of its own: the server's kernel would end any connection that has the same

@@ -1,16 +1,17 @@
 #include "server/cluster/metadata/etcd.h"
 
-#include "absl/strings/match.h"
-#include "common/log.h"
-#include "common/limits.h"
 #include <algorithm>
 #include <utility>
+#include "absl/strings/match.h"
+#include "common/limits.h"
+#include "common/log.h"
 
 namespace ckptd::server {
 namespace {
 
 constexpr char kTransact[] = "/etcdserverpb.KV/Txn";
-// etcd limits a page by its keys, and gRPC by its bytes. The first page shows how large records are.
+// etcd limits a page by its keys, and gRPC by its bytes. The first page shows how large records
+// are.
 constexpr int64_t kFirstPageKeys = 512;
 constexpr uint64_t kEtcdPageBytes = 8 * kMiB;
 constexpr char kFull[] =
