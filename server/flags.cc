@@ -15,7 +15,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/limits.h"
@@ -177,13 +176,12 @@ void DefineCluster(CLI::App& app, ClusterOptions& options) {
 }
 
 void DefineRdma(CLI::App& app, RdmaSettings& settings) {
-  // A config file's list comes in parts.
-  const auto devices = [&settings](const std::vector<std::string>& parts) {
-    settings.devices = Valid("--rdma-devices", DeviceChoice::Parse(absl::StrJoin(parts, ",")));
+  const auto devices = [&settings](const std::string& list) {
+    settings.devices = Valid("--rdma-devices", DeviceChoice::Parse(list));
     if (settings.devices.all()) throw CLI::ValidationError("--rdma-devices", "it names no device");
   };
-  app.add_option_function<std::vector<std::string>>("--rdma-devices", devices,
-                                                    "Offer only these RDMA devices (default: all)")
+  app.add_option_function<std::string>("--rdma-devices", devices,
+                                       "Offer only these RDMA devices (default: all)")
       ->type_name("NAME[:PORT][,...]");
   app.add_option_function<int>(
          "--rdma-tos", [&settings](int tos) { settings.tos = static_cast<uint8_t>(tos); },

@@ -25,10 +25,9 @@ for nic in c1 c2 s1 s2; do
   ip -n router address add "$prefix.1/24" dev "$nic"
   ip -n router link set "$nic" up
   ip route add default via "$prefix.1" dev "to_$nic" table "$subnet"
-  # The second is for the kernel's check that a request can be answered by the way that it came.
-  for from in lo "to_$nic"; do
-    ip rule add priority 10 iif "$from" from "$prefix.2" to 10.0.0.0/16 lookup "$subnet"
-  done
+  ip rule add priority 10 iif lo from "$prefix.2" to 10.0.0.0/16 lookup "$subnet"
+  # This is for the kernel's check that a request can be answered by the way that it came.
+  ip rule add priority 10 oif "to_$nic" from "$prefix.2" to 10.0.0.0/16 lookup "$subnet"
   rdma link add "$nic" type rxe netdev "to_$nic"
 done
 ip netns exec router nft add table ip wall
