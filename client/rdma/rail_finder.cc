@@ -73,7 +73,7 @@ absl::StatusOr<RailFinder::Found> RailFinder::Find(const WaitLimits& limits,
       std::vector<size_t> chosen,
       Probe(rails, failures, {std::min(kLongestSilence, limits.timeout / 4), limits.cancel},
             cancel_check));
-  if (chosen.empty() && last_resort_) {
+  if (chosen.empty() && last_resort_ && given_up_.empty()) {
     std::ranges::transform(rails, failures.begin(), CheckRail);
     ASSIGN_OR_RETURN(chosen,
                      Probe(rails, failures, {limits.timeout / 3, limits.cancel}, cancel_check));
