@@ -226,10 +226,19 @@ absl::StatusOr<uint64_t> FileCatalog::Remove(const v1::RemoveRequest& request,
     key = run->first;
   }
   RunLocks::Lock run_lock = run_locks_.Take(key);
-  absl::StatusOr<uint64_t> removed =
-      Drop(key, [&](const Steps& steps) { return Requested(steps, request, who); });
+  std::vector<Id> packs;
+  const auto choose = [&](const Steps& steps) -> absl::StatusOr<std::vector<Removal>> {
+    ASSIGN_OR_RETURN(std::vector<Removal> removals, Requested(steps, request, who));
+    for (const Removal& removal : removals) {
+      for (const PackHold& pack : *steps.at(removal.summary.step()).packs)
+        packs.push_back(pack->id);
+    }
+    return removals;
+  };
+  absl::StatusOr<uint64_t> removed = Drop(key, choose);
   run_lock.reset();
   tombstones_.SweepRun(key);
+  packs_.Collect(packs);  // Tidy may have taken their tombstones first, and still be deleting.
   return removed;
 }
 
