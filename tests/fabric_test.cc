@@ -136,6 +136,33 @@ TEST_F(Fabric, ARailThatFallsSilentInMidSaveIsLeft) {
   EXPECT_THAT(report.fallback, HasSubstr("(c0 to s0)"));
 }
 
+TEST_F(Fabric, ANicThatAnswersAndCarriesNothingIsLeftForAnotherAndRemembered) {
+  Serve({{"c0", "10.0.0.1"}, {"c1", "10.0.1.1"}, {"s0", "10.0.0.9"}});
+  SetFabric({.narrow = {{"c0", "s0"}}, .retry_time = absl::Seconds(1)});
+  ckpt::Run run = server_->Open();
+  EXPECT_EQ(Save(run).nics, "c1 to s0");
+  SetFabric({});
+  const ckpt::Report next = Save(run);
+  EXPECT_EQ(next.nics, "c1 to s0");
+  EXPECT_THAT(next.fallback, HasSubstr("(c0 to s0): a transfer on c0 failed"));
+}
+
+TEST_F(Fabric, OneBadNicDoesNotUseUpTheTriesOfTheOthers) {
+  std::vector<FakeNic> nics = {{"c0", "10.0.0.1"}, {"c1", "10.0.1.1"}};
+  FabricSettings settings;
+  for (int index = 0; index < 8; ++index) {
+    nics.push_back({absl::StrCat("s", index), absl::StrCat("10.0.0.", 10 + index)});
+    settings.narrow.emplace("c0", nics.back().name);
+  }
+  Serve(nics);
+  SetFabric(settings);
+  ckpt::Run run = server_->Open();
+  EXPECT_THAT(Save(run).nics, testing::StartsWith("c1 to s"));
+  for (const FakeNic& nic : nics) settings.narrow.emplace("c1", nic.name);
+  SetFabric(settings);
+  EXPECT_EQ(Save(run).transport, "tcp");
+}
+
 TEST_F(Fabric, APortThatCannotWorkIsNotEvenTried) {
   Serve({{.name = "c0", .address = "10.0.0.1", .active = false},
          {"c1", "10.0.0.2", kInfiniBand},
@@ -176,14 +203,14 @@ TEST_F(Fabric, AChoiceThatNamesNoDeviceOfTheHostIsAnError) {
 
 TEST_F(Fabric, TheSubnetManagerIsAskedOnceAndAgainAfterATimeoutOrAChange) {
   Serve({{"c0", "10.0.0.1", kInfiniBand}, {"s0", "10.0.0.9", kInfiniBand}}, {.rdma = {.tos = 104}});
-  SetFabric({.lookups_to_time_out = 1});
+  SetFabric({.lookups_to_time_out = 2});
   ckpt::Run run = server_->Open();
   for (int save = 0; save < 3; ++save) EXPECT_EQ(Save(run, 3 * kSlotBytes).transport, "rdma");
-  EXPECT_EQ(CountFabric().path_queries, 2);
+  EXPECT_EQ(CountFabric().path_queries, 3);
   EXPECT_THAT(CountFabric().traffic_classes, ElementsAre(104));
   SetFabric({.lid = 2});
   EXPECT_EQ(Save(run).transport, "rdma");
-  EXPECT_EQ(CountFabric().path_queries, 3);
+  EXPECT_EQ(CountFabric().path_queries, 4);
 }
 
 TEST_F(Fabric, AnIdleLinkIsKeptUntilAnotherWaitsForItsLane) {

@@ -11,8 +11,9 @@ namespace ckptd::doctor {
 
 Finding JudgeArp(const std::vector<std::string>& interfaces, const std::string& whose) {
   return {Verdict::kWarning, "arp",
-          absl::StrCat(whose, "RDMA ports share a subnet, and ", absl::StrJoin(interfaces, " and "),
-                       " may answer ARP for the others, so links may fail at random"),
+          absl::StrCat(
+              whose, absl::StrJoin(interfaces, " and "),
+              " may answer ARP for an RDMA port on the same subnet, so links may fail at random"),
           absl::StrCat(whose.empty() ? "" : "on the server, ", kArpIgnoreFix)};
 }
 

@@ -84,8 +84,11 @@ absl::StatusOr<MemoryRegion> NicDomain::ByAddress(Memory& memory, std::span<std:
                                                   bool checked) {
   if (!checked) RETURN_IF_ERROR(memory.CheckPinnable(bytes, written_));
   absl::StatusOr<MemoryRegion> region = RegisterOwn(bytes);
-  // Drivers do not agree on the error number for a full BAR1.
-  if (!region.ok()) return absl::ResourceExhaustedError(region.status().message());
+  if (!region.ok()) {
+    // Drivers do not agree on the error number for a full BAR1.
+    const bool shortage = errno == ENOMEM || !memory.on_host();
+    return shortage ? absl::ResourceExhaustedError(region.status().message()) : region.status();
+  }
   Note(memory.on_host() ? "host" : "peermem");
   return region;
 }

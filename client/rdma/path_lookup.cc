@@ -12,7 +12,6 @@ namespace ckptd::client {
 namespace {
 
 constexpr int kLookupMilliseconds = 2000;
-constexpr int kLookupTries = 3;
 
 absl::Status LookupError(int error) {
   const absl::Status failure = VerbsError(error, "find an RDMA route", nullptr);

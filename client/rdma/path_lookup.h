@@ -11,6 +11,8 @@
 
 namespace ckptd::client {
 
+inline constexpr int kLookupTries = 3;
+
 // Its events come on `channel`.
 absl::StatusOr<CmId> StartLookup(const Rail& rail, rdma_event_channel* channel);
 // Takes the id's next event, and returns whether the id is ready. DeadlineExceeded if the look-up

@@ -1,6 +1,7 @@
 #include "client/rdma/rail_finder.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "client/rdma/rail_memory.h"
 #include "client/rdma/rail_probes.h"
@@ -12,7 +13,7 @@ namespace {
 constexpr absl::Duration kLongestSilence = absl::Milliseconds(2500);
 // The spares are probed only once the best rails are late, to spare a busy server.
 constexpr absl::Duration kHeadStart = absl::Milliseconds(250);
-constexpr size_t kMostGivenUp = 4;
+constexpr size_t kMostGivenUp = 6;
 constexpr size_t kMostReasons = 4;
 
 void KeepProbing(const std::vector<Rail>& rails, const Event& stop) {
@@ -54,20 +55,55 @@ std::vector<std::string> ReasonsAgainst(const std::vector<Rail>& rails,
 
 }  // namespace
 
+void RailFinder::GiveUp(const Rail& rail, const absl::Status& why, bool lasting) {
+  given_up_[rail.Name()] = why;
+  if (lasting) RailMemory::OfThisProcess().NoteBroken(rail, why);
+}
+
+absl::Status RailFinder::Breakage(const Rail& rail) const {
+  if (const auto found = given_up_.find(rail.Name()); found != given_up_.end())
+    return found->second;
+  return last_resort_ ? absl::OkStatus() : RailMemory::OfThisProcess().breakage(rail);
+}
+
+void RailFinder::AvoidBrokenNics(std::vector<Rail>& rails) const {
+  std::set<std::string> broken;
+  std::set<std::string> near;
+  std::set<std::string> far;
+  for (const Rail& rail : rails) {
+    if (Breakage(rail).ok()) continue;
+    broken.insert(rail.Name());
+    near.insert(rail.nic.name());
+    far.insert(rail.FarNic());
+  }
+  if (broken.empty()) return;
+  if (std::min(near.size(), far.size()) > 1 || broken.size() >= kMostGivenUp) {
+    std::erase_if(rails, [&](const Rail& rail) {
+      return !working_.contains(rail.Name()) && !broken.contains(rail.Name());
+    });
+  }
+  // The broken ones are passed over, and stand first so that the report names them.
+  std::ranges::stable_sort(rails, {}, [&](const Rail& rail) {
+    return std::tuple(!broken.contains(rail.Name()), !working_.contains(rail.Name()),
+                      near.count(rail.nic.name()) + far.count(rail.FarNic()));
+  });
+}
+
 absl::StatusOr<RailFinder::Found> RailFinder::Find(const WaitLimits& limits,
                                                    const CancelCheck& cancel_check) {
-  if (given_up_.size() >= kMostGivenUp) return Found();
   ASSIGN_OR_RETURN(const std::vector<RdmaPort> nics, FindRdmaPorts(devices_));
   std::vector<Rail> rails = RankRails(nics, endpoints_, gpu_, turn_);
   if (rails.empty())
     return absl::UnavailableError("one end has only IPv4, and the other only IPv6");
-  std::erase_if(rails, [&](const Rail& rail) { return given_up_.contains(rail.Name()); });
+  AvoidBrokenNics(rails);
 
   RailMemory& memory = RailMemory::OfThisProcess();
   std::vector<absl::Status> failures(rails.size());
   std::ranges::transform(rails, failures.begin(), [&](const Rail& rail) {
-    const absl::Status possible = CheckRail(rail);
-    return possible.ok() ? memory.silence(rail) : possible;
+    absl::Status failure = CheckRail(rail);
+    failure.Update(Breakage(rail));
+    failure.Update(memory.silence(rail));
+    return failure;
   });
   ASSIGN_OR_RETURN(
       std::vector<size_t> chosen,
@@ -95,9 +131,11 @@ absl::StatusOr<std::vector<size_t>> RailFinder::Probe(const std::vector<Rail>& r
   RailMemory& memory = RailMemory::OfThisProcess();
   const auto usable = [&](size_t index) { return failures[index].ok(); };
   const auto answered = [&](size_t index) { return probes->outcome(index).has_value(); };
-  const absl::Time start = SteadyNow();
+  const auto at_manager = [&](size_t index) { return probes->AwaitsSubnetManager(index); };
+  absl::Duration waited;
+  absl::Time now = SteadyNow();
+  absl::Time check_at = now + kCheckInterval;
   while (true) {
-    const absl::Duration waited = SteadyNow() - start;
     for (size_t index = 0; index < rails.size(); ++index) {
       if (!usable(index)) continue;
       if (answered(index)) {
@@ -111,7 +149,10 @@ absl::StatusOr<std::vector<size_t>> RailFinder::Probe(const std::vector<Rail>& r
     const std::vector<size_t> chosen = StripeOver(rails, usable, gpu_);
     if (std::ranges::all_of(chosen, answered)) return chosen;
     const bool late = waited >= std::min(kHeadStart, limits.timeout / 4);
-    if (late && cancel_check) RETURN_IF_ERROR(cancel_check());
+    if (cancel_check && SteadyNow() >= check_at) {
+      RETURN_IF_ERROR(cancel_check());
+      check_at = SteadyNow() + kCheckInterval;
+    }
     for (size_t index = 0; index < rails.size(); ++index) {
       if (usable(index) && (late || std::ranges::count(chosen, index) > 0)) probes->Send(index);
     }
@@ -119,7 +160,12 @@ absl::StatusOr<std::vector<size_t>> RailFinder::Probe(const std::vector<Rail>& r
     const absl::Duration wait = std::ranges::all_of(chosen, answered)
                                     ? absl::ZeroDuration()
                                     : std::min(kCheckInterval, limits.timeout / 8);
+    // A slow subnet manager says nothing about the rail, and more queries would only slow it more.
+    const bool counts = std::ranges::none_of(chosen, at_manager);
+
     RETURN_IF_ERROR(probes->Advance({wait, limits.cancel}));
+    const absl::Time before = std::exchange(now, SteadyNow());
+    if (counts) waited += now - before;
   }
 }
 

@@ -3,6 +3,7 @@
 #define CKPTD_CLIENT_RDMA_RAIL_FINDER_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -38,14 +39,23 @@ class RailFinder {
   RailFinder& operator=(const RailFinder&) = delete;
   ~RailFinder() { StopRetrying(); }
 
-  // Returns as soon as the best rails have answered, and within 2.5 s however many are silent. Only
+  // Returns as soon as the best rails have answered, and within 2.5 s however many are silent,
+  // apart from the time that a subnet manager takes. Only
   // as a last resort does it wait longer, for a third of the timeout. A rail that is remembered as
   // silent is not waited for; it is tried again in the background, for later operations.
   absl::StatusOr<Found> Find(const WaitLimits& limits, const CancelCheck& cancel_check);
-  // For a rail that answers and still does not work. After a few such, it finds no more.
-  void GiveUp(const Rail& rail) { given_up_.insert(rail.Name()); }
+  // It has carried bytes, so it stays in use while it answers.
+  void NoteWorking(const Rail& rail) { working_.insert(rail.Name()); }
+  // For a rail that answers and still does not work. With `lasting`, later operations pass it over
+  // too.
+  void GiveUp(const Rail& rail, const absl::Status& why, bool lasting);
 
  private:
+  // Why it was given up, by this operation or lastingly. OK if it was not.
+  absl::Status Breakage(const Rail& rail) const;
+  // Puts first the rails that share the fewest NICs with those that were given up. Once no one NIC
+  // can be at fault for all of those, it leaves out the rails that have not been tried.
+  void AvoidBrokenNics(std::vector<Rail>& rails) const;
   // Fills in the failures, and returns the rails to use.
   absl::StatusOr<std::vector<size_t>> Probe(const std::vector<Rail>& rails,
                                             std::vector<absl::Status>& failures,
@@ -59,7 +69,8 @@ class RailFinder {
   const PciDevice gpu_;
   const uint64_t turn_;
   const bool last_resort_;
-  std::set<std::string> given_up_;
+  std::map<std::string, absl::Status> given_up_;  // By the rail's name.
+  std::set<std::string> working_;
   std::unique_ptr<Event> stop_;
   std::jthread retrying_;
 };

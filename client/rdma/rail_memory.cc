@@ -36,6 +36,20 @@ bool RailMemory::TakeRetry(const Rail& rail) {
   return true;
 }
 
+void RailMemory::NoteBroken(const Rail& rail, const absl::Status& why) {
+  const absl::MutexLock lock(&mutex_);
+  Broken& broken = broken_[rail.Name()];
+  broken.why = why;
+  broken.until = SteadyNow() + (broken.pause *= 2);
+}
+
+absl::Status RailMemory::breakage(const Rail& rail) const {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = broken_.find(rail.Name());
+  const bool holds = found != broken_.end() && SteadyNow() < found->second.until;
+  return holds ? found->second.why : absl::OkStatus();
+}
+
 std::optional<ibv_sa_path_rec> RailMemory::path(const Rail& rail) const {
   const absl::MutexLock lock(&mutex_);
   const auto found = paths_.find(rail.Name());

@@ -27,6 +27,11 @@ class RailMemory {
   // Whether a silent rail is due for another try. The longer it has been silent, the more seldom.
   bool TakeRetry(const Rail& rail);
 
+  // It answers probes, and its links have carried nothing. No probe can show that this has passed,
+  // so it holds for a while, which is longer each time.
+  void NoteBroken(const Rail& rail, const absl::Status& why);
+  absl::Status breakage(const Rail& rail) const;
+
   // What InfiniBand's subnet manager answered.
   std::optional<ibv_sa_path_rec> path(const Rail& rail) const;
   void SetPath(const Rail& rail, const std::optional<ibv_sa_path_rec>& path);
@@ -38,7 +43,14 @@ class RailMemory {
     absl::Time next_try;
   };
 
+  struct Broken {
+    absl::Status why;
+    absl::Duration pause = absl::Minutes(5);
+    absl::Time until;
+  };
+
   mutable absl::Mutex mutex_;
+  std::map<std::string, Broken> broken_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Silent> silent_ ABSL_GUARDED_BY(mutex_);  // By the rail's name.
   std::map<std::string, ibv_sa_path_rec> paths_ ABSL_GUARDED_BY(mutex_);
 };

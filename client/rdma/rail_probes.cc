@@ -21,11 +21,17 @@ absl::StatusOr<std::unique_ptr<RailProbes>> RailProbes::Create(const std::vector
   return std::unique_ptr<RailProbes>(new RailProbes(rails, std::move(channel)));
 }
 
+bool RailProbes::AwaitsSubnetManager(size_t rail) const {
+  return states_[rail].path_timeouts < kLookupTries &&
+         std::ranges::any_of(
+             probes_, [&](const Probe& one) { return one.rail == rail && one.at_manager; });
+}
+
 // The kernel sends a lost request again only after 4 s, which is too late.
 void RailProbes::Send(size_t rail) {
   constexpr int kMostDoublings = 5;
   State& state = states_[rail];
-  if (state.outcome || SteadyNow() < state.next_try) return;
+  if (state.outcome || SteadyNow() < state.next_try || AwaitsSubnetManager(rail)) return;
   state.next_try = SteadyNow() + absl::Seconds(1 << std::min(state.tries, kMostDoublings));
   // The path that was known may be what is wrong.
   if (state.tries++ > 0) RailMemory::OfThisProcess().SetPath(rails_[rail], std::nullopt);
@@ -46,6 +52,8 @@ absl::Status RailProbes::Advance(const WaitLimits& limits) {
     if (probe == probes_.end()) continue;
     const absl::StatusOr<bool> answered = Handle(*probe, *event);
     if (absl::IsDeadlineExceeded(answered.status())) {
+      State& state = states_[probe->rail];
+      if (probe->at_manager && ++state.path_timeouts < kLookupTries) state.next_try = SteadyNow();
       probes_.erase(probe);
     } else if (answered.value_or(true)) {
       End(probe->rail, answered.status());
@@ -54,9 +62,10 @@ absl::Status RailProbes::Advance(const WaitLimits& limits) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> RailProbes::Handle(const Probe& probe, const CmEvent& event) {
+absl::StatusOr<bool> RailProbes::Handle(Probe& probe, const CmEvent& event) {
   if (probe.id->qp == nullptr) {
     ASSIGN_OR_RETURN(const bool ready, ContinueLookup(rails_[probe.rail], event));
+    probe.at_manager = !ready && rails_[probe.rail].nic.fabric == kInfiniBand;
     if (ready) RETURN_IF_ERROR(Connect(probe.id.get()));
     return false;
   }

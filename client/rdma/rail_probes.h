@@ -35,25 +35,29 @@ class RailProbes {
 
   // OK if it has answered, and nothing while it is silent.
   const std::optional<absl::Status>& outcome(size_t rail) const { return states_[rail].outcome; }
+  // Whether its path is being asked for, on one of the first few tries.
+  bool AwaitsSubnetManager(size_t rail) const;
   bool sent(size_t rail) const { return states_[rail].tries > 0; }
 
  private:
   struct State {
     std::optional<absl::Status> outcome;
     int tries = 0;
+    int path_timeouts = 0;
     absl::Time next_try = absl::InfinitePast();
   };
   struct Probe {
     ~Probe();
     size_t rail;
     CmId id;
+    bool at_manager = false;
   };
 
   RailProbes(const std::vector<Rail>& rails, EventChannel channel)
       : rails_(rails), channel_(std::move(channel)), states_(rails.size()) {}
 
   // Returns whether the rail has answered.
-  absl::StatusOr<bool> Handle(const Probe& probe, const CmEvent& event);
+  absl::StatusOr<bool> Handle(Probe& probe, const CmEvent& event);
   absl::Status Connect(rdma_cm_id* id);
   void End(size_t rail, const absl::Status& outcome);
 

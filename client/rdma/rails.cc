@@ -16,14 +16,14 @@ constexpr double kEnough = 0.75;
 
 double OrUsual(double gigabits) { return gigabits > 0 ? gigabits : kUnknownGigabits; }
 
+}  // namespace
+
 // A server of the first release names no device.
-const std::string& DeviceOf(const v1::Endpoint& endpoint) {
+const std::string& Rail::FarNic() const {
   return endpoint.device().empty() ? endpoint.host() : endpoint.device();
 }
 
-}  // namespace
-
-std::string Rail::Nics() const { return absl::StrCat(nic.name(), " to ", DeviceOf(endpoint)); }
+std::string Rail::Nics() const { return absl::StrCat(nic.name(), " to ", FarNic()); }
 
 std::string Rail::Name() const {
   return absl::StrCat("from ", nic.interface.address.Numeric().host, " to ",
@@ -35,12 +35,12 @@ absl::Status CheckRail(const Rail& rail) {
   RETURN_IF_ERROR(nic.CheckUsable());
   if (!endpoint.fabric().empty() && endpoint.fabric() != nic.fabric) {
     return Error(Code::kUnavailable, nic.name(), " is ", nic.fabric, ", and the server's ",
-                 DeviceOf(endpoint), " is ", endpoint.fabric());
+                 rail.FarNic(), " is ", endpoint.fabric());
   }
   // On InfiniBand the subnet manager finds the path's MTU. On RoCE the server takes the client's.
   if (nic.fabric == kRoce && endpoint.mtu() != 0 && endpoint.mtu() < nic.mtu) {
     return Error(Code::kUnavailable, nic.name(), " has an MTU of ", nic.mtu, ", and the server's ",
-                 DeviceOf(endpoint), " only ", endpoint.mtu());
+                 rail.FarNic(), " only ", endpoint.mtu());
   }
   return absl::OkStatus();
 }
@@ -90,7 +90,7 @@ std::vector<size_t> StripeOver(const std::vector<Rail>& ranked,
     const Rail& best = striped.empty() ? rail : ranked[striped[0]];
     if (rail.routed() != best.routed() || rail.distance != best.distance) break;
     double& near = near_load[rail.nic.name()];
-    double& far = far_load[DeviceOf(rail.endpoint)];
+    double& far = far_load[rail.FarNic()];
     const double room =
         std::min(OrUsual(rail.nic.pci.gigabits) - near, OrUsual(rail.endpoint.gigabits()) - far);
     if (room <= 0) continue;

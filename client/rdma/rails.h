@@ -27,6 +27,7 @@ struct Rail {
   bool routed() const {
     return !nic.interface.address.SharesSubnet(destination, nic.interface.mask);
   }
+  const std::string& FarNic() const;
   // The two devices, such as "mlx5_0 to mlx5_2".
   std::string Nics() const;
   // With the addresses, which makes it unique.

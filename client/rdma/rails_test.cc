@@ -150,15 +150,19 @@ TEST_F(Rails, OnlyAPathThatIsKnownToCrossSocketsIsStagedByDefault) {
 }
 
 TEST_F(Rails, PortsOnOneSubnetNeedArpIgnore) {
+  std::vector<InterfaceAddress> all;
   for (const char* address : {"10.0.0.1", "10.0.0.2", "10.0.1.1"}) {
     AddNic(kOtherPort, address, 400);
     nics_.back().interface.name = absl::StrCat("ib", nics_.size() - 1);
+    all.push_back(nics_.back().interface);
   }
-  EXPECT_THAT(InterfacesLackingArpIgnore(nics_, sysfs_.path()), ElementsAre("ib0", "ib1"));
+  EXPECT_THAT(InterfacesLackingArpIgnore(nics_, all, sysfs_.path()), ElementsAre("ib0", "ib1"));
+  // One that was not chosen answers all the same.
+  EXPECT_THAT(InterfacesLackingArpIgnore({nics_[0]}, all, sysfs_.path()), ElementsAre("ib1"));
   test::WriteFile(sysfs_ / "ib0/arp_ignore", "1\n");
-  EXPECT_THAT(InterfacesLackingArpIgnore(nics_, sysfs_.path()), ElementsAre("ib1"));
+  EXPECT_THAT(InterfacesLackingArpIgnore(nics_, all, sysfs_.path()), ElementsAre("ib1"));
   test::WriteFile(sysfs_ / "all/arp_ignore", "2\n");
-  EXPECT_THAT(InterfacesLackingArpIgnore(nics_, sysfs_.path()), testing::IsEmpty());
+  EXPECT_THAT(InterfacesLackingArpIgnore(nics_, all, sysfs_.path()), testing::IsEmpty());
 }
 
 TEST_F(Rails, NumaNodesWithoutCoresAreLeftOut) {

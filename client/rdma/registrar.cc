@@ -14,6 +14,8 @@ namespace {
 // Pinning host pages takes time in proportion to their number, and the first link waits for it.
 constexpr uint64_t kHostWindowBytes = 64 * kMiB;
 constexpr uint64_t kGpuWindowBytes = kGiB;
+// Where not all fit the budget, a window may have to be registered again for a single tensor.
+constexpr uint64_t kEvictedWindowBytes = 256 * kMiB;
 // So that two fit for each NIC of the widest stripe.
 constexpr uint64_t kWindowsInBudget = 8;
 
@@ -56,8 +58,11 @@ void Registrar::PlanAccounts() {
     const bool host = memory->on_host();
     if (host)
       account.budget = std::min(account.budget, LockedMemoryLimit().value_or(UINT64_MAX) / 2);
+    uint64_t total = 0;
+    for (const std::span<std::byte> range : ranges) total += range.size();
+    const uint64_t gpu_window = total > account.budget ? kEvictedWindowBytes : kGpuWindowBytes;
     const uint64_t largest = std::clamp(std::bit_floor(account.budget / kWindowsInBudget),
-                                        kSlotBytes, host ? kHostWindowBytes : kGpuWindowBytes);
+                                        kSlotBytes, host ? kHostWindowBytes : gpu_window);
     const std::vector<std::span<std::byte>> windows = PlanWindows(*memory, ranges, largest);
     for (const std::span<std::byte> bytes : windows)
       account.windows[EndOf(bytes)] = {.account = &account, .bytes = bytes};
@@ -178,7 +183,6 @@ bool Registrar::TryAhead(Nic& nic, Window& window) {
 
   Parts parts = Make(nic, window, Evict(account, limit, false));
   if (LackedRoom(*parts) && account.used > 0) {
-    account.budget = account.used;
     registration.left_to_links = true;
     mutex_.Unlock();
     parts = nullptr;

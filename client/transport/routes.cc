@@ -22,6 +22,8 @@
 namespace ckptd::client {
 namespace {
 
+constexpr absl::Duration kCostlyFailure = absl::Seconds(3);
+
 // The GPU that has the most of it. Empty if it is all on the host.
 PciDevice GpuOf(const MemoryRanges& memory_ranges) {
   std::pair<uint64_t, Memory*> most(0, nullptr);
@@ -91,6 +93,9 @@ void Routes::TurnToNextKind() {
 }
 
 absl::Status Routes::TakeRails(const WaitLimits& limits, const CancelCheck& cancel_check) {
+  for (const Route* route : in_use_) {
+    if (route->batches_done > 0) rails_->NoteWorking(*route->rail);
+  }
   absl::StatusOr<RailFinder::Found> found = rails_->Find(limits, cancel_check);
   if (absl::IsCancelled(found.status())) return found.status();
   find_rails_ = false;
@@ -108,7 +113,7 @@ absl::Status Routes::TakeRails(const WaitLimits& limits, const CancelCheck& canc
       in_use_.push_back(&made_.emplace_back(name, rail, *std::move(made), replaceable));
     } else {
       NoteFallback(absl::StrCat(name, ": ", made.status().message()));
-      rails_->GiveUp(rail);
+      rails_->GiveUp(rail, made.status(), /*lasting=*/false);
       find_rails_ = true;
     }
   }
@@ -171,10 +176,13 @@ void Routes::Failed(Route& route, const absl::Status& why, bool hopeless) {
   if ((hopeless || in_use_.size() > 1) && !std::exchange(route.explained, true))
     NoteFallback(absl::StrCat(route.name, ": ", why.message()));
   if (!route.explained) route.last_failure = std::string(why.message());
-  find_rails_ = route.rail.has_value();
+  // A link that is up shows more than a probe would.
+  if (route.rail && (hopeless || route.links_up == 0)) find_rails_ = true;
   if (!hopeless) return;
   std::erase(in_use_, &route);
-  if (route.rail) rails_->GiveUp(*route.rail);
+  // One that fails at once costs little to try again.
+  const bool lasting = route.batches_done == 0 && SteadyNow() - route.made > kCostlyFailure;
+  if (route.rail) rails_->GiveUp(*route.rail, why, lasting);
 }
 
 void Routes::StartOver() {

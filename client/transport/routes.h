@@ -18,6 +18,7 @@
 #include "client/rdma/rail_finder.h"
 #include "client/rdma/registrar.h"
 #include "client/transport/transport.h"
+#include "common/clock.h"
 #include "common/wait.h"
 
 namespace ckptd::client {
@@ -36,6 +37,7 @@ struct Route {
   // It is rdma, and another route could take its place. A fabric can drop packets without a word,
   // so it must be given up well before the operation's own deadline.
   bool replaceable;
+  absl::Time made = SteadyNow();
   std::atomic<int> links_up = 0;
   std::atomic<uint64_t> batches_done = 0;
   std::atomic<size_t> links_broken = 0;  // Since a batch was last done.

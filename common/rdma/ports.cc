@@ -1,6 +1,11 @@
 #include "common/rdma/ports.h"
 
+#include <net/if.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
 #include <algorithm>
+#include <bit>
 #include <fstream>
 #include <set>
 #include <span>
@@ -10,6 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/fd.h"
 #include "common/text.h"
 
 namespace ckptd {
@@ -35,8 +41,21 @@ const char* FabricOf(const ibv_context& device, const ibv_port_attr& port) {
   return port.link_layer == IBV_LINK_LAYER_ETHERNET ? kRoce : kInfiniBand;
 }
 
-bool SharesSubnet(const RdmaPort& a, const RdmaPort& b) {
-  return a.interface.address.SharesSubnet(b.interface.address, a.interface.mask);
+// On RoCE the kernel goes by the interface that has the address, such as a VLAN, and the port by
+// the one under that.
+uint32_t MtuOf(const ibv_port_attr& port, const std::string& interface) {
+  constexpr int kRoceHeaderBytes = 96;
+  const uint32_t mtu = 128U << port.active_mtu;
+  ifreq request{};
+  interface.copy(request.ifr_name, sizeof(request.ifr_name) - 1);
+  const Fd any(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (port.link_layer != IBV_LINK_LAYER_ETHERNET || ioctl(any.get(), SIOCGIFMTU, &request) != 0)
+    return mtu;
+  return std::min(mtu, std::bit_floor<uint32_t>(std::max(request.ifr_mtu - kRoceHeaderBytes, 256)));
+}
+
+bool OnOneSubnet(const InterfaceAddress& a, const InterfaceAddress& b) {
+  return a.address.SharesSubnet(b.address, a.mask);
 }
 
 }  // namespace
@@ -104,17 +123,17 @@ absl::StatusOr<std::vector<RdmaPort>> FindRdmaPorts(const DeviceChoice& choice) 
     if (!choice.Admits(device, id->port_num) ||
         ibv_query_port(id->verbs, id->port_num, &facts) != 0)
       continue;
-    RdmaPort port{.interface = std::move(interface),
+    RdmaPort port{.interface = interface,
                   .pci = Topology().Nic(device, id->port_num),
                   .device = device,
                   .number = id->port_num,
                   .fabric = FabricOf(*id->verbs, facts),
                   .active = facts.state == IBV_PORT_ACTIVE,
-                  .mtu = 128U << facts.active_mtu,
+                  .mtu = MtuOf(facts, interface.name),
                   .context = id->verbs};
     port.keep_open = std::make_shared<Binding>(channel, std::move(id));
     const auto same = [&](const RdmaPort& other) {
-      return other.name() == port.name() && SharesSubnet(other, port);
+      return other.name() == port.name() && OnOneSubnet(other.interface, interface);
     };
     if (std::ranges::none_of(ports, same)) ports.push_back(std::move(port));
   }
@@ -124,6 +143,7 @@ absl::StatusOr<std::vector<RdmaPort>> FindRdmaPorts(const DeviceChoice& choice) 
 }
 
 std::vector<std::string> InterfacesLackingArpIgnore(const std::vector<RdmaPort>& ports,
+                                                    const std::vector<InterfaceAddress>& all,
                                                     const std::filesystem::path& settings) {
   const auto is_on = [&](const std::string& interface, const char* name) {
     int value = 0;
@@ -131,14 +151,13 @@ std::vector<std::string> InterfacesLackingArpIgnore(const std::vector<RdmaPort>&
     return value > 0;
   };
   std::set<std::string> lacking;
-  for (const RdmaPort& port : ports) {
-    const std::string& interface = port.interface.name;
-    const auto neighbour = [&](const RdmaPort& other) {
-      return other.interface.name != interface && SharesSubnet(other, port);
+  for (const InterfaceAddress& one : all) {
+    const std::string interface = one.name.substr(0, one.name.find(':'));  // Without an alias.
+    const auto neighbour = [&](const RdmaPort& port) {
+      const std::string& name = port.interface.name;
+      return name.substr(0, name.find(':')) != interface && OnOneSubnet(port.interface, one);
     };
-    if (port.interface.address.get()->sa_family != AF_INET ||
-        std::ranges::none_of(ports, neighbour))
-      continue;
+    if (one.address.get()->sa_family != AF_INET || std::ranges::none_of(ports, neighbour)) continue;
     // With arp_filter, the site has routes by source address that do the same.
     if (!is_on("all", "arp_ignore") && !is_on(interface, "arp_ignore") &&
         !is_on("all", "arp_filter") && !is_on(interface, "arp_filter")) {

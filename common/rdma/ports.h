@@ -64,10 +64,11 @@ absl::StatusOr<std::vector<RdmaPort>> FindRdmaPorts(const DeviceChoice& choice);
 inline constexpr char kArpIgnoreFix[] = "run sysctl -w net.ipv4.conf.all.arp_ignore=2";
 
 // Linux answers ARP for an address on any interface, unless it is told not to. A request for a
-// connection may then reach a device on which nobody listens for it. This gives the interfaces that
-// share a subnet with another port's, and that would answer for it.
+// connection may then reach a device on which nobody listens for it. This gives those of `all`
+// that share a subnet with another interface's port, and that would answer for it.
 std::vector<std::string> InterfacesLackingArpIgnore(
     const std::vector<RdmaPort>& ports,
+    const std::vector<InterfaceAddress>& all = InterfaceAddresses(),
     const std::filesystem::path& settings = "/proc/sys/net/ipv4/conf");
 
 }  // namespace ckptd

@@ -49,7 +49,10 @@ absl::StatusOr<MemoryRegion> RegisterMemory(ibv_pd* domain, std::span<std::byte>
   MemoryRegion region(ibv_reg_mr_iova2(domain, bytes.data(), bytes.size(), iova, access));
   if (region != nullptr) return region;
   const int error = errno;
-  return VerbsError(error, absl::StrCat("register ", FormatBytes(bytes.size())), domain->context);
+  absl::Status failure =
+      VerbsError(error, absl::StrCat("register ", FormatBytes(bytes.size())), domain->context);
+  errno = error;
+  return failure;
 }
 
 std::optional<uint64_t> LockedMemoryLimit() {

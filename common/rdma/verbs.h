@@ -40,7 +40,7 @@ absl::StatusOr<EventChannel> OpenEventChannel();
 absl::StatusOr<CmId> CreateCmId(rdma_event_channel* channel);
 absl::StatusOr<ProtectionDomain> AllocateDomain(ibv_context* device);
 
-// Work requests address the region by the pointers in `bytes`.
+// Work requests address the region by the pointers in `bytes`. A failure leaves its cause in errno.
 absl::StatusOr<MemoryRegion> RegisterMemory(ibv_pd* domain, std::span<std::byte> bytes,
                                             unsigned access);
 

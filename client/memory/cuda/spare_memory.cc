@@ -110,8 +110,9 @@ absl::StatusOr<std::byte*> SpareMemory::BorrowPlain(uint64_t bytes) {
 void SpareMemory::GiveBack(std::byte* memory, const StreamEvent* used) {
   if (used == nullptr) return;  // The context has failed.
   const CurrentContext current(gpu_);
-  const absl::MutexLock lock(&mutex_);
+  absl::ReleasableMutexLock lock(&mutex_);
   if (plain_.erase(memory) > 0) {
+    lock.Release();
     used->Await(absl::InfiniteDuration()).IgnoreError();
     gpu_.cu.cuMemFree(AsDevice(memory));
     return;

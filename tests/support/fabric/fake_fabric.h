@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "common/rdma/ports.h"
 
 namespace ckptd::test {
@@ -30,6 +31,9 @@ struct FabricSettings {
   // Pairs of devices between which every packet is lost. Look-ups still work, as a router makes
   // them.
   std::set<std::pair<std::string, std::string>> silent{};
+  // Between these, messages pass and slots do not, as through a switch whose MTU is too small.
+  std::set<std::pair<std::string, std::string>> narrow{};
+  absl::Duration retry_time;  // Until a NIC gives such a transfer up.
   int lookups_to_time_out = 0;
   uint16_t lid = 1;  // Of every port. A path with another leads nowhere.
   // The next transfers to or from the fake GPU's memory end so.

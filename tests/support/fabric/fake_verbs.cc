@@ -58,6 +58,7 @@ ibv_wc_status CarryOut(Pair& pair, const ibv_send_wr& request) {
 
   const FakeNic& own = pair.id->device->nic;
   if (own.fabric == kRoce && own.mtu > peer->device->nic.mtu) return IBV_WC_RETRY_EXC_ERR;
+  if (settings.narrow.contains({own.name, peer->device->nic.name})) return IBV_WC_RETRY_EXC_ERR;
   const bool on_gpu = reinterpret_cast<uintptr_t>(near) != local.addr;
   if (on_gpu && !settings.failures.empty()) {
     const ibv_wc_status failure = settings.failures.back();
@@ -84,6 +85,7 @@ int PostSend(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** /*bad*/) {
     pair.failed = status != IBV_WC_SUCCESS;
     if (pair.failed || (request->send_flags & IBV_SEND_SIGNALED) != 0)
       Complete(pair, {.wr_id = request->wr_id, .status = status, .vendor_err = kFakeVendorError});
+    if (status == IBV_WC_RETRY_EXC_ERR) done = SteadyNow() + state.settings.retry_time;
     if (state.settings.bytes_per_second > 0 && request->opcode != IBV_WR_SEND) {
       done = state.wire_free =
           std::max(state.wire_free, SteadyNow()) +
