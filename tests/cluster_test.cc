@@ -541,12 +541,12 @@ TEST_F(Cluster, SpeaksTlsToClientsPeersAndEtcdAndChecksTokensOnEveryNode) {
   EXPECT_FAILS(cluster[1].TryRestart(), absl::StatusCode::kUnavailable, "cannot reach etcd");
 }
 
-TEST(Cluster, ARunWhoseRecordsFitNoOneMessageIsListedAndRemoved) {
+TEST(ClusterRecords, ARunWhoseRecordsFitNoOneMessageIsListedAndRemoved) {
   constexpr int kCheckpoints = 700;
   const TestEtcd etcd;
   const TestCluster cluster(1, {.cluster = {.replicas = 1}}, "tcp", etcd);
   const std::string prefix = cluster.options().cluster.prefix;
-  const std::string run_prefix = server::RunPrefix(prefix, RunKey("run"));
+  const std::string run_prefix = server::RunPrefix(prefix, server::RunKey("run"));
   cluster::CheckpointRecord record;
   record.mutable_summary()->set_run("run");
   record.GetReflection()->MutableUnknownFields(&record)->AddLengthDelimited(
@@ -559,7 +559,7 @@ TEST(Cluster, ARunWhoseRecordsFitNoOneMessageIsListedAndRemoved) {
   }
   cluster::Head head;
   head.set_run("run");
-  ASSERT_OK(etcd.Put(prefix + server::kHeadKeys + RunKey("run"), head.SerializeAsString()));
+  ASSERT_OK(etcd.Put(prefix + server::kHeadKeys + server::RunKey("run"), head.SerializeAsString()));
 
   ckpt::Run run = cluster.Open();
   EXPECT_EQ(Steps(run).size(), kCheckpoints);

@@ -195,6 +195,7 @@ bool Registrar::TryAhead(Nic& nic, Window& window) {
 Registrar::Parts Registrar::RegisterNow(Nic& nic, Window& window) {
   Registration& registration = window.registrations[&nic];
   mutex_.Await(absl::Condition(+[](bool* busy) { return !*busy; }, &registration.busy));
+  registration.reached = true;
   if (registration.parts != nullptr) return registration.parts;
 
   Account& account = *window.account;
@@ -214,22 +215,25 @@ Registrar::Parts Registrar::RegisterNow(Nic& nic, Window& window) {
 
 std::vector<Registrar::Parts> Registrar::Evict(Account& account, uint64_t limit, bool urgently) {
   std::vector<Parts> evicted;
-  const auto take = [&](Registration& registration) {
-    account.used -= std::exchange(registration.bytes, 0);
-    evicted.push_back(std::move(registration.parts));
+  const auto take_each = [&](auto&& in_order, const auto& wanted) {
+    for (Registration* registration : in_order) {
+      if (account.used <= limit) return;
+      if (registration->parts == nullptr || !wanted(*registration)) continue;
+      account.used -= std::exchange(registration->bytes, 0);
+      registration->reached = false;
+      evicted.push_back(std::move(registration->parts));
+    }
   };
-  std::list<Registration*>& all = account.registered;
-  for (auto at = all.begin(); at != all.end() && account.used > limit;) {
-    const bool unneeded = (*at)->window->expected == 0;
-    if (unneeded) take(**at);
-    at = unneeded ? all.erase(at) : std::next(at);
+  const auto idle = [](const Registration& one) { return one.parts.use_count() == 1; };
+  take_each(account.registered, [](const Registration& one) { return one.window->expected == 0; });
+  if (urgently) {
+    // One that has been used may only seem expected, since batches are taken as done in bunches.
+    take_each(account.registered,
+              [&](const Registration& one) { return one.reached && idle(one); });
+    take_each(std::views::reverse(account.registered), idle);  // The newest is needed last.
   }
-  // The newest will be needed last.
-  for (auto at = all.end(); urgently && at != all.begin() && account.used > limit;) {
-    if ((*--at)->parts.use_count() > 1) continue;
-    take(**at);
-    at = all.erase(at);
-  }
+  if (!evicted.empty())
+    account.registered.remove_if([](const Registration* one) { return one->parts == nullptr; });
   return evicted;
 }
 

@@ -74,6 +74,7 @@ class Registrar {
     Window* window = nullptr;
     bool busy = false;           // A thread is making it.
     bool left_to_links = false;  // There was no room to make it ahead.
+    bool reached = false;        // By a link, since it was made.
     Parts parts;
     uint64_t bytes = 0;  // What it counts against the budget.
   };
