@@ -137,9 +137,18 @@ absl::StatusOr<uint64_t> Run::Remove(std::optional<int64_t> step) {
   if (step) request.set_step(*step);
   v1::RemoveReply reply;
   // It cannot be repeated, so it must go to a node that works.
-  if (context_->servers.clustered())
-    RETURN_IF_ERROR(List(*context_, false, [](const v1::Checkpoint&) {}));
-  RETURN_IF_ERROR(context_->servers.Pick().Call(request, reply));
+  if (context_->servers.clustered()) {
+    v1::ListRequest nothing;
+    nothing.set_run(request.run());
+    nothing.mutable_after()->set_run(request.run());
+    nothing.mutable_after()->set_step(INT64_MAX);
+    v1::ListReply ignored;
+    RETURN_IF_ERROR(
+        RetryPolicy(context_->options.timeout).Call(context_->servers, nothing, ignored, {}));
+  }
+  // No other node will be tried, so this one has the whole timeout.
+  RETURN_IF_ERROR(
+      context_->servers.Pick().Try(request, reply, context_->options.timeout, {}).status);
   context_->lineage.Removed(step);
   return reply.removed();
 }

@@ -352,7 +352,9 @@ absl::StatusOr<uint64_t> ClusterCatalog::Remove(const v1::RemoveRequest& request
     return chosen;
   };
   RETURN_IF_ERROR(UnknownAsUnavailable(UpdateAndLog(context_.metadata, run, remove)));
-  CollectNow(context_.metadata, run);
+  // For many that takes longer than the removal, and the node in charge of the run does it anyway.
+  constexpr uint64_t kMostCollectedAtOnce = 1000;
+  if (removed <= kMostCollectedAtOnce) CollectNow(context_.metadata, run);
   return removed;
 }
 
