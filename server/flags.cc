@@ -185,7 +185,8 @@ void DefineRdma(CLI::App& app, RdmaSettings& settings) {
       ->type_name("NAME[:PORT][,...]");
   app.add_option_function<int>(
          "--rdma-tos", [&settings](int tos) { settings.tos = static_cast<uint8_t>(tos); },
-         "The traffic class of rdma links, which is 4 times the DSCP (default: each client host's)")
+         "The traffic class of rdma links: 4 times the DSCP, plus 2 for ECN (default: the "
+         "client's)")
       ->type_name("N")
       ->check(CLI::Range(0, 255).description(""));
 }

@@ -57,7 +57,10 @@ std::string EndpointLine(const v1::Endpoint& endpoint, const std::string& own_ho
   return absl::StrCat(endpoint.transport(), " links on ",
                       endpoint.host().empty() ? own_host : endpoint.host(),
                       endpoint.port() == 0 ? "" : absl::StrCat(" port ", endpoint.port()),
-                      endpoint.device().empty() ? "" : " (" + endpoint.device() + ")");
+                      endpoint.device().empty() ? "" : " (" + endpoint.device() + ")",
+                      endpoint.has_tos() ? absl::StrCat(", in traffic class ", endpoint.tos(),
+                                                        ", which is DSCP ", endpoint.tos() / 4)
+                                         : "");
 }
 
 // Since callers must prove who they are, or need not.

@@ -142,10 +142,12 @@ class BenchRunner {
 
   void Record(const Figure& figure, const auto& report, absl::Duration taken) {
     rates_[figure.key].push_back(GigabytesPerSecond(report.bytes, absl::ToDoubleSeconds(taken)));
+    // A rail that failed in any round has slowed that round.
+    if (!FallbackOf(report).empty()) fallback_ = FallbackOf(report);
     path_ = {{"transport", report.transport},
              {"nics", NicsOf(report)},
              {"bytes_staged", report.bytes_staged},
-             {"fallback", FallbackOf(report)}};
+             {"fallback", fallback_}};
   }
 
   // Returns the median.
@@ -180,6 +182,7 @@ class BenchRunner {
   const ProgressBar bar_{"bench"};  // Also between the transfers.
   std::map<std::string, std::vector<double>> rates_;
   std::string why_no_disks_;
+  std::string fallback_;
   Fields path_ = Fields::object();  // That the last transfer took.
 };
 

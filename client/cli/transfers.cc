@@ -96,11 +96,14 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
                          {"nics", report.nics},
                          {"fallback", report.fallback},
                          {"notes", notes}}};
+  const bool partly_staged = !report.nics.empty() && report.bytes_staged > 0;
+  const std::string staged =
+      partly_staged ? ", with " + FormatBytes(report.bytes_staged) + " staged" : "";
   output.text = absl::StrFormat(
       "%s %s: %s in %.2f s, %.2f GB/s%s%s\n", verb, url, FormatBytes(report.bytes), seconds,
       GigabytesPerSecond(report.bytes, seconds),
       report.transport == "none" ? ", with no bytes to move"
-                                 : " over " + WithNics(report.transport, report.nics),
+                                 : " over " + WithNics(report.transport, report.nics) + staged,
       report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")");
   for (const std::string& note : notes)
     absl::StrAppend(&output.text, "note: ", Printable(note), "\n");

@@ -63,6 +63,7 @@ void ExamineNics(const DeviceChoice& devices, Host& host) {
   if (host.nics.empty()) return;
   host.rdma_cm = OpenEventChannel().status();
   host.ports = FindRdmaPorts(devices).value_or(std::vector<RdmaPort>());
+  host.absent_devices = devices.Absent();
   host.lacking_arp_ignore = InterfacesLackingArpIgnore(host.ports);
   for (Nic& nic : host.nics) {
     nic.chosen = devices.Admits(nic.device, nic.port);

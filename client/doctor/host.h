@@ -66,6 +66,7 @@ struct Host {
   absl::Status rdma_cm;
   std::vector<RdmaPort> ports;  // The chosen ones that have addresses.
   std::vector<std::string> lacking_arp_ignore;
+  std::vector<std::string> absent_devices;  // That were chosen.
   client::Staging staging = client::Staging::kAuto;
   std::optional<uint64_t> locked_memory_limit;
   absl::Status io_uring;

@@ -173,6 +173,12 @@ void JudgeNics(const Host& host, Findings& findings) {
                         : "raise it in the subnet manager"});
     }
   }
+  for (const std::string& device : host.absent_devices) {
+    findings.push_back(
+        {kWarning, "rdma",
+         StrCat(client::kDevicesVariable, " names ", device, ", which this host does not have"),
+         "compare the name with those that rdma link prints"});
+  }
   if (!host.lacking_arp_ignore.empty()) findings.push_back(JudgeArp(host.lacking_arp_ignore, ""));
 }
 

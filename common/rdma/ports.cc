@@ -138,8 +138,9 @@ absl::StatusOr<std::vector<RdmaPort>> FindRdmaPorts(const DeviceChoice& choice) 
     if (std::ranges::none_of(ports, same)) ports.push_back(std::move(port));
   }
   if (!ports.empty()) return ports;
-  return Error(Code::kUnavailable, "no ", choice.all() ? "" : "chosen ",
-               "RDMA device has an IP address for connections");
+  return Error(Code::kUnavailable,
+               choice.all() ? "no RDMA device has an IP address for connections"
+                            : "no chosen RDMA device has a chosen port with an IP address");
 }
 
 std::vector<std::string> InterfacesLackingArpIgnore(const std::vector<RdmaPort>& ports,

@@ -172,7 +172,7 @@ class RdmaListener final : public Listener {
     if (std::exchange(why_none_, why_none) != why_none && !why_none.empty())
       Log(Level::kInfo, "no rdma links: ", why_none);
     if (std::exchange(lacking_arp_ignore_, lacking) != lacking && !lacking.empty()) {
-      Log(Level::kWarning, "rdma links may be refused at random, since  ",
+      Log(Level::kWarning, "rdma links may be refused at random, since ",
           absl::StrJoin(lacking, " and "), " may answer ARP for an RDMA port on the same subnet; ",
           kArpIgnoreFix);
     }

@@ -36,6 +36,9 @@ expect FindsBothDevicesAndTriesThem 0 \
   "ok +rdma +rxe0 is active at $host: in software.*MTU 4096, with a RoCE v2 GID" \
   'ok +rdma +rxe1' 'ok +memlock' 'ok +rdma +16 MiB went each way' '^A save will take rdma, from host' \
   -- "$ckpt" doctor "$server_url" --transport rdma
+expect KeepsToAChoiceOfDevicesAndNamesATypo 0 'note +rdma +rxe0 is left out' \
+  'warning +rdma +CKPT_RDMA_DEVICES names rxe7' 'went each way.*by rxe1 to rxe1$' \
+  -- env CKPT_RDMA_DEVICES=rxe1,rxe7 "$ckpt" doctor "$server_url" --transport rdma
 expect BlamesAMemlockLimitOf64KiB 1 \
   'problem +memlock +the limit is 64 KiB, so rxe0 cannot register' 'fix: run "ulimit -l unlimited"' \
   'problem +rdma' 'ok +tcp' '^A save will take shm' \
