@@ -72,7 +72,7 @@ absl::StatusOr<MemoryRegion> NicDomain::ByDmaBuf(Memory& memory, std::span<std::
                                         exported.fd.get(), access()));
   if (region == nullptr) {
     const int error = errno;
-    const absl::Status failure = VerbsError(error, "register a dma-buf", domain_->context);
+    absl::Status failure = VerbsError(error, "register a dma-buf", domain_->context);
     if (error == EOPNOTSUPP || error == EPROTONOSUPPORT) return failure;
     return absl::ResourceExhaustedError(failure.message());
   }

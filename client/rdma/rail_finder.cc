@@ -146,7 +146,7 @@ absl::StatusOr<std::vector<size_t>> RailFinder::Probe(const std::vector<Rail>& r
         if (probes->sent(index)) memory.NoteSilence(rails[index], failures[index]);
       }
     }
-    const std::vector<size_t> chosen = StripeOver(rails, usable, gpu_);
+    std::vector<size_t> chosen = StripeOver(rails, usable, gpu_);
     if (std::ranges::all_of(chosen, answered)) return chosen;
     const bool late = waited >= std::min(kHeadStart, limits.timeout / 4);
     if (cancel_check && SteadyNow() >= check_at) {

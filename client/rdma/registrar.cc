@@ -45,6 +45,7 @@ Registrar::~Registrar() {
   std::vector<std::jthread> threads;
   const absl::MutexLock lock(&mutex_);
   closing_ = true;
+  threads.reserve(nics_.size());
   for (const auto& [context, nic] : nics_) threads.push_back(std::move(nic->thread));
 }
 

@@ -181,7 +181,7 @@ def test_which_local_users_get_in_without_tokens(group, flags, admitted):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_a_client_sends_nothing_to_another_users_server_unless_it_names_the_user(host):
     Path("folder").mkdir()
-    Path("folder/notes.txt").write_text("private")
+    save_file({"w": np.arange(9)}, "folder/model.safetensors")
     accounts = with_accounts("ckptd")
     with Server(Path("store"), "--insecure", command=[*as_user(4004, 4004), *CKPTD]) as server:
         url = f"{server.url.replace('127.0.0.1', host)}/run"
