@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# In the guest: ckpt doctor and the acceptance run, over Soft-RoCE. It reports as GoogleTest does.
+# In the guest: ckpt doctor, ckpt bench and the acceptance run, over Soft-RoCE. It reports as GoogleTest does.
 set -euo pipefail
 source tools/server.sh
 ckpt=bazel-bin/client/cli/ckpt host=$CKPT_TEST_RDMA_ADDRESS
@@ -43,6 +43,9 @@ expect BlamesAMemlockLimitOf64KiB 1 \
   'problem +memlock +the limit is 64 KiB, so rxe0 cannot register' 'fix: run "ulimit -l unlimited"' \
   'problem +rdma' 'ok +tcp' '^A save will take shm' \
   -- "$work/limited" "$ckpt" doctor "$server_url"
+expect BenchMeasuresGpuMemoryDirectAndStaged 0 'GPU memory over rdma, rxe' \
+  '^link, direct, out +[0-9]' '^link, direct, back +[0-9]' '^link, staged, out +[0-9]' '^link, staged, back +[0-9]' \
+  -- bazel-bin/tests/guest/ckpt_on_fake_gpu bench "$server_url" --transport rdma --only link --size 1MiB --repeat 1
 expect AcceptanceIsIncompleteWithoutAGpu 5 '^rdma +host +direct' '^tcp +host' '^INCOMPLETE' \
   -- env CKPT_ACCEPT_MIB=1 "CKPT_ACCEPT_REPORT=$work/report" \
   tests/hardware/run.sh "$ckpt" bazel-bin/tests/hardware/accept "$server_url"
