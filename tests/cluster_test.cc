@@ -373,6 +373,7 @@ TEST_F(Cluster, IsRebuiltFromTheDisksWhenEtcdIsLostOrStale) {
     node.options().cluster.rebuild = 3;
     node.Restart();
   }
+  ASSERT_TRUE(Eventually([&] { return run.List().ok(); }));  // The nodes have to report first.
   EXPECT_THAT(Steps(run), ElementsAre(1, 2, 3, 4, 5));
   EXPECT_TRUE(Must(run.List())[0].pinned);
   EXPECT_TRUE(Heals(cluster));
@@ -543,6 +544,12 @@ TEST_F(Cluster, SpeaksTlsToClientsPeersAndEtcdAndChecksTokensOnEveryNode) {
 
 TEST(ClusterRecords, ARunWhoseRecordsFitNoOneMessageIsListedAndRemoved) {
   constexpr int kCheckpoints = 700;
+#ifdef __SANITIZE_THREAD__
+  constexpr size_t kPadding =
+      100;  // They still take several pages. All the bytes would take minutes.
+#else
+  constexpr size_t kPadding = kMaxReplyBytes / (kCheckpoints - 20);
+#endif
   const TestEtcd etcd;
   const TestCluster cluster(1, {.cluster = {.replicas = 1}}, "tcp", etcd);
   const std::string prefix = cluster.options().cluster.prefix;
@@ -550,7 +557,7 @@ TEST(ClusterRecords, ARunWhoseRecordsFitNoOneMessageIsListedAndRemoved) {
   cluster::CheckpointRecord record;
   record.mutable_summary()->set_run("run");
   record.GetReflection()->MutableUnknownFields(&record)->AddLengthDelimited(
-      1000, std::string(kMaxReplyBytes / (kCheckpoints - 20), 'x'));
+      1000, std::string(kPadding, 'x'));
   for (int step = 0; step < kCheckpoints; ++step) {
     const Id id = Id::Random();
     record.mutable_summary()->set_step(step);

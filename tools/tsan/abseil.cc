@@ -101,7 +101,7 @@ bool ParseUnwatched(void* message, void* stream) {
 // A stack ends at the first of them, so gRPC's use of Abseil shows as Abseil's.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
-  return "race:libgrpc.so\nrace:libgrpc++.so\nrace:libgpr.so\n"
+  return "race:libgrpc.so\nrace:libgrpc++.so\nrace:libgpr.so\nrace:libupb.so\n"
          "race:libabsl_cord\nrace:libabsl_status\nrace:libabsl_strings\nrace:libabsl_time\n"
          "race:libabsl_random\nrace:libssl.so\nrace:libcrypto.so\n"
          "race:::Status::Unref\n";  // Its count is lowered inside libabsl_status.
