@@ -18,8 +18,12 @@ absl::string_view NamedServerUser() {
   return absl::NullSafeStringView(std::getenv(kServerUserVariable));
 }
 
+bool RanSudo(uid_t user) {
+  return geteuid() == 0 && absl::StrCat(user) == absl::NullSafeStringView(std::getenv("SUDO_UID"));
+}
+
 absl::Status CheckOwner(const HostPort& server, uid_t owner) {
-  if (owner == 0 || owner == geteuid()) return absl::OkStatus();
+  if (owner == 0 || owner == geteuid() || RanSudo(owner)) return absl::OkStatus();
   const std::string name = LookUpUser(owner).name;
   if (name == kServiceAccount || name == NamedServerUser() ||
       absl::StrCat(owner) == NamedServerUser())
@@ -53,8 +57,7 @@ absl::StatusOr<std::vector<Address>> LocalServerCheck::LoopbackAddresses() {
 }
 
 absl::Status LocalServerCheck::Check(absl::Duration limit) {
-  // Every local server lets root in, and a container's root cannot know the host's users.
-  if (geteuid() == 0 || NamedServerUser() == "*") return absl::OkStatus();
+  if (NamedServerUser() == "*") return absl::OkStatus();
   const std::string unreachable = "cannot reach ckptd at " + server_.ToString();
   const absl::StatusOr<std::vector<Address>> addresses = LoopbackAddresses();
   RETURN_IF_ERROR(Annotate(addresses.status(), unreachable));

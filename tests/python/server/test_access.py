@@ -191,10 +191,13 @@ def test_a_client_sends_nothing_to_another_users_server_unless_it_names_the_user
 
         for setting in ([], ["CKPT_SERVER_USER=listed"]):
             assert 'belongs to another user, "outsider"' in as_client(4002, *setting).stderr
+            assert 'belongs to another user, "outsider"' in as_client(0, *setting).stderr
+        assert as_client(4002, "SUDO_UID=4004").returncode != 0
         assert not list(Path("store").rglob("*.pack"))
         for name in ("outsider", "4004", "*"):
             assert as_client(4002, f"CKPT_SERVER_USER={name}").returncode == 0
         assert as_client(4004).returncode == 0
+        assert as_client(0, "SUDO_UID=4004").returncode == 0
         Path("passwd").write_text("ckptd:x:4004:4004::/:/bin/sh\n")
         assert as_client(4002).returncode == 0
     gone = as_client(4002, command=("ls", url))
