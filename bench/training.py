@@ -105,13 +105,14 @@ def stall(url: str, folder: Path, figures: Figures) -> None:
 
     with job.checkpointer(url) as saver:
         ours = measure("Checkpointer", saver.save)
-    with ckptd.open(url, keep_last=1) as run:
+    with ckptd.open(f"{url}-open", keep_last=1) as run:
         measure("async_save", lambda step: run.async_save(job.state(), step), 3)
-    with job.checkpointer(url, gpu_budget=0, host_budget=0) as saver:
+    with job.checkpointer(f"{url}-in-place", gpu_budget=0, host_budget=0) as saver:
         measure("Checkpointer, in place", saver.save, 3)
 
     def through_dcp(step: int) -> Any:
-        return dcp.async_save(job.state(), storage_writer=ckptd.dcp.Writer(url, step, keep_last=1))
+        writer = ckptd.dcp.Writer(f"{url}-dcp", step, keep_last=1)
+        return dcp.async_save(job.state(), storage_writer=writer)
 
     measure("dcp.async_save with ckptd.dcp.Writer", through_dcp, 3)
     best = min(

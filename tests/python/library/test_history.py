@@ -84,7 +84,7 @@ def test_a_dcp_job_may_mix_its_ways_of_saving(url):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("begins", ["saving", "loading", "finding nothing", "in another process"])
+@pytest.mark.parametrize("begins", ["saving", "loading", "restoring", "in another process"])
 def test_a_dcp_job_does_not_follow_another_jobs_checkpoint(url, begins):
     state = {"w": torch.ones(2)}
 
@@ -94,16 +94,19 @@ def test_a_dcp_job_does_not_follow_another_jobs_checkpoint(url, begins):
             writer = pickle.loads(pickle.dumps(writer))
         dcp.save(state, storage_writer=writer)
 
-    if begins == "finding nothing":
-        with pytest.raises(ckptd.NotFound):
-            Reader(url)
-    with ckptd.open(url) as other:
-        other.save(state, 1)
+    if begins in ("loading", "restoring"):
+        with ckptd.open(url) as other:
+            other.save(state, 1)
+        with pytest.raises(dcp.CheckpointException, match="is step 1, saved by"):
+            save(2)
+        assert steps(url) == [1]
     if begins == "loading":
-        dcp.load(state, storage_reader=Reader(url))
-    elif begins != "finding nothing":
-        save(2)
-        save(3)
+        dcp.load(state, storage_reader=Reader(url.replace("127.0.0.1", "localhost") + "/"))
+    elif begins == "restoring":
+        with ckptd.open(url) as run:
+            run.restore(state)
+    save(2)
+    save(3)
     with ckptd.open(url, keep_last=1) as other:
         other.save(state, 4)
     with pytest.raises((ckptd.Error, dcp.CheckpointException), match="is step 4, saved by"):

@@ -42,7 +42,7 @@ from .._native.views import make_state
 from .._state.flatten import FlatState, flatten
 from .._state.stored import StoredState
 from . import exit_hooks
-from .history import JobHistory
+from .history import JobHistory, history_in
 from .options import ConnectionOptions, OpenOptions, budget, check_names, run_fields, value_of
 from .save_task import SaveTask
 
@@ -214,6 +214,7 @@ class RunClient:
                     )
                 stored = StoredState(found, self.rank, self.world_size)
             yield stored
+            history_in(self.url).note_restored(found.step, found.id)
         finally:
             if found:
                 found.close()

@@ -6,30 +6,27 @@ import dataclasses
 import os
 
 from .._native import abi
+from .urls import run_name
 
 _MOST_RESTORED = 64
 
 
 @dataclasses.dataclass
 class JobHistory:
-    """It can be pickled, so another process can save for the job.
+    """The run's latest checkpoint must be one that the job has saved or restored.
 
-    Until it is `known`, a save may follow any checkpoint. From then on, the run's latest must be
-    one that the job has saved or restored.
+    It can be pickled, so another process can save for the job.
     """
 
     job: bytes = dataclasses.field(default_factory=lambda: os.urandom(16))
-    known: bool = False
     restored: list[tuple[int, bytes]] = dataclasses.field(default_factory=list)
 
     def note_restored(self, step: int, checkpoint_id: bytes) -> None:
-        others = {one for one in self.restored if one[0] != step}
-        self.restored = sorted({*others, (step, checkpoint_id)})[-_MOST_RESTORED:]
-        self.known = True
+        self.restored = sorted({*self.restored, (step, checkpoint_id)})[-_MOST_RESTORED:]
 
     def fill(self, options: abi.SaveOptions) -> None:
         ids = [abi.Id.from_buffer_copy(checkpoint_id) for _, checkpoint_id in self.restored]
-        options.job, options.standalone = abi.Id.from_buffer_copy(self.job), not self.known
+        options.job = abi.Id.from_buffer_copy(self.job)
         options.restored, options.restored_count = (abi.Id * len(ids))(*ids), len(ids)
 
 
@@ -37,5 +34,5 @@ _histories: dict[str, JobHistory] = {}
 
 
 def history_in(url: str) -> JobHistory:
-    """That of this process."""
-    return _histories.setdefault(url, JobHistory())
+    """That of this process. Ids are unique, so runs of one name on two servers can share it."""
+    return _histories.setdefault(run_name(url), JobHistory())

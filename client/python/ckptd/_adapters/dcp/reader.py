@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.futures import Future
 
-from ..._errors import Error, NotFound, quote
+from ..._errors import Error, quote
 from ..._leaves import tensors
 from ..._native.checkpoint import Checkpoint
 from ..._native.report import Report
@@ -57,11 +57,8 @@ class Reader(StorageBase, StorageReader):
         self._trust_pickles = trust_pickles
         self._client = RunClient.open_reader(url, options, reopens=True)
         self._history = history_in(url)
-        try:  # Here, since DCP would hide the exception of a later look-up.
-            self._adopt(self._client.look_up(step))
-        except NotFound:
-            self._history.known |= step is None
-            raise
+        # Here, since DCP would hide the exception of a later look-up.
+        self._adopt(self._client.look_up(step))
         self.report: Report | None = None
         """This rank's, once DCP has returned."""
 

@@ -139,9 +139,7 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
     def __getstate__(self) -> dict[str, Any]:
         """DCP is sending the writer to another process, which will make the calls."""
         self._watch_future()
-        state = {**vars(self), "_history": dataclasses.replace(self._history)}
-        self._history.known = True  # This process will not hear how the save ends.
-        return state
+        return vars(self)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collectives = kwargs.get("use_collectives", True)
@@ -173,7 +171,6 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         assert self._task is not None
         self._task.commit()
         self._task.result()
-        self._history.known = True
 
     def _start(
         self, client: RunClient, plan: SavePlan, planner: SavePlanner, hold: bool, copy: bool
