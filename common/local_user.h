@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "absl/status/statusor.h"
+
 namespace ckptd {
 
 // The user and the group of the packaged service.
@@ -17,6 +19,8 @@ struct LocalUser {
 };
 
 LocalUser LookUpUser(uid_t user);
+// As a shell has it for ~NAME, or with an empty name for ~.
+absl::StatusOr<std::string> HomeOf(const std::string& name);
 
 }  // namespace ckptd
 

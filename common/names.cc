@@ -1,12 +1,14 @@
 #include "common/names.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/local_user.h"
 #include "common/text.h"
 
 namespace ckptd {
@@ -50,6 +52,37 @@ absl::StatusOr<Url> ParseAfterScheme(absl::string_view text) {
   }
   url.run = std::string(absl::StripSuffix(path, "/"));
   RETURN_IF_ERROR(CheckRunName(url.run));
+  return url;
+}
+
+bool IsPath(absl::string_view text) {
+  const absl::string_view first = text.substr(0, text.find_first_of("/@"));
+  return absl::StartsWith(text, "/") || first == "." || first == ".." ||
+         absl::StartsWith(text, "~");
+}
+
+// A folder's name may have an "@" in it too.
+std::optional<int64_t> StepAtEnd(absl::string_view path) {
+  const size_t at = path.rfind('@');
+  return at == absl::string_view::npos ? std::nullopt : ParseCount(path.substr(at + 1));
+}
+
+absl::StatusOr<Url> ParseFolder(absl::string_view text) {
+  Url url{.servers = {{"127.0.0.1", 0}}, .run = kFolderRun, .step = StepAtEnd(text)};
+  std::string path(url.step ? text.substr(0, text.rfind('@')) : text);
+  if (path.starts_with('~')) {
+    const size_t slash = std::min(path.find('/'), path.size());
+    ASSIGN_OR_RETURN(const std::string home, HomeOf(path.substr(1, slash - 1)));
+    path.replace(0, slash, home);
+  }
+  std::error_code error;
+  std::filesystem::path folder;
+  // A ".." stays, since the part before it may be a link.
+  for (const std::filesystem::path& part : std::filesystem::absolute(path, error)) {
+    if (!part.empty() && part != ".") folder /= part;
+  }
+  if (error) return ErrnoError(error.value(), "cannot tell the current directory");
+  url.folder = folder;
   return url;
 }
 
@@ -98,6 +131,22 @@ absl::Status CheckEntryName(absl::string_view name) {
   return IsUtf8(name) ? absl::OkStatus() : absl::InvalidArgumentError("the name is not UTF-8");
 }
 
+absl::Status CheckMetricNames(const std::vector<std::string>& names) {
+  if (names.size() > kMaxMetrics) {
+    return Error(Code::kInvalidArgument, "there are ", names.size(), " metrics; the most is ",
+                 kMaxMetrics);
+  }
+  for (const std::string& name : names) {
+    if (name.empty() || name.size() > kMaxMetricNameBytes || Printable(name) != name) {
+      return Error(Code::kInvalidArgument, "the metric's name ", Quote(name), " must be 1 to ",
+                   kMaxMetricNameBytes, " bytes of UTF-8, with no control character");
+    }
+    if (std::ranges::count(names, name) > 1)
+      return Error(Code::kInvalidArgument, "the metric ", Quote(name), " is given twice");
+  }
+  return absl::OkStatus();
+}
+
 std::string HostPort::ToString() const {
   return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
                                       : absl::StrCat(host, ":", port);
@@ -134,6 +183,10 @@ absl::StatusOr<HostPort> ParseHostPort(absl::string_view text) {
 }
 
 std::string Url::ToString() const {
+  if (!folder.empty()) {
+    const bool needs_slash = StepAtEnd(folder) || absl::ascii_isspace(folder.back());
+    return absl::StrCat(folder, needs_slash ? "/" : "", step ? absl::StrCat("@", *step) : "");
+  }
   std::string text(kScheme);
   for (const HostPort& server : servers) {
     absl::StrAppend(&text, &server == servers.data() ? "" : ",", server.ToString());
@@ -146,9 +199,11 @@ std::string Url::ToString() const {
 absl::StatusOr<Url> ParseUrl(absl::string_view text) {
   // A URL that came from a file or a variable often ends in a line break.
   text = absl::StripAsciiWhitespace(text);
-  absl::StatusOr<Url> url = absl::StartsWithIgnoreCase(text, kScheme)
-                                ? ParseAfterScheme(text.substr(kScheme.size()))
-                                : absl::InvalidArgumentError("expected ckpt://HOST[:PORT]/RUN");
+  absl::StatusOr<Url> url = absl::InvalidArgumentError(
+      "expected ckpt://HOST[:PORT]/RUN, or a folder's path that starts with /, ./, ../ or ~");
+  if (absl::StartsWithIgnoreCase(text, kScheme))
+    url = ParseAfterScheme(text.substr(kScheme.size()));
+  if (IsPath(text)) url = ParseFolder(text);
   if (!url.ok()) return Annotate(url.status(), absl::StrCat("bad URL ", Quote(text)));
   return url;
 }

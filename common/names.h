@@ -24,6 +24,9 @@ bool Covers(absl::string_view prefix, absl::string_view run);
 // A tensor or blob may have any UTF-8 name within the length limit, the empty one too.
 absl::Status CheckEntryName(absl::string_view name);
 
+// Those of one checkpoint's metrics. Each is UTF-8 without control characters, and not empty.
+absl::Status CheckMetricNames(const std::vector<std::string>& names);
+
 struct HostPort {
   std::string host;  // An IPv6 address has no brackets here.
   uint16_t port = kDefaultPort;
@@ -35,11 +38,17 @@ struct HostPort {
 // HOST, HOST:PORT, [IPV6] or [IPV6]:PORT.
 absl::StatusOr<HostPort> ParseHostPort(absl::string_view text);
 
-// ckpt://HOST[:PORT][,HOST[:PORT]...][/RUN[@STEP]]
+// The name of a folder's one run.
+inline constexpr char kFolderRun[] = "default";
+// The file that makes a directory a store.
+inline constexpr char kIdentityFile[] = "ckptd.json";
+
+// ckpt://HOST[:PORT][,HOST[:PORT]...][/RUN[@STEP]], or FOLDER[@STEP].
 struct Url {
   std::vector<HostPort> servers;  // Several are nodes of one cluster.
   std::string run;                // Empty if the URL names only the server.
   std::optional<int64_t> step;
+  std::string folder{};  // Absolute. Its server is on loopback, at a port that is not known yet.
 
   std::string ToString() const;
 };

@@ -1,10 +1,12 @@
 #include "common/names.h"
 
+#include <filesystem>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "common/limits.h"
+#include "common/local_user.h"
 #include "common/text.h"
 #include "gtest/gtest.h"
 #include "tests/support/checks.h"
@@ -22,6 +24,25 @@ TEST(UrlTest, ReadsEveryForm) {
            {"ckpt://h/模型@9223372036854775807", "ckpt://h:7470/模型@9223372036854775807"}}) {
     EXPECT_EQ(test::Must(ParseUrl(text)).ToString(), expected);
   }
+}
+
+TEST(UrlTest, TakesAFolder) {
+  const std::string here = std::filesystem::current_path();
+  for (const auto& [text, expected] : std::vector<std::pair<std::string, std::string>>{
+           {"/a//b/./c/\r\n", "/a/b/c"},
+           {"./a b,c@007", here + "/a b,c@7"},
+           {"../a", here + "/../a"},
+           {".@3", here + "@3"},
+           {"/lr@5/", "/lr@5/"},
+           {"/lr@5/@6", "/lr@5/@6"},
+           {"/me@host/a", "/me@host/a"},
+           {"~root/a", test::Must(HomeOf("root")) + "/a"}}) {
+    const Url url = test::Must(ParseUrl(text));
+    EXPECT_EQ(url.ToString(), expected);
+    EXPECT_EQ(test::Must(ParseUrl(expected)).folder, url.folder);
+    EXPECT_EQ(url.run, "default");
+  }
+  EXPECT_FAILS(ParseUrl("~no such user/a"), Code::kInvalidArgument, "no home directory");
 }
 
 TEST(UrlTest, NamesWhatIsWrong) {

@@ -348,6 +348,9 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
           "Has lines of NAME = VALUE, for these flags. The command line comes first");
   DefineServing(app, flags);
   DefineCluster(app, flags.server.cluster);
+  // The library passes these, so the help leaves them out.
+  app.add_option("--folder", flags.folder)->group("");
+  app.add_flag("--create-folder", flags.create_folder)->group("");
   const CLI::App& token = DefineToken(app, flags.server.token_file, caller);
   app.footer(kExamples);
   std::vector<std::string> words(argv + 1, argv + argc);
@@ -357,7 +360,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
     words.push_back(one.flag + "=" + one.value);
   try {
     app.parse(words);
-    if (!token) CheckServing(app, flags.server);
+    if (!token && flags.folder.empty()) CheckServing(app, flags.server);
     if (token && caller.reads.empty() && caller.writes.empty())
       throw CLI::RequiredError("--read or --write");
   } catch (const CLI::ParseError& error) {

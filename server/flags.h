@@ -16,6 +16,8 @@ struct Flags {
   bool json_logs = false;
   absl::Duration drain_timeout = absl::Seconds(25);
   std::optional<Caller> new_token;  // To add to the file of tokens, rather than serve.
+  std::string folder;               // To serve for the client that has started this process.
+  bool create_folder = false;
 };
 
 // Nothing if the help or the version was asked for, and has been printed.

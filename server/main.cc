@@ -14,6 +14,7 @@
 #include "common/text.h"
 #include "server/control/token_file.h"
 #include "server/flags.h"
+#include "server/folder_server.h"
 #include "server/server.h"
 #include "server/store/disk/posix_disk.h"
 #include "server/store/disk/uring_queue.h"
@@ -73,6 +74,7 @@ void LogForGrpc(gpr_log_func_args* line) {
 }
 
 absl::Status Serve(const Flags& flags) {
+  if (!flags.folder.empty()) RETURN_IF_ERROR(DetachFromClient());
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -86,6 +88,10 @@ absl::Status Serve(const Flags& flags) {
   gpr_set_log_function(LogForGrpc);
 
   const std::unique_ptr<Disk> disk = NewPosixDisk(ChooseEngine());
+  if (!flags.folder.empty()) {
+    ServeFolder(*disk, flags);
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(*disk, flags.server));
   absl::PrintF("listening on %s\n", server->address().ToString());
   std::fflush(stdout);

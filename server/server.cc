@@ -124,6 +124,7 @@ class RunningServer final : public Server {
 
   ~RunningServer() override {
     if (sessions_ != nullptr) sessions_->Close();
+    if (watches_ != nullptr) watches_->Close();
     stop_.Notify();
   }
 
@@ -161,14 +162,16 @@ class RunningServer final : public Server {
         std::make_unique<Sessions>(*catalog_, memory_,
                                    Sessions::Options{options.clock, options.lease,
                                                      [this] { return lanes_->turns(); }, events});
+    watches_ = std::make_unique<Watches>(*catalog_);
     RETURN_IF_ERROR(Listen(data, tls, options));
     const auto inspect = [this, &disk, lanes = options.lanes] { return Inspect(disk, lanes); };
     if (options.metrics) {
       ASSIGN_OR_RETURN(exporter_, Exporter::Start(*options.metrics, *meters_, *catalog_, inspect));
     }
     std::vector<Method> methods = node != nullptr ? node->PeerMethods() : std::vector<Method>();
-    std::ranges::move(ControlMethods(*tokens_, *sessions_, *catalog_, *packs_, memory_, inspect),
-                      std::back_inserter(methods));
+    std::ranges::move(
+        ControlMethods(*tokens_, *sessions_, *watches_, *catalog_, *packs_, memory_, inspect),
+        std::back_inserter(methods));
     ASSIGN_OR_RETURN(const Address control,
                      ResolveToListen({data.Numeric().host, options.listen.port}));
     ASSIGN_OR_RETURN(Fd listener, BindTcp(control));
@@ -192,6 +195,7 @@ class RunningServer final : public Server {
     });
     Repeat([this] { sessions_->FreeEnded(); });
     Repeat([this] { catalog_->Tidy(); });
+    Repeat([this] { watches_->Check(); }, Watches::kInterval);
     control_->SetServing(true);
     return absl::OkStatus();
   }
@@ -227,9 +231,11 @@ class RunningServer final : public Server {
       return Error(Code::kInvalidArgument, directories_.stamp_path(),
                    " says that this is a node of a cluster; give --etcd");
     }
-    ASSIGN_OR_RETURN(catalog_, FileCatalog::Open(disk, directories_, *packs_,
-                                                 {options.clock, options.lease,
-                                                  options.reference_age, options.cache_bytes}));
+    ASSIGN_OR_RETURN(
+        catalog_, FileCatalog::Open(disk, directories_, *packs_,
+                                    {options.clock,
+                                     options.expects_readers ? options.lease : absl::ZeroDuration(),
+                                     options.reference_age, options.cache_bytes}));
     return nullptr;
   }
 
@@ -291,9 +297,9 @@ class RunningServer final : public Server {
     return reply;
   }
 
-  void Repeat(std::function<void()> chore) {
-    chores_.emplace_back([this, chore = std::move(chore)] {
-      while (!stop_.WaitForNotificationWithTimeout(kChoreInterval)) chore();
+  void Repeat(std::function<void()> chore, absl::Duration interval = kChoreInterval) {
+    chores_.emplace_back([this, interval, chore = std::move(chore)] {
+      while (!stop_.WaitForNotificationWithTimeout(interval)) chore();
     });
   }
 
@@ -306,6 +312,7 @@ class RunningServer final : public Server {
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<Sessions> sessions_;
+  std::unique_ptr<Watches> watches_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::set<std::string> offered_;  // As they were logged.
   std::string why_no_rdma_;

@@ -46,6 +46,7 @@ struct ServerOptions {
   ClusterOptions cluster;
   absl::Duration reference_age = absl::Hours(24);
   absl::Duration lease = absl::Seconds(20);
+  bool expects_readers = true;  // Retention spares what it finds at start-up, for one lease.
   absl::Duration turn = absl::Seconds(2);
   Clock clock = SteadyNow;  // For leases, and the deadlines of saves.
 };

@@ -91,6 +91,10 @@ FIELD(ckpt_run_options, tls_ca, 72, const char*);
 FIELD(ckpt_run_options, tls_cert, 80, const char*);
 FIELD(ckpt_run_options, tls_key, 88, const char*);
 FIELD(ckpt_run_options, must_resume, 96, int64_t);
+FIELD(ckpt_run_options, keep_every, 104, int64_t);
+FIELD(ckpt_run_options, keep_best, 112, int64_t);
+FIELD(ckpt_run_options, best_metric, 120, const char*);
+FIELD(ckpt_run_options, best_is_highest, 128, int64_t);
 
 FIELD(ckpt_name, data, 0, const char*);
 FIELD(ckpt_name, length, 8, size_t);
@@ -131,6 +135,8 @@ FIELD(ckpt_save_options, standalone, 72, int64_t);
 FIELD(ckpt_save_options, job, 80, ckpt_id);
 FIELD(ckpt_save_options, restored, 96, const ckpt_id*);
 FIELD(ckpt_save_options, restored_count, 104, size_t);
+FIELD(ckpt_save_options, metrics, 112, const ckpt_metric*);
+FIELD(ckpt_save_options, metric_count, 120, size_t);
 
 FIELD(ckpt_info, struct_size, 0, size_t);
 FIELD(ckpt_info, run, 8, const char*);
@@ -148,6 +154,17 @@ FIELD(ckpt_info, suspect, 96, int64_t);
 FIELD(ckpt_info, damaged, 104, int64_t);
 FIELD(ckpt_info, writer, 112, const char*);
 FIELD(ckpt_info, origin, 120, const char*);
+FIELD(ckpt_info, metrics, 128, const ckpt_metric*);
+FIELD(ckpt_info, metric_count, 136, size_t);
+FIELD(ckpt_info, best, 144, int64_t);
+
+FIELD(ckpt_metric, name, 0, const char*);
+FIELD(ckpt_metric, value, 8, double);
+
+FIELD(ckpt_cursor, struct_size, 0, size_t);
+FIELD(ckpt_cursor, step, 8, int64_t);
+FIELD(ckpt_cursor, created_unix_ms, 16, int64_t);
+FIELD(ckpt_cursor, missed_step, 24, int64_t);
 
 FIELD(ckpt_entry, struct_size, 0, size_t);
 FIELD(ckpt_entry, name, 8, const char*);
@@ -211,6 +228,9 @@ void ckpt_save_cancel(ckpt_save* save);
 void ckpt_save_free(ckpt_save* save);
 ckpt_error* ckpt_find(ckpt_run* run, int64_t step, ckpt_checkpoint** checkpoint);
 ckpt_error* ckpt_find_id(ckpt_run* run, const ckpt_id* id, ckpt_checkpoint** checkpoint);
+ckpt_error* ckpt_follow(ckpt_run* run, ckpt_cursor* cursor, int64_t wait_ms,
+                        ckpt_checkpoint** checkpoint);
+ckpt_error* ckpt_run_rewind(ckpt_run* run, int64_t step, uint64_t* removed);
 const ckpt_info* ckpt_checkpoint_info(const ckpt_checkpoint* checkpoint);
 ckpt_error* ckpt_checkpoint_entries(ckpt_checkpoint* checkpoint,
                                     void (*visit)(void* context, const ckpt_entry* entry),

@@ -37,6 +37,27 @@ class Api : public testing::Test {
 
 TEST_F(Api, WorksFromC) { EXPECT_STREQ(RoundTripFromC(server_.Url().c_str()), ""); }
 
+TEST_F(Api, KeepsByEveryRuleFollowsAndRewinds) {
+  ckpt::Run run = server_.Open("run", {.keep_every = 4, .keep_best = {1, "score", true}});
+  for (const auto& [step, score] : {std::pair(3, 0.5), {4, 0.1}, {5, 0.9}, {6, 0.2}, {7, 0.3}})
+    ASSERT_OK(SaveBytes(run, step, "bytes", {.metrics = {{"score", score}}}));
+  const std::vector<ckpt::CheckpointInfo> kept = Must(run.List());
+  ASSERT_EQ(kept.size(), 3);
+  EXPECT_TRUE(kept[1].best && !kept[2].best);
+  EXPECT_EQ(kept[1].metrics, (ckpt::Metrics{{"score", 0.9}}));
+  EXPECT_FAILS(SaveBytes(run, 8, "", {.metrics = {{"", 1}}}), Code::kInvalidArgument, "name");
+
+  ckpt::Cursor cursor{.step = 4};
+  EXPECT_EQ(Must(run_.Follow(cursor)).step(), 5);
+  EXPECT_EQ(cursor.missed_step, std::nullopt);
+  EXPECT_EQ(Must(run_.Follow(cursor)).step(), 7);
+  EXPECT_EQ(cursor.missed_step, 6);
+  EXPECT_FAILS(run_.Follow(cursor, std::chrono::milliseconds(30)), Code::kPending, "no new step");
+  EXPECT_FAILS(run.Rewind(6), Code::kNotFound, "has no step 6");
+  EXPECT_EQ(Must(run.Rewind(4)), 2);
+  EXPECT_EQ(Must(run.Find()).step(), 4);
+}
+
 TEST_F(Api, StepsOnlyGoUp) {
   EXPECT_FAILS(run_.Find(), Code::kNotFound, R"(the run "run" has no checkpoints)");
   EXPECT_EQ(Must(SaveBytes(run_, ckpt::kNext, "zero")).step, 0);

@@ -98,8 +98,11 @@ std::set<State> Around(const Operation& operation, const State& before, const St
 class Explorer {
  public:
   // The syncs of the kind `without` are taken out.
-  explicit Explorer(std::vector<std::string> directories, std::string without = "")
-      : directories_(std::move(directories)), without_(std::move(without)) {}
+  explicit Explorer(std::vector<std::string> directories, std::string without = "",
+                    std::vector<Operation> script = Script())
+      : directories_(std::move(directories)),
+        without_(std::move(without)),
+        script_(std::move(script)) {}
 
   // Each returns the first violation.
   absl::Status CutEverywhere() {
@@ -111,7 +114,7 @@ class Explorer {
     });
     ASSIGN_OR_RETURN(const std::unique_ptr<Rig> rig, Rig::Start(disk, directories_));
     State state;
-    for (const Operation& operation : Script()) {
+    for (const Operation& operation : script_) {
       const State before = state;
       operation.apply(state);
       state = Retained(state);
@@ -129,7 +132,7 @@ class Explorer {
     FakeDisk disk(directories_);
     ASSIGN_OR_RETURN(const std::unique_ptr<Rig> rig, Rig::Start(disk, directories_));
     State state;
-    for (const Operation& operation : Script()) {
+    for (const Operation& operation : script_) {
       operation_ = operation.name;
       for (int at = 0; violation_.ok() && FailAt(*disk.AfterKill(), operation, state, at, fault);
            ++at)
@@ -289,6 +292,7 @@ class Explorer {
 
   const std::vector<std::string> directories_;
   const std::string without_;
+  const std::vector<Operation> script_;
   std::string operation_ = "start-up";
   std::string where_;
   absl::Status violation_;
@@ -334,6 +338,21 @@ TEST(PowerCut, KeepsTheMarkOfASuspectPackAndBothSyncsAreNeededForThat) {
     const std::unique_ptr<FakeDisk> left = disk.AfterPowerCut();
     EXPECT_EQ(Must(Must(Rig::Start(*left))->List())[0].suspect(), without.empty());
   }
+}
+
+TEST(Rewind, RemovesAllOrNoneWhereverItIsCutShort) {
+  v1::RemoveRequest request;
+  request.set_run("run");
+  request.set_after(1);
+  const Operation rewinding{
+      "rewind", [=](Rig& rig) { return rig.catalog().Remove(request, "the rig").status(); },
+      [](State& state) { state.erase(state.upper_bound(1), state.end()); }};
+  const std::vector<Operation> script = {
+      Saving("save", 1, 1), Pinning(1, true), Saving("save", 2, 2),
+      Saving("save", 3, 3), rewinding,        Saving("save", 2, 4)};
+  EXPECT_OK(Explorer({"/a"}, "", script).CutEverywhere());
+  for (const int error : {EIO, ENOSPC})
+    EXPECT_OK(Explorer(kFakeDirectories, "", script).FailEverywhere(ErrnoError(error, "injected")));
 }
 
 TEST(DiskFault, AtAnyChangeLosesNothing) {

@@ -107,6 +107,12 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
                       {path(given.tls_ca), path(given.tls_cert), path(given.tls_key)}},
       .must_resume = given.must_resume != 0};
   std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
+  options.keep.set_every(given.keep_every);
+  options.keep.set_best(given.keep_best);
+  if (given.keep_best != 0) {
+    options.keep.set_metric(std::string(absl::NullSafeStringView(given.best_metric)));
+    options.keep.set_highest(given.best_is_highest != 0);
+  }
   return options;
 }
 
@@ -121,24 +127,30 @@ Progress ToProgress(ckpt_progress_fn function, void* context) {
   return [=](uint64_t done, uint64_t total) { return function(context, done, total) == 0; };
 }
 
-ckpt_info ToInfo(const v1::Checkpoint& checkpoint) {
+Info::Info(const v1::Checkpoint& checkpoint) {
   const v1::Summary& summary = checkpoint.summary();
-  return {.struct_size = sizeof(ckpt_info),
-          .run = summary.run().c_str(),
-          .step = summary.step(),
-          .id = ToId(summary.id()),
-          .created_unix_ms = summary.created_unix_ms(),
-          .bytes = summary.bytes(),
-          .stored_bytes = summary.stored_bytes(),
-          .tensors = summary.tensors(),
-          .blobs = summary.blobs(),
-          .world_size = summary.world_size(),
-          .pinned = checkpoint.pinned() ? 1 : 0,
-          .damage = checkpoint.damage().c_str(),
-          .suspect = checkpoint.suspect() ? 1 : 0,
-          .damaged = checkpoint.damaged() ? 1 : 0,
-          .writer = summary.writer().c_str(),
-          .origin = summary.origin().c_str()};
+  metrics_.reserve(summary.metrics_size());
+  for (const v1::Metric& metric : summary.metrics())
+    metrics_.push_back({metric.name().c_str(), metric.value()});
+  info_ = {.struct_size = sizeof(ckpt_info),
+           .run = summary.run().c_str(),
+           .step = summary.step(),
+           .id = ToId(summary.id()),
+           .created_unix_ms = summary.created_unix_ms(),
+           .bytes = summary.bytes(),
+           .stored_bytes = summary.stored_bytes(),
+           .tensors = summary.tensors(),
+           .blobs = summary.blobs(),
+           .world_size = summary.world_size(),
+           .pinned = checkpoint.pinned() ? 1 : 0,
+           .damage = checkpoint.damage().c_str(),
+           .suspect = checkpoint.suspect() ? 1 : 0,
+           .damaged = checkpoint.damaged() ? 1 : 0,
+           .writer = summary.writer().c_str(),
+           .origin = summary.origin().c_str(),
+           .metrics = metrics_.data(),
+           .metric_count = metrics_.size(),
+           .best = checkpoint.best() ? 1 : 0};
 }
 
 absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <system_error>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -25,6 +26,20 @@ struct Handle {
   pid_t process = getpid();
 };
 
+// It points into the checkpoint, and into itself.
+class Info {
+ public:
+  explicit Info(const v1::Checkpoint& checkpoint);
+  Info(const Info&) = delete;
+  Info& operator=(const Info&) = delete;
+
+  const ckpt_info* get() const { return &info_; }
+
+ private:
+  std::vector<ckpt_metric> metrics_;
+  ckpt_info info_{};
+};
+
 }  // namespace ckptd::client
 
 struct ckpt_state {
@@ -35,7 +50,7 @@ struct ckpt_state {
 struct ckpt_run : ckptd::client::Handle<std::unique_ptr<ckptd::client::Run>> {};
 struct ckpt_save : ckptd::client::Handle<std::shared_ptr<ckptd::client::Save>> {};
 struct ckpt_checkpoint : ckptd::client::Handle<std::unique_ptr<ckptd::client::Checkpoint>> {
-  ckpt_info info;
+  ckptd::client::Info info{value->info()};
 };
 
 namespace ckptd::client {
@@ -94,11 +109,13 @@ inline absl::Status CheckStep(int64_t step) {
   return Error(Code::kInvalidArgument, "the step is ", step, "; steps count from 0");
 }
 
+inline absl::Duration WaitLimit(int64_t milliseconds) {
+  return milliseconds < 0 ? absl::InfiniteDuration() : absl::Milliseconds(milliseconds);
+}
+
 absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized);
 ckpt_id ToId(const std::string& bytes);
 Progress ToProgress(ckpt_progress_fn function, void* context);
-// Points into `checkpoint`.
-ckpt_info ToInfo(const v1::Checkpoint& checkpoint);
 // `out` may be null.
 absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out);
 

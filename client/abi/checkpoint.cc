@@ -1,5 +1,6 @@
 // The C functions that find and read checkpoints.
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -7,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "client/abi/boundary.h"
+#include "client/run/follow.h"
 #include "common/layout/dtype.h"
 #include "common/layout/shard.h"
 #include "common/status.h"
@@ -21,8 +23,7 @@ absl::Status Find(ckpt_run* run, v1::FindRequest request, ckpt_checkpoint** chec
   RETURN_IF_ERROR(NotNull(checkpoint));
   ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> found,
                    Checkpoint::Find(run->value->context(), std::move(request)));
-  const ckpt_info info = ToInfo(found->info());
-  *checkpoint = new ckpt_checkpoint{{std::move(found)}, info};
+  *checkpoint = new ckpt_checkpoint{{std::move(found)}};
   return absl::OkStatus();
 }
 
@@ -61,8 +62,31 @@ ckpt_error* ckpt_find_id(ckpt_run* run, const ckpt_id* id, ckpt_checkpoint** che
   });
 }
 
+ckpt_error* ckpt_follow(ckpt_run* run, ckpt_cursor* cursor, int64_t wait_ms,
+                        ckpt_checkpoint** checkpoint) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    RETURN_IF_ERROR(NotNull(cursor, checkpoint));
+    ASSIGN_OR_RETURN(const ckpt_cursor given, ReadSized(cursor));
+    if (given.struct_size < sizeof(given))
+      return absl::InvalidArgumentError("the cursor's struct_size is too small");
+    v1::Cursor after;
+    after.set_step(given.step);
+    if (given.created_unix_ms != 0) after.set_created_unix_ms(given.created_unix_ms);
+    ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> found,
+                     FindNext(run->value->context(), after, WaitLimit(wait_ms)));
+    const v1::Summary& summary = found->info().summary();
+    cursor->step = summary.step();
+    cursor->created_unix_ms = std::max(given.created_unix_ms, summary.created_unix_ms());
+    const bool gap = summary.has_previous_step() && summary.previous_step() > given.step;
+    cursor->missed_step = gap ? summary.previous_step() : -1;
+    *checkpoint = new ckpt_checkpoint{{std::move(found)}};
+    return absl::OkStatus();
+  });
+}
+
 const ckpt_info* ckpt_checkpoint_info(const ckpt_checkpoint* checkpoint) {
-  return checkpoint == nullptr ? nullptr : &checkpoint->info;
+  return checkpoint == nullptr ? nullptr : checkpoint->info.get();
 }
 
 ckpt_error* ckpt_checkpoint_entries(ckpt_checkpoint* checkpoint,

@@ -18,10 +18,6 @@
 namespace ckptd::client {
 namespace {
 
-absl::Duration WaitLimit(int64_t milliseconds) {
-  return milliseconds < 0 ? absl::InfiniteDuration() : absl::Milliseconds(milliseconds);
-}
-
 std::optional<uint64_t> UnlessDefault(int64_t bytes) {
   return bytes == 0 ? std::nullopt : std::optional<uint64_t>(std::max<int64_t>(bytes, 0));
 }
@@ -43,10 +39,8 @@ absl::StatusOr<std::optional<v1::Parents>> JobHistory(const ckpt_save_options& o
 
 absl::Status Visit(Context& context, bool under, ckpt_info_fn visit, void* visitor) {
   RETURN_IF_ERROR(NotNull(visit));
-  return List(context, under, [&](const v1::Checkpoint& checkpoint) {
-    const ckpt_info info = ToInfo(checkpoint);
-    visit(visitor, &info);
-  });
+  return List(context, under,
+              [&](const v1::Checkpoint& checkpoint) { visit(visitor, Info(checkpoint).get()); });
 }
 
 }  // namespace
@@ -84,16 +78,18 @@ ckpt_error* ckpt_save_start(ckpt_run* run, int64_t step, const ckpt_state* state
     if (step != CKPT_STEP_NEXT) RETURN_IF_ERROR(CheckStep(step));
     ASSIGN_OR_RETURN(const ckpt_save_options given, ReadSized(options));
     ASSIGN_OR_RETURN(std::optional<v1::Parents> history, JobHistory(given));
-    const SaveOptions read{
-        .step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
-        .overwrite = given.overwrite != 0,
-        .stream = given.stream,
-        .progress = ToProgress(given.progress, given.progress_context),
-        .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
-                    UnlessDefault(given.gpu_headroom)},
-        .hold = given.hold != 0,
-        .standalone = given.standalone != 0,
-        .history = std::move(history)};
+    SaveOptions read{.step = step == CKPT_STEP_NEXT ? std::nullopt : std::optional(step),
+                     .overwrite = given.overwrite != 0,
+                     .stream = given.stream,
+                     .progress = ToProgress(given.progress, given.progress_context),
+                     .capture = {UnlessDefault(given.gpu_budget), UnlessDefault(given.host_budget),
+                                 UnlessDefault(given.gpu_headroom)},
+                     .hold = given.hold != 0,
+                     .standalone = given.standalone != 0,
+                     .history = std::move(history)};
+    if (given.metric_count > 0) RETURN_IF_ERROR(NotNull(given.metrics));
+    for (const ckpt_metric& metric : std::span(given.metrics, given.metric_count))
+      read.metrics.emplace_back(absl::NullSafeStringView(metric.name), metric.value);
     ASSIGN_OR_RETURN(std::shared_ptr<Save> started, run->value->StartSave(state->views, read));
     *save = new ckpt_save{{std::move(started)}};
     return absl::OkStatus();
@@ -176,6 +172,16 @@ ckpt_error* ckpt_run_remove_all(ckpt_run* run, uint64_t* removed) {
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(run));
     ASSIGN_OR_RETURN(const uint64_t count, run->value->Remove(std::nullopt));
+    if (removed != nullptr) *removed = count;
+    return absl::OkStatus();
+  });
+}
+
+ckpt_error* ckpt_run_rewind(ckpt_run* run, int64_t step, uint64_t* removed) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(run));
+    RETURN_IF_ERROR(CheckStep(step));
+    ASSIGN_OR_RETURN(const uint64_t count, run->value->Rewind(step));
     if (removed != nullptr) *removed = count;
     return absl::OkStatus();
   });

@@ -1,6 +1,7 @@
-// ls, show, rm, pin and unpin: the commands that move no tensor bytes.
+// ls, show, rm, rewind, pin and unpin: the commands that move no tensor bytes.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/cli/command.h"
 #include "client/cli/store.h"
@@ -36,6 +38,18 @@ std::string Age(int64_t unix_ms) {
   return absl::StrCat(seconds, " s");
 }
 
+// JSON has no number for NaN or infinity, so those are strings.
+Fields MetricFields(const ckpt::Metrics& metrics) {
+  Fields fields = Fields::object();
+  for (const auto& [name, value] : metrics)
+    fields[name] = std::isfinite(value) ? Fields(value) : Fields(absl::StrCat(value));
+  return fields;
+}
+
+std::string MetricText(const ckpt::Metrics& metrics) {
+  return absl::StrJoin(metrics, " ", absl::PairFormatter("="));
+}
+
 Fields FieldsOf(const ckpt::CheckpointInfo& info) {
   Fields fields = {{"step", info.step},
                    {"id", info.id.ToString()},
@@ -50,7 +64,8 @@ Fields FieldsOf(const ckpt::CheckpointInfo& info) {
                                               {"blob_count", info.blobs},
                                               {"world_size", info.world_size},
                                               {"writer", info.writer},
-                                              {"origin", info.origin}});
+                                              {"origin", info.origin},
+                                              {"metrics", MetricFields(info.metrics)}});
   return fields;
 }
 
@@ -66,8 +81,9 @@ std::string StateOf(const ckpt::CheckpointInfo& info) {
 
 Row RowOf(const ckpt::CheckpointInfo& info) {
   const std::string step = std::to_string(info.step);
-  const std::string state = (info.pinned ? "pinned " : "") + StateOf(info);
-  if (!info.damage.empty()) return {step, "", "", "", "", "", "", state};
+  const std::string state =
+      absl::StrCat(info.pinned ? "pinned " : "", info.best ? "best " : "", StateOf(info));
+  if (!info.damage.empty()) return {step, "", "", "", "", "", "", "", state};
   return {step,
           Age(info.created_unix_ms),
           FormatBytes(info.bytes),
@@ -75,6 +91,7 @@ Row RowOf(const ckpt::CheckpointInfo& info) {
           std::to_string(info.tensors),
           std::to_string(info.world_size),
           info.writer,
+          MetricText(info.metrics),
           state};
 }
 
@@ -97,14 +114,18 @@ Fields SavesOf(const RunOverview& run) {
 
 void ListSteps(const Infos& infos, const RunOverview& run, Output& output) {
   Fields& checkpoints = output.json["checkpoints"] = Fields::array();
-  std::vector<Row> rows = {{"STEP", "AGE", "SIZE", "STORED", "TENSORS", "RANKS", "WRITER", ""}};
+  const bool any_metrics =
+      std::ranges::any_of(infos, [](const auto& info) { return !info.metrics.empty(); });
+  std::vector<Row> rows = {{"STEP", "AGE", "SIZE", "STORED", "TENSORS", "RANKS", "WRITER",
+                            any_metrics ? "METRICS" : "", ""}};
   for (const ckpt::CheckpointInfo& info : infos) {
     checkpoints.push_back(FieldsOf(info));
+    checkpoints.back()["best"] = info.best;
     rows.push_back(RowOf(info));
   }
   for (const v1::OverviewReply::Save& save : run.saves()) {
     rows.push_back({std::to_string(save.step()), Age(save.started_unix_ms()), "", "", "",
-                    std::to_string(save.world_size()), "", "saving"});
+                    std::to_string(save.world_size()), "", "", "saving"});
   }
   output.json.update({{"saves", SavesOf(run)}, {"disk_bytes", run.disk_bytes()}});
   if (rows.size() > 1) output.text = Table(rows);
@@ -153,6 +174,28 @@ void ListRuns(const std::map<std::string, Infos>& by_run, v1::OverviewReply& ove
   if (!by_run.empty()) absl::StrAppend(&output.text, output.text.empty() ? "" : "\n", Table(rows));
 }
 
+void AddTotal(const Infos& all, const v1::OverviewReply& overview, size_t runs, Output& output) {
+  uint64_t disk_bytes = 0;
+  for (const auto& [name, run] : overview.runs()) disk_bytes += run.disk_bytes();
+  const uint64_t bytes = SumOf(all, &ckpt::CheckpointInfo::bytes);
+  output.json["total"] = {
+      {"checkpoint_count", all.size()}, {"bytes", bytes}, {"disk_bytes", disk_bytes}};
+  if (runs < 2) return;
+  absl::StrAppend(&output.text, "in all ", runs, " runs, ", FormatBytes(bytes),
+                  " of checkpoints take ", FormatBytes(disk_bytes), " on disk\n");
+}
+
+void ListQuotas(const v1::OverviewReply& overview, Output& output) {
+  Fields& quotas = output.json["quotas"] = Fields::array();
+  for (const v1::OverviewReply::Quota& quota : overview.quotas()) {
+    const std::string prefix = quota.prefix().empty() ? "/" : quota.prefix();
+    quotas.push_back(
+        {{"prefix", prefix}, {"used_bytes", quota.used()}, {"limit_bytes", quota.limit()}});
+    absl::StrAppend(&output.text, "the quota of ", Quote(prefix), ": ", FormatBytes(quota.used()),
+                    " of ", FormatBytes(quota.limit()), " used\n");
+  }
+}
+
 int64_t StepOf(const Arguments& arguments, const char* alternative) {
   if (arguments.url.step) return *arguments.url.step;
   throw Failure(
@@ -198,6 +241,9 @@ Output List(const Arguments& arguments) {
     if (url.step) run.clear_saves();
     if (!run.saves().empty()) by_run[name];
   }
+  Infos all;
+  for (const auto& [name, infos] : by_run) all.insert(all.end(), infos.begin(), infos.end());
+  const size_t runs = by_run.size();
   Output output{.json = {{"url", url.ToString()}}};
   if (!url.run.empty()) {
     ListSteps(by_run[url.run], (*overview.mutable_runs())[url.run], output);
@@ -205,6 +251,8 @@ Output List(const Arguments& arguments) {
   }
   ListRuns(by_run, overview, output);
   if (output.text.empty()) output.text = "no checkpoints in " + url.ToString() + "\n";
+  if (!url.step) AddTotal(all, overview, runs, output);
+  ListQuotas(overview, output);
   return output;
 }
 
@@ -237,6 +285,7 @@ Output Show(const Arguments& arguments) {
                        {"holds", absl::StrCat("tensors: ", info.tensors, ", blobs: ", info.blobs)},
                        {"ranks", std::to_string(info.world_size)},
                        {"pinned", info.pinned ? "yes" : "no"},
+                       {"metrics", info.metrics.empty() ? "none" : MetricText(info.metrics)},
                        {"state", info.suspect ? StateOf(info) : "no damage is known"}}) +
                 "\n" + Table(rows);
   return output;
@@ -259,6 +308,14 @@ Output Remove(const Arguments& arguments) {
   return {{{"url", url}, {"removed", removed}},
           absl::StrCat("removed ", url, arguments.all ? absl::StrCat(": ", removed, " in all") : "",
                        "\n")};
+}
+
+Output Rewind(const Arguments& arguments) {
+  const int64_t step = StepOf(arguments, "");
+  const uint64_t removed = Must(OpenRun(arguments).Rewind(step));
+  const std::string url = arguments.url.ToString();
+  return {{{"url", url}, {"step", step}, {"removed", removed}},
+          absl::StrCat("rewound to ", url, "; later steps removed: ", removed, "\n")};
 }
 
 Output Pin(const Arguments& arguments) { return SetPinned(arguments, true); }

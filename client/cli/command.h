@@ -132,6 +132,7 @@ Output Verify(const Arguments& arguments);
 Output List(const Arguments& arguments);
 Output Show(const Arguments& arguments);
 Output Remove(const Arguments& arguments);
+Output Rewind(const Arguments& arguments);
 Output Pin(const Arguments& arguments);
 Output Unpin(const Arguments& arguments);
 Output Doctor(const Arguments& arguments);

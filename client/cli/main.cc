@@ -8,7 +8,9 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,6 +22,7 @@
 #include "absl/time/time.h"
 #include "client/cli/command.h"
 #include "client/cli/failures.h"
+#include "client/control/folder.h"
 #include "client/formats/floats.h"
 #include "client/transport/routes.h"
 #include "common/names.h"
@@ -32,6 +35,7 @@ namespace {
 constexpr char kFooter[] =
     R"(URL is ckpt://HOST[:PORT]/RUN[@STEP]. With no step it means the latest, and for push the next.
 For a cluster, name any of its nodes, or several with commas between.
+URL may also be FOLDER[@STEP], where FOLDER starts with /, ./, ../ or ~. That needs no server.
 
 Examples:
   ckpt doctor ckpt://store
@@ -56,6 +60,7 @@ constexpr auto kCommands = std::to_array<Command>({
     {"show", Show, "List a checkpoint's tensors and blobs", "ckpt://store/llama@100"},
     {"verify", Verify, "Have the server read and check every byte", "ckpt://store/llama@100"},
     {"rm", Remove, "Remove a checkpoint, or all of a run", "ckpt://store/llama@100"},
+    {"rewind", Rewind, "Remove a run's later steps, all or none", "ckpt://store/llama@100"},
     {"pin", Pin, "Protect a checkpoint from retention and removal", "ckpt://store/llama@100"},
     {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
     {"doctor", Doctor, "Check this host and a store, and say which path a save will take",
@@ -134,7 +139,8 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
     sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   }
-  sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP]")->required(command.run != Doctor);
+  sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP], or FOLDER[@STEP]")
+      ->required(command.run != Doctor);
   if (command.run == Doctor) {
     sub.add_option("--only", arguments.only, "Just that part, and no trial transfers")
         ->check(CLI::IsMember({"host", "store"}));
@@ -171,6 +177,15 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
 
 void MustBeTypedRight(const absl::Status& status) {
   if (!status.ok()) throw Failure(ckpt::Code::kInvalidArgument, std::string(status.message()));
+}
+
+// For the commands that examine a server, and make runs of their own on it.
+void AddressServerOf(client::Folder& folder, bool create, Arguments& arguments) {
+  const HostPort server =
+      Internally(folder.Reach(create, absl::FromChrono(arguments.run.timeout), {}));
+  arguments.url = {{server}, kFolderRun, arguments.url.step};
+  for (const char* variable : {"CKPT_TOKEN_FILE", "CKPT_TLS_CA", "CKPT_TLS_CERT", "CKPT_TLS_KEY"})
+    unsetenv(variable);
 }
 
 int Main(int argc, char** argv) {
@@ -221,6 +236,9 @@ int Main(int argc, char** argv) {
   ReportFatalErrors(arguments.json);
   CheckRoomToConnect();
   std::signal(SIGXFSZ, SIG_IGN);
+  std::optional<client::Folder> folder;
+  if (!arguments.url.folder.empty() && (command.run == Bench || command.run == Doctor))
+    AddressServerOf(folder.emplace(arguments.url.folder), command.run == Bench, arguments);
   const Output output = command.run(arguments);
   if (absl::PrintF("%s", arguments.json ? JsonLine(output.json) : output.text) >= 0 &&
       std::fflush(stdout) == 0) {

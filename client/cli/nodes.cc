@@ -11,6 +11,8 @@ namespace {
 
 Output ChangeCluster(const Arguments& arguments, const v1::AdministerRequest& request, Fields json,
                      const std::string& text) {
+  if (!arguments.url.folder.empty())
+    throw Failure(ckpt::Code::kInvalidArgument, "a folder is not a cluster");
   if (!arguments.url.run.empty()) {
     throw Failure(ckpt::Code::kInvalidArgument,
                   "this changes the whole cluster, so leave the run out of the URL");

@@ -27,6 +27,7 @@ struct RunOptions {
   bool incremental = true;
   CredentialFiles credentials;
   bool must_resume = false;
+  v1::KeepRules keep{};
   RdmaOptions rdma{};  // Connect takes these from the environment.
 };
 

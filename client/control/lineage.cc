@@ -32,6 +32,12 @@ void Lineage::Removed(std::optional<int64_t> step) {
   if (step && gone > 0 && (own_.empty() || own_.rbegin()->first < *step)) known_ = false;
 }
 
+void Lineage::Rewound(int64_t step) {
+  const absl::MutexLock lock(&mutex_);
+  const size_t gone = std::erase_if(own_, [&](const auto& one) { return one.first > step; });
+  if (gone > 0 && !must_resume_ && (own_.empty() || own_.rbegin()->first < step)) known_ = false;
+}
+
 std::optional<v1::Parents> Lineage::parents() const {
   const absl::MutexLock lock(&mutex_);
   if (!known_) return std::nullopt;

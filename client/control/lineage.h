@@ -30,6 +30,7 @@ class Lineage {
   void MayHaveSaved(int64_t step, const std::string& id);
   // With no step, all.
   void Removed(std::optional<int64_t> step);
+  void Rewound(int64_t step);
 
   std::optional<v1::Parents> parents() const;
 

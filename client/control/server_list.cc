@@ -106,13 +106,22 @@ absl::Status ServerList::Connect(const std::vector<HostPort>& named) {
   return absl::OkStatus();
 }
 
+absl::Status ServerList::ConnectFolder(const Url& url, bool will_save) {
+  folder_ = std::make_unique<Folder>(url.folder);
+  ServerStub& stub = Add(url.servers[0]);
+  const absl::Status reached = folder_->Reach(false, timeout_, {}).status();
+  if (!absl::IsNotFound(reached)) RETURN_IF_ERROR(reached);
+  if (reached.ok()) return Greet(stub, [] { return absl::OkStatus(); }).status();
+  return will_save ? folder_->CheckWritable() : absl::OkStatus();
+}
+
 ServerStub& ServerList::Add(const HostPort& server) {
   const absl::MutexLock lock(&mutex_);
   for (const std::unique_ptr<ServerStub>& stub : stubs_) {
     if (stub->server() == server) return *stub;
   }
-  ServerStub& added =
-      *stubs_.emplace_back(std::make_unique<ServerStub>(server, timeout_, credentials_));
+  ServerStub& added = *stubs_.emplace_back(
+      std::make_unique<ServerStub>(server, timeout_, credentials_, folder_.get()));
   added.ExpectCluster(cluster_);
   return added;
 }

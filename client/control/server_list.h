@@ -24,6 +24,8 @@ class ServerList {
 
   // Before all else. It takes the first that answers, and learns the other nodes from that.
   absl::Status Connect(const std::vector<HostPort>& named);
+  // In its place. A folder that holds no store yet gets its server with the first save.
+  absl::Status ConnectFolder(const Url& url, bool will_save);
 
   // The same one until it fails, and then the one whose last failure is longest ago.
   ServerStub& Pick();
@@ -38,6 +40,7 @@ class ServerList {
 
   const absl::Duration timeout_;
   const Credentials credentials_;
+  std::unique_ptr<Folder> folder_;
   std::atomic<bool> clustered_ = false;
   absl::Mutex mutex_;
   std::string cluster_ ABSL_GUARDED_BY(mutex_);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "ckptd/control.pb.h"
 #include "common/clock.h"
 #include "common/limits.h"
 
@@ -10,10 +12,12 @@ namespace ckptd::client {
 
 using google::protobuf::Message;
 
-ServerStub::ServerStub(HostPort server, absl::Duration timeout, Credentials credentials)
+ServerStub::ServerStub(HostPort server, absl::Duration timeout, Credentials credentials,
+                       Folder* folder)
     : timeout_(timeout),
       credentials_(std::move(credentials)),
-      channel_("ckptd", std::move(server), credentials_.tls) {}
+      server_(std::move(server)),
+      folder_(folder) {}
 
 absl::Duration ServerStub::silence_limit() const {
   const absl::MutexLock lock(&mutex_);
@@ -50,6 +54,19 @@ ServerStub::Answer ServerStub::Try(const Message& request, Message& reply, absl:
   return TryOnce(request, reply, limit, cancel_check, token);
 }
 
+absl::StatusOr<std::shared_ptr<ServerStub::Channel>> ServerStub::ChannelFor(
+    const Message& request, absl::Duration limit, const CancelCheck& cancel_check) {
+  HostPort address = server_;
+  if (folder_ != nullptr) {
+    const bool saves = request.GetDescriptor() == v1::BeginSaveRequest::descriptor();
+    ASSIGN_OR_RETURN(address, folder_->Reach(saves, limit, cancel_check));
+  }
+  const absl::MutexLock lock(&mutex_);
+  if (channel_ == nullptr || channel_->rpc.server() != address)
+    channel_ = std::shared_ptr<Channel>(new Channel{{"ckptd", address, credentials_.tls}});
+  return channel_;
+}
+
 ServerStub::Answer ServerStub::TryOnce(const Message& request, Message& reply, absl::Duration limit,
                                        const CancelCheck& cancel_check, std::string& token) {
   RpcChannel::Headers headers;
@@ -59,12 +76,18 @@ ServerStub::Answer ServerStub::TryOnce(const Message& request, Message& reply, a
     if (!token.empty()) headers.emplace_back("authorization", "Bearer " + token);
     if (!cluster_.empty()) headers.emplace_back(kClusterHeader, cluster_);
   }
+  const absl::StatusOr<std::shared_ptr<Channel>> channel = ChannelFor(request, limit, cancel_check);
+  Answer answer{channel.status(), false};
   // At each call, since gRPC connects again by itself.
-  Answer answer{tls() == nullptr ? local_server_.Check(limit) : absl::OkStatus(), false};
+  if (channel.ok() && tls() == nullptr) answer.status = (*channel)->local_server.Check(limit);
   if (absl::IsPermissionDenied(answer.status)) return {answer.status, true};
   if (answer.status.ok()) {
-    answer = channel_.Call(MethodFor(kControlService, *request.GetDescriptor()), headers, request,
-                           reply, limit, cancel_check);
+    answer = (*channel)->rpc.Call(MethodFor(kControlService, *request.GetDescriptor()), headers,
+                                  request, reply, limit, cancel_check);
+  }
+  if (folder_ != nullptr && absl::StrContains(answer.status.message(), "did not join the save")) {
+    answer.status = Error(answer.status.code(), answer.status.message(),
+                          "; a folder serves only the ranks of one host");
   }
   if (!answer.from_server || absl::IsUnavailable(answer.status) || absl::IsUnknown(answer.status)) {
     const absl::MutexLock lock(&mutex_);

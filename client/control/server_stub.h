@@ -7,6 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "client/control/credentials.h"
+#include "client/control/folder.h"
 #include "client/control/local_server.h"
 #include "common/names.h"
 #include "common/net/rpc.h"
@@ -22,9 +23,11 @@ class ServerStub {
  public:
   using Answer = RpcChannel::Answer;
 
-  ServerStub(HostPort server, absl::Duration timeout, Credentials credentials = {});
+  // With a folder, calls go to whichever port its server has at the time.
+  ServerStub(HostPort server, absl::Duration timeout, Credentials credentials = {},
+             Folder* folder = nullptr);
 
-  const HostPort& server() const { return channel_.server(); }
+  const HostPort& server() const { return server_; }
   const std::shared_ptr<const Tls>& tls() const { return credentials_.tls; }
   absl::Duration timeout() const { return timeout_; }
   // How long the server may be silent. In a cluster that leaves time to turn to other nodes.
@@ -42,14 +45,23 @@ class ServerStub {
              absl::Duration limit, const CancelCheck& cancel_check);
 
  private:
+  struct Channel {
+    RpcChannel rpc;
+    LocalServerCheck local_server{rpc.server()};
+  };
+
+  absl::StatusOr<std::shared_ptr<Channel>> ChannelFor(const google::protobuf::Message& request,
+                                                      absl::Duration limit,
+                                                      const CancelCheck& cancel_check);
   Answer TryOnce(const google::protobuf::Message& request, google::protobuf::Message& reply,
                  absl::Duration limit, const CancelCheck& cancel_check, std::string& token);
 
   const absl::Duration timeout_;
   const Credentials credentials_;
-  RpcChannel channel_;
-  LocalServerCheck local_server_{channel_.server()};
+  const HostPort server_;
+  Folder* const folder_;
   mutable absl::Mutex mutex_;
+  std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);
   std::string token_ ABSL_GUARDED_BY(mutex_) = credentials_.token;
   std::string cluster_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_failed_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

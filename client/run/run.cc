@@ -31,6 +31,10 @@ absl::Status CheckOptions(const RunOptions& options) {
                  options.world_size);
   }
   if (options.keep_last < 0) return absl::InvalidArgumentError("keep_last is negative");
+  if (options.keep.every() < 0) return absl::InvalidArgumentError("keep_every is negative");
+  if (options.keep.best() < 0) return absl::InvalidArgumentError("keep_best is negative");
+  if (options.keep.best() > 0)
+    RETURN_IF_ERROR(Annotate(CheckMetricNames({options.keep.metric()}), "keep_best"));
   if (options.timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("the timeout is negative");
   }
@@ -44,16 +48,23 @@ absl::StatusOr<std::shared_ptr<Context>> Connect(absl::string_view url, RunOptio
   KeepLibrariesThroughExit();
   ASSIGN_OR_RETURN(Url parsed, ParseUrl(url));
   if (parsed.step) {
-    return Error(Code::kInvalidArgument, parsed.ToString(),
-                 " has a step; open the run, and give the step to the call that needs it");
+    return Error(
+        Code::kInvalidArgument, parsed.ToString(),
+        " has a step; open the run, and give the step to the call that needs it",
+        parsed.folder.empty() ? "" : ". If that is the folder's name, end it with a slash");
   }
   RETURN_IF_ERROR(CheckOptions(options));
   ASSIGN_OR_RETURN(options.rdma, RdmaOptions::FromEnvironment());
   options.rdma.staging = staging.value_or(options.rdma.staging);
-  ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options.credentials));
+  // Those in the environment are for other servers than a folder's.
+  const bool folder = !parsed.folder.empty();
+  ASSIGN_OR_RETURN(Credentials credentials,
+                   folder ? Credentials() : Credentials::Load(options.credentials));
   auto context =
       std::make_shared<Context>(std::move(parsed), std::move(options), std::move(credentials));
-  RETURN_IF_ERROR(context->servers.Connect(context->url.servers));
+  RETURN_IF_ERROR(folder
+                      ? context->servers.ConnectFolder(context->url, context->options.must_resume)
+                      : context->servers.Connect(context->url.servers));
   return context;
 }
 
@@ -64,7 +75,10 @@ absl::Status List(Context& context, bool under,
   request.set_under(under);
   v1::ListReply reply;
   do {
-    RETURN_IF_ERROR(RetryPolicy(context.options.timeout).Call(context.servers, request, reply, {}));
+    absl::Status listed =
+        RetryPolicy(context.options.timeout).Call(context.servers, request, reply, {});
+    // A folder that has no store yet is a run that has no checkpoints yet.
+    if (!listed.ok()) return absl::IsNotFound(listed) && !under ? absl::OkStatus() : listed;
     for (const v1::Checkpoint& checkpoint : reply.checkpoints()) {
       visit(checkpoint);
       *request.mutable_after() = checkpoint.summary();
@@ -132,9 +146,24 @@ uint64_t Run::CountTry(std::optional<int64_t> step) {
 
 absl::StatusOr<uint64_t> Run::Remove(std::optional<int64_t> step) {
   v1::RemoveRequest request;
-  request.set_run(context_->url.run);
   request.set_all(true);
   if (step) request.set_step(*step);
+  ASSIGN_OR_RETURN(const uint64_t removed, SendRemoval(request));
+  context_->lineage.Removed(step);
+  return removed;
+}
+
+absl::StatusOr<uint64_t> Run::Rewind(int64_t step) {
+  RETURN_IF_ERROR(Wait());
+  v1::RemoveRequest request;
+  request.set_after(step);
+  ASSIGN_OR_RETURN(const uint64_t removed, SendRemoval(request));
+  context_->lineage.Rewound(step);
+  return removed;
+}
+
+absl::StatusOr<uint64_t> Run::SendRemoval(v1::RemoveRequest request) {
+  request.set_run(context_->url.run);
   v1::RemoveReply reply;
   // It cannot be repeated, so it must go to a node that works.
   if (context_->servers.clustered()) {
@@ -149,7 +178,6 @@ absl::StatusOr<uint64_t> Run::Remove(std::optional<int64_t> step) {
   // No other node will be tried, so this one has the whole timeout.
   RETURN_IF_ERROR(
       context_->servers.Pick().Try(request, reply, context_->options.timeout, {}).status);
-  context_->lineage.Removed(step);
   return reply.removed();
 }
 

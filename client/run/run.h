@@ -48,11 +48,14 @@ class Run {
 
   // With no step, all. Returns how many.
   absl::StatusOr<uint64_t> Remove(std::optional<int64_t> step);
+  // Removes the steps above this one, all or none, once the last save has ended. Returns how many.
+  absl::StatusOr<uint64_t> Rewind(int64_t step);
   absl::Status Pin(int64_t step, bool pinned);
 
  private:
   explicit Run(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
+  absl::StatusOr<uint64_t> SendRemoval(v1::RemoveRequest request);
   absl::Status WaitLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Ranks are paired by the step and this, so one that misses a save is back in step at the next.
   uint64_t CountTry(std::optional<int64_t> step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -32,6 +32,19 @@ std::string ThisProcess() {
   return absl::StrCat(Printable(names.nodename), ", process ", getpid());
 }
 
+absl::Status AddMetrics(const SaveOptions& options, v1::BeginSaveRequest& request) {
+  std::vector<std::string> names;
+  names.reserve(options.metrics.size());
+  for (const auto& [name, value] : options.metrics) names.push_back(name);
+  RETURN_IF_ERROR(CheckMetricNames(names));
+  for (const auto& [name, value] : options.metrics) {
+    v1::Metric& metric = *request.add_metrics();
+    metric.set_name(name);
+    metric.set_value(value);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOptions& options)
@@ -48,7 +61,9 @@ Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOption
   request_.set_world_size(run.world_size);
   request_.set_overwrite(options.overwrite);
   request_.set_full(!run.incremental);
-  request_.set_keep_last(run.keep_last);
+  const bool other_rules = run.keep.every() > 0 || run.keep.best() > 0;
+  if (other_rules) *request_.mutable_keep() = run.keep;
+  request_.set_keep_last(std::max<int64_t>(run.keep_last, other_rules ? 1 : 0));
   request_.set_reserve_bytes(options.reserve);
   const auto parents = options.history ? options.history : context_->lineage.parents();
   if (parents) request_.set_job(parents->job());
@@ -62,7 +77,9 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
                                                   const SaveOptions& options) {
   std::unique_ptr<Save> save(new Save(std::move(context), sequence, options));
   absl::StatusOr<std::shared_ptr<Upload>> upload = Upload::Prepare(*save->context_, state);
-  absl::Status status = upload.ok() ? (*upload)->StartHashing(options.stream) : upload.status();
+  absl::Status status = upload.status();
+  if (status.ok()) status = AddMetrics(options, save->request_);
+  if (status.ok()) status = (*upload)->StartHashing(options.stream);
   // A rank with a bad state still begins, to tell the others rather than keep them waiting.
   if (!status.ok() && save->context_->options.world_size == 1) return status;
   // The caller waits for a server that is away only if it takes that to know the step.

@@ -20,6 +20,7 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -46,6 +47,7 @@ struct SaveOptions {
   bool standalone = false;             // It may follow any checkpoint.
   std::optional<v1::Parents> history;  // The job's, in place of the handle's.
   uint64_t reserve = 0;                // Bytes that the server is to set aside at the start.
+  std::vector<std::pair<std::string, double>> metrics{};
 };
 
 // The destructor waits for the save. Thread-safe.

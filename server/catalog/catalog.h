@@ -47,6 +47,9 @@ class Catalog {
   virtual absl::StatusOr<Found> Find(const v1::FindRequest& request) = 0;
   virtual absl::Status List(const v1::ListRequest& request, const Visible& visible,
                             v1::ListReply& reply) = 0;
+  // Shows `look` the run's steps as they are now. It must be brief, and not call the catalog.
+  virtual absl::Status WithSteps(const std::string& run,
+                                 const std::function<void(const Steps&)>& look) = 0;
   // Returns how many.
   virtual absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
                                           const std::string& who) = 0;
@@ -61,12 +64,21 @@ class Catalog {
   // Retries what retention had to skip, and deletes what nobody needs. Call it often.
   virtual void Tidy() = 0;
   virtual absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) = 0;
-  // Only a cluster's knows of the saves in flight.
+  // With every quota. Only a cluster's knows of the saves in flight.
   virtual absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) = 0;
 
   // Null on a single server.
   virtual ClusterNode* cluster_node() { return nullptr; }
 };
+
+inline void DescribeQuotas(const Quotas& quotas, v1::OverviewReply& reply) {
+  for (const auto& [prefix, budget] : quotas.by_prefix()) {
+    v1::OverviewReply::Quota& quota = *reply.add_quotas();
+    quota.set_prefix(prefix);
+    quota.set_limit(budget.limit());
+    quota.set_used(budget.used());
+  }
+}
 
 inline uint64_t BytesToReserve(const v1::BeginSaveRequest& request) {
   return request.world_size() == 1 ? std::min(request.reserve_bytes(), kMaxTensorBytes) : 0;

@@ -57,6 +57,7 @@ inline constexpr char kPinSuffix[] = ".pin";
 inline constexpr char kTemporarySuffix[] = ".tmp";
 inline constexpr char kDamageMarkSuffix[] = ".damaged";
 inline constexpr char kTombstoneSuffix[] = ".removed";
+inline constexpr char kRewindSuffix[] = ".rewind";   // It lists the manifests that are to go.
 inline constexpr char kSetAsideSuffix[] = ".aside";  // After a manifest's whole name.
 
 enum class NameKind { kManifest, kPin, kTemporary, kDamageMark, kTombstone, kOther };

@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "common/names.h"
 #include "common/text.h"
+#include "server/catalog/ranking.h"
 
 namespace ckptd::server {
 namespace {
@@ -21,6 +22,23 @@ absl::Status Pinned(const std::string& run, int64_t step) {
 bool IsParent(const v1::Summary& summary, const v1::Parents& parents) {
   return std::ranges::count(parents.ids(), summary.id()) > 0 ||
          (!parents.job().empty() && parents.job() == summary.job());
+}
+
+std::optional<int64_t> PreviousStep(const Steps& steps, int64_t step) {
+  const auto at = steps.lower_bound(step);
+  if (at != steps.end() && at->first == step && at->second.summary.has_previous_step())
+    return at->second.summary.previous_step();
+  return at == steps.begin() ? std::nullopt : std::optional(std::prev(at)->first);
+}
+
+// Null if there is none.
+const Record* BestOf(const Steps& steps) {
+  const Record* latest = LatestUndamaged(steps);
+  if (latest == nullptr) return nullptr;
+  for (const Record* record : BestFirst(steps, latest->summary.keep())) {
+    if (!record->damaged) return record;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -74,6 +92,7 @@ absl::StatusOr<SaveTarget> TargetIn(const Steps& steps, const v1::BeginSaveReque
   } else if (request.overwrite() && steps.contains(target.step)) {
     target.replaces = steps.at(target.step).summary.id();
   }
+  target.previous_step = PreviousStep(steps, target.step);
   absl::Status status = CheckTarget(steps, request.run(), target);
   if (status.ok()) return target;
   // That another job has the step says more than that it is taken, on every rank.
@@ -87,7 +106,7 @@ absl::Status CheckTarget(const Steps& steps, const std::string& run, const SaveT
     return Error(Code::kAlreadyExists, Label(run, target.step), " is below its latest, ",
                  latest->summary.step(),
                  "; save under another run name to fork it, or remove the later steps with "
-                 "\"ckpt rm\"");
+                 "\"ckpt rewind\"");
   }
   const auto taken = steps.find(target.step);
   if (taken == steps.end()) return absl::OkStatus();
@@ -112,7 +131,7 @@ absl::Status CheckHistory(const Steps& steps, const std::string& run,
         parents->ids().empty() ? ", and this job has not resumed from it"
                                : ", and is not the one that this job last resumed or saved",
         "; resume from it, or give this job a run name of its own",
-        parents->ids().empty() ? "" : ". To go back to an older step, first remove the later ones");
+        parents->ids().empty() ? "" : ". To go back to an older step, first rewind the run to it");
   }
   return absl::OkStatus();
 }
@@ -145,9 +164,22 @@ absl::Status NoCheckpoint(const std::string& id) {
   return Error(Code::kNotFound, "the store has no checkpoint ", absl::BytesToHexString(id));
 }
 
+const Record* NextIn(const Steps& steps, const v1::Cursor& cursor) {
+  for (const auto& [step, record] : steps) {
+    const bool later =
+        cursor.has_created_unix_ms() && record.summary.created_unix_ms() > cursor.created_unix_ms();
+    if (!record.damaged && (step > cursor.step() || later)) return &record;
+  }
+  return nullptr;
+}
+
 absl::StatusOr<int64_t> FindIn(const Steps& steps, const v1::FindRequest& request) {
   const std::string run = absl::StrCat("the run ", Quote(request.run()));
   if (steps.empty()) return Error(Code::kNotFound, run, " has no checkpoints");
+  if (request.has_after()) {
+    if (const Record* next = NextIn(steps, request.after())) return next->summary.step();
+    return Error(Code::kNotFound, run, " has no new step");
+  }
   const auto has_id = [&](const auto& at) { return at.second.summary.id() == request.id(); };
   auto found = std::prev(steps.end());
   if (request.has_step()) found = steps.find(request.step());
@@ -172,12 +204,14 @@ void ListPage(const Runs& runs, const v1::ListRequest& request, const Visible& v
   const v1::Summary& after = request.after();
   for (auto run = listed.lower_bound(after.run()); run != listed.end(); ++run) {
     const auto& [name, steps] = *run;
+    const Record* best = BestOf(*steps);
     const bool resumed = request.has_after() && name == after.run();
     for (auto at = resumed ? steps->upper_bound(after.step()) : steps->begin(); at != steps->end();
          ++at) {
       reply.set_more(reply.checkpoints_size() == kListPage);
       if (reply.more()) return;
       *reply.add_checkpoints() = Describe(at->second, name);
+      reply.mutable_checkpoints()->rbegin()->set_best(&at->second == best);
     }
   }
 }
@@ -200,19 +234,21 @@ absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::Rem
                                                const std::string& who) {
   v1::FindRequest find = RequestFor(request.run(), std::nullopt);
   if (request.has_step()) find.set_step(request.step());
+  if (request.has_after()) find.set_step(request.after());
   if (request.has_id()) find.set_id(request.id());
   ASSIGN_OR_RETURN(const int64_t named, FindIn(steps, find));
+  std::string why = request.all() ? "on request, with its whole run" : "on request";
+  if (request.has_after()) absl::StrAppend(&why, ", by a rewind to step ", named);
   std::vector<Removal> chosen;
   for (const auto& [step, record] : steps) {
-    if (!request.all() && step != named) continue;
+    if (request.has_after() ? step <= named : !request.all() && step != named) continue;
     const v1::Summary summary = WithRun(record.summary, request.run());
     if (record.pinned && summary.run().empty()) {
       return Error(Code::kAlreadyExists, "the checkpoint is pinned; unpin step ", step,
                    " of its run, or stop ckptd and delete ", PinName(summary));
     }
     if (record.pinned) return Pinned(summary.run(), step);
-    chosen.push_back(
-        {summary, who, request.all() ? "on request, with its whole run" : "on request"});
+    chosen.push_back({summary, who, why});
   }
   return chosen;
 }

@@ -23,6 +23,7 @@ struct SaveTarget {
   std::string elsewhere;
   // A failure if the rank that asked may not add to the run, so that the save fails on every rank.
   absl::Status history;
+  std::optional<int64_t> previous_step;
 };
 
 using Visible = std::function<bool(const std::string& run)>;
@@ -53,6 +54,8 @@ std::string SoundStepAdvice(const Steps& steps, int64_t damaged);
 // With no step, for the latest.
 v1::FindRequest RequestFor(const std::string& run, std::optional<int64_t> step);
 absl::Status NoCheckpoint(const std::string& id);
+// Null if the follower has seen all.
+const Record* NextIn(const Steps& steps, const v1::Cursor& cursor);
 // Returns the step.
 absl::StatusOr<int64_t> FindIn(const Steps& steps, const v1::FindRequest& request);
 // A run whose manifests are all damaged has the empty name.

@@ -324,6 +324,14 @@ absl::Status ClusterCatalog::List(const v1::ListRequest& request, const Visible&
   return absl::OkStatus();
 }
 
+absl::Status ClusterCatalog::WithSteps(const std::string& run,
+                                       const std::function<void(const Steps&)>& look) {
+  ASSIGN_OR_RETURN(const RunView view, context_.metadata.Read(run));
+  RETURN_IF_ERROR(view.members->CheckReady());
+  look(view.run->ToSteps());
+  return absl::OkStatus();
+}
+
 absl::StatusOr<uint64_t> ClusterCatalog::Remove(const v1::RemoveRequest& request,
                                                 const std::string& who) {
   const std::string id = absl::BytesToHexString(request.id());
@@ -347,7 +355,12 @@ absl::StatusOr<uint64_t> ClusterCatalog::Remove(const v1::RemoveRequest& request
     } else {
       ASSIGN_OR_RETURN(chosen, Requested(state.ToSteps(), request, who));
     }
-    for (const Removal& removal : chosen) state.RecordOf(removal.summary).set_removed(true);
+    if (request.has_after()) {
+      cluster::CheckpointRecord& kept = state.RecordOf(state.ToSteps().at(request.after()).summary);
+      for (const Removal& removal : chosen) kept.add_rewound(removal.summary.id());
+    } else {
+      for (const Removal& removal : chosen) state.RecordOf(removal.summary).set_removed(true);
+    }
     removed = std::max(removed, chosen.size());
     return chosen;
   };

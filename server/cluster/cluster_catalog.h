@@ -40,6 +40,8 @@ class ClusterCatalog final : public Catalog, public ClusterNode {
   absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
   absl::Status List(const v1::ListRequest& request, const Visible& visible,
                     v1::ListReply& reply) override;
+  absl::Status WithSteps(const std::string& run,
+                         const std::function<void(const Steps&)>& look) override;
   absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
                                   const std::string& who) override;
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;

@@ -44,6 +44,8 @@ SaveCoordinator::SaveCoordinator(v1::BeginSaveRequest first, const std::string& 
   summary_.set_world_size(first_.world_size());
   summary_.set_writer(Printable(writer));
   summary_.set_origin(Printable(first_.origin().substr(0, kMaxOriginBytes)));
+  if (first_.has_keep()) *summary_.mutable_keep() = first_.keep();
+  if (target_.previous_step) summary_.set_previous_step(*target_.previous_step);
   Note("begun", Level::kInfo, "has begun");
 }
 
@@ -83,6 +85,11 @@ absl::Status SaveCoordinator::Check(const v1::BeginSaveRequest& request) const {
       differ("the number of earlier tries of the step", first_.sequence(), request.sequence()));
   RETURN_IF_ERROR(differ("world_size", first_.world_size(), request.world_size()));
   RETURN_IF_ERROR(differ("keep_last", first_.keep_last(), request.keep_last()));
+  RETURN_IF_ERROR(differ("keep_every", first_.keep().every(), request.keep().every()));
+  if (first_.keep().SerializeAsString() != request.keep().SerializeAsString()) {
+    return Error(Code::kFailedPrecondition, "keep_best differs between rank ", first_.rank(),
+                 " and rank ", request.rank());
+  }
   RETURN_IF_ERROR(differ("incremental", first_.full() ? 0 : 1, request.full() ? 0 : 1));
   RETURN_IF_ERROR(differ("overwrite", first_.overwrite() ? 1 : 0, request.overwrite() ? 1 : 0));
   if (!request.has_replaces() || request.replaces() == replaces()) return absl::OkStatus();
@@ -101,6 +108,7 @@ absl::Status SaveCoordinator::Join(const v1::BeginSaveRequest& request, absl::Ti
   joined_.insert(request.rank());
   if (request.rank() == 0) {
     parents_ = ParentsIn(request);
+    *summary_.mutable_metrics() = request.metrics();
     if (Id::FromBytes(request.job())) summary_.set_job(request.job());
   }
   if (request.again()) retried_.insert(request.rank());

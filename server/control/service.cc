@@ -98,7 +98,8 @@ absl::Status Remove(Catalog* catalog, const Caller& caller, const v1::RemoveRequ
                     v1::RemoveReply& reply) {
   if (!request.run().empty() || !request.has_id()) RETURN_IF_ERROR(CheckRunName(request.run()));
   RETURN_IF_ERROR(caller.CheckWrite(request.run()));
-  if (!request.has_step() && !request.all() && !Id::FromBytes(request.id())) {
+  if (!request.has_step() && !request.has_after() && !request.all() &&
+      !Id::FromBytes(request.id())) {
     return absl::InvalidArgumentError("a removal needs a step, an id, or all");
   }
   ASSIGN_OR_RETURN(const uint64_t removed, catalog->Remove(request, caller.name));
@@ -113,6 +114,19 @@ absl::Status Pin(Catalog* catalog, const Caller& caller, const v1::PinRequest& r
   RETURN_IF_ERROR(catalog->Pin(request.run(), request.step(), request.pinned()));
   LogPin(request.run(), request.step(), request.pinned(), caller.name);
   return absl::OkStatus();
+}
+
+// A follower that waits holds no thread.
+void Watch(Watches* watches, const Caller& caller, const v1::WatchRequest& request, Call& call) {
+  const auto answer = [&call](const absl::StatusOr<bool>& news) {
+    v1::WatchReply reply;
+    reply.set_news(news.value_or(false));
+    call.Answer(news.status(), reply);
+  };
+  absl::Status allowed = CheckRunName(request.run());
+  if (allowed.ok()) allowed = caller.CheckRead(request.run());
+  if (!allowed.ok()) return answer(allowed);
+  watches->Add(request, {[&call] { return call.cancelled(); }, answer});
 }
 
 absl::Status Survey(Catalog* catalog, const Caller& caller, const v1::SurveyRequest& /*request*/,
@@ -145,8 +159,8 @@ absl::StatusOr<DiskRates> Measure(PackStore& packs, std::atomic_flag& measuring,
 
 }  // namespace
 
-std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   PackStore& packs, Budget& memory,
+std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& watches,
+                                   Catalog& catalog, PackStore& packs, Budget& memory,
                                    std::function<v1::InspectReply()> inspect) {
   Table table(tokens, catalog, memory);
   table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, std::bind_front(Ping, &catalog));
@@ -173,6 +187,7 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& 
                                               std::bind_front(Administer, &catalog));
   table.Add<v1::RemoveRequest, v1::RemoveReply>(Pool::kChanges, std::bind_front(Remove, &catalog));
   table.Add<v1::PinRequest, v1::Empty>(Pool::kChanges, std::bind_front(Pin, &catalog));
+  table.AddCall<v1::WatchRequest>(Pool::kNone, std::bind_front(Watch, &watches));
   // A rank that waits for the others holds no thread.
   table.AddCall<v1::SealRequest>(
       Pool::kGeneral,

@@ -8,14 +8,16 @@
 #include "server/catalog/catalog.h"
 #include "server/control/sessions.h"
 #include "server/control/tokens.h"
+#include "server/control/watches.h"
 #include "server/rpc/rpc_server.h"
 #include "server/store/packs/pack_store.h"
 
 namespace ckptd::server {
 
-// Close the sessions before the server of these methods, so that no seal is left waiting.
-std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Catalog& catalog,
-                                   PackStore& packs, Budget& memory,
+// Close the sessions and the watches before the server of these methods, so that no call is left
+// waiting.
+std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& watches,
+                                   Catalog& catalog, PackStore& packs, Budget& memory,
                                    std::function<v1::InspectReply()> inspect);
 
 }  // namespace ckptd::server

@@ -109,6 +109,11 @@ absl::Status Sessions::Overview(const Caller& caller, const v1::OverviewRequest&
     return Covers(request.run(), run) && caller.MayRead(run);
   };
   RETURN_IF_ERROR(catalog_.Overview(visible, reply));
+  auto& quotas = *reply.mutable_quotas();
+  const auto unrelated = [&](const v1::OverviewReply::Quota& quota) {
+    return !visible(Covers(quota.prefix(), request.run()) ? request.run() : quota.prefix());
+  };
+  quotas.erase(std::remove_if(quotas.begin(), quotas.end(), unrelated), quotas.end());
   const absl::MutexLock lock(&mutex_);
   if (ClusterOf(catalog_.cluster_node()).empty()) saves_.Describe(visible, reply);
   return absl::OkStatus();

@@ -12,14 +12,19 @@ namespace {
 
 absl::Status CheckRequest(const v1::BeginSaveRequest& request) {
   RETURN_IF_ERROR(CheckRunName(request.run()));
-  if (request.step() < 0 || request.keep_last() < 0 || request.timeout_ms() <= 0 ||
-      request.rank() < 0 || request.rank() >= request.world_size() ||
-      request.world_size() > kMaxWorldSize || !Id::FromBytes(request.attempt()) ||
-      (request.world_size() > 1 && !request.has_step())) {
+  if (request.step() < 0 || request.keep_last() < 0 || request.keep().every() < 0 ||
+      request.keep().best() < 0 || request.timeout_ms() <= 0 || request.rank() < 0 ||
+      request.rank() >= request.world_size() || request.world_size() > kMaxWorldSize ||
+      !Id::FromBytes(request.attempt()) || (request.world_size() > 1 && !request.has_step())) {
     return absl::InvalidArgumentError(
         "a save's step, rank, world size, attempt, retention or timeout is out of range");
   }
-  return absl::OkStatus();
+  if (request.has_keep() && !request.keep().metric().empty())
+    RETURN_IF_ERROR(CheckMetricNames({request.keep().metric()}));
+  std::vector<std::string> names;
+  names.reserve(request.metrics_size());
+  for (const v1::Metric& metric : request.metrics()) names.push_back(metric.name());
+  return CheckMetricNames(names);
 }
 
 }  // namespace

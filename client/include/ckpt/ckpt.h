@@ -45,7 +45,7 @@ typedef enum ckpt_code {
   CKPT_ABORTED = 9,          /* Memory changed before it was captured, or a rank was lost. */
   CKPT_CANCELLED = 10,       /* The caller cancelled. */
   CKPT_OUTCOME_UNKNOWN = 11, /* The save may have been committed, whole; look it up. */
-  CKPT_PENDING = 12,         /* A wait's own time ran out. The save goes on. */
+  CKPT_PENDING = 12,         /* A wait's own time ran out. A save goes on. */
   CKPT_DENIED = 13           /* The token does not allow it, or the two ends disagree on TLS. */
 } ckpt_code;
 
@@ -165,12 +165,21 @@ typedef struct ckpt_run_options {
   /* Non-zero: until this handle has restored, it may save only to a run that has no checkpoint.
    * And after a restore, its next save may follow only that checkpoint. */
   int64_t must_resume;
+  /* More rules of retention. A checkpoint is kept if any rule keeps it, and the latest always is.
+   */
+  int64_t keep_every; /* The steps that are multiples of this. */
+  int64_t keep_best;  /* This many checkpoints with the lowest `best_metric`. NaN never is. */
+  const char* best_metric;
+  int64_t best_is_highest; /* Non-zero: those with the highest. */
 } ckpt_run_options;
 
 typedef struct ckpt_run ckpt_run;
 
 /* Opens ckpt://HOST[:PORT]/RUN, and checks that the server answers. The run need not exist.
- * Several nodes of a cluster may be named, with commas between. */
+ * Several nodes of a cluster may be named, with commas between.
+ *
+ * Wherever a URL is taken, so is a folder's path that starts with "/", "./", "../" or "~". The
+ * library then starts a ckptd for it, and the first save makes it. */
 CKPT_API ckpt_error* ckpt_run_open(const char* url, const ckpt_run_options* options,
                                    ckpt_run** run);
 /* Waits for the last save, and returns its failure if nobody has seen that yet. */
@@ -230,6 +239,12 @@ typedef int (*ckpt_progress_fn)(void* context, uint64_t bytes_done, uint64_t byt
 /* As a budget: copy nothing there. */
 #define CKPT_NO_BUDGET (-1)
 
+/* A number that describes a checkpoint, such as its loss. */
+typedef struct ckpt_metric {
+  const char* name; /* 1 to 128 bytes of UTF-8. */
+  double value;
+} ckpt_metric;
+
 typedef struct ckpt_save_options {
   size_t struct_size;
   /* The CUDA stream whose work produces the state. NULL is the legacy default stream, which also
@@ -256,6 +271,8 @@ typedef struct ckpt_save_options {
   ckpt_id job;
   const ckpt_id* restored;
   size_t restored_count;
+  const ckpt_metric* metrics; /* Up to 64. With several ranks, those of rank 0 are stored. */
+  size_t metric_count;
 } ckpt_save_options;
 
 typedef struct ckpt_save ckpt_save;
@@ -318,6 +335,10 @@ typedef struct ckpt_info {
   int64_t damaged;    /* Non-zero: `damage` is set, or bytes of its own have failed a check. */
   const char* writer; /* Who saved it: the name of a token or a user, or an address. May be "". */
   const char* origin; /* The host and process that saved it, by their own word. May be "". */
+  const ckpt_metric* metrics;
+  size_t metric_count;
+  int64_t
+      best; /* Non-zero, in a listing: it is the best by the keep_best of the run's last save. */
 } ckpt_info;
 
 /* A tensor or blob in a checkpoint. A per-rank name has one entry for each rank that saved it. */
@@ -340,6 +361,23 @@ typedef struct ckpt_checkpoint ckpt_checkpoint;
  * These two are the only calls on the way to a restore that return CKPT_NOT_FOUND. */
 CKPT_API ckpt_error* ckpt_find(ckpt_run* run, int64_t step, ckpt_checkpoint** checkpoint);
 CKPT_API ckpt_error* ckpt_find_id(ckpt_run* run, const ckpt_id* id, ckpt_checkpoint** checkpoint);
+
+/* How far a follower has come. Start with the `step` to go on after, or -1, and the rest zero. */
+typedef struct ckpt_cursor {
+  size_t struct_size;
+  int64_t step;
+  int64_t created_unix_ms;
+  /* Set by ckpt_follow: the last of the steps that were removed or damaged before their turn, or
+   * -1. */
+  int64_t missed_step;
+} ckpt_cursor;
+
+/* Waits for the next checkpoint, finds it, and moves the cursor to it. After a rewind or an
+ * overwrite, a step may come again. CKPT_PENDING if none has come after `wait_ms`, unless that is
+ * negative. */
+CKPT_API ckpt_error* ckpt_follow(ckpt_run* run, ckpt_cursor* cursor, int64_t wait_ms,
+                                 ckpt_checkpoint** checkpoint);
+
 /* Valid while the handle lives. */
 CKPT_API const ckpt_info* ckpt_checkpoint_info(const ckpt_checkpoint* checkpoint);
 /* Visits every entry, ordered by name and rank. An entry is valid during its visit. */
@@ -385,6 +423,9 @@ CKPT_API ckpt_error* ckpt_list(const char* url, const ckpt_run_options* options,
 CKPT_API ckpt_error* ckpt_run_remove(ckpt_run* run, int64_t step);
 /* Removes nothing if any checkpoint of the run is pinned. `removed` may be NULL. */
 CKPT_API ckpt_error* ckpt_run_remove_all(ckpt_run* run, uint64_t* removed);
+/* Waits for the last save, and removes the steps above this one, all or none. CKPT_NOT_FOUND if the
+ * run lacks this step, and CKPT_CONFLICT if a later one is pinned. `removed` may be NULL. */
+CKPT_API ckpt_error* ckpt_run_rewind(ckpt_run* run, int64_t step, uint64_t* removed);
 /* A pinned checkpoint is safe from retention, removal and overwriting. */
 CKPT_API ckpt_error* ckpt_run_set_pinned(ckpt_run* run, int64_t step, int pinned);
 

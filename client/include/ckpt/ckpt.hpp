@@ -176,7 +176,12 @@ class Run {
       return built.status();
     }
     auto progress = std::make_unique<Progress>(options.progress);
-    const ckpt_save_options c = internal::ToC(options, *progress);
+    std::vector<ckpt_metric> metrics;
+    metrics.reserve(options.metrics.size());
+    for (const auto& [name, value] : options.metrics) metrics.push_back({name.c_str(), value});
+    ckpt_save_options c = internal::ToC(options, *progress);
+    c.metrics = metrics.empty() ? nullptr : metrics.data();
+    c.metric_count = metrics.size();
     ckpt_save* save = nullptr;
     ckpt_error* error = ckpt_save_start(handle_.get(), step, built->get(), &c, &save);
     if (error != nullptr) return Status::From(error);
@@ -198,6 +203,20 @@ class Run {
     return Checkpoint(found, rank_);
   }
 
+  // Waits for the next checkpoint, and moves the cursor to it. Code::kPending if the limit comes
+  // first.
+  Result<Checkpoint> Follow(Cursor& cursor,
+                            std::optional<std::chrono::milliseconds> limit = std::nullopt) {
+    ckpt_cursor c{sizeof(c), cursor.step, cursor.created_unix_ms, 0};
+    ckpt_checkpoint* found = nullptr;
+    const int64_t wait_ms = limit ? std::max<int64_t>(limit->count(), 0) : -1;
+    if (ckpt_error* error = ckpt_follow(handle_.get(), &c, wait_ms, &found))
+      return Status::From(error);
+    cursor = {c.step, c.created_unix_ms};
+    if (c.missed_step >= 0) cursor.missed_step = c.missed_step;
+    return Checkpoint(found, rank_);
+  }
+
   // By ascending step.
   Result<std::vector<CheckpointInfo>> List() {
     std::vector<CheckpointInfo> list;
@@ -211,6 +230,13 @@ class Run {
   Result<uint64_t> RemoveAll() {
     uint64_t count = 0;
     if (ckpt_error* error = ckpt_run_remove_all(handle_.get(), &count)) return Status::From(error);
+    return count;
+  }
+  // Removes the steps above this one, all or none. Returns how many.
+  Result<uint64_t> Rewind(int64_t step) {
+    uint64_t count = 0;
+    if (ckpt_error* error = ckpt_run_rewind(handle_.get(), step, &count))
+      return Status::From(error);
     return count;
   }
   Status Pin(int64_t step) { return Status::From(ckpt_run_set_pinned(handle_.get(), step, 1)); }

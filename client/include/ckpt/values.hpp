@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,6 +36,14 @@ struct Id {
   }
 };
 
+using Metrics = std::map<std::string, double>;
+
+struct KeepBest {
+  int64_t count = 0;
+  std::string metric{};
+  bool highest = false;
+};
+
 struct RunOptions {
   int rank = 0;
   int world_size = 1;
@@ -49,6 +58,8 @@ struct RunOptions {
   std::string tls_cert{};
   std::string tls_key{};
   bool must_resume = false;
+  int64_t keep_every = 0;
+  KeepBest keep_best{};
 };
 
 // Return false to cancel. Must not throw.
@@ -64,6 +75,7 @@ struct SaveOptions {
   std::optional<int64_t> gpu_headroom{};
   bool hold = false;        // Commit only after Save::Commit.
   bool standalone = false;  // It may follow any checkpoint.
+  Metrics metrics{};
 };
 
 struct RestoreOptions {
@@ -110,6 +122,15 @@ struct CheckpointInfo {
   bool damaged = false;
   std::string writer;
   std::string origin;
+  Metrics metrics{};
+  bool best = false;
+};
+
+// How far a follower has come.
+struct Cursor {
+  int64_t step = -1;
+  int64_t created_unix_ms = 0;
+  std::optional<int64_t> missed_step{};
 };
 
 // A stored tensor or blob.
@@ -155,6 +176,10 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   c.timeout_ms = options.timeout.count();
   c.full_saves = options.incremental ? 0 : 1;
   c.must_resume = options.must_resume ? 1 : 0;
+  c.keep_every = options.keep_every;
+  c.keep_best = options.keep_best.count;
+  c.best_metric = options.keep_best.metric.c_str();
+  c.best_is_highest = options.keep_best.highest ? 1 : 0;
   CopyCredentials(options, c);
   return c;
 }
@@ -226,21 +251,25 @@ inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
 }
 
 inline CheckpointInfo FromC(const ckpt_info& c) {
-  return {.run = c.run,
-          .step = c.step,
-          .id = FromC(c.id),
-          .created_unix_ms = c.created_unix_ms,
-          .bytes = c.bytes,
-          .stored_bytes = c.stored_bytes,
-          .tensors = c.tensors,
-          .blobs = c.blobs,
-          .world_size = c.world_size,
-          .pinned = c.pinned != 0,
-          .damage = c.damage,
-          .suspect = c.suspect != 0,
-          .damaged = c.damaged != 0,
-          .writer = c.writer,
-          .origin = c.origin};
+  CheckpointInfo info{.run = c.run,
+                      .step = c.step,
+                      .id = FromC(c.id),
+                      .created_unix_ms = c.created_unix_ms,
+                      .bytes = c.bytes,
+                      .stored_bytes = c.stored_bytes,
+                      .tensors = c.tensors,
+                      .blobs = c.blobs,
+                      .world_size = c.world_size,
+                      .pinned = c.pinned != 0,
+                      .damage = c.damage,
+                      .suspect = c.suspect != 0,
+                      .damaged = c.damaged != 0,
+                      .writer = c.writer,
+                      .origin = c.origin};
+  if (c.struct_size <= offsetof(ckpt_info, best)) return info;
+  for (size_t i = 0; i < c.metric_count; ++i) info.metrics[c.metrics[i].name] = c.metrics[i].value;
+  info.best = c.best != 0;
+  return info;
 }
 
 inline void AppendInfo(void* list, const ckpt_info* info) {

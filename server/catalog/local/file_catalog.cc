@@ -44,6 +44,7 @@ absl::StatusOr<std::unique_ptr<FileCatalog>> FileCatalog::Open(Disk& disk,
 absl::Status FileCatalog::Load() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
+  RETURN_IF_ERROR(FinishRewinds(disk_, directory_));
   ASSIGN_OR_RETURN(Recovered recovered, Recover(disk_, directory_, packs_));
   for (const auto& [name, holds] : recovered.tombstones) tombstones_.Add(PathOf(name), "", holds);
   for (auto& [key, steps] : recovered.runs) {
@@ -207,6 +208,15 @@ absl::Status FileCatalog::List(const v1::ListRequest& request, const Visible& vi
   return absl::OkStatus();
 }
 
+absl::Status FileCatalog::WithSteps(const std::string& run,
+                                    const std::function<void(const Steps&)>& look) {
+  const std::string key = RunKey(run);
+  const absl::MutexLock lock(&mutex_);
+  if (uncertain_.contains(key)) return frozen_;
+  look(StepsOf(key));
+  return absl::OkStatus();
+}
+
 absl::Status FileCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {
   const absl::StatusOr<uint64_t> free = packs_.volumes().TotalFreeBytes();
   reply.set_replicas(1);
@@ -230,6 +240,7 @@ absl::Status FileCatalog::Survey(const Visible& visible, v1::SurveyReply& reply)
 }
 
 absl::Status FileCatalog::Overview(const Visible& visible, v1::OverviewReply& reply) {
+  DescribeQuotas(packs_.quotas(), reply);
   const absl::MutexLock lock(&mutex_);
   for (const auto& [key, steps] : runs_) {
     v1::OverviewReply::Run* run = nullptr;

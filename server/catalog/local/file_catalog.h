@@ -73,6 +73,8 @@ class FileCatalog final : public Catalog {
   absl::StatusOr<Found> Find(const v1::FindRequest& request) override;
   absl::Status List(const v1::ListRequest& request, const Visible& visible,
                     v1::ListReply& reply) override;
+  absl::Status WithSteps(const std::string& run,
+                         const std::function<void(const Steps&)>& look) override;
   absl::StatusOr<uint64_t> Remove(const v1::RemoveRequest& request,
                                   const std::string& who) override;
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
@@ -125,11 +127,16 @@ class FileCatalog final : public Catalog {
   absl::Status MakeTombstone(const Record& record);
   // Once its tombstone is durable.
   void Release(const std::string& key, const Record& record);
+  absl::Status PublishFile(const std::string& key, const std::string& name, absl::string_view text);
   absl::Status DropReplaced(const std::string& key, Record& record);
+  // Once it has returned, a restart would remove them all. Returns the file's path.
+  absl::StatusOr<std::string> AnnounceRemovals(const std::string& key, const Steps& steps,
+                                               const std::vector<Removal>& removals);
   // Calls `choose` under `mutex_`, and removes what that returns. Returns how many.
   absl::StatusOr<uint64_t> Drop(
       const std::string& key,
-      const std::function<absl::StatusOr<std::vector<Removal>>(const Steps& steps)>& choose);
+      const std::function<absl::StatusOr<std::vector<Removal>>(const Steps& steps)>& choose,
+      bool all_or_none = false);
   void Retain(const std::string& key);
 
   Disk& disk_;

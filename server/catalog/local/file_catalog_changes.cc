@@ -148,9 +148,38 @@ absl::Status FileCatalog::DropReplaced(const std::string& key, Record& record) {
   return absl::OkStatus();
 }
 
+// Its name appears only once it is synced, since start-up believes that name. A checkpoint's own
+// temporary name would say that its packs are garbage.
+absl::Status FileCatalog::PublishFile(const std::string& key, const std::string& name,
+                                      absl::string_view text) {
+  const Id temporary = Id::Random();
+  const absl::StatusOr<std::shared_ptr<AtomicFile>> file = CreateManifest(temporary, false);
+  absl::Status made = file.status();
+  if (made.ok() && !text.empty()) made = WriteString(*(*file)->file(), 0, text);
+  if (made.ok()) made = (*file)->Publish(PathOf(name));
+  if (file.ok() && (*file)->renamed()) return Freeze(key, made);
+  Discard(temporary);
+  return made;
+}
+
+absl::StatusOr<std::string> FileCatalog::AnnounceRemovals(const std::string& key,
+                                                          const Steps& steps,
+                                                          const std::vector<Removal>& removals) {
+  std::string lines;
+  for (const Removal& removal : removals) {
+    const Record& record = steps.at(removal.summary.step());
+    for (const auto& older : record.replaced) absl::StrAppend(&lines, older->file, "\n");
+    absl::StrAppend(&lines, record.file, "\n");
+  }
+  const std::string name = Id::Random().Hex() + kRewindSuffix;
+  RETURN_IF_ERROR(PublishFile(key, name, lines));
+  return PathOf(name);
+}
+
 absl::StatusOr<uint64_t> FileCatalog::Drop(
     const std::string& key,
-    const std::function<absl::StatusOr<std::vector<Removal>>(const Steps& steps)>& choose) {
+    const std::function<absl::StatusOr<std::vector<Removal>>(const Steps& steps)>& choose,
+    bool all_or_none) {
   absl::ReleasableMutexLock choosing(&mutex_);
   RETURN_IF_ERROR(frozen_);
   ASSIGN_OR_RETURN(const std::vector<Removal> removals, choose(StepsOf(key)));
@@ -159,9 +188,11 @@ absl::StatusOr<uint64_t> FileCatalog::Drop(
   for (const Removal& removal : removals) steps.at(removal.summary.step()).leaving = true;
   choosing.Release();
 
-  absl::Status status;
+  const absl::StatusOr<std::string> announced =
+      all_or_none && removals.size() > 1 ? AnnounceRemovals(key, steps, removals) : std::string();
+  absl::Status status = announced.status();
   size_t done = 0;
-  for (; done < removals.size(); ++done) {
+  for (; status.ok() && done < removals.size(); ++done) {
     Record& record = steps.at(removals[done].summary.step());
     record.keep_files = removals[done].keep_files;
     status = DropReplaced(key, record);  // Or the older manifest would come back.
@@ -170,6 +201,10 @@ absl::StatusOr<uint64_t> FileCatalog::Drop(
     LogRemoval(removals[done]);
   }
   if (done > 0) status.Update(Sync(key));
+  if (!announced.value_or("").empty()) {
+    status = Freeze(key, status);  // Only a restart can finish it.
+    if (status.ok()) tombstones_.Add(*announced, key);
+  }
 
   const absl::MutexLock lock(&mutex_);
   for (size_t at = 0; at < removals.size(); ++at) {
@@ -235,7 +270,7 @@ absl::StatusOr<uint64_t> FileCatalog::Remove(const v1::RemoveRequest& request,
     }
     return removals;
   };
-  absl::StatusOr<uint64_t> removed = Drop(key, choose);
+  absl::StatusOr<uint64_t> removed = Drop(key, choose, request.has_after());
   run_lock.reset();
   tombstones_.SweepRun(key);
   packs_.Collect(packs);  // Tidy may have taken their tombstones first, and still be deleting.
@@ -251,16 +286,7 @@ absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned)
   // An earlier call may have failed half way, so the disk is changed whatever the record says.
   const std::string name = PinName(record->summary);
   if (pinned) {
-    // Its name appears only once it is synced, since start-up believes that name. The checkpoint's
-    // own temporary name would say that its packs are garbage.
-    const Id temporary = Id::Random();
-    const absl::StatusOr<std::shared_ptr<AtomicFile>> file = CreateManifest(temporary, false);
-    absl::Status made = file.ok() ? (*file)->Publish(PathOf(name)) : file.status();
-    if (!file.ok() || !(*file)->renamed()) {
-      Discard(temporary);
-      return made;
-    }
-    RETURN_IF_ERROR(Freeze(RunKey(run), made));
+    RETURN_IF_ERROR(PublishFile(RunKey(run), name, ""));
   } else {
     RETURN_IF_ERROR(CheckGone(name, disk_.Remove(PathOf(name))));
     RETURN_IF_ERROR(Sync(RunKey(run)));

@@ -158,6 +158,29 @@ absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string
 
 }  // namespace
 
+absl::Status FinishRewinds(Disk& disk, const std::string& directory) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk.List(directory));
+  std::set<std::string> left(listed.begin(), listed.end());
+  const auto path_of = [&](const std::string& name) { return absl::StrCat(directory, "/", name); };
+  for (const std::string& rewind : listed) {
+    if (!rewind.ends_with(kRewindSuffix)) continue;
+    ASSIGN_OR_RETURN(const std::shared_ptr<File> file,
+                     disk.Open(path_of(rewind), Disk::Mode::kBuffered));
+    ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+    ASSIGN_OR_RETURN(const std::string lines, ReadString(*file, 0, size));
+    const std::vector<std::string> names = absl::StrSplit(lines, '\n');
+    for (const std::string& name : names) {
+      const auto [kind, id] = ClassifyName(name);
+      if (kind != NameKind::kManifest || !id || left.erase(name) == 0) continue;
+      Log(Level::kInfo, "removing ", name, ", to finish a rewind");
+      RETURN_IF_ERROR(disk.Rename(path_of(name), path_of(id->Hex() + kTombstoneSuffix)));
+    }
+    RETURN_IF_ERROR(disk.SyncDirectory(directory));
+    RETURN_IF_ERROR(disk.Remove(path_of(rewind)));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, PackStore& packs) {
   ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk.List(directory));
   std::set<std::string> names(listed.begin(), listed.end());

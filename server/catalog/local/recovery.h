@@ -22,6 +22,9 @@ struct Recovered {
 // this fails and changes nothing.
 absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, PackStore& packs);
 
+// Before Recover. It removes the manifests that a rewind has listed, and was cut short of removing.
+absl::Status FinishRewinds(Disk& disk, const std::string& directory);
+
 }  // namespace ckptd::server
 
 #endif  // CKPTD_SERVER_CATALOG_LOCAL_RECOVERY_H_

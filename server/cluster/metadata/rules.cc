@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/escaping.h"
 #include "server/catalog/retention.h"
 #include "server/catalog/steps.h"
 
@@ -25,6 +26,22 @@ void Trim(cluster::StripeRecord& stripe, const Members& members) {
   }
 }
 
+// A list stays until a later pass finds its marks written, since a pass may be cut short.
+void MarkRewound(RunState& run) {
+  std::set<std::string> unmarked;
+  for (auto& [id, record] : run.checkpoints) {
+    bool done = true;
+    for (const std::string& later : record.rewound()) {
+      const auto at = run.checkpoints.find(absl::BytesToHexString(later));
+      if (at == run.checkpoints.end() || at->second.removed()) continue;
+      unmarked.insert(at->first);
+      done = false;
+    }
+    if (done) record.clear_rewound();
+  }
+  for (const std::string& id : unmarked) run.checkpoints[id].set_removed(true);
+}
+
 }  // namespace
 
 std::vector<Removal> ApplyRules(RunState& run, const Members& members,
@@ -36,6 +53,7 @@ std::vector<Removal> ApplyRules(RunState& run, const Members& members,
     return !members.IsPresent(at.second.owner()) && lapsed(at.first);
   });
 
+  MarkRewound(run);
   std::set<std::string> needed;
   for (const auto& [id, hold] : run.holds) needed.insert(hold.checkpoint());
   const Steps steps = run.ToSteps();
@@ -53,8 +71,9 @@ std::vector<Removal> ApplyRules(RunState& run, const Members& members,
   }
   for (const Removal& removal : removals) run.RecordOf(removal.summary).set_removed(true);
   for (const auto& [id, intent] : run.intents) needed.insert(intent.base());
-  std::erase_if(run.checkpoints,
-                [&](const auto& at) { return at.second.removed() && !needed.contains(at.first); });
+  std::erase_if(run.checkpoints, [&](const auto& at) {
+    return at.second.removed() && at.second.rewound().empty() && !needed.contains(at.first);
+  });
 
   const RunState::Users users = run.UsersOfStripes();
   for (auto& [id, stripe] : run.stripes) {

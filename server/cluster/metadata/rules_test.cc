@@ -92,6 +92,22 @@ TEST_F(Rules, OfTwoCheckpointsOfAStepTheOlderGoesOnlyOnceTheNewerIsWhole) {
   EXPECT_THAT(run_.checkpoints, ElementsAre(testing::Key("02")));
 }
 
+TEST_F(Rules, ARewindTakesOneWriteAndOutlastsItsOwnCheckpoint) {
+  for (const char* id : {"\x02", "\x03"}) {
+    v1::Summary summary;
+    summary.set_id(id);
+    summary.set_step(id[0]);
+    *run_.RecordOf(summary).mutable_summary() = summary;
+    checkpoint().add_rewound(id);
+  }
+  EXPECT_THAT(run_.ToSteps(), ElementsAre(testing::Key(0)));
+  checkpoint().set_removed(true);
+  ApplyRules(run_, members_, {});
+  EXPECT_THAT(run_.checkpoints, ElementsAre(testing::Key("01")));
+  ApplyRules(run_, members_, {});
+  EXPECT_TRUE(run_.checkpoints.empty());
+}
+
 TEST_F(Rules, ANodeThatIsDownIsWaitedForUnlessAnotherHasItsAddress) {
   members_.nodes["a"].presence.reset();
   EXPECT_EQ(Short("gg--", true).missing, 0);

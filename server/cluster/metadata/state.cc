@@ -1,6 +1,7 @@
 #include "server/cluster/metadata/state.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -11,13 +12,6 @@ namespace ckptd::server {
 namespace {
 
 constexpr size_t kStripeIdBytes = 12;
-
-uint64_t UsageOf(const RunState& run) {
-  uint64_t total = 0;
-  for (const auto& [stripe, bytes] : run.StripeBytes()) total += bytes;
-  for (const auto& [id, intent] : run.intents) total += intent.charged();
-  return total;
-}
 
 }  // namespace
 
@@ -107,10 +101,13 @@ bool RunState::IsWithheld(const cluster::CheckpointRecord& record) const {
 }
 
 Steps RunState::ToSteps() const {
+  std::set<std::string> rewound;
+  for (const auto& [id, record] : checkpoints)
+    rewound.insert(record.rewound().begin(), record.rewound().end());
   Steps steps;
   for (const auto& [id, record] : checkpoints) {
     const auto rival = steps.find(record.summary().step());
-    if (record.removed() || IsWithheld(record) ||
+    if (record.removed() || IsWithheld(record) || rewound.contains(record.summary().id()) ||
         (rival != steps.end() &&
          rival->second.summary.created_unix_ms() > record.summary().created_unix_ms())) {
       continue;
@@ -188,6 +185,13 @@ std::map<std::string, uint64_t> RunState::StripeBytes() const {
   return bytes;
 }
 
+uint64_t RunState::QuotaBytes() const {
+  uint64_t total = 0;
+  for (const auto& [stripe, bytes] : StripeBytes()) total += bytes;
+  for (const auto& [id, intent] : intents) total += intent.charged();
+  return total;
+}
+
 std::string HexId(const v1::Summary& summary) { return absl::BytesToHexString(summary.id()); }
 
 cluster::CheckpointRecord RecordFor(const v1::Root& root, uint64_t manifest_bytes) {
@@ -212,10 +216,10 @@ absl::Status CheckQuotas(const std::map<std::string, uint64_t>& quotas, const Cl
   Quotas budgets(quotas);
   std::vector<Charge> charges;
   for (const auto& [key, run] : all.runs) {
-    if (run->run != own.run) charges.emplace_back(budgets.For(run->run)).Set(UsageOf(*run));
+    if (run->run != own.run) charges.emplace_back(budgets.For(run->run)).Set(run->QuotaBytes());
   }
   Charge charge = budgets.For(own.run);
-  charge.Set(UsageOf(own));
+  charge.Set(own.QuotaBytes());
   return charge.Add(more);
 }
 

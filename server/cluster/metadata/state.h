@@ -83,6 +83,8 @@ struct RunState {
   bool IsIntended(const std::string& stripe) const;
   // Of one copy of each.
   std::map<std::string, uint64_t> StripeBytes() const;
+  // What counts against its quotas.
+  uint64_t QuotaBytes() const;
 
   std::string run;
   int64_t revision = 0;  // Of its head, or 0 if it has none.

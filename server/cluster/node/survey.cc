@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/escaping.h"
+#include "server/catalog/catalog.h"
 #include "server/cluster/node/adoption.h"
 
 namespace ckptd::server {
@@ -85,6 +86,12 @@ absl::Status SurveyCluster(NodeContext& context, const Visible& visible, v1::Sur
 absl::Status OverviewOfCluster(NodeContext& context, const Visible& visible,
                                v1::OverviewReply& reply) {
   ASSIGN_OR_RETURN(const ClusterView view, context.metadata.ReadAll());
+  Quotas quotas(context.quotas);
+  std::vector<Charge> charges;
+  charges.reserve(view.runs.size());
+  for (const auto& [key, run] : view.runs)
+    charges.emplace_back(quotas.For(run->run)).Set(run->QuotaBytes());
+  DescribeQuotas(quotas, reply);
   for (const auto& [key, run] : view.runs) {
     if (!visible(run->run)) continue;
     v1::OverviewReply::Run& told = (*reply.mutable_runs())[run->run];

@@ -108,6 +108,10 @@ class Disk {
   virtual Facts Describe(const std::string& /*directory*/) { return {}; }
   // Fails if anyone holds it.
   virtual absl::StatusOr<std::unique_ptr<Lock>> LockDirectory(const std::string& directory) = 0;
+  // Likewise. On NFS, only a regular file's lock is seen by other hosts.
+  virtual absl::StatusOr<std::unique_ptr<Lock>> LockFile(const std::string& /*path*/) {
+    return nullptr;
+  }
 
   virtual absl::StatusOr<std::unique_ptr<IoQueue>> NewQueue() = 0;
 };

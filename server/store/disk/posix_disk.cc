@@ -64,6 +64,18 @@ absl::StatusOr<Fd> OpenDirectory(const std::string& path) {
   return fd;
 }
 
+absl::StatusOr<std::unique_ptr<Disk::Lock>> TakeLock(Fd fd, const std::string& path,
+                                                     const char* other_cause) {
+  struct Held final : Disk::Lock {
+    Fd fd;
+  };
+  auto held = std::make_unique<Held>();
+  held->fd = std::move(fd);
+  if (flock(held->fd.get(), LOCK_EX | LOCK_NB) == 0) return held;
+  if (errno != EWOULDBLOCK) return Failed("lock", path);
+  return Error(Code::kInternal, path, " is in use by another ckptd", other_cause);
+}
+
 std::string FileSystemName(int64_t magic) {
   switch (magic) {
     case EXT4_SUPER_MAGIC:
@@ -163,14 +175,16 @@ class PosixDisk final : public Disk {
   }
 
   absl::StatusOr<std::unique_ptr<Lock>> LockDirectory(const std::string& directory) override {
-    struct Held final : Lock {
-      Fd fd;
-    };
-    auto held = std::make_unique<Held>();
-    ASSIGN_OR_RETURN(held->fd, OpenDirectory(directory));
-    if (flock(held->fd.get(), LOCK_EX | LOCK_NB) == 0) return held;
-    if (errno != EWOULDBLOCK) return Failed("lock", directory);
-    return Error(Code::kInternal, directory, " is in use by another ckptd, or is listed twice");
+    ASSIGN_OR_RETURN(Fd fd, OpenDirectory(directory));
+    return TakeLock(std::move(fd), directory, ", or is listed twice");
+  }
+
+  absl::StatusOr<std::unique_ptr<Lock>> LockFile(const std::string& path) override {
+    // NFS gives an exclusive lock only to a writer.
+    const bool writable = faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) == 0;
+    Fd fd(open(path.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC));
+    if (!fd.valid()) return Failed("open", path);
+    return TakeLock(std::move(fd), path, "");
   }
 
   absl::StatusOr<std::unique_ptr<IoQueue>> NewQueue() override {

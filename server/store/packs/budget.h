@@ -66,6 +66,7 @@ class Quotas {
 
   // An empty charge against every quota that covers the run.
   Charge For(const std::string& run);
+  const std::map<std::string, Budget>& by_prefix() const { return by_prefix_; }
 
  private:
   std::map<std::string, Budget> by_prefix_;

@@ -82,6 +82,7 @@ class PackStore {
 
   // An empty charge against the run's quotas.
   Charge SpaceFor(const std::string& run) { return quotas_.For(run); }
+  const Quotas& quotas() const { return quotas_; }
   // From now until it is deleted, the pack's length less its holes counts against the run's quotas,
   // unless it counts already.
   void Account(const Id& id, uint64_t length, const std::string& run);

@@ -10,13 +10,13 @@
 #include "ckptd/manifest.pb.h"
 #include "common/id.h"
 #include "common/limits.h"
+#include "common/names.h"
 #include "common/text.h"
 #include "server/store/disk/json_file.h"
 
 namespace ckptd::server {
 namespace {
 
-constexpr char kIdentity[] = "ckptd.json";
 constexpr char kNewIdentity[] = "ckptd.json.new";
 constexpr char kStamp[] = "cluster.json";
 constexpr char kManifests[] = "manifests";
@@ -27,20 +27,21 @@ struct Directory {
   std::vector<std::string> names;
 
   bool Has(const char* name) const { return std::ranges::count(names, name) > 0; }
-  bool Identified() const { return Has(kIdentity) || Has(kNewIdentity); }
+  bool Identified() const { return Has(kIdentityFile) || Has(kNewIdentity); }
   std::string Join(const std::string& name) const { return absl::StrCat(path, "/", name); }
 };
 
 absl::Status CheckEmpty(Disk& disk, const Directory& directory) {
   for (const std::string& name : directory.names) {
-    if (name == "lost+found" || name == kNewIdentity) continue;
+    if (name == "lost+found" || name == kNewIdentity || name == kFolderLog || name.starts_with('.'))
+      continue;
     if (name == kManifests || name == kPacks) {
       ASSIGN_OR_RETURN(const std::vector<std::string> inside, disk.List(directory.Join(name)));
       if (inside.empty()) continue;
     }
     return Error(Code::kInvalidArgument, directory.path,
                  " is neither empty nor part of a store: it holds ", Quote(name), " and no ",
-                 kIdentity);
+                 kIdentityFile);
   }
   return absl::OkStatus();
 }
@@ -68,7 +69,8 @@ absl::Status Initialise(Disk& disk, std::vector<Directory>& directories) {
 }
 
 absl::StatusOr<v1::DirectoryIdentity> ReadIdentity(Disk& disk, const Directory& directory) {
-  const std::string path = directory.Join(directory.Has(kIdentity) ? kIdentity : kNewIdentity);
+  const std::string path =
+      directory.Join(directory.Has(kIdentityFile) ? kIdentityFile : kNewIdentity);
   v1::DirectoryIdentity identity;
   ASSIGN_OR_RETURN(const bool parsed, ReadJson(disk, path, identity));
   if (parsed && identity.format_version() > kFormatVersion) {
@@ -94,7 +96,7 @@ absl::StatusOr<std::vector<Directory>> Arrange(Disk& disk, const std::vector<Dir
                    known.path, ", and directories cannot be added to a store");
     }
     if (!directory.Identified()) {
-      return Error(Code::kUnavailable, directory.path, " has no ", kIdentity,
+      return Error(Code::kUnavailable, directory.path, " has no ", kIdentityFile,
                    " while other data directories have; is its disk mounted?");
     }
     ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity, ReadIdentity(disk, directory));
@@ -130,21 +132,22 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
     ASSIGN_OR_RETURN(std::vector<std::string> names, disk.List(path));
     given.push_back({path, std::move(names)});
   }
-  if (std::ranges::none_of(given, [](const Directory& one) { return one.Has(kIdentity); })) {
+  if (std::ranges::none_of(given, [](const Directory& one) { return one.Has(kIdentityFile); })) {
     if (may_create) RETURN_IF_ERROR(may_create());
     RETURN_IF_ERROR(Initialise(disk, given));
   }
   ASSIGN_OR_RETURN(const std::vector<Directory> arranged, Arrange(disk, given));
   for (const Directory& directory : arranged) {
-    if (!directory.Has(kIdentity)) {
-      RETURN_IF_ERROR(disk.Rename(directory.Join(kNewIdentity), directory.Join(kIdentity)));
+    if (!directory.Has(kIdentityFile)) {
+      RETURN_IF_ERROR(disk.Rename(directory.Join(kNewIdentity), directory.Join(kIdentityFile)));
     }
+    ASSIGN_OR_RETURN(opened.locks_.emplace_back(), disk.LockFile(directory.Join(kIdentityFile)));
     RETURN_IF_ERROR(disk.SyncDirectory(directory.path));
     opened.paths_.push_back(directory.path);
     opened.packs_.push_back(directory.Join(kPacks));
   }
   ASSIGN_OR_RETURN(const v1::DirectoryIdentity identity,
-                   ReadIdentity(disk, {arranged[0].path, {kIdentity}}));
+                   ReadIdentity(disk, {arranged[0].path, {kIdentityFile}}));
   if (identity.clustered() && !arranged[0].Has(kStamp)) {
     return Error(Code::kInvalidArgument, arranged[0].path, " is a node of a cluster, and its ",
                  kStamp, " is missing; copy another node's, or empty the directories");
@@ -157,12 +160,17 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
   return opened;
 }
 
+absl::Status Directories::CheckCouldBeMade(Disk& disk, const std::string& path) {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, disk.List(path));
+  return CheckEmpty(disk, {path, std::move(names)});
+}
+
 absl::Status Directories::MarkClustered(Disk& disk) const {
-  const Directory first{paths_[0], {kIdentity}};
+  const Directory first{paths_[0], {kIdentityFile}};
   ASSIGN_OR_RETURN(v1::DirectoryIdentity identity, ReadIdentity(disk, first));
   if (identity.clustered()) return absl::OkStatus();
   identity.set_clustered(true);
-  return ReplaceJson(disk, first.Join(kIdentity), identity);
+  return ReplaceJson(disk, first.Join(kIdentityFile), identity);
 }
 
 }  // namespace ckptd::server

@@ -13,6 +13,8 @@
 namespace ckptd::server {
 
 inline constexpr uint32_t kFormatVersion = 1;
+// In a store that a client has started ckptd for.
+inline constexpr char kFolderLog[] = "ckptd.log";
 
 class Directories {
  public:
@@ -22,6 +24,9 @@ class Directories {
   // `may_create` is asked before a new store is made, and can refuse that.
   static absl::StatusOr<Directories> Open(Disk& disk, const std::vector<std::string>& paths,
                                           const std::function<absl::Status()>& may_create = {});
+
+  // Whether a directory that holds no store counts as empty.
+  static absl::Status CheckCouldBeMade(Disk& disk, const std::string& path);
 
   const std::string& id() const { return id_; }
   // Of the file that a node of a cluster has, and a single server does not.

@@ -106,6 +106,22 @@ absl::Status KnownDirectories::Check(const std::vector<std::string>& paths,
   return absl::OkStatus();
 }
 
+absl::Status KnownDirectories::CheckStillMounted(const std::string& path) const {
+  const std::string file = FileFor(path);
+  v1::KnownDirectory then;
+  if (!ReadJson(disk_, file, then).value_or(false)) return absl::OkStatus();
+  std::filesystem::path there = path;
+  for (std::error_code ignored;
+       !std::filesystem::exists(there, ignored) && there.has_relative_path();)
+    there = there.parent_path();
+  ASSIGN_OR_RETURN(const v1::KnownDirectory now, WhereIs(there));
+  const std::string above = now.mount_point() == "/" ? "/" : now.mount_point() + "/";
+  if (then.mount_point() == now.mount_point() || !then.mount_point().starts_with(above))
+    return absl::OkStatus();
+  return Error(Code::kUnavailable, path, " held checkpoints on ", MountOf(then),
+               ", which is not mounted there now; mount it, or to start anew, delete ", file);
+}
+
 absl::Status KnownDirectories::Write(const std::string& file,
                                      const v1::KnownDirectory& place) const {
   // So that a full or read-only state directory stops no later start.

@@ -25,6 +25,10 @@ class KnownDirectories {
   // Unavailable if one of the paths held another store, on a file system that is not there now.
   // `store` is the id of the one that they hold, or empty if they hold none.
   absl::Status Check(const std::vector<std::string>& paths, const std::string& store) const;
+  // For a path that holds no store, and need not exist: Unavailable if it held one under a mount
+  // point that is gone. Unlike Check it allows another disk there, since a cluster's hosts often
+  // share a home directory, and each have a disk of their own at one path.
+  absl::Status CheckStillMounted(const std::string& path) const;
   // Durably. It may leave out a path on the root file system, which cannot be unmounted.
   absl::Status Remember(const std::vector<std::string>& paths, const std::string& store) const;
 

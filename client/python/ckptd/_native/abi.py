@@ -102,6 +102,10 @@ class RunOptions(Sized):
         ("tls_cert", c.c_char_p),
         ("tls_key", c.c_char_p),
         ("must_resume", c.c_int64),
+        ("keep_every", c.c_int64),
+        ("keep_best", c.c_int64),
+        ("best_metric", c.c_char_p),
+        ("best_is_highest", c.c_int64),
     )
 
 
@@ -141,6 +145,13 @@ class Report(Sized):
 ProgressFn = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_uint64, c.c_uint64)
 
 
+class Metric(c.Structure):
+    _fields_ = (
+        ("name", c.c_char_p),
+        ("value", c.c_double),
+    )
+
+
 class SaveOptions(Sized):
     _fields_ = (
         ("stream", c.c_void_p),
@@ -155,6 +166,8 @@ class SaveOptions(Sized):
         ("job", Id),
         ("restored", c.POINTER(Id)),
         ("restored_count", c.c_size_t),
+        ("metrics", c.POINTER(Metric)),
+        ("metric_count", c.c_size_t),
     )
 
 
@@ -175,6 +188,9 @@ class Info(Sized):
         ("damaged", c.c_int64),
         ("writer", c.c_char_p),
         ("origin", c.c_char_p),
+        ("metrics", c.POINTER(Metric)),
+        ("metric_count", c.c_size_t),
+        ("best", c.c_int64),
     )
 
 
@@ -188,6 +204,14 @@ class Entry(Sized):
         ("shape", c.POINTER(c.c_int64)),
         ("bytes", c.c_uint64),
         ("rank", c.c_int64),
+    )
+
+
+class Cursor(Sized):
+    _fields_ = (
+        ("step", c.c_int64),
+        ("created_unix_ms", c.c_int64),
+        ("missed_step", c.c_int64),
     )
 
 
@@ -260,6 +284,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "ckpt_save_free": [None, c.c_void_p],
     "ckpt_find": [c.c_void_p, c.c_void_p, c.c_int64, c.POINTER(c.c_void_p)],
     "ckpt_find_id": [c.c_void_p, c.c_void_p, c.POINTER(Id), c.POINTER(c.c_void_p)],
+    "ckpt_follow": [c.c_void_p, c.c_void_p, c.POINTER(Cursor), c.c_int64, c.POINTER(c.c_void_p)],
     "ckpt_checkpoint_info": [c.POINTER(Info), c.c_void_p],
     "ckpt_checkpoint_entries": [c.c_void_p, c.c_void_p, CheckpointEntriesVisitFn, c.c_void_p],
     "ckpt_checkpoint_free": [None, c.c_void_p],
@@ -280,6 +305,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "ckpt_list": [c.c_void_p, c.c_char_p, c.POINTER(RunOptions), InfoFn, c.c_void_p],
     "ckpt_run_remove": [c.c_void_p, c.c_void_p, c.c_int64],
     "ckpt_run_remove_all": [c.c_void_p, c.c_void_p, c.POINTER(c.c_uint64)],
+    "ckpt_run_rewind": [c.c_void_p, c.c_void_p, c.c_int64, c.POINTER(c.c_uint64)],
     "ckpt_run_set_pinned": [c.c_void_p, c.c_void_p, c.c_int64, c.c_int],
     "ckpt_arena_create": [c.c_void_p, c.c_int, c.POINTER(c.c_void_p)],
     "ckpt_arena_destroy": [None, c.c_void_p],
