@@ -1,6 +1,6 @@
-"""Trains a small model and saves checkpoints to ckptd. Kill it and run it again, and it resumes.
+"""Trains a small model and saves checkpoints. Kill it and run it again, and it resumes.
 
-Usage: python train.py [URL] [--steps N]
+Usage: python train.py [FOLDER or ckpt://HOST/RUN] [--steps N]
 """
 
 import argparse
@@ -15,7 +15,7 @@ SAVE_EVERY = 100
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", nargs="?", default="ckpt://127.0.0.1/demo")
+    parser.add_argument("url", nargs="?", default="./checkpoints")
     parser.add_argument("--steps", type=int, default=2000)
     arguments = parser.parse_args()
 
@@ -42,7 +42,8 @@ def main() -> None:
             time.sleep(0.01)  # Only so that you have time to kill the script.
 
             if step % SAVE_EVERY == 0:
-                checkpointer.save(step)  # Training goes on while the checkpoint is written.
+                # Training goes on while the checkpoint is written.
+                checkpointer.save(step, metrics={"loss": loss})
                 print(f"step {step}: loss {loss.item():.6f}", flush=True)
 
 

@@ -2,9 +2,7 @@
 
 import argparse
 import os
-import signal
 import sys
-import threading
 
 import torch
 import torch.distributed as dist
@@ -12,17 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ckptd.torch
 
-# Slurm's notices of preemption and of the time limit.
-NOTICES = (signal.SIGTERM, signal.SIGUSR1)
 MORE_TO_DO = 75
 
 
 def train(url: str, steps: int, device: torch.device) -> int:
     """Returns the last step, which is durable."""
-    noticed = threading.Event()
-    for notice in NOTICES:
-        signal.signal(notice, lambda *_: noticed.set())
-
     torch.manual_seed(0)
     model = DistributedDataParallel(torch.nn.Linear(256, 256).to(device))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -32,7 +24,7 @@ def train(url: str, steps: int, device: torch.device) -> int:
         step = ckpt.resume()
         if dist.get_rank() == 0:
             print(f"starting after step {step}", flush=True)
-        stop = torch.zeros(1, device=device)
+        stop = ckpt.preempted()
         while step < steps and not stop:
             batch = torch.randn(32, 256, device=device)
             optimizer.zero_grad()
@@ -40,8 +32,7 @@ def train(url: str, steps: int, device: torch.device) -> int:
             optimizer.step()
             step += 1
 
-            # The signal reaches the ranks at different times, and all must save the same step.
-            dist.all_reduce(stop.fill_(noticed.is_set()))
+            stop = ckpt.preempted()  # All ranks get one answer, and so save the same step.
             if stop or step == steps or step % 1000 == 0:
                 ckpt.save(step)
     return step

@@ -1,12 +1,15 @@
 """A ckptd with metrics and a JSON log, and a save that stays in flight."""
 
+import contextlib
 import json
 import os
 import re
+import socket
+import subprocess
 import urllib.request
 from pathlib import Path
 
-from support import Server
+from support import Server, eventually
 from wire import Message, encode
 
 
@@ -40,3 +43,18 @@ def begin(channel, run, step, attempt=None):
     request = encode((1, run), (2, step), (3, attempt), (6, 2), (9, 60_000))
     reply = Message(channel.unary_unary("/ckptd.v1.Control/BeginSave")(request, timeout=60))
     return reply.messages(1)[0].get(1)
+
+
+@contextlib.contextmanager
+def three_nodes(*flags):
+    """Gives etcd's process and the nodes of a cluster, in the current folder."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{free.getsockname()[1]}"
+    command = ["etcd", "--listen-peer-urls=http://127.0.0.1:0"]
+    command += [f"--{verb}-client-urls={url}" for verb in ("listen", "advertise")]
+    with open("etcd.log", "w") as log, contextlib.ExitStack() as stack:
+        etcd = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+        stack.callback(etcd.kill)
+        eventually(lambda: "serving insecure client" in Path("etcd.log").read_text())
+        flags = ["--etcd", url, "--node-timeout=2s", "--scrub-interval=200ms", *flags]
+        yield etcd, [stack.enter_context(Watched(*flags, name=name)) for name in "abc"]

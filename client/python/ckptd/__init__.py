@@ -1,6 +1,6 @@
 """Checkpoints for GPU jobs: the Python client of ckptd.
 
-    with ckptd.open("ckpt://store/llama", keep_last=3) as run:
+    with ckptd.open("./checkpoints", keep_last=3) as run:
         run.save(state, step=100)
         run.restore(state)
 
@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 
 from ._errors import Corrupt, Denied, Error, InvalidArgument, Mismatch, NotFound, Unavailable
 from ._native.library import version as __version__
+from ._native.listing import CheckpointInfo
 from ._native.report import Report
-from ._run.run import Run, open
+from ._run.run import Run, open, runs
 from ._run.save import Save
 from ._state.markers import PerRank
 
 __all__ = [
+    "CheckpointInfo",
     "Corrupt",
     "Denied",
     "Error",
@@ -32,10 +34,11 @@ __all__ = [
     "Unavailable",
     "__version__",
     "open",
+    "runs",
 ]
 
 # Tracebacks, reprs and pickles then name them as users import them.
-for _class in (Error, *Error.__subclasses__(), PerRank, Report, Run, Save):
+for _class in (Error, *Error.__subclasses__(), CheckpointInfo, PerRank, Report, Run, Save):
     _class.__module__ = __name__
 
 if TYPE_CHECKING:

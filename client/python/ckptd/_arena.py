@@ -13,12 +13,13 @@ import torch
 
 from ._errors import InvalidArgument, make_error
 from ._native import abi
-from ._native.arguments import c_string
+from ._native.arguments import c_url
 from ._native.handles import Handle
 from ._native.interrupts import call_cancellable
 from ._native.library import check, lib
 from ._native.report import Report, take_report
 from ._run.options import ConnectionOptions, check_names, connection_fields
+from ._run.urls import Url, url_text
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -107,7 +108,7 @@ class Arena:
             _routing.chosen.pop()
             _routing.apply()
 
-    def suspend(self, url: str, **options: Unpack[ConnectionOptions]) -> Report:
+    def suspend(self, url: Url, **options: Unpack[ConnectionOptions]) -> Report:
         """Saves the memory as the next step of ckpt://HOST[:PORT]/RUN, pins that, and frees it.
 
         Nothing may touch the tensors from this call until `resume`. After a failure they are as
@@ -115,7 +116,7 @@ class Arena:
         """
         if _routing.chosen:
             raise InvalidArgument("leave `use` before suspending")
-        address = c_string(url, "the URL")
+        address = c_url(url_text(url))
         torch.cuda.empty_cache()  # It lies outside the arena, for the driver to copy.
         call = functools.partial(lib.ckpt_arena_suspend, self._handle, address)
         return _move(call, options)

@@ -1,7 +1,8 @@
 """The exceptions, and how messages name things."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 
 class Error(Exception):
@@ -49,6 +50,10 @@ class InvalidArgument(Error, ValueError):
     code = "invalid_argument"
 
 
+class InvalidType(InvalidArgument, TypeError):
+    """An argument, or a value in a state, is of a type that cannot be taken."""
+
+
 _BY_CODE = {
     kind.code: kind for kind in (NotFound, Unavailable, Mismatch, Corrupt, Denied, InvalidArgument)
 }
@@ -69,5 +74,17 @@ def list_some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(quote, names[:most])) + more
 
 
-def unsupported(path: str, what: str) -> TypeError:
-    return TypeError(f"{quote(path) if path else 'the state'} {what}, which ckptd cannot store")
+def unsupported(path: str, what: str, remedy: str = "leave it out of the state") -> InvalidType:
+    where = quote(path) if path else "the state"
+    return InvalidType(f"{where} {what}, which ckptd cannot store; {remedy}")
+
+
+@contextlib.contextmanager
+def explained(kind: type[Error], what: str, remedy: str) -> Iterator[None]:
+    """For a call of the user's own code. Running out of memory stays what it is."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) or type(error).__name__.endswith("MemoryError"):
+            raise
+        raise kind(f"{what} raised {type(error).__name__}: {error}; {remedy}") from error

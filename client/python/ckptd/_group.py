@@ -62,6 +62,11 @@ class Group:
         """One rank gives `size` bytes, and the others none."""
         return bytes(self._largest(list(data.ljust(size, b"\0")), "uint8"))
 
+    def broadcast(self, data: bytes) -> bytes:
+        """Gives every rank the data of rank 0."""
+        data = b"" if self.rank else data
+        return self.share(data, self._largest([len(data)], "int64")[0])
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails on any rank, it fails on all."""

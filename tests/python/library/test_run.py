@@ -231,8 +231,8 @@ def test_each_save_sees_how_the_state_has_changed_since_the_last(url):
             memory += 1
             run.save(state, step)
             assert repr(run.load()) == repr(state)
-        with pytest.raises(TypeError, match="has the key True"):
-            run.save({True: memory}, 100)
+        run.save({True: memory}, 99)
+        assert repr(run.load()) == repr({True: memory})
         run.save({"w": memory}, 100)
         run.save({"w": ckptd.PerRank(memory)}, 101)
         assert ckpt("show", url)["tensors"][0]["rank"] == 0

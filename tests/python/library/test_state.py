@@ -182,10 +182,6 @@ def test_keys_stay_apart(run):
     assert run.load(select="a%2Fb") == 0
 
 
-class Color(enum.IntEnum):
-    RED = 1
-
-
 def looped():
     value = []
     value.append(value)
@@ -197,17 +193,19 @@ def looped():
     [
         (object(), "a/b"),
         ([1, {"c": print}], "a/b/1/c"),
-        ([torch.ones(1), Color.RED], "a/b/1"),
+        ([torch.ones(1), enum.IntEnum("Unnamed", "RED").RED], "a/b/1"),
         (np.array([None]), "a/b"),
         (np.ma.array([1]), "a/b"),
         (torch.ones(1, device="meta"), "a/b"),
-        ({(1, 2): torch.ones(1)}, "a/b"),
+        ({torch.ones(1): torch.ones(1)}, "a/b"),
         (looped(), "a/b"),
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_anything_else_is_a_type_error_with_its_path(run, value, path):
-    with pytest.raises(TypeError, match=f'^"{path}" '):
+    with pytest.raises(
+        TypeError, match=f'^"{path}" ', check=lambda one: isinstance(one, ckptd.Error)
+    ):
         run.async_save({"a": {"b": value}}, step=1)
     assert steps(run.url) == []
 

@@ -127,7 +127,12 @@ def with_marks(example):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "example", [with_marks(one) for one in examples("python") if one.text != SCRIPT.read_text()]
+    "example",
+    [
+        with_marks(one)
+        for one in examples("python")
+        if one.text != SCRIPT.read_text() and one.page not in ("README.md", "recipes.md")
+    ],
 )
 def test_a_python_example(example, prepared, url):
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -157,21 +162,51 @@ def test_a_python_example(example, prepared, url):
     elif "samples_seen" in example.text:
         exec(text, scope)
         assert scope["extra"] == {"samples_seen": 64}
+    elif "./checkpoints" in example.text:
+        assert steps("./checkpoints") == [100, 200]
     else:
         run = "positions" if "/positions" in text else "llama"
         assert steps(f"{url}/{run}") == [100, 200]
 
 
-def test_the_first_script_resumes_after_a_kill(url):
-    assert Example("getting-started.md", SCRIPT.read_text()) in examples("python")
-    command = [sys.executable, SCRIPT, url, "--steps"]
-    with subprocess.Popen([*command, "100000"], stdout=subprocess.PIPE, text=True) as job:
-        next(line for line in job.stdout if line.startswith("step 200"))
-        job.kill()
-    again = subprocess.run([*command, "400"], capture_output=True, text=True, check=True)
-    assert "resumed step" in again.stderr
-    assert "step 100:" not in again.stdout
-    assert steps(url)[-1] >= 400
+@pytest.mark.parametrize("page", ["README.md", "getting-started.md"])
+def test_the_first_script_resumes_after_a_kill(page):
+    script = next(one.text for one in examples("python") if one.page == page)
+    assert page == "README.md" or script == SCRIPT.read_text()
+    Path("script.py").write_text(script)
+
+    def three_lines():
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen([sys.executable, "script.py"], **pipes) as job:
+            lines = [job.stdout.readline() for _ in range(3)]
+            job.kill()
+        return lines
+
+    first, again = three_lines(), three_lines()
+    assert first[0].endswith("checkpoints: new run\n")
+    assert "checkpoints: resumed step" in again[0]
+    assert re.search(r"\d+", again[1])[0] != re.search(r"\d+", first[1])[0]
+
+
+def test_the_recipes(capsys):
+    model, losses = torch.nn.Linear(2, 2), iter([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8])
+    opt = torch.optim.AdamW(model.parameters())
+
+    def train_step(batch=None):
+        loss = model(torch.ones(2) if batch is None else batch).sum()
+        loss.backward()
+        opt.step()
+        return loss
+
+    scope = {"model": model, "opt": opt, "train_step": train_step, "evaluate": losses.__next__}
+    scope |= {"dataset": torch.ones(800, 2), "steps": 600}
+    for example in examples("python"):
+        if example.page == "recipes.md":
+            exec(example.text.replace("timeout=600", "timeout=0"), scope)
+    wanted = {"main": [100, 200], "tuned": [100, 200, 300, 500, 600], "slower": [101]}
+    wanted |= {"classifier": [1], "spot": [*range(100, 700, 100)]}
+    assert {name: steps(f"./{name}") for name in wanted} == wanted
+    assert capsys.readouterr().out == "100 0.7\n200 0.8\n"
 
 
 PROGRAM = """

@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import socket
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,21 +9,12 @@ import pytest
 
 import ckptd
 from support import CKPT, call, channel_to, ckpt, eventually, must
-from watched import Watched, begin
+from watched import begin, three_nodes
 
 
 @pytest.fixture
 def cluster():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        url = f"http://127.0.0.1:{free.getsockname()[1]}"
-    command = ["etcd", "--listen-peer-urls=http://127.0.0.1:0"]
-    command += [f"--{verb}-client-urls={url}" for verb in ("listen", "advertise")]
-    with open("etcd.log", "w") as log, contextlib.ExitStack() as stack:
-        etcd = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
-        stack.callback(etcd.kill)
-        eventually(lambda: "serving insecure client" in Path("etcd.log").read_text())
-        flags = ["--etcd", url, "--node-timeout=2s", "--scrub-interval=200ms"]
-        nodes = [stack.enter_context(Watched(*flags, name=name)) for name in "abc"]
+    with three_nodes() as (etcd, nodes):
         with ckptd.open(f"{nodes[0].url}/run") as run:
             run.save({"w": np.arange(1000, dtype=np.float32)}, 1)
         yield etcd, nodes

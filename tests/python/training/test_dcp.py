@@ -1,5 +1,6 @@
 """ckptd as the storage of torch.distributed.checkpoint, beside PyTorch's own files."""
 
+import multiprocessing
 import os
 from collections import OrderedDict
 from fractions import Fraction
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -15,7 +17,7 @@ import ckptd
 from ckptd._adapters.dcp.writer import _staging_clients
 from ckptd._run.options import comparable
 from ckptd.dcp import Reader, Writer
-from support import assert_same, needs_gpu, on_ranks, steps
+from support import assert_same, full, needs_gpu, on_ranks, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -153,5 +155,56 @@ def test_failures_commit_nothing_and_keep_their_cause(url):
     assert steps(url) == []
     writer = Writer(url, step=1, planner=Renaming())
     dcp.async_save(state, storage_writer=writer, planner=Renaming()).result()
-    with pytest.raises(dcp.CheckpointException, match=r"float32 .2. in the checkpoint and float16"):
-        dcp.load({"new": {"w": torch.zeros(2).half()}}, storage_reader=Reader(url))
+    assert steps(url) == [1]
+
+
+def test_a_load_casts_and_never_overflows_quietly(url):
+    saved = {"w": torch.tensor([1.5, 1e6]), "n": torch.arange(3)}
+    dcp.save(saved, storage_writer=Writer(url, 1))
+    state = {"w": torch.zeros(2).bfloat16(), "n": torch.zeros(3, dtype=torch.int16)}
+    dcp.load(state, storage_reader=Reader(url))
+    assert_same(state, {"w": saved["w"].bfloat16(), "n": saved["n"].short()})
+    with pytest.raises(dcp.CheckpointException, match="too large for"):
+        dcp.load({"w": torch.zeros(2).half()}, storage_reader=Reader(url))
+
+
+def test_planners_and_callers_get_a_storage_meta(url):
+    class Reading(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            assert storage_meta.checkpoint_id == f"{url}@1"
+            super().set_up_planner(state_dict, storage_meta, is_coordinator)
+
+    writer = Writer(url, 1, planner=Reading(), metrics={"loss": 2})
+    saved = dcp.async_save({"w": torch.ones(2)}, storage_writer=writer, planner=Reading()).result()
+    read = Reader(url).read_metadata().storage_meta
+    assert (read.checkpoint_id, read.save_id) == (f"{url}@1", saved.storage_meta.save_id)
+    assert read.load_id
+    assert ckptd.open(url).checkpoints()[0].metrics == {"loss": 2}
+
+
+def save_through_helpers(url):
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    how = {"async_checkpointer_type": AsyncCheckpointerType.PROCESS}
+    try:
+        for step in (1, 2):
+            state = make_state(step)
+            future = dcp.async_save(state, storage_writer=Writer(url, step), **how)
+            state["list"][0].zero_()
+            future.result()
+            assert ckptd.open(url, group=None).latest() == step
+        assert not state["list"][0].is_shared()
+        with pytest.raises(BaseException, match="pass planner= to both"):
+            dcp.async_save(state, storage_writer=Writer(url, 3), planner=Renaming(), **how).result()
+        wanted = gathered(make_state(2))
+        del state["object"], wanted["object"]
+        dcp.load(state, storage_reader=Reader(url))
+        assert_same(gathered(state), wanted)
+    finally:
+        for helper in multiprocessing.active_children():
+            helper.kill()
+
+
+@pytest.mark.parametrize("size", [1, full(2)])
+def test_the_process_checkpointer_saves_what_was_captured(url, size):
+    on_ranks(size, save_through_helpers, url)
+    assert steps(url) == [1, 2]

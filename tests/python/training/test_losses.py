@@ -150,8 +150,9 @@ def test_ranks_decide_alike_when_one_writes_early(url):
 
 
 def one_rank_cannot_save(url):
-    extra = {"odd": ckptd.PerRank(object() if dist.get_rank() else 0)}
+    extra = {"odd": ckptd.PerRank(0)}
     saver, _, _ = job(url, extra=extra)
+    extra["odd"].value = object() if dist.get_rank() else 0
     with pytest.raises((TypeError, ckptd.Error), match=r"is a builtins\.object") as raised:
         list(map(saver.save, (1, 2)))
     return "step 2" in str(raised.value)

@@ -16,7 +16,7 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ckptd
-import ckptd._training.pushed
+import ckptd._state.casts
 from ckptd.torch import Checkpointer
 from support import assert_same, ckpt, needs_gpu, on_ranks
 
@@ -241,10 +241,18 @@ def test_an_object_may_grow_and_must_not_drop_what_it_is_given(url):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_an_object_is_not_given_a_pickles_bytes(url):
+def test_an_object_is_given_a_pickles_value_if_that_is_safe_to_open(url):
     state = {"model": net(0).state_dict(), "extra": {"stats": {"count": 3}}}
     dcp.save(state, storage_writer=ckptd.dcp.Writer(url, 1))
-    assert_refused(url, "is a pickle", net(1), extra={"stats": Growing(count=0)})
+    resume(url, model=net(1), extra={"stats": (stats := Growing(count=0))})
+    assert stats == {"count": 3}
+    dcp.save(
+        state | {"extra": {"stats": {"count": print}}}, storage_writer=ckptd.dcp.Writer(url, 2)
+    )
+    model = net(1)
+    with pytest.raises(ckptd.Error, match='"extra/stats/count" is a pickle'):
+        resume(url, model=model, extra={"stats": stats})
+    assert_same(model.state_dict(), net(1).state_dict())
 
 
 def llama(seed):
@@ -288,7 +296,7 @@ def fine_tune(url, init, mode, dtype, device="cpu"):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize(("mode", "dtype"), [("bare", torch.bfloat16), ("compiled", torch.float32)])
 def test_a_run_starts_from_a_pushed_model(url, pushed, mode, dtype, device, caplog, monkeypatch):
-    monkeypatch.setattr(ckptd._training.pushed, "_BATCH_BYTES", 600)
+    monkeypatch.setattr(ckptd._state.casts, "_BATCH_BYTES", 600)
     weights = fine_tune(url, pushed, mode, dtype, device)
     assert_same(weights, dict(llama(0).bfloat16().to(dtype).state_dict()))
     left_alone = 'left alone: "optimizer", "extra/epoch", "rng"'
@@ -331,7 +339,7 @@ def test_a_pushed_model_must_fit(url, change, match):
 
 def test_a_pushed_model_is_never_quietly_other_than_it_was(url, pushed):
     assert_refused(url, "has none of the weights", net(1), init=pushed, strict=False)
-    assert_refused(pushed, "give a pushed model as init=", llama(1), strict=False)
+    assert_refused(pushed, "give a pushed model as weights=", llama(1), strict=False)
     base = push(url + "-base", {"0.weight": torch.full((2, 2), 1e6), "1.weight": torch.ones(2, 2)})
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)).half()
     with pytest.raises(ckptd.Mismatch, match=r'"0.weight" has values that are too large'):

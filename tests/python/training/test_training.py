@@ -324,8 +324,5 @@ def test_an_unusual_optimizer_and_extras_come_back_whole(url):
         with pytest.raises(ckptd.Mismatch, match="trained by Unusual, which lacks AdamW's"):
             saver.resume()
         assert torch.equal(other.weight, before)
-    with (
-        Checkpointer(url + "-new", model=model, optimizer=adam) as saver,
-        pytest.raises(ckptd.Error, match="a parameter that no model has"),
-    ):
-        saver.resume()
+    with pytest.raises(ckptd.Error, match="a parameter that no model has"):
+        Checkpointer(url + "-new", model=model, optimizer=adam)

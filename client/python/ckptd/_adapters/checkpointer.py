@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .._errors import NotFound
+from .._errors import InvalidArgument, NotFound
 from .._native.report import Report
 from .._run.client import RunClient
+from .._run.metrics import Metrics
 from .._run.options import OpenOptions
 from .._run.save import Save
-from .._run.urls import split_step
+from .._run.urls import Url
 from .._training.guard import OptimizerGuard
+from .._training.preemption import Preemption
 from .._training.resume_log import log_resume
+from .._training.resumer import Resumer
 from .._training.saver import BackgroundSaver
 from .._training.state import TrainingState
+from .._training.weights import Selection
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,9 +31,10 @@ if TYPE_CHECKING:
 class Checkpointer:
     """Saves and resumes a model, its optimizer, each rank's random generators, and `extra`.
 
-    Collective over `group`. It works alone, and under DDP, FSDP2 and tensor parallelism.
+    Collective over `group`. It works alone, and under DDP, FSDP, ZeRO and tensor parallelism.
 
     Args:
+        url: ckpt://HOST/RUN, or a folder such as "./checkpoints".
         model: a module, or for a pipeline this rank's list of them.
         optimizer: likewise. Its step waits until a save has captured the parameters.
         extra: by name, objects with state_dict and load_state_dict, generators, tensors or plain
@@ -41,7 +45,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        url: str,
+        url: Url,
         *,
         model: Module | Iterable[Module] | None = None,
         optimizer: Optimizer | Iterable[Optimizer] | None = None,
@@ -51,65 +55,74 @@ class Checkpointer:
         self._state = TrainingState(model, optimizer, extra)
         self._options = options
         self._client = RunClient.open(url, options, must_resume=True)
+        self._state.check(self._client.group)
+        self._preemption = Preemption(self._client.group)
         self._guard = OptimizerGuard(self._state.optimizers)
         self._saver = BackgroundSaver(self._client, self._guard)
         self.report: Report | None = None
         """What the last `resume` restored, if it found a checkpoint."""
 
-    def save(self, step: int, *, overwrite: bool = False) -> Save:
+    def save(self, step: int, *, overwrite: bool = False, metrics: Metrics | None = None) -> Save:
         """Starts saving the state after `step` updates, once the last save is durable.
 
         Training goes on meanwhile. A failure is raised by the next save, wait or close. But if the
         last save was only lost, to a restart of the server or to a write to the weights, this call
         logs that, and returns once its own save is durable.
         """
-        return Save(self._saver.save(self._state.collect, step, overwrite))
+        return Save(self._saver.save(self._state.collect, step, overwrite, metrics))
 
     def resume(
         self,
         step: int | None = None,
         *,
         required: bool = False,
-        init: str | None = None,
+        init: Url | None = None,
+        weights: Url | None = None,
+        rename: Mapping[str, str] | None = None,
+        skip: Iterable[str] | None = None,
+        fallback: bool = False,
         strict: bool = True,
     ) -> int:
         """Restores the latest checkpoint, or `step`, and returns its step; 0 on a new run.
 
         Args:
             required: raise NotFound on a new run.
-            init: ckpt://HOST/RUN[@STEP], which a new run starts from. It must exist. Of a model
-                that `ckpt push` stored, it takes the weights, and returns 0.
+            init: URL[@STEP] to fork, if the run is new. It takes that checkpoint's step, optimizer,
+                `extra` and generators too.
+            weights: URL[@STEP] for a warm start, if the run is new. It takes only the weights, cast
+                as needed, and returns 0.
+            rename: for `weights`, from prefixes of the model's names to the stored ones.
+            skip: for `weights`, glob patterns of the names that are to be left alone.
+            fallback: pass over damaged checkpoints, to the newest that is sound.
             strict: False lets keys be missing or unread, and lists them in `report`. A checkpoint
                 that has none of the weights is a Mismatch all the same.
         """
-        client, group = self._client, self._client.group
-        with group.together():  # Now, and not hours later at the first save.
-            self._state.check()
-        self.report, origin = None, None
-        with contextlib.ExitStack() as stack:
-            try:
-                stored = stack.enter_context(client.find(step))
-            except NotFound:
-                if step is not None or (required and init is None):
-                    raise
-                if init is None:
-                    log_resume(client, "new run")
-                    return 0
-                url, step = split_step(init)
-                parent = stack.enter_context(contextlib.closing(self._open_parent(url)))
-                stored = stack.enter_context(parent.find(step))
-                origin = f"{url}@{stored.checkpoint.step}"
-            if origin and stored.pushed:
-                restored = self._state.restore_pushed(stored, group, strict)
-                self.report = restored.report
-                log_resume(client, f"new run, with the weights of {origin}", restored)
-                return 0
-            restored = self._state.restore(stored, group, strict)
-            self.report = restored.report
-        step = self.report.step
-        what = f"new run, resumed step {step} from {origin}" if origin else f"resumed step {step}"
-        log_resume(client, what, restored)
-        return step
+        if init is not None and weights is not None:
+            raise InvalidArgument("give init= to fork a run, or weights= to take only its weights")
+        if weights is None and (rename or skip):
+            raise InvalidArgument("rename= and skip= go with weights=")
+        selection = None if weights is None else Selection(rename, skip)
+        origin = init if weights is None else weights
+        self._state.check(self._client.group)
+        self.report = None
+        resumer = Resumer(self._client, self._state, self._options, strict)
+        resumed = resumer.from_own_run(step, fallback)
+        if resumed is None and origin is not None:
+            resumed = resumer.from_other_run(origin, selection)
+        if resumed is not None:
+            self.report = resumed.report
+            return resumed.step
+        if required:
+            raise NotFound(f"{self._client.url} has no checkpoints")
+        log_resume(self._client, "new run")
+        return 0
+
+    def preempted(self) -> bool:
+        """Whether SIGTERM or SIGUSR1 has reached any rank. Collective, so all get one answer.
+
+        From the first call until `close`, those signals do not end the process.
+        """
+        return self._preemption.ask()
 
     def wait(self) -> None:
         """Waits for the last save, and raises its failure if nobody has seen that yet."""
@@ -117,7 +130,10 @@ class Checkpointer:
 
     def close(self) -> None:
         self._guard.close()
-        self._client.close()
+        try:
+            self._client.close()
+        finally:
+            self._preemption.close()
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -129,7 +145,3 @@ class Checkpointer:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
-
-    def _open_parent(self, url: str) -> RunClient:
-        group = self._client.group.process_group
-        return RunClient.open(url, {**self._options, "keep_last": None, "group": group})

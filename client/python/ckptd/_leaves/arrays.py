@@ -12,7 +12,7 @@ import numpy as np
 
 from .._errors import Error, InvalidArgument, quote, unsupported
 from .._native.views import Shape
-from .memory import Array, Info
+from .memory import Array, Info, Pieces
 from .values import dtype_from_json, dtype_to_json
 
 
@@ -22,23 +22,30 @@ def is_tensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or is_tensor(value)
+    return isinstance(value, np.ndarray | Pieces) or is_tensor(value)
 
 
 def is_dtensor(value: object) -> bool:
     if not is_tensor(value):
         return False
-    from . import tensors
+    from . import wrappers
 
-    return tensors.is_dtensor(value)
+    return wrappers.is_dtensor(value)
 
 
 def is_composite(value: Any) -> bool:
-    if not is_tensor(value):
+    if not (is_tensor(value) or isinstance(value, Pieces)):
         return False
     from . import tensors
 
     return tensors.is_composite(value)
+
+
+def can_be_filled(value: Any) -> bool:
+    """A broadcast array has less memory than elements, and autograd may still need its results."""
+    if isinstance(value, np.ndarray):
+        return bool(value.flags.writeable) and 0 not in value.strides
+    return not (value.is_meta or value.requires_grad or 0 in value.stride())
 
 
 def describe(value: Any, path: str, written: bool = False) -> Array:

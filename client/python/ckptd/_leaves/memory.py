@@ -30,6 +30,23 @@ PACKED_F4 = "float4_e2m1fn_x2"
 _LOGICAL = {stored: name for name, stored in _NATIVE.items()} | {"F4": PACKED_F4}
 
 
+@dataclass
+class Pieces:
+    """A rank's part of a tensor, as any number of boxes."""
+
+    shape: Shape  # Of the whole.
+    sample: Any  # Any tensor of its class, dtype and device.
+    parts: list[tuple[Any, Shape]]  # Tensors, each with its offset in the whole.
+
+    @property
+    def dtype(self) -> Any:
+        return self.sample.dtype
+
+    @property
+    def device(self) -> Any:
+        return self.sample.device
+
+
 @dataclass(slots=True)
 class Array:
     """A rank's part of an array, in its own dtype's elements."""
@@ -46,6 +63,10 @@ class Array:
     gpu: int | None = None
     replicated: bool = False  # By a DTensor's own account.
     write_back: Callable[[], object] | None = None  # If the memory is only a stand-in.
+    pieces: list[Array] | None = None  # If set, they have the memory.
+
+    def boxes(self) -> list[Array]:
+        return [self] if self.pieces is None else self.pieces
 
     def view(self, name: str, flags: int) -> View:
         """A dtype that safetensors lacks gets a last dimension, for the parts of each element."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .._errors import Error, quote, unsupported
 from .._native.views import Shape
-from .memory import PACKED_F4, Array, Info
+from .memory import PACKED_F4, Array, Info, Pieces
+from .shards import boxes_of_placements
+from .wrappers import is_dtensor, is_wrapper, local_part, unwrapped
 
 ORDINARY = frozenset((torch.Tensor, torch.nn.Parameter))
 _PROPERTIES: tuple[Callable[[torch.Tensor], Any], ...] = (
@@ -31,68 +31,85 @@ def short_name(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
-def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def local_part(value: Any) -> Any:
-    """A DTensor's part on this rank, or any other value itself."""
-    return value._local_tensor if is_dtensor(value) else value
-
-
-@functools.lru_cache(maxsize=4096)
-def _box(shape: Shape, mesh: Shape, place: Shape, placements: Any) -> tuple[Shape, Shape] | None:
-    """The size and offset of a rank's part, or None if that is not one box."""
-    size, offset = list(shape), [0] * len(shape)
-    dims = [getattr(placement, "dim", None) for placement in placements]
-    # FSDP2 over tensor parallelism marks its shards as strided: they are cut last, not first.
-    factors = [int(getattr(placement, "split_factor", 0)) for placement in placements]
-    plain = [axis for axis, factor in enumerate(factors) if not factor]
-    for axis in plain + [axis for axis in reversed(range(len(mesh))) if factors[axis]]:
-        dim = dims[axis]
-        if dim is None:
-            continue
-        cut_before = math.prod(mesh[i] for i in range(axis + 1, len(mesh)) if dims[i] == dim)
-        if factors[axis] not in (0, cut_before) and mesh[axis] > 1:
-            return None
-        chunk = -(-size[dim] // mesh[axis])
-        start = min(chunk * place[axis], size[dim])
-        offset[dim] += start
-        size[dim] = min(chunk, size[dim] - start)
-    return tuple(size), tuple(offset)
-
-
-def _describe_dtensor(value: Any, path: str) -> Array:
+def _dtensor_pieces(value: Any, path: str) -> Pieces:
     mesh, placements, shape = value.device_mesh, value.placements, tuple(value.shape)
     if any(placement.is_partial() for placement in placements):
-        raise unsupported(path, "is a DTensor with a Partial placement, not yet reduced")
-    local, place = local_part(value), mesh.get_coordinate()
-    box: tuple[Shape, Shape] | None
+        raise unsupported(path, "is a DTensor with a Partial placement", "redistribute it first")
+    local, place = unwrapped(local_part(value)), mesh.get_coordinate()
     if place is None:  # This rank is not in the mesh.
-        local, box = local.new_empty((0,) * len(shape)), ((0,) * len(shape),) * 2
-        if not shape:
-            raise unsupported(path, "is a scalar DTensor on a mesh that this rank is not in")
-    else:
-        box = _box(shape, tuple(mesh.shape), tuple(place), placements)
-        if box and 0 in box[0] and local.numel() == 0:
-            local = local.new_empty(box[0])
-    if not box or tuple(local.shape) != box[0]:
-        raise unsupported(path, f"is a DTensor placed as {placements}, whose part is not one box")
-    array = describe(local, path)
-    array.info["dtensor"] = True
-    array.global_shape, array.offset = shape, box[1]
-    array.replicated = any(placement.is_replicate() for placement in placements)
+        return Pieces(shape, local, [])
+    boxes = boxes_of_placements(shape, tuple(mesh.shape), tuple(place), placements)
+    ends = [map(operator.add, box.local_offset, box.size) for box in boxes[-1:]]
+    if not (tuple(ends[0]) == tuple(local.shape) if boxes else local.numel() == 0):
+        raise unsupported(
+            path,
+            f"is a DTensor whose local shape, {list(local.shape)}, does not fit {placements}",
+            "redistribute it first",
+        )
+    if len(boxes) == 1:
+        return Pieces(shape, local, [(local, boxes[0].offset)])
+    return Pieces(
+        shape,
+        local,
+        [(narrow(local.detach(), box.local_offset, box.size), box.offset) for box in boxes],
+    )
+
+
+def narrow(tensor: torch.Tensor, offset: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    """Leaves whole dimensions alone, which a subclass may not know how to slice."""
+    for dim, (start, length) in enumerate(zip(offset, size, strict=True)):
+        if length != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, start, length)
+    return tensor
+
+
+def pieces_of(value: Any, path: str) -> Pieces:
+    if isinstance(value, Pieces):
+        return value
+    if is_dtensor(value):
+        return _dtensor_pieces(value, path)
+    value = unwrapped(value)
+    return Pieces(tuple(value.shape), value, [(value, (0,) * value.ndim)])
+
+
+def _describe_pieces(value: Pieces, path: str, replicated: bool) -> Array:
+    parts = value.parts
+    if not parts and value.shape:  # So that a tensor with no elements has a shard too.
+        nothing = (0,) * len(value.shape)
+        parts = [(unwrapped(value.sample).new_empty(nothing), nothing)]
+    boxes = [describe(part, path) for part, _ in parts]
+    for box, (_, offset) in zip(boxes, parts, strict=True):
+        box.global_shape, box.offset, box.replicated = value.shape, offset, replicated
+    if len(boxes) == 1:
+        return boxes[0]
+    array = describe(unwrapped(value.sample).new_empty(0), path)
+    array.global_shape, array.replicated, array.pieces = value.shape, replicated, boxes
     return array
 
 
-def describe(value: torch.Tensor, path: str) -> Array:
-    if type(value) is not torch.Tensor and is_dtensor(value):
-        return _describe_dtensor(value, path)
-    if value.is_meta or value.is_nested or torch.nn.parameter.is_lazy(value):
-        raise unsupported(path, "is a meta, nested or uninitialized tensor")
+def has_no_data(value: Any) -> bool:
+    """Whether it is on the meta device, or a lazy module has yet to give it a shape."""
+    return isinstance(value, torch.Tensor) and (
+        torch.nn.parameter.is_lazy(value) or local_part(value).is_meta
+    )
+
+
+def describe(value: Any, path: str) -> Array:
+    if type(value) not in ORDINARY:
+        if isinstance(value, Pieces):
+            return _describe_pieces(value, path, False)
+        if is_dtensor(value):
+            replicated = any(placement.is_replicate() for placement in value.placements)
+            array = _describe_pieces(_dtensor_pieces(value, path), path, replicated)
+            array.info["dtensor"] = True
+            return array
+        value = unwrapped(value)
+    if has_no_data(value):
+        raise unsupported(path, "is a meta or uninitialized tensor", "give it its values first")
+    if value.is_nested:
+        raise unsupported(path, "is a nested tensor", "store the list that unbind() gives")
     if is_composite(value):
-        raise unsupported(path, "is a sharded sparse or quantized tensor")
+        raise unsupported(path, "is a part of a sparse or quantized tensor")
     dtype, cuda = short_name(value.dtype), value.is_cuda
     memory = value
     if value.is_conj() or value.is_neg():
@@ -109,7 +126,11 @@ def describe(value: torch.Tensor, path: str) -> Array:
     except RuntimeError:
         has_data = False
     if not has_data:
-        raise unsupported(path, f"is a {type(value).__name__} with no memory of its own")
+        raise unsupported(
+            path,
+            f"is a {type(value).__name__} with no memory of its own",
+            "give its class __tensor_flatten__ and __tensor_unflatten__",
+        )
     return Array(
         "torch",
         {"dtype": dtype, "device": "cuda" if cuda else "cpu"},
@@ -160,5 +181,12 @@ def allocate(info: Info, shape: Shape, device: Any, name: str) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype_of(info, name), device=device)
 
 
-def is_composite(value: torch.Tensor) -> bool:
-    return value.layout is not torch.strided or value.is_quantized
+def is_composite(value: Any) -> bool:
+    """Whether this rank's part of it is stored as several dense tensors."""
+    if type(value) not in ORDINARY:
+        if isinstance(value, Pieces):
+            return is_composite(value.sample)
+        if torch.nn.parameter.is_lazy(value) or value.is_nested:
+            return False
+        value = unwrapped(local_part(value))
+    return value.layout is not torch.strided or value.is_quantized or is_wrapper(value)

@@ -5,6 +5,7 @@ else is an object with one member, whose name is the type.
 """
 
 import base64
+import dataclasses
 import enum
 import json
 import math
@@ -14,15 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import quote, unsupported
+from .._errors import Error, quote, unsupported
+from . import objects
 
 MAX_DEPTH = 100
 # What reading JSON that has the wrong shape may raise.
-MALFORMED = (ValueError, LookupError, TypeError, RecursionError, OverflowError, SyntaxError)
+MALFORMED = (ValueError, LookupError, TypeError, RecursionError, ArithmeticError, SyntaxError)
 SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_BUILT_IN = SCALARS | {list, tuple, dict}
 
 
-class UnknownDtype(TypeError):
+class UnknownDtype(Error, TypeError):
     """The data may be sound, and this process cannot hold it."""
 
 
@@ -70,6 +73,8 @@ def encode(value: Any, path: str, depth: int = 0) -> Any:
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         array = np.asarray(value)
         return {"numpy": [dtype_to_json(array.dtype), _base64(array.tobytes())]}
+    if type(value) not in _BUILT_IN and (found := objects.split(value)):
+        return {"object": [found[0], encode(found[1], path, depth + 1)["dict"]]}
     if isinstance(value, enum.Enum):
         pass  # It may be an int or a str too, and would come back as only that.
     elif value is None or isinstance(value, bool | str):
@@ -92,7 +97,13 @@ def encode(value: Any, path: str, depth: int = 0) -> Any:
             for key, item in value.items()
         ]
         return {mapping_kind(value): pairs}
-    raise unsupported(path, f"is a {type(value).__module__}.{type(value).__qualname__}")
+    if isinstance(value, enum.Enum) or dataclasses.is_dataclass(type(value)):
+        remedy = "define its class at the top of a module"
+    elif hasattr(value, "state_dict"):
+        remedy = "store its state_dict() in its place"
+    else:
+        remedy = "store plain values or tensors in its place"
+    raise unsupported(path, f"is a {type(value).__module__}.{type(value).__qualname__}", remedy)
 
 
 def _scalar(body: list[Any]) -> Any:
@@ -114,6 +125,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "dict": _mapping,
     "ordered_dict": lambda body: OrderedDict(_mapping(body)),
     "counter": lambda body: Counter(_mapping(body)),
+    "object": lambda body: objects.make(body[0], _mapping(body[1])),
 }
 
 

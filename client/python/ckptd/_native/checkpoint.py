@@ -23,11 +23,14 @@ class Entry(NamedTuple):
 class Checkpoint:
     """A checkpoint that has been found. The server keeps it while this lives."""
 
-    def __init__(self, run: Handle, which: int | bytes) -> None:
-        """`which` is a step, STEP_LATEST or an id."""
+    def __init__(self, run: Handle, which: int | bytes | tuple[abi.Cursor, int]) -> None:
+        """`which` is a step, STEP_LATEST, an id, or a cursor and the milliseconds to wait."""
         handle = self._handle = Handle(lib.ckpt_checkpoint_free)
         if isinstance(which, int):
             call_abandonable(lambda: check(lib.ckpt_find(run, which, handle.out)))
+        elif isinstance(which, tuple):
+            cursor, wait = ctypes.byref(which[0]), which[1]
+            call_abandonable(lambda: check(lib.ckpt_follow(run, cursor, wait, handle.out)))
         else:
             wanted = abi.Id.from_buffer_copy(which)
             call_abandonable(lambda: check(lib.ckpt_find_id(run, wanted, handle.out)))

@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import os
 import sys
 import threading
@@ -28,9 +29,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, cast
 
-from .._errors import Error, InvalidArgument, Mismatch, NotFound
+from .._errors import Error, InvalidArgument, Mismatch, NotFound, list_some, quote
 from .._group import Group
 from .._leaves.gpus import headroom, stream_of
+from .._log import log
 from .._native import abi
 from .._native.arguments import count
 from .._native.checkpoint import Checkpoint
@@ -38,13 +40,24 @@ from .._native.connect import open_run
 from .._native.handles import Handle
 from .._native.interrupts import call_abandonable, call_interruptible
 from .._native.library import check, lib
+from .._native.listing import CheckpointInfo, take_listing
 from .._native.views import make_state
 from .._state.flatten import FlatState, flatten
 from .._state.stored import StoredState
 from . import exit_hooks
 from .history import JobHistory, history_in
-from .options import ConnectionOptions, OpenOptions, budget, check_names, run_fields, value_of
+from .metrics import Metrics, add_metrics
+from .options import (
+    ConnectionOptions,
+    OpenOptions,
+    best_rule,
+    budget,
+    check_names,
+    run_fields,
+    value_of,
+)
 from .save_task import SaveTask
+from .urls import Url, elsewhere, place_of, url_text
 
 if TYPE_CHECKING:
     from .._state.flatten_cache import CachingFlattener
@@ -67,7 +80,7 @@ class RunClient:
 
     def __init__(
         self,
-        url: str,
+        url: Url,
         options: OpenOptions,
         rank: int,
         size: int,
@@ -84,7 +97,9 @@ class RunClient:
             must_resume=must_resume,
             **run_fields(options),
         )
-        self.url, self.rank, self.world_size = url, rank, size
+        self.url, self.rank, self.world_size = url_text(url), rank, size
+        self.best_rule = best_rule(options)
+        self._metric_checked = False
         self.group = Group(None)
         self._gpu_budget = budget(options, "gpu_budget")
         self._host_budget = budget(options, "host_budget")
@@ -92,15 +107,22 @@ class RunClient:
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._last: SaveTask | None = None
-        self._handle: Handle | None = open_run(url, run_options, patient=reopens)
+        self._handle: Handle | None = open_run(self.url, run_options, patient=reopens)
 
     @classmethod
     def open(
-        cls, url: str, options: OpenOptions, *, must_resume: bool = False, reopens: bool = False
+        cls, url: Url, options: OpenOptions, *, must_resume: bool = False, reopens: bool = False
     ) -> RunClient:
         """Collective over the group that the options name."""
         group = Group(value_of(options, "group"))
-        attempt = group.share(os.urandom(16) if group.rank == 0 else b"", 16)
+        with group.together():
+            url = url_text(url)
+            place = place_of(url)
+        first = group.share(os.urandom(16) + place if group.rank == 0 else b"", 32)
+        attempt = first[:16]
+        with group.together():
+            if place != first[16:]:
+                raise elsewhere(url, group.rank)
         with group.together():
             client = cls(
                 url,
@@ -116,7 +138,7 @@ class RunClient:
 
     @classmethod
     def open_reader(
-        cls, url: str, options: ConnectionOptions, *, reopens: bool = False
+        cls, url: Url, options: ConnectionOptions, *, reopens: bool = False
     ) -> RunClient:
         """For a rank that reads by itself, whatever process groups there are."""
         check_names(options, ConnectionOptions)
@@ -141,6 +163,7 @@ class RunClient:
         overwrite: bool = False,
         hold: bool = False,
         history: JobHistory | None = None,
+        metrics: Metrics | None = None,
     ) -> SaveTask:
         """Waits for the last save, and starts the next. It uses no collective.
 
@@ -157,10 +180,12 @@ class RunClient:
             try:
                 flat = build()
                 state, options = make_state(flat.views, flat.base), self._save_options(flat, copy)
+                add_metrics(metrics, options)
             except Exception as error:
                 reason = str(error).replace("\0", "").encode(errors="replace")
                 call_abandonable(lambda: lib.ckpt_save_decline(run, step, reason))
                 raise
+            self._check_metric(metrics)
             options.overwrite, options.hold = bool(overwrite), hold
             if history:
                 history.fill(options)
@@ -229,6 +254,16 @@ class RunClient:
         except NotFound as error:
             raise Error(f"the checkpoint was removed as it was being opened: {error}") from None
 
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """On this rank alone, once the last save has ended."""
+        run = self.settled_handle()
+        return take_listing(lambda visit: lib.ckpt_run_list(run, visit, None))
+
+    def settled_handle(self) -> Handle:
+        """For a call of the library's that is to come after the last save."""
+        self.wait()
+        return self._live_handle()
+
     def wait(self) -> None:
         """Waits for the last save, and raises its failure if nobody has seen that yet."""
         self._live_handle()
@@ -252,6 +287,18 @@ class RunClient:
         if self._handle is None:
             raise InvalidArgument("the run is closed")
         return self._handle
+
+    def _check_metric(self, metrics: Metrics | None) -> None:
+        """Not every save need have it, so a mistyped name cannot be told for sure."""
+        if self._metric_checked or not (metrics and self.best_rule) or self.rank:
+            return
+        self._metric_checked, metric = True, self.best_rule[1]
+        if metric not in metrics:
+            log(
+                logging.WARNING,
+                f"{self.url}: keep_best goes by {quote(metric)}, and this save has only "
+                f"{list_some(list(metrics))}, so that rule will not keep it",
+            )
 
     def _save_options(self, flat: FlatState, copy: bool) -> abi.SaveOptions:
         options = abi.SaveOptions(gpu_budget=abi.NO_BUDGET, host_budget=abi.NO_BUDGET)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping
 from datetime import timedelta
 from typing import Any, TypedDict
 
+from .._errors import InvalidArgument, InvalidType
 from .._group import WORLD
 from .._native import abi
 from .._native.arguments import c_path, c_string, count, milliseconds
@@ -33,6 +34,8 @@ class ConnectionOptions(Credentials, total=False):
 class OpenOptions(ConnectionOptions, total=False):
     group: Any
     keep_last: int | None
+    keep_every: int | None
+    keep_best: tuple[int, str, str] | None
     incremental: bool
     gpu_budget: int | None
     host_budget: int | None
@@ -46,7 +49,9 @@ def check_names(given: Mapping[str, object], allowed: type[ConnectionOptions]) -
     for name in given:
         if name not in allowed.__annotations__:
             known = ", ".join(sorted(allowed.__annotations__))
-            raise TypeError(f"got an unexpected keyword argument {name!r}; the options are {known}")
+            raise InvalidType(
+                f"got an unexpected keyword argument {name!r}; the options are {known}"
+            )
 
 
 def value_of(given: Mapping[str, object], name: str) -> Any:
@@ -56,7 +61,14 @@ def value_of(given: Mapping[str, object], name: str) -> Any:
 def comparable(given: OpenOptions) -> Hashable:
     """Equal for options that mean the same, whatever their groups."""
     values = (value_of(given, name) for name in OpenOptions.__annotations__ if name != "group")
-    return tuple(os.fspath(one) if isinstance(one, os.PathLike) else one for one in values)
+    return tuple(
+        os.fspath(one)
+        if isinstance(one, os.PathLike)
+        else tuple(one)
+        if isinstance(one, list)
+        else one
+        for one in values
+    )
 
 
 def connection_fields(given: ConnectionOptions) -> dict[str, Any]:
@@ -68,11 +80,30 @@ def connection_fields(given: ConnectionOptions) -> dict[str, Any]:
     }
 
 
+def best_rule(given: OpenOptions) -> tuple[int, str, bool] | None:
+    """How many, by which metric, and whether the highest is the best."""
+    if (rule := value_of(given, "keep_best")) is None:
+        return None
+    example = 'as in keep_best=(3, "loss", "min")'
+    if not isinstance(rule, tuple | list) or len(rule) != 3:
+        raise InvalidType(f"keep_best must be a count, a metric and a direction, {example}")
+    if rule[2] not in ("min", "max"):
+        raise InvalidArgument(f'the direction in keep_best must be "min" or "max", {example}')
+    c_string(rule[1], "the metric in keep_best")
+    return count(rule[0], "the count in keep_best"), rule[1], rule[2] == "max"
+
+
 def run_fields(given: OpenOptions) -> dict[str, Any]:
     """Fields of ckpt_run_options."""
-    keep_last = value_of(given, "keep_last")
+    best, metric, highest = best_rule(given) or (0, "", False)
     return {
-        "keep_last": 0 if keep_last is None else count(keep_last, "keep_last"),
+        **{
+            name: 0 if (value := value_of(given, name)) is None else count(value, name)
+            for name in ("keep_last", "keep_every")
+        },
+        "keep_best": best,
+        "best_metric": c_string(metric, "the metric in keep_best"),
+        "best_is_highest": highest,
         "full_saves": not value_of(given, "incremental"),
         **connection_fields(given),
     }

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
+import numbers
 from collections.abc import Generator
+from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from .._errors import InvalidArgument, InvalidType
+from .._native import abi
+from .._native.arguments import c_url, count
+from .._native.interrupts import call_abandonable
+from .._native.library import check, lib
+from .._native.listing import CheckpointInfo, take_listing
 from .._native.report import Report
 from .._state.read_ahead import read_tensors
 from .._state.restore_plan import RestorePlan
 from . import exit_hooks
 from .client import RunClient
-from .options import OpenOptions
+from .follow import follow
+from .metrics import Metrics
+from .options import ConnectionOptions, OpenOptions, check_names, connection_fields
 from .save import Save
 from .save_task import SaveTask
+from .urls import Url, url_text
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,13 +41,17 @@ class Run:
         self._client = client
         self._group = client.group
 
-    def save(self, state: object, step: int, *, overwrite: bool = False) -> Report:
+    def save(
+        self, state: object, step: int, *, overwrite: bool = False, metrics: Metrics | None = None
+    ) -> Report:
         """Saves the state, and returns once the checkpoint, from all ranks, is durable."""
-        return self._start(state, step, overwrite, copy=False).wait_durable()
+        return self._start(state, step, overwrite, metrics, copy=False).wait_durable()
 
-    def async_save(self, state: object, step: int, *, overwrite: bool = False) -> Save:
+    def async_save(
+        self, state: object, step: int, *, overwrite: bool = False, metrics: Metrics | None = None
+    ) -> Save:
         """Returns once the state is captured, and may change again."""
-        task = self._start(state, step, overwrite, copy=True)
+        task = self._start(state, step, overwrite, metrics, copy=True)
         if exit_hooks.may_be_cut_short():
             task.wait_durable()
         task.wait_captured()
@@ -59,13 +76,13 @@ class Run:
                 plan = RestorePlan(stored, root)
                 change = plan.fill(state, root, root.path)
                 if change and not isinstance(state, dict | list | set):
-                    raise TypeError(
+                    raise InvalidType(
                         f"a {type(state).__name__} cannot be changed in place; put it in a dict"
                     )
             plan.require_some_of_each_part(self._group)
             report = plan.carry_out(self._group, strict)
             if change and change() is not state:
-                raise TypeError("the stored value is of another type than the state; use load()")
+                raise InvalidType("the stored value is of another type than the state; use load()")
             return report
 
     def load(
@@ -93,6 +110,58 @@ class Run:
             with self._group.together():
                 return read_tensors(stored, stored.root.select(select), device, stack.pop_all())
 
+    def follow(
+        self, after: int | None = None, *, timeout: float | timedelta | None = None
+    ) -> Generator[int, None, None]:
+        """Yields each step above `after`, or each of all, and then waits for new ones. Collective.
+
+        The server keeps a step while the loop's body runs. The loop ends once no new step has come
+        for `timeout` seconds. It logs a warning if a step was removed before its turn.
+        """
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not (seconds is None or (isinstance(seconds, numbers.Real) and seconds >= 0)):
+            raise InvalidArgument(
+                f"timeout is {timeout!r}; it must be a number of seconds, or None"
+            )
+        first = None if after is None else count(after, "after")
+        return follow(self._client, first, math.inf if seconds is None else seconds)
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """By ascending step. This call and those below wait for the last save, and are not
+        collective."""
+        return self._client.checkpoints()
+
+    def latest(self) -> int | None:
+        """The highest step, or None if the run has no checkpoint."""
+        return max((one.step for one in self.checkpoints()), default=None)
+
+    def best(self) -> int | None:
+        """The best step by this handle's `keep_best`, or else by that of the run's last save.
+
+        None if no checkpoint has a number for that metric.
+        """
+        stored = [one for one in self.checkpoints() if not one.damaged]
+        if self._client.best_rule is None:
+            return next((one.step for one in stored if one.best), None)
+        _, metric, highest = self._client.best_rule
+        values = {one.step: one.metrics.get(metric, math.nan) for one in stored}
+        ranked = [step for step, value in values.items() if not math.isnan(value)]
+        return (max if highest else min)(ranked, key=values.__getitem__, default=None)
+
+    def pin(self, step: int) -> None:
+        """Protects a step from retention, removal, overwriting and rewinding."""
+        self._change(lib.ckpt_run_set_pinned, step, 1)
+
+    def unpin(self, step: int) -> None:
+        self._change(lib.ckpt_run_set_pinned, step, 0)
+
+    def remove(self, step: int) -> None:
+        self._change(lib.ckpt_run_remove, step)
+
+    def rewind(self, step: int) -> None:
+        """Removes the steps above this one, all or none. A pinned one is a conflict."""
+        self._change(lib.ckpt_run_rewind, step, None)
+
     def wait(self) -> None:
         """Waits for the last save, and raises its failure if nobody has seen that yet."""
         self._client.wait()
@@ -112,18 +181,36 @@ class Run:
     ) -> None:
         self.close()
 
-    def _start(self, state: object, step: int, overwrite: bool, copy: bool) -> SaveTask:
+    def _change(self, function: Any, step: int, *arguments: object) -> None:
+        number, run = count(step, "the step"), self._client.settled_handle()
+        call_abandonable(lambda: check(function(run, number, *arguments)))
+
+    def _start(
+        self, state: object, step: int, overwrite: bool, metrics: Metrics | None, copy: bool
+    ) -> SaveTask:
         client = self._client
         return client.start_save(
-            lambda: client.flatten(state), step, copy=copy, overwrite=overwrite
+            lambda: client.flatten(state), step, copy=copy, overwrite=overwrite, metrics=metrics
         )
 
 
-def open(url: str, **options: Unpack[OpenOptions]) -> Run:
-    """Opens ckpt://HOST[:PORT]/RUN. The run need not exist. Collective over `group`.
+def runs(url: Url, **options: Unpack[ConnectionOptions]) -> list[str]:
+    """The names of a server's runs that have checkpoints, or of those at and under the URL's."""
+    check_names(options, ConnectionOptions)
+    address, fields = c_url(url_text(url)), abi.RunOptions(**connection_fields(options))
+    stored = take_listing(lambda visit: lib.ckpt_list(address, ctypes.byref(fields), visit, None))
+    return sorted({one.run for one in stored} - {""})
+
+
+def open(url: Url, **options: Unpack[OpenOptions]) -> Run:
+    """Opens ckpt://HOST[:PORT]/RUN, or a folder. The run need not exist. Collective over `group`.
+
+    A folder is an os.PathLike, or a str that starts with "/", "./", "../" or "~".
 
     Args:
         keep_last: after each save, remove all but this many checkpoints. By default all are kept.
+        keep_every: also keep the steps that are multiples of this.
+        keep_best: also keep the best by a metric of the saves, as in (3, "loss", "min").
         group: a process group; by default the world, if there is one; None to work alone.
         transport: by default "auto"; or "rdma", "shm", "tcp" or "gds", which never falls back.
         timeout: the seconds that anything may go without progress. By default 60.

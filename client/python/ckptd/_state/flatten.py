@@ -12,13 +12,13 @@ from collections import Counter
 from typing import Any
 
 from .._errors import unsupported
-from .._leaves import arrays
-from .._leaves.memory import Array
+from .._leaves import arrays, objects
+from .._leaves.memory import Array, Info
 from .._leaves.values import SCALARS, check_depth, dump, encode, mapping_kind
 from .._native import abi
 from .._native.handles import Handle
 from .._native.views import View, blob_view
-from .markers import Flagged, PerRank
+from .markers import ByShard, Flagged, Noted, PerRank
 from .paths import RANK_TREE, SHARED_TREES, Key, join, segment
 
 Tree = list[Any]  # A kind, its info, and for a container its [key, tree] pairs.
@@ -33,23 +33,36 @@ def holds_arrays(value: object, path: str, depth: int = 0) -> bool:
         if SCALARS.issuperset(map(type, items)):
             return False
         return any(holds_arrays(item, path, depth + 1) for item in items)
-    return isinstance(value, PerRank | Flagged) or arrays.is_array(value)
+    if isinstance(value, PerRank | Flagged | Noted | ByShard) or arrays.is_array(value):
+        return True
+    found = None if type(value) in SCALARS else objects.split(value)
+    return found is not None and holds_arrays(found[1], path, depth + 1)
 
 
 def children(value: Any, path: str) -> list[tuple[str, Key, Any]]:
     """The path segment, the key and the item of each place in a container."""
     if not isinstance(value, dict):
         return [(str(at), at, item) for at, item in enumerate(value)]
-    for key in value:
-        if type(key) is not int and not isinstance(key, str):
-            raise unsupported(path, f"has the key {key!r} beside tensors")
     return [(segment(key, value), key, item) for key, item in value.items()]
 
 
 def is_walked(value: object, path: str) -> bool:
     if isinstance(value, dict) and all(type(key) is str for key in value):
         return not isinstance(value, Counter) or holds_arrays(value, path)
+    if isinstance(value, dict) and not all(
+        type(key) is int or isinstance(key, str) for key in value
+    ):
+        return False
     return isinstance(value, dict | list | tuple) and holds_arrays(value, path)
+
+
+def split_object(value: Any, path: str) -> tuple[Info, objects.Parts] | None:
+    """The parts of a value that is not walked."""
+    if not isinstance(value, dict):
+        return objects.split(value)
+    if holds_arrays(list(value), path):
+        raise unsupported(path, "has a tensor as a key", "use names as its keys")
+    return objects.split_pairs(value)
 
 
 class FlatState:
@@ -64,7 +77,7 @@ class FlatState:
         self._rank_trees: dict[str, Tree] = {}
 
     def add_array(self, array: Array, path: str, flags: int) -> Tree:
-        self.views.append(array.view(path, flags))
+        self.views += [box.view(path, flags) for box in array.boxes()]
         if array.gpu is not None:
             self.gpus.add(array.gpu)
         if array.replicated and not flags & abi.VIEW_MAY_DIFFER:
@@ -78,6 +91,9 @@ class FlatState:
         check_depth(path, depth)
         if isinstance(value, Flagged):
             return self.add(value.value, path, flags | value.flags, depth)
+        if isinstance(value, Noted):
+            kind, info, *rest = self.add(value.value, path, flags, depth)
+            return [kind, {**info, value.note: True}, *rest]
         if isinstance(value, PerRank):
             tree = self.add(value.value, path, flags | abi.VIEW_PER_RANK, depth + 1)
             if flags & abi.VIEW_PER_RANK:
@@ -94,13 +110,17 @@ class FlatState:
         return self.add_leaf(value, path, flags, depth)
 
     def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
-        if arrays.is_composite(value):
+        if isinstance(value, ByShard) or arrays.is_composite(value):
             from .._leaves import composites
 
+            value = value.value if isinstance(value, ByShard) else value
+            flags |= abi.VIEW_MAY_DIFFER if composites.is_sharded(value) else 0
             parts = self.add(composites.decompose(value, path), path, flags, depth)[2]
-            return ["composite", composites.composite_info(value), parts]
+            return ["composite", composites.composite_info(value, path), parts]
         if arrays.is_array(value):
             return self.add_array(arrays.describe(value, path), path, flags)
+        if holds_arrays(value, path, depth) and (found := split_object(value, path)):
+            return ["object", found[0], self.add(found[1], path, flags, depth + 1)[2]]
         raw = type(value) is bytes
         self.add_blob(path, value if raw else dump(encode(value, path, depth)), flags)
         return ["bytes" if raw else "value", {}]

@@ -14,14 +14,15 @@ import torch
 
 from .._leaves import tensors
 from .._leaves.values import MAX_DEPTH
+from .._leaves.wrappers import local_part
 from .._native.handles import Handle
 from .._native.views import make_state
 from .flatten import FlatState, Tree, flatten, is_walked
-from .markers import Flagged, PerRank
+from .markers import Flagged, Noted, PerRank
 
 
 def _is_cacheable(value: Any) -> bool:
-    return type(tensors.local_part(value)) in tensors.ORDINARY
+    return type(local_part(value)) in tensors.ORDINARY
 
 
 class _Outline:
@@ -52,9 +53,12 @@ class _Outline:
             elif isinstance(item, Flagged | PerRank):
                 marks.append(item.flags if isinstance(item, Flagged) else item.on_resize)
                 self.walk((item.value,), depth + isinstance(item, PerRank))
+            elif isinstance(item, Noted):
+                marks.append(item.note)
+                self.walk((item.value,), depth)
             elif _is_cacheable(item):
                 marks += item.shape, item.placements, item.device_mesh
-                self.tensors.append(tensors.local_part(item))
+                self.tensors.append(local_part(item))
             else:
                 self.others.append(item)
 

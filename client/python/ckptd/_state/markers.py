@@ -29,3 +29,18 @@ class Flagged:
 
     value: Any
     flags: int
+
+
+@dataclass
+class Noted:
+    """Stores `value` with a word among its node's info, for whoever restores it."""
+
+    value: Any
+    note: str
+
+
+@dataclass
+class ByShard:
+    """Stores a sharded tensor as a composite, since other ranks' shards of it may be composites."""
+
+    value: Any

@@ -12,8 +12,8 @@ from typing import Any
 from .._native.interrupts import cancelling_progress, result_of
 from .._native.library import lib
 from .._native.views import dtype_code
+from .load_plan import Deferred, LoadPlan
 from .paths import join
-from .restore_plan import Deferred, RestorePlan
 from .stored import ARRAYS, Node, StoredState
 
 _BATCH_BYTES = 512 << 20
@@ -22,7 +22,7 @@ _BATCH_TENSORS = 16384
 _Named = tuple[str, Node]
 
 
-def _tensors_in(node: Node, name: str, plan: RestorePlan) -> Iterator[_Named]:
+def _tensors_in(node: Node, name: str, plan: LoadPlan) -> Iterator[_Named]:
     if node.kind == "per_rank":
         if own := plan.own(node, node.info["on_resize"]):
             yield from _tensors_in(own, name, plan)
@@ -64,14 +64,14 @@ def read_tensors(
     def start(
         batch: list[_Named], reader: ThreadPoolExecutor
     ) -> tuple[Future[None], deque[tuple[str, Deferred]]]:
-        plan = RestorePlan(stored, root)
+        plan = LoadPlan(stored, root)
         values = deque((name, plan.load(node, device)) for name, node in batch)
         return reader.submit(plan.for_another_thread(progress)), values
 
     def generate() -> Generator[Any, None, None]:
         with cleanup, ThreadPoolExecutor(1, "ckptd") as reader:
             try:
-                batches = _batches(list(_tensors_in(root, "", RestorePlan(stored, root))))
+                batches = _batches(list(_tensors_in(root, "", LoadPlan(stored, root))))
                 started = (start(batch, reader) for batch in batches)
                 ahead = next(started, None)
                 yield None

@@ -1,112 +1,73 @@
-"""Planning a restore: every check comes first, then one transfer, then the plain values."""
+"""Planning to restore a state that the job has, and finding what only one side has."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import itertools
-import json
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._errors import Corrupt, Error, Mismatch, list_some, quote
+from .._errors import Mismatch, list_some, quote
 from .._group import Group
 from .._leaves import arrays
-from .._leaves.gpus import stream_of
-from .._leaves.memory import Array
-from .._leaves.values import MALFORMED, UnknownDtype, decode, dtype_from_json, encode
+from .._leaves.refill import Refiller
+from .._leaves.values import encode
 from .._native import abi
-from .._native.library import check
 from .._native.report import Report
-from .._native.views import View, blob_view
-from .flatten import children, holds_arrays, is_walked
+from .flatten import children, holds_arrays, is_walked, split_object
+from .load_plan import MAKERS, Deferred, LoadPlan, differs, own_shards, ready
 from .markers import PerRank
 from .paths import join
 from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
 
-Deferred = Callable[[], Any]  # Gives a value, once the transfer is done.
-
-_MAKERS: dict[str, Callable[[dict[Any, Any]], Any]] = {
-    "dict": dict,
-    "ordered_dict": OrderedDict,
-    "counter": Counter,
-    "list": lambda items: [items.get(at) for at in range(max(items, default=-1) + 1)],
-    "tuple": lambda items: tuple(_MAKERS["list"](items)),
-}
 _WORDS = {
     "torch": "a tensor",
     "numpy": "an array",
-    "composite": "a sparse or quantized tensor",
+    "composite": "a sparse, quantized or subclassed tensor",
+    "object": "an object",
     "value": "a plain value",
     "bytes": "bytes",
-    "pickle": "a pickle, which only ckptd.dcp.Reader opens,",
+    "pickle": "a pickle, which only a Checkpointer or a ckptd.dcp.Reader opens,",
     "per_rank": "per-rank",
 }
 
 
-def ready(value: object) -> Deferred:
-    return lambda: value
-
-
-def _differs(node: Node, stored: str, ours: str) -> Mismatch:
-    return Mismatch(f"{quote(node.path)} is {stored} in the checkpoint and {ours} in the state")
-
-
 def _other_kind(node: Node, target: object) -> Mismatch:
     ours = "per-rank" if isinstance(target, PerRank) else f"a {type(target).__name__}"
-    return _differs(node, _WORDS.get(node.kind, f"a {node.kind}"), ours)
+    return differs(node, _WORDS.get(node.kind, f"a {node.kind}"), ours)
 
 
-@contextlib.contextmanager
-def _malformed_as_corrupt(node: Node, *also: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except (Error, UnknownDtype, MemoryError):
-        raise
-    except Exception as error:
-        if not isinstance(error, MALFORMED) and type(error) not in also:
-            raise  # PyTorch derives the GPU's own failures from RuntimeError.
-        raise Corrupt(f"{quote(node.path)} is malformed: {error!r}") from error
+def _copy_into(target: Any, value: Deferred) -> None:
+    target.detach().copy_(value())
 
 
-class RestorePlan:
-    """One rank's part of a restore from the subtree `root`."""
+def _must_stay(target: Any, node: Node) -> bool:
+    """Whether an array is filled where it is, rather than giving way to what is stored."""
+    if getattr(target, "requires_grad", False) and target.is_leaf:
+        return True
+    if arrays.is_dtensor(target):
+        return True
+    if (
+        node.kind not in ARRAYS
+        or arrays.is_composite(target)
+        or arrays.is_tensor(target) != (node.kind == "torch")
+    ):
+        return False
+    dtype = str(target.dtype).removeprefix("torch.")
+    return (dtype, tuple(target.shape)) == (
+        node.info["dtype"],
+        node.shape,
+    ) and arrays.can_be_filled(target)
 
-    def __init__(self, stored: StoredState, root: Node, pickles_as_bytes: bool = True) -> None:
-        self._pickles_as_bytes = pickles_as_bytes
-        self._stored = stored
-        self._root = root
-        self.resized = stored.resized
-        self._views: list[View] = []
-        self._gpus: set[int] = set()
-        self._read: set[int] = set()  # The ids of nodes.
-        self._changed: set[int] = set()  # The ids of plain containers that get new contents.
+
+class RestorePlan(LoadPlan):
+    def __init__(self, stored: StoredState, root: Node) -> None:
+        super().__init__(stored, root)
+        self.refiller = Refiller()
+        self._reused: set[int] = set()  # The ids of the arrays that `replace` fills in place.
         self._missing: list[str] = []
         self._unused: list[str] = []  # Parts of what is read, for which the state has no place.
-        # The first parts of the paths of arrays that are read, and that are missing.
-        self._tops_read: set[str] = set()
-        self._tops_missed: set[str] = set()
-        self.left_alone: list[str] = []  # By a documented rule, and so no mismatch.
-        self._then: list[Callable[[], object]] = []
-
-    def into(self, array: Array, node: Node) -> None:
-        """Reads a stored array, or the box of it that `array` is."""
-        assert node.entry is not None
-        if (array.info["dtype"], array.global_shape) != (node.info["dtype"], node.shape):
-            stored = f"{node.info['dtype']} {list(node.shape)}"
-            raise _differs(node, stored, f"{array.info['dtype']} {list(array.global_shape)}")
-        self.claim(node)
-        self._views.append(array.view(node.entry.name, node.entry.flags & abi.VIEW_PER_RANK))
-        if array.gpu is not None:
-            self._gpus.add(array.gpu)
-        if array.write_back:
-            self._then.append(array.write_back)
-
-    def claim(self, node: Node) -> None:
-        """Counts a stored array as read."""
-        self._read.add(id(node))
-        self._tops_read.add(node.path.partition("/")[0])
+        self._tops_missed: set[str] = set()  # As `_tops_read`, of those that are missing.
 
     def unused(self, path: str) -> None:
         self._unused.append(path)
@@ -120,85 +81,6 @@ class RestorePlan:
             if arrays.is_array(target):
                 self._tops_missed.add(path.partition("/")[0])
 
-    def own(self, node: Node, on_resize: str) -> Node | None:
-        """This rank's value of a per-rank part, if it has one."""
-        self._read.add(id(node))
-        if self.resized and on_resize == "error":
-            raise Mismatch(
-                f"{quote(node.path)} is per-rank, and was saved by "
-                f"{self._stored.checkpoint.world_size} ranks, not {self._stored.world_size}; "
-                'mark it with on_resize="keep", or select another part'
-            )
-        if self.resized and node.path not in self.left_alone:
-            self.left_alone.append(node.path)
-        return node.own
-
-    def _blob(self, node: Node) -> Deferred:
-        assert node.entry is not None
-        if node.kind == "pickle" and not self._pickles_as_bytes:
-            raise _differs(node, _WORDS["pickle"], "a value")
-        data = bytearray(node.entry.shape[0])
-        self._views.append(blob_view(node.entry.name, data, node.entry.flags))
-
-        def value() -> Any:
-            with _malformed_as_corrupt(node):
-                return decode(json.loads(data)) if node.kind == "value" else bytes(data)
-
-        return value
-
-    def _allocate(self, node: Node, device: Any) -> Any:
-        if node.kind != "numpy":
-            if node.info["dtype"].startswith(("qint", "quint")):  # Those are stored as composites.
-                raise Corrupt(f"{quote(node.path)} is malformed: it is quantized, with no scale")
-            return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
-        assert node.entry is not None
-        with _malformed_as_corrupt(node):
-            dtype = dtype_from_json(node.info["numpy"])
-            if dtype.hasobject or dtype.itemsize > max((16, *node.entry.shape[-1:])):
-                raise ValueError(f"its dtype is {dtype}")
-            return arrays.allocate(node.kind, node.info, node.shape, device, node.path)
-
-    def _compose(self, node: Node, items: dict[Any, Deferred]) -> Any:
-        from .._leaves import composites
-
-        parts = {key: item() for key, item in items.items()}
-        with _malformed_as_corrupt(node, AttributeError, RuntimeError, NotImplementedError):
-            return composites.compose(node.info, parts)
-
-    def load(self, node: Node, device: Any, like: Any = None) -> Deferred:
-        """Makes a new value. Where `like` has a tensor, that says where the new one goes."""
-        self._read.add(id(node))
-        if node.kind == "per_rank":
-            own = self.own(node, node.info["on_resize"])
-            return self.load(own, device, like) if own else ready(None)
-        if node.kind in ARRAYS:
-            if arrays.is_tensor(like):
-                device = like.device
-            if not arrays.is_dtensor(like):
-                like = self._allocate(node, device)
-            self.into(arrays.describe(like, node.path, written=True), node)
-            return ready(like)
-        if node.entry is not None:
-            return self._blob(node)
-        if isinstance(like, list | tuple):
-            like = dict(enumerate(like))
-        guides = like if isinstance(like, dict) else {}
-        items = {}
-        for child in node.children.values():
-            if child.kind != "per_rank" or self.own(child, child.info["on_resize"]):
-                items[child.key] = self.load(child, device, guides.get(child.key))
-        if node.kind == "composite":
-            return lambda: self._compose(node, items)
-        return lambda: _MAKERS[node.kind]({key: item() for key, item in items.items()})
-
-    def peek(self, node: Node) -> Any:
-        """Loads a small part at once, for the rest of the plan to depend on."""
-        early = RestorePlan(self._stored, node, self._pickles_as_bytes)
-        value = early.load(node, None)
-        early.transfer(peek=True)
-        self._read |= early._read
-        return value()
-
     def fill(self, target: Any, node: Node | None, path: str) -> Deferred | None:
         """Restores in place. Returns what must take the target's place, if that cannot be done."""
         if node is None:
@@ -207,8 +89,11 @@ class RestorePlan:
             self._fill_per_rank(target, node)
         elif node.kind in ARRAYS or node.kind == "composite":
             return self._fill_array(target, node)
-        elif node.kind in ("value", "bytes") and not holds_arrays(target, path):
-            return self._fill_plain(target, node)
+        elif self.is_plain(node) and not holds_arrays(target, path):
+            encode(target, node.path)  # An object that could not be saved is not replaced either.
+            return self.replace(target, node)
+        elif node.kind == "object":
+            return self._fill_object(target, node)
         elif isinstance(target, dict) and node.kind in MAPPINGS:
             self._set_later(target, self._fill_children(target, node))
         elif isinstance(target, list | tuple) and node.kind in SEQUENCES:
@@ -247,38 +132,77 @@ class RestorePlan:
             self._set_later(vars(target), {"value": change} if change else {})
 
     def _fill_array(self, target: Any, node: Node) -> Deferred | None:
-        composite = arrays.is_composite(target)
-        if not arrays.is_array(target) or composite != (node.kind == "composite"):
+        if not arrays.is_array(target):
             raise _other_kind(node, target)
-        if not composite:
+        if node.layout == "shards" or (node.layout and arrays.is_dtensor(target)):
+            self.claim(node)
+            for part, child in own_shards(target, node):
+                if change := self._fill_array(part, child):
+                    self._then.append(functools.partial(_copy_into, part, change))
+            return None
+        if arrays.is_composite(target) != (node.kind == "composite"):
+            raise _other_kind(node, target)
+        if node.kind != "composite":
             self.into(arrays.describe(target, node.path, written=True), node)
             return None
         from .._leaves import composites
 
-        info = composites.composite_info(target)
-        if info != node.info:
-            raise _differs(
-                node, *("{layout} {dtype} {shape}".format(**i) for i in (node.info, info))
-            )
+        info = composites.composite_info(target, node.path)
+        theirs, ours = (
+            f"{one.get('class', one['layout'])} {one['dtype']} {one['shape']}"
+            for one in (node.info, info)
+        )
+        if theirs != ours:
+            raise differs(node, theirs, ours)
+        if node.layout == "subclass" and info["context"] == node.info["context"]:
+            parts = composites.decompose(target, node.path)
+            if parts.keys() == {child.key for child in node.children.values()}:
+                self.claim(node)
+                for key, change in self._fill_children(parts, node).items():
+                    self._then.append(functools.partial(_copy_into, parts[key], change))
+                return None
         return self.load(node, target.device)
 
-    def _fill_plain(self, target: Any, node: Node) -> Deferred:
-        encode(target, node.path)  # An object that could not be saved is not replaced either.
-        value = self.load(node, None)
-        first = id(target) not in self._changed
-        self._changed.add(id(target))
+    def _fill_object(self, target: Any, node: Node) -> Deferred:
+        found = split_object(target, node.path)
+        if found is None or any(node.info.get(key) != one for key, one in found[0].items()):
+            raise _other_kind(node, target)
+        return self.replace(target, node)
 
-        def refill() -> Any:
-            new = value()
-            if isinstance(new, tuple) and len(getattr(target, "_fields", ())) == len(new) > 0:
-                return target._make(new)
-            if not (first and isinstance(target, type(new)) and isinstance(new, list | set | dict)):
-                return new
-            target.clear()
-            (target.extend if isinstance(new, list) else target.update)(new)
-            return target
+    def replace(self, target: Any, node: Node) -> Deferred:
+        """Takes the stored value whole, into the target's own tensors where they fit."""
+        value = self._load_reusing(target, node)
+        return lambda: self.refiller.put(target, value())
 
-        return refill
+    def _load_reusing(self, target: Any, node: Node) -> Deferred:
+        if target is None and node.kind == "per_rank":
+            target = PerRank(None, node.info["on_resize"])
+        if isinstance(target, PerRank) and node.kind == "per_rank":
+            if own := self.own(node, target.on_resize):
+                self._set_later(vars(target), {"value": self.replace(target.value, own)})
+            return ready(target)
+        stays = (
+            arrays.is_array(target) and id(target) not in self._reused and _must_stay(target, node)
+        )
+        if stays or isinstance(target, PerRank) or node.kind == "per_rank":
+            self._reused.add(id(target))
+            return self.fill(target, node, node.path) or ready(target)
+        if node.kind not in (*MAPPINGS, *SEQUENCES, "object"):
+            return self.load(node, None, target if arrays.is_tensor(target) else None)
+        self._read.add(id(node))
+        ours = target
+        if node.kind == "object":  # What passes through a deque is seldom the job's own memory.
+            found = None if node.info.get("type") == "deque" else split_object(target, node.path)
+            ours = found[1] if found else None
+        if isinstance(ours, list | tuple):
+            ours = dict(enumerate(ours))
+        items = {
+            child.key: self.replace(ours.get(child.key) if isinstance(ours, dict) else None, child)
+            for child in node.children.values()
+        }
+        if node.kind == "object":
+            return lambda: self._compose(node, items)
+        return lambda: MAKERS[node.kind]({key: item() for key, item in items.items()})
 
     def _unread(self, group: Group) -> list[str]:
         """What no rank reads, and what this one leaves of its own parts."""
@@ -306,7 +230,7 @@ class RestorePlan:
                     f"{list_some(lacking) or 'those of another rank'}"
                 )
 
-    def carry_out(self, group: Group, strict: bool) -> Report:
+    def carry_out(self, group: Group, strict: bool, advice: str = "") -> Report:
         """Collective. If any rank's state does not match, none writes anything."""
         unread = self._unread(group)
         reads, reads_arrays, misses, misses_arrays = group.any_of(
@@ -319,27 +243,10 @@ class RestorePlan:
                 if names
             ]
             if strict and faults:
-                raise Mismatch("; ".join(faults))
+                raise Mismatch("; ".join(faults) + advice)
             if (misses and not reads) or (misses_arrays and not reads_arrays):
                 nothing = "no tensor" if reads else "nothing"
                 raise Mismatch("; ".join([f"{nothing} would be restored", *faults]))
         with group.together():
             report = self.transfer()
         return dataclasses.replace(report, missing=self._missing, unread=unread)
-
-    def for_another_thread(self, progress: Any) -> Callable[[], None]:
-        """The transfer, after the work that this thread has queued on the GPUs."""
-        stream = stream_of(self._gpus)
-
-        def transfer() -> None:
-            check(self._stored.checkpoint.fill(self._views, stream, progress))
-            for step in self._then:
-                step()
-
-        return transfer
-
-    def transfer(self, peek: bool = False) -> Report:
-        report = self._stored.checkpoint.read(self._views, stream_of(self._gpus), peek)
-        for step in self._then:
-            step()
-        return report

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import Corrupt, Error, Mismatch, list_some, quote
+from .._errors import Corrupt, Error, InvalidType, Mismatch, list_some, quote
 from .._leaves.memory import logical_dtype, logical_shape
 from .._leaves.values import MALFORMED, MAX_DEPTH
 from .._native import abi
@@ -40,17 +40,28 @@ class Node:
         assert self.entry is not None
         return logical_shape(self.entry, self.info["dtype"])
 
+    @property
+    def layout(self) -> str | None:
+        """Of a composite."""
+        return self.info.get("layout") if self.kind == "composite" else None
+
     def units(self) -> Iterator[Node]:
-        """What a state either reads or does not: leaves, composite tensors and per-rank parts."""
+        """What a state either reads or does not: leaves, composites, objects and per-rank parts."""
         if self.kind in MAPPINGS + SEQUENCES:
             for child in self.children.values():
                 yield from child.units()
         else:
             yield self
 
+    def leaves(self) -> Iterator[Node]:
+        if self.entry:
+            yield self
+        for child in self.children.values():
+            yield from child.leaves()
+
     def select(self, path: str | None) -> Node:
         if not isinstance(path, str | None):
-            raise TypeError(f"select must be a str, not {type(path).__name__}")
+            raise InvalidType(f"select must be a str, not {type(path).__name__}")
         node = self
         for part in filter(None, (path or "").split("/")):
             node = node.own or node
@@ -100,7 +111,7 @@ class StoredState:
     def _build(self, tree: Tree, path: str, key: Key, depth: int = 0) -> Node:
         node = Node(tree[0], path, key, tree[1])
         _require(isinstance(node.info, dict), node, "no info")
-        _require(depth <= MAX_DEPTH + 1, node, "too deep a place")  # A composite's parts are lower.
+        _require(depth <= MAX_DEPTH + 3, node, "too deep a place")  # A composite's parts are lower.
         if node.kind == "per_rank":
             _require(node.info["on_resize"] in ("error", "keep"), node, "no on_resize")
             if path in self._own_trees:
@@ -110,7 +121,9 @@ class StoredState:
             _check_leaf(node)
         else:
             keys = [key for key, _ in tree[2]]
-            _require(node.kind in (*MAPPINGS, *SEQUENCES, "composite"), node, "the wrong kind")
+            _require(
+                node.kind in (*MAPPINGS, *SEQUENCES, "composite", "object"), node, "the wrong kind"
+            )
             _require({int, str}.issuperset(map(type, keys)), node, "a wrong key")
             _require(node.kind not in SEQUENCES or _is_numbered(keys), node, "a wrong index")
             siblings = set(keys)
@@ -157,6 +170,7 @@ def _check_leaf(node: Node) -> None:
 
 
 def _merge(into: Node, other: Node) -> None:
+    into.info = other.info | into.info
     for part, child in other.children.items():
         ours = into.children.setdefault(part, child)
         if ours is child:

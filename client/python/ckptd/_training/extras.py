@@ -2,156 +2,187 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-import torch
 from torch.nn import Module
 
-from .._errors import Mismatch, quote
-from .._leaves import arrays
-from .._state.markers import PerRank
+from .._errors import InvalidArgument, InvalidType, Mismatch, quote
+from .._leaves.values import MAX_DEPTH, SCALARS, mapping_kind
+from .._state.flatten import children, is_walked
+from .._state.load_plan import MAKERS, Deferred, ready
+from .._state.markers import Noted, PerRank
 from .._state.paths import join, segment
-from .._state.restore_plan import Deferred, RestorePlan
+from .._state.restore_plan import RestorePlan
 from .._state.stored import MAPPINGS, SEQUENCES, Node
-from .modules import Apply, module_state, plan_module
+from .module_restorer import Apply
+from .optimizer_layers import is_optimizer
+from .stateful import StatefulRestorer, is_stateful, state_dict_of
+
+# Notes in the checkpoint.
+_ADDED = "added"  # To `extra` itself, after the Checkpointer was made.
+_LOST_KEYS = "lost_keys"  # Of those that the dict had then.
+_STATE_DICT = "state_dict"
 
 
-def state_of(item: Any) -> Any:
-    if isinstance(item, PerRank):
-        return PerRank(state_of(item.value), item.on_resize)
-    if isinstance(item, Module):
-        return module_state(item, in_place=False)
-    if isinstance(item, torch.Generator):
-        return item.get_state()
-    return item.state_dict() if hasattr(item, "load_state_dict") else item
+def _items(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Every part at any depth of dicts, lists and tuples, with its path."""
+    yield path, value
+    if isinstance(value, PerRank):
+        yield from _items(value.value, path)
+    elif _is_container(value) and path.count("/") < MAX_DEPTH:
+        for part, _, item in children(value, path):
+            if type(item) not in SCALARS:
+                yield from _items(item, join(path, part))
 
 
-def _assign(holder: Any, key: Any, value: Deferred | None) -> None:
-    if value:
-        holder[key] = value()
+def _is_container(value: object) -> bool:
+    keys = value if isinstance(value, dict) else ()
+    plain = isinstance(value, dict | list | tuple) and not is_stateful(value)
+    return plain and all(type(key) is int or isinstance(key, str) for key in keys)
 
 
-def _place(path: str, key: object) -> str:
-    return join(path, segment(str(key)))
+def _has_objects(value: Any, path: str) -> bool:
+    return any(is_stateful(item) for _, item in _items(value, path))
 
 
-def _is_private(key: object) -> bool:
-    """Such keys come and go with a library's versions."""
-    return isinstance(key, str) and key.startswith("_")
+class Extra:
+    def __init__(self, extra: MutableMapping[str, Any] | None) -> None:
+        self.dict = {} if extra is None else extra
+        if not isinstance(self.dict, MutableMapping):
+            raise InvalidType(f"extra must be a dict, not {type(extra).__name__}")
+        self.first_keys = {"extra": set(self.dict)}
+        for path, item in self.items():
+            if is_optimizer(item):
+                raise InvalidArgument(f"{quote(path)} is an optimizer; give it in optimizer=")
+            if isinstance(item, dict) and is_walked(item, path):
+                self.first_keys[path] = set(item)
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        for key, item in self.dict.items():
+            yield from _items(item, join("extra", segment(key, self.dict)))
+
+    def collect(self, module_state: Callable[[str, Module], Any]) -> Any:
+        def state_of(item: Any, path: str) -> Any:
+            if isinstance(item, PerRank):
+                return PerRank(state_of(item.value, path), item.on_resize)
+            if isinstance(item, Module):
+                return Noted(module_state(path, item), _STATE_DICT)
+            if is_stateful(item):
+                return Noted(state_dict_of(item, path), _STATE_DICT)
+            if path not in self.first_keys and not _has_objects(item, path):
+                return item
+            if not _is_container(item):
+                return item
+            parts = {
+                key: state_of(one, join(path, part)) for part, key, one in children(item, path)
+            }
+            if not isinstance(item, dict):
+                return list(parts.values())
+            return noted(_same_kind(item, parts), path)
+
+        def noted(state: Any, path: str) -> Any:
+            lost = self.first_keys.get(path, set()) - state.keys()
+            return Noted(state, _LOST_KEYS) if lost and is_walked(state, path) else state
+
+        state = {}
+        for key, item in self.dict.items():
+            path = join("extra", segment(key, self.dict))
+            state[key] = state_of(item, path)
+            if key not in self.first_keys["extra"] and not _has_objects(item, path):
+                state[key] = Noted(state[key], _ADDED)
+        return noted(state, "extra")
 
 
-def _shapes(state: Any, path: str) -> Iterator[tuple[str, object]]:
-    if arrays.is_array(state):
-        yield path, tuple(state.shape)
-    elif isinstance(state, dict | list | tuple):
-        for key, item in state.items() if isinstance(state, dict) else enumerate(state):
-            if isinstance(item, dict | list | tuple) or arrays.is_array(item):
-                yield from _shapes(item, _place(path, key))
-
-
-class _KeysAndShapes:
-    """A state dict's own keys, and the shapes of its arrays at any depth."""
-
-    def __init__(self, state: Any, path: str) -> None:
-        keys = state if isinstance(state, dict) else ()
-        self._keys = dict.fromkeys(_place(path, key) for key in keys if not _is_private(key))
-        self._shapes = dict(_shapes(state, path))
-
-    def not_in(self, other: _KeysAndShapes) -> list[str]:
-        return [key for key in self._keys if key not in other._keys] + [
-            path for path, shape in self._shapes.items() if other._shapes.get(path, shape) != shape
-        ]
+def _same_kind(old: dict[Any, Any], items: dict[Any, Any]) -> Any:
+    return MAKERS[mapping_kind(old)](items)
 
 
 class ExtraRestorer:
-    def __init__(self, plan: RestorePlan) -> None:
-        self._plan = plan
-        self.dropped: list[str] = []  # What objects were given and did not take, once applied.
+    """Plain containers and tensors take the keys and shapes that they had when they were saved."""
 
-    def plan(self, extra: MutableMapping[str, Any], node: Node | None) -> list[Apply]:
-        stored = node.children if node else {}
-        parts = {key: segment(key, extra) for key in extra}
-        return [
-            self._plan_item(extra, key, stored.get(part), join("extra", part))
-            for key, part in parts.items()
-        ]
+    def __init__(
+        self,
+        plan: RestorePlan,
+        extra: Extra,
+        plan_module: Callable[[str, Module, Node], Apply],
+        foreign: bool,
+    ) -> None:
+        self._plan, self._extra, self._plan_module = plan, extra, plan_module
+        self.objects = StatefulRestorer(plan, foreign)
 
-    def _plan_item(self, holder: Any, key: Any, node: Node | None, path: str) -> Apply:
-        plan, item = self._plan, holder[key]
-        if node is None:
-            plan.missing(None, path)
-            return lambda: None
+    def plan(self, node: Node | None) -> Deferred:
+        return self._plan_dict(self._extra.dict, node or Node("dict", "extra"), "extra")
+
+    def _plan_dict(self, target: Any, node: Node, path: str) -> Deferred:
+        values: dict[Any, Deferred] = {}
+        places = {segment(key, target): key for key in target}
+        for part, child in node.children.items():
+            if part in places:
+                values[places[part]] = self._plan_item(
+                    target[places[part]], child, join(path, part)
+                )
+            elif child.info.get(_ADDED) if path == "extra" else not child.info.get(_STATE_DICT):
+                values[child.key] = self._plan.replace(None, child)
+        for part, key in places.items():
+            ours = key in self._extra.first_keys.get(path, ()) and not node.info.get(_LOST_KEYS)
+            if key not in values and (ours or _has_objects(target[key], path)):
+                # DCP stores nothing for an empty dict.
+                if not (self.objects.foreign and isinstance(target[key], dict) and not target[key]):
+                    self._plan.missing(None if path == "extra" else target[key], join(path, part))
+                values[key] = ready(target[key])
+
+        def refill() -> Any:
+            new = {key: value() for key, value in values.items()}
+            target.clear()
+            for key, value in new.items():
+                target[key] = value
+            return target
+
+        return refill
+
+    def _plan_item(self, item: Any, node: Node, path: str) -> Deferred:
+        plan = self._plan
         if isinstance(item, PerRank) != (node.kind == "per_rank"):
             marked, unmarked = (
                 ("state", "checkpoint") if isinstance(item, PerRank) else ("checkpoint", "state")
             )
             raise Mismatch(f"{quote(path)} is per-rank in the {marked}, and not in the {unmarked}")
         if isinstance(item, PerRank):
-            own = plan.own(node, item.on_resize)
-            if own is None and plan.resized:
-                return lambda: None
-            return self._plan_item(vars(item), "value", own, path)
+            if own := plan.own(node, item.on_resize):
+                value = self._plan_item(item.value, own, path)
+                return _then(lambda: setattr(item, "value", value()), item)
+            if not plan.resized:
+                plan.missing(None, path)
+            return ready(item)
         if isinstance(item, Module):
-            return plan_module(plan, item, node, path)
-        if isinstance(item, torch.Generator):
-            generator = plan.load(node, "cpu")
-            return lambda: item.set_state(generator())
-        if hasattr(item, "load_state_dict"):
-            return self._plan_object(item, node, path)
-        return functools.partial(_assign, holder, key, plan.fill(item, node, path))
-
-    def _plan_object(self, item: Any, node: Node, path: str) -> Apply:
-        """An object may gain keys, and its arrays may grow, as it is used. So whether it has room
-        for all that is stored shows only after it has loaded that."""
-        current = item.state_dict()
-        if isinstance(current, dict) and current:
-            self._compare_keys(item, current, node, path)
-        state, before = self._plan.load(node, None, current), _KeysAndShapes(current, path)
-
-        def apply() -> None:
-            value = state()
-            stored = _KeysAndShapes(value, path)
-            item.load_state_dict(value)
-            if stored.not_in(before):
-                self.dropped += stored.not_in(_KeysAndShapes(item.state_dict(), path))
-
-        return apply
-
-    def _members(self, stored: Any) -> Any:
-        """One level of a stored part: a dict or a list, whose members are nodes or plain values."""
-        if not isinstance(stored, Node):
-            return stored
-        if stored.kind in MAPPINGS:
-            return {child.key: child for child in stored.children.values()}
-        if stored.kind in SEQUENCES:
-            return list(stored.children.values())
-        return self._plan.peek(stored) if stored.kind == "value" else None
-
-    def _compare_keys(self, item: Any, current: dict[Any, Any], part: Any, path: str) -> None:
-        plan, stored = self._plan, self._members(part)
-        if not isinstance(stored, dict):
+            return _then(self._plan_module(path, item, node), item)
+        if is_stateful(item):
+            return _then(self.objects.plan(item, node, path), item)
+        if isinstance(item, dict) and node.kind in MAPPINGS and _is_container(item):
+            return self._plan_dict(item, node, path)
+        if _has_objects(item, path):
+            return self._plan_objects(item, node, path)
+        if node.info.get(_STATE_DICT):
             raise Mismatch(
-                f"{quote(path)} is a {type(item).__name__}, and the checkpoint has no state dict "
-                "there"
+                f"{quote(path)} is an object's state in the checkpoint, and a "
+                f"{type(item).__name__} in extra; make that object before the resume"
             )
-        for key in current:
-            if key not in stored and _is_private(key):
-                plan.left_alone.append(_place(path, key))
-            elif key not in stored:
-                plan.missing(None, _place(path, key))
-        # PyTorch's schedulers take whatever they are given as attributes.
-        if type(item).__module__.startswith("torch.optim."):
-            for key in stored:
-                if key not in current and not _is_private(key):
-                    plan.unused(_place(path, key))
-            if "_schedulers" in current and "_schedulers" in stored:
-                inner = self._members(stored["_schedulers"])
-                self._compare_schedulers(item._schedulers, inner, _place(path, "_schedulers"))
+        return plan.replace(item, node)
 
-    def _compare_schedulers(self, schedulers: list[Any], stored: Any, path: str) -> None:
-        if not isinstance(stored, list) or len(stored) != len(schedulers):
-            raise Mismatch(f"{quote(path)} has {len(schedulers)} schedulers, unlike the checkpoint")
-        for at, (scheduler, part) in enumerate(zip(schedulers, stored, strict=True)):
-            self._compare_keys(scheduler, scheduler.state_dict(), part, _place(path, at))
+    def _plan_objects(self, item: Any, node: Node, path: str) -> Deferred:
+        """A list or a tuple that holds objects with state dicts."""
+        if isinstance(item, dict) or node.kind not in SEQUENCES or len(node.children) != len(item):
+            raise Mismatch(f"{quote(path)} has other members than it has in the checkpoint")
+        pairs = zip(item, node.children.items(), strict=True)
+        values = [self._plan_item(one, child, join(path, part)) for one, (part, child) in pairs]
+        kind = list if isinstance(item, list) else tuple
+        return lambda: self._plan.refiller.put(item, kind(value() for value in values))
+
+
+def _then(step: Apply, result: object) -> Deferred:
+    def value() -> object:
+        step()
+        return result
+
+    return value

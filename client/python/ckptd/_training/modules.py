@@ -1,48 +1,42 @@
-"""A module's state, under names that do not depend on how it is wrapped."""
+"""A module's state, to save."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
+from .._errors import InvalidArgument, explained
+from .._leaves.memory import Pieces
+from .._leaves.wrappers import is_dtensor
 from .._native import abi
 from .._state.markers import Flagged
-from .._state.paths import join, segment
-from .._state.restore_plan import Deferred, RestorePlan
-from .._state.stored import Node
+from . import fsdp1
+from .names import dotted, plain_name
 
-Apply = Callable[[], object]  # Hands restored values to their owner, after the transfer.
-
-WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+_BUFFER = abi.VIEW_COPY | abi.VIEW_MAY_DIFFER  # It changes in the forward pass.
 
 
-def plain_name(model: Module, name: str) -> str:
-    """Drops what wrappers add to a name, and keeps a submodule that is just called "module"."""
-    if "module." not in name and "_orig_mod." not in name:
-        return name
-    kept = []
-    inner: Any = model
-    for part in name.split("."):
-        while part not in WRAPPERS and (
-            wrapped := [w for w in WRAPPERS if w in getattr(inner, "_modules", ())]
-        ):
-            inner = inner._modules[wrapped[0]]
-        if part not in WRAPPERS and not (part == "module" and isinstance(inner, _PARALLEL)):
-            kept.append(part)
-        inner = getattr(inner, part, None)
-    return ".".join(kept)
+def state_dict_of(model: Module) -> dict[str, Any]:
+    """It has the model's own tensors. Under FSDP2 the call also puts their shards back."""
+    if fsdp1.is_used(model):
+        return fsdp1.entries(model)
+    with explained(InvalidArgument, f"{type(model).__name__}.state_dict", "a checkpoint needs it"):
+        return model.state_dict(keep_vars=True)
+
+
+def is_weight(value: object) -> bool:
+    return isinstance(value, torch.nn.Parameter | Pieces)
 
 
 def module_state(model: Module, in_place: bool) -> dict[str, Any]:
-    """Buffers change in the forward pass, and differ between ranks."""
     state = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, torch.nn.Parameter):
-            value = Flagged(value, abi.VIEW_COPY | abi.VIEW_MAY_DIFFER)
+    for name, value in state_dict_of(model).items():
+        if not is_weight(value):
+            value = Flagged(value, _BUFFER)
         elif not in_place:
             value = Flagged(value, abi.VIEW_COPY)
         state[plain_name(model, name)] = value
@@ -52,26 +46,25 @@ def module_state(model: Module, in_place: bool) -> dict[str, Any]:
 def weight_names(models: list[Module]) -> list[str]:
     """The parameters in the state dicts, or all entries if hooks have left no parameter there."""
     entries = [
-        (plain_name(model, name), isinstance(value, torch.nn.Parameter))
+        (plain_name(model, name), is_weight(value))
         for model in models
-        for name, value in model.state_dict(keep_vars=True).items()
+        for name, value in state_dict_of(model).items()
     ]
     return [name for name, is_parameter in entries if is_parameter] or [name for name, _ in entries]
 
 
-def plan_module(plan: RestorePlan, model: Module, node: Node | None, path: str) -> Apply:
-    state = model.state_dict()
-    values: dict[str, Deferred | None] = {}
-    for name, current in state.items():
-        part = segment(plain_name(model, name))
-        child = node.children.get(part) if node else None
-        if child and name.rpartition(".")[2] == "_extra_state":
-            values[name] = plan.load(child, None, current)
-        else:
-            values[name] = plan.fill(current, child, join(path, part))
+def _broadcasts(ddp: Any) -> bool:
+    return bool(getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers))
 
-    def apply() -> None:
-        state.update({name: value() for name, value in values.items() if value})
-        model.load_state_dict(state)  # For hooks, and for entries that were only copies.
 
-    return apply
+def rank_buffer_names(model: Module) -> Iterator[str]:
+    """Those that may differ between ranks: all but DTensors, and those that DDP broadcasts."""
+    broadcast: set[int] = set()
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, DistributedDataParallel) and _broadcasts(module):
+            broadcast.update(map(id, module.modules_buffers))
+        for name, value in module._buffers.items():
+            if id(value) not in broadcast and not is_dtensor(value):
+                yield plain_name(model, dotted(prefix, name))
+        if type(module).get_extra_state is not Module.get_extra_state:
+            yield plain_name(model, dotted(prefix, "_extra_state"))

@@ -9,15 +9,20 @@ from .._run.client import RunClient
 from .state import Restored
 
 
-def log_resume(client: RunClient, what: str, restored: Restored | None = None) -> None:
+def log_resume(
+    client: RunClient, what: str, restored: Restored | None = None, warn: bool = False
+) -> None:
     """Collective. A rank leaves the line to rank 0, unless its own says something else."""
-    level = logging.INFO
+    level = logging.WARNING if warn else logging.INFO
     if restored:
         missing, unread = restored.report.missing, restored.report.unread
         for title, names in (("left alone", restored.left_alone + missing), ("not read", unread)):
             if names:
                 what += f"; {title}: {list_some(names)}"
-        if missing or unread:
+        if restored.left_on_meta:
+            what += "; still on the meta device, since no state dict has them: "
+            what += list_some(restored.left_on_meta)
+        if missing or unread or restored.left_on_meta:
             level = logging.WARNING
     group = client.group
     own = hashlib.sha256(what.encode()).digest()

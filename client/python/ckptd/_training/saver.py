@@ -18,6 +18,7 @@ from .._log import log
 from .._native import abi
 from .._run import exit_hooks
 from .._run.client import RunClient
+from .._run.metrics import Metrics
 from .._run.save_task import SaveTask
 from .guard import OptimizerGuard
 
@@ -46,13 +47,23 @@ class BackgroundSaver:
         self._lost = False  # No save has succeeded since the last loss.
         self._writes_early = False  # The job has changed the state under a save, and will again.
 
-    def save(self, state: Callable[[], object], step: int, overwrite: bool = False) -> SaveTask:
+    def save(
+        self,
+        state: Callable[[], object],
+        step: int,
+        overwrite: bool = False,
+        metrics: Metrics | None = None,
+    ) -> SaveTask:
         """Returns once training may go on. `state` is called when the last save has ended."""
         client = self._client
 
         def start() -> SaveTask:
             return client.start_save(
-                lambda: client.flatten(state()), step, copy=True, overwrite=overwrite
+                lambda: client.flatten(state()),
+                step,
+                copy=True,
+                overwrite=overwrite,
+                metrics=metrics,
             )
 
         with client.locked():
@@ -72,7 +83,7 @@ class BackgroundSaver:
                 # Another rank lost it before this one had begun, and goes on training.
                 task = client.defer_failure(step, error)
             self._unchecked = task
-        if self._writes_early or not self._guard.has_optimizers:
+        if self._writes_early or not self._guard.guards_all:
             task.block_or_cancel(abi.CAPTURED)
             if (failure := task.failure_so_far()) and not is_loss(failure):
                 task.result()

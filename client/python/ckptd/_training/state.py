@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, MutableMapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Module
-from torch.optim import Optimizer
 
-from .._errors import InvalidArgument, Mismatch, list_some, quote
+from .._errors import InvalidArgument, InvalidType, Mismatch, list_some, quote
 from .._group import Group
+from .._leaves import tensors
 from .._native import abi
 from .._native.report import Report
+from .._state.flatten import FlatState, Tree
 from .._state.markers import Flagged, PerRank
 from .._state.paths import join, segment
 from .._state.restore_plan import RestorePlan
-from .._state.stored import StoredState
-from . import extras, optimizers, pushed, rng
-from .modules import module_state, plain_name, plan_module, weight_names
+from .._state.stored import Node, StoredState
+from . import optimizers, rng, weights
+from .extras import Extra, ExtraRestorer
+from .layout import Parts, find_parts
+from .module_restorer import Apply, ModuleRestorer
+from .modules import module_state, weight_names
+from .names import also_unwrapped, by_name
+from .optimizer_layers import is_optimizer
+from .optimizer_restorer import OptimizerRestorer
+from .parameters import ParameterNames
+from .rank_buffers import RankBuffers, StoredRankBuffers
 
-T = TypeVar("T")
 
-
-def _listed(given: T | Iterable[T] | None, kind: type, what: str) -> list[T]:
-    items: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
+def _listed(given: Any, fits: Callable[[object], bool], what: str, kind: str) -> list[Any]:
+    items = [] if given is None else given if isinstance(given, list | tuple) else [given]
     for item in items:
-        if not isinstance(item, kind):
-            raise TypeError(
-                f"{what} must be a {kind.__name__} or a list of them, not {type(item).__name__}"
-            )
+        if not fits(item):
+            raise InvalidType(f"{what} must be {kind} or a list of them, not {type(item).__name__}")
     return list(items)
 
 
@@ -37,9 +44,17 @@ def _bare(value: object) -> object:
     return value.value if isinstance(value, Flagged) else value
 
 
+class _Trial(FlatState):
+    """A resume or the first step will give data to the tensors that have none yet."""
+
+    def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
+        return super().add_leaf(None if tensors.has_no_data(value) else value, path, flags, depth)
+
+
 class Restored(NamedTuple):
     report: Report
     left_alone: list[str]  # By a documented rule, and so no mismatch.
+    left_on_meta: list[str]  # Buffers that no state dict has.
 
 
 class TrainingState:
@@ -48,20 +63,22 @@ class TrainingState:
     def __init__(
         self,
         model: Module | Iterable[Module] | None,
-        optimizer: Optimizer | Iterable[Optimizer] | None,
+        optimizer: object,
         extra: MutableMapping[str, Any] | None,
     ) -> None:
-        self._models: list[Module] = _listed(model, Module, "model")
-        self.optimizers: list[Optimizer] = _listed(optimizer, Optimizer, "optimizer")
-        self._extra = {} if extra is None else extra
-        for key, item in self._extra.items():
-            if isinstance(item, Optimizer):
-                raise InvalidArgument(f"extra has the optimizer {key!r}; give it in optimizer=")
-        self._named: tuple[object, dict[int, str]] = None, {}
+        self._models: list[Module] = _listed(
+            model, lambda one: isinstance(one, Module), "model", "a Module"
+        )
+        self.optimizers = _listed(optimizer, is_optimizer, "optimizer", "an Optimizer")
+        self._extra = Extra(extra)
+        self._buffers = RankBuffers([], Group(None))
+        self._named: tuple[object, ParameterNames] = None, ParameterNames([], [])
 
-    def check(self) -> None:
-        """Raises if an optimizer has a parameter that no model has."""
-        optimizers.check_parameters(self.optimizers, self._names())
+    def check(self, group: Group) -> None:
+        """Collective. Raises now what the first save would raise hours later."""
+        with group.together():
+            _Trial().add(self.collect())
+        self._buffers = RankBuffers(self._modules(), group)
 
     def collect(self) -> dict[str, Any]:
         """The state to save, which refers to the job's own memory."""
@@ -73,74 +90,121 @@ class TrainingState:
                     raise InvalidArgument(
                         f"several models have {quote(name)}; give them as one ModuleDict"
                     )
+        buffers: dict[str, Any] = {}
+        self._buffers.take("model", models, buffers)
+
+        def extra_module(path: str, module: Module) -> dict[str, Any]:
+            state = module_state(module, in_place=False)
+            self._buffers.take(path, state, buffers)
+            return state
+
+        extra = self._extra.collect(extra_module)
         # Walking the modules again would be a good part of the call.
         known = [(name, id(one)) for name, one in models.items() if not isinstance(one, Flagged)]
+        known += [
+            ("", len(group["params"])) for one in self.optimizers for group in one.param_groups
+        ]
         if known != self._named[0]:
             self._named = known, self._names()
-        extra = {key: extras.state_of(item) for key, item in self._extra.items()}
         return {
             "model": models,
             "optimizer": optimizers.state_of(self.optimizers, self._named[1]),
             "extra": Flagged(extra, abi.VIEW_COPY),
             "rng": PerRank(rng.get_state(), on_resize="keep"),
+            **self._buffers.part(buffers),
         }
 
     def restore(self, stored: StoredState, group: Group, strict: bool) -> Restored:
         """Collective."""
-        parts = stored.root.children
-        plan = RestorePlan(stored, stored.root, pickles_as_bytes=False)
-        self._require_some(stored, group)
-        extra, optimizer = extras.ExtraRestorer(plan), None
+        parts = find_parts(stored.root)
+        self._require_some(stored, parts, group)
+        with self._writable():
+            return self._restore(stored, parts, group, strict)
+
+    def restore_weights(
+        self, stored: StoredState, group: Group, strict: bool, selection: weights.Selection
+    ) -> Restored:
+        """Collective. Takes only the weights."""
+        with self._writable():
+            report, skipped, on_meta = weights.load_weights(
+                self._models, stored, group, strict, selection
+            )
+        extra = [join("extra", segment(key, self._extra.dict)) for key in self._extra.dict]
+        return Restored(
+            report, [*skipped, *["optimizer"] * bool(self.optimizers), *extra, "rng"], on_meta
+        )
+
+    def _restore(self, stored: StoredState, parts: Parts, group: Group, strict: bool) -> Restored:
+        plan = RestorePlan(stored, stored.root)
+        modules = ModuleRestorer(plan)
+        buffers = StoredRankBuffers(
+            plan, None if parts.foreign else stored.root.children.get("buffers")
+        )
+
+        def plan_module(path: str, module: Module, node: Node | None) -> Apply:
+            nodes = also_unwrapped(by_name(node)) if parts.foreign else by_name(node)
+            return modules.plan(module, path, buffers.preferred(path, nodes))
+
+        extra, optimizer = ExtraRestorer(plan, self._extra, plan_module, parts.foreign), None
         (any_optimizers,) = group.any_of([bool(self.optimizers)])
         with group.together():
-            steps = [plan_module(plan, one, parts.get("model"), "model") for one in self._models]
+            plan.open_pickles()
+            steps = [plan_module("model", one, parts.model) for one in self._models]
+            load_extra = extra.plan(parts.extra)
             if any_optimizers:
-                optimizer = optimizers.OptimizerRestorer(plan, stored)
-                steps += [optimizer.plan(one, self._names()) for one in self.optimizers]
-            steps += extra.plan(self._extra, parts.get("extra"))
-            steps.append(rng.plan_restore(plan, parts.get("rng")))
+                optimizer = OptimizerRestorer(
+                    plan, parts.optimizer, self.optimizers, self._names(), modules.stand_in
+                )
+                steps += [optimizer.plan(one) for one in self.optimizers]
+            steps += load_extra, rng.plan_restore(plan, stored.root.children.get("rng"))
         if optimizer:
-            optimizer.note_untrained(group)
+            optimizer.groups.note_untrained(group)
         report = plan.carry_out(group, strict)
+        dropped = extra.objects.dropped
         with group.together():
             for step in steps:
                 step()
-            if strict and extra.dropped:
+            if strict and dropped:
                 raise Mismatch(
-                    f"load_state_dict did not take {list_some(extra.dropped)}; the rest of the "
-                    "state has been restored"
+                    f"load_state_dict did not take {list_some(dropped)}; the rest of the state has "
+                    "been restored"
                 )
-        report = dataclasses.replace(report, unread=report.unread + extra.dropped)
-        return Restored(report, plan.left_alone)
+        report = dataclasses.replace(report, unread=report.unread + dropped)
+        return Restored(report, plan.left_alone, modules.left_on_meta)
 
-    def restore_pushed(self, stored: StoredState, group: Group, strict: bool) -> Restored:
-        """Collective. Takes only the weights, from a model that `ckpt push` stored."""
-        report = pushed.load_weights(self._models, stored, group, strict)
-        extra = [join("extra", segment(key, self._extra)) for key in self._extra]
-        return Restored(report, ["optimizer"] * bool(self.optimizers) + extra + ["rng"])
-
-    def _names(self) -> dict[int, str]:
-        return {
-            id(parameter): plain_name(model, name)
+    def _writable(self) -> contextlib.AbstractContextManager[object]:
+        """Only a model that was made in inference mode is restored in it."""
+        ordinary = (
+            one
             for model in self._models
-            for name, parameter in model.named_parameters()
-        }
+            for one in model.parameters()
+            if type(one) in tensors.ORDINARY
+        )
+        return torch.inference_mode(any(one.is_inference() for one in ordinary))
 
-    def _require_some(self, stored: StoredState, group: Group) -> None:
+    def _modules(self) -> list[tuple[str, Module]]:
+        extra = [(path, item) for path, item in self._extra.items() if isinstance(item, Module)]
+        return [("model", model) for model in self._models] + extra
+
+    def _names(self) -> ParameterNames:
+        return ParameterNames(self._models, self._extra.items())
+
+    def _require_some(self, stored: StoredState, parts: Parts, group: Group) -> None:
         """Some rank must find a weight, or if there is no model, a part of `extra`."""
-        weights = [segment(name) for name in weight_names(self._models)]
-        extra = [segment(key, self._extra) for key in self._extra]
-        for top, what, names in (("model", "the weights", weights), ("extra", "extra", extra)):
-            node = stored.root.children.get(top)
-            found = node is not None and not node.children.keys().isdisjoint(names)
-            any_wanted, any_found = group.any_of([bool(names), found])
+        each = (
+            ("model", "the weights", parts.model, weight_names(self._models)),
+            ("extra", "extra", parts.extra, [str(key) for key in self._extra.dict]),
+        )
+        for top, what, node, names in each:
+            theirs = also_unwrapped(by_name(node)) if parts.foreign else by_name(node)
+            any_wanted, any_found = group.any_of([bool(names), not theirs.keys().isdisjoint(names)])
             if any_found:
                 return
             if any_wanted:
-                theirs = [child.path for child in (node or stored.root).children.values()]
+                paths = [child.path for child in (node or stored.root).children.values()]
                 raise Mismatch(
                     f"the checkpoint has none of {what}: it lacks "
-                    f"{list_some([join(top, name) for name in names])}, and has "
-                    f"{list_some(theirs) or 'nothing'}"
-                    + ("; give a pushed model as init= of a new run" if stored.pushed else "")
+                    f"{list_some([join(top, segment(name)) for name in names])}, and has "
+                    f"{list_some(paths) or 'nothing'}"
+                    + ("; give a pushed model as weights= of a new run" if stored.pushed else "")
                 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import uuid
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,17 +17,21 @@ from torch.distributed.checkpoint import (
     StorageReader,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.futures import Future
 
-from ..._errors import Error, quote
-from ..._leaves import tensors
+from ..._errors import InvalidType
+from ..._leaves import composites, tensors
+from ..._leaves.memory import Pieces
+from ..._leaves.pickles import open_pickle
 from ..._native.checkpoint import Checkpoint
 from ..._native.report import Report
 from ..._run.client import RunClient
 from ..._run.history import history_in
 from ..._run.options import ConnectionOptions
+from ..._run.urls import Url
+from ..._state.casts import Casts
 from ..._state.paths import Key
 from ..._state.restore_plan import RestorePlan
 from ..._state.stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
@@ -46,17 +51,18 @@ class Reader(StorageBase, StorageReader):
 
     def __init__(
         self,
-        url: str,
+        url: Url,
         step: int | None = None,
         *,
         trust_pickles: bool = False,
         **options: Unpack[ConnectionOptions],
     ) -> None:
         if not isinstance(trust_pickles, bool):  # Or the string "false" would turn it on.
-            raise TypeError(f"trust_pickles must be a bool, not {type(trust_pickles).__name__}")
+            raise InvalidType(f"trust_pickles must be a bool, not {type(trust_pickles).__name__}")
         self._trust_pickles = trust_pickles
+        self._load_id = str(uuid.uuid4())
         self._client = RunClient.open_reader(url, options, reopens=True)
-        self._history = history_in(url)
+        self._history = history_in(self._client.url)
         # Here, since DCP would hide the exception of a later look-up.
         self._adopt(self._client.look_up(step))
         self.report: Report | None = None
@@ -70,12 +76,24 @@ class Reader(StorageBase, StorageReader):
         described: dict[str, Any] = {}
         for name, (_, node) in self._leaves.items():
             described[name] = BytesStorageMetadata()
-            if node.kind in ARRAYS:
-                size = torch.Size(node.shape)
-                whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            if shards := _shards(node):
+                chunks = [
+                    ChunkStorageMetadata(torch.Size(offset), torch.Size(_shape(shard)))
+                    for offset, shard in shards.items()
+                ]
                 properties = TensorProperties(tensors.dtype_of(node.info, node.path))
-                described[name] = TensorStorageMetadata(properties, size, [whole])
-        return Metadata(described, {name: keys for name, (keys, _) in self._leaves.items()})
+                described[name] = TensorStorageMetadata(
+                    properties, torch.Size(_shape(node)), chunks
+                )
+        info = self._stored.root.info
+        meta = StorageMeta(
+            f"{self._client.url}@{self.step}",
+            info.get("save_id", self._stored.checkpoint.id.hex()),
+            self._load_id,
+            info.get("modules", []),
+        )
+        places = {name: keys for name, (keys, _) in self._leaves.items()}
+        return Metadata(described, places, storage_meta=meta)
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -97,19 +115,35 @@ class Reader(StorageBase, StorageReader):
         items = [(item, self._leaves[item.storage_index.fqn][1]) for item in plan.items]
         # These come first, so that no tensor has been written if a pickle is refused.
         values = self._read_values([one for one in items if one[0].type == LoadItemType.BYTE_IO])
-        reading, targets = RestorePlan(self._stored, self._stored.root), []
+        reading, targets, copies = RestorePlan(self._stored, self._stored.root), [], []
+        casts = Casts(reading, self._stored)
         for item, node in items:
             if item.type == LoadItemType.BYTE_IO:
                 continue
-            targets.append((item, planner.resolve_tensor(item).detach()))
-            array = tensors.describe(targets[-1][1], node.path)
-            array.global_shape, array.offset = node.shape, tuple(item.storage_offsets)
-            reading.into(array, node)
-        self.report = reading.transfer()
+            target = planner.resolve_tensor(item).detach()
+            targets.append((item, target))
+            node = _shards(node)[tuple(item.storage_index.offset or (0,) * len(item.lengths))]
+            if node.kind not in ARRAYS or tensors.is_composite(target):
+                copies.append((item, target, reading.load(node, "cpu")))
+                continue
+            box = Pieces(node.shape, target, [(target, tuple(item.storage_offsets))])
+            if target.dtype == tensors.dtype_of(node.info, node.path):
+                reading.into(tensors.describe(box, node.path), node)
+            else:
+                casts.add(box, [node])
+        self.report = casts.carry_out(reading.transfer())
+        for (
+            item,
+            target,
+            value,
+        ) in copies:  # Only a subclass itself knows how to cut and convert it.
+            target.copy_(
+                tensors.narrow(value().to(target.device), item.storage_offsets, item.lengths)
+            )
         for item, tensor in targets:
             planner.commit_tensor(item, tensor)
-        for item, value in values:
-            planner.load_bytes(item, value)
+        for item, data in values:
+            planner.load_bytes(item, data)
         self._history.note_restored(self.step, self._stored.checkpoint.id)
         return completed(None)
 
@@ -126,14 +160,11 @@ class Reader(StorageBase, StorageReader):
             return _pickled(value)
         if self._trust_pickles:
             return io.BytesIO(value)
-        try:
-            return _pickled(torch.load(io.BytesIO(value), weights_only=True))
-        except Exception as error:
-            raise Error(
-                f"{quote(node.path)} is a pickle that torch.load(weights_only=True) does not take; "
-                "allow its classes with torch.serialization.add_safe_globals, or if you trust all "
-                f"who can write to {self._client.url}, pass trust_pickles=True to the Reader"
-            ) from error
+        remedy = (
+            f", or if you trust all who can write to {self._client.url}, pass "
+            "trust_pickles=True to the Reader"
+        )
+        return _pickled(open_pickle(value, node.path, remedy))
 
     def _adopt(self, checkpoint: Checkpoint) -> None:
         self._stored = StoredState(checkpoint, 0, 1)
@@ -146,6 +177,19 @@ class Reader(StorageBase, StorageReader):
                 self._index(child, (*keys, str(child.key) if node.kind in MAPPINGS else child.key))
         elif node.kind != "per_rank":
             self._leaves[".".join(map(str, keys))] = keys, node
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return node.shape if node.entry else tuple(node.info["shape"])
+
+
+def _shards(node: Node) -> dict[tuple[int, ...], Node]:
+    """By their offsets. Nothing for what DCP does not take to be a tensor."""
+    if node.layout == "shards":
+        return {composites.shard_offset(one.key): one for one in node.children.values()}
+    if node.kind in ARRAYS or node.layout == "subclass":
+        return {(0,) * len(_shape(node)): node}
+    return {}
 
 
 def _pickled(value: object) -> io.BytesIO:
