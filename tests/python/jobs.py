@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import dataclasses
 import io
 import os
@@ -216,10 +215,10 @@ def train(job, url, last, kill_at=None, seed=0):
 
     evaluate()
     extra, losses = extras(seed), {}
-    # Compiling for a CPU takes longer than all the rest.
-    eager = torch.compiler.set_stance("force_eager") if job.device == "cpu" else None
+    # Compiling for a CPU is slow, and torchao compiles a step of float8 weights only under FSDP2.
+    compiles = job.device == "cuda" and job.way == "fsdp2"
     with (
-        eager or contextlib.nullcontext(),
+        torch.compiler.set_stance("default" if compiles else "force_eager"),
         Checkpointer(url, model=model, optimizer=optimizer, extra=extra) as saver,
     ):
         for step in range(saver.resume() + 1, last + 1):

@@ -24,6 +24,8 @@ import torch.distributed as dist
 CHECKOUT = Path(__file__).parents[2]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no GPU")
 
+# These import torchao, which starts CUDA if there is a GPU, and then no forked child could.
+_MODELS = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"]
 # Each rank is a new process, forked from one that has only imported these.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
@@ -31,8 +33,7 @@ _processes.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
+        *([] if torch.cuda.is_available() else _MODELS),
         "ckptd.dcp",
         "ckptd.torch",
         "grpc",

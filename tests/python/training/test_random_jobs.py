@@ -25,10 +25,10 @@ def resumed_and_straight(job, url, folder):
     return train(job, folder, LAST, seed=1), ckptd.open(url + "-losses").load(select="losses")
 
 
-def check(job, url, folder, kill_at):
+def check(job, url, folder, kill_at, ranks=2):
     print(job, kill_at)
     on_gpu = job.device == "cuda"
-    size = 1 if job.way == "alone" or on_gpu else 2
+    size = 1 if job.way == "alone" or on_gpu else ranks
     how = {
         "backend": None if job.way == "alone" else "nccl" if on_gpu else "gloo",
         "environment": {"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]},
@@ -52,6 +52,11 @@ def test_a_random_job(url, tmp_path, seed):
 @pytest.mark.parametrize("way", ["alone", "fsdp2"])
 def test_float8_weights_and_8_bit_adam(url, tmp_path, way, device):
     check(Job(way, ("float8", "norm"), "8bit", "meta", device), url, tmp_path / "run", 3)
+
+
+@pytest.mark.parametrize("way", ["fsdp1", "fsdp1, original parameters"])
+def test_fsdp1_on_one_rank_shards_nothing(url, tmp_path, way):
+    check(Job(way, ("norm", "tied"), "adamw", "evaluated"), url, tmp_path / "run", 3, ranks=1)
 
 
 @needs_gpu

@@ -67,7 +67,7 @@ def reshard(model: Module) -> None:
         from torch.distributed.fsdp._runtime_utils import _reshard
 
         if (handle := unit._handle) and unit._is_root is not None:
-            _reshard(unit, handle, True)
+            _reshard(unit, handle, handle.uses_sharded_strategy)
 
 
 def _flat_parameters(model: Module) -> Iterator[tuple[Any, list[Span], dict[str, str]]]:
