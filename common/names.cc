@@ -67,8 +67,17 @@ std::optional<int64_t> StepAtEnd(absl::string_view path) {
   return at == absl::string_view::npos ? std::nullopt : ParseCount(path.substr(at + 1));
 }
 
+bool EndsLikeAStep(absl::string_view path) {
+  return StepAtEnd(path) || absl::EndsWith(path, "@latest") || absl::EndsWith(path, "@best");
+}
+
 absl::StatusOr<Url> ParseFolder(absl::string_view text) {
   Url url{.servers = {{"127.0.0.1", 0}}, .run = kFolderRun, .step = StepAtEnd(text)};
+  if (!url.step && EndsLikeAStep(text)) {
+    return absl::InvalidArgumentError(
+        "a step is a number; leave it out for the latest. If that is the folder's name, end it "
+        "with a slash");
+  }
   std::string path(url.step ? text.substr(0, text.rfind('@')) : text);
   if (path.starts_with('~')) {
     const size_t slash = std::min(path.find('/'), path.size());
@@ -184,7 +193,7 @@ absl::StatusOr<HostPort> ParseHostPort(absl::string_view text) {
 
 std::string Url::ToString() const {
   if (!folder.empty()) {
-    const bool needs_slash = StepAtEnd(folder) || absl::ascii_isspace(folder.back());
+    const bool needs_slash = EndsLikeAStep(folder) || absl::ascii_isspace(folder.back());
     return absl::StrCat(folder, needs_slash ? "/" : "", step ? absl::StrCat("@", *step) : "");
   }
   std::string text(kScheme);

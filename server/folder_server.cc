@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
@@ -19,6 +20,7 @@
 #include "common/net/folder_socket.h"
 #include "common/net/socket.h"
 #include "common/text.h"
+#include "server/catalog/records.h"
 #include "server/store/disk/json_file.h"
 #include "server/store/volumes/directories.h"
 #include "server/store/volumes/known_directories.h"
@@ -32,6 +34,7 @@ constexpr absl::Duration kIdleTime = absl::Seconds(1);
 constexpr absl::Duration kFirstWait = absl::Seconds(5);
 // For another host's ckptd, whose job has just ended, to exit.
 constexpr absl::Duration kLockWait = absl::Seconds(5);
+constexpr char kFolderLog[] = "ckptd.log";
 constexpr uint64_t kMostLogBytes = 16 * kMiB;
 
 absl::Status MakeDurably(Disk& disk, const std::filesystem::path& path) {
@@ -41,6 +44,18 @@ absl::Status MakeDurably(Disk& disk, const std::filesystem::path& path) {
   if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST)
     return ErrnoError(errno, "cannot make the folder " + Quote(path.string()));
   return disk.SyncDirectory(path.parent_path());
+}
+
+// One that leads nowhere may be to a disk that is not mounted.
+absl::Status CheckLinks(std::filesystem::path path) {
+  for (std::error_code ignored; path.has_relative_path() && !std::filesystem::exists(path, ignored);
+       path = path.parent_path()) {
+    if (!std::filesystem::is_symlink(path, ignored)) continue;
+    return Error(Code::kUnavailable, Quote(path.string()), " is a link to ",
+                 Quote(std::filesystem::read_symlink(path, ignored).string()),
+                 ", which is not there; mount its disk, or make that folder");
+  }
+  return absl::OkStatus();
 }
 
 // Keeps one older log. A folder that cannot be written is served with none.
@@ -81,14 +96,17 @@ class FolderServer {
     ServerOptions options;
     options.data_directories = {folder_};
     options.listen.port = 0;
-    options.expects_readers = false;  // It may never run for that long.
+    options.for_folder = true;
     ASSIGN_OR_RETURN(server_, Server::Start(disk_, options));
     inode_ = Inode();
+    RETURN_IF_ERROR(CheckManifests());
     // A job need not have a home that it can write.
     if (v1::DirectoryIdentity store; ReadJson(disk_, identity_, store).value_or(false))
       known_.Remember({folder_}, store.store()).IgnoreError();
     return true;
   }
+
+  const std::string& warning() const { return warning_; }
 
   void Serve() {
     for (absl::Time until = SteadyNow() + kFirstWait; SteadyNow() < until;) {
@@ -119,7 +137,29 @@ class FolderServer {
 
   absl::Status CheckMayBeNew() const {
     RETURN_IF_ERROR(known_.CheckStillMounted(folder_));
-    return flags_.create_folder ? absl::OkStatus() : NoStoreIn(folder_);
+    RETURN_IF_ERROR(CheckLinks(folder_));
+    if (flags_.create_folder) return absl::OkStatus();
+    if (std::error_code error; std::filesystem::is_empty(folder_, error) || error)
+      return NoStoreIn(folder_);
+    return Error(Code::kNotFound, NoStoreIn(folder_).message(),
+                 ", which has other files; if those are a model's, store them with \"ckpt push\"");
+  }
+
+  // Nobody reads a folder's log, so the job is told.
+  absl::Status CheckManifests() {
+    const auto any_in = [&](const char* directory, const char* suffix) -> absl::StatusOr<bool> {
+      ASSIGN_OR_RETURN(const std::vector<std::string> names, disk_.List(folder_ + directory));
+      return std::ranges::any_of(names, [&](const auto& name) { return name.ends_with(suffix); });
+    };
+    ASSIGN_OR_RETURN(const bool strays, any_in("/packs", kSetAsideSuffix));
+    ASSIGN_OR_RETURN(const bool checkpoints, any_in("/manifests", kManifestSuffix));
+    if (!strays) return absl::OkStatus();
+    warning_ = absl::StrCat(Quote(folder_),
+                            " has the bytes of checkpoints whose manifests are missing, as after a "
+                            "copy that was cut short; put those back into manifests/, or to do "
+                            "without them, delete packs/*",
+                            kSetAsideSuffix);
+    return checkpoints ? absl::OkStatus() : absl::DataLossError(warning_);
   }
 
   absl::Status AwaitLocks() {
@@ -145,6 +185,7 @@ class FolderServer {
   const std::string identity_ = absl::StrCat(folder_, "/", kIdentityFile);
   const KnownDirectories known_;
   std::string socket_name_;
+  std::string warning_;
   std::optional<ino_t> inode_;
   // It closes last, so that the next ckptd starts only when this one has let go of the store.
   std::optional<Acceptor> acceptor_;
@@ -167,7 +208,8 @@ absl::Status DetachFromClient() {
 void ServeFolder(Disk& disk, const Flags& flags) {
   FolderServer server(disk, flags);
   const absl::StatusOr<bool> started = server.Start();
-  absl::PrintF("%d %s\n", started.status().raw_code(), Printable(started.status().message()));
+  absl::PrintF("%d %s\n", started.status().raw_code(),
+               Printable(started.ok() ? server.warning() : started.status().message()));
   std::fflush(stdout);
   if (!started.value_or(false)) return;
   dup2(STDERR_FILENO, STDOUT_FILENO);

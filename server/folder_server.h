@@ -15,7 +15,7 @@ absl::Status DetachFromClient();
 // once if another ckptd has the folder's socket.
 //
 // When the socket can be used, or cannot, it prints a line for the client: a status's code, as a
-// number, and its message.
+// number, and its message or a warning.
 void ServeFolder(Disk& disk, const Flags& flags);
 
 }  // namespace ckptd::server

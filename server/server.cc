@@ -98,6 +98,8 @@ absl::Status CheckPorts(const ServerOptions& options) {
 
 absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& options) {
   const std::vector<std::string>& paths = options.data_directories;
+  if (options.for_folder)
+    return Directories::Open(disk, paths, {}, Directories::OtherFiles::kAllowed);
   if (!options.state_directory) return Directories::Open(disk, paths);
   const KnownDirectories known(disk, *options.state_directory);
   for (const std::string& path : paths) {
@@ -232,10 +234,10 @@ class RunningServer final : public Server {
                    " says that this is a node of a cluster; give --etcd");
     }
     ASSIGN_OR_RETURN(
-        catalog_, FileCatalog::Open(disk, directories_, *packs_,
-                                    {options.clock,
-                                     options.expects_readers ? options.lease : absl::ZeroDuration(),
-                                     options.reference_age, options.cache_bytes}));
+        catalog_,
+        FileCatalog::Open(disk, directories_, *packs_,
+                          {options.clock, options.for_folder ? absl::ZeroDuration() : options.lease,
+                           options.reference_age, options.cache_bytes}));
     return nullptr;
   }
 

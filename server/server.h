@@ -46,7 +46,9 @@ struct ServerOptions {
   ClusterOptions cluster;
   absl::Duration reference_age = absl::Hours(24);
   absl::Duration lease = absl::Seconds(20);
-  bool expects_readers = true;  // Retention spares what it finds at start-up, for one lease.
+  // A client has started it. Its directory may have the job's other files too, and it may not run
+  // for long enough for retention to wait for readers.
+  bool for_folder = false;
   absl::Duration turn = absl::Seconds(2);
   Clock clock = SteadyNow;  // For leases, and the deadlines of saves.
 };

@@ -78,8 +78,11 @@ ckpt_error* ckpt_follow(ckpt_run* run, ckpt_cursor* cursor, int64_t wait_ms,
     const v1::Summary& summary = found->info().summary();
     cursor->step = summary.step();
     cursor->created_unix_ms = std::max(given.created_unix_ms, summary.created_unix_ms());
-    const bool gap = summary.has_previous_step() && summary.previous_step() > given.step;
-    cursor->missed_step = gap ? summary.previous_step() : -1;
+    const v1::Previous& previous = summary.previous();
+    const bool unseen =
+        previous.step() > given.step ||
+        (given.created_unix_ms != 0 && previous.created_unix_ms() > given.created_unix_ms);
+    cursor->missed_step = summary.has_previous() && unseen ? previous.step() : -1;
     *checkpoint = new ckpt_checkpoint{{std::move(found)}};
     return absl::OkStatus();
   });

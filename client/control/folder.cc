@@ -47,16 +47,15 @@ absl::StatusOr<HostPort> Folder::Reach(bool create, absl::Duration limit,
   if (connection_ && !Await(connection_->fd(), POLLIN, {absl::ZeroDuration()}).ok()) return server_;
   connection_.reset();
   // A follower asks many times a second.
-  if (!create && found_empty_ && access(absl::StrCat(path_, "/", kIdentityFile).c_str(), F_OK) != 0)
-    return NoStoreIn(path_);
+  if (!create && absl::IsNotFound(last_start_) &&
+      access(absl::StrCat(path_, "/", kIdentityFile).c_str(), F_OK) != 0)
+    return last_start_;
   Backoff backoff({absl::Milliseconds(1), kCheckInterval});
   for (bool started = false;; started = !started) {
     ASSIGN_OR_RETURN(const bool joined, Join(in_time));
     if (joined) return server_;
-    const absl::Status next =
-        started ? backoff.Pause(in_time) : StartServerFor(path_, create, in_time);
-    found_empty_ = absl::IsNotFound(next);
-    RETURN_IF_ERROR(next);
+    last_start_ = started ? backoff.Pause(in_time) : StartServerFor(path_, create, in_time);
+    RETURN_IF_ERROR(last_start_);
   }
 }
 

@@ -32,7 +32,7 @@ class Folder {
   absl::Mutex mutex_;
   std::optional<Socket> connection_ ABSL_GUARDED_BY(mutex_);
   HostPort server_ ABSL_GUARDED_BY(mutex_) = {"127.0.0.1", 0};
-  bool found_empty_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status last_start_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::client

@@ -19,6 +19,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/limits.h"
+#include "common/log.h"
 #include "common/text.h"
 
 namespace ckptd::client {
@@ -98,6 +99,7 @@ std::optional<absl::Status> VerdictIn(absl::string_view said) {
       absl::StrSplit(said.substr(said.rfind('\n') + 1), absl::MaxSplits(' ', 1));
   int code = 0;
   if (!absl::SimpleAtoi(line.first, &code)) return std::nullopt;
+  if (code == 0 && !line.second.empty()) Log(Level::kWarning, "ckpt: ", line.second);
   return absl::Status(static_cast<Code>(code), line.second);
 }
 

@@ -86,8 +86,9 @@ ServerStub::Answer ServerStub::TryOnce(const Message& request, Message& reply, a
                                   request, reply, limit, cancel_check);
   }
   if (folder_ != nullptr && absl::StrContains(answer.status.message(), "did not join the save")) {
-    answer.status = Error(answer.status.code(), answer.status.message(),
-                          "; a folder serves only the ranks of one host");
+    answer.status =
+        Error(answer.status.code(), answer.status.message(),
+              "; every rank must save the same steps, and with a folder all must be on one host");
   }
   if (!answer.from_server || absl::IsUnavailable(answer.status) || absl::IsUnknown(answer.status)) {
     const absl::MutexLock lock(&mutex_);

@@ -24,11 +24,15 @@ bool IsParent(const v1::Summary& summary, const v1::Parents& parents) {
          (!parents.job().empty() && parents.job() == summary.job());
 }
 
-std::optional<int64_t> PreviousStep(const Steps& steps, int64_t step) {
+std::optional<v1::Previous> PreviousTo(const Steps& steps, int64_t step) {
   const auto at = steps.lower_bound(step);
-  if (at != steps.end() && at->first == step && at->second.summary.has_previous_step())
-    return at->second.summary.previous_step();
-  return at == steps.begin() ? std::nullopt : std::optional(std::prev(at)->first);
+  if (at != steps.end() && at->first == step && at->second.summary.has_previous())
+    return at->second.summary.previous();
+  if (at == steps.begin()) return std::nullopt;
+  v1::Previous previous;
+  previous.set_step(std::prev(at)->first);
+  previous.set_created_unix_ms(std::prev(at)->second.summary.created_unix_ms());
+  return previous;
 }
 
 // Null if there is none.
@@ -92,7 +96,7 @@ absl::StatusOr<SaveTarget> TargetIn(const Steps& steps, const v1::BeginSaveReque
   } else if (request.overwrite() && steps.contains(target.step)) {
     target.replaces = steps.at(target.step).summary.id();
   }
-  target.previous_step = PreviousStep(steps, target.step);
+  target.previous = PreviousTo(steps, target.step);
   absl::Status status = CheckTarget(steps, request.run(), target);
   if (status.ok()) return target;
   // That another job has the step says more than that it is taken, on every rank.

@@ -23,7 +23,7 @@ struct SaveTarget {
   std::string elsewhere;
   // A failure if the rank that asked may not add to the run, so that the save fails on every rank.
   absl::Status history;
-  std::optional<int64_t> previous_step;
+  std::optional<v1::Previous> previous;
 };
 
 using Visible = std::function<bool(const std::string& run)>;

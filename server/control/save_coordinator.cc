@@ -45,7 +45,7 @@ SaveCoordinator::SaveCoordinator(v1::BeginSaveRequest first, const std::string& 
   summary_.set_writer(Printable(writer));
   summary_.set_origin(Printable(first_.origin().substr(0, kMaxOriginBytes)));
   if (first_.has_keep()) *summary_.mutable_keep() = first_.keep();
-  if (target_.previous_step) summary_.set_previous_step(*target_.previous_step);
+  if (target_.previous) *summary_.mutable_previous() = *target_.previous;
   Note("begun", Level::kInfo, "has begun");
 }
 

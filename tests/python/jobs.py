@@ -126,7 +126,7 @@ WAYS = {
     "ddp": (["norm", "dropout", "tied"], ["adamw", "zero", "lookahead", "8bit"]),
     "ddp, own buffers": (["norm", "centering", "qat"], ["adamw", "zero"]),
     "fsdp2": (["norm", "dropout", "centering", "float8", "tied"], ["adamw", "8bit"]),
-    "fsdp1": (["norm", "dropout", "centering", "tied"], ["adamw"]),
+    "fsdp1": (["norm", "dropout", "centering", "tied"], ["adamw", "8bit"]),
     "fsdp1, original parameters": (["norm", "dropout", "centering", "tied"], ["adamw"]),
 }
 

@@ -31,13 +31,14 @@ struct Directory {
   std::string Join(const std::string& name) const { return absl::StrCat(path, "/", name); }
 };
 
-absl::Status CheckEmpty(Disk& disk, const Directory& directory) {
+absl::Status CheckEmpty(Disk& disk, const Directory& directory, Directories::OtherFiles others) {
   for (const std::string& name : directory.names) {
-    if (name == "lost+found" || name == kNewIdentity || name == kFolderLog || name.starts_with('.'))
-      continue;
+    if (name == "lost+found" || name == kNewIdentity) continue;
     if (name == kManifests || name == kPacks) {
       ASSIGN_OR_RETURN(const std::vector<std::string> inside, disk.List(directory.Join(name)));
       if (inside.empty()) continue;
+    } else if (others == Directories::OtherFiles::kAllowed) {
+      continue;
     }
     return Error(Code::kInvalidArgument, directory.path,
                  " is neither empty nor part of a store: it holds ", Quote(name), " and no ",
@@ -47,12 +48,13 @@ absl::Status CheckEmpty(Disk& disk, const Directory& directory) {
 }
 
 // Rounds 1 and 2.
-absl::Status Initialise(Disk& disk, std::vector<Directory>& directories) {
+absl::Status Initialise(Disk& disk, std::vector<Directory>& directories,
+                        Directories::OtherFiles others) {
   v1::DirectoryIdentity identity;
   identity.set_format_version(kFormatVersion);
   identity.set_store(Id::Random().Hex());
   for (const Directory& directory : directories) {
-    RETURN_IF_ERROR(CheckEmpty(disk, directory));
+    RETURN_IF_ERROR(CheckEmpty(disk, directory, others));
     identity.add_siblings(Printable(directory.path));
   }
   for (Directory& directory : directories) {
@@ -123,7 +125,8 @@ absl::StatusOr<std::vector<Directory>> Arrange(Disk& disk, const std::vector<Dir
 }  // namespace
 
 absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std::string>& paths,
-                                              const std::function<absl::Status()>& may_create) {
+                                              const std::function<absl::Status()>& may_create,
+                                              OtherFiles others) {
   if (paths.empty()) return absl::InvalidArgumentError("no data directory was given");
   Directories opened;
   std::vector<Directory> given;
@@ -134,7 +137,7 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
   }
   if (std::ranges::none_of(given, [](const Directory& one) { return one.Has(kIdentityFile); })) {
     if (may_create) RETURN_IF_ERROR(may_create());
-    RETURN_IF_ERROR(Initialise(disk, given));
+    RETURN_IF_ERROR(Initialise(disk, given, others));
   }
   ASSIGN_OR_RETURN(const std::vector<Directory> arranged, Arrange(disk, given));
   for (const Directory& directory : arranged) {
@@ -162,7 +165,7 @@ absl::StatusOr<Directories> Directories::Open(Disk& disk, const std::vector<std:
 
 absl::Status Directories::CheckCouldBeMade(Disk& disk, const std::string& path) {
   ASSIGN_OR_RETURN(std::vector<std::string> names, disk.List(path));
-  return CheckEmpty(disk, {path, std::move(names)});
+  return CheckEmpty(disk, {path, std::move(names)}, OtherFiles::kAllowed);
 }
 
 absl::Status Directories::MarkClustered(Disk& disk) const {

@@ -13,19 +13,21 @@
 namespace ckptd::server {
 
 inline constexpr uint32_t kFormatVersion = 1;
-// In a store that a client has started ckptd for.
-inline constexpr char kFolderLog[] = "ckptd.log";
 
 class Directories {
  public:
+  // Whether a directory counts as empty if it has only files that are no part of a store.
+  enum class OtherFiles { kRefused, kAllowed };
+
   // Makes a new store only if every directory is empty. A directory that is missing, foreign,
   // listed twice or of a newer format is an error, and nothing is changed: were a disk left out,
   // its checkpoints would look like garbage. The order of `paths` does not matter.
   // `may_create` is asked before a new store is made, and can refuse that.
   static absl::StatusOr<Directories> Open(Disk& disk, const std::vector<std::string>& paths,
-                                          const std::function<absl::Status()>& may_create = {});
+                                          const std::function<absl::Status()>& may_create = {},
+                                          OtherFiles others = OtherFiles::kRefused);
 
-  // Whether a directory that holds no store counts as empty.
+  // For a directory that has no identity: fails if it has other parts of a store.
   static absl::Status CheckCouldBeMade(Disk& disk, const std::string& path);
 
   const std::string& id() const { return id_; }

@@ -1,5 +1,6 @@
 """A folder as a URL, with no server to start."""
 
+import gc
 import os
 import shutil
 import signal
@@ -61,7 +62,7 @@ def test_it_is_an_ordinary_store_whose_server_exits(tmp_path):
             ckptd.open("./run")
 
 
-@pytest.mark.parametrize("name", ["a b,c", "é\udcff", "lr@5/", "me@host", "-x"])
+@pytest.mark.parametrize("name", ["a b,c", "é\udcff", "lr@5/", "me@host", "a@best/", "-x"])
 def test_any_name_will_do(name, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     save(f"./{name}", 7)
@@ -88,7 +89,8 @@ def test_paths_links_and_the_command_line():
 @pytest.mark.parametrize(
     ("url", "match"),
     [
-        ("./old", 'neither empty nor part of a store: it holds "model.pt"'),
+        ("./old", 'neither empty nor part of a store: it holds "packs"'),
+        ("./new@latest", "a step is a number"),
         ("./old/model.pt", "Not a directory"),
         ("old", "a folder's path that starts with /, ./"),
         (Path("ckpt://store/run"), "give a server's URL as a str"),
@@ -96,11 +98,46 @@ def test_paths_links_and_the_command_line():
     ],
 )
 def test_what_cannot_be_a_store_is_refused_at_once(url, match):
-    Path("old").mkdir()
+    Path("old/packs/x.pack").mkdir(parents=True)
     Path("old/model.pt").touch()
     with pytest.raises(ckptd.InvalidArgument, match=match):
         ckptd.open(url)
-    assert [os.listdir(), os.listdir("old")] == [["old"], ["model.pt"]]
+    assert [os.listdir(), sorted(os.listdir("old"))] == [["old"], ["model.pt", "packs"]]
+
+
+def test_it_may_hold_the_jobs_other_files_and_a_closed_job_lets_go_of_it():
+    Path("run").mkdir()
+    Path("run/config.json").touch()
+    with pytest.raises(ckptd.NotFound, match='store them with "ckpt push"'):
+        ckptd.open("./run").load()
+    gc.disable()
+    try:
+        with Checkpointer("./run", extra={"n": 1}) as job:
+            job.save(job.resume() + 1)
+        eventually(lambda: not servers_of("run"))
+    finally:
+        gc.enable()
+    assert steps("./run") == [1]
+
+
+def test_a_link_that_leads_nowhere_is_no_new_run():
+    Path("scratch").symlink_to("/not/mounted")
+    with pytest.raises(ckptd.Unavailable, match='is a link to "/not/mounted"'):
+        ckptd.open("./scratch/run")
+
+
+def test_a_copy_that_lacks_manifests_says_so(capfd):
+    with ckptd.open("./run", incremental=False) as run:
+        for step in (1, 2):
+            run.save(STATE, step)
+    shutil.copytree("run", "some", ignore=shutil.ignore_patterns("*-2-*"))
+    shutil.copytree("run", "none", ignore=shutil.ignore_patterns("*.manifest"))
+    assert ckptd.open("./some").latest() == 1
+    assert "whose manifests are missing" in capfd.readouterr().err
+    with pytest.raises(ckptd.Corrupt, match="whose manifests are missing"):
+        ckptd.open("./none")
+    shutil.copytree("run/manifests", "none/manifests", dirs_exist_ok=True)
+    assert_same(ckptd.open("./none").load(2), STATE)
 
 
 def test_a_server_that_is_killed_comes_back_and_a_scheduler_cannot_end_it():

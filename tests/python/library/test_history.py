@@ -97,6 +97,7 @@ def test_a_dcp_job_does_not_follow_another_jobs_checkpoint(url, begins):
     if begins in ("loading", "restoring"):
         with ckptd.open(url) as other:
             other.save(state, 1)
+            other.load(select="w")  # That is no resume.
         with pytest.raises(dcp.CheckpointException, match="is step 1, saved by"):
             save(2)
         assert steps(url) == [1]

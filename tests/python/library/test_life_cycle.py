@@ -48,11 +48,12 @@ def steps(run):
 def test_a_checkpoint_is_kept_if_any_rule_keeps_it(urls):
     losses = [math.nan, 0.3, 0.9, 0.1, 0.3, math.nan, None, 0.8, 0.7, 0.6]
     with ckptd.open(urls[0], keep_last=2, keep_every=6, keep_best=(2, "loss", "min")) as run:
-        assert (run.checkpoints(), run.latest(), run.best()) == ([], None, None)
+        assert (run.checkpoints(), run.latest()) == ([], None)
         for step, loss in enumerate(losses, start=1):
             save(run, step, **({} if loss is None else {"loss": torch.tensor(loss, dtype=float)}))
             if step == 1:
-                assert run.best() is None
+                with pytest.raises(ckptd.NotFound, match='no checkpoint has a number for "loss"'):
+                    run.best()
             if step == 3:
                 run.pin(3)
         assert (steps(run), run.latest(), run.best()) == ([2, 3, 4, 6, 9, 10], 10, 4)
@@ -116,6 +117,17 @@ def test_a_follower_holds_each_step_and_says_what_it_missed(urls, caplog):
     assert seen == [2, 5, 5]
     (missed,) = caplog.messages
     assert "missed step 4, and any others before it and after step 2" in missed
+
+
+def test_a_follower_notices_steps_that_are_saved_again(urls, caplog):
+    with ckptd.open(urls[0]) as run, ckptd.open(urls[1], keep_last=1) as again:
+        save(run, 10, 50)
+        following = run.follow(after=50, timeout=0)
+        again.rewind(10)
+        save(again, 11, 12)
+        assert list(following) == [12]
+    (missed,) = caplog.messages
+    assert "missed step 11" in missed
 
 
 def test_ls_shows_totals_and_quotas(servers):

@@ -78,12 +78,14 @@ def draws(these):
 def test_generators_go_on_where_they_were_and_stay_the_jobs_own(url):
     saved, ours = generators(1), generators(2)
     draws(saved)
+    saved[1].spawn(2)
     with ckptd.open(url) as run:
         run.save({"all": saved, "plain": saved[:2]}, 1)
         wanted = draws(saved)
         assert draws(run.load(select="all")) == wanted
         run.restore({"all": list(ours), "plain": generators(3)[:2]})
         assert draws(ours) == wanted
+        assert ours[1].spawn(1)[0].random() == saved[1].spawn(1)[0].random()
         run.restore({"all": generators(3), "plain": ours[:2]})
         assert [one.random() for one in ours[:2]] == wanted[:2]
 
@@ -100,7 +102,9 @@ def test_objects_that_hold_tensors_are_refilled(url):
     mean, state = ours["progress"].mean, dict(ours)
     with ckptd.open(url) as run:
         run.save(saved, 1)
-        run.restore(state)
+        run.save(saved | {"by_pair": {(0, 1): torch.ones(1)}}, 2)
+        run.save(saved | {"by_pair": {(0, 1): torch.ones(1)}}, 3)
+        run.restore(state, 1)
         assert "replay/items/2/x" in dict(run.tensors())
     assert all(state[key] is ours[key] for key in ours)
     assert_same(list(ours["replay"]), list(replay))

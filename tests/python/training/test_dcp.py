@@ -159,7 +159,7 @@ def test_failures_commit_nothing_and_keep_their_cause(url):
 
 
 def test_a_load_casts_and_never_overflows_quietly(url):
-    saved = {"w": torch.tensor([1.5, 1e6]), "n": torch.arange(3)}
+    saved = {"w": torch.tensor([torch.finfo().min, 1e6]), "n": torch.arange(3)}
     dcp.save(saved, storage_writer=Writer(url, 1))
     state = {"w": torch.zeros(2).bfloat16(), "n": torch.zeros(3, dtype=torch.int16)}
     dcp.load(state, storage_reader=Reader(url))

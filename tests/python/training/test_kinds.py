@@ -1,5 +1,6 @@
 """States that a plain tensor for each name does not describe, and moving them between layouts."""
 
+import argparse
 import collections
 import copy
 import itertools
@@ -307,12 +308,11 @@ class Failing:
 @pytest.mark.parametrize(
     ("value", "match"),
     [
-        (torch.utils.data.DataLoader([1]), "DataLoader, which ckptd cannot store; store plain"),
+        (torch.utils.data.DataLoader([1]), "DataLoader, which ckptd cannot store; store your"),
         ({"hook": print}, '"extra/bad/hook" is a builtins'),
-        (Failing("state_dict"), 'state_dict of "extra/bad" raised ZeroDivisionError'),
         ([SGD(net(0).parameters())], "is an optimizer; give it in optimizer="),
     ],
-    ids=["loader", "function", "state_dict", "optimizer"],
+    ids=["loader", "function", "optimizer"],
 )
 def test_what_cannot_be_stored_fails_before_any_training(url, value, match):
     with pytest.raises(ckptd.InvalidArgument, match=match):
@@ -323,3 +323,106 @@ def test_a_failure_of_the_jobs_own_code_says_where(url):
     save(url, extra={"loader": Failing("load_state_dict")})
     with pytest.raises(ckptd.Mismatch, match='load_state_dict of "extra/loader" raised KeyError'):
         resume(url, extra={"loader": Failing("load_state_dict")})
+
+
+def test_a_state_dict_may_work_only_after_the_first_step(url, caplog):
+    class Average:
+        mean = None
+
+        def state_dict(self):
+            return {"mean": self.mean.clone()}
+
+        def load_state_dict(self, state):
+            self.mean = state["mean"]
+
+    with Checkpointer(url, extra={"average": (average := Average())}) as saver:
+        assert "the first save will fail unless it works by then" in caplog.text
+        with pytest.raises(ckptd.InvalidArgument, match="raised AttributeError"):
+            saver.save(1)
+        average.mean = torch.ones(1)
+        saver.save(1)
+    resume(url, extra={"average": (average := Average())})
+    assert average.mean == 1
+
+
+def test_another_runs_absence_is_no_new_run(url):
+    class Reading(Failing):
+        def load_state_dict(self, state):
+            ckptd.open(url + "-other").load()
+
+    save(url, extra={"reader": Reading("")})
+    with pytest.raises(ckptd.NotFound):
+        resume(url, extra={"reader": Reading("")})
+
+
+@pytest.mark.parametrize("moved_on", [False, True])
+def test_parts_of_extra_that_begin_as_one_come_back_apart(url, moved_on):
+    def make(model):
+        return {"best": model.state_dict(), "logs": dict.fromkeys("xy", {})}  # noqa: RUF024
+
+    model, other = net(0), net(1)
+    extra, fresh = make(model), make(other)
+    with Checkpointer(url, model=model, extra=extra) as saver:
+        extra |= {"best": net(int(moved_on)).state_dict(), "logs": {"x": {"a": 1}, "y": {"a": 2}}}
+        saver.save(1)
+    resume(url, model=other, extra=fresh)
+    step(other, SGD(other.parameters()))
+    assert_same(fresh, extra)
+
+
+Carry = collections.namedtuple("Carry", "hidden cell")
+
+
+class Holder:
+    def __init__(self):
+        self.state = {"seen": collections.defaultdict(list), "scale": nn.Parameter(torch.ones(1))}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_types_and_notes_outlast_several_resumes(url):
+    def make():
+        return {"carry": None, "holder": Holder(), "own": argparse.Namespace(n=ckptd.PerRank(0))}
+
+    extra = make()
+    with Checkpointer(url, extra=extra) as saver:
+        extra |= {"carry": Carry(torch.ones(1), 2), "added": 3}
+        extra["own"].n.value = 4
+        saver.save(1)
+    save(url, extra=extra)
+    resume(url, extra=(extra := make()))
+    assert (extra["carry"].cell, extra["added"], extra["own"].n.value) == (2, 3, 4)
+    assert extra["holder"].state["seen"]["new"] == []
+    assert isinstance(extra["holder"].state["scale"], nn.Parameter)
+
+
+def test_a_recurrent_layer_on_the_meta_device(url):
+    model, x = nn.LSTM(4, 4), torch.ones(2, 4)
+    save(url, model=model)
+    resume(url, model=(other := nn.LSTM(4, 4, device="meta")))
+    assert_same(other(x), model(x))
+
+
+def test_buffers_that_a_step_sets_or_casts_and_a_state_dict_of_adapters_alone(url):
+    class Adapted(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+            self.register_buffer("mean", torch.tensor(0))
+            self.register_buffer("last", None)
+
+        def state_dict(self, **options):
+            return {k: v for k, v in super().state_dict(**options).items() if k[0] != "0"}
+
+    model, other = Adapted(), Adapted()
+    with Checkpointer(url, model=model) as saver:
+        saver.save(1)
+        model.mean, model.last = torch.tensor(0.5), torch.ones(1)
+        saver.save(2).wait()
+        resume(url, model=other)
+        assert_same(other.state_dict(), model.state_dict())
+        saver.resume(1)
+    assert (model.last, model.mean.dtype) == (None, torch.int64)

@@ -59,6 +59,10 @@ def test_fsdp1_on_one_rank_shards_nothing(url, tmp_path, way):
     check(Job(way, ("norm", "tied"), "adamw", "evaluated"), url, tmp_path / "run", 3, ranks=1)
 
 
+def test_8_bit_adam_under_fsdp1(url, tmp_path):
+    check(Job("fsdp1", (), "8bit"), url, tmp_path / "run", 3)
+
+
 @needs_gpu
 @pytest.mark.parametrize(("way", "optimizer"), [("fsdp1", "adamw"), ("ddp", "zero")])
 def test_on_a_gpu(url, tmp_path, way, optimizer):

@@ -12,7 +12,7 @@ from torch import nn
 
 import ckptd
 from ckptd.torch import Checkpointer
-from support import assert_same, call, on_ranks, steps
+from support import assert_same, call, must, on_ranks, steps
 
 
 def classifier(seed, classes):
@@ -156,3 +156,35 @@ with ckptd.torch.Checkpointer(sys.argv[1], extra={"n": 0}) as saver:
 def test_a_signal_that_nobody_asked_about_ends_the_job_after_its_save(url):
     assert call(sys.executable, "-c", LATE_SIGNAL, url).returncode == -signal.SIGTERM
     assert steps(url) == [1]
+
+
+WITH_WORKERS = """
+import os, sys, time, torch, ckptd.torch
+os.setsid()
+with ckptd.torch.Checkpointer(sys.argv[1], extra={"n": 0}) as saver:
+    loader = torch.utils.data.DataLoader(range(99), num_workers=2, persistent_workers=True)
+    for step, _ in enumerate(loader, start=1):
+        if step == 3:
+            os.system("trap '' TERM USR1; kill -TERM 0; kill -USR1 0")
+            time.sleep(0.5)
+        if saver.preempted() and step == 20:  # The workers go on working.
+            saver.save(step)
+            break
+"""
+
+
+def test_a_signal_to_the_whole_job_spares_the_loaders_workers(url):
+    must(sys.executable, "-c", WITH_WORKERS, url)
+    assert steps(url) == [20]
+
+
+def fail_after_a_signal(url):
+    with pytest.raises(ZeroDivisionError), Checkpointer(url, extra={"n": 0}) as saver:  # noqa: PT012
+        saver.preempted()
+        signal.raise_signal(signal.SIGTERM)
+        raise ZeroDivisionError
+    return "alive"
+
+
+def test_a_late_signal_hides_no_exception(url):
+    assert on_ranks(1, fail_after_a_signal, url, backend=None) == ["alive"]

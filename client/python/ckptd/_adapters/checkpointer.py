@@ -55,7 +55,7 @@ class Checkpointer:
         self._state = TrainingState(model, optimizer, extra)
         self._options = options
         self._client = RunClient.open(url, options, must_resume=True)
-        self._state.check(self._client.group)
+        self._state.check(self._client.group, warn=True)
         self._preemption = Preemption(self._client.group)
         self._guard = OptimizerGuard(self._state.optimizers)
         self._saver = BackgroundSaver(self._client, self._guard)
@@ -129,11 +129,7 @@ class Checkpointer:
         self._client.wait()
 
     def close(self) -> None:
-        self._guard.close()
-        try:
-            self._client.close()
-        finally:
-            self._preemption.close()
+        self._close(failing=False)
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -144,4 +140,15 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        self._close(failing=error is not None)
+
+    def _close(self, failing: bool) -> None:
+        """A signal that ended the process would hide the exception."""
+        self._guard.close()
+        try:
+            self._client.close()
+        except BaseException:
+            failing = True
+            raise
+        finally:
+            self._preemption.close(pass_on=not failing)

@@ -45,7 +45,7 @@ def can_be_filled(value: Any) -> bool:
     """A broadcast array has less memory than elements, and autograd may still need its results."""
     if isinstance(value, np.ndarray):
         return bool(value.flags.writeable) and 0 not in value.strides
-    return not (value.is_meta or value.requires_grad or 0 in value.stride())
+    return not (is_composite(value) or value.is_meta or value.requires_grad or 0 in value.stride())
 
 
 def describe(value: Any, path: str, written: bool = False) -> Array:

@@ -83,6 +83,20 @@ def _bit_generator(state: Parts) -> Any:
     return kind(0)
 
 
+def _split_generator(value: np.random.Generator) -> Parts:
+    """From NumPy 2 on, its state includes the seeds from which it spawns others."""
+    pickled: Any = value.bit_generator.__getstate__()
+    seeds = getattr(pickled[1], "state", None) if isinstance(pickled, tuple) else None
+    return {"state": value.bit_generator.state, "seeds": seeds}
+
+
+def _refill_generator(value: Any, parts: Parts) -> None:
+    if parts["seeds"] and isinstance(value.bit_generator.__getstate__(), tuple):
+        value.bit_generator.__setstate__((parts["state"], np.random.SeedSequence(**parts["seeds"])))
+    else:
+        value.bit_generator.state = parts["state"]
+
+
 def _refill_bytes(value: io.BytesIO, parts: Parts) -> None:
     value.seek(0)
     value.write(parts["data"])
@@ -155,8 +169,8 @@ _KINDS: dict[str, _Kind] = {
     ),
     "numpy_generator": _stateful(
         lambda parts: np.random.Generator(_bit_generator(parts["state"])),
-        lambda value: {"state": value.bit_generator.state},
-        lambda value, parts: setattr(value.bit_generator, "state", parts["state"]),
+        _split_generator,
+        _refill_generator,
     ),
     "numpy_random_state": _stateful(
         lambda parts: np.random.RandomState(_bit_generator(parts["state"])),

@@ -17,13 +17,14 @@ class Refiller:
         if isinstance(new, tuple) and len(getattr(old, "_fields", ())) == len(new) > 0:
             return old._make(new)
         container = isinstance(new, list | set | dict) and isinstance(old, type(new))
-        if old is new or not container or not self._is_first(old):
+        if old is new or not container or not self.is_first(old):
             return new
         old.clear()
         (old.extend if isinstance(new, list) else old.update)(new)
         return old
 
-    def _is_first(self, value: object) -> bool:
+    def is_first(self, value: object) -> bool:
+        """Whether it has yet to be changed. From now on it counts as changed."""
         first = id(value) not in self._changed
         self._changed[id(value)] = value
         return first
@@ -37,7 +38,7 @@ class Refiller:
                 new[key] = self._keep_objects(old[key], new[key])
         elif isinstance(old, list | tuple) and type(new) in (list, tuple):
             return type(new)([*map(self._keep_objects, old, new), *new[len(old) :]])
-        elif type(old) is type(new) and (found := objects.split(new)) and self._is_first(old):
+        elif type(old) is type(new) and (found := objects.split(new)) and self.is_first(old):
             info, parts = found
             _, ours = objects.split(old) or found
             parts = {key: self.put(ours.get(key), part) for key, part in parts.items()}

@@ -99,6 +99,8 @@ def encode(value: Any, path: str, depth: int = 0) -> Any:
         return {mapping_kind(value): pairs}
     if isinstance(value, enum.Enum) or dataclasses.is_dataclass(type(value)):
         remedy = "define its class at the top of a module"
+    elif any(kind.__name__ == "DataLoader" for kind in type(value).__mro__):
+        remedy = "store your position in the data in its place"
     elif hasattr(value, "state_dict"):
         remedy = "store its state_dict() in its place"
     else:

@@ -40,6 +40,7 @@ def call_interruptible(call: Callable[[], T], interrupted: Callable[[Future[T]],
             future.set_result(call())
         except Exception as error:
             future.set_exception(error)
+            del future  # The exception refers to this frame.
 
     try:
         threading.Thread(target=work, args=(future,), name="ckptd", daemon=True).start()

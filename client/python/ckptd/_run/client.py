@@ -239,10 +239,13 @@ class RunClient:
                     )
                 stored = StoredState(found, self.rank, self.world_size)
             yield stored
-            history_in(self.url).note_restored(found.step, found.id)
         finally:
             if found:
                 found.close()
+
+    def note_resumed(self, stored: StoredState) -> None:
+        """This process's whole state comes from it, so its DCP writers may follow it."""
+        history_in(self.url).note_restored(stored.checkpoint.step, stored.checkpoint.id)
 
     def look_up(self, which: int | bytes | None) -> Checkpoint:
         """On this rank alone. `which` is a step, None for the latest, or another rank's id."""

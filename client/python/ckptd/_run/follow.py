@@ -31,8 +31,16 @@ def follow(client: RunClient, after: int | None, timeout: float) -> Generator[in
     """Collective. Rank 0 waits, and tells the others."""
     group, cursor = client.group, abi.Cursor(step=-1 if after is None else after)
     with group.together():
-        if after is None and group.rank == 0 and (stored := client.checkpoints()):
-            cursor.step = stored[0].step - 1  # What was removed before it began is not missed.
+        stored = client.checkpoints() if group.rank == 0 else []
+    if after is None and stored:
+        cursor.step = stored[0].step - 1  # What was removed before it began is not missed.
+    if seen := [one.created.timestamp() for one in stored if one.step <= cursor.step]:
+        cursor.created_unix_ms = round(1000 * max(seen))
+    return _steps(client, cursor, timeout)
+
+
+def _steps(client: RunClient, cursor: abi.Cursor, timeout: float) -> Generator[int, None, None]:
+    group = client.group
     deadline = time.monotonic() + timeout
     while True:
         found, last, news = None, cursor.step, "waiting"
@@ -53,7 +61,7 @@ def follow(client: RunClient, after: int | None, timeout: float) -> Generator[in
         if news == "waiting":
             continue
         if found and cursor.missed_step >= 0:
-            before = f" and after step {last}" if last >= 0 else ""
+            before = f" and after step {last}" if 0 <= last < cursor.missed_step else ""
             log(
                 logging.WARNING,
                 f"{client.url}: follow has missed step {cursor.missed_step}, and any others before "

@@ -11,7 +11,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InvalidArgument, InvalidType
+from .._errors import InvalidArgument, InvalidType, NotFound, quote
 from .._native import abi
 from .._native.arguments import c_url, count
 from .._native.interrupts import call_abandonable
@@ -83,6 +83,8 @@ class Run:
             report = plan.carry_out(self._group, strict)
             if change and change() is not state:
                 raise InvalidType("the stored value is of another type than the state; use load()")
+            if not select:
+                self._client.note_resumed(stored)
             return report
 
     def load(
@@ -95,6 +97,8 @@ class Run:
                 plan = RestorePlan(stored, root)
                 value = plan.load(root, device)
             plan.carry_out(self._group, strict=False)
+            if not select:
+                self._client.note_resumed(stored)
             return value()
 
     def tensors(
@@ -135,18 +139,24 @@ class Run:
         """The highest step, or None if the run has no checkpoint."""
         return max((one.step for one in self.checkpoints()), default=None)
 
-    def best(self) -> int | None:
+    def best(self) -> int:
         """The best step by this handle's `keep_best`, or else by that of the run's last save.
 
-        None if no checkpoint has a number for that metric.
+        Raises NotFound if there is none, since to `load`, None would mean the latest.
         """
         stored = [one for one in self.checkpoints() if not one.damaged]
         if self._client.best_rule is None:
-            return next((one.step for one in stored if one.best), None)
-        _, metric, highest = self._client.best_rule
-        values = {one.step: one.metrics.get(metric, math.nan) for one in stored}
-        ranked = [step for step, value in values.items() if not math.isnan(value)]
-        return (max if highest else min)(ranked, key=values.__getitem__, default=None)
+            best = next((one.step for one in stored if one.best), None)
+            why = "its last save had no keep_best, or no checkpoint has a number for that metric"
+        else:
+            _, metric, highest = self._client.best_rule
+            values = {one.step: one.metrics.get(metric, math.nan) for one in stored}
+            ranked = [step for step, value in values.items() if not math.isnan(value)]
+            best = (max if highest else min)(ranked, key=values.__getitem__, default=None)
+            why = f"no checkpoint has a number for {quote(metric)}"
+        if best is None:
+            raise NotFound(f"{self.url} has no best step, since {why}")
+        return best
 
     def pin(self, step: int) -> None:
         """Protects a step from retention, removal, overwriting and rewinding."""
@@ -209,8 +219,9 @@ def open(url: Url, **options: Unpack[OpenOptions]) -> Run:
 
     Args:
         keep_last: after each save, remove all but this many checkpoints. By default all are kept.
-        keep_every: also keep the steps that are multiples of this.
-        keep_best: also keep the best by a metric of the saves, as in (3, "loss", "min").
+        keep_every: keep the steps that are multiples of this.
+        keep_best: keep the best by a metric of the saves, as in (3, "loss", "min"). Once any of
+            these three is given, only the latest checkpoint and what some rule keeps will stay.
         group: a process group; by default the world, if there is one; None to work alone.
         transport: by default "auto"; or "rdma", "shm", "tcp" or "gds", which never falls back.
         timeout: the seconds that anything may go without progress. By default 60.

@@ -29,7 +29,8 @@ def url_text(url: Url) -> str:
         raise InvalidArgument(f"{quote(path)} starts with a user who has no home directory")
     whole = str(Path(folder).absolute())
     # The slash says that it is all the folder's name.
-    whole += "/" * (_split_folder(whole)[1] is not None or whole != whole.rstrip())
+    needs_slash = re.search(r"(@([0-9]+|latest|best)|\s)$", whole)
+    whole += "/" * bool(needs_slash and not folder.endswith(("@latest", "@best")))
     return whole if step is None else f"{whole}@{step}"
 
 

@@ -24,9 +24,10 @@ _Cast = tuple[Pieces, list[Node]]  # A tied weight may be stored under several n
 def _copy(source: torch.Tensor, target: torch.Tensor, path: str) -> None:
     cast = source.to(target.dtype)
     floats = source.is_floating_point() and cast.is_floating_point()
-    if floats and torch.finfo(cast.dtype).max < torch.finfo(source.dtype).max:
-        wide = cast.to(source.dtype) if source.element_size() > 1 else None
-        if wide is not None and not torch.equal(wide.isfinite(), source.isfinite()):
+    if floats and torch.finfo(cast.dtype).max < (largest := torch.finfo(source.dtype).max):
+        # A mask's "lowest number" means minus infinity anyway.
+        ordinary = source.abs() < largest if source.element_size() > 1 else None
+        if ordinary is not None and (ordinary & ~cast.to(source.dtype).isfinite()).any():
             raise Mismatch(
                 f"{quote(path)} has values that are too large for {cast.dtype}; give the model a "
                 "wider dtype. Its weights are partly overwritten"

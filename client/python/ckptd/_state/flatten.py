@@ -74,7 +74,7 @@ class FlatState:
         self.owners: list[object] = []
         self.gpus: set[int] = set()
         self.replicas: set[str] = set()  # Names that should not differ between ranks, and may.
-        self._rank_trees: dict[str, Tree] = {}
+        self.rank_trees: dict[str, Tree] = {}
 
     def add_array(self, array: Array, path: str, flags: int) -> Tree:
         self.views += [box.view(path, flags) for box in array.boxes()]
@@ -98,7 +98,7 @@ class FlatState:
             tree = self.add(value.value, path, flags | abi.VIEW_PER_RANK, depth + 1)
             if flags & abi.VIEW_PER_RANK:
                 return tree
-            self._rank_trees[path] = tree
+            self.rank_trees[path] = tree
             return ["per_rank", {"on_resize": value.on_resize}]
         if is_walked(value, path):
             kind = "list" if isinstance(value, list) else "tuple"
@@ -106,7 +106,9 @@ class FlatState:
                 [key, self.add(item, join(path, part), flags, depth + 1)]
                 for part, key, item in children(value, path)
             ]
-            return [mapping_kind(value) if isinstance(value, dict) else kind, {}, pairs]
+            named = objects.split(value) if hasattr(value, "_fields") else None
+            info = named[0] if named else {}
+            return [mapping_kind(value) if isinstance(value, dict) else kind, info, pairs]
         return self.add_leaf(value, path, flags, depth)
 
     def add_leaf(self, value: Any, path: str, flags: int, depth: int) -> Tree:
@@ -128,8 +130,8 @@ class FlatState:
     def finish(self, tree: Tree) -> None:
         shared = dump({"version": TREE_VERSION, "tree": tree})
         self.add_blob(SHARED_TREES + hashlib.sha256(shared).hexdigest()[:32], shared, 0)
-        if self._rank_trees:
-            own = dump({"version": TREE_VERSION, "tree": self._rank_trees})
+        if self.rank_trees:
+            own = dump({"version": TREE_VERSION, "tree": self.rank_trees})
             self.add_blob(RANK_TREE, own, abi.VIEW_PER_RANK)
 
 

@@ -20,6 +20,8 @@ from .._native.views import make_state
 from .flatten import FlatState, Tree, flatten, is_walked
 from .markers import Flagged, Noted, PerRank
 
+_KEYS = frozenset((str, int))
+
 
 def _is_cacheable(value: Any) -> bool:
     return type(local_part(value)) in tensors.ORDINARY
@@ -42,8 +44,12 @@ class _Outline:
             marks.append(kind)
             if kind in ordinary:
                 self.tensors.append(item)
-            elif kind is dict and ordinary.issuperset(kinds := [*map(type, item.values())]):
-                marks += len(item), *map(type, item), *item, *kinds  # The usual case of the next.
+            elif (
+                kind is dict
+                and ordinary.issuperset(kinds := [*map(type, item.values())])
+                and _KEYS.issuperset(keys := [*map(type, item)])
+            ):
+                marks += len(item), *keys, *item, *kinds  # The usual case of the next.
                 self.tensors += item.values()
             elif is_walked(item, ""):
                 marks.append(len(item))
@@ -98,6 +104,8 @@ class CachingFlattener:
             if marks is None or not all(map(tensors.is_read_in_place, outline.tensors)):
                 return flatten(state)
             flat = self._fill_cache(state, outline)
+        if flat.rank_trees:  # A PerRank is inside an object, and the cached trees lack it.
+            return flatten(state)
         flat.base = self._base
         flat.owners = [tensors.storages(outline.tensors), self._cached.owners]
         flat.gpus |= self._cached.gpus

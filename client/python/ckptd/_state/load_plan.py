@@ -80,6 +80,7 @@ class LoadPlan:
         self.resized = stored.resized
         self._views: list[View] = []
         self._gpus: set[int] = set()
+        self._addresses: set[int] = set()  # Of the arrays that are read into.
         self._read: set[int] = set()  # The ids of nodes.
         # The first parts of the paths of arrays that are read.
         self._tops_read: set[str] = set()
@@ -95,6 +96,7 @@ class LoadPlan:
         self.claim(node)
         for box in array.boxes():
             self._views.append(box.view(node.entry.name, node.entry.flags & abi.VIEW_PER_RANK))
+            self._addresses.add(box.address)
             if box.gpu is not None:
                 self._gpus.add(box.gpu)
             if box.write_back:
@@ -168,6 +170,13 @@ class LoadPlan:
         with _malformed_as_corrupt(node, AttributeError, RuntimeError, NotImplementedError):
             if node.kind == "object":
                 return objects.make(node.info, parts)
+            if node.kind != "composite":
+                made = MAKERS[node.kind](parts)
+                return (
+                    objects.make(node.info, {"items": made})
+                    if node.info.get("type") == "named_tuple"
+                    else made
+                )
             from .._leaves import composites
 
             return composites.compose(node.info, parts)
@@ -211,9 +220,7 @@ class LoadPlan:
         for child in node.children.values():
             if child.kind != "per_rank" or self.own(child, child.info["on_resize"]):
                 items[child.key] = self.load(child, device, guides.get(child.key))
-        if node.kind in ("composite", "object"):
-            return lambda: self._compose(node, items)
-        return lambda: MAKERS[node.kind]({key: item() for key, item in items.items()})
+        return lambda: self._compose(node, items)
 
     def peek(self, node: Node) -> Any:
         """Loads a small part at once, for the rest of the plan to depend on."""

@@ -15,7 +15,7 @@ from .._leaves.values import encode
 from .._native import abi
 from .._native.report import Report
 from .flatten import children, holds_arrays, is_walked, split_object
-from .load_plan import MAKERS, Deferred, LoadPlan, differs, own_shards, ready
+from .load_plan import Deferred, LoadPlan, differs, own_shards, ready
 from .markers import PerRank
 from .paths import join
 from .stored import ARRAYS, MAPPINGS, SEQUENCES, Node, StoredState
@@ -41,30 +41,15 @@ def _copy_into(target: Any, value: Deferred) -> None:
     target.detach().copy_(value())
 
 
-def _must_stay(target: Any, node: Node) -> bool:
-    """Whether an array is filled where it is, rather than giving way to what is stored."""
-    if getattr(target, "requires_grad", False) and target.is_leaf:
-        return True
-    if arrays.is_dtensor(target):
-        return True
-    if (
-        node.kind not in ARRAYS
-        or arrays.is_composite(target)
-        or arrays.is_tensor(target) != (node.kind == "torch")
-    ):
-        return False
-    dtype = str(target.dtype).removeprefix("torch.")
-    return (dtype, tuple(target.shape)) == (
-        node.info["dtype"],
-        node.shape,
-    ) and arrays.can_be_filled(target)
+def _must_stay(target: Any) -> bool:
+    """An optimizer may train it, or it is sharded."""
+    return (getattr(target, "requires_grad", False) and target.is_leaf) or arrays.is_dtensor(target)
 
 
 class RestorePlan(LoadPlan):
     def __init__(self, stored: StoredState, root: Node) -> None:
         super().__init__(stored, root)
         self.refiller = Refiller()
-        self._reused: set[int] = set()  # The ids of the arrays that `replace` fills in place.
         self._missing: list[str] = []
         self._unused: list[str] = []  # Parts of what is read, for which the state has no place.
         self._tops_missed: set[str] = set()  # As `_tops_read`, of those that are missing.
@@ -174,18 +159,26 @@ class RestorePlan(LoadPlan):
         value = self._load_reusing(target, node)
         return lambda: self.refiller.put(target, value())
 
+    def _has_room(self, target: Any, node: Node) -> bool:
+        """Not if something else is read into its memory, as when it began as the model's own."""
+        if node.kind not in ARRAYS or not arrays.can_be_filled(target):
+            return False
+        array = arrays.describe(target, node.path)
+        ours = array.kind, array.info["dtype"], array.global_shape
+        fits = ours == (node.kind, node.info["dtype"], node.shape)
+        return fits and array.address not in self._addresses
+
     def _load_reusing(self, target: Any, node: Node) -> Deferred:
         if target is None and node.kind == "per_rank":
             target = PerRank(None, node.info["on_resize"])
         if isinstance(target, PerRank) and node.kind == "per_rank":
             if own := self.own(node, target.on_resize):
                 self._set_later(vars(target), {"value": self.replace(target.value, own)})
+            elif not self.resized:
+                self.missing(None, node.path)
             return ready(target)
-        stays = (
-            arrays.is_array(target) and id(target) not in self._reused and _must_stay(target, node)
-        )
+        stays = arrays.is_array(target) and (_must_stay(target) or self._has_room(target, node))
         if stays or isinstance(target, PerRank) or node.kind == "per_rank":
-            self._reused.add(id(target))
             return self.fill(target, node, node.path) or ready(target)
         if node.kind not in (*MAPPINGS, *SEQUENCES, "object"):
             return self.load(node, None, target if arrays.is_tensor(target) else None)
@@ -200,9 +193,7 @@ class RestorePlan(LoadPlan):
             child.key: self.replace(ours.get(child.key) if isinstance(ours, dict) else None, child)
             for child in node.children.values()
         }
-        if node.kind == "object":
-            return lambda: self._compose(node, items)
-        return lambda: MAKERS[node.kind]({key: item() for key, item in items.items()})
+        return lambda: self._compose(node, items)
 
     def _unread(self, group: Group) -> list[str]:
         """What no rank reads, and what this one leaves of its own parts."""

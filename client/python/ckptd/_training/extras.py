@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._state.restore_plan import RestorePlan
 from .._state.stored import MAPPINGS, SEQUENCES, Node
 from .module_restorer import Apply
 from .optimizer_layers import is_optimizer
-from .stateful import StatefulRestorer, is_stateful, state_dict_of
+from .stateful import StatefulRestorer, is_stateful
 
 # Notes in the checkpoint.
 _ADDED = "added"  # To `extra` itself, after the Checkpointer was made.
@@ -51,7 +52,7 @@ class Extra:
         self.dict = {} if extra is None else extra
         if not isinstance(self.dict, MutableMapping):
             raise InvalidType(f"extra must be a dict, not {type(extra).__name__}")
-        self.first_keys = {"extra": set(self.dict)}
+        self.first_keys: dict[str, set[Any]] = {"extra": set(self.dict)}
         for path, item in self.items():
             if is_optimizer(item):
                 raise InvalidArgument(f"{quote(path)} is an optimizer; give it in optimizer=")
@@ -62,14 +63,23 @@ class Extra:
         for key, item in self.dict.items():
             yield from _items(item, join("extra", segment(key, self.dict)))
 
-    def collect(self, module_state: Callable[[str, Module], Any]) -> Any:
+    def adopt_notes(self, node: Node, path: str) -> None:
+        """The next process must be told too, though this one may have begun with a changed dict."""
+        keys = self.first_keys.setdefault(path, set())
+        keys -= {child.key for child in node.children.values() if child.info.get(_ADDED)}
+        if node.info.get(_LOST_KEYS):
+            keys.add(object())
+
+    def collect(
+        self, module_state: Callable[[str, Module], Any], object_state: Callable[[Any, str], Any]
+    ) -> Any:
         def state_of(item: Any, path: str) -> Any:
             if isinstance(item, PerRank):
                 return PerRank(state_of(item.value, path), item.on_resize)
             if isinstance(item, Module):
                 return Noted(module_state(path, item), _STATE_DICT)
             if is_stateful(item):
-                return Noted(state_dict_of(item, path), _STATE_DICT)
+                return Noted(object_state(item, path), _STATE_DICT)
             if path not in self.first_keys and not _has_objects(item, path):
                 return item
             if not _is_container(item):
@@ -134,10 +144,12 @@ class ExtraRestorer:
 
         def refill() -> Any:
             new = {key: value() for key, value in values.items()}
-            target.clear()
+            own = target if self._plan.refiller.is_first(target) else copy.copy(target)
+            own.clear()
             for key, value in new.items():
-                target[key] = value
-            return target
+                own[key] = value
+            self._extra.adopt_notes(node, path)
+            return own
 
         return refill
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from .._errors import Mismatch, explained
+from .._errors import Mismatch, explained, list_some
 from .._leaves import tensors, wrappers
-from .._state.load_plan import Deferred
+from .._state.load_plan import Deferred, ready
 from .._state.paths import join, segment
 from .._state.restore_plan import RestorePlan
 from .._state.stored import Node
@@ -41,30 +42,45 @@ def _device_for(target: Any, node: Node) -> Any:
     return saved if torch.cuda.is_available() else "cpu"
 
 
-def _is_cast_buffer(value: Any, node: Node) -> bool:
-    """FullyShardedDataParallel's mixed precision casts buffers in the first forward pass."""
-    if is_weight(value) or not torch.is_tensor(value) or node.kind != "torch":
-        return False
-    return (
-        tuple(value.shape) == node.shape and tensors.short_name(value.dtype) != node.info["dtype"]
-    )
+def unset_buffers(model: Module) -> list[tuple[Module, str]]:
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in module._buffers.items()
+        if value is None
+    ]
 
 
-def _materialize(meta: torch.Tensor, filled: torch.Tensor) -> None:
-    """It stays the same object, since optimizers and tied modules refer to it."""
-    if isinstance(meta, torch.nn.Parameter):
-        filled = torch.nn.Parameter(filled, meta.requires_grad)
-        if type(meta) in tensors.ORDINARY:
-            vars(filled).update(vars(meta))
-    torch.utils.swap_tensors(meta, filled)
+def _materialize(model: Module, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Each stays the same object, since optimizers and tied modules refer to it."""
+    recurrent: list[Any] = [one for one in model.modules() if isinstance(one, torch.nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []  # A tensor that has weak references cannot be swapped.
+    for meta, filled in pairs:
+        if isinstance(meta, torch.nn.Parameter):
+            filled = torch.nn.Parameter(filled, meta.requires_grad)
+            if type(meta) in tensors.ORDINARY:
+                vars(filled).update(vars(meta))
+        torch.utils.swap_tensors(meta, filled)
+    for module in recurrent:
+        module._init_flat_weights()
 
 
 class ModuleRestorer:
-    """Plans the modules of one restore. `fill` by default restores in place, with no cast."""
+    """Plans the modules of one restore.
 
-    def __init__(self, plan: RestorePlan, fill: Filler | None = None) -> None:
-        self._plan = plan
-        self._fill = fill or (lambda target, node: plan.fill(target, node, node.path))
+    Args:
+        cast: for a warm start, fills an entry whatever its dtype.
+        once_unset: buffers that were None before training, and so may be again at an early step.
+    """
+
+    def __init__(
+        self,
+        plan: RestorePlan,
+        cast: Filler | None = None,
+        once_unset: Collection[tuple[Module, str]] = (),
+    ) -> None:
+        self._plan, self._cast, self._once_unset = plan, cast, once_unset
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.left_on_meta: list[str] = []
 
@@ -81,7 +97,7 @@ class ModuleRestorer:
     ) -> Apply:
         """`nodes` is by plain name. `missing` is told of each entry that has none."""
         fsdp1.reshard(model)
-        state, flat = state_dict_of(model), fsdp1.is_used(model)
+        state = state_dict_of(model)
         owners = {
             plain_name(model, dotted(prefix, "_"))[:-2]: (prefix, module)
             for prefix, module in model.named_modules(remove_duplicate=False)
@@ -93,16 +109,17 @@ class ModuleRestorer:
             place, _, leaf = name.rpartition(".")
             prefix, owner = owners.get(place, ("", None))
             key, node = keys.get(name) or _key_for(prefix, leaf), nodes.get(name)
-            if node is None:
+            if node is None and owner and (owner, leaf) in self._once_unset:
+                sets.append(functools.partial(_set_buffer, owner, leaf, ready(None)))
+                del state[key]
+            elif node is None:
                 (missing or self._missing_in(path))(name, state[key])
-            elif owner and self._is_unset_buffer(owner, leaf, state.get(key), node):
+            elif owner and self._takes_new_buffer(owner, leaf, state.get(key), node):
                 value = self._plan.load(node, None, state.get(key, next(owner.parameters(), None)))
                 values[key] = value = functools.cache(value)
                 sets.append(functools.partial(_set_buffer, owner, leaf, value))
             elif name in keys:
-                if flat and _is_cast_buffer(state[key], node):
-                    values[key] = self._plan.load(node, None, state[key])
-                elif change := self._plan_entry(name, state[key], node, owner):
+                if change := self._plan_entry(name, state[key], node, owner):
                     values[key] = change
             elif owner and _loads_its_own_way(owner):
                 values[key] = self._plan.load(node, None)
@@ -118,9 +135,8 @@ class ModuleRestorer:
     def _missing_in(self, path: str) -> Callable[[str, Any], None]:
         return lambda name, value: self._plan.missing(value, join(path, segment(name)))
 
-    @staticmethod
-    def _is_unset_buffer(owner: Module, leaf: str, value: Any, node: Node) -> bool:
-        """One that is None or empty until the first forward pass, or cannot be written."""
+    def _takes_new_buffer(self, owner: Module, leaf: str, value: Any, node: Node) -> bool:
+        """If a forward pass has set it, sized it or cast it, or if it cannot be written."""
         if leaf not in owner._buffers or leaf in owner._non_persistent_buffers_set:
             return False
         if value is None or node.kind != "torch" or wrappers.is_dtensor(value):
@@ -129,7 +145,8 @@ class ModuleRestorer:
             return False
         frozen = value.is_inference() and not torch.is_inference_mode_enabled()
         same = tuple(value.shape) == node.shape
-        return (frozen and same) or (value.numel() == 0 and not same)
+        recast = not self._cast and tensors.short_name(value.dtype) != node.info["dtype"]
+        return ((frozen or recast) and same) or (value.numel() == 0 and not same)
 
     def _plan_entry(
         self, name: str, value: Any, node: Node, owner: Module | None
@@ -153,7 +170,7 @@ class ModuleRestorer:
                 )
                 self._stand_ins[id(value)] = value, filled
             value = self.stand_in(value)
-        return self._fill(value, node)
+        return self._cast(value, node) if self._cast else self._plan.fill(value, node, node.path)
 
     def _note_meta_buffers(self, model: Module, path: str, keys: dict[str, str]) -> None:
         for name, buffer in model.named_buffers():
@@ -168,13 +185,14 @@ class ModuleRestorer:
         owners: dict[str, tuple[str, Module]],
     ) -> None:
         changes = {key: value() for key, value in values.items()}
-        for key, value in state.items():
-            if pair := self._stand_ins.pop(id(value), None):
-                _materialize(*pair)
-            if is_weight(value) and key not in changes:
-                wrappers.drop_caches(value)
         remedy = "make the model as the job that saved did. It has been partly restored"
-        with explained(Mismatch, f"{type(model).__name__}.load_state_dict", remedy):
+        with explained(Mismatch, f"restoring the {type(model).__name__}", remedy):
+            pairs = (self._stand_ins.pop(id(one), None) for one in state.values())
+            if on_meta := list(filter(None, pairs)):
+                _materialize(model, on_meta)
+            for key, value in state.items():
+                if is_weight(value) and key not in changes:
+                    wrappers.drop_caches(value)
             if fsdp1.is_used(model):
                 _load_by_module(changes, owners)
                 return
@@ -182,7 +200,15 @@ class ModuleRestorer:
                 if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
                     state[key] = value.detach()
             state.update(changes)
-            model.load_state_dict(state)  # For hooks, and for entries that were only copies.
+            # For hooks, and for entries that were only copies. A state dict may leave weights out.
+            relaxed = "strict" in inspect.signature(model.load_state_dict).parameters
+            result = (
+                model.load_state_dict(state, strict=False)
+                if relaxed
+                else model.load_state_dict(state)
+            )
+        if refused := [key for key in getattr(result, "unexpected_keys", ()) if key in changes]:
+            raise Mismatch(f"load_state_dict did not take {list_some(refused)}; {remedy}")
 
 
 def _key_for(prefix: str, leaf: str) -> str:

@@ -15,14 +15,14 @@ import torch
 from .._errors import InvalidArgument, list_some
 from .._leaves import wrappers
 from .._native import abi
-from .._state.markers import ByShard, Flagged
+from .._state.markers import ByShard, Flagged, PerRank
 from .optimizer_layers import has_usual_form, layers, state_dict_of
 from .parameters import ParameterNames
 
 # Among a group's stored settings.
 CLASS = "optimizer_class"
 POSITION = "optimizer_group"  # Its index in the optimizer. A checkpoint need not have it.
-# Among the others: a state dict that is not of the usual form.
+# Among the others: a state dict that cannot be divided by parameter.
 WHOLE = "whole_state_dict"
 
 
@@ -44,6 +44,11 @@ def _others(packed: dict[str, Any]) -> dict[str, Any]:
     return others
 
 
+def _quantizes(optimizer: Any) -> bool:
+    """torchao's optimizers decide for each shard whether to, and its state cannot be cut then."""
+    return hasattr(layers(optimizer)[-1], "_subclass_zeros")
+
+
 def _by_name(
     optimizer: Any, parameter: torch.Tensor, state: Any, names: ParameterNames
 ) -> dict[str, Any]:
@@ -59,8 +64,7 @@ def _by_name(
             for span in spans
             if span.length
         }
-    # torchao's optimizers decide for each shard whether to quantize it.
-    if wrappers.is_dtensor(parameter) and hasattr(layers(optimizer)[-1], "_subclass_zeros"):
+    if wrappers.is_dtensor(parameter) and _quantizes(optimizer):
         state = {
             key: ByShard(one) if wrappers.is_dtensor(one) else one for key, one in state.items()
         }
@@ -74,7 +78,10 @@ def state_of(optimizers: Sequence[Any], names: ParameterNames) -> dict[str, Any]
     seen: set[str] = set()
     for optimizer in optimizers:
         packed = state_dict_of(optimizer)
-        if not has_usual_form(packed):
+        parameters = (one for group in optimizer.param_groups for one in group["params"])
+        by_rank = _quantizes(optimizer) and any(map(names.flat, parameters))
+        if by_rank or not has_usual_form(packed):
+            packed = PerRank(packed) if by_rank else packed
             packed = {"state": {}, "param_groups": optimizer.param_groups, WHOLE: packed}
         if rest := _others(packed):
             others[others_label(optimizer, names)] = Flagged(rest, abi.VIEW_COPY)

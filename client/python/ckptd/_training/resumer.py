@@ -39,19 +39,23 @@ class Resumer:
             try:
                 return self._restore(wanted, damaged, tried)
             except Error as error:
-                failure = error
-            if isinstance(failure, NotFound) and wanted is None:
-                return None
-            # Each rank raises its own failure, if it has one.
-            if not candidates or client.group.any_of([not isinstance(failure, Corrupt)])[0]:
-                raise failure
+                # Each rank raises its own failure, if it has one.
+                if not candidates or client.group.any_of([not isinstance(error, Corrupt)])[0]:
+                    raise
             damaged += [] if wanted is None else [wanted]
             tried = True
 
-    def _restore(self, step: int | None, damaged: list[int], overwritten: bool) -> Resumed:
+    def _restore(self, step: int | None, damaged: list[int], overwritten: bool) -> Resumed | None:
         client = self._client
-        with client.find(step) as stored:
+        with contextlib.ExitStack() as stack:
+            try:
+                stored = stack.enter_context(client.find(step))
+            except NotFound:
+                if step is None:
+                    return None
+                raise
             restored = self._state.restore(stored, client.group, self._strict)
+            client.note_resumed(stored)
         report = restored.report
         if overwritten and client.group.any_of([bool(report.missing)])[0]:
             raise Error(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
 
@@ -23,13 +24,14 @@ from .._state.stored import Node, StoredState
 from . import optimizers, rng, weights
 from .extras import Extra, ExtraRestorer
 from .layout import Parts, find_parts
-from .module_restorer import Apply, ModuleRestorer
+from .module_restorer import Apply, ModuleRestorer, unset_buffers
 from .modules import module_state, weight_names
 from .names import also_unwrapped, by_name
 from .optimizer_layers import is_optimizer
 from .optimizer_restorer import OptimizerRestorer
 from .parameters import ParameterNames
 from .rank_buffers import RankBuffers, StoredRankBuffers
+from .stateful import state_dict_if_any, state_dict_of
 
 
 def _listed(given: Any, fits: Callable[[object], bool], what: str, kind: str) -> list[Any]:
@@ -71,16 +73,17 @@ class TrainingState:
         )
         self.optimizers = _listed(optimizer, is_optimizer, "optimizer", "an Optimizer")
         self._extra = Extra(extra)
+        self._unset = {one for _, module in self._modules() for one in unset_buffers(module)}
         self._buffers = RankBuffers([], Group(None))
         self._named: tuple[object, ParameterNames] = None, ParameterNames([], [])
 
-    def check(self, group: Group) -> None:
+    def check(self, group: Group, warn: bool = False) -> None:
         """Collective. Raises now what the first save would raise hours later."""
         with group.together():
-            _Trial().add(self.collect())
+            _Trial().add(self.collect(functools.partial(state_dict_if_any, warn=warn)))
         self._buffers = RankBuffers(self._modules(), group)
 
-    def collect(self) -> dict[str, Any]:
+    def collect(self, object_state: Callable[[Any, str], Any] = state_dict_of) -> dict[str, Any]:
         """The state to save, which refers to the job's own memory."""
         models: dict[str, Any] = {}
         for model in self._models:
@@ -98,7 +101,7 @@ class TrainingState:
             self._buffers.take(path, state, buffers)
             return state
 
-        extra = self._extra.collect(extra_module)
+        extra = self._extra.collect(extra_module, object_state)
         # Walking the modules again would be a good part of the call.
         known = [(name, id(one)) for name, one in models.items() if not isinstance(one, Flagged)]
         known += [
@@ -136,7 +139,7 @@ class TrainingState:
 
     def _restore(self, stored: StoredState, parts: Parts, group: Group, strict: bool) -> Restored:
         plan = RestorePlan(stored, stored.root)
-        modules = ModuleRestorer(plan)
+        modules = ModuleRestorer(plan, once_unset=self._unset)
         buffers = StoredRankBuffers(
             plan, None if parts.foreign else stored.root.children.get("buffers")
         )
@@ -159,7 +162,7 @@ class TrainingState:
             steps += load_extra, rng.plan_restore(plan, stored.root.children.get("rng"))
         if optimizer:
             optimizer.groups.note_untrained(group)
-        report = plan.carry_out(group, strict)
+        report = plan.carry_out(group, strict, "; to go on without those, pass strict=False")
         dropped = extra.objects.dropped
         with group.together():
             for step in steps:

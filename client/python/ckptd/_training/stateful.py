@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import logging
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 
 from .._errors import InvalidArgument, Mismatch, explained, quote
 from .._leaves import arrays
+from .._log import log
 from .._state.paths import join, segment
 from .._state.restore_plan import RestorePlan
 from .._state.stored import MAPPINGS, SEQUENCES, Node
@@ -29,6 +32,33 @@ def state_dict_of(item: Any, path: str) -> Any:
         return item.get_state()
     with explained(InvalidArgument, f"the state_dict of {quote(path)}", "a checkpoint needs it"):
         return item.state_dict()
+
+
+def state_dict_if_any(item: Any, path: str, warn: bool = False) -> Any:
+    """Before the first step, an object may have no state to give."""
+    try:
+        return state_dict_of(item, path)
+    except InvalidArgument as error:
+        if warn:
+            log(logging.WARNING, f"{error}, so the first save will fail unless it works by then")
+        return None
+
+
+def _typed_as(value: Any, like: Any) -> Any:
+    """What a checkpoint does not record is taken from the object's present state."""
+    if isinstance(value, dict) and isinstance(like, dict):
+        items = {key: _typed_as(item, like.get(key)) for key, item in value.items()}
+        if type(like) not in (dict, OrderedDict, Counter):
+            value = copy.copy(like)
+            value.clear()
+        for key, item in items.items():
+            value[key] = item
+    elif isinstance(value, list) and isinstance(like, list):
+        value[: len(like)] = list(map(_typed_as, value, like))
+    elif torch.is_tensor(value) and torch.is_tensor(like) and like.requires_grad and like.is_leaf:
+        trained = isinstance(like, torch.nn.Parameter)
+        return torch.nn.Parameter(value) if trained else value.requires_grad_()
+    return value
 
 
 def _set_generator(generator: torch.Generator, state: Any, path: str) -> None:
@@ -97,13 +127,13 @@ class StatefulRestorer:
         if isinstance(item, torch.Generator):
             generator = self._plan.load(node, "cpu")
             return lambda: _set_generator(item, generator(), path)
-        current = state_dict_of(item, path)
+        current = state_dict_if_any(item, path)
         if isinstance(current, dict) and current:
             self._compare_keys(item, current, node, path)
         state, before = self._plan.load(node, None, current), _KeysAndShapes(current, path)
 
         def apply() -> None:
-            value = _as_dcp_would(state(), current) if self.foreign else state()
+            value = _typed_as(_as_dcp_would(state(), current) if self.foreign else state(), current)
             stored = _KeysAndShapes(value, path)
             with explained(Mismatch, f"the load_state_dict of {quote(path)}", _REMEDY):
                 item.load_state_dict(value)
