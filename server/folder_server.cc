@@ -37,13 +37,15 @@ constexpr absl::Duration kLockWait = absl::Seconds(5);
 constexpr char kFolderLog[] = "ckptd.log";
 constexpr uint64_t kMostLogBytes = 16 * kMiB;
 
-absl::Status MakeDurably(Disk& disk, const std::filesystem::path& path) {
-  if (std::error_code ignored; std::filesystem::is_directory(path, ignored))
-    return absl::OkStatus();
-  RETURN_IF_ERROR(MakeDurably(disk, path.parent_path()));
-  if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST)
-    return ErrnoError(errno, "cannot make the folder " + Quote(path.string()));
-  return disk.SyncDirectory(path.parent_path());
+absl::Status MakeDurably(Disk& disk, const std::filesystem::path& folder) {
+  std::filesystem::path path;
+  for (const std::filesystem::path& part : folder) {
+    if (std::error_code ignored; std::filesystem::is_directory(path /= part, ignored)) continue;
+    if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST)
+      return ErrnoError(errno, "cannot make the folder " + Quote(path.string()));
+    RETURN_IF_ERROR(disk.SyncDirectory(path.parent_path()));
+  }
+  return absl::OkStatus();
 }
 
 // One that leads nowhere may be to a disk that is not mounted.
@@ -164,7 +166,7 @@ class FolderServer {
 
   absl::Status AwaitLocks() {
     const absl::Time deadline = SteadyNow() + kLockWait;
-    const absl::Status free = Retry(
+    absl::Status free = Retry(
         {kCheckInterval, kCheckInterval},
         [&] {
           RETURN_IF_ERROR(disk_.LockDirectory(folder_).status());

@@ -38,7 +38,7 @@ class Api : public testing::Test {
 TEST_F(Api, WorksFromC) { EXPECT_STREQ(RoundTripFromC(server_.Url().c_str()), ""); }
 
 TEST_F(Api, KeepsByEveryRuleFollowsAndRewinds) {
-  ckpt::Run run = server_.Open("run", {.keep_every = 4, .keep_best = {1, "score", true}});
+  ckpt::Run run = server_.Open({.keep_every = 4, .keep_best = {1, "score", true}});
   for (const auto& [step, score] : {std::pair(3, 0.5), {4, 0.1}, {5, 0.9}, {6, 0.2}, {7, 0.3}})
     ASSERT_OK(SaveBytes(run, step, "bytes", {.metrics = {{"score", score}}}));
   const std::vector<ckpt::CheckpointInfo> kept = Must(run.List());

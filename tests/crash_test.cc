@@ -340,7 +340,7 @@ TEST(PowerCut, KeepsTheMarkOfASuspectPackAndBothSyncsAreNeededForThat) {
   }
 }
 
-TEST(Rewind, RemovesAllOrNoneWhereverItIsCutShort) {
+std::vector<Operation> ScriptWithARewind() {
   v1::RemoveRequest request;
   request.set_run("run");
   request.set_after(1);

@@ -59,6 +59,12 @@ cpp_tests() {
   count "$status" "${logs[@]}"
 }
 
+long_disk_faults() {
+  local status=0
+  run_bazel test --config=asan //tests:crash_test '--test_arg=--gtest_filter=Long*' || status=$?
+  count "$status" "$(log_of //tests:crash_test)"
+}
+
 wheel() {
   ./dev build
   build_wheel
@@ -103,12 +109,15 @@ if [[ $mode != --tsan ]]; then
   other_tools
   stage "the optimized build and the wheel" wheel
   stage "formatters, shellcheck, ruff and mypy" one_check tools/lint.sh --quick
-  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests/guest:{verbs,link_goes_down,routed}
+  stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests/guest:{verbs,link_goes_down}
   stage "the Python tests and the docs' examples" python_tests
 fi
 if [[ $mode == --full ]]; then
   stage "each file compiled alone" one_check run_bazel build --config=unjoined --keep_going //:dist
-  stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer //tests/guest:{nic_fails,power_cut}
+  stage "every kind of disk fault" long_disk_faults
+  guests=(//tests/guest:{nic_fails,power_cut,routed})
+  ! have_cuda || guests+=(//tests/guest:arena)
+  stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer "${guests[@]}"
   stage "packages, and all of a cluster's faults" slow_python_tests
 fi
 [[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests tsan

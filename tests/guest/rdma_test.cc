@@ -161,7 +161,7 @@ TEST(LinkDown, ASaveThatWasUnderWayEndsOverTcp) {
   gate.Open();
   const ckpt::Report report = Must(save.WaitDurable());
   EXPECT_EQ(report.transport, "tcp");
-  EXPECT_THAT(report.fallback, HasSubstr("rdma from " + RdmaAddress()));
+  EXPECT_THAT(report.fallback, HasSubstr("rdma from "));  // Whichever rail fell silent first.
   EXPECT_TRUE(Must(RestoreBytes(server.Open({.transport = "tcp"}).Find())) == bytes);
 }
 

@@ -5,7 +5,5 @@ source tools/setup.sh
 if [[ ${1:-} != --inside ]]; then
   exec tools/guest/run.sh env "CKPT_TEST_RDMA_ADDRESS=$GUEST_ADDRESS" GTEST_COLOR=no "$0" --inside
 fi
-# It is built only with the CUDA Toolkit.
-[[ ! -e bazel-bin/tests/arena_test ]] || bazel-bin/tests/arena_test --gtest_filter='*AnyTransport'
 tests/guest/doctor.sh
 bazel-bin/tests/guest/rdma_test '--gtest_filter=-TwoNics.OneCarriesOnWhenTheOtherFails:LinkDown.*:Routed.*'

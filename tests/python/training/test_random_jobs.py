@@ -49,7 +49,7 @@ def test_a_random_job(url, tmp_path, seed):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("way", ["alone", "fsdp2"])
+@pytest.mark.parametrize("way", ["alone", full("fsdp2")])
 def test_float8_weights_and_8_bit_adam(url, tmp_path, way, device):
     check(Job(way, ("float8", "norm"), "8bit", "meta", device), url, tmp_path / "run", 3)
 

@@ -25,6 +25,7 @@ from torch.futures import Future
 
 from ..._errors import InvalidArgument
 from ..._group import Group
+from ..._leaves import tensors
 from ..._leaves.memory import Pieces
 from ..._native import abi
 from ..._native.report import Report
@@ -69,7 +70,7 @@ class _Staged(NamedTuple):
 def _flatten(plan: SavePlan, planner: SavePlanner, info: dict[str, Any]) -> FlatState:
     """DCP keeps one copy of whatever several ranks have, without comparing them."""
     flat, leaves = FlatState(), {}
-    tensors: dict[tuple[Key, ...], tuple[str, Pieces]] = {}
+    composites: dict[tuple[Key, ...], tuple[str, Pieces]] = {}
     places = plan.planner_data if isinstance(plan.planner_data, dict) else {}
     for item in plan.items:
         keys = tuple(places.get(item.index.fqn, (item.index.fqn,)))
@@ -82,12 +83,16 @@ def _flatten(plan: SavePlan, planner: SavePlanner, info: dict[str, Any]) -> Flat
             leaves[keys] = ["pickle", {}]
         else:
             assert item.tensor_data is not None
-            _, pieces = tensors.setdefault(
-                keys, (path, Pieces(tuple(item.tensor_data.size), data, []))
-            )
-            pieces.parts.append((data, tuple(item.tensor_data.chunk.offsets)))
-            leaves[keys] = []  # It keeps its place in the order.
-    for keys, (path, pieces) in tensors.items():
+            shape, offset = tuple(item.tensor_data.size), tuple(item.tensor_data.chunk.offsets)
+            if tensors.is_composite(data):
+                _, pieces = composites.setdefault(keys, (path, Pieces(shape, data, [])))
+                pieces.parts.append((data, offset))
+                leaves[keys] = []  # It keeps its place in the order.
+                continue
+            array = tensors.describe(data, path)
+            array.global_shape, array.offset = shape, offset
+            leaves[keys] = flat.add_array(array, path, abi.VIEW_MAY_DIFFER)
+    for keys, (path, pieces) in composites.items():
         whole = [part for part, _ in pieces.parts if tuple(part.shape) == pieces.shape]
         leaves[keys] = flat.add(whole[0] if whole else pieces, path, abi.VIEW_MAY_DIFFER)
     kind, _, *pairs = _nest(leaves)
