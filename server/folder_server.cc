@@ -40,7 +40,8 @@ constexpr uint64_t kMostLogBytes = 16 * kMiB;
 absl::Status MakeDurably(Disk& disk, const std::filesystem::path& folder) {
   std::filesystem::path path;
   for (const std::filesystem::path& part : folder) {
-    if (std::error_code ignored; std::filesystem::is_directory(path /= part, ignored)) continue;
+    path /= part;
+    if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) continue;
     if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST)
       return ErrnoError(errno, "cannot make the folder " + Quote(path.string()));
     RETURN_IF_ERROR(disk.SyncDirectory(path.parent_path()));

@@ -347,24 +347,29 @@ std::vector<Operation> ScriptWithARewind() {
   const Operation rewinding{
       "rewind", [=](Rig& rig) { return rig.catalog().Remove(request, "the rig").status(); },
       [](State& state) { state.erase(state.upper_bound(1), state.end()); }};
-  const std::vector<Operation> script = {
-      Saving("save", 1, 1), Pinning(1, true), Saving("save", 2, 2),
-      Saving("save", 3, 3), rewinding,        Saving("save", 2, 4)};
-  EXPECT_OK(Explorer({"/a"}, "", script).CutEverywhere());
-  for (const int error : {EIO, ENOSPC})
-    EXPECT_OK(Explorer(kFakeDirectories, "", script).FailEverywhere(ErrnoError(error, "injected")));
+  return {Saving("save", 1, 1), Pinning(1, true), Saving("save", 2, 2),
+          Saving("save", 3, 3), rewinding,        Saving("save", 2, 4)};
 }
 
-TEST(DiskFault, AtAnyChangeLosesNothing) {
+TEST(PowerCut, ARewindRemovesAllOrNone) {
+  EXPECT_OK(Explorer({"/a"}, "", ScriptWithARewind()).CutEverywhere());
+}
+
+void FailEverywhere(const absl::Status& fault, const std::vector<Operation>& script = Script()) {
+  Explorer explorer(kFakeDirectories, "", script);
+  EXPECT_OK(explorer.FailEverywhere(fault)) << fault;
+  EXPECT_GT(explorer.faults(), 50);
+  std::cout << "counted: " << explorer.faults() << " faults, " << explorer.recoveries()
+            << " recoveries\n";
+}
+
+TEST(DiskFault, AtAnyChangeLosesNothing) { FailEverywhere(ErrnoError(EIO, "injected")); }
+
+TEST(LongDiskFault, OfEveryKindLosesNothing) {
+  FailEverywhere(ErrnoError(ENOSPC, "injected"));
   for (const int error : {EIO, ENOSPC}) {
-    for (const absl::Status& fault :
-         {ErrnoError(error, "injected"), FakeDisk::Partly(ErrnoError(error, "injected"))}) {
-      Explorer explorer(kFakeDirectories);
-      EXPECT_OK(explorer.FailEverywhere(fault)) << fault;
-      EXPECT_GT(explorer.faults(), 50);
-      std::cout << "counted: " << explorer.faults() << " faults, " << explorer.recoveries()
-                << " recoveries\n";
-    }
+    FailEverywhere(FakeDisk::Partly(ErrnoError(error, "injected")));
+    FailEverywhere(ErrnoError(error, "injected"), ScriptWithARewind());
   }
 }
 
