@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <string_view>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -28,6 +29,15 @@ inline bool IsIndex(const std::string& path) {
   const std::string name = LowerName(path);
   return absl::StrContains(name, ".safetensors.index.") && name.ends_with(".json") &&
          !name.starts_with("._");
+}
+
+// The file that has the same model unsharded, such as model.fp16.safetensors for that index.
+inline std::string UnshardedFile(const std::string& index) {
+  constexpr std::string_view kMiddle = ".safetensors.index";
+  const size_t middle = absl::AsciiStrToLower(index).rfind(kMiddle);
+  const size_t variant = middle + kMiddle.size();
+  return index.substr(0, middle) + index.substr(variant, index.rfind('.') - variant) +
+         ".safetensors";
 }
 
 inline bool IsModelConfig(const std::string& path) { return LowerName(path) == "config.json"; }

@@ -169,6 +169,27 @@ TEST_F(ModelReaderTest, IndexesMayShareAFileOrBeAnotherVariants) {
   EXPECT_FAILS(ReadModel(root_.path()), Code::kInvalidArgument, R"("gone", which is missing)");
 }
 
+TEST_F(ModelReaderTest, AnUnshardedFileWinsOverAnIndexThatHasLostFiles) {
+  const std::string index =
+      R"({"weight_map": {"a": "m-00001-of-00002.safetensors", "b": "gone.safetensors"}})";
+  for (const std::string variant : {"", ".fp16"}) {
+    const std::string folder = "m" + variant + "/";
+    Write(folder + "model.safetensors.index" + variant + ".json", index);
+    EXPECT_FAILS(ReadModel(root_ / folder), Code::kInvalidArgument, "which is missing");
+    Write(folder + "model" + variant + ".safetensors", SafetensorsFile({"new"}, 4, 1));
+    EXPECT_THAT(Names(false, folder), ElementsAre("new"));
+    Write(folder + "m-00001-of-00002.safetensors", SafetensorsFile({"a"}, 4, 1));
+    EXPECT_THAT(Names(false, folder), ElementsAre("new"));
+    EXPECT_EQ(Names(true, folder).size(), 2);
+  }
+}
+
+TEST_F(ModelReaderTest, PointsToImportForPyTorchsFiles) {
+  Write("m/last.ckpt", "PK\x03\x04 and so on");
+  for (const char* path : {"m", "m/last.ckpt"})
+    EXPECT_FAILS(ReadModel(root_ / path), Code::kInvalidArgument, "python -m ckptd import");
+}
+
 TEST_F(ModelReaderTest, NumberedFilesWithoutAnIndexMustAllBeThere) {
   Write("m-00001-of-00003.safetensors", SafetensorsFile({"a"}, 4, 1));
   Write("m-00003-of-00003.safetensors", SafetensorsFile({"c"}, 4, 1));

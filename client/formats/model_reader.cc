@@ -32,6 +32,9 @@ using Files = std::map<std::string, std::shared_ptr<FileBytes>>;  // By path wit
 // The tensors that count in each file of one model. None given: all of them.
 using Selection = std::map<std::string, std::optional<std::set<std::string>>>;
 
+constexpr char kImportAdvice[] =
+    "; to store PyTorch's own files or a DCP folder, run python -m ckptd import PATH URL";
+
 // A file such as model-00001-of-00003.safetensors needs all its siblings.
 absl::Status CheckSiblings(const std::string& path, const Files& files) {
   const size_t of = path.rfind("-of-");
@@ -65,9 +68,14 @@ class FolderReader {
   absl::StatusOr<Model> Read(const fs::path& path) {
     for (const auto& [name, file] : files_) model_.owners.push_back(file);
     const std::string name = path.filename().string();
+    if (!is_folder_ && HasWeightsEnding(name) &&
+        !Safetensors::FromFile(files_[name]->text()).ok()) {
+      return Error(Code::kInvalidArgument, Named(name), " is no safetensors file", kImportAdvice);
+    }
     RETURN_IF_ERROR(is_folder_ ? AddModels() : AddModel(name, {{name, std::nullopt}}));
     if (layout_.empty()) {
-      return Error(Code::kInvalidArgument, Quote(path.string()), " holds no safetensors file");
+      return Error(Code::kInvalidArgument, Quote(path.string()), " holds no safetensors file",
+                   kImportAdvice);
     }
     AddOtherFiles();
     const auto layout = std::make_shared<std::string>(EncodeLayout(layout_));
@@ -85,11 +93,19 @@ class FolderReader {
     std::vector<std::pair<std::string, Selection>> models;
     std::set<std::string> indexed;               // Folders and files.
     std::map<std::string, absl::Status> absent;  // Indexes that have none of their files.
+    std::set<std::string> stale;                 // Indexes, and what is left of their files.
     for (const auto& [path, file] : files_) {
       if (!IsIndex(path)) continue;
       const auto is_there = [&](const std::string& shard) { return files_.contains(shard); };
       absl::StatusOr<ModelIndex> index = ReadModelIndex(path, file->text(), is_there);
       if (!index.ok()) return Annotate(index.status(), Named(path));
+      // transformers loads that file first. Writing it removes older shards, but not their index.
+      if (const std::string whole = UnshardedFile(path);
+          index->missing && is_there(whole) && !index->tensors.contains(whole)) {
+        stale.insert(path);
+        for (const auto& [shard, names] : index->tensors) stale.insert(shard);
+        continue;
+      }
       if (index->missing) {
         absent[path] = Error(Code::kInvalidArgument, Named(path), " lists ", Quote(*index->missing),
                              ", which is missing from the folder");
@@ -118,8 +134,10 @@ class FolderReader {
       }
     }
     for (const auto& [path, file] : files_) {
-      if (!IsSafetensors(path) || indexed.contains(path)) continue;
-      if (indexed.contains(FolderOf(path))) {
+      if (indexed.contains(path) || !(IsSafetensors(path) || stale.contains(path))) continue;
+      if (stale.contains(path)) {
+        model_.notes.push_back(Quote(path) + " is of an older save, and is stored as a plain file");
+      } else if (indexed.contains(FolderOf(path))) {
         model_.notes.push_back(Quote(path) + " is not in the index, and is stored as a plain file");
       } else {
         RETURN_IF_ERROR(CheckSiblings(path, files_));
