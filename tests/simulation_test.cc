@@ -409,7 +409,7 @@ uint64_t Setting(const char* name, uint64_t otherwise) {
 
 TEST(Simulation, AgreesWithTheModel) {
   const uint64_t first = Setting("CKPT_SIMULATION_FIRST_SEED", 0);
-  const uint64_t seeds = Setting("CKPT_SIMULATION_SEEDS", 12);
+  const uint64_t seeds = Setting("CKPT_SIMULATION_SEEDS", 4);
   std::map<std::string, int> counts;
   for (uint64_t seed = first; seed < first + seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));

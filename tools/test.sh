@@ -59,10 +59,12 @@ cpp_tests() {
   count "$status" "${logs[@]}"
 }
 
-long_disk_faults() {
-  local status=0
-  run_bazel test --config=asan //tests:crash_test '--test_arg=--gtest_filter=Long*' || status=$?
-  count "$status" "$(log_of //tests:crash_test)"
+long_faults() {
+  local status=0 targets=(//tests:{crash,simulation}_test) logs
+  run_bazel test --config=asan "${targets[@]}" '--test_arg=--gtest_filter=Long*:Simulation.*' \
+    --test_env=CKPT_SIMULATION_SEEDS=16 || status=$?
+  mapfile -t logs < <(log_of "${targets[@]}")
+  count "$status" "${logs[@]}"
 }
 
 wheel() {
@@ -114,8 +116,8 @@ if [[ $mode != --tsan ]]; then
 fi
 if [[ $mode == --full ]]; then
   stage "each file compiled alone" one_check run_bazel build --config=unjoined --keep_going //:dist
-  stage "every kind of disk fault" long_disk_faults
-  guests=(//tests/guest:{nic_fails,power_cut,routed})
+  stage "every kind of disk fault, and a longer simulation" long_faults
+  guests=(//tests/guest:{more_verbs,nic_fails,power_cut,routed})
   ! have_cuda || guests+=(//tests/guest:arena)
   stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer "${guests[@]}"
   stage "packages, and all of a cluster's faults" slow_python_tests

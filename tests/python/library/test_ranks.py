@@ -67,7 +67,8 @@ def restore_random(url, seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "savers", "readers"), [(10, 4, 3), full(20, 3, 4), full(30, 4, 4), (40, 1, 2)]
+    ("seed", "savers", "readers"),
+    [full(10, 4, 3), full(20, 3, 4), full(30, 4, 4), full(40, 1, 2), (40, 2, 2)],
 )
 def test_resharding_equals_numpy_slicing(url, seed, savers, readers):
     arrays = random_arrays(seed)
