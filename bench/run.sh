@@ -27,7 +27,7 @@ if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   pip install -q -r bench/requirements.txt || say "some peers could not be installed"
   python bench/speed.py "$1" --json dist/speed.json || status=1
   python bench/chart.py dist/speed.json dist/speed.svg || status=1
-  for benchmark in training folder suspend first_token; do
+  for benchmark in training trainers folder suspend first_token; do
     python "bench/$benchmark.py" "$1" || status=1
   done
 else

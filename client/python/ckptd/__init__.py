@@ -4,8 +4,9 @@
         run.save(state, step=100)
         run.restore(state)
 
-`ckptd.torch` has a Checkpointer for training loops, and `ckptd.dcp` plugs into
-torch.distributed.checkpoint. Only those two and `ckptd.Arena` need PyTorch.
+`ckptd.torch` has a Checkpointer for training loops. `ckptd.hf`, `ckptd.lightning` and `ckptd.dcp`
+plug into transformers, Lightning and torch.distributed.checkpoint. Those and `ckptd.Arena` need
+PyTorch.
 """
 
 import importlib
@@ -43,6 +44,8 @@ for _class in (Error, *Error.__subclasses__(), CheckpointInfo, PerRank, Report, 
 
 if TYPE_CHECKING:
     from . import dcp as dcp
+    from . import hf as hf
+    from . import lightning as lightning
     from . import torch as torch
     from ._arena import Arena as Arena
 else:
@@ -50,6 +53,6 @@ else:
     def __getattr__(name: str) -> object:
         if name == "Arena":
             return importlib.import_module("._arena", __name__).Arena
-        if name in ("dcp", "torch"):
+        if name in ("dcp", "hf", "lightning", "torch"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,8 +23,9 @@ LAYERS = [
     ["_state"],
     ["_run"],
     ["_arena", "_training"],
-    ["_adapters"],
-    ["dcp", "torch"],
+    ["_trainers"],
+    ["_adapters", "_files"],
+    ["dcp", "hf", "lightning", "torch", "__main__"],
     ["__init__"],
 ]
 

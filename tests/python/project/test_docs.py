@@ -1,6 +1,7 @@
 """Runs the examples of the README and the docs, and follows their links."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,7 +15,19 @@ import torch.distributed.checkpoint as dcp
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ckptd
-from support import CHECKOUT, ISOLATED, Server, ckpt, must, needs_gpu, steps
+from models import llama
+from support import (
+    CHECKOUT,
+    ISOLATED,
+    Server,
+    assert_same,
+    ckpt,
+    full,
+    must,
+    needs_gpu,
+    on_ranks,
+    steps,
+)
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 SCRIPT = CHECKOUT / "examples/train.py"
@@ -50,6 +63,12 @@ def runnable(example):
 
 def name_of(example):
     return f"{example.page}: {example.text.splitlines()[0][:40]}"
+
+
+def with_marks(example):
+    marks = [needs_gpu] * ("Arena" in example.text)
+    marks += [pytest.mark.full] * ("python -m ckptd" in example.text)  # Each line imports PyTorch.
+    return pytest.param(example, marks=marks, id=name_of(example))
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +122,7 @@ ckptd --data-dir second --listen 10.0.0.12 --tokens etc/ckptd/tokens --etcd 10.0
 
 @pytest.mark.parametrize(
     "example",
-    [one for one in examples("sh") if runnable(one) and "g++" not in one.text],
-    ids=name_of,
+    [with_marks(one) for one in examples("sh") if runnable(one) and "g++" not in one.text],
 )
 def test_a_shell_example(example, prepared):
     shutil.copytree(prepared, ".", symlinks=True, dirs_exist_ok=True)
@@ -121,17 +139,14 @@ def test_a_shell_example(example, prepared):
     must(*ISOLATED, "bash", "-c", SHELL + script, CHECKOUT=str(CHECKOUT))
 
 
-def with_marks(example):
-    return pytest.param(example, marks=[needs_gpu] * ("Arena" in example.text), id=name_of(example))
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
     "example",
     [
         with_marks(one)
         for one in examples("python")
-        if one.text != SCRIPT.read_text() and one.page not in ("README.md", "recipes.md")
+        if one.text != SCRIPT.read_text()
+        and one.page not in ("README.md", "recipes.md", "trainers.md")
     ],
 )
 def test_a_python_example(example, prepared, url):
@@ -169,7 +184,7 @@ def test_a_python_example(example, prepared, url):
         assert steps(f"{url}/{run}") == [100, 200]
 
 
-@pytest.mark.parametrize("page", ["README.md", "getting-started.md"])
+@pytest.mark.parametrize("page", ["README.md", full("getting-started.md")])
 def test_the_first_script_resumes_after_a_kill(page):
     script = next(one.text for one in examples("python") if one.page == page)
     assert page == "README.md" or script == SCRIPT.read_text()
@@ -207,6 +222,69 @@ def test_the_recipes(capsys):
     wanted |= {"classifier": [1], "spot": [*range(100, 700, 100)]}
     assert {name: steps(f"./{name}") for name in wanted} == wanted
     assert capsys.readouterr().out == "100 0.7\n200 0.8\n"
+
+
+def example_with(text):
+    return next(one.text for one in examples("python") if text in one.text)
+
+
+@pytest.mark.full
+def test_the_example_for_transformers():
+    rows = torch.ones(8, 4, dtype=torch.long)
+    scope = {"model": llama(), "dataset": [{"input_ids": row, "labels": row} for row in rows]}
+    exec(example_with("ckptd.hf.attach"), scope)
+    assert steps("./checkpoints") == [200, 300]
+
+
+@pytest.mark.full
+def test_the_example_for_lightning():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            self.log("loss", self.weight.square())
+            return self.weight.square()
+
+        test_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    scope = {"module": Module(), "loader": torch.utils.data.DataLoader(torch.ones(2))}
+    exec(example_with("ckptd.lightning.attach"), scope)
+    assert steps("./checkpoints") == [4, 6]
+
+
+def accelerate_until(folder, last):
+    os.makedirs(folder, exist_ok=True)
+    os.chdir(folder)
+    if torch.distributed.is_initialized():
+        rank = str(torch.distributed.get_rank())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(ACCELERATE_USE_CPU="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 3)
+    opt = torch.optim.AdamW(model.parameters())
+    loader = torch.utils.data.DataLoader(torch.randn(56, 3), 4, shuffle=True)
+    scope = {"model": model, "opt": opt, "loader": loader, "steps": last}
+    scope["sched"] = torch.optim.lr_scheduler.StepLR(opt, 30)
+    seeded = "dataloader_config=accelerate.DataLoaderConfiguration(use_seedable_sampler=True)"
+    exec(example_with("Accelerator()").replace("Accelerator()", f"Accelerator({seeded})"), scope)
+    return scope["accelerator"].num_processes, model.weight.detach().cpu()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_recipe_for_accelerate_resumes_exactly(size, tmp_path):
+    how = {"backend": "gloo" if size > 1 else None}
+    wanted = on_ranks(size, accelerate_until, tmp_path / "whole", 220, **how)
+    on_ranks(size, accelerate_until, tmp_path / "resumed", 130, **how)
+    assert_same(on_ranks(size, accelerate_until, tmp_path / "resumed", 220, **how), wanted)
+    assert (wanted[0][0], steps("./resumed/checkpoints")) == (size, [100, 200])
 
 
 PROGRAM = """

@@ -112,29 +112,29 @@ def _scalar(body: list[Any]) -> Any:
     return np.frombuffer(base64.b64decode(body[1]), dtype_from_json(body[0]))[0]
 
 
-def _mapping(body: list[Any]) -> dict[Any, Any]:
-    return {decode(key): decode(item) for key, item in body}
-
-
-_DECODERS: dict[str, Callable[[Any], Any]] = {
+_LEAVES: dict[str, Callable[[Any], Any]] = {
     "int": lambda body: int(body, 16),
     "float": float,
     "bytes": base64.b64decode,
     "numpy": _scalar,
-    "tuple": lambda body: tuple(map(decode, body)),
-    "set": lambda body: set(map(decode, body)),
-    "frozenset": lambda body: frozenset(map(decode, body)),
-    "dict": _mapping,
-    "ordered_dict": lambda body: OrderedDict(_mapping(body)),
-    "counter": lambda body: Counter(_mapping(body)),
-    "object": lambda body: objects.make(body[0], _mapping(body[1])),
+}
+_CONTAINERS: dict[str, Callable[[list[Any]], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "dict": dict,
+    "ordered_dict": OrderedDict,
+    "counter": lambda pairs: Counter(dict(pairs)),
 }
 
 
-def decode(tree: Any) -> Any:
+def decode(tree: Any, make: Callable[[Any, Any], Any] = objects.make) -> Any:
+    """`make` gets an object's info and its parts."""
     if isinstance(tree, list):
-        return [decode(item) for item in tree]
-    if isinstance(tree, dict):
-        ((kind, body),) = tree.items()
-        return _DECODERS[kind](body)
-    return tree
+        return [decode(item, make) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, body),) = tree.items()
+    if kind == "object":
+        return make(body[0], dict(decode(body[1], make)))
+    return _LEAVES[kind](body) if kind in _LEAVES else _CONTAINERS[kind](decode(body, make))

@@ -149,9 +149,14 @@ class LoadPlan:
 
         def value() -> Any:
             with _malformed_as_corrupt(node, AttributeError, RuntimeError):
-                return decode(json.loads(data)) if node.kind == "value" else bytes(data)
+                if node.kind != "value":
+                    return bytes(data)
+                return decode(json.loads(data), self._make_object)
 
         return value
+
+    def _make_object(self, info: dict[str, Any], parts: objects.Parts) -> Any:
+        return objects.make(info, parts)
 
     def _allocate(self, node: Node, device: Any) -> Any:
         if node.kind != "numpy":
@@ -169,11 +174,11 @@ class LoadPlan:
         parts = {key: item() for key, item in items.items()}
         with _malformed_as_corrupt(node, AttributeError, RuntimeError, NotImplementedError):
             if node.kind == "object":
-                return objects.make(node.info, parts)
+                return self._make_object(node.info, parts)
             if node.kind != "composite":
                 made = MAKERS[node.kind](parts)
                 return (
-                    objects.make(node.info, {"items": made})
+                    self._make_object(node.info, {"items": made})
                     if node.info.get("type") == "named_tuple"
                     else made
                 )

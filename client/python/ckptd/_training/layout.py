@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._state.stored import MAPPINGS, Node
 
@@ -39,3 +39,14 @@ def find_parts(root: Node) -> Parts:
     if "extra" in rest:
         rest |= rest["extra"].children
     return Parts(model, optimizer, dataclasses.replace(root, children=rest), True)
+
+
+def without_paths(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's dict without its ModelCheckpoints' states, whose paths are the URLs of steps. A
+    trainer that is not attached would try to remove those as files."""
+    if "callbacks" not in checkpoint:
+        return checkpoint
+    states = checkpoint["callbacks"].items()
+    return checkpoint | {
+        "callbacks": {key: one for key, one in states if "best_k_models" not in one}
+    }

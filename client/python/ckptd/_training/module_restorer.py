@@ -93,7 +93,7 @@ class ModuleRestorer:
         model: Module,
         path: str,
         nodes: dict[str, Node],
-        missing: Callable[[str, Any], object] | None = None,
+        missing: Callable[[str, Any], object],
     ) -> Apply:
         """`nodes` is by plain name. `missing` is told of each entry that has none."""
         fsdp1.reshard(model)
@@ -113,7 +113,7 @@ class ModuleRestorer:
                 sets.append(functools.partial(_set_buffer, owner, leaf, ready(None)))
                 del state[key]
             elif node is None:
-                (missing or self._missing_in(path))(name, state[key])
+                missing(name, state[key])
             elif owner and self._takes_new_buffer(owner, leaf, state.get(key), node):
                 value = self._plan.load(node, None, state.get(key, next(owner.parameters(), None)))
                 values[key] = value = functools.cache(value)
@@ -131,9 +131,6 @@ class ModuleRestorer:
             self._load(model, state, values, owners)
 
         return apply
-
-    def _missing_in(self, path: str) -> Callable[[str, Any], None]:
-        return lambda name, value: self._plan.missing(value, join(path, segment(name)))
 
     def _takes_new_buffer(self, owner: Module, leaf: str, value: Any, node: Node) -> bool:
         """If a forward pass has set it, sized it or cast it, or if it cannot be written."""

@@ -9,11 +9,11 @@ from .._group import Group
 from .._state.paths import join, segment
 from .._state.restore_plan import RestorePlan
 from .optimizer_layers import class_names, layers
-from .optimizers import CLASS, POSITION
+from .optimizers import CLASS, GROUPS, POSITION
 
 
 def _comparable(settings: dict[str, Any]) -> str:
-    return repr({**settings, "params": 0, "param_names": 0, POSITION: 0})
+    return repr({**settings, "params": 0, "param_names": 0, POSITION: 0, GROUPS: 0})
 
 
 def _regrouped(one: str, other: str, how: str) -> Mismatch:
@@ -84,6 +84,7 @@ class StoredGroups:
         first = self._settings[known[0]]
         settings = {**first, **{key: group[key] for key in group.keys() & {"param_names"}}}
         settings.pop(POSITION, None)
+        settings.pop(GROUPS, None)
         stored = settings.pop(CLASS, None)
         lacking = list_some(sorted(layers(optimizer)[-1].defaults.keys() - settings.keys()))
         # Another program's checkpoint does not name the class.

@@ -22,6 +22,7 @@ from .parameters import ParameterNames
 # Among a group's stored settings.
 CLASS = "optimizer_class"
 POSITION = "optimizer_group"  # Its index in the optimizer. A checkpoint need not have it.
+GROUPS = "optimizer_groups"  # How many the optimizer has, with the empty ones. Nor that.
 # Among the others: a state dict that cannot be divided by parameter.
 WHOLE = "whole_state_dict"
 
@@ -99,5 +100,6 @@ def state_of(optimizers: Sequence[Any], names: ParameterNames) -> dict[str, Any]
                 settings = {key: value for key, value in group.items() if key != "param_names"}
                 settings |= {"params": own, CLASS: type(layers(optimizer)[-1]).__name__}
                 settings[POSITION] = Flagged(position, abi.VIEW_MAY_DIFFER)
+                settings[GROUPS] = Flagged(len(optimizer.param_groups), abi.VIEW_MAY_DIFFER)
                 groups[_label(own)] = Flagged(settings, abi.VIEW_COPY)
     return {"state": state, "param_groups": groups, "others": others}

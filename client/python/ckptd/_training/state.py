@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,8 @@ from .parameters import ParameterNames
 from .rank_buffers import RankBuffers, StoredRankBuffers
 from .stateful import state_dict_if_any, state_dict_of
 
+Edit = Callable[[dict[str, Any]], dict[str, Any]]  # From the model's state dict to what is stored.
+
 
 def _listed(given: Any, fits: Callable[[object], bool], what: str, kind: str) -> list[Any]:
     items = [] if given is None else given if isinstance(given, list | tuple) else [given]
@@ -44,6 +46,16 @@ def _listed(given: Any, fits: Callable[[object], bool], what: str, kind: str) ->
 
 def _bare(value: object) -> object:
     return value.value if isinstance(value, Flagged) else value
+
+
+def _edited(state: dict[str, Any], edit: Edit) -> dict[str, Any]:
+    """No optimizer's step guards what the edit has put there, so that is copied."""
+    return {
+        name: state[name]
+        if name in state and _bare(state[name]) is value
+        else Flagged(value, abi.VIEW_COPY | abi.VIEW_MAY_DIFFER)
+        for name, value in edit({name: _bare(value) for name, value in state.items()}).items()
+    }
 
 
 class _Trial(FlatState):
@@ -60,14 +72,20 @@ class Restored(NamedTuple):
 
 
 class TrainingState:
-    """The arguments are those of `ckptd.torch.Checkpointer`."""
+    """The arguments are those of `ckptd.torch.Checkpointer`.
+
+    Args:
+        optional: says of a name in the model's state whether a checkpoint may lack it.
+    """
 
     def __init__(
         self,
         model: Module | Iterable[Module] | None,
         optimizer: object,
         extra: MutableMapping[str, Any] | None,
+        optional: Callable[[str], bool] = lambda _: False,
     ) -> None:
+        self._optional = optional
         self._models: list[Module] = _listed(
             model, lambda one: isinstance(one, Module), "model", "a Module"
         )
@@ -83,7 +101,9 @@ class TrainingState:
             _Trial().add(self.collect(functools.partial(state_dict_if_any, warn=warn)))
         self._buffers = RankBuffers(self._modules(), group)
 
-    def collect(self, object_state: Callable[[Any, str], Any] = state_dict_of) -> dict[str, Any]:
+    def collect(
+        self, object_state: Callable[[Any, str], Any] = state_dict_of, edit: Edit | None = None
+    ) -> dict[str, Any]:
         """The state to save, which refers to the job's own memory."""
         models: dict[str, Any] = {}
         for model in self._models:
@@ -93,6 +113,8 @@ class TrainingState:
                     raise InvalidArgument(
                         f"several models have {quote(name)}; give them as one ModuleDict"
                     )
+        if edit:
+            models = _edited(models, edit)
         buffers: dict[str, Any] = {}
         self._buffers.take("model", models, buffers)
 
@@ -117,12 +139,15 @@ class TrainingState:
             **self._buffers.part(buffers),
         }
 
-    def restore(self, stored: StoredState, group: Group, strict: bool) -> Restored:
-        """Collective."""
+    def restore(
+        self, stored: StoredState, group: Group, strict: bool, others: Collection[str] = ()
+    ) -> Restored:
+        """Collective. `others` are parts at the checkpoint's top that are the caller's business."""
         parts = find_parts(stored.root)
-        self._require_some(stored, parts, group)
+        if "model" not in others:
+            self._require_some(stored, parts, group)
         with self._writable():
-            return self._restore(stored, parts, group, strict)
+            return self._restore(stored, parts, group, strict, others)
 
     def restore_weights(
         self, stored: StoredState, group: Group, strict: bool, selection: weights.Selection
@@ -137,32 +162,42 @@ class TrainingState:
             report, [*skipped, *["optimizer"] * bool(self.optimizers), *extra, "rng"], on_meta
         )
 
-    def _restore(self, stored: StoredState, parts: Parts, group: Group, strict: bool) -> Restored:
-        plan = RestorePlan(stored, stored.root)
+    def _restore(
+        self, stored: StoredState, parts: Parts, group: Group, strict: bool, others: Collection[str]
+    ) -> Restored:
+        tops = {name: node for name, node in stored.root.children.items() if name not in others}
+        plan = RestorePlan(stored, dataclasses.replace(stored.root, children=tops))
         modules = ModuleRestorer(plan, once_unset=self._unset)
-        buffers = StoredRankBuffers(
-            plan, None if parts.foreign else stored.root.children.get("buffers")
-        )
+        buffers = StoredRankBuffers(plan, None if parts.foreign else tops.get("buffers"))
 
         def plan_module(path: str, module: Module, node: Node | None) -> Apply:
             nodes = also_unwrapped(by_name(node)) if parts.foreign else by_name(node)
-            return modules.plan(module, path, buffers.preferred(path, nodes))
+
+            def missing(name: str, value: Any) -> None:
+                if path != "model" or not self._optional(name):
+                    plan.missing(value, join(path, segment(name)))
+
+            return modules.plan(module, path, buffers.preferred(path, nodes), missing)
 
         extra, optimizer = ExtraRestorer(plan, self._extra, plan_module, parts.foreign), None
         (any_optimizers,) = group.any_of([bool(self.optimizers)])
         with group.together():
             plan.open_pickles()
-            steps = [plan_module("model", one, parts.model) for one in self._models]
-            load_extra = extra.plan(parts.extra)
+            models = [] if "model" in others else self._models
+            steps = [plan_module("model", one, parts.model) for one in models]
+            last = [] if "extra" in others else [extra.plan(parts.extra)]
             if any_optimizers:
                 optimizer = OptimizerRestorer(
                     plan, parts.optimizer, self.optimizers, self._names(), modules.stand_in
                 )
                 steps += [optimizer.plan(one) for one in self.optimizers]
-            steps += load_extra, rng.plan_restore(plan, stored.root.children.get("rng"))
+            steps += last
+            if "rng" not in others:
+                steps.append(rng.plan_restore(plan, tops.get("rng")))
         if optimizer:
             optimizer.groups.note_untrained(group)
-        report = plan.carry_out(group, strict, "; to go on without those, pass strict=False")
+        advice = "" if others else "; to go on without those, pass strict=False"
+        report = plan.carry_out(group, strict, advice)
         dropped = extra.objects.dropped
         with group.together():
             for step in steps:

@@ -63,7 +63,7 @@ class Selection:
                 )
 
 
-def _weights_folder(stored: StoredState) -> Node:
+def weights_folder(stored: StoredState) -> Node:
     """Of a pushed model, only the tensors of one folder count. Other files are not weights, and
     other folders hold other models."""
     folder = stored.root
@@ -148,7 +148,7 @@ def load_weights(
 
     Also returns the names that were skipped, and the buffers that are still on the meta device.
     """
-    folder = _weights_folder(stored)
+    folder = weights_folder(stored)
     start = _WarmStart(stored, folder, selection)
     with group.together():
         ours = [plain_name(model, key) for model in models for key in state_dict_of(model)]

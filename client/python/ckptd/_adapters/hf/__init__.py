@@ -1,0 +1,1 @@
+"""The adapter for the Trainer of transformers, which users import from `ckptd.hf`."""

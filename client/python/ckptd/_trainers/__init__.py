@@ -1,0 +1,1 @@
+"""What the adapters for trainers share: a trainer decides when to save and what to keep."""

@@ -1,0 +1,191 @@
+"""A trainer's run, from the choice of the checkpoint to start from to the last save."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._errors import InvalidArgument, Mismatch, NotFound, make_error, quote
+from .._run.client import RunClient
+from .._run.options import OpenOptions, check_names, run_fields
+from .._run.urls import Url, run_name, split_step, url_text
+from .._state.load_plan import LoadPlan
+from .._state.stored import StoredState
+from .._training.guard import OptimizerGuard
+from .._training.resume_log import log_resume
+from .._training.saver import BackgroundSaver
+from .._training.state import TrainingState
+from .retention import Keep, Retention, without_rules
+
+_MOST_METRICS = 64
+_LONGEST_METRIC_NAME = 128
+# Parts of a checkpoint that a restore of only the model passes over.
+_NOT_THE_MODEL = ("optimizer", "extra", "rng", "buffers")
+
+
+def checked_url(url: Url, options: OpenOptions) -> str:
+    """For `attach`, which cannot open the run yet."""
+    check_names(options, OpenOptions)
+    run_fields(options)
+    run, step = split_step(url)
+    if step is not None:
+        raise InvalidArgument(f"{quote(url_text(url))} names a step; attach takes a run")
+    if not run.startswith(("ckpt://", "/")):
+        raise InvalidArgument(
+            f'{quote(run)} is neither ckpt://HOST/RUN nor a folder such as "./checkpoints"'
+        )
+    return run
+
+
+def checkpoint_url(given: object) -> str | None:
+    """None if what a trainer was told to load is not ckptd's, and so a file of its own."""
+    if not isinstance(given, str | os.PathLike):
+        return None
+    if (text := os.fspath(given)).startswith("ckpt://"):
+        return text
+    url = url_text(Path(text))
+    return url if Path(split_step(url)[0], "ckptd.json").is_file() else None
+
+
+def _storable(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """A trainer logs all sorts of values. The first ones have the first claim."""
+    fitting = (
+        (name, float(value))
+        for name, value in metrics.items()
+        if (isinstance(value, numbers.Real) or getattr(value, "shape", None) == ())
+        and name.isprintable()
+        and 0 < len(name.encode()) <= _LONGEST_METRIC_NAME
+    )
+    return dict(itertools.islice(fitting, _MOST_METRICS))
+
+
+class Source(NamedTuple):
+    """A checkpoint that the server keeps until the trainer has read it."""
+
+    stored: StoredState
+    name: str
+    forked: bool
+
+
+class TrainerRun:
+    """Every method is collective.
+
+    Args:
+        parts: the adapter's own parts at the top of a checkpoint. Each must have the first.
+    """
+
+    def __init__(self, url: str, options: OpenOptions, parts: tuple[str, ...]) -> None:
+        self._options, self._parts = without_rules(options), parts
+        self.client = RunClient.open(url, self._options, must_resume=True)
+        self._retention = Retention(url, options)
+        self._held = contextlib.ExitStack()
+        self._guard = OptimizerGuard([])
+        self._saver = BackgroundSaver(self.client, self._guard)
+        self._last_step: int | None = None
+
+    def find(self, url: str) -> Source:
+        """URL[@STEP], of any run."""
+        run, step = split_step(url)
+        client, forked = self.client, run_name(run) != run_name(self.client.url)
+        if forked:
+            client = RunClient.open(run, self._options)
+            self._held.callback(client.close)
+        stored = self._held.enter_context(client.find(step))
+        name = f"{run}@{stored.checkpoint.step}"
+        if self._parts[0] not in stored.root.children:
+            raise Mismatch(
+                f"{name} has no {quote(self._parts[0])}, so another kind of program has saved it; "
+                "to train from its weights, export them, and start a new run"
+            )
+        return Source(stored, name, forked)
+
+    def find_start(self, given: str | None) -> Source | None:
+        """The run's own checkpoints come first, so that the same script can be started again."""
+        url = self.client.url
+        if given and run_name(given) == run_name(url) and split_step(given)[1] is not None:
+            source = self.find(given)
+            self._require_latest(source)
+        else:
+            try:
+                source = self.find(url)
+            except NotFound:
+                if given is None or run_name(given) == run_name(url):
+                    log_resume(self.client, "new run")
+                    return None
+                source = self.find(given)
+        if "optimizer" not in source.stored.root.children:
+            raise Mismatch(
+                f"training cannot go on from {source.name}, since the trainer was set to save only "
+                "the weights; to train from those, export them, and start a new run"
+            )
+        return source
+
+    def read(self, source: Source, part: str) -> Any:
+        """A new value, with its tensors on the host. None if this rank has no such part."""
+        with self.client.group.together():
+            if (node := source.stored.root.children.get(part)) is None:
+                return None
+            plan = LoadPlan(source.stored, node)
+            value = plan.load(node, "cpu")
+            plan.transfer(peek=True)
+            return value()
+
+    def bind(self, state: TrainingState) -> None:
+        """Once the trainer has wrapped the model and made its optimizers."""
+        state.check(self.client.group, warn=True)
+        self.client.wait()
+        self._guard.close()
+        self._guard = OptimizerGuard(state.optimizers)
+        self._saver = BackgroundSaver(self.client, self._guard)
+
+    def resume(self, source: Source, state: TrainingState, others: Collection[str] = ()) -> None:
+        """`others` are parts that the adapter has restored in its own way."""
+        client, step = self.client, source.stored.checkpoint.step
+        restored = state.restore(source.stored, client.group, True, (*self._parts, *others))
+        if source.forked:
+            log_resume(client, f"new run, resumed step {step} from {source.name}", restored)
+        else:
+            client.note_resumed(source.stored)
+            self._last_step = step
+            log_resume(client, f"resumed step {step}", restored)
+
+    def restore_model(self, source: Source, state: TrainingState) -> None:
+        """`state` has a model, and nothing else."""
+        state.restore(source.stored, self.client.group, True, (*self._parts, *_NOT_THE_MODEL))
+
+    def release(self) -> None:
+        """Lets go of what has been found."""
+        self._held.close()
+
+    def save(
+        self, step: int, parts: Callable[[], object], metrics: Mapping[str, Any], keep: Keep
+    ) -> None:
+        task = self._saver.save(parts, step, step == self._last_step, _storable(metrics))
+        self._last_step = step
+        if self.client.rank == 0:
+            self._retention.apply_behind(task, keep)
+
+    def close(self) -> None:
+        """Waits for the last save, and raises its failure."""
+        self.release()
+        self._guard.close()
+        try:
+            self.client.close()
+        finally:
+            self._retention.close()
+
+    def _require_latest(self, source: Source) -> None:
+        """Or the first save would be a conflict, an interval later."""
+        with self.client.group.together():
+            listed = self.client.checkpoints() if self.client.rank == 0 else []
+            if any(one.step > source.stored.checkpoint.step and not one.damaged for one in listed):
+                raise make_error(
+                    "conflict",
+                    f"the run has later steps than {source.name}; remove them with ckpt rewind "
+                    f"{source.name}, or attach another run",
+                )
