@@ -68,7 +68,7 @@ void LogInto(const std::string& folder) {
     std::filesystem::rename(path, path + ".old", error);
   Fd log(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600));
   if (!log.valid()) log = Fd(open("/dev/null", O_WRONLY | O_CLOEXEC));
-  dup2(log.get(), STDERR_FILENO);
+  if (log.get() >= 0) dup2(log.get(), STDERR_FILENO);
 }
 
 class FolderServer {
