@@ -174,9 +174,9 @@ TEST_F(ModelReaderTest, AnUnshardedFileWinsOverAnIndexThatHasLostFiles) {
       R"({"weight_map": {"a": "m-00001-of-00002.safetensors", "b": "gone.safetensors"}})";
   for (const std::string variant : {"", ".fp16"}) {
     const std::string folder = "m" + variant + "/";
-    Write(folder + "model.safetensors.index" + variant + ".json", index);
+    Write(absl::StrCat(folder, "model.safetensors.index", variant, ".json"), index);
     EXPECT_FAILS(ReadModel(root_ / folder), Code::kInvalidArgument, "which is missing");
-    Write(folder + "model" + variant + ".safetensors", SafetensorsFile({"new"}, 4, 1));
+    Write(absl::StrCat(folder, "model", variant, ".safetensors"), SafetensorsFile({"new"}, 4, 1));
     EXPECT_THAT(Names(false, folder), ElementsAre("new"));
     Write(folder + "m-00001-of-00002.safetensors", SafetensorsFile({"a"}, 4, 1));
     EXPECT_THAT(Names(false, folder), ElementsAre("new"));
