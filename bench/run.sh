@@ -6,6 +6,7 @@ source tools/setup.sh
 status=0
 bench/tcp.sh dist/bin "$1" || status=1
 bench/files.sh dist/bin "$1" || status=1
+bench/copy.sh dist/bin "$1" || status=1
 bench/scale.sh dist/bin "$1" || status=1
 bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/load.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1

@@ -24,8 +24,11 @@ namespace ckptd::cli {
 
 struct Arguments {
   Url url;  // It has no host if none was given.
+  Url destination;
   std::string path;
   ckpt::RunOptions run;
+  client::CredentialFiles from_credentials;  // Each that is set replaces the one in `run`.
+  client::CredentialFiles to_credentials;
   bool json = false;
   bool overwrite = false;
   bool follow_links = false;
@@ -98,6 +101,12 @@ inline client::RunOptions InternalOptions(const Arguments& arguments) {
   return Internally(client::ReadOptions(&c));
 }
 
+inline ckpt::Report PublicReport(absl::StatusOr<client::Report> report) {
+  ckpt_report* given = nullptr;
+  Internally(client::GiveReport(std::move(report), &given));
+  return Must(ckpt::internal::TakeReport(nullptr, given));
+}
+
 inline std::string UrlAt(Url url, std::optional<int64_t> step) {
   url.step = step;
   return url.ToString();
@@ -128,6 +137,7 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
 
 Output Push(const Arguments& arguments);
 Output Pull(const Arguments& arguments);
+Output Copy(const Arguments& arguments);
 Output Verify(const Arguments& arguments);
 Output List(const Arguments& arguments);
 Output Show(const Arguments& arguments);

@@ -56,6 +56,8 @@ struct Command {
 constexpr auto kCommands = std::to_array<Command>({
     {"push", Push, "Store a safetensors file or a model folder", "./gpt2 ckpt://store/gpt2"},
     {"pull", Pull, "Write a checkpoint to a new or empty folder", "ckpt://store/gpt2 ./gpt2"},
+    {"cp", Copy, "Copy a checkpoint or a run to another server or folder",
+     "ckpt://store/llama ./backup --all"},
     {"ls", List, "List a run's checkpoints, or a server's runs", "ckpt://store/llama"},
     {"show", Show, "List a checkpoint's tensors and blobs", "ckpt://store/llama@100"},
     {"verify", Verify, "Have the server read and check every byte", "ckpt://store/llama@100"},
@@ -112,6 +114,51 @@ void DefinePull(CLI::App& sub, Arguments& arguments) {
       });
 }
 
+void AddFileOption(CLI::App& app, const std::string& flag, std::string& path,
+                   const std::string& help) {
+  // An unset variable in a script must not turn TLS off.
+  app.add_option(flag, path, help)->type_name("FILE")->check([](const std::string& text) {
+    return text.empty() ? "the path is empty" : "";
+  });
+}
+
+void MustBeTypedRight(const absl::Status& status) {
+  if (!status.ok()) throw Failure(ckpt::Code::kInvalidArgument, std::string(status.message()));
+}
+
+void AddUrl(CLI::App& sub, const char* name, Url& url, const char* help) {
+  sub.add_option_function<std::string>(
+         name,
+         [&url](const std::string& text) {
+           absl::StatusOr<Url> parsed = ParseUrl(text);
+           MustBeTypedRight(parsed.status());
+           url = *std::move(parsed);
+         },
+         help)
+      ->required();
+}
+
+void DefineCopy(CLI::App& sub, Arguments& arguments) {
+  AddUrl(sub, "SOURCE", arguments.url, "A URL or a folder. With no step, its latest");
+  AddUrl(sub, "DESTINATION", arguments.destination,
+         "A URL or a folder. With no step, the source's");
+  sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
+  sub.add_flag("--overwrite", arguments.overwrite,
+               "Replace the destination's latest step if it differs");
+  const auto add_side = [&](const char* prefix, client::CredentialFiles& files, const char* side) {
+    const auto add = [&](const char* flag, std::string& path) {
+      AddFileOption(sub, absl::StrCat(prefix, flag), path,
+                    absl::StrCat("As --", flag, ", for the ", side, " alone"));
+    };
+    add("token-file", files.token);
+    add("tls-ca", files.tls.authority);
+    add("tls-cert", files.tls.certificate);
+    add("tls-key", files.tls.key);
+  };
+  add_side("--from-", arguments.from_credentials, "source");
+  add_side("--to-", arguments.to_credentials, "destination");
+}
+
 void DefineRemove(CLI::App& sub, Arguments& arguments) {
   sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
   const auto take_id = [&arguments](const std::string& text) {
@@ -130,6 +177,7 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   if (command.run == Suspend || command.run == Resume) {
     return DefineForProcess(sub, command, arguments, url);
   }
+  if (command.run == Copy) return DefineCopy(sub, arguments);
   if (command.run == Push) {
     sub.add_option("PATH", arguments.path, "A safetensors file or a model folder")->required();
     sub.add_flag("--overwrite", arguments.overwrite, "Replace the step if it exists");
@@ -175,10 +223,6 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   }
 }
 
-void MustBeTypedRight(const absl::Status& status) {
-  if (!status.ok()) throw Failure(ckpt::Code::kInvalidArgument, std::string(status.message()));
-}
-
 // For the commands that examine a server, and make runs of their own on it.
 void AddressServerOf(client::Folder& folder, bool create, Arguments& arguments) {
   const HostPort server =
@@ -202,16 +246,13 @@ int Main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--timeout", timeout,
                  "How long anything may go without progress (default 60s, and 15s for doctor)");
-  const auto add_file = [&](const char* flag, std::string& path, const char* help) {
-    // An unset variable in a script must not turn TLS off.
-    app.add_option(flag, path, help)->type_name("FILE")->check([](const std::string& text) {
-      return text.empty() ? "the path is empty" : "";
-    });
-  };
-  add_file("--token-file", arguments.run.token_file, "Has the token (or CKPT_TOKEN_FILE)");
-  add_file("--tls-ca", arguments.run.tls_ca, "Use TLS, and trust this CA (or CKPT_TLS_CA)");
-  add_file("--tls-cert", arguments.run.tls_cert, "A client certificate (or CKPT_TLS_CERT)");
-  add_file("--tls-key", arguments.run.tls_key, "Its private key (or CKPT_TLS_KEY)");
+  AddFileOption(app, "--token-file", arguments.run.token_file,
+                "Has the token (or CKPT_TOKEN_FILE)");
+  AddFileOption(app, "--tls-ca", arguments.run.tls_ca,
+                "Use TLS, and trust this CA (or CKPT_TLS_CA)");
+  AddFileOption(app, "--tls-cert", arguments.run.tls_cert,
+                "A client certificate (or CKPT_TLS_CERT)");
+  AddFileOption(app, "--tls-key", arguments.run.tls_key, "Its private key (or CKPT_TLS_KEY)");
   app.add_flag("--json", arguments.json, "Print one JSON object, for failures too");
   for (const Command& command : kCommands) Define(app, command, arguments, url);
   try {
@@ -224,7 +265,7 @@ int Main(int argc, char** argv) {
 
   const Command& command =
       *std::ranges::find(kCommands, app.get_subcommands()[0]->get_name(), &Command::name);
-  if (app.get_subcommands()[0]->count("URL") > 0) {
+  if (command.run != Copy && app.get_subcommands()[0]->count("URL") > 0) {
     const absl::StatusOr<Url> parsed = ParseUrl(url);
     MustBeTypedRight(parsed.status());
     arguments.url = *parsed;

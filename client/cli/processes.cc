@@ -29,10 +29,8 @@ Output Run(const Arguments& arguments, const char* verb, const WithoutStore& wit
     return {{{"pid", arguments.pid}, {"seconds", seconds}},
             absl::StrFormat("%s process %d in %.2f s\n", verb, arguments.pid, seconds)};
   }
-  ckpt_report* report = nullptr;
-  Internally(client::GiveReport(with({InternalOptions(arguments), bar.callback()}), &report));
-  Output output = DescribeTransfer(verb, arguments.url,
-                                   Must(ckpt::internal::TakeReport(nullptr, report)), start);
+  Output output = DescribeTransfer(
+      verb, arguments.url, PublicReport(with({InternalOptions(arguments), bar.callback()})), start);
   output.json["pid"] = arguments.pid;
   return output;
 }

@@ -20,6 +20,8 @@
 #include "client/formats/folder_plan.h"
 #include "client/formats/model_reader.h"
 #include "client/formats/new_folder.h"
+#include "client/formats/pulled_folder.h"
+#include "client/run/run.h"
 #include "common/clock.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -36,6 +38,35 @@ void AddTo(ckpt::State& state, const Item& item, std::byte* data) {
                         .dtype = ckpt::DTypeFromName(item.dtype),
                         .shape = {item.shape.begin(), item.shape.end()},
                         .of_rank = item.rank});
+}
+
+client::View ViewOf(const client::Model::Entry& entry) {
+  const Item& item = entry.item;
+  const auto shard = std::make_shared<v1::Shard>();
+  shard->set_name(item.name);
+  shard->set_blob(item.blob);
+  shard->set_dtype(item.blob ? "U8" : item.dtype);
+  if (item.rank) shard->set_rank(*item.rank);
+  for (const int64_t length : item.blob ? Shape{static_cast<int64_t>(item.bytes)} : item.shape) {
+    shard->add_shape(length);
+    shard->add_size(length);
+    shard->add_offset(0);
+  }
+  client::View view{.shard = shard, .data = entry.data, .of_rank = item.rank};
+  Internally(client::CheckView(view));
+  return view;
+}
+
+v1::Summary SummaryOf(const ckpt::CheckpointInfo& info) {
+  v1::Summary summary;
+  summary.set_step(info.step);
+  summary.set_world_size(info.world_size);
+  for (const auto& [name, value] : info.metrics) {
+    v1::Metric& metric = *summary.add_metrics();
+    metric.set_name(name);
+    metric.set_value(value);
+  }
+  return summary;
 }
 
 std::vector<Item> ItemsOf(const ckpt::Checkpoint& checkpoint) {
@@ -115,22 +146,31 @@ Output Push(const Arguments& arguments) {
   const client::Model model = Must(
       client::ReadModel(arguments.path, arguments.follow_links ? client::OutsideFiles::kAll
                                                                : client::OutsideFiles::kWeights));
-  ckpt::State state;
-  for (const client::Model::Entry& part : model.entries) AddTo(state, part.item, part.data);
+  client::State state;
+  for (const client::Model::Entry& entry : model.entries) state.push_back(ViewOf(entry));
   CheckRoomToConnect();  // The model's headers may have taken it.
-  ckpt::Run run = OpenRun(arguments);
+  const std::unique_ptr<client::Run> run =
+      Internally(client::Run::Open(UrlAt(arguments.url, std::nullopt), InternalOptions(arguments)));
   const ProgressBar bar("push");
-  ckpt::Save save =
-      Must(run.StartSave(arguments.url.step.value_or(ckpt::kNext), state,
-                         {.overwrite = arguments.overwrite, .progress = bar.callback()}));
-  return DescribeTransfer("pushed", arguments.url, Must(save.WaitDurable()), start, model.notes);
+  const std::shared_ptr<client::Save> save = Internally(
+      run->StartSave(state, {.step = arguments.url.step ? arguments.url.step : model.step,
+                             .overwrite = arguments.overwrite,
+                             .progress = bar.callback(),
+                             .metrics = model.metrics,
+                             .ranks = model.ranks}));
+  const ckpt::Report report = PublicReport(save->AwaitDurable(absl::InfiniteDuration()));
+  return DescribeTransfer("pushed", arguments.url, report, start, model.notes);
 }
 
 Output Pull(const Arguments& arguments) {
   const absl::Time start = SteadyNow();
   const ckpt::Checkpoint checkpoint = FindCheckpoint(arguments);
   const client::Excerpt excerpt = ExcerptOf(checkpoint, arguments.wanted);
-  client::FolderPlan plan = client::PlanFolder(excerpt.items, excerpt.layout);
+  const bool whole = arguments.wanted.select.empty() && !arguments.wanted.no_tensors;
+  client::FolderPlan plan =
+      whole && arguments.wanted.dtype.empty() && excerpt.layout.empty()
+          ? Internally(client::PlanPulledFolder(excerpt.items, SummaryOf(checkpoint.info())))
+          : client::PlanFolder(excerpt.items, excerpt.layout);
 
   const ProgressBar bar("pull");
   const std::unique_ptr<client::NewFolder> folder = Must(client::NewFolder::Create(arguments.path));
@@ -162,9 +202,7 @@ Output Pull(const Arguments& arguments) {
   converter.Run(checkpoint, progress, report);
   Must(folder->Publish());
   report.bytes += read_earlier;
-  if (arguments.wanted.select.empty() && !arguments.wanted.no_tensors) {
-    report.bytes = checkpoint.info().bytes;  // With the layout, as push counts.
-  }
+  if (whole) report.bytes = checkpoint.info().bytes;  // With the layout, as push counts.
   return DescribeTransfer("pulled", arguments.url, report, start, plan.notes);
 }
 

@@ -128,7 +128,8 @@ class Planner {
 
   FolderPlan::File& Add(const std::string& folder, const std::string& name, uint64_t size) {
     std::string path = folder + name;
-    if (!IsPlainPath(path) || !IsFree(path)) {
+    const bool reserved = (path + "/").starts_with(kReservedFolder);
+    if (!IsPlainPath(path) || reserved || !IsFree(path)) {
       const std::string escaped = Escape(path);
       path = escaped;
       while (!IsFree(path)) path = absl::StrCat("_", ++clashes_, escaped);

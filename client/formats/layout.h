@@ -20,6 +20,8 @@ inline constexpr char kReservedFolder[] = ".ckpt/";
 inline constexpr char kLayoutBlob[] = ".ckpt/layout.json";
 // Before the names of the blobs in which the Python package records how a state was nested.
 inline constexpr char kTreeBlobs[] = ".ckpt/tree";
+// The file in which a pull describes the others. It is never a blob.
+inline constexpr char kPulledRecord[] = ".ckpt/checkpoint.json";
 // Before the path of a file whose own path is a tensor's name.
 inline constexpr char kDisplacedFiles[] = ".ckpt/files/";
 

@@ -138,7 +138,8 @@ class FolderWalk {
   }
 
   absl::Status Open(const std::string& path) {
-    if (!IsUtf8(path) || path.starts_with(kReservedFolder)) {
+    if (!IsUtf8(path) ||
+        (path.starts_with(kReservedFolder) && !fs::is_regular_file(found_.root / kPulledRecord))) {
       return Error(Code::kInvalidArgument, Named(path), " cannot be stored: its name is ",
                    IsUtf8(path) ? "reserved" : "not UTF-8");
     }

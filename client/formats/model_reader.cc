@@ -19,6 +19,7 @@
 #include "client/formats/file_bytes.h"
 #include "client/formats/file_names.h"
 #include "client/formats/model_index.h"
+#include "client/formats/pulled_folder.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -226,6 +227,7 @@ class FolderReader {
 
 absl::StatusOr<Model> ReadModel(const fs::path& path, OutsideFiles outside) {
   ASSIGN_OR_RETURN(ModelFiles found, OpenModelFiles(path, outside));
+  if (found.files.contains(kPulledRecord)) return ReadPulledFolder(std::move(found));
   return FolderReader(std::move(found)).Read(path);
 }
 

@@ -3,9 +3,12 @@
 #define CKPTD_CLIENT_FORMATS_MODEL_READER_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,6 +26,10 @@ struct Model {
   std::vector<Entry> entries;
   std::vector<std::string> notes;  // What the user may not expect.
   std::vector<std::shared_ptr<const void>> owners;
+  // These are of the checkpoint that the folder was pulled from, if a program saved that.
+  std::optional<int64_t> step{};
+  int32_t ranks = 0;
+  std::vector<std::pair<std::string, double>> metrics{};
 };
 
 // Checks every safetensors file that counts. docs/model-folders.md gives the rules.

@@ -24,7 +24,7 @@ struct Batch {
   // The transfer's notes on where it goes, and on what the last node answered.
   uint32_t stripe = 0;
   size_t job = 0;   // Among those of the whole transfer.
-  v1::Reply reply;  // With just the spot, or the bad pieces and their cause.
+  v1::Reply reply;  // With just the spot, a get's digests, or the bad pieces and their cause.
 
   // One node's notes on earlier tries.
   std::vector<const void*> broke_on;  // The route of each link whose NIC could not reach it.

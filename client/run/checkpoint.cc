@@ -213,23 +213,29 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
     RETURN_IF_ERROR(planner.Flush());
     return transfer.Finish(report);
   };
-  RetryPolicy retries(context_->options.timeout);
-  Transfer::Totals so_far{.coverage = &coverage};
-  RETURN_IF_ERROR(WithRetries(retries, progress, [&](Session& session) {
-    ASSIGN_OR_RETURN(
-        const std::unique_ptr<Transfer> transfer,
-        Transfer::Create(*context_, session, plan.memory_ranges, report.bytes, progress));
-    const uint64_t before = so_far.bytes;
-    transfer->CarryOver(std::move(so_far));
-    absl::Status moved = move(*transfer);
-    so_far = transfer->Abandon();
-    if (session.clustered() && so_far.bytes > before) retries.Progressed();
-    return moved;
-  }));
+  RETURN_IF_ERROR(Read(plan.memory_ranges, progress, move, report, &coverage));
   for (const ShardRead& read : plan.reads) {
     if (missing(read).empty()) continue;
     return Error(Code::kInternal, "some bytes of ", NameOf(read.stored->shard), " were never read");
   }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpoint::Read(const MemoryRanges& memory_ranges, const Progress& progress,
+                              const std::function<absl::Status(Transfer&)>& work, Report& report,
+                              Coverage* coverage) {
+  RetryPolicy retries(context_->options.timeout);
+  Transfer::Totals so_far{.coverage = coverage};
+  RETURN_IF_ERROR(WithRetries(retries, progress, [&](Session& session) {
+    ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
+                     Transfer::Create(*context_, session, memory_ranges, report.bytes, progress));
+    const uint64_t before = so_far.bytes;
+    transfer->CarryOver(std::move(so_far));
+    absl::Status moved = work(*transfer);
+    so_far = transfer->Abandon();
+    if (session.clustered() && so_far.bytes > before) retries.Progressed();
+    return moved;
+  }));
   if (!retries.note().empty()) report.fallbacks.push_back(retries.note());
   return absl::OkStatus();
 }

@@ -21,6 +21,7 @@
 #include "client/plan/report.h"
 #include "client/plan/restore_plan.h"
 #include "client/plan/view.h"
+#include "client/transfer/transfer.h"
 
 namespace ckptd::client {
 
@@ -47,6 +48,15 @@ class Checkpoint {
   absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
   absl::StatusOr<Report> Verify(const Progress& progress);
 
+  // These two are for a caller that plans its own gets. An empty request is for all shards.
+  absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
+                            ManifestIndex& shards);
+  // Repeats the work, with a new transfer, while the server is unavailable. The progress counts to
+  // the report's bytes.
+  absl::Status Read(const MemoryRanges& memory_ranges, const Progress& progress,
+                    const std::function<absl::Status(Transfer&)>& work, Report& report,
+                    Coverage* coverage = nullptr);
+
  private:
   Checkpoint(std::shared_ptr<Context> context, ServerStub& stub, const v1::FindReply& found)
       : context_(std::move(context)),
@@ -64,8 +74,6 @@ class Checkpoint {
   // Tells the server of damage, so that it blocks no save, and adds which step is sound. Given OK,
   // after a check of every byte, it tells that there is none.
   absl::Status Assess(const absl::Status& outcome, const Progress& progress);
-  absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
-                            ManifestIndex& shards);
   absl::Status ReadShardsOf(const State& state, const Progress& progress, ManifestIndex& shards);
   absl::Status Move(v1::Request::Kind kind, const RestorePlan& plan, const Progress& progress,
                     Report& report);

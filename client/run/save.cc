@@ -63,6 +63,8 @@ Save::Save(std::shared_ptr<Context> context, uint64_t sequence, const SaveOption
   request_.set_full(!run.incremental);
   const bool other_rules = run.keep.every() > 0 || run.keep.best() > 0;
   if (other_rules) *request_.mutable_keep() = run.keep;
+  if (options.rules) *request_.mutable_keep() = *options.rules;
+  request_.set_stands_for(options.ranks);
   request_.set_keep_last(std::max<int64_t>(run.keep_last, other_rules ? 1 : 0));
   request_.set_reserve_bytes(options.reserve);
   const auto parents = options.history ? options.history : context_->lineage.parents();
@@ -76,7 +78,8 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
                                                   uint64_t sequence, const State& state,
                                                   const SaveOptions& options) {
   std::unique_ptr<Save> save(new Save(std::move(context), sequence, options));
-  absl::StatusOr<std::shared_ptr<Upload>> upload = Upload::Prepare(*save->context_, state);
+  absl::StatusOr<std::shared_ptr<Upload>> upload =
+      Upload::Prepare(*save->context_, state, options.ranks > 0);
   absl::Status status = upload.status();
   if (status.ok()) status = AddMetrics(options, save->request_);
   if (status.ok()) status = (*upload)->StartHashing(options.stream);
@@ -94,6 +97,7 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
 absl::StatusOr<std::unique_ptr<Save>> Save::Open(std::shared_ptr<Context> context,
                                                  const SaveOptions& options) {
   std::unique_ptr<Save> save(new Save(std::move(context), 0, options));
+  RETURN_IF_ERROR(AddMetrics(options, save->request_));
   RETURN_IF_ERROR(save->Begin());
   save->session_->SetWaiting(true);
   return save;
@@ -109,6 +113,11 @@ absl::Status Save::Send(const State& state, const SaveOptions& options) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Upload> upload, Upload::Prepare(*context_, state));
   RETURN_IF_ERROR(upload->StartHashing(options.stream));
   return Launch(upload, options);
+}
+
+void Save::Send(std::shared_ptr<SaveSource> source) {
+  session_->SetWaiting(false);
+  thread_ = std::jthread(&Save::Run, this, std::move(source));
 }
 
 absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptions& options) {
@@ -173,8 +182,8 @@ bool Save::KeepGoing(uint64_t done, uint64_t total) {
   return !cancelled_;
 }
 
-void Save::Run(std::shared_ptr<Upload> upload) {
-  const absl::Status status = TryUntilDone(*upload);
+void Save::Run(std::shared_ptr<SaveSource> source) {
+  const absl::Status status = TryUntilDone(*source);
   report_.step = step_;
   report_.id = id();
   if (status.ok()) context_->lineage.Saved(step_, report_.id);
@@ -183,7 +192,7 @@ void Save::Run(std::shared_ptr<Upload> upload) {
   if (!retries_.note().empty()) report_.fallbacks.push_back(retries_.note());
   if (session_ != nullptr) session_->End(status);
   session_.reset();
-  upload.reset();
+  source.reset();
   DropKeepAlives();
 
   const absl::MutexLock lock(&mutex_);
@@ -192,17 +201,17 @@ void Save::Run(std::shared_ptr<Upload> upload) {
   ended_ = true;
 }
 
-absl::Status Save::TryUntilDone(Upload& upload) {
+absl::Status Save::TryUntilDone(SaveSource& source) {
   const CancelCheck cancel_check = [this] {
     return KeepGoing(0, 0) ? absl::OkStatus() : absl::CancelledError("cancelled");
   };
   while (true) {
-    absl::Status status = Try(upload, cancel_check);
+    absl::Status status = Try(source, cancel_check);
     if (status.ok() || session_ == nullptr) return status;
     RETURN_IF_ERROR(retries_.After(status, *session_, cancel_check));
     session_->End(status, /*again=*/true);
     session_.reset();
-    if (TakeStateBack(upload)) continue;
+    if (TakeStateBack(source)) continue;
     // The other ranks would wait for this one.
     if (request_.world_size() > 1) Begin(cancel_check).IgnoreError();
     return Error(
@@ -211,34 +220,34 @@ absl::Status Save::TryUntilDone(Upload& upload) {
   }
 }
 
-absl::Status Save::Try(Upload& upload, const CancelCheck& cancel_check) {
-  if (!upload.reads_in_place()) {
-    RETURN_IF_ERROR(upload.AwaitCopies([&] {
+absl::Status Save::Try(SaveSource& source, const CancelCheck& cancel_check) {
+  if (!source.reads_in_place()) {
+    RETURN_IF_ERROR(source.AwaitCopies([&] {
       if (session_ == nullptr) return retries_.Check(cancel_check);
       RETURN_IF_ERROR(cancel_check());
       return session_->Check();
     }));
-    DoneWithState(upload);
+    DoneWithState(source);
   }
   if (session_ == nullptr) RETURN_IF_ERROR(Begin(cancel_check));
   session_->Progressed();
   report_ = {.duration_to_capture = report_.duration_to_capture};
-  RETURN_IF_ERROR(upload.Send(
-      *session_, std::bind_front(&Save::KeepGoing, this), [&] { DoneWithState(upload); }, report_));
+  RETURN_IF_ERROR(source.Send(
+      *session_, std::bind_front(&Save::KeepGoing, this), [&] { DoneWithState(source); }, report_));
   RETURN_IF_ERROR(AwaitCommit());
   return Seal();
 }
 
-void Save::DoneWithState(Upload& upload) {
-  std::vector<std::shared_ptr<const void>> keep_alives = upload.TakeKeepAlives();
-  if (!upload.reads_in_place()) keep_alives.clear();
+void Save::DoneWithState(SaveSource& source) {
+  std::vector<std::shared_ptr<const void>> keep_alives = source.TakeKeepAlives();
+  if (!source.reads_in_place()) keep_alives.clear();
   const absl::MutexLock lock(&mutex_);
   if (!std::exchange(captured_, true)) report_.duration_to_capture = SteadyNow() - start_;
   if (keep_alives_.empty()) keep_alives_ = std::move(keep_alives);
 }
 
-bool Save::TakeStateBack(const Upload& upload) {
-  if (!upload.reads_in_place()) return true;
+bool Save::TakeStateBack(const SaveSource& source) {
+  if (!source.reads_in_place()) return true;
   const absl::MutexLock lock(&mutex_);
   captured_ = told_captured_;
   return !told_captured_;

@@ -48,6 +48,9 @@ struct SaveOptions {
   std::optional<v1::Parents> history;  // The job's, in place of the handle's.
   uint64_t reserve = 0;                // Bytes that the server is to set aside at the start.
   std::vector<std::pair<std::string, double>> metrics{};
+  // These two are for a single rank that stores what a job once saved.
+  int32_t ranks = 0;  // That job's. The state's per-rank views then have an of_rank.
+  std::optional<v1::KeepRules> rules{};
 };
 
 // The destructor waits for the save. Thread-safe.
@@ -61,6 +64,7 @@ class Save {
                                                     const SaveOptions& options);
   absl::Status CheckOpen();  // Between the two.
   absl::Status Send(const State& state, const SaveOptions& options);
+  void Send(std::shared_ptr<SaveSource> source);
   // Begins a save only to give it up, which tells the other ranks rather than keep them waiting.
   static void Decline(std::shared_ptr<Context> context, int64_t step, uint64_t sequence,
                       absl::string_view reason);
@@ -90,13 +94,13 @@ class Save {
   absl::Status BeginOnce(const CancelCheck& cancel_check = {});
   absl::Status Begin(const CancelCheck& cancel_check = {});
   absl::Status Launch(const std::shared_ptr<Upload>& upload, const SaveOptions& options);
-  void Run(std::shared_ptr<Upload> upload);
-  absl::Status TryUntilDone(Upload& upload);
-  absl::Status Try(Upload& upload, const CancelCheck& cancel_check);
+  void Run(std::shared_ptr<SaveSource> source);
+  absl::Status TryUntilDone(SaveSource& source);
+  absl::Status Try(SaveSource& source, const CancelCheck& cancel_check);
   // The present try no longer needs the caller's memory.
-  void DoneWithState(Upload& upload);
+  void DoneWithState(SaveSource& source);
   // Returns whether another try can have it, if it needs it.
-  bool TakeStateBack(const Upload& upload);
+  bool TakeStateBack(const SaveSource& source);
   void DropKeepAlives();
   absl::Status AwaitCommit();
   absl::Status Seal();

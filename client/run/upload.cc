@@ -16,13 +16,14 @@
 
 namespace ckptd::client {
 
-absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const State& state) {
+absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const State& state,
+                                                        bool for_others) {
   State views = ForRank(state, context.options.rank);
   RETURN_IF_ERROR(CheckState(views, context.options.world_size == 1));
   std::unique_ptr<Upload> upload(new Upload(context));
   MemoryLocator locator(context.memories);
   for (View& view : views) {
-    if (view.of_rank) {
+    if (view.of_rank && !for_others) {
       return Error(Code::kInvalidArgument, Quote(view.shard->name()), ": of_rank is for restores");
     }
     CaptureSource source{.region = view.RegionOf(BoxOf(*view.shard)), .must_copy = view.copy};

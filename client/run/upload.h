@@ -16,30 +16,29 @@
 #include "client/plan/report.h"
 #include "client/plan/view.h"
 #include "client/run/capture.h"
+#include "client/run/save_source.h"
 
 namespace ckptd::client {
 
 // Keeps the caller's memory alive until it is destroyed, or that is taken over.
-class Upload {
+class Upload final : public SaveSource {
  public:
-  // Checks the state, and finds where its memory is.
-  static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const State& state);
+  // Checks the state, and finds where its memory is. With `for_others`, views may have an of_rank.
+  static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const State& state,
+                                                         bool for_others = false);
 
   // In this order. One kernel could do both in less time, but would not notice a racing write.
   absl::Status StartHashing(void* stream);
   absl::Status StartCopying(const CaptureOptions& options, bool direct, void* stream);
   // May run beside Send.
   void AwaitHostDigests();
-  // Whether some of the state has no copy.
-  bool reads_in_place() const;
+  bool reads_in_place() const override;
   // Waits for the digests too.
-  absl::Status AwaitCopies(const CancelCheck& cancel_check);
-  std::vector<std::shared_ptr<const void>> TakeKeepAlives();
-  // Sends what is read in place, calls `captured` if there is any, and sends the copies. Returns
-  // once the server has acknowledged every byte, and nothing is in flight. It may be repeated, with
-  // another session.
+  absl::Status AwaitCopies(const CancelCheck& cancel_check) override;
+  std::vector<std::shared_ptr<const void>> TakeKeepAlives() override;
+  // Sends what is read in place, calls `captured` if there is any, and sends the copies.
   absl::Status Send(Session& session, const Progress& progress,
-                    const std::function<void()>& captured, Report& report);
+                    const std::function<void()>& captured, Report& report) override;
 
  private:
   struct Item {

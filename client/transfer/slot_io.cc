@@ -120,7 +120,7 @@ absl::Status SlotIo::StartGet(const v1::Reply& reply) {
     return absl::InternalError("the server's reply does not fit the get");
   };
   if (reply.digests().size() != CountBlocks(batch_.spans) * sizeof(Digest)) return malformed();
-  digests_ = reply.digests();
+  batch_.reply.set_digests(reply.digests());
   if (!reply.places().empty()) return absl::OkStatus();
   if (std::cmp_not_equal(reply.slot_offsets_size(), batch_.spans.size())) return malformed();
   auto offset = reply.slot_offsets().begin();
@@ -141,7 +141,7 @@ absl::StatusOr<std::optional<size_t>> SlotIo::AwaitLanding() {
   ASSIGN_OR_RETURN(const std::vector<Digest> landed, queue_->AwaitDigests());
   const absl::string_view bytes = AsBytes(landed);
   const uint64_t block =
-      (std::ranges::mismatch(bytes, digests_).in1 - bytes.begin()) / sizeof(Digest);
+      (std::ranges::mismatch(bytes, batch_.reply.digests()).in1 - bytes.begin()) / sizeof(Digest);
   uint64_t end = 0;
   for (size_t piece = 0; piece < batch_.spans.size(); ++piece) {
     end += BlockCount(batch_.spans[piece].length);

@@ -71,7 +71,6 @@ class SlotIo {
   bool any_in_place_ = false;
   uint64_t staged_bytes_ = 0;
   std::string why_staged_;
-  std::string digests_;  // That a get must have where it lands.
 };
 
 }  // namespace ckptd::client

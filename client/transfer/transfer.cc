@@ -160,6 +160,7 @@ absl::Status Transfer::Continue(size_t number) {
   totals_.bytes += job.batch.bytes;
   totals_.staged += job.staged;
   session_.Progressed();
+  if (on_done_) on_done_(job.batch);
   jobs_.erase(number);
   return absl::OkStatus();
 }
@@ -282,7 +283,7 @@ absl::Status Transfer::TakeEvents(absl::Duration limit) {
   std::deque<NodeEvent> events;
   {
     // In a cluster, an answer may have to go on to other nodes at once.
-    const size_t enough = clustered() ? 1 : std::min(kAnswersAtOnce, jobs_.size());
+    const size_t enough = clustered() ? 1 : std::clamp<size_t>(jobs_.size(), 1, kAnswersAtOnce);
     const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return events_.size() >= enough || (!events_.empty() && !events_.back().second.ok());
     };

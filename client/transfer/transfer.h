@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -65,8 +66,11 @@ class Transfer {
   absl::Status Push(Batch batch);
   // Counts bytes that need not move as done.
   void Skip(uint64_t bytes) { skipped_ += bytes; }
-  // Reports progress, and fails if the transfer has. Call it in every other wait.
-  absl::Status Check() { return Advance(absl::ZeroDuration()); }
+  // It is given each batch that is done, within a call to this transfer.
+  void OnDone(std::function<void(const Batch&)> done) { on_done_ = std::move(done); }
+  // Reports progress, and fails if the transfer has. Call it in every other wait. It waits up to
+  // `limit` for answers.
+  absl::Status Check(absl::Duration limit = absl::ZeroDuration()) { return Advance(limit); }
   // Waits for all batches, and adds them to the report. Also returns the damage that a check has
   // found.
   absl::Status Finish(Report& report);
@@ -131,6 +135,7 @@ class Transfer {
   const bool may_use_rdma_;
   const uint64_t total_;
   const Progress progress_;
+  std::function<void(const Batch&)> on_done_;
   v1::Placement placement_;
   std::vector<double> turns_;  // When each stripe is next, in a save.
   uint32_t stripe_ = 0;

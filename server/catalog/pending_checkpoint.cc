@@ -45,7 +45,8 @@ absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, 
 
 }  // namespace
 
-absl::Status PendingCheckpoint::Declare(int32_t rank, const v1::DeclareRequest& request,
+absl::Status PendingCheckpoint::Declare(int32_t rank, int32_t ranks,
+                                        const v1::DeclareRequest& request,
                                         v1::DeclareReply& reply) {
   const absl::MutexLock lock(&mutex_);
   if (closed_) return Closed();
@@ -57,7 +58,7 @@ absl::Status PendingCheckpoint::Declare(int32_t rank, const v1::DeclareRequest& 
     const uint32_t index = counts_[rank]++;
     const bool may_differ =
         std::ranges::binary_search(request.may_differ(), static_cast<uint32_t>(at));
-    const absl::StatusOr<bool> differs = Add(request.shards(at), {rank, index}, may_differ);
+    const absl::StatusOr<bool> differs = Add(request.shards(at), {rank, index}, ranks, may_differ);
     if (!differs.ok()) return refusal_ = differs.status();
     if (*differs) reply.add_differing(index);
   }
@@ -65,10 +66,11 @@ absl::Status PendingCheckpoint::Declare(int32_t rank, const v1::DeclareRequest& 
 }
 
 absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Holder holder,
-                                            bool may_differ) {
+                                            int32_t ranks, bool may_differ) {
   const int32_t rank = holder.rank;
   RETURN_IF_ERROR(CheckShard(shard));
-  if (shard.digest().size() != sizeof(Digest) || (shard.has_rank() && shard.rank() != rank)) {
+  const bool foreign = shard.has_rank() && (shard.rank() < rank || shard.rank() - rank >= ranks);
+  if (shard.digest().size() != sizeof(Digest) || foreign) {
     return Error(Code::kInvalidArgument, "rank ", rank, " declared ", NameOf(shard), " wrongly");
   }
   Box box = shard.blob() ? Box() : BoxOf(shard);  // Blobs of any length are copies of each other.

@@ -48,7 +48,9 @@ class PendingCheckpoint {
 
   static absl::Status Closed() { return absl::AbortedError("the save has been sealed"); }
 
-  absl::Status Declare(int32_t rank, const v1::DeclareRequest& request, v1::DeclareReply& reply);
+  // The rank's per-rank values may be those of `ranks` ranks, from its own on.
+  absl::Status Declare(int32_t rank, int32_t ranks, const v1::DeclareRequest& request,
+                       v1::DeclareReply& reply);
   // Shares out what has been declared so far, and adds this rank's share to the reply.
   void Assign(int32_t rank, v1::DeclareReply& reply);
 
@@ -92,8 +94,8 @@ class PendingCheckpoint {
       std::map<std::tuple<absl::string_view, int32_t, Shape, Shape>, Declared>;  // Name, rank, box.
 
   // Returns whether it differs from another rank's copy.
-  absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, bool may_differ)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, int32_t ranks,
+                           bool may_differ) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::StatusOr<size_t> ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -41,7 +41,7 @@ SaveCoordinator::SaveCoordinator(v1::BeginSaveRequest first, const std::string& 
   summary_.set_run(first_.run());
   summary_.set_step(step());
   summary_.set_id(id_.Bytes());
-  summary_.set_world_size(first_.world_size());
+  summary_.set_world_size(first_.world_size() * ranks_each());
   summary_.set_writer(Printable(writer));
   summary_.set_origin(Printable(first_.origin().substr(0, kMaxOriginBytes)));
   if (first_.has_keep()) *summary_.mutable_keep() = first_.keep();

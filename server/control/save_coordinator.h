@@ -2,6 +2,7 @@
 #ifndef CKPTD_SERVER_CONTROL_SAVE_COORDINATOR_H_
 #define CKPTD_SERVER_CONTROL_SAVE_COORDINATOR_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -34,6 +35,8 @@ class SaveCoordinator {
 
   const Id& id() const { return id_; }
   int64_t step() const { return target_.step; }
+  // For how many ranks, from its own on, each rank may declare values.
+  int32_t ranks_each() const { return std::max(first_.stands_for(), 1); }
   const std::string& replaces() const { return target_.replaces; }
   const std::shared_ptr<SaveTransaction>& transaction() const {
     return transaction_;

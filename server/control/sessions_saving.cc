@@ -15,7 +15,9 @@ absl::Status CheckRequest(const v1::BeginSaveRequest& request) {
   if (request.step() < 0 || request.keep_last() < 0 || request.keep().every() < 0 ||
       request.keep().best() < 0 || request.timeout_ms() <= 0 || request.rank() < 0 ||
       request.rank() >= request.world_size() || request.world_size() > kMaxWorldSize ||
-      !Id::FromBytes(request.attempt()) || (request.world_size() > 1 && !request.has_step())) {
+      request.stands_for() < 0 || request.stands_for() > kMaxWorldSize ||
+      (request.stands_for() > 1 && request.world_size() > 1) || !Id::FromBytes(request.attempt()) ||
+      (request.world_size() > 1 && !request.has_step())) {
     return absl::InvalidArgumentError(
         "a save's step, rank, world size, attempt, retention or timeout is out of range");
   }
@@ -98,7 +100,7 @@ absl::Status Sessions::Declare(const Caller& caller, const v1::DeclareRequest& r
     if (save != nullptr && session->grant != nullptr) transaction = save->transaction();
   }
   if (transaction == nullptr) return absl::InvalidArgumentError("the session has no open save");
-  absl::Status status = transaction->pending().Declare(rank, request, reply);
+  absl::Status status = transaction->pending().Declare(rank, save->ranks_each(), request, reply);
   bool due = false;
   if (status.ok()) {
     const absl::MutexLock lock(&mutex_);

@@ -1,0 +1,238 @@
+#include "client/run/copy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/run/checkpoint.h"
+#include "client/run/relay.h"
+#include "client/run/save.h"
+#include "common/layout/shard.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ckptd::client {
+namespace {
+
+using Listing = std::map<int64_t, v1::Checkpoint>;  // By step.
+
+absl::StatusOr<Listing> ListSteps(Run& run) {
+  Listing listing;
+  RETURN_IF_ERROR(List(*run.context(), /*under=*/false,
+                       [&](const v1::Checkpoint& one) { listing[one.summary().step()] = one; }));
+  return listing;
+}
+
+// A checkpoint that is held, with its whole manifest.
+struct Opened {
+  std::shared_ptr<Checkpoint> checkpoint;
+  std::unique_ptr<ManifestIndex> shards = std::make_unique<ManifestIndex>();
+
+  const v1::Summary& summary() const { return checkpoint->info().summary(); }
+};
+
+absl::StatusOr<Opened> WithManifest(std::shared_ptr<Checkpoint> checkpoint,
+                                    const Progress& progress) {
+  Opened opened{std::move(checkpoint)};
+  RETURN_IF_ERROR(opened.checkpoint->ReadManifest({}, progress, *opened.shards));
+  return opened;
+}
+
+absl::StatusOr<Opened> OpenById(Run& run, const std::string& id, const Progress& progress) {
+  v1::FindRequest request;
+  request.set_id(id);
+  ASSIGN_OR_RETURN(std::shared_ptr<Checkpoint> found, Checkpoint::Find(run.context(), request));
+  return WithManifest(std::move(found), progress);
+}
+
+bool SameContent(const Opened& a, const Opened& b) {
+  const auto same_shard = [](const ManifestIndex::Stored& x, const ManifestIndex::Stored& y) {
+    return SameEntry(x.shard, y.shard) && SameType(x.shard, y.shard) &&
+           BoxOf(x.shard) == BoxOf(y.shard) && x.shard.digest() == y.shard.digest();
+  };
+  const auto same_metric = [](const v1::Metric& x, const v1::Metric& y) {
+    return x.name() == y.name() &&
+           (x.value() == y.value() || (std::isnan(x.value()) && std::isnan(y.value())));
+  };
+  return a.summary().world_size() == b.summary().world_size() &&
+         std::ranges::is_permutation(a.summary().metrics(), b.summary().metrics(), same_metric) &&
+         std::ranges::equal(a.shards->all(), b.shards->all(), same_shard);
+}
+
+std::string StepList(const std::vector<int64_t>& steps) {
+  std::vector<std::string> texts;
+  texts.reserve(steps.size());
+  for (const int64_t step : steps) texts.push_back(absl::StrCat(step));
+  return (steps.size() == 1 ? "step " : "steps ") + ListSome(texts, texts.size());
+}
+
+class Copier {
+ public:
+  Copier(Run& from, Run& to, const CopyOptions& options)
+      : from_(from), to_(to), options_(options) {}
+
+  absl::StatusOr<Copied> Copy() {
+    ASSIGN_OR_RETURN(const Listing wanted, Wanted());
+    ASSIGN_OR_RETURN(const Listing there, ListSteps(to_));
+    Listing lacking;
+    for (const auto& [step, source] : wanted) {
+      const auto taken = there.find(step);
+      absl::StatusOr<bool> has = taken == there.end() ? false : HasAlready(source, taken->second);
+      // It may lie below the destination's latest step by now, which must not stop the others.
+      if (options_.all && source.damaged() && has.ok() && !*has) {
+        has = Error(Code::kDataLoss, "step ", step, " is damaged, and \"ckpt verify\" tells how");
+      }
+      if (!has.ok()) {
+        RETURN_IF_ERROR(PassOver(source, has.status()));
+      } else if (!*has) {
+        lacking[step] = source;
+        total_ += source.summary().bytes();
+      }
+    }
+    RETURN_IF_ERROR(CheckRoom(lacking, there));
+    for (const int64_t step : copied_.present) {
+      if (wanted.at(step).pinned() && !there.at(step).pinned())
+        RETURN_IF_ERROR(to_.Pin(step, true));
+    }
+    for (const auto& [step, source] : lacking) {
+      RETURN_IF_ERROR(PassOver(source, CopyOne(source, step)));
+      done_ += source.summary().bytes();
+    }
+    if (damaged_.empty()) return std::move(copied_);
+    return Annotate(damage_, absl::StrCat("all was copied but ", StepList(damaged_)));
+  }
+
+ private:
+  // By their step in the destination.
+  absl::StatusOr<Listing> Wanted() {
+    v1::FindRequest request;
+    if (options_.step) request.set_step(*options_.step);
+    if (options_.all) {
+      ASSIGN_OR_RETURN(Listing all, ListSteps(from_));
+      if (!all.empty()) return all;
+    }
+    ASSIGN_OR_RETURN(held_, Checkpoint::Find(from_.context(), request));
+    return Listing{{options_.as.value_or(held_->info().summary().step()), held_->info()}};
+  }
+
+  absl::StatusOr<Opened> OpenSource(const v1::Checkpoint& listed) {
+    return held_ != nullptr ? WithManifest(held_, quiet_)
+                            : OpenById(from_, listed.summary().id(), quiet_);
+  }
+
+  // Lets a copy of a whole run go on without a checkpoint that cannot be read.
+  absl::Status PassOver(const v1::Checkpoint& source, const absl::Status& status) {
+    const int64_t step = source.summary().step();
+    if (!options_.all) return status;
+    if (absl::IsNotFound(status)) {
+      copied_.notes.push_back(absl::StrCat("step ", step, " was removed before its turn"));
+    } else if (absl::IsDataLoss(status)) {
+      damaged_.push_back(step);
+      damage_.Update(status);
+    } else {
+      return status;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> HasAlready(const v1::Checkpoint& source, const v1::Checkpoint& there) {
+    if (there.damaged()) return false;
+    ASSIGN_OR_RETURN(const Opened ours, OpenSource(source));
+    const absl::StatusOr<Opened> theirs = OpenById(to_, there.summary().id(), quiet_);
+    absl::Status status = theirs.status();
+    if (status.ok() && !SameContent(ours, *theirs)) return false;
+    if (status.ok() && there.suspect()) status = theirs->checkpoint->Verify(quiet_).status();
+    if (absl::IsNotFound(status) || absl::IsDataLoss(status)) return false;
+    RETURN_IF_ERROR(status);
+    copied_.present.push_back(copied_.report.step = there.summary().step());
+    copied_.report.id = there.summary().id();
+    return true;
+  }
+
+  // The server has the same rules. Here they are applied to all steps before the first is copied.
+  absl::Status CheckRoom(const Listing& lacking, const Listing& there) const {
+    int64_t latest = -1;
+    for (const auto& [step, one] : there) latest = one.damaged() ? latest : step;
+    std::vector<int64_t> below;
+    for (const auto& [step, source] : lacking) {
+      if (step < latest) below.push_back(step);
+    }
+    if (!below.empty()) {
+      return Error(Code::kAlreadyExists, "nothing was copied: the destination has no equal of ",
+                   StepList(below), ", and takes no step below its latest, ", latest,
+                   "; copy to another run, or remove its later steps with \"ckpt rewind\"");
+    }
+    if (options_.overwrite || !lacking.contains(latest)) return absl::OkStatus();
+    return Error(Code::kAlreadyExists, "nothing was copied: the destination has another step ",
+                 latest, "; copy to another run, or replace it with --overwrite");
+  }
+
+  absl::Status CopyOne(const v1::Checkpoint& listed, int64_t step) {
+    ASSIGN_OR_RETURN(const Opened source, OpenSource(listed));
+    SaveOptions options{
+        .step = step,
+        .overwrite = options_.overwrite,
+        .progress =
+            [this](uint64_t done, uint64_t total) {
+              return Consult(options_.progress, done_ + done, total > 0 ? total_ : 0).ok();
+            },
+        .standalone = true,
+        .ranks = source.summary().world_size()};
+    // With no keep_last, these only tell which checkpoint is the best.
+    if (source.summary().has_keep()) options.rules = source.summary().keep();
+    for (const v1::Metric& metric : source.summary().metrics()) {
+      options.metrics.emplace_back(metric.name(), metric.value());
+    }
+    ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, Save::Open(to_.context(), options));
+    save->Send(std::make_shared<Relay>(*source.checkpoint, *source.shards, *to_.context()));
+    ASSIGN_OR_RETURN(const Report report, save->AwaitDurable(absl::InfiniteDuration()));
+    if (source.checkpoint->info().pinned()) RETURN_IF_ERROR(to_.Pin(step, true));
+    const absl::StatusOr<Opened> copy = OpenById(to_, report.id, quiet_);
+    if (!copy.ok() || !SameContent(source, *copy)) {
+      return Error(
+          copy.ok() || absl::IsNotFound(copy.status()) ? Code::kInternal : copy.status().code(),
+          "step ", step, " was saved, but ",
+          copy.ok() ? "differs from its source; remove it, and upgrade the destination"
+                    : absl::StrCat("cannot be compared: ", copy.status().message()));
+    }
+    Count(report);
+    return absl::OkStatus();
+  }
+
+  void Count(const Report& one) {
+    Report& sum = copied_.report;
+    copied_.steps.push_back(sum.step = one.step);
+    sum.id = one.id;
+    sum.bytes += one.bytes;
+    sum.bytes_sent += one.bytes_sent;
+    sum.bytes_staged += one.bytes_staged;
+    if (one.bytes_sent > 0) sum.transport = one.transport;
+    sum.nics.insert(one.nics.begin(), one.nics.end());
+    AddNew(sum.fallbacks, one.fallbacks);
+  }
+
+  Run& from_;
+  Run& to_;
+  const CopyOptions& options_;
+  // It only lets the caller cancel.
+  const Progress quiet_ = [this](uint64_t /*done*/, uint64_t /*total*/) {
+    return Consult(options_.progress).ok();
+  };
+  std::shared_ptr<Checkpoint> held_;  // A single one, whose bytes retention must not take.
+  uint64_t total_ = 0;
+  uint64_t done_ = 0;
+  Copied copied_{.report = {.transport = "none"}};
+  std::vector<int64_t> damaged_;
+  absl::Status damage_;
+};
+
+}  // namespace
+
+absl::StatusOr<Copied> CopyCheckpoints(Run& from, Run& to, const CopyOptions& options) {
+  return Copier(from, to, options).Copy();
+}
+
+}  // namespace ckptd::client
