@@ -6,6 +6,7 @@ CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/ckptd
 GUEST_ADDRESS=192.0.2.1 GUEST_SECOND_ADDRESS=198.51.100.1
 CUFILE=nvidia-cufile==1.15.1.6
 NEWER_CUDA=nvidia-cuda-runtime==13.4.92
+TORCHTITAN=torchtitan==0.4.0
 
 say() { echo "dev: $*" >&2; }
 
@@ -146,18 +147,24 @@ make_venv() {
   "$CACHE/venv/bin/pip" install -q uv
 }
 
+# install_into VENV REQUIREMENT...
+install_into() {
+  local stamp
+  stamp=$1/has-$(cksum <<<"${*:2}" | tr ' ' -)
+  [[ -e $stamp ]] && return
+  say "installing from PyPI into $1: ${*:2}"
+  # uv is several times faster, and only pip knows the machine's pip configuration.
+  "$CACHE/venv/bin/uv" pip install -q --python "$1/bin/python" "${@:2}" || "$1/bin/pip" install -q "${@:2}"
+  touch "$stamp"
+}
+
 # set_up_python NAME... puts those of tools/requirements.txt, or all, into a venv, and that on PATH.
 set_up_python() {
-  local venv=$CACHE/venv wanted stamp
+  local wanted
   mapfile -t wanted < <(grep -E "^($(IFS='|' && echo "${*/#all/[a-z-]+}"))[=>]" tools/requirements.txt)
   make_venv
-  PATH=$venv/bin:$PATH
-  stamp=$venv/has-$(cksum <<<"${wanted[*]}" | tr ' ' -)
-  [[ -e $stamp ]] && return
-  say "installing from PyPI into $venv: ${wanted[*]}"
-  # uv is several times faster, and only pip knows the machine's pip configuration.
-  uv pip install -q --python "$venv/bin/python" "${wanted[@]}" || pip install -q "${wanted[@]}"
-  touch "$stamp"
+  PATH=$CACHE/venv/bin:$PATH
+  install_into "$CACHE/venv" "${wanted[@]}"
 }
 
 build_wheel() {
@@ -170,6 +177,16 @@ build_wheel() {
 install_wheel() {
   pip install -q --no-index --no-deps --force-reinstall dist/*.whl
   cat dist/*.whl | sha256sum | cut -c -64 >"$CACHE/venv/wheel"
+}
+
+# TorchTitan and transformers need different versions of their dependencies, so it has a venv of its
+# own. This puts the wheel there too.
+set_up_torchtitan() {
+  local venv=$CACHE/torchtitan wanted
+  mapfile -t wanted < <(grep -E '^(grpcio|numpy|pytest|pytest-xdist|torch)[=>]' tools/requirements.txt)
+  [[ -x $venv/bin/pip ]] || python3 -m venv --clear "$venv"
+  install_into "$venv" "$TORCHTITAN" "${wanted[@]}"
+  "$venv/bin/pip" install -q --no-index --no-deps --force-reinstall dist/*.whl
 }
 
 # unpack_package NAME FOLDER, for one whose install would start a service or change how this boots.

@@ -92,14 +92,24 @@ python_tests() {
     //tests:{python,docs}
 }
 
-# They build packages and read the whole checkout, so they run outside Bazel.
-slow_python_tests() {
+# pytest_outside_bazel ARGUMENT...
+pytest_outside_bazel() {
   local status=0
-  ./dev package
-  run_bazel build //bench:all //tests/hardware:accept
-  tests/python/run.sh -m full >"$work/python" 2>&1 || status=$?
+  tests/python/run.sh "$@" >"$work/python" 2>&1 || status=$?
   grep -av '^PASSED ' "$work/python" || true
   count "$status" "$work/python"
+}
+
+# They build packages and read the whole checkout.
+slow_python_tests() {
+  ./dev package
+  run_bazel build //bench:all //tests/hardware:accept
+  pytest_outside_bazel -m full
+}
+
+torchtitan_tests() {
+  set_up_torchtitan
+  PATH=$CACHE/torchtitan/bin:$PATH pytest_outside_bazel tests/python/trainers/check_torchtitan.py
 }
 
 stage "installing the compilers and libraries" install_tools
@@ -121,6 +131,7 @@ if [[ $mode == --full ]]; then
   ! have_cuda || guests+=(//tests/guest:arena)
   stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer "${guests[@]}"
   stage "packages, and all of a cluster's faults" slow_python_tests
+  stage "TorchTitan" torchtitan_tests
 fi
 [[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests tsan
 

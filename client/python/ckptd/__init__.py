@@ -4,9 +4,9 @@
         run.save(state, step=100)
         run.restore(state)
 
-`ckptd.torch` has a Checkpointer for training loops. `ckptd.hf`, `ckptd.lightning` and `ckptd.dcp`
-plug into transformers, Lightning and torch.distributed.checkpoint. Those and `ckptd.Arena` need
-PyTorch.
+`ckptd.torch` has a Checkpointer for training loops. `ckptd.hf`, `ckptd.lightning`,
+`ckptd.torchtitan` and `ckptd.dcp` plug into transformers, Lightning, TorchTitan and
+torch.distributed.checkpoint. Those and `ckptd.Arena` need PyTorch.
 """
 
 import importlib
@@ -47,12 +47,13 @@ if TYPE_CHECKING:
     from . import hf as hf
     from . import lightning as lightning
     from . import torch as torch
+    from . import torchtitan as torchtitan
     from ._arena import Arena as Arena
 else:
 
     def __getattr__(name: str) -> object:
         if name == "Arena":
             return importlib.import_module("._arena", __name__).Arena
-        if name in ("dcp", "hf", "lightning", "torch"):
+        if name in ("dcp", "hf", "lightning", "torch", "torchtitan"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

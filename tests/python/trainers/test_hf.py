@@ -296,7 +296,7 @@ def test_trl(url):
     [
         ("_save_checkpoint", None, "_save_checkpoint is gone"),
         ("_load_rng_state", lambda self, folder: None, "takes other arguments"),
-        ("_maybe_log_save_evaluate", lambda self: None, "_save_checkpoint is no longer called"),
+        ("_maybe_log_save_evaluate", lambda self: None, "is no longer called"),
     ],
 )
 def test_hooks_that_have_moved_are_refused_at_attach(url, monkeypatch, name, method, cause):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, cast
 
@@ -29,6 +29,7 @@ class Keep(NamedTuple):
     total: int | None  # The newest fill up to so many in all. None: the trainer sets no limit.
     best: Collection[BestRule] = ()
     steps: Collection[int] = ()
+    exempt: Callable[[int], bool] = lambda _: False  # These stay beyond the total.
 
 
 def best_steps(listed: list[CheckpointInfo], rule: BestRule) -> list[int]:
@@ -71,6 +72,7 @@ class Retention:
         kept.update(step for rule in self._best for step in best_steps(listed, rule))
         kept.update(sound[-self._last :] if self._last else ())
         kept.update(step for step in sound if self._every and step % self._every == 0)
+        kept.update(filter(keep.exempt, sound))
         return [one.step for one in listed if one.step not in kept and not one.pinned]
 
     def _apply(self, task: SaveTask, keep: Keep) -> None:

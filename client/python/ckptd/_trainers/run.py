@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import numbers
 import os
@@ -15,11 +16,14 @@ from .._run.client import RunClient
 from .._run.options import OpenOptions, check_names, run_fields
 from .._run.urls import Url, run_name, split_step, url_text
 from .._state.load_plan import LoadPlan
+from .._state.restore_plan import RestorePlan
 from .._state.stored import StoredState
 from .._training.guard import OptimizerGuard
 from .._training.resume_log import log_resume
+from .._training.resumer import Resumer
 from .._training.saver import BackgroundSaver
-from .._training.state import TrainingState
+from .._training.state import Restored, TrainingState
+from .._training.weights import Selection
 from .retention import Keep, Retention, without_rules
 
 _MOST_METRICS = 64
@@ -64,6 +68,15 @@ def _storable(metrics: Mapping[str, Any]) -> dict[str, float]:
     return dict(itertools.islice(fitting, _MOST_METRICS))
 
 
+def _read(stored: StoredState, part: str) -> Any:
+    if (node := stored.root.children.get(part)) is None:
+        return None
+    plan = LoadPlan(stored, node)
+    value = plan.load(node, "cpu")
+    plan.transfer(peek=True)
+    return value()
+
+
 class Source(NamedTuple):
     """A checkpoint that the server keeps until the trainer has read it."""
 
@@ -104,7 +117,14 @@ class TrainerRun:
             )
         return Source(stored, name, forked)
 
-    def find_start(self, given: str | None) -> Source | None:
+    def is_new(self) -> bool:
+        try:
+            self.find(self.client.url)
+        except NotFound:
+            return True
+        return False
+
+    def find_start(self, given: str | None, weights_suffice: bool = False) -> Source | None:
         """The run's own checkpoints come first, so that the same script can be started again."""
         url = self.client.url
         if given and run_name(given) == run_name(url) and split_step(given)[1] is not None:
@@ -118,7 +138,7 @@ class TrainerRun:
                     log_resume(self.client, "new run")
                     return None
                 source = self.find(given)
-        if "optimizer" not in source.stored.root.children:
+        if "optimizer" not in source.stored.root.children and not weights_suffice:
             raise Mismatch(
                 f"training cannot go on from {source.name}, since the trainer was set to save only "
                 "the weights; to train from those, export them, and start a new run"
@@ -128,31 +148,48 @@ class TrainerRun:
     def read(self, source: Source, part: str) -> Any:
         """A new value, with its tensors on the host. None if this rank has no such part."""
         with self.client.group.together():
-            if (node := source.stored.root.children.get(part)) is None:
-                return None
-            plan = LoadPlan(source.stored, node)
-            value = plan.load(node, "cpu")
-            plan.transfer(peek=True)
-            return value()
+            return _read(source.stored, part)
 
-    def bind(self, state: TrainingState) -> None:
-        """Once the trainer has wrapped the model and made its optimizers."""
+    def read_as(self, source: Source, part: str, rank: int) -> Any:
+        """As `read`, and as that rank of the job that saved it would."""
+        found, url = source.stored.checkpoint, split_step(source.name)[0]
+        with self.client.group.together():
+            other = RunClient(url, self._options, rank, found.world_size, bytes(16))
+            with contextlib.closing(other), contextlib.closing(other.look_up(found.id)) as same:
+                return _read(StoredState(same, rank, found.world_size), part)
+
+    def fill(self, source: Source, parts: dict[str, Any], advice: str) -> None:
+        """Restores these parts in place, strictly."""
+        root = source.stored.root
+        tops = {name: node for name, node in root.children.items() if name in parts}
+        root = dataclasses.replace(root, children=tops)
+        plan = RestorePlan(source.stored, root)
+        with self.client.group.together():
+            plan.fill(parts, root, root.path)
+        plan.carry_out(self.client.group, True, advice)
+
+    def bind(self, state: TrainingState, optimizers: Collection[Any] = ()) -> None:
+        """Once the trainer has wrapped the model and made its optimizers. `optimizers` are those
+        that the adapter saves in its own way."""
         state.check(self.client.group, warn=True)
         self.client.wait()
         self._guard.close()
-        self._guard = OptimizerGuard(state.optimizers)
+        self._guard = OptimizerGuard([*state.optimizers, *optimizers])
         self._saver = BackgroundSaver(self.client, self._guard)
 
     def resume(self, source: Source, state: TrainingState, others: Collection[str] = ()) -> None:
         """`others` are parts that the adapter has restored in its own way."""
-        client, step = self.client, source.stored.checkpoint.step
-        restored = state.restore(source.stored, client.group, True, (*self._parts, *others))
-        if source.forked:
-            log_resume(client, f"new run, resumed step {step} from {source.name}", restored)
-        else:
-            client.note_resumed(source.stored)
-            self._last_step = step
-            log_resume(client, f"resumed step {step}", restored)
+        parts = (*self._parts, *others)
+        self._resumed(source, state.restore(source.stored, self.client.group, True, parts))
+
+    def resume_weights(self, source: Source, state: TrainingState) -> None:
+        """From a checkpoint that has only those, in any dtype."""
+        restored = state.restore_weights(source.stored, self.client.group, True, Selection())
+        self._resumed(source, restored)
+
+    def start_from_weights(self, url: str, state: TrainingState) -> None:
+        """Those of any checkpoint or pushed model."""
+        Resumer(self.client, state, self._options, True).from_other_run(url, Selection())
 
     def restore_model(self, source: Source, state: TrainingState) -> None:
         """`state` has a model, and nothing else."""
@@ -170,6 +207,9 @@ class TrainerRun:
         if self.client.rank == 0:
             self._retention.apply_behind(task, keep)
 
+    def wait_captured(self) -> None:
+        self._guard.wait()
+
     def close(self) -> None:
         """Waits for the last save, and raises its failure."""
         self.release()
@@ -178,6 +218,15 @@ class TrainerRun:
             self.client.close()
         finally:
             self._retention.close()
+
+    def _resumed(self, source: Source, restored: Restored) -> None:
+        client, step = self.client, source.stored.checkpoint.step
+        if source.forked:
+            log_resume(client, f"new run, resumed step {step} from {source.name}", restored)
+        else:
+            client.note_resumed(source.stored)
+            self._last_step = step
+            log_resume(client, f"resumed step {step}", restored)
 
     def _require_latest(self, source: Source) -> None:
         """Or the first save would be a conflict, an interval later."""

@@ -19,9 +19,7 @@ class OptimizerGuard:
             for optimizer in optimizers
         ]
         self.guards_all = bool(hookable) and all(hookable)
-        self._hooks = [
-            one.register_step_pre_hook(self._before_step) for some in hookable for one in some
-        ]
+        self._hooks = [one.register_step_pre_hook(self.wait) for some in hookable for one in some]
 
     def protect(self, task: SaveTask) -> None:
         """A failure of the save ends the wait too, and is left for a later call to raise."""
@@ -31,7 +29,7 @@ class OptimizerGuard:
         for hook in self._hooks:
             hook.remove()
 
-    def _before_step(self, *_: object) -> None:
+    def wait(self, *_: object) -> None:
         if self._task and not self._task.inherited:
             self._task.block_until(abi.CAPTURED)
         self._task = None

@@ -1,0 +1,1 @@
+"""The checkpoint manager for TorchTitan."""

@@ -1,0 +1,8 @@
+"""A checkpoint manager for TorchTitan.
+
+config.checkpointer = ckptd.torchtitan.CheckpointManager.Config(url="./checkpoints", interval=100)
+"""
+
+from ._adapters.torchtitan.manager import CheckpointManager
+
+__all__ = ["CheckpointManager"]
