@@ -52,7 +52,7 @@ Output Copy(const Arguments& arguments) {
       DescribeTransfer("copied", destination, PublicReport(copied.report), start, copied.notes);
   output.json["copied"] = copied.steps;
   output.json["present"] = copied.present;
-  if (copied.steps.empty()) output.text.clear();
+  if (copied.steps.empty()) output.text.erase(0, output.text.find('\n') + 1);
   if (arguments.all || copied.steps.empty()) {
     absl::StrAppendFormat(&output.text, "checkpoints in %s: %d copied, %d there already\n",
                           UrlAt(destination, std::nullopt), copied.steps.size(),

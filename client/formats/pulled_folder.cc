@@ -1,6 +1,7 @@
 #include "client/formats/pulled_folder.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <string>
 #include <utility>
@@ -25,16 +26,11 @@ void DescribePulled(const FolderPlan::File& file, PulledFile& pulled) {
   pulled.set_path(file.path);
   for (const auto& [item, offset] : file.items) {
     if (item.rank) pulled.set_rank(*item.rank);
-    if (!file.preamble.empty()) {
-      pulled.add_tensors(item.name);
-    } else if (item.blob) {
-      pulled.set_blob(item.name);
-    } else {
-      v1::Shard& tensor = *pulled.mutable_tensor();
-      tensor.set_name(item.name);
-      tensor.set_dtype(item.dtype);
-      tensor.mutable_shape()->Assign(item.shape.begin(), item.shape.end());
-    }
+    v1::Shard& shard = file.preamble.empty() ? *pulled.mutable_whole() : *pulled.add_tensors();
+    shard.set_name(item.name);
+    shard.set_blob(item.blob);
+    shard.set_dtype(item.dtype);
+    shard.mutable_shape()->Assign(item.shape.begin(), item.shape.end());
   }
 }
 
@@ -69,26 +65,30 @@ absl::Status AddPulled(const PulledFile& pulled, const FileBytes& file, Model& m
     model.entries.back().item.rank = rank;
   };
   const uint64_t size = file.bytes().size();
-  if (pulled.has_blob()) add({.name = pulled.blob(), .blob = true, .bytes = size}, 0);
-  if (pulled.has_tensor()) {
-    v1::Shard tensor = pulled.tensor();
-    *tensor.mutable_size() = tensor.shape();
-    tensor.mutable_offset()->Resize(tensor.shape_size(), 0);
-    RETURN_IF_ERROR(CheckShard(tensor));
-    if (ShardBytes(tensor) != size) {
-      return Error(Code::kInvalidArgument, "its length does not fit ", TypeOf(tensor));
+  if (pulled.has_whole()) {
+    v1::Shard whole = pulled.whole();
+    *whole.mutable_size() = whole.shape();
+    whole.mutable_offset()->Resize(whole.shape_size(), 0);
+    RETURN_IF_ERROR(CheckShard(whole));
+    if (ShardBytes(whole) != size) {
+      return Error(Code::kInvalidArgument, "it has ", size, " bytes, and was ", TypeOf(whole));
     }
-    add({tensor.name(), false, tensor.dtype(), ShapeOf(tensor), size}, 0);
+    add({whole.name(), whole.blob(), whole.dtype(), ShapeOf(whole), size}, 0);
   }
   if (pulled.tensors().empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Safetensors content, Safetensors::FromFile(file.text()));
-  std::set<std::string> lacking(pulled.tensors().begin(), pulled.tensors().end());
+  std::map<std::string, const v1::Shard*> lacking;
+  for (const v1::Shard& tensor : pulled.tensors()) lacking[tensor.name()] = &tensor;
   for (const TensorInFile& tensor : content.tensors) {
-    lacking.erase(tensor.name);
+    const auto was = lacking.extract(tensor.name);
+    if (was && (was.mapped()->dtype() != tensor.dtype || ShapeOf(*was.mapped()) != tensor.shape)) {
+      return Error(Code::kInvalidArgument, Quote(tensor.name), " is no longer ",
+                   TypeOf(*was.mapped()));
+    }
     add(ItemOf({}, tensor), content.data_start() + tensor.begin);
   }
   if (lacking.empty()) return absl::OkStatus();
-  return Error(Code::kInvalidArgument, "it lacks ", Quote(*lacking.begin()));
+  return Error(Code::kInvalidArgument, "it lacks ", Quote(lacking.begin()->first));
 }
 
 }  // namespace

@@ -76,33 +76,23 @@ class Copier {
 
   absl::StatusOr<Copied> Copy() {
     ASSIGN_OR_RETURN(const Listing wanted, Wanted());
-    ASSIGN_OR_RETURN(const Listing there, ListSteps(to_));
-    Listing lacking;
-    for (const auto& [step, source] : wanted) {
-      const auto taken = there.find(step);
-      absl::StatusOr<bool> has = taken == there.end() ? false : HasAlready(source, taken->second);
-      // It may lie below the destination's latest step by now, which must not stop the others.
-      if (options_.all && source.damaged() && has.ok() && !*has) {
-        has = Error(Code::kDataLoss, "step ", step, " is damaged, and \"ckpt verify\" tells how");
-      }
-      if (!has.ok()) {
-        RETURN_IF_ERROR(PassOver(source, has.status()));
-      } else if (!*has) {
-        lacking[step] = source;
-        total_ += source.summary().bytes();
-      }
-    }
-    RETURN_IF_ERROR(CheckRoom(lacking, there));
+    ASSIGN_OR_RETURN(there_, ListSteps(to_));
+    for (const auto& [step, source] : wanted) RETURN_IF_ERROR(Consider(source, step));
+    ASSIGN_OR_RETURN(const std::vector<int64_t> gaps, DropWhatHasNoPlace());
     for (const int64_t step : copied_.present) {
-      if (wanted.at(step).pinned() && !there.at(step).pinned())
+      if (wanted.at(step).pinned() && !there_.at(step).pinned())
         RETURN_IF_ERROR(to_.Pin(step, true));
     }
-    for (const auto& [step, source] : lacking) {
-      RETURN_IF_ERROR(PassOver(source, CopyOne(source, step)));
+    for (const auto& [step, source] : lacking_) total_ += source.summary().bytes();
+    for (const auto& [step, source] : lacking_) {
+      RETURN_IF_ERROR(CopyOne(source, step));
       done_ += source.summary().bytes();
     }
-    if (damaged_.empty()) return std::move(copied_);
-    return Annotate(damage_, absl::StrCat("all was copied but ", StepList(damaged_)));
+    const absl::Status left_out = NoPlaceFor(gaps);
+    if (damaged_.empty() && left_out.ok()) return std::move(copied_);
+    if (damaged_.empty()) return Annotate(left_out, "the other steps are in the destination");
+    return Error(Code::kDataLoss, "all was copied but ", StepList(damaged_), ": ",
+                 damage_.message(), left_out.ok() ? "" : "; also, ", left_out.message());
   }
 
  private:
@@ -123,7 +113,7 @@ class Copier {
                             : OpenById(from_, listed.summary().id(), quiet_);
   }
 
-  // Lets a copy of a whole run go on without a checkpoint that cannot be read.
+  // Lets a copy of a whole run go on without a checkpoint that the source cannot give.
   absl::Status PassOver(const v1::Checkpoint& source, const absl::Status& status) {
     const int64_t step = source.summary().step();
     if (!options_.all) return status;
@@ -138,40 +128,68 @@ class Copier {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<bool> HasAlready(const v1::Checkpoint& source, const v1::Checkpoint& there) {
-    if (there.damaged()) return false;
-    ASSIGN_OR_RETURN(const Opened ours, OpenSource(source));
-    const absl::StatusOr<Opened> theirs = OpenById(to_, there.summary().id(), quiet_);
-    absl::Status status = theirs.status();
-    if (status.ok() && !SameContent(ours, *theirs)) return false;
-    if (status.ok() && there.suspect()) status = theirs->checkpoint->Verify(quiet_).status();
-    if (absl::IsNotFound(status) || absl::IsDataLoss(status)) return false;
-    RETURN_IF_ERROR(status);
-    copied_.present.push_back(copied_.report.step = there.summary().step());
-    copied_.report.id = there.summary().id();
+  // Counts it as present or as lacking, unless it is passed over.
+  absl::Status Consider(const v1::Checkpoint& source, int64_t step) {
+    if (const auto taken = there_.find(step); taken != there_.end() && !taken->second.damaged()) {
+      const absl::StatusOr<Opened> ours = OpenSource(source);
+      if (!ours.ok()) return PassOver(source, ours.status());
+      const absl::StatusOr<bool> same = IsSoundCopy(*ours, taken->second);
+      if (absl::IsDataLoss(same.status())) {
+        taken->second.set_damaged(true);
+      } else if (absl::IsNotFound(same.status())) {
+        there_.erase(taken);
+      } else if (!same.ok()) {
+        return Annotate(same.status(), "the destination");
+      } else if (*same) {
+        copied_.present.push_back(copied_.report.step = step);
+        copied_.report.id = taken->second.summary().id();
+        return absl::OkStatus();
+      }
+    }
+    if (options_.all && source.damaged()) {
+      return PassOver(source, Error(Code::kDataLoss, "step ", step, " is damaged in the source"));
+    }
+    lacking_[step] = source;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> IsSoundCopy(const Opened& ours, const v1::Checkpoint& there) {
+    ASSIGN_OR_RETURN(const Opened theirs, OpenById(to_, there.summary().id(), quiet_));
+    if (!SameContent(ours, theirs)) return false;
+    if (there.suspect()) RETURN_IF_ERROR(theirs.checkpoint->Verify(quiet_).status());
     return true;
   }
 
-  // The server has the same rules. Here they are applied to all steps before the first is copied.
-  absl::Status CheckRoom(const Listing& lacking, const Listing& there) const {
-    int64_t latest = -1;
-    for (const auto& [step, one] : there) latest = one.damaged() ? latest : step;
-    std::vector<int64_t> below;
-    for (const auto& [step, source] : lacking) {
-      if (step < latest) below.push_back(step);
+  // A run grows only at its end. A gap in an earlier copy of this run must not stop a backup, so
+  // those steps are dropped, and named in the result. Any other obstacle fails the whole copy.
+  absl::StatusOr<std::vector<int64_t>> DropWhatHasNoPlace() {
+    for (const auto& [step, one] : there_) latest_ = one.damaged() ? latest_ : step;
+    std::vector<int64_t> gaps;
+    for (const auto& [step, source] : lacking_) {
+      const bool taken = there_.contains(step) && !there_.at(step).damaged();
+      if (taken && !(step == latest_ && options_.overwrite)) {
+        return Error(Code::kAlreadyExists, "nothing was copied: the destination has another step ",
+                     step, "; copy to another run",
+                     step == latest_ ? ", or replace it with --overwrite" : "");
+      }
+      if (step < latest_) gaps.push_back(step);
     }
-    if (!below.empty()) {
-      return Error(Code::kAlreadyExists, "nothing was copied: the destination has no equal of ",
-                   StepList(below), ", and takes no step below its latest, ", latest,
-                   "; copy to another run, or remove its later steps with \"ckpt rewind\"");
-    }
-    if (options_.overwrite || !lacking.contains(latest)) return absl::OkStatus();
-    return Error(Code::kAlreadyExists, "nothing was copied: the destination has another step ",
-                 latest, "; copy to another run, or replace it with --overwrite");
+    if (!gaps.empty() && copied_.present.empty())
+      return Annotate(NoPlaceFor(gaps), "nothing was copied");
+    for (const int64_t step : gaps) lacking_.erase(step);
+    return gaps;
+  }
+
+  absl::Status NoPlaceFor(const std::vector<int64_t>& steps) const {
+    if (steps.empty()) return absl::OkStatus();
+    return Error(Code::kAlreadyExists, "the destination has no sound copy of ", StepList(steps),
+                 ", and takes no step below its latest, ", latest_, "; copy that to another run");
   }
 
   absl::Status CopyOne(const v1::Checkpoint& listed, int64_t step) {
-    ASSIGN_OR_RETURN(const Opened source, OpenSource(listed));
+    const absl::StatusOr<Opened> opened = OpenSource(listed);
+    if (!opened.ok()) return PassOver(listed, opened.status());
+    const Opened& source = *opened;
     SaveOptions options{
         .step = step,
         .overwrite = options_.overwrite,
@@ -187,8 +205,19 @@ class Copier {
       options.metrics.emplace_back(metric.name(), metric.value());
     }
     ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, Save::Open(to_.context(), options));
-    save->Send(std::make_shared<Relay>(*source.checkpoint, *source.shards, *to_.context()));
-    ASSIGN_OR_RETURN(const Report report, save->AwaitDurable(absl::InfiniteDuration()));
+    const auto relay = std::make_shared<Relay>(*source.checkpoint, *source.shards, *to_.context());
+    save->Send(relay);
+    const absl::StatusOr<Report> saved = save->AwaitDurable(absl::InfiniteDuration());
+    if (!saved.ok())
+      return relay->source_failed() ? PassOver(listed, saved.status()) : saved.status();
+    const Report& report = *saved;
+    for (auto above = there_.lower_bound(step); above != there_.end();
+         above = there_.erase(above)) {
+      if (above->second.damaged() && !above->second.pinned()) {
+        copied_.notes.push_back(
+            absl::StrCat("the destination's damaged step ", above->first, " has made way"));
+      }
+    }
     if (source.checkpoint->info().pinned()) RETURN_IF_ERROR(to_.Pin(step, true));
     const absl::StatusOr<Opened> copy = OpenById(to_, report.id, quiet_);
     if (!copy.ok() || !SameContent(source, *copy)) {
@@ -222,6 +251,9 @@ class Copier {
     return Consult(options_.progress).ok();
   };
   std::shared_ptr<Checkpoint> held_;  // A single one, whose bytes retention must not take.
+  Listing there_;
+  int64_t latest_ = -1;  // Of those that are not damaged.
+  Listing lacking_;
   uint64_t total_ = 0;
   uint64_t done_ = 0;
   Copied copied_{.report = {.transport = "none"}};

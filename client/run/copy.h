@@ -30,8 +30,8 @@ struct Copied {
 };
 
 // Each checkpoint arrives whole or not at all, by ascending step. A conflict with the destination's
-// steps is found before anything is copied. A damaged checkpoint fails the copy, but only after
-// the others have been copied.
+// steps is found before anything is copied. A damaged checkpoint, or a gap in an earlier copy,
+// fails the copy only after the others have been copied.
 absl::StatusOr<Copied> CopyCheckpoints(Run& from, Run& to, const CopyOptions& options);
 
 }  // namespace ckptd::client

@@ -182,8 +182,9 @@ absl::Status Relay::Send(Session& session, const Progress& progress,
       ranges, [&](uint64_t /*done*/, uint64_t /*total*/) { return pipeline.Put(); },
       [&](Transfer& gets) { return pipeline.Get(gets, read); }, read);
   if (!pipeline.Put()) return pipeline.put_failure();
+  source_failed_ = !got.ok();
   // It has had its own retries.
-  if (!got.ok()) return Final(Annotate(got, "reading the source"));
+  if (source_failed_) return Final(Annotate(got, "reading the source"));
   RETURN_IF_ERROR(puts->Finish(report));
   AddNew(report.fallbacks, read.fallbacks);
   if (report.bytes_sent == bytes) return absl::OkStatus();

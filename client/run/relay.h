@@ -22,11 +22,14 @@ class Relay final : public SaveSource {
   // Only what the destination lacks is read.
   absl::Status Send(Session& session, const Progress& progress,
                     const std::function<void()>& captured, Report& report) override;
+  // Whether that is why the last Send failed.
+  bool source_failed() const { return source_failed_; }
 
  private:
   Checkpoint& source_;
   const ManifestIndex& shards_;
   Context& destination_;
+  bool source_failed_ = false;
 };
 
 }  // namespace ckptd::client

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -96,9 +96,16 @@ def test_a_conflict_copies_nothing_and_a_copy_removes_nothing(url):
     save(url, 1, 2, 3)
     save("./other", 1, shift=7)
     fails(1, "another step 1", "cp", url, "./other", "--all")
-    save("./later", 2)
-    fails(1, "no equal of step 1", "cp", url, "./later", "--all")
-    assert (steps("./other"), steps("./later")) == ([1], [2])
+    save("./later", 9)
+    fails(
+        1,
+        "nothing was copied: the destination has no sound copy of steps 1, 2, 3",
+        "cp",
+        url,
+        "./later",
+        "--all",
+    )
+    assert (steps("./other"), steps("./later")) == ([1], [9])
     assert ckpt("cp", url, "./other", "--all", "--overwrite")["copied"] == [1, 2, 3]
     assert_same(load("./other", 1), state_at(1))
 
@@ -118,13 +125,26 @@ def test_damage_is_never_copied_and_stops_no_other_step(server, tmp_path):
         save(url, expected[-1] + 1)
 
 
-def test_a_damaged_copy_is_made_again(url):
-    save(url, 1)
-    ckpt("cp", url, "./backup")
+def test_damaged_copies_are_made_again(url):
+    save(url, 1, 2)
+    ckpt("cp", url, "./backup", "--all")
     damage("backup", FROZEN[5000:5100])
-    fails(1, "damaged", "verify", "./backup")
-    assert ckpt("cp", url, "./backup")["copied"] == [1]
-    assert_same(load("./backup"), state_at(1))
+    fails(1, "damaged", "verify", "./backup@1")
+    again = ckpt("cp", url, "./backup", "--all")
+    assert (again["copied"], len(again["notes"])) == ([1, 2], 2)
+    for step in (1, 2):
+        assert_same(load("./backup", step), state_at(step))
+
+
+def test_a_gap_in_a_backup_does_not_stop_it(url):
+    save(url, 1, 2, 3)
+    ckpt("cp", url, "./backup", "--all")
+    ckpt("rm", "./backup@1")
+    damage("backup", state_at(2)["s599"].numpy().tobytes())
+    fails(1, "damaged", "verify", "./backup@2")
+    save(url, 4)
+    fails(1, "no sound copy of steps 1, 2", "cp", url, "./backup", "--all")
+    assert_same(load("./backup"), state_at(4))
 
 
 @pytest.mark.parametrize("victim", ["cp", "source", "destination"])
@@ -224,10 +244,12 @@ def test_pulled_files_that_are_not_whole_are_refused(url):
     record.write_text(text[:-9])
     fails(1, "malformed", "push", "./files", target)
     record.write_text(text)
+    Path("files/note").write_bytes(b"")
+    fails(1, "it has 0 bytes, and was a blob of 1", "push", "./files", target)
     Path("files/note").unlink()
     fails(1, 'note" is not as it was pulled: it is missing', "push", "./files", target)
-    save_file({"w": load_file("files/model.safetensors")["w"].clone()}, "files/new")
-    Path("files/new").replace("files/model.safetensors")
-    fails(1, 'it lacks "v"', "push", "./files", target)
+    for dtype, cause in ((torch.half, '"w" is no longer F32 [2]'), (torch.float, 'it lacks "v"')):
+        save_file({"w": torch.ones(2, dtype=dtype)}, "files/model.safetensors")
+        fails(1, cause, "push", "./files", target)
     shutil.rmtree("files/.ckpt")
     assert ckpt("push", "./files", target)["step"] == 0

@@ -76,6 +76,10 @@ def test_its_settings_say_what_is_saved_and_kept(url):
 
     assert train(1, url, **settings)[0]["step"] == 6
     assert "last_save_model_only" in train(1, url, steps=8)
+    fork = {"steps": 2, "initial_load_path": url, "initial_load_model_only": False}
+    assert "set initial_load_model_only" in train(1, f"{url}-fork", **fork)
+    assert "would start over" in train(1, url, exclude_from_loading=["train_state"])
+    assert "no metrics" in train(1, url, options={"keep_best": (1, "loss", "min")})
     assert "ckpt rewind" in train(1, url, load_step=2)
     assert train(1, url, load_step=2, load_only=True, stop=2)[0]["step"] == 2
     assert steps(url) == [2, 5, 6]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import Error, Mismatch
+from ..._errors import Error, InvalidArgument, Mismatch
 from ..._native import abi
 from ..._run.options import OpenOptions
 from ..._state.markers import Flagged
@@ -38,6 +38,7 @@ _HOOKS = {
         "_states_to_load": ("model_only",),
         "_is_purge_exempt": ("step",),
         "_maybe_wait_for_staging": (),
+        "_find_load_step": (),
         "_close": (),
     }
 }
@@ -60,6 +61,12 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
     def __init__(self, config: Config, *, model_parts: list[Any], **others: Any) -> None:
         require_hooks(f"TorchTitan {torchtitan.__version__}", TESTED, _HOOKS)
         url = checked_url(config.url, config.options)
+        if config.options.get("keep_best"):
+            raise InvalidArgument("keep_best cannot work, since TorchTitan gives a save no metrics")
+        if config.initial_load_in_hf and checkpoint_url(config.initial_load_path):
+            raise InvalidArgument(
+                "initial_load_in_hf needs files; write them with ckpt pull, and name that folder"
+            )
         for_files = copy.copy(config)
         for_files.async_mode, for_files.keep_latest_k = "disabled", 0
         super().__init__(for_files, model_parts=model_parts, **others)
@@ -74,6 +81,8 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         """From the run if it has a checkpoint, and otherwise from where the config says."""
         run = self._open_run()
         initial = checkpoint_url(self.initial_load_path)
+        if initial and self._find_load_step() != -1:  # Its own folder comes first, as usual.
+            initial = None
         chosen = None if step == -1 else f"{run.client.url}@{step}"
         try:
             if chosen and self.load_only:
@@ -94,21 +103,32 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
     def _restore(self, run: TrainerRun, source: Source) -> None:
         stored, step = source.stored.root.children, source.stored.checkpoint.step
         wanted = self._states_to_load(False)
+        own = not (source.forked or self.load_only)
+        if own and ENGINE not in wanted:
+            raise InvalidArgument(
+                f"without {ENGINE} the steps would start over, and the run has step {step}; use a "
+                "new run, with this one as initial_load_path"
+            )
+        finished = own and step >= self.states[ENGINE].config.training.steps
         if "optimizer" in stored:
             parts = {name: one.state_dict() for name, one in self._parts(wanted).items()}
             run.fill(source, parts, "; to go on without a part, list it in exclude_from_loading")
             for name, state in parts.items():
                 wanted[name].load_state_dict(state)
             run.resume(source, self._model, stored.keys() - {"model", "buffers", "rng"})
-        elif step == 0 or step >= self.states[ENGINE].config.training.steps or self.load_only:
-            # A seed checkpoint, or a job that has nothing left to do.
+        elif step == 0 or finished or self.load_only:  # Step 0 is a seed checkpoint.
             wanted = {ENGINE: self.states[ENGINE]}
             run.resume_weights(source, self._model)
         else:
+            remedy = (
+                "name an earlier step, or set initial_load_model_only"
+                if source.forked
+                else "to go on from the step before, remove it with ckpt rm, and to train from its "
+                "weights, give it as initial_load_path of a new run"
+            )
             raise Mismatch(
                 f"training cannot go on from {source.name}, since last_save_model_only has left "
-                "only the weights in it; to go on from the step before, remove it with ckpt rm, "
-                "and to train from its weights, give it as initial_load_path of a new run"
+                f"only the weights in it; {remedy}"
             )
         self._position.restore(source, run.read(source, PARTS[0]), wanted)
         if "ema" not in wanted:
@@ -122,11 +142,11 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         if not self._should_save(curr_step, last_step):
             return False
         run, only_weights = self._open_run(), last_step and self.last_save_model_only
+        if last_step and self.last_save_in_hf:  # First, since a job that has its last step is done.
+            self._save_last_step(curr_step)
         run.save(curr_step, self._weights if only_weights else self._everything, {}, self._keep)
         if last_step:
             run.client.wait()
-        if last_step and self.last_save_in_hf:
-            self._save_last_step(curr_step)
         return True
 
     def _everything(self) -> dict[str, Any]:
@@ -152,6 +172,11 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
     def _parts(states: dict[str, Any]) -> dict[str, Any]:
         """Those that are stored as they describe themselves, each under its own name."""
         return {name: one for name, one in states.items() if name not in ("model", ENGINE, LOADER)}
+
+    def maybe_wait_for_saving(self) -> None:
+        """Returns once the last save is durable, and raises its failure."""
+        if self._run:
+            self._run.client.wait()
 
     def _maybe_wait_for_staging(self) -> None:
         # An optimizer's step that is replayed from a CUDA graph runs no hook.
