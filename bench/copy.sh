@@ -9,6 +9,7 @@ work=$(mktemp -d -p "$2") memory=$(mktemp -d -p /dev/shm)
 trap 'kill_now server_pid helper_pid; rm -rf "$work" "$memory"' EXIT
 declare -A urls
 start_server "$bin/ckptd" "$memory" 127.0.0.1
+# shellcheck disable=SC2034 # For the trap.
 urls[tmpfs]=$server_url helper_pid=$server_pid
 start_server "$bin/ckptd" "$work" 127.0.0.1 --cache-size 0
 urls[disk]=$server_url

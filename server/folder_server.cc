@@ -141,6 +141,11 @@ class FolderServer {
   absl::Status CheckMayBeNew() const {
     RETURN_IF_ERROR(known_.CheckStillMounted(folder_));
     RETURN_IF_ERROR(CheckLinks(folder_));
+    // A job would take it for a new run, and start over.
+    if (std::error_code error; std::filesystem::exists(folder_ + "/.ckpt/checkpoint.json", error)) {
+      return Error(Code::kInvalidArgument, Quote(folder_),
+                   " has the files of a pull, and is no store; store them with \"ckpt push\"");
+    }
     if (flags_.create_folder) return absl::OkStatus();
     if (std::error_code error; std::filesystem::is_empty(folder_, error) || error)
       return NoStoreIn(folder_);

@@ -195,13 +195,19 @@ TEST_F(Cli, PullsWhatAProgramSavedAndStaysInItsFolder) {
   ckpt::Run run = Must(ckpt::Run::Open(url_));
   ASSERT_OK(Must(run.StartSave(0, state)).WaitDurable());
   EXPECT_EQ(Ckpt({"pull", url_, out_})["notes"].size(), 2);
-  EXPECT_EQ(Tree(root_ / "out").size(), 3);
-  EXPECT_EQ(Tree(out_).size(), 3);
+  EXPECT_EQ(Tree(root_ / "out").size(), 4);  // With the record.
+  EXPECT_EQ(Tree(out_).size(), 4);
   EXPECT_FALSE(fs::exists(root_ / "escape"));
   EXPECT_THAT(
       ReadFile(out_ + "/model.safetensors"),
       testing::AllOf(HasSubstr(R"("../w":{"data_offsets":[0,8],"dtype":"F32","shape":[2]})"),
                      testing::EndsWith(bytes)));
+
+  Ckpt({"push", out_, url_ + "-pushed"});
+  Ckpt({"cp", url_ + "-pushed", url_ + "-copied"});
+  bytes = "00000000";
+  ASSERT_OK(Must(Must(ckpt::Run::Open(url_ + "-copied")).Find(0)).Restore(state));
+  EXPECT_EQ(bytes, "12345678");
 }
 
 TEST_F(Cli, StoredNamesReachTheTerminalAsText) {

@@ -255,6 +255,11 @@ int Main(int argc, char** argv) {
   AddFileOption(app, "--tls-key", arguments.run.tls_key, "Its private key (or CKPT_TLS_KEY)");
   app.add_flag("--json", arguments.json, "Print one JSON object, for failures too");
   for (const Command& command : kCommands) Define(app, command, arguments, url);
+  if (argc > 1 &&
+      (argv[1] == std::string_view("import") || argv[1] == std::string_view("export"))) {
+    throw Failure(ckpt::Code::kInvalidArgument,
+                  absl::StrCat("that needs PyTorch; run python -m ckptd ", argv[1]));
+  }
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -55,6 +56,19 @@ client::View ViewOf(const client::Model::Entry& entry) {
   client::View view{.shard = shard, .data = entry.data, .of_rank = item.rank};
   Internally(client::CheckView(view));
   return view;
+}
+
+// None: the run's next. A pulled checkpoint keeps its step, if the run has not come that far.
+std::optional<int64_t> StepToPush(client::Run& run, client::Model& model) {
+  if (!model.step) return std::nullopt;
+  bool passed = false;
+  Internally(client::List(*run.context(), /*under=*/false, [&](const v1::Checkpoint& one) {
+    passed = passed || (one.summary().step() >= *model.step && !one.damaged());
+  }));
+  if (!passed) return model.step;
+  model.notes.push_back(
+      absl::StrCat("it was pulled from step ", *model.step, ", but the run has come that far"));
+  return std::nullopt;
 }
 
 v1::Summary SummaryOf(const ckpt::CheckpointInfo& info) {
@@ -143,7 +157,7 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
 
 Output Push(const Arguments& arguments) {
   const absl::Time start = SteadyNow();
-  const client::Model model = Must(
+  client::Model model = Must(
       client::ReadModel(arguments.path, arguments.follow_links ? client::OutsideFiles::kAll
                                                                : client::OutsideFiles::kWeights));
   client::State state;
@@ -152,12 +166,12 @@ Output Push(const Arguments& arguments) {
   const std::unique_ptr<client::Run> run =
       Internally(client::Run::Open(UrlAt(arguments.url, std::nullopt), InternalOptions(arguments)));
   const ProgressBar bar("push");
-  const std::shared_ptr<client::Save> save = Internally(
-      run->StartSave(state, {.step = arguments.url.step ? arguments.url.step : model.step,
-                             .overwrite = arguments.overwrite,
-                             .progress = bar.callback(),
-                             .metrics = model.metrics,
-                             .ranks = model.ranks}));
+  const std::shared_ptr<client::Save> save = Internally(run->StartSave(
+      state, {.step = arguments.url.step ? arguments.url.step : StepToPush(*run, model),
+              .overwrite = arguments.overwrite,
+              .progress = bar.callback(),
+              .metrics = model.metrics,
+              .ranks = model.ranks}));
   const ckpt::Report report = PublicReport(save->AwaitDurable(absl::InfiniteDuration()));
   return DescribeTransfer("pushed", arguments.url, report, start, model.notes);
 }

@@ -90,7 +90,8 @@ class Copier {
     }
     const absl::Status left_out = NoPlaceFor(gaps);
     if (damaged_.empty() && left_out.ok()) return std::move(copied_);
-    if (damaged_.empty()) return Annotate(left_out, "the other steps are in the destination");
+    if (damaged_.empty())
+      return Error(left_out.code(), left_out.message(), ". The other steps are there");
     return Error(Code::kDataLoss, "all was copied but ", StepList(damaged_), ": ",
                  damage_.message(), left_out.ok() ? "" : "; also, ", left_out.message());
   }
@@ -167,7 +168,7 @@ class Copier {
     std::vector<int64_t> gaps;
     for (const auto& [step, source] : lacking_) {
       const bool taken = there_.contains(step) && !there_.at(step).damaged();
-      if (taken && !(step == latest_ && options_.overwrite)) {
+      if (taken && (step != latest_ || !options_.overwrite)) {
         return Error(Code::kAlreadyExists, "nothing was copied: the destination has another step ",
                      step, "; copy to another run",
                      step == latest_ ? ", or replace it with --overwrite" : "");
@@ -177,13 +178,18 @@ class Copier {
     if (!gaps.empty() && copied_.present.empty())
       return Annotate(NoPlaceFor(gaps), "nothing was copied");
     for (const int64_t step : gaps) lacking_.erase(step);
+    if (options_.all && copied_.present.empty() && latest_ >= 0) {
+      copied_.notes.push_back(absl::StrCat("the destination had steps up to ", latest_,
+                                           ", and none in common with the source"));
+    }
     return gaps;
   }
 
   absl::Status NoPlaceFor(const std::vector<int64_t>& steps) const {
     if (steps.empty()) return absl::OkStatus();
-    return Error(Code::kAlreadyExists, "the destination has no sound copy of ", StepList(steps),
-                 ", and takes no step below its latest, ", latest_, "; copy that to another run");
+    return Error(Code::kAlreadyExists, "the destination cannot take ", StepList(steps),
+                 ", missing or damaged there, below its latest step, ", latest_,
+                 "; copy that to another run");
   }
 
   absl::Status CopyOne(const v1::Checkpoint& listed, int64_t step) {

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import cast
 
 from ._errors import Error
+from ._native.arguments import is_folder
 from ._run.options import ConnectionOptions, Credentials
 from ._run.urls import split_step
 
 _URL = "ckpt://HOST[:PORT]/RUN[@STEP], or FOLDER[@STEP]"
+_NOT_TORCH = ("/", ".safetensors")
 # As those of `ckpt`.
 _STATUSES = {"not_found": 3, "unavailable": 4, "aborted": 4, "outcome_unknown": 4}
 
@@ -35,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     inward.add_argument("--overwrite", action="store_true", help="replace the step if it exists")
     outward = commands.add_parser("export", parents=[shared], help="write a checkpoint as files")
     outward.add_argument("url", metavar="URL", help=_URL)
-    outward.add_argument("path", type=Path, metavar="PATH", help="a new file or folder")
+    outward.add_argument("path", metavar="PATH", help="a new file or folder")
     outward.add_argument(
         "--format",
         choices=("torch", "dcp", "hf"),
@@ -63,7 +65,9 @@ def _carry_out(given: argparse.Namespace) -> str:
     if given.command == "import":
         step = import_path(given.path, given.url, given.overwrite, options)
         return f"imported {given.path} as {run}@{step}"
-    step, notes = export(given.url, given.path, given.format, given.config, given.prefix, options)
+    step, notes = export(
+        given.url, Path(given.path), given.format, given.config, given.prefix, options
+    )
     return "\nnote: ".join([f"exported {run}@{step} to {given.path}", *notes])
 
 
@@ -72,6 +76,10 @@ def main(arguments: list[str] | None = None) -> int:
     given = parser.parse_args(arguments)
     if given.command == "export" and given.format != "hf" and (given.config or given.prefix):
         parser.error("--config and --prefix go with --format hf")
+    if given.command == "export" and given.format == "torch" and given.path.endswith(_NOT_TORCH):
+        parser.error(f"{given.path} is no name for a file of torch.save's; choose another --format")
+    if not (is_folder(url := given.url.strip()) or url.startswith("ckpt://")):
+        parser.error(f'{given.url} is neither ckpt://HOST/RUN nor a folder such as "./checkpoints"')
     try:
         print(_carry_out(given))
     except (Error, OSError) as error:

@@ -18,7 +18,19 @@ from torch.distributed.fsdp import fully_shard
 
 import ckptd
 from ckptd.torch import Checkpointer
-from support import CKPT, CKPTD, Server, assert_same, call, ckpt, eventually, must, on_ranks, steps
+from support import (
+    CKPT,
+    CKPTD,
+    Server,
+    assert_same,
+    call,
+    ckpt,
+    eventually,
+    full,
+    must,
+    on_ranks,
+    steps,
+)
 
 FROZEN = np.random.default_rng(0).bytes(9 << 20)
 FIELDS = ("step", "pinned", "best", "metrics", "world_size", "bytes", "stored_bytes")
@@ -99,7 +111,7 @@ def test_a_conflict_copies_nothing_and_a_copy_removes_nothing(url):
     save("./later", 9)
     fails(
         1,
-        "nothing was copied: the destination has no sound copy of steps 1, 2, 3",
+        "nothing was copied: the destination cannot take steps 1, 2, 3",
         "cp",
         url,
         "./later",
@@ -111,7 +123,7 @@ def test_a_conflict_copies_nothing_and_a_copy_removes_nothing(url):
 
     with ckptd.open(url, keep_last=1) as run:
         run.save(state_at(4), 4)
-    ckpt("cp", url, "./other", "--all")
+    assert "none in common" in ckpt("cp", url, "./other", "--all")["notes"][0]
     assert (steps(url), steps("./other")) == ([4], [1, 2, 3, 4])
 
 
@@ -143,11 +155,11 @@ def test_a_gap_in_a_backup_does_not_stop_it(url):
     damage("backup", state_at(2)["s599"].numpy().tobytes())
     fails(1, "damaged", "verify", "./backup@2")
     save(url, 4)
-    fails(1, "no sound copy of steps 1, 2", "cp", url, "./backup", "--all")
+    fails(1, "cannot take steps 1, 2", "cp", url, "./backup", "--all")
     assert_same(load("./backup"), state_at(4))
 
 
-@pytest.mark.parametrize("victim", ["cp", "source", "destination"])
+@pytest.mark.parametrize("victim", ["cp", full("source"), full("destination")])
 def test_a_copy_goes_on_after_an_interruption(tmp_path, victim):
     def state(step):
         return {"w": np.random.default_rng(step).integers(0, 1 << 62, 4 << 20)}
@@ -208,6 +220,7 @@ def train(url, seed):
     return step, local, optimizer.param_groups[0]["lr"], extra["own"].value, torch.rand(3)
 
 
+@pytest.mark.full
 def test_a_job_of_several_ranks_resumes_from_a_copy_and_from_its_pulled_files(url):
     wanted = on_ranks(2, train, url, 0)
     ckpt("cp", url, f"{url}-copy")
@@ -236,6 +249,8 @@ def test_pulled_files_that_are_not_whole_are_refused(url):
     with ckptd.open(url) as run:
         run.save({"w": torch.ones(2), "v": torch.ones(1), "note": b"a"}, 4)
     ckpt("pull", url, "./files")
+    with pytest.raises(ckptd.InvalidArgument, match="has the files of a pull"):
+        ckptd.open("./files")
     record, target = Path("files/.ckpt/checkpoint.json"), f"{url}-b"
     text = record.read_text()
     for change, cause in (({"version": 2}, "newer ckpt"), ({"world_size": 0}, "out of range")):

@@ -299,3 +299,10 @@ def test_push_points_to_the_command_that_works():
     assert "python -m ckptd import" in call(*CKPT, "push", "m.pt", "./run").stderr
     assert call(sys.executable, "-m", "ckptd", "import", "m.pt", "./run").returncode == 0
     assert steps("./run") == [0]
+
+
+@pytest.mark.parametrize(("source", "path"), [("./a", "b/"), ("./a", "b.safetensors"), ("a", "b")])
+def test_an_export_that_was_typed_wrongly_is_a_usage_error(source, path):
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", source, path])
+    assert "python -m ckptd export" in call(*CKPT, "export", source, path).stderr

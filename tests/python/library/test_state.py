@@ -4,6 +4,7 @@ import collections
 import enum
 import pickle
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -257,5 +258,8 @@ def test_checkpoints_pass_to_and_from_the_command(run, tmp_path):
     state = {"w": torch.randn(3, 2).bfloat16(), "sub": {"b": torch.arange(3)}, "epoch": 3}
     run.save(state, step=1)
     ckpt("pull", run.url, tmp_path / "out")
+    assert "pulled from step 1" in ckpt("push", tmp_path / "out", run.url)["notes"][0]
+    assert_same(run.load(step=2), state)
+    shutil.rmtree(tmp_path / "out/.ckpt")
     ckpt("push", tmp_path / "out", run.url)
-    assert_same(run.load(step=2), {"epoch": b"3", "sub": state["sub"], "w": state["w"]})
+    assert_same(run.load(step=3), {"epoch": b"3", "sub": state["sub"], "w": state["w"]})

@@ -53,6 +53,17 @@ def test_a_name_with_several_addresses_serves_only_to_find_the_nodes(cluster):
     assert examined.count("is reached over tcp") == 2
 
 
+def test_a_checkpoint_is_copied_out_of_a_cluster_and_into_it(cluster):
+    _, nodes = cluster
+    state = {f"w{at}": np.random.default_rng(at).bytes(5 << 20) for at in range(3)}
+    with ckptd.open("./here") as run:
+        run.save(state, 3)
+    ckpt("cp", "./here", f"{nodes[0].url}/copy")
+    assert ckpt("cp", f"{nodes[1].url}/copy", "./back")["bytes_sent"] >= 15 << 20
+    with ckptd.open("./back") as run:
+        assert run.load(3) == state
+
+
 def test_every_node_shows_the_whole_store_until_etcd_is_gone(cluster):
     etcd, nodes = cluster
     assert ckpt("pull", f"{nodes[1].url}/run", "out", "--dtype", "bf16")["transport"] == "shm"

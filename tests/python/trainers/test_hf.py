@@ -229,6 +229,9 @@ def test_it_starts_from_the_trainers_own_folder_or_from_another_run(url):
         make(f"{url}/a").train(f"{url}/a@9")
     with pytest.raises(ckptd.Error, match="is False"):
         make(f"{url}/a").train(False)
+    ckpt("cp", f"{url}/a@9", f"{url}/c@50")
+    with pytest.raises(ckptd.Mismatch, match="at the trainer's step 9"):
+        make(f"{url}/c").train()
 
 
 @pytest.mark.full

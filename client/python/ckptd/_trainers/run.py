@@ -84,6 +84,14 @@ class Source(NamedTuple):
     name: str
     forked: bool
 
+    def require_step(self, own: int) -> None:
+        """Of the trainer's own count. Or its saves would be conflicts, an interval later."""
+        if not self.forked and own < self.stored.checkpoint.step:
+            raise Mismatch(
+                f"{self.name} was saved at the trainer's step {own}; copy it to a new run under "
+                f"that step, with ckpt cp {self.name} RUN@{own}"
+            )
+
 
 class TrainerRun:
     """Every method is collective.

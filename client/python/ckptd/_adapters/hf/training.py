@@ -55,7 +55,9 @@ class Training(transformers.TrainerCallback):  # type: ignore[misc]
     def write_trainer_state(self, folder: str) -> None:
         """The Trainer reads that file from a folder, whatever is overridden."""
         assert self.source
-        Path(folder, "trainer_state.json").write_bytes(self._run.read(self.source, "trainer"))
+        text = self._run.read(self.source, "trainer")
+        self.source.require_step(json.loads(text)["global_step"])
+        Path(folder, "trainer_state.json").write_bytes(text)
 
     def resume(self) -> None:
         assert self.source

@@ -102,6 +102,8 @@ class Fitting:
         if source:
             run.resume(source, self._state, () if is_sharded(trainer) else ("model", "buffers"))
         restore()
+        if source:
+            source.require_step(trainer.global_step)
         if source and self._epoch_over is not None:
             self._position.resume(run.read(source, "position"), self._epoch_over)
         run.release()

@@ -37,6 +37,8 @@ class Position:
         stored = self._run.read_as(
             source, "position", layout["dp_ranks"][self._dp_rank if before == now else 0]
         )
+        if not self._engine.config.checkpointer.load_only:
+            source.require_step(stored[ENGINE]["step"])
         tokens = stored[ENGINE]["ntokens_seen"] * layout["cp"] * before // now
         with self._run.client.group.together():
             if ENGINE in wanted:
