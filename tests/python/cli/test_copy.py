@@ -73,7 +73,7 @@ def damage(folder, pattern):
     raise AssertionError("no pack has those bytes")
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", full("tcp")])
 def test_a_run_arrives_whole_and_a_second_copy_sends_only_what_is_new(url, transport):
     save(url, 1, 2, 3)
     ckpt("pin", f"{url}@1")

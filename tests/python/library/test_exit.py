@@ -95,7 +95,7 @@ def program(expression, *urls):
     [
         *[(method, "with_run") for method in ("fork", "forkserver", "spawn")],
         *[("fork", job) for job in ("in_a_late_thread", "then_sys_exit")],
-        ("fork", "preloaded(with_checkpointer)"),
+        full("fork", "preloaded(with_checkpointer)"),
         full("fork", "preloaded(dropping_the_future)"),
     ],
 )
@@ -116,7 +116,7 @@ def test_a_worker_that_raises_keeps_its_traceback(urls):
     "call",
     [
         "pool('fork', with_run, url)",
-        "pool('spawn', with_run, url)",
+        full("pool('spawn', with_run, url)"),
         "pool('fork', in_a_thread, url)",
         full("pool('fork', preloaded(dropping_the_future), url)"),
         "executor('fork', with_run, url)",
@@ -151,6 +151,7 @@ def test_a_dcp_future_that_nobody_asked_fails_the_exit(urls, options):
     assert steps(urls[0]) == [1]
 
 
+@pytest.mark.full
 def test_a_dcp_failure_that_was_seen_leaves_the_status_alone(urls):
     done = program("type(with_dcp(url).exception()).__name__", *urls)
     assert (done.returncode, done.stdout.split()) == (0, ["NoneType", "CheckpointException"])

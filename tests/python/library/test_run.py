@@ -119,7 +119,7 @@ def test_an_exit_waits_for_the_last_save_and_tells_of_its_failure(server):
 )
 def test_ctrl_c_interrupts_a_wait(server, call):
     code = f"""
-    import threading
+    import pathlib, threading
     signal.signal(signal.SIGINT, signal.default_int_handler)
     state = {{"w": np.ones(10)}}
     with ckptd.open(sys.argv[1], timeout=600) as run:
@@ -128,6 +128,9 @@ def test_ctrl_c_interrupts_a_wait(server, call):
             flat = run._client.flatten(state)
             save = ckptd.Save(run._client.start_save(lambda: flat, 1, copy=False, hold=True))
         os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        threads = pathlib.Path("/proc", sys.argv[2], "task")  # Each stops only once it runs.
+        while not all("T (stopped)" in one.read_text() for one in threads.glob("*/status")):
+            pass
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         {call}
     """

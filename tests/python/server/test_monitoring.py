@@ -55,6 +55,7 @@ def test_metrics_count_what_happened():
             eventually(lambda idle=idle: server.metric(idle) == 0)
 
 
+@pytest.mark.full
 def test_only_the_latest_runs_get_labels():
     with Watched() as server:
         for index in range(203):

@@ -17,7 +17,7 @@ import ckptd
 from ckptd._adapters.dcp.writer import _staging_clients
 from ckptd._run.options import comparable
 from ckptd.dcp import Reader, Writer
-from support import assert_same, full, needs_gpu, on_ranks, steps
+from support import assert_same, needs_gpu, on_ranks, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -204,7 +204,8 @@ def save_through_helpers(url):
             helper.kill()
 
 
-@pytest.mark.parametrize("size", [1, full(2)])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.full
 def test_the_process_checkpointer_saves_what_was_captured(url, size):
     on_ranks(size, save_through_helpers, url)
     assert steps(url) == [1, 2]

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import ckptd
-from jobs import WAYS, Job, train
+from jobs import Job, train
 from support import full, needs_gpu, on_ranks
 
 LAST = 6
@@ -41,9 +41,7 @@ def check(job, url, folder, kill_at, ranks=2):
         assert resumed == {step: straight[step] for step in resumed}
 
 
-@pytest.mark.parametrize(
-    "seed", [one if at < len(WAYS) else full(one) for at, one in enumerate(SEEDS)]
-)
+@pytest.mark.parametrize("seed", [one if at < 3 else full(one) for at, one in enumerate(SEEDS)])
 def test_a_random_job(url, tmp_path, seed):
     check(Job.random(seed), url, tmp_path / "run", random.Random(seed).randint(2, LAST - 1))
 
@@ -59,6 +57,7 @@ def test_fsdp1_on_one_rank_shards_nothing(url, tmp_path, way):
     check(Job(way, ("norm", "tied"), "adamw", "evaluated"), url, tmp_path / "run", 3, ranks=1)
 
 
+@pytest.mark.full
 def test_8_bit_adam_under_fsdp1(url, tmp_path):
     check(Job("fsdp1", (), "8bit"), url, tmp_path / "run", 3)
 

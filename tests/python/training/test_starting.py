@@ -173,6 +173,7 @@ with ckptd.torch.Checkpointer(sys.argv[1], extra={"n": 0}) as saver:
 """
 
 
+@pytest.mark.full
 def test_a_signal_to_the_whole_job_spares_the_loaders_workers(url):
     must(sys.executable, "-c", WITH_WORKERS, url)
     assert steps(url) == [20]

@@ -166,6 +166,7 @@ def tensor_parallel(url, shape, seed):
     return contents(model, optimizer)
 
 
+@pytest.mark.full
 def test_tensor_parallelism_under_fsdp2_reshards(url):
     saved = on_ranks(4, tensor_parallel, url, (2, 2), 0)[0]
     with ckptd.open(url) as run:
