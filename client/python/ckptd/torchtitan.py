@@ -1,4 +1,4 @@
-"""A checkpoint manager for TorchTitan.
+"""A checkpoint manager for TorchTitan, to choose in its config.
 
 config.checkpointer = ckptd.torchtitan.CheckpointManager.Config(url="./checkpoints", interval=100)
 """
