@@ -53,6 +53,12 @@ struct Command {
   const char* example;
 };
 
+// As they were typed. Only cp has a second.
+struct TypedUrls {
+  std::string first;
+  std::string second;
+};
+
 constexpr auto kCommands = std::to_array<Command>({
     {"push", Push, "Store a safetensors file or a model folder", "./gpt2 ckpt://store/gpt2"},
     {"pull", Pull, "Write a checkpoint to a new or empty folder", "ckpt://store/gpt2 ./gpt2"},
@@ -122,26 +128,10 @@ void AddFileOption(CLI::App& app, const std::string& flag, std::string& path,
   });
 }
 
-void MustBeTypedRight(const absl::Status& status) {
-  if (!status.ok()) throw Failure(ckpt::Code::kInvalidArgument, std::string(status.message()));
-}
-
-void AddUrl(CLI::App& sub, const char* name, Url& url, const char* help) {
-  sub.add_option_function<std::string>(
-         name,
-         [&url](const std::string& text) {
-           absl::StatusOr<Url> parsed = ParseUrl(text);
-           MustBeTypedRight(parsed.status());
-           url = *std::move(parsed);
-         },
-         help)
+void DefineCopy(CLI::App& sub, Arguments& arguments, TypedUrls& urls) {
+  sub.add_option("SOURCE", urls.first, "A URL or a folder. With no step, its latest")->required();
+  sub.add_option("DESTINATION", urls.second, "A URL or a folder. With no step, the source's")
       ->required();
-}
-
-void DefineCopy(CLI::App& sub, Arguments& arguments) {
-  AddUrl(sub, "SOURCE", arguments.url, "A URL or a folder. With no step, its latest");
-  AddUrl(sub, "DESTINATION", arguments.destination,
-         "A URL or a folder. With no step, the source's");
   sub.add_flag("--all", arguments.all, "Every checkpoint of the run");
   sub.add_flag("--overwrite", arguments.overwrite,
                "Replace the destination's latest step if it differs");
@@ -170,14 +160,14 @@ void DefineRemove(CLI::App& sub, Arguments& arguments) {
       ->type_name("ID");
 }
 
-void Define(CLI::App& app, const Command& command, Arguments& arguments, std::string& url) {
+void Define(CLI::App& app, const Command& command, Arguments& arguments, TypedUrls& urls) {
   CLI::App& sub = *app.add_subcommand(command.name, command.summary);
   sub.footer(absl::StrCat("Example:\n  ckpt ", command.name, " ", command.example,
                           "\n\nEvery command also takes the options of ckpt --help."));
   if (command.run == Suspend || command.run == Resume) {
-    return DefineForProcess(sub, command, arguments, url);
+    return DefineForProcess(sub, command, arguments, urls.first);
   }
-  if (command.run == Copy) return DefineCopy(sub, arguments);
+  if (command.run == Copy) return DefineCopy(sub, arguments, urls);
   if (command.run == Push) {
     sub.add_option("PATH", arguments.path, "A safetensors file or a model folder")->required();
     sub.add_flag("--overwrite", arguments.overwrite, "Replace the step if it exists");
@@ -187,7 +177,7 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
     sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   }
-  sub.add_option("URL", url, "ckpt://HOST[:PORT]/RUN[@STEP], or FOLDER[@STEP]")
+  sub.add_option("URL", urls.first, "ckpt://HOST[:PORT]/RUN[@STEP], or FOLDER[@STEP]")
       ->required(command.run != Doctor);
   if (command.run == Doctor) {
     sub.add_option("--only", arguments.only, "Just that part, and no trial transfers")
@@ -223,6 +213,16 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, std::st
   }
 }
 
+void MustBeTypedRight(const absl::Status& status) {
+  if (!status.ok()) throw Failure(ckpt::Code::kInvalidArgument, std::string(status.message()));
+}
+
+Url MustBeUrl(const std::string& text) {
+  absl::StatusOr<Url> parsed = ParseUrl(text);
+  MustBeTypedRight(parsed.status());
+  return *std::move(parsed);
+}
+
 // For the commands that examine a server, and make runs of their own on it.
 void AddressServerOf(client::Folder& folder, bool create, Arguments& arguments) {
   const HostPort server =
@@ -234,7 +234,7 @@ void AddressServerOf(client::Folder& folder, bool create, Arguments& arguments) 
 
 int Main(int argc, char** argv) {
   Arguments arguments;
-  std::string url;
+  TypedUrls urls;
   std::string timeout;
   CLI::App app("Stores and fetches checkpoints on a ckptd server.", "ckpt");
   app.fallthrough();
@@ -254,7 +254,7 @@ int Main(int argc, char** argv) {
                 "A client certificate (or CKPT_TLS_CERT)");
   AddFileOption(app, "--tls-key", arguments.run.tls_key, "Its private key (or CKPT_TLS_KEY)");
   app.add_flag("--json", arguments.json, "Print one JSON object, for failures too");
-  for (const Command& command : kCommands) Define(app, command, arguments, url);
+  for (const Command& command : kCommands) Define(app, command, arguments, urls);
   if (argc > 1 &&
       (argv[1] == std::string_view("import") || argv[1] == std::string_view("export"))) {
     throw Failure(ckpt::Code::kInvalidArgument,
@@ -270,11 +270,10 @@ int Main(int argc, char** argv) {
 
   const Command& command =
       *std::ranges::find(kCommands, app.get_subcommands()[0]->get_name(), &Command::name);
-  if (command.run != Copy && app.get_subcommands()[0]->count("URL") > 0) {
-    const absl::StatusOr<Url> parsed = ParseUrl(url);
-    MustBeTypedRight(parsed.status());
-    arguments.url = *parsed;
+  if (command.run == Copy || app.get_subcommands()[0]->count("URL") > 0) {
+    arguments.url = MustBeUrl(urls.first);
   }
+  if (command.run == Copy) arguments.destination = MustBeUrl(urls.second);
   MustBeTypedRight(client::CheckTransportName(arguments.run.transport));
   if (app.count("--timeout") == 0) timeout = command.run == Doctor ? "15s" : "60s";
   arguments.run.timeout = absl::ToChronoMilliseconds(ParseTimeout("--timeout", timeout));

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import cast
 
 from ._errors import Error
-from ._native.arguments import is_folder
 from ._run.options import ConnectionOptions, Credentials
-from ._run.urls import split_step
+from ._run.urls import require_url, split_step
 
 _URL = "ckpt://HOST[:PORT]/RUN[@STEP], or FOLDER[@STEP]"
 _NOT_TORCH = ("/", ".safetensors")
@@ -78,8 +77,10 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--config and --prefix go with --format hf")
     if given.command == "export" and given.format == "torch" and given.path.endswith(_NOT_TORCH):
         parser.error(f"{given.path} is no name for a file of torch.save's; choose another --format")
-    if not (is_folder(url := given.url.strip()) or url.startswith("ckpt://")):
-        parser.error(f'{given.url} is neither ckpt://HOST/RUN nor a folder such as "./checkpoints"')
+    try:
+        require_url(given.url)
+    except Error as error:
+        parser.error(str(error))
     try:
         print(_carry_out(given))
     except (Error, OSError) as error:

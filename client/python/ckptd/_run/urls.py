@@ -51,6 +51,14 @@ def split_step(url: Url) -> tuple[str, int | None]:
     return run, int(step) if at else None
 
 
+def require_url(text: str) -> None:
+    """For a caller that opens the run only later."""
+    if not (is_folder(text := text.strip()) or text.startswith("ckpt://")):
+        raise InvalidArgument(
+            f'{quote(text)} is neither ckpt://HOST/RUN nor a folder such as "./checkpoints"'
+        )
+
+
 def run_name(url: Url) -> str:
     """It is the same however the host or the folder is spelled."""
     run = split_step(url)[0]

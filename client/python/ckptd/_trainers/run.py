@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .._errors import InvalidArgument, Mismatch, NotFound, make_error, quote
 from .._run.client import RunClient
 from .._run.options import OpenOptions, check_names, run_fields
-from .._run.urls import Url, run_name, split_step, url_text
+from .._run.urls import Url, require_url, run_name, split_step, url_text
 from .._state.load_plan import LoadPlan
 from .._state.restore_plan import RestorePlan
 from .._state.stored import StoredState
@@ -39,10 +39,7 @@ def checked_url(url: Url, options: OpenOptions) -> str:
     run, step = split_step(url)
     if step is not None:
         raise InvalidArgument(f"{quote(url_text(url))} names a step; attach takes a run")
-    if not run.startswith(("ckpt://", "/")):
-        raise InvalidArgument(
-            f'{quote(run)} is neither ckpt://HOST/RUN nor a folder such as "./checkpoints"'
-        )
+    require_url(run)
     return run
 
 
