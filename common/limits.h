@@ -8,7 +8,7 @@
 namespace ckptd {
 
 inline constexpr char kVersion[] = "0.1.0";
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 // The details of every failed call that ckptd itself answers.
 inline constexpr char kAnsweredByServer[] = "ckptd";
 inline constexpr char kControlService[] = "ckptd.v1.Control";
@@ -31,6 +31,8 @@ inline constexpr uint64_t kSlotBytes = 4 * kMiB;
 inline constexpr uint32_t kSlotsPerLane = 4;
 inline constexpr uint64_t kLaneBytes = kSlotsPerLane * kSlotBytes;
 inline constexpr size_t kMaxPiecesPerSlot = 512;
+// Raw pieces can have no more. Encoded ones are held to it.
+inline constexpr size_t kMaxBlocksPerSlot = kSlotBytes / kBlockBytes + kMaxPiecesPerSlot;
 inline constexpr size_t kMaxDirectPieces = 64;  // In a request for places in files.
 inline constexpr size_t kMaxLinkMessageBytes = 48 * kKiB;
 inline constexpr int kMaxRequestBytes = 2 * kMiB;
@@ -47,6 +49,8 @@ inline constexpr size_t kMaxMetricNameBytes = 128;
 inline constexpr int32_t kMaxWorldSize = 1 << 20;
 inline constexpr uint32_t kMaxReplicas = 16;
 inline constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 50;
+// The sizes of a larger shard's blocks might not fit one part of a manifest.
+inline constexpr uint64_t kMaxEncodedShardBytes = 256 * kGiB;
 
 constexpr uint64_t RoundDown(uint64_t value, uint64_t unit) { return value / unit * unit; }
 constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {

@@ -10,6 +10,9 @@ namespace ckptd {
 // The host's, or the lowest limit of the process's cgroup and those above it, of either version.
 // `root` is where /proc and /sys are.
 uint64_t MemoryLimit(const std::filesystem::path& root = "/");
+// How much more it can take now, with the page cache counted as free: the least that the host and
+// those cgroups have left.
+uint64_t FreeMemory(const std::filesystem::path& root = "/");
 
 }  // namespace ckptd
 

@@ -95,6 +95,7 @@ FIELD(ckpt_run_options, keep_every, 104, int64_t);
 FIELD(ckpt_run_options, keep_best, 112, int64_t);
 FIELD(ckpt_run_options, best_metric, 120, const char*);
 FIELD(ckpt_run_options, best_is_highest, 128, int64_t);
+FIELD(ckpt_run_options, compression, 136, const char*);
 
 FIELD(ckpt_name, data, 0, const char*);
 FIELD(ckpt_name, length, 8, size_t);
@@ -121,6 +122,7 @@ FIELD(ckpt_report, differing, 152, const ckpt_name*);
 FIELD(ckpt_report, bytes_discarded, 160, uint64_t);
 FIELD(ckpt_report, bytes_outside, 168, uint64_t);
 FIELD(ckpt_report, nics, 176, const char*);
+FIELD(ckpt_report, bytes_on_link, 184, uint64_t);
 
 FIELD(ckpt_save_options, struct_size, 0, size_t);
 FIELD(ckpt_save_options, stream, 8, void*);

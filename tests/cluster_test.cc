@@ -17,6 +17,7 @@
 #include "server/control/token_file.h"
 #include "tests/conformance/suites.h"
 #include "tests/support/certificates.h"
+#include "tests/support/floats.h"
 #include "tests/support/test_cluster.h"
 
 namespace ckptd::test {
@@ -176,6 +177,25 @@ TEST_F(Cluster, CopiesThatAreWrongInDifferentBlocksMendEachOther) {
   FlipByte(copies[0], 5);
   FlipByte(copies[1], kBlockBytes + 5);
   std::ignore = Must(cluster.Open().Find()).Verify();
+  EXPECT_TRUE(
+      Eventually([&] { return ReadFile(copies[0]) == right && ReadFile(copies[1]) == right; }));
+}
+
+TEST_F(Cluster, CompressedCopiesAreReadAroundAndMendedToo) {
+  TestCluster cluster(2);
+  const std::string bytes = MixedBytes(3 * kMiB, 1);
+  ckpt::Run run = cluster.Open({.compression = "on"});
+  ASSERT_OK(SaveBytes(run, 1, bytes));
+  EXPECT_LT(cluster.PackBytes(), 2 * bytes.size() * 0.8);
+  const std::vector<std::filesystem::path> copies = CopiesOf(cluster, ".pack");
+  const std::string right = ReadFile(copies[0]);
+  FlipByte(copies[0], 5);
+  EXPECT_TRUE(Must(RestoreBytes(run.Find())) == bytes);
+  EXPECT_OK(Must(run.Find()).Verify());
+  EXPECT_TRUE(Eventually([&] { return ReadFile(copies[0]) == right && Heals(cluster); }));
+  FlipByte(copies[0], 1);
+  FlipByte(copies[1], kMiB);
+  std::ignore = Must(run.Find()).Verify();
   EXPECT_TRUE(
       Eventually([&] { return ReadFile(copies[0]) == right && ReadFile(copies[1]) == right; }));
 }

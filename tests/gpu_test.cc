@@ -17,6 +17,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/conformance/suites.h"
+#include "tests/support/floats.h"
 #include "tests/support/gpu_kinds.h"
 
 namespace ckptd::test {
@@ -179,6 +180,48 @@ TEST_F(Streams, MemoryThatAStepWasSeenToNeedIsNotSpare) {
     usleep(200'000);
   }
   EXPECT_EQ(memory.Spare(std::nullopt), 0);
+}
+
+// With 100 MiB left, the codec does without its buffers, and the host takes the copies.
+TEST_F(Streams, AFullGpuIsCompressedAndCopiedToTheHostWhileTheStoreIsSlow) {
+  FakeDisk disk(kFakeDirectories);
+  disk.SetHook([](const std::string& change, const std::string& /*path*/) {
+    if (change == "write") usleep(50'000);
+    return absl::OkStatus();
+  });
+  const TestServer server(disk, {.lanes = 1});
+  std::string bytes;
+  for (const std::string some = MixedBytes(10 * kMiB, 1); bytes.size() < 400 * kMiB;) bytes += some;
+  const auto memory = GpuKind("cudaMalloc").allocate(bytes.size());
+  ckpt::State state;
+  state.AddBlob("w", memory->data(), bytes.size());
+  for (const bool full : {false, true}) {
+    memory->Write(bytes);
+    ckpt::Run run = server.Open({.incremental = false});
+    ASSERT_OK(SaveState(run, ckpt::kNext, state_));
+    const auto rest = GpuKind("cudaMalloc").allocate(FreeGpuBytes() - (full ? 100 * kMiB : kGiB));
+    ckpt::Save save = Must(run.StartSave(ckpt::kNext, state));
+    ASSERT_OK(save.WaitCaptured());
+    memory->Write(std::string(bytes.size(), 'x'));
+    EXPECT_GT(Must(save.WaitDurable()).bytes_copied_to_host, bytes.size() / 4);
+    ASSERT_OK(Must(run.Find()).Restore(state));
+    EXPECT_TRUE(memory->Read() == bytes);
+  }
+}
+
+TEST_F(Streams, AStateThatFitsTheSpareMemoryOnlyWhenCompressedIsCopiedThere) {
+  const TestServer server;
+  const auto zeroes = GpuKind("cudaMalloc").allocate(4 * kGiB);
+  state_.AddBlob("zeroes", zeroes->data(), 4 * kGiB);
+  memory_->Write(RandomBytes(kMiB, 1));
+  size_t free = 0;
+  size_t total = 0;
+  Cuda(cudaMemGetInfo(&free, &total));
+  ckpt::Run run = server.Open();
+  ckpt::Save save = Must(run.StartSave(1, state_, {.gpu_headroom = free - total / 10 - 2 * kGiB}));
+  ASSERT_OK(save.WaitCaptured());
+  EXPECT_EQ(Must(save.WaitDurable()).bytes_copied_on_gpu, 4 * kGiB + kMiB);
+  EXPECT_OK(Must(run.Find()).Restore(state_));
 }
 
 TEST_F(Streams, RefusesAViewThatRunsPastItsAllocation) {

@@ -54,6 +54,15 @@ constexpr auto kCodes = std::to_array<CodeRow>({
     {CKPT_DENIED, Code::kPermissionDenied},
 });
 
+absl::StatusOr<Compression> ReadCompression(const char* given) {
+  const absl::string_view name = given == nullptr ? kAuto : given;
+  if (name == kAuto) return Compression::kAuto;
+  if (name == "on") return Compression::kOn;
+  if (name == "off") return Compression::kOff;
+  return Error(Code::kInvalidArgument, "unknown compression ", Quote(name),
+               "; use auto, on or off");
+}
+
 struct OwnedReport : ckpt_report {
   Report source;
   std::string registration;
@@ -107,6 +116,7 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
                       {path(given.tls_ca), path(given.tls_cert), path(given.tls_key)}},
       .must_resume = given.must_resume != 0};
   std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
+  ASSIGN_OR_RETURN(options.compression, ReadCompression(given.compression));
   options.keep.set_every(given.keep_every);
   options.keep.set_best(given.keep_best);
   if (given.keep_best != 0) {
@@ -185,7 +195,8 @@ absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {
       .differing = owned->names.data() + source.missing.size() + source.unread.size(),
       .bytes_discarded = source.bytes_discarded,
       .bytes_outside = source.bytes_outside,
-      .nics = owned->nics.c_str()};
+      .nics = owned->nics.c_str(),
+      .bytes_on_link = source.bytes_on_link};
   *out = owned.release();
   return absl::OkStatus();
 }

@@ -56,6 +56,7 @@ void Converter::Run(const ckpt::Checkpoint& checkpoint, const ckpt::Progress& pr
     if (report.fallback.empty()) report.fallback = read.fallback;
     report.bytes += read.bytes;
     report.bytes_sent += read.bytes_sent;
+    report.bytes_on_link += read.bytes_on_link;
     report.bytes_staged += read.bytes_staged;
 
     std::span<const std::byte> rest = buffer.bytes();

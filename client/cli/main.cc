@@ -174,6 +174,9 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, TypedUr
     sub.add_flag("--follow-links", arguments.follow_links,
                  "Store any file that a link outside the folder points to, not only weights");
     sub.add_flag("!--full", arguments.run.incremental, "Send even what the latest checkpoint has");
+    sub.add_option("--compression", arguments.run.compression,
+                   "Whether to compress, which loses nothing (default auto: where it is faster)")
+        ->check(CLI::IsMember({"auto", "on", "off"}));
     sub.add_option("--keep-last", arguments.run.keep_last, "Then keep only this many checkpoints")
         ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   }

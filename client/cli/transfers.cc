@@ -135,6 +135,7 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
                          {"id", report.id.ToString()},
                          {"bytes", report.bytes},
                          {"bytes_sent", report.bytes_sent},
+                         {"bytes_on_link", report.bytes_on_link},
                          {"bytes_staged", report.bytes_staged},
                          {"seconds", seconds},
                          {"transport", report.transport},
@@ -150,6 +151,10 @@ Output DescribeTransfer(const char* verb, const Url& run, const ckpt::Report& re
       report.transport == "none" ? ", with no bytes to move"
                                  : " over " + WithNics(report.transport, report.nics) + staged,
       report.fallback.empty() ? "" : " (" + Printable(report.fallback) + ")");
+  if (report.bytes_on_link < report.bytes_sent - report.bytes_sent / 100) {
+    absl::StrAppend(&output.text, "compressed, ", FormatBytes(report.bytes_sent), " moved as ",
+                    FormatBytes(report.bytes_on_link), "\n");
+  }
   for (const std::string& note : notes)
     absl::StrAppend(&output.text, "note: ", Printable(note), "\n");
   return output;

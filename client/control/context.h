@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "client/control/lineage.h"
+#include "client/control/pace.h"
 #include "client/control/server_list.h"
 #include "client/memory/memory_map.h"
 #include "client/rdma/nic_domain.h"
@@ -16,6 +17,8 @@
 #include "common/names.h"
 
 namespace ckptd::client {
+
+enum class Compression { kAuto, kOn, kOff };
 
 struct RunOptions {
   int32_t rank = 0;
@@ -28,6 +31,7 @@ struct RunOptions {
   CredentialFiles credentials;
   bool must_resume = false;
   v1::KeepRules keep{};
+  Compression compression = Compression::kAuto;
   RdmaOptions rdma{};  // Connect takes these from the environment.
 };
 
@@ -42,6 +46,7 @@ struct Context {
   ServerList servers;
   MemoryMap memories;
   PeermemNeed peermem_need;
+  Pace pace;
   Lineage lineage{options.must_resume};
 };
 

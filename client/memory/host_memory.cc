@@ -21,6 +21,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/memory/memory.h"
+#include "common/codec/codec.h"
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/memory_limit.h"
@@ -115,6 +116,28 @@ class HostQueue final : public Queue {
     return buffer_->bytes();
   }
 
+  absl::StatusOr<std::vector<BlockForm>> Measure(std::span<const Span> spans) override {
+    std::vector<BlockForm> forms;
+    for (const Span& span : spans) {
+      for (uint64_t at = 0; at < span.length; at += kBlockBytes)
+        forms.push_back(
+            MeasureBlock(span.bytes().subspan(at, std::min(kBlockBytes, span.length - at))));
+    }
+    return forms;
+  }
+
+  absl::Status Encode(std::span<const PlacedBlock> blocks, std::byte* stored) override {
+    for (const PlacedBlock& block : blocks)
+      EncodeBlock({block.bytes, block.length}, block.form, stored + block.offset);
+    return absl::OkStatus();
+  }
+
+  absl::Status Decode(const std::byte* stored, std::span<const PlacedBlock> blocks) override {
+    for (const PlacedBlock& block : blocks)
+      DecodeBlock({stored + block.offset, block.form.size}, {block.bytes, block.length});
+    return absl::OkStatus();
+  }
+
   absl::Status CopyOut(const Span& from, std::byte* to) override {
     Gather(from, to);
     return absl::OkStatus();
@@ -189,6 +212,10 @@ class HostMemory final : public Memory {
   }
 
   uint64_t Spare(std::optional<uint64_t> /*headroom*/) override { return 0; }
+  absl::StatusOr<std::shared_ptr<std::byte>> BorrowSpare(uint64_t /*bytes*/,
+                                                         CopyPlace /*place*/) override {
+    return absl::ResourceExhaustedError("only a GPU has spare memory");
+  }
 
   absl::Status AwaitStream(void* /*stream*/, absl::Duration /*limit*/) override {
     return absl::OkStatus();

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/memory/region.h"
+#include "common/codec/block_format.h"
 #include "common/digest.h"
 #include "common/fd.h"
 
@@ -39,15 +40,26 @@ class Snapshot {
   virtual absl::StatusOr<bool> Await(absl::Duration limit) = 0;
 };
 
+inline constexpr uint64_t kMaxMeasuredBlocks = 4096;
+
 // Work on the spans of one slot, carried out in order. For one thread at a time.
 class Queue {
  public:
   virtual ~Queue() = default;
 
   // kSlotBytes of host memory, made at the first call. Copies go from and to it, or one range
-  // that the Memory has pinned.
+  // that the Memory has pinned, or the Memory itself.
   virtual absl::StatusOr<std::span<std::byte>> Buffer() = 0;
-  // These two may return before they are done, and even before they have begun.
+  // As much of the Memory itself, for a NIC or a drive to reach. It fails on a GPU that is full.
+  virtual absl::StatusOr<std::span<std::byte>> OwnBuffer() { return Buffer(); }
+  // The form of each block of some contiguous spans, which have up to kMaxMeasuredBlocks.
+  virtual absl::StatusOr<std::vector<BlockForm>> Measure(std::span<const Span> spans) = 0;
+
+  // These four may return before they are done, and even before they have begun. The blocks'
+  // offsets count from `stored`, and end within a slot. Blocks that are malformed, or that have
+  // changed since they were measured, give bytes that do not match their digests.
+  virtual absl::Status Encode(std::span<const PlacedBlock> blocks, std::byte* stored) = 0;
+  virtual absl::Status Decode(const std::byte* stored, std::span<const PlacedBlock> blocks) = 0;
   virtual absl::Status CopyOut(const Span& from, std::byte* to) = 0;
   virtual absl::Status CopyIn(const std::byte* from, const Span& to) = 0;
   // Has them begin.
@@ -105,6 +117,9 @@ class Memory {
   // How much of a GPU's memory copies may take without getting in the caller's way. `headroom` is
   // how much more than now the caller will need, if it knows.
   virtual uint64_t Spare(std::optional<uint64_t> headroom) = 0;
+  // Room for a queue's copies, in that memory. ResourceExhausted if there is none.
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> BorrowSpare(uint64_t bytes,
+                                                                 CopyPlace place) = 0;
   // Waits for the work now queued on `stream`.
   virtual absl::Status AwaitStream(void* stream, absl::Duration limit) = 0;
   virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;

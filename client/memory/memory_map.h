@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/memory/memory.h"
+#include "client/memory/pinned_pool.h"
 #include "client/memory/shared_slots.h"
 
 namespace ckptd::client {
@@ -31,6 +32,7 @@ class MemoryMap {
   absl::StatusOr<BorrowedQueue> Borrow(Memory& memory);
   // They go back to the pool, unless they are retired. They must not outlive the map.
   absl::StatusOr<std::shared_ptr<SharedSlots>> BorrowSlots();
+  PinnedPool& pinned() { return pinned_; }
 
  private:
   const std::unique_ptr<Memory> host_ = NewHostMemory();
@@ -38,6 +40,7 @@ class MemoryMap {
   std::vector<std::unique_ptr<DeviceFinder>> finders_ ABSL_GUARDED_BY(mutex_);
   std::multimap<Memory*, std::unique_ptr<Queue>> idle_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<SharedSlots>> idle_slots_ ABSL_GUARDED_BY(mutex_);
+  PinnedPool pinned_;
 };
 
 }  // namespace ckptd::client

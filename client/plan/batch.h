@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "ckptd/link.pb.h"
@@ -20,6 +21,13 @@ struct Batch {
   std::vector<Span> spans;               // For each piece, its place at this end.
   std::vector<const v1::Shard*> shards;  // For each piece, what it belongs to.
   uint64_t bytes = 0;
+  uint64_t link_bytes = 0;
+  std::vector<BlockForm> forms;  // In a put of encoded pieces, of their blocks.
+  bool as_stored =
+      false;  // The spans hold the pieces as they cross the link. A get's are on the host.
+
+  // Either all of the pieces cross the link encoded, or none.
+  bool needs_codec() const { return !as_stored && !request.pieces(0).block_sizes().empty(); }
 
   // The transfer's notes on where it goes, and on what the last node answered.
   uint32_t stripe = 0;
@@ -33,6 +41,11 @@ struct Batch {
 
 // Takes each batch as it fills up. A failure ends the planning.
 using Emit = std::function<absl::Status(Batch batch)>;
+
+// Where each piece starts in a put's slot, and then where a next would.
+std::vector<uint64_t> OffsetsInPut(const v1::Request& request);
+// Of a batch that needs the codec, whose pieces start at these offsets.
+std::vector<PlacedBlock> PlaceBlocks(const Batch& batch, std::span<const uint64_t> offsets);
 
 // For the planners.
 bool HasRoomFor(const Batch& batch, const Memory* memory);

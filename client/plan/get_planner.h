@@ -15,7 +15,9 @@
 
 namespace ckptd::client {
 
-// Asks for just the bytes that are wanted, in pieces whose blocks fit a slot on the server.
+// Asks for just the bytes that are wanted, in pieces whose blocks fit a slot on the server. Whole
+// encoded blocks come as they are stored, if they land in dense memory. The server decodes the
+// rest.
 class GetPlanner {
  public:
   // `kind` is GET or CHECK. In a cluster, each pack has a stripe, and a batch stays within one.
@@ -34,16 +36,19 @@ class GetPlanner {
     ReadLayout layout;
   };
 
-  absl::Status Flush(uint32_t stripe, Open& open);
+  // A batch's stripe, and whether its pieces come encoded.
+  using Key = std::pair<uint32_t, bool>;
+
+  absl::Status Flush(Key key, Open& open);
   // The largest piece from `position` on, of up to `most` bytes, that the slot has room for, which
-  // is then taken. It lies within `extent`.
-  static std::optional<v1::Piece> Take(ReadLayout& layout, const Pattern& from, uint64_t position,
-                                       uint64_t most, const PackRead& extent);
+  // is then taken. It lies within `extent`. Without one, the layout is of no more use.
+  std::optional<v1::Piece> Take(ReadLayout& layout, const Pattern& from, uint64_t position,
+                                uint64_t most, const PackRead& extent, bool encoded) const;
 
   const v1::Request::Kind kind_;
   const Emit emit_;
   const std::vector<uint32_t> pack_stripes_;
-  std::map<uint32_t, Open> open_;  // By stripe.
+  std::map<Key, Open> open_;
 };
 
 }  // namespace ckptd::client

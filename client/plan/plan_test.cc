@@ -100,7 +100,7 @@ TEST(PutPlannerTest, EveryBlockGoesOnceIntoASlotThatHoldsIt) {
     regions.push_back({nullptr, {.run = 1 + random() % (i < 1000 ? 12 * kMiB : 300)}});
     total += regions.back().pattern.run;
     sent.push_back(0);
-    ASSERT_OK(planner.Add(shard, i, nullptr, regions.back(), digests));
+    ASSERT_OK(planner.Add({&shard, i, nullptr, Span::Whole(regions.back()), digests}));
   }
   ASSERT_OK(planner.Flush());
   for (size_t i = 0; i < sent.size(); ++i) ASSERT_EQ(sent[i], regions[i].pattern.run);
@@ -133,19 +133,68 @@ TEST(GetPlannerTest, AsksForExactlyTheBoxInPiecesThatFit) {
         position += PieceBytes(piece);
         EXPECT_EQ(last, from.OffsetOf(position - 1));
         const auto index = std::ranges::upper_bound(starts, piece.offset()) - starts.begin() - 1;
-        const v1::Extent& extent = stored.extents(static_cast<int>(index));
-        const uint64_t shift = extent.offset() - starts[index];
         EXPECT_LT(last, starts[index + 1]);
         EXPECT_TRUE(layout.Reserve(piece.repeats() > 0 ? PieceBytes(piece) : 0));
-        EXPECT_TRUE(layout.Add(
-            extent.pack(), {shift + RoundDown(piece.offset(), kBlockBytes),
-                            shift + std::min(RoundUp(last + 1, kBlockBytes), starts[index + 1])}));
+        EXPECT_TRUE(layout.Add(ReadsOf(stored, {piece.offset(), last + 1})[0]));
       }
       return absl::OkStatus();
     });
     ASSERT_OK(planner.Add(stored, 0, from, nullptr, {nullptr, 0, from.bytes()}));
     ASSERT_OK(planner.Flush());
     ASSERT_EQ(position, from.bytes()) << round;
+  }
+}
+
+// Blocks of any size from the smallest on, so that either the slot or the count of blocks is the
+// limit.
+TEST(GetPlannerTest, TakesWholeEncodedBlocksAsTheyAreAndHasTheServerCutTheRest) {
+  std::mt19937_64 random(5);
+  for (int round = 0; round < 200; ++round) {
+    const Shape shape = {1 + Below(random, 300), round % 2 == 0 ? 600'000 : 5000};
+    const uint64_t largest = round % 3 == 0 ? 1 : kBlockBytes / 16;
+    v1::Shard stored;
+    for (uint64_t left = RoundUp(Box::Whole(shape).Elements(), kBlockBytes), at = 0; left > 0;) {
+      BlockSizes sizes(std::min(left / kBlockBytes, 1 + random() % (largest == 1 ? 576 : 64)));
+      const uint64_t start = at;
+      for (uint32_t& size : sizes) at += size = 16 * (1 + random() % largest);
+      AppendExtent(stored, 0, {start, at}, sizes, sizes.size() * kBlockBytes);
+      left -= sizes.size() * kBlockBytes;
+    }
+    Box box = RandomBox(random, shape);
+    if (round % 4 < 2) box = {{box.offset[0], 0}, {box.size[0], shape[1]}};
+    const Pattern from = Pattern::Of(box, shape, {}, 8);
+    const Region to{nullptr, {.run = from.bytes()}};
+    Coverage coverage;
+    uint64_t asked = 0;
+    uint64_t cut = 0;
+    GetPlanner planner(v1::Request::GET, [&](const Batch& batch) {
+      ReadLayout layout;
+      auto span = batch.spans.begin();
+      for (const v1::Piece& piece : batch.request.pieces()) {
+        EXPECT_EQ(piece.offset(), from.OffsetOf(span++->offset));
+        const uint64_t end =
+            piece.offset() + uint64_t{piece.repeats()} * piece.stride() + piece.length();
+        const PackReads reads = ReadsOf(stored, {piece.offset(), end});
+        EXPECT_EQ(reads.size(), 1);
+        EXPECT_EQ(batch.needs_codec(),
+                  std::ranges::equal(piece.block_sizes(), reads[0].block_sizes));
+        EXPECT_TRUE(layout.Reserve(batch.needs_codec() ? 0 : PieceBytes(piece)));
+        EXPECT_TRUE(layout.Add(reads[0]));
+      }
+      EXPECT_LE(CountBlocks(batch.spans), kMaxBlocksPerSlot);
+      EXPECT_LE(batch.request.ByteSizeLong(), kMaxLinkMessageBytes);
+      coverage.Add(batch.spans);
+      asked += batch.bytes;
+      cut += batch.needs_codec() ? 0 : batch.bytes;
+      return absl::OkStatus();
+    });
+    ASSERT_OK(planner.Add(stored, 0, from, nullptr, Span::Whole(to)));
+    ASSERT_OK(planner.Flush());
+    ASSERT_EQ(asked, from.bytes()) << round;
+    ASSERT_TRUE(coverage.Missing(&to, asked).empty());
+    if (from.dense()) {
+      ASSERT_LT(cut, 2 * kBlockBytes);
+    }
   }
 }
 

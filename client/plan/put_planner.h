@@ -12,20 +12,37 @@
 
 namespace ckptd::client {
 
+// Whole blocks of a shard. The span's offset in its region is theirs in the shard.
+struct PutSource {
+  const v1::Shard* shard;
+  uint64_t number;  // What the server calls the shard.
+  Memory* memory;
+  Span span;
+  std::span<const Digest> digests;
+
+  PutSource Blocks(uint64_t first, uint64_t count) const;
+};
+
 // Cuts shards at block boundaries, and packs small ones together.
 class PutPlanner {
  public:
   explicit PutPlanner(Emit emit) : emit_(std::move(emit)) {}
 
-  // `number` is what the server calls the shard, and `digests` are those of its blocks.
-  absl::Status Add(const v1::Shard& shard, uint64_t number, Memory* memory, const Region& region,
-                   std::span<const Digest> digests);
+  // With the `forms` of its blocks, it is put encoded, unless all of those are raw.
+  absl::Status Add(const PutSource& source, std::span<const BlockForm> forms = {});
   absl::Status Flush();
 
  private:
+  struct Open {
+    Batch batch;
+    uint64_t used = 0;
+  };
+
+  absl::Status Flush(Open& open);
+
   const Emit emit_;
-  Batch batch_;
-  uint64_t used_ = 0;
+  Open raw_;
+  Open encoded_;
 };
 
 }  // namespace ckptd::client

@@ -19,6 +19,7 @@ struct Report {
   std::string id;
   uint64_t bytes = 0;
   uint64_t bytes_sent = 0;
+  uint64_t bytes_on_link = 0;
   uint64_t bytes_staged = 0;
   uint64_t bytes_copied_on_gpu = 0;
   uint64_t bytes_copied_to_host = 0;

@@ -40,7 +40,10 @@ class NicDomain {
   // the device or has to be registered an allocation at a time. `checked` says that CheckPinnable
   // has passed for it.
   std::vector<Part> Register(Memory& memory, std::span<std::byte> window, bool checked);
-  // A buffer of the library's.
+  // As one region, or not at all.
+  absl::StatusOr<MemoryRegion> RegisterWhole(Memory& memory, std::span<std::byte> bytes,
+                                             bool checked);
+  // A buffer of the library's, on the host.
   absl::StatusOr<MemoryRegion> RegisterOwn(std::span<std::byte> bytes) const;
   // The ways that have worked so far.
   std::set<std::string> registrations() const;
@@ -53,8 +56,6 @@ class NicDomain {
         written_(written) {}
 
   int access() const;
-  absl::StatusOr<MemoryRegion> RegisterWhole(Memory& memory, std::span<std::byte> bytes,
-                                             bool checked);
   absl::StatusOr<MemoryRegion> ByDmaBuf(Memory& memory, std::span<std::byte> bytes);
   absl::StatusOr<MemoryRegion> ByAddress(Memory& memory, std::span<std::byte> bytes, bool checked);
   void Note(const char* way);

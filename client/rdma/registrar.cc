@@ -266,21 +266,24 @@ void Registrar::Keep(Registration& registration, Parts parts) {
   account.registered.push_back(&registration);
 }
 
-absl::StatusOr<RegisteredBytes> Registrar::ReachBuffer(Nic& nic, std::span<std::byte> bytes) {
+absl::StatusOr<RegisteredBytes> Registrar::ReachBuffer(Nic& nic, Memory& memory,
+                                                       std::span<std::byte> bytes) {
   absl::ReleasableMutexLock finding(&mutex_);
   std::shared_ptr<ibv_mr> region = nic.buffers[bytes.data()];
   finding.Release();
   if (region == nullptr) {
-    absl::StatusOr<MemoryRegion> made = nic.domain->RegisterOwn(bytes);
-    if (!made.ok()) {  // The host's windows may have used up the locked memory.
+    const auto make = [&] {
+      return memory.on_host() ? nic.domain->RegisterOwn(bytes)
+                              : nic.domain->RegisterWhole(memory, bytes, /*checked=*/false);
+    };
+    absl::StatusOr<MemoryRegion> made = make();
+    if (!made.ok()) {  // The windows may have used up the locked memory, or BAR1.
       std::vector<Parts> evicted;
       absl::ReleasableMutexLock evicting(&mutex_);
-      for (auto& [memory, account] : accounts_) {
-        if (memory->on_host()) evicted = Evict(account, 0, true);
-      }
+      if (accounts_.contains(&memory)) evicted = Evict(accounts_[&memory], 0, true);
       evicting.Release();
       evicted.clear();
-      made = nic.domain->RegisterOwn(bytes);
+      made = make();
     }
     ASSIGN_OR_RETURN(region, std::move(made));
     const absl::MutexLock keeping(&mutex_);
@@ -289,9 +292,14 @@ absl::StatusOr<RegisteredBytes> Registrar::ReachBuffer(Nic& nic, std::span<std::
   return RegisteredBytes{bytes, region->lkey, region};
 }
 
+absl::Status Registrar::CheckReaches(const Nic& nic, Memory& memory) {
+  const auto found = nic.why_staged.find(&memory);
+  return found == nic.why_staged.end() ? absl::OkStatus() : absl::UnavailableError(found->second);
+}
+
 absl::StatusOr<std::vector<RegisteredBytes>> Registrar::Reach(Nic& nic, Memory& memory,
                                                               std::span<std::byte> bytes) {
-  if (nic.why_staged.contains(&memory)) return absl::UnavailableError(nic.why_staged.at(&memory));
+  RETURN_IF_ERROR(CheckReaches(nic, memory));
   std::vector<RegisteredBytes> reached;
   while (!bytes.empty()) {
     absl::ReleasableMutexLock lock(&mutex_);
@@ -299,7 +307,7 @@ absl::StatusOr<std::vector<RegisteredBytes>> Registrar::Reach(Nic& nic, Memory& 
     const Parts parts = window == nullptr ? nullptr : RegisterNow(nic, *window);
     lock.Release();
     if (parts == nullptr) {
-      ASSIGN_OR_RETURN(reached.emplace_back(), ReachBuffer(nic, bytes));
+      ASSIGN_OR_RETURN(reached.emplace_back(), ReachBuffer(nic, memory, bytes));
       break;
     }
     const NicDomain::Part& part = *std::ranges::upper_bound(

@@ -60,6 +60,8 @@ class Registrar {
   // A link of this NIC is up, or waits for its lane. Only then are windows registered ahead for it.
   Token Use(Nic& nic);
 
+  // Fails, with the reason, if all of this memory has to be staged.
+  static absl::Status CheckReaches(const Nic& nic, Memory& memory);
   // The bytes lie within the memory ranges, or are a buffer of the library's. It fails, with the
   // reason, if they have to be staged.
   absl::StatusOr<std::vector<RegisteredBytes>> Reach(Nic& nic, Memory& memory,
@@ -116,7 +118,7 @@ class Registrar {
   Parts Make(Nic& nic, Window& window, std::vector<Parts> evicted)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Keep(Registration& registration, Parts parts) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<RegisteredBytes> ReachBuffer(Nic& nic, std::span<std::byte> bytes);
+  absl::StatusOr<RegisteredBytes> ReachBuffer(Nic& nic, Memory& memory, std::span<std::byte> bytes);
 
   const MemoryRanges memory_ranges_;
   const RdmaOptions options_;

@@ -25,6 +25,23 @@ absl::Status Capture::Start(std::span<CaptureSource* const> sources, const Captu
                                               : source->memory->Spare(options.gpu_headroom));
   }
 
+  // A copy of only a part ends no wait. Made later, it holds just what the server needs,
+  // compressed.
+  LateBudgets late{.host = !options.host_budget};
+  const bool puts_off =
+      !options.gpu_budget && options.host_budget.value_or(0) == 0 &&
+      std::ranges::count(PlanCapture(candidates, budgets), CopyTarget::kInPlace) > 0;
+  for (const auto& [gpu, index] : gpus) {
+    uint64_t now = 0;
+    for (size_t i = 0; puts_off && i < candidates.size(); ++i) {
+      if (candidates[i].gpu == index && candidates[i].must_copy)
+        now += RoundUp(candidates[i].bytes, kPieceAlignment);
+    }
+    const uint64_t later = puts_off ? budgets.gpus[index] - std::min(budgets.gpus[index], now) : 0;
+    budgets.gpus[index] -= later;
+    late.gpus.push_back({gpu, later, later > 0 ? place_on(*gpu) : CopyPlace::kGpu});
+  }
+
   // Where the room turns out not to be there, plan again without it.
   const auto copy = [&](Memory* memory, CopyTarget target) {
     const std::vector<CopyTarget> places = PlanCapture(candidates, budgets);
@@ -52,6 +69,7 @@ absl::Status Capture::Start(std::span<CaptureSource* const> sources, const Captu
     if (absl::IsResourceExhausted(copied)) return absl::InternalError(copied.message());
     RETURN_IF_ERROR(copied);
   }
+  if (!gpus.empty() && (late.host || puts_off)) late_budgets_ = std::move(late);
   return absl::OkStatus();
 }
 

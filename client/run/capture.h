@@ -36,6 +36,18 @@ struct CaptureSource {
   Region copy;
 };
 
+// What is left for a LateCopier.
+struct LateBudgets {
+  struct Gpu {
+    Memory* memory;
+    uint64_t bytes;
+    CopyPlace place;
+  };
+
+  std::vector<Gpu> gpus;  // All that the state is on.
+  bool host = false;
+};
+
 class Capture {
  public:
   // Fills in the sources' copies. They are made after the hashing, and checked against it, so
@@ -47,6 +59,8 @@ class Capture {
   absl::StatusOr<bool> Await(absl::Duration limit);
 
   const MemoryRanges& memory_ranges() const { return memory_ranges_; }
+  // Set if the state is on a GPU, and the library has a budget to choose.
+  const std::optional<LateBudgets>& late_budgets() const { return late_budgets_; }
 
  private:
   absl::Status Copy(std::span<CaptureSource* const> sources, CopyPlace place, Memory& host,
@@ -54,6 +68,7 @@ class Capture {
 
   std::vector<std::unique_ptr<Snapshot>> snapshots_;
   MemoryRanges memory_ranges_;
+  std::optional<LateBudgets> late_budgets_;
 };
 
 }  // namespace ckptd::client

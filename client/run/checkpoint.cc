@@ -186,7 +186,7 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   Report report;
   RETURN_IF_ERROR(Move(v1::Request::CHECK, PlanVerify(shards), progress, report));
   if (info_.damaged()) RETURN_IF_ERROR(Assess(absl::OkStatus(), progress));
-  report.bytes_sent = 0;
+  report.bytes_sent = report.bytes_on_link = 0;
   report.duration = SteadyNow() - start;
   return report;
 }

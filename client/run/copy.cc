@@ -243,6 +243,7 @@ class Copier {
     sum.id = one.id;
     sum.bytes += one.bytes;
     sum.bytes_sent += one.bytes_sent;
+    sum.bytes_on_link += one.bytes_on_link;
     sum.bytes_staged += one.bytes_staged;
     if (one.bytes_sent > 0) sum.transport = one.transport;
     sum.nics.insert(one.nics.begin(), one.nics.end());

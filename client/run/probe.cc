@@ -53,8 +53,8 @@ absl::StatusOr<Report> ProbeLink(Context& context, v1::Request::Kind kind,
       RETURN_IF_ERROR(transfer->Check());
       ASSIGN_OR_RETURN(digests, hashing->Await(end, kCheckInterval));
     }
-    RETURN_IF_ERROR(
-        planner.Add(shard, 0, mapping.memory, region, put ? digests.subspan(first) : none));
+    RETURN_IF_ERROR(planner.Add(
+        {&shard, 0, mapping.memory, Span::Whole(region), put ? digests.subspan(first) : none}));
   }
   RETURN_IF_ERROR(planner.Flush());
   Report report{.bytes = bytes.size()};

@@ -15,8 +15,8 @@
 #include "client/plan/get_planner.h"
 #include "client/transfer/transfer.h"
 #include "common/layout/shard.h"
-#include "common/layout/slot_layout.h"
 #include "common/limits.h"
+#include "common/net/link_messages.h"
 #include "common/pages.h"
 #include "common/status.h"
 
@@ -65,6 +65,7 @@ absl::StatusOr<std::vector<NeededShard>> DeclareStored(std::span<const ManifestI
 }
 
 // Each get lands in a buffer of its own, laid out as a put's slot is, and then becomes that put.
+// Encoded blocks stay so.
 class Pipeline {
  public:
   Pipeline(std::span<const NeededShard> needed, std::span<std::byte> memory, Memory& host)
@@ -120,19 +121,17 @@ class Pipeline {
     while (free_.empty()) RETURN_IF_ERROR(Turn(gets));
     const Region* buffer = getting_.emplace_back(free_.back());
     free_.pop_back();
-    uint64_t at = 0;
-    for (Span& span : get.spans) {
-      if (at + span.length > kSlotBytes)
-        return absl::DataLossError("the manifest's extents overlap");
-      span = {buffer, at, span.length};
-      at = NextPieceOffset(at + span.length);
-    }
+    const std::vector<uint64_t> offsets = OffsetsInPut(get.request);
+    if (offsets.back() > kSlotBytes) return absl::DataLossError("the manifest's extents overlap");
+    for (int index = 0; index < get.request.pieces_size(); ++index)
+      get.spans[index] = {buffer, offsets[index], LinkBytes(get.request.pieces(index))};
+    get.as_stored = true;
     return gets.Push(std::move(get));
   }
 
   void Landed(const Batch& get) {
     std::erase(getting_, get.spans[0].region);
-    Batch& put = ready_.emplace_back();
+    Batch& put = ready_.emplace_back(Batch{.as_stored = true});
     for (int index = 0; index < get.request.pieces_size(); ++index) {
       v1::Piece piece = get.request.pieces(index);
       const NeededShard& shard = *by_source_number_.at(piece.shard());

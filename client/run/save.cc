@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(std::shared_ptr<Context> conte
                                                   const SaveOptions& options) {
   std::unique_ptr<Save> save(new Save(std::move(context), sequence, options));
   absl::StatusOr<std::shared_ptr<Upload>> upload =
-      Upload::Prepare(*save->context_, state, options.ranks > 0);
+      Upload::Prepare(*save->context_, save->demand_, state, options.ranks > 0);
   absl::Status status = upload.status();
   if (status.ok()) status = AddMetrics(options, save->request_);
   if (status.ok()) status = (*upload)->StartHashing(options.stream);
@@ -110,7 +110,8 @@ absl::Status Save::CheckOpen() {
 
 absl::Status Save::Send(const State& state, const SaveOptions& options) {
   session_->SetWaiting(false);
-  ASSIGN_OR_RETURN(const std::shared_ptr<Upload> upload, Upload::Prepare(*context_, state));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Upload> upload,
+                   Upload::Prepare(*context_, demand_, state));
   RETURN_IF_ERROR(upload->StartHashing(options.stream));
   return Launch(upload, options);
 }
@@ -214,9 +215,7 @@ absl::Status Save::TryUntilDone(SaveSource& source) {
     if (TakeStateBack(source)) continue;
     // The other ranks would wait for this one.
     if (request_.world_size() > 1) Begin(cancel_check).IgnoreError();
-    return Error(
-        status.code(), status.message(),
-        "; it cannot start over, since the state was read in place and has been given back");
+    return Error(status.code(), status.message(), "; ", kCannotStartOver);
   }
 }
 
@@ -246,11 +245,11 @@ void Save::DoneWithState(SaveSource& source) {
   if (keep_alives_.empty()) keep_alives_ = std::move(keep_alives);
 }
 
-bool Save::TakeStateBack(const SaveSource& source) {
+bool Save::TakeStateBack(SaveSource& source) {
   if (!source.reads_in_place()) return true;
   const absl::MutexLock lock(&mutex_);
   captured_ = told_captured_;
-  return !told_captured_;
+  return !told_captured_ || source.DoWithoutState();
 }
 
 void Save::DropKeepAlives() {
@@ -329,6 +328,8 @@ absl::Status Save::Seal() {
 }
 
 bool Save::Reaches(bool to_the_end, absl::Duration limit) {
+  if (!to_the_end) demand_.AskedForCapture();
+  if (to_the_end && limit > absl::ZeroDuration()) demand_.WaitsForTheEnd();
   const auto there = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return ended_ || (captured_ && !to_the_end);
   };
@@ -358,11 +359,13 @@ absl::StatusOr<Report> Save::AwaitDurable(absl::Duration limit) {
 }
 
 absl::Status Save::AwaitUnseenFailure() {
+  demand_.WaitsForTheEnd();
   const absl::MutexLock lock(&mutex_, absl::Condition(&ended_));
   return seen_ ? absl::OkStatus() : outcome_;
 }
 
 absl::Status Save::TakeUnseenFailure() {
+  demand_.WaitsForTheEnd();
   const absl::MutexLock lock(&mutex_, absl::Condition(&ended_));
   return std::exchange(seen_, true) ? absl::OkStatus() : outcome_;
 }

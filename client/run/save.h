@@ -5,6 +5,7 @@
 //     copied.
 //  2. In the background: shards are declared as their digests come, and those that the server
 //     needs are put. It checks every block, so memory that has changed fails the save.
+//     Of what is read in place, a LateCopier may copy more.
 //  3. When the copies are made and the rest is acknowledged, the state is captured.
 //  4. The copies are put, the links close, and the rank seals.
 //
@@ -100,7 +101,7 @@ class Save {
   // The present try no longer needs the caller's memory.
   void DoneWithState(SaveSource& source);
   // Returns whether another try can have it, if it needs it.
-  bool TakeStateBack(const SaveSource& source);
+  bool TakeStateBack(SaveSource& source);
   void DropKeepAlives();
   absl::Status AwaitCommit();
   absl::Status Seal();
@@ -109,6 +110,7 @@ class Save {
   const std::shared_ptr<Context> context_;
   const Progress progress_;
   const absl::Time start_ = SteadyNow();
+  Demand demand_{context_->pace};
   int64_t step_ = 0;
   // Once there is a background thread, these are its own until the end.
   v1::BeginSaveRequest request_;

@@ -12,12 +12,17 @@
 
 namespace ckptd::client {
 
+inline constexpr char kCannotStartOver[] =
+    "it cannot start over, since the state was read in place and has been given back";
+
 class SaveSource {
  public:
   virtual ~SaveSource() = default;
 
   // Whether some of the bytes have no copy.
   virtual bool reads_in_place() const { return true; }
+  // The caller has taken its memory back. Returns whether another try may do without it.
+  virtual bool DoWithoutState() { return false; }
   virtual absl::Status AwaitCopies(const CancelCheck& /*cancel_check*/) { return absl::OkStatus(); }
   virtual std::vector<std::shared_ptr<const void>> TakeKeepAlives() { return {}; }
   // Declares the shards, and puts those that the server needs. It may call `captured` once the

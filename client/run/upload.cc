@@ -5,8 +5,9 @@
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "client/plan/put_planner.h"
-#include "client/transfer/transfer.h"
+#include "client/control/retry_policy.h"
+#include "client/run/measuring_planner.h"
+#include "client/run/put_stream.h"
 #include "common/backoff.h"
 #include "common/digest.h"
 #include "common/layout/shard.h"
@@ -16,11 +17,11 @@
 
 namespace ckptd::client {
 
-absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const State& state,
-                                                        bool for_others) {
+absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const Demand& demand,
+                                                        const State& state, bool for_others) {
   State views = ForRank(state, context.options.rank);
   RETURN_IF_ERROR(CheckState(views, context.options.world_size == 1));
-  std::unique_ptr<Upload> upload(new Upload(context));
+  std::unique_ptr<Upload> upload(new Upload(context, demand));
   MemoryLocator locator(context.memories);
   for (View& view : views) {
     if (view.of_rank && !for_others) {
@@ -80,6 +81,14 @@ MemoryRanges Upload::InPlace() const {
   return memory_ranges;
 }
 
+MemoryRanges Upload::Copies() const {
+  MemoryRanges memory_ranges = capture_.memory_ranges();
+  if (late_) late_->AddTo(memory_ranges);
+  return memory_ranges;
+}
+
+bool Upload::DoWithoutState() { return without_state_ = late_ && late_->has_all(); }
+
 bool Upload::reads_in_place() const {
   return std::ranges::any_of(groups_, [](const auto& at) {
     return std::ranges::any_of(at.second.items,
@@ -106,6 +115,110 @@ std::vector<std::shared_ptr<const void>> Upload::TakeKeepAlives() {
   return taken;
 }
 
+// What is read in place and the copies each have a transfer of their own, so that no registration
+// outlives the caller's memory.
+class Upload::Sending {
+ public:
+  Sending(Upload& upload, Session& session, const Progress& progress, Report& report)
+      : upload_(upload), session_(session), progress_(progress), report_(report) {}
+
+  absl::Status Run(const std::function<void()>& captured) {
+    const bool was_in_place = in_place_;
+    RETURN_IF_ERROR(Open());
+    RETURN_IF_ERROR(
+        upload_.Declare(session_, cancel_check_, std::bind_front(&Sending::Put, this), report_));
+    const uint64_t skipped = report_.bytes - needed_;
+    stream_->transfer().Skip(skipped);
+    std::vector<Batch> late_copies;
+    if (was_in_place) {
+      RETURN_IF_ERROR(FinishInPlace());
+      captured();
+      if (upload_.late_) late_copies = upload_.late_->CopiesToSend(report_);
+      if (!later_.empty() || !late_copies.empty()) {
+        RETURN_IF_ERROR(Open());
+        stream_->transfer().Skip(skipped + report_.bytes_sent);
+      }
+    } else if (upload_.without_state_) {
+      std::optional<std::vector<Batch>> copies = upload_.late_->CopiesFor(numbers_, report_);
+      if (!copies) return Final(absl::UnavailableError(kCannotStartOver));
+      late_copies = *std::move(copies);
+    }
+    if (stream_) RETURN_IF_ERROR(FinishCopies(std::move(late_copies)));
+    // The server checks each shard's ranges and digest before it commits.
+    if (report_.bytes_sent == needed_) return absl::OkStatus();
+    return Error(Code::kInternal, "the server asked for ", needed_, " bytes, and acknowledged ",
+                 report_.bytes_sent);
+  }
+
+ private:
+  absl::Status Open() {
+    ASSIGN_OR_RETURN(std::unique_ptr<Transfer> transfer,
+                     Transfer::Create(upload_.context_, session_,
+                                      in_place_ ? upload_.InPlace() : upload_.Copies(),
+                                      report_.bytes, progress_));
+    stream_.emplace(std::move(transfer), upload_.context_.pace);
+    return absl::OkStatus();
+  }
+
+  absl::Status Put(const Item& item, uint64_t number) {
+    needed_ += item.bytes();
+    if (item.copied() && in_place_) {
+      later_.emplace_back(&item, number);
+    } else if (!item.copied() && !in_place_) {
+      numbers_[item.view.shard.get()] = number;
+    } else {
+      return Plan(item, number);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Plan(const Item& item, uint64_t number) {
+    const CaptureSource& source = item.source;
+    if (source.target == CopyTarget::kHost) report_.bytes_staged += item.bytes();
+    return planner_.Add({item.view.shard.get(), number,
+                         item.copied() ? source.copy_memory : source.memory,
+                         Span::Whole(item.copied() ? source.copy : source.region), item.digests});
+  }
+
+  absl::Status Emit(Batch batch) {
+    return in_place_ && upload_.late_ ? upload_.late_->Add(std::move(batch), *stream_)
+                                      : stream_->Push(std::move(batch));
+  }
+
+  absl::Status FinishInPlace() {
+    RETURN_IF_ERROR(planner_.Flush());
+    if (upload_.late_) RETURN_IF_ERROR(upload_.late_->PushOrCopy(*stream_));
+    RETURN_IF_ERROR(stream_->transfer().Finish(report_));
+    in_place_ = false;
+    stream_.reset();
+    RETURN_IF_ERROR(upload_.AwaitCopies(cancel_check_));
+    session_.Progressed();
+    return absl::OkStatus();
+  }
+
+  absl::Status FinishCopies(std::vector<Batch> late_copies) {
+    for (Batch& batch : late_copies) RETURN_IF_ERROR(stream_->Push(std::move(batch)));
+    for (const auto& [item, number] : later_) RETURN_IF_ERROR(Plan(*item, number));
+    RETURN_IF_ERROR(planner_.Flush());
+    return stream_->transfer().Finish(report_);
+  }
+
+  Upload& upload_;
+  Session& session_;
+  const Progress& progress_;
+  Report& report_;
+  bool in_place_ = upload_.reads_in_place() && !upload_.without_state_;
+  std::optional<PutStream> stream_;
+  MeasuringPlanner planner_{upload_.context_, session_, std::bind_front(&Sending::Emit, this)};
+  const CancelCheck cancel_check_ = [this] {
+    if (stream_) return stream_->transfer().Check();
+    return progress_(0, report_.bytes) ? session_.Check() : absl::CancelledError("cancelled");
+  };
+  uint64_t needed_ = 0;
+  std::vector<std::pair<const Item*, uint64_t>> later_;  // Copies that wait for the capture.
+  LateCopier::Numbers numbers_;                          // Of what only the late copies have.
+};
+
 absl::Status Upload::Send(Session& session, const Progress& progress,
                           const std::function<void()>& captured, Report& report) {
   for (const auto& [memory, group] : groups_) {
@@ -115,64 +228,9 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
       if (item.source.target == CopyTarget::kHost) report.bytes_copied_to_host += item.bytes();
     }
   }
-  std::unique_ptr<Transfer> transfer;
-  PutPlanner planner([&](Batch batch) { return transfer->Push(std::move(batch)); });
-  const CancelCheck cancel_check = [&] {
-    if (transfer != nullptr) return transfer->Check();
-    return progress(0, report.bytes) ? session.Check() : absl::CancelledError("cancelled");
-  };
-  bool in_place = reads_in_place();
-  // Each part has a transfer of its own, so that no registration outlives the caller's memory.
-  const auto turn_to_copies = [&] {
-    in_place = false;
-    transfer.reset();
-    RETURN_IF_ERROR(AwaitCopies(cancel_check));
-    session.Progressed();
-    captured();
-    return absl::OkStatus();
-  };
-  const auto open = [&] {
-    ASSIGN_OR_RETURN(transfer, Transfer::Create(context_, session,
-                                                in_place ? InPlace() : capture_.memory_ranges(),
-                                                report.bytes, progress));
-    return absl::OkStatus();
-  };
-  const auto finish = [&] {
-    RETURN_IF_ERROR(planner.Flush());
-    return transfer->Finish(report);
-  };
-  std::vector<std::pair<const Item*, uint64_t>> later;
-  uint64_t needed = 0;
-  const Put put = [&](const Item& item, uint64_t number) {
-    const CaptureSource& source = item.source;
-    needed += item.bytes();
-    if (!item.copied()) {
-      return planner.Add(*item.view.shard, number, source.memory, source.region, item.digests);
-    }
-    if (in_place) {
-      later.emplace_back(&item, number);
-      return absl::OkStatus();
-    }
-    if (source.target == CopyTarget::kHost) report.bytes_staged += item.bytes();
-    return planner.Add(*item.view.shard, number, source.copy_memory, source.copy, item.digests);
-  };
-
-  RETURN_IF_ERROR(open());
-  RETURN_IF_ERROR(Declare(session, cancel_check, put, report));
-  const uint64_t skipped = report.bytes - needed;
-  transfer->Skip(skipped);
-  RETURN_IF_ERROR(finish());
-  if (in_place) RETURN_IF_ERROR(turn_to_copies());
-  if (!later.empty()) {
-    RETURN_IF_ERROR(open());
-    transfer->Skip(skipped + report.bytes_sent);
-    for (const auto& [item, number] : later) RETURN_IF_ERROR(put(*item, number));
-    RETURN_IF_ERROR(finish());
-  }
-  // The server checks each shard's ranges and digest before it commits.
-  if (skipped + report.bytes_sent == report.bytes) return absl::OkStatus();
-  return Error(Code::kInternal, "the server asked for ", report.bytes - skipped,
-               " bytes, and acknowledged ", report.bytes_sent);
+  if (!without_state_ && capture_.late_budgets() && reads_in_place())
+    late_.emplace(context_, *capture_.late_budgets(), demand_);
+  return Sending(*this, session, progress, report).Run(captured);
 }
 
 absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, const Put& put,

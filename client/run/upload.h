@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,8 @@
 #include "client/plan/report.h"
 #include "client/plan/view.h"
 #include "client/run/capture.h"
+#include "client/run/demand.h"
+#include "client/run/late_copier.h"
 #include "client/run/save_source.h"
 
 namespace ckptd::client {
@@ -24,7 +27,9 @@ namespace ckptd::client {
 class Upload final : public SaveSource {
  public:
   // Checks the state, and finds where its memory is. With `for_others`, views may have an of_rank.
-  static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const State& state,
+  // `demand` must outlive it.
+  static absl::StatusOr<std::unique_ptr<Upload>> Prepare(Context& context, const Demand& demand,
+                                                         const State& state,
                                                          bool for_others = false);
 
   // In this order. One kernel could do both in less time, but would not notice a racing write.
@@ -33,6 +38,7 @@ class Upload final : public SaveSource {
   // May run beside Send.
   void AwaitHostDigests();
   bool reads_in_place() const override;
+  bool DoWithoutState() override;
   // Waits for the digests too.
   absl::Status AwaitCopies(const CancelCheck& cancel_check) override;
   std::vector<std::shared_ptr<const void>> TakeKeepAlives() override;
@@ -59,9 +65,13 @@ class Upload final : public SaveSource {
   // An item that the server wants, and what it calls that.
   using Put = std::function<absl::Status(const Item& item, uint64_t number)>;
 
-  explicit Upload(Context& context) : context_(context) {}
+  Upload(Context& context, const Demand& demand) : context_(context), demand_(demand) {}
+
+  // One try of Send.
+  class Sending;
 
   MemoryRanges InPlace() const;
+  MemoryRanges Copies() const;
 
   absl::Status Declare(Session& session, const CancelCheck& cancel_check, const Put& put,
                        Report& report);
@@ -70,8 +80,11 @@ class Upload final : public SaveSource {
                             const CancelCheck& cancel_check, const Put& put, Report& report);
 
   Context& context_;
+  const Demand& demand_;
   std::map<Memory*, Group> groups_;
   Capture capture_;
+  std::optional<LateCopier> late_;
+  bool without_state_ = false;
   std::vector<const Item*> declared_;
 };
 

@@ -175,6 +175,10 @@ absl::Status LinkDriver::Complete(uint32_t slot, std::optional<size_t> wrong) {
     ++route_.batches_done;
     route_.links_broken = 0;
     batches_.Done({std::move(batch), completed->staged_bytes(), completed->why_staged()});
+  } else if (batch.request.unchecked()) {
+    // The server tells whether the fault is in its copy.
+    batch.request.set_unchecked(false);
+    batches_.PutBack(std::move(batch));
   } else if (!completed->any_in_place()) {
     return Mismatch(batch, *wrong);
   } else {

@@ -44,6 +44,7 @@ class NodeTransfer {
   ~NodeTransfer() { AwaitClosed(); }
 
   void Push(Batch batch);
+  size_t links() const { return links_wanted_; }
   // Tells the listener if the session is over, or the node has been short of something for too
   // long.
   void CheckDeadlines();

@@ -12,9 +12,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "common/codec/codec.h"
 #include "common/digest.h"
-#include "common/layout/slot_layout.h"
 #include "common/limits.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -38,6 +39,8 @@ SlotIo::SlotIo(Batch batch, bool distrusted, Transport& transport,
   if (through_files) {
     why_staged_ =
         distrusted_ ? kDistrusted : std::string(transport.files()->Admits(batch_.spans).message());
+    if (why_staged_.empty() && batch_.needs_codec())
+      why_staged_ = std::string(TakeOwnBuffer().message());
   }
   batch_.request.set_direct(through_files && why_staged_.empty());
 }
@@ -49,25 +52,62 @@ absl::Status SlotIo::BorrowQueue() {
   return absl::OkStatus();
 }
 
-absl::Status SlotIo::RouteThroughSlot(const Span& span, uint64_t slot_offset) {
+absl::Status SlotIo::TakeOwnBuffer() {
   RETURN_IF_ERROR(BorrowQueue());
-  ASSIGN_OR_RETURN(const std::span<std::byte> slot,
-                   shared_->SlotFor(*batch_.memory, batch_.request.slot()));
-  staged_.push_back({span, &slot[slot_offset]});
-  // The slot is the server's buffer, so this is staging only where gds would have done without one.
-  if (batch_.request.direct()) why_staged_ = "parts of blocks have to be cut out by the server";
-  if (!why_staged_.empty()) staged_bytes_ += span.length;
+  ASSIGN_OR_RETURN(const std::span<std::byte> bytes, queue_->OwnBuffer());
+  encoded_ = {bytes.data(), {.run = bytes.size()}};
   return absl::OkStatus();
 }
 
-absl::Status SlotIo::Route(const Span& span, uint64_t slot_offset) {
-  if (shared_ != nullptr) return RouteThroughSlot(span, slot_offset);
-  if (distrusted_) {
+absl::Status SlotIo::ReachOwnBuffer() {
+  if (distrusted_) return absl::UnavailableError(kDistrusted);
+  RETURN_IF_ERROR(transport_.CheckReaches(*batch_.memory));
+  RETURN_IF_ERROR(TakeOwnBuffer());
+  ASSIGN_OR_RETURN(const std::vector<SlotSegment> whole,
+                   transport_.Reach(*batch_.memory, Span::Whole(encoded_).bytes(), 0));
+  buffer_ = whole[0];
+  any_in_place_ = !batch_.memory->on_host();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::byte*> SlotIo::Stage(uint64_t bytes) {
+  RETURN_IF_ERROR(BorrowQueue());
+  if (shared_ != nullptr) {
+    ASSIGN_OR_RETURN(const std::span<std::byte> slot,
+                     shared_->SlotFor(*batch_.memory, batch_.request.slot()));
+    // The slot is the server's buffer, so this is staging only where gds would have done without
+    // one.
+    if (batch_.request.direct()) why_staged_ = "parts of blocks have to be cut out by the server";
+    if (!why_staged_.empty()) staged_bytes_ += bytes;
+    return slot.data();
+  }
+  if (!buffer_) {
+    ASSIGN_OR_RETURN(const std::span<std::byte> buffer, queue_->Buffer());
+    ASSIGN_OR_RETURN(const std::vector<SlotSegment> whole,
+                     transport_.Reach(memories_.host(), buffer, 0));
+    buffer_ = whole[0];
+  }
+  staged_bytes_ += bytes;
+  return buffer_->bytes.data();
+}
+
+void SlotIo::AddSegment(uint64_t slot_offset, uint64_t length) {
+  if (shared_ != nullptr) return;
+  SlotSegment& segment = segments_.emplace_back(*buffer_);
+  segment.bytes = segment.bytes.subspan(slot_offset, length);
+  segment.slot_offset = slot_offset;
+}
+
+absl::Status SlotIo::Route(size_t piece) {
+  const Span& span = batch_.spans[piece];
+  if (shared_ != nullptr) {
+    // No reason is needed.
+  } else if (distrusted_) {
     why_staged_ = kDistrusted;
   } else if (!span.region->pattern.dense()) {
     why_staged_ = "strided views have to be packed";
   } else if (const absl::StatusOr<std::vector<SlotSegment>> direct =
-                 transport_.Reach(*batch_.memory, span.bytes(), slot_offset);
+                 transport_.Reach(*batch_.memory, span.bytes(), offsets_[piece]);
              direct.ok()) {
     segments_.insert(segments_.end(), direct->begin(), direct->end());
     any_in_place_ = true;
@@ -75,40 +115,47 @@ absl::Status SlotIo::Route(const Span& span, uint64_t slot_offset) {
   } else {
     why_staged_ = std::string(direct.status().message());
   }
+  ASSIGN_OR_RETURN(std::byte* const buffer, Stage(PieceBytes(PieceAt(piece))));
+  AddSegment(offsets_[piece], span.length);
+  staged_.push_back({span, buffer + offsets_[piece]});
+  return absl::OkStatus();
+}
 
-  if (!buffer_) {
-    RETURN_IF_ERROR(BorrowQueue());
-    ASSIGN_OR_RETURN(const std::span<std::byte> bytes, queue_->Buffer());
-    ASSIGN_OR_RETURN(const std::vector<SlotSegment> whole,
-                     transport_.Reach(memories_.host(), bytes, 0));
-    buffer_ = whole[0];
+absl::Status SlotIo::RouteAll() {
+  if (!batch_.needs_codec()) {
+    for (size_t piece = 0; piece < batch_.spans.size(); ++piece) RETURN_IF_ERROR(Route(piece));
+    return absl::OkStatus();
   }
-  // The buffer mirrors the slot.
-  SlotSegment& segment = segments_.emplace_back(*buffer_);
-  segment.bytes = segment.bytes.subspan(slot_offset, span.length);
-  segment.slot_offset = slot_offset;
-  staged_.push_back({span, segment.bytes.data()});
-  staged_bytes_ += span.length;
+  if (shared_ == nullptr) why_staged_ = std::string(ReachOwnBuffer().message());
+  if (!buffer_) {
+    ASSIGN_OR_RETURN(encoded_.base, Stage(batch_.bytes));
+  }
+  for (size_t piece = 0; piece < batch_.spans.size(); ++piece)
+    AddSegment(offsets_[piece], LinkBytes(PieceAt(piece)));
   return absl::OkStatus();
 }
 
 absl::Status SlotIo::StartPut() {
-  if (batch_.request.direct()) return absl::OkStatus();
-  uint64_t at = 0;
-  for (const Span& span : batch_.spans) {
-    RETURN_IF_ERROR(Route(span, at));
-    at = NextPieceOffset(at + span.length);
-  }
+  offsets_ = OffsetsInPut(batch_.request);
+  if (!batch_.request.direct()) RETURN_IF_ERROR(RouteAll());
+  if (batch_.needs_codec()) return queue_->Encode(PlaceBlocks(batch_, offsets_), encoded_.base);
   for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyOut(piece.span, piece.buffer));
   return staged_.empty() ? absl::OkStatus() : queue_->Start();
 }
 
-absl::Status SlotIo::AwaitPut() { return staged_.empty() ? absl::OkStatus() : queue_->Wait(); }
+absl::Status SlotIo::AwaitPut() { return queue_ == nullptr ? absl::OkStatus() : queue_->Wait(); }
 
 absl::Status SlotIo::UseFiles(const v1::Reply& reply, std::vector<Fd> descriptors) {
   if (!batch_.request.direct()) return absl::InternalError("the server sent places unasked");
   const bool put = batch_.request.kind() == v1::Request::PUT;
-  ASSIGN_OR_RETURN(why_staged_, transport_.files()->Move(*batch_.memory, put, batch_.spans, reply,
+  std::vector<Span> spans = batch_.spans;
+  if (batch_.needs_codec()) {
+    offsets_ = OffsetsInPut(batch_.request);
+    if (offsets_.back() > kSlotBytes) return absl::DataLossError("the manifest's extents overlap");
+    for (size_t piece = 0; piece < spans.size(); ++piece)
+      spans[piece] = {&encoded_, offsets_[piece], LinkBytes(PieceAt(piece))};
+  }
+  ASSIGN_OR_RETURN(why_staged_, transport_.files()->Move(*batch_.memory, put, spans, reply,
                                                          std::move(descriptors)));
   any_in_place_ = true;
   staged_bytes_ = why_staged_.empty() ? 0 : batch_.bytes;
@@ -119,35 +166,53 @@ absl::Status SlotIo::StartGet(const v1::Reply& reply) {
   const auto malformed = [] {
     return absl::InternalError("the server's reply does not fit the get");
   };
-  if (reply.digests().size() != CountBlocks(batch_.spans) * sizeof(Digest)) return malformed();
+  uint64_t blocks = 0;
+  for (const v1::Piece& piece : batch_.request.pieces()) blocks += BlockCount(PieceBytes(piece));
+  if (reply.digests().size() != blocks * sizeof(Digest)) return malformed();
   batch_.reply.set_digests(reply.digests());
   if (!reply.places().empty()) return absl::OkStatus();
-  if (std::cmp_not_equal(reply.slot_offsets_size(), batch_.spans.size())) return malformed();
-  auto offset = reply.slot_offsets().begin();
-  for (const Span& span : batch_.spans) {
-    if (*offset + span.length > kSlotBytes) return malformed();
-    RETURN_IF_ERROR(Route(span, *offset++));
+  offsets_.assign(reply.slot_offsets().begin(), reply.slot_offsets().end());
+  if (offsets_.size() != batch_.spans.size()) return malformed();
+  const uint64_t alignment = batch_.needs_codec() ? kBlockHeaderBytes : 1;
+  for (size_t piece = 0; piece < offsets_.size(); ++piece) {
+    if (offsets_[piece] + LinkBytes(PieceAt(piece)) > kSlotBytes ||
+        offsets_[piece] % alignment != 0)
+      return malformed();
   }
-  return absl::OkStatus();
+  return RouteAll();
 }
 
 absl::Status SlotIo::StartLanding() {
   RETURN_IF_ERROR(BorrowQueue());
+  if (batch_.needs_codec())
+    RETURN_IF_ERROR(queue_->Decode(encoded_.base, PlaceBlocks(batch_, offsets_)));
   for (const Staged& piece : staged_) RETURN_IF_ERROR(queue_->CopyIn(piece.buffer, piece.span));
-  return queue_->StartHashing(batch_.spans);
+  return batch_.as_stored ? absl::OkStatus() : queue_->StartHashing(batch_.spans);
+}
+
+absl::StatusOr<std::vector<Digest>> SlotIo::AwaitDigests() {
+  if (!batch_.as_stored) return queue_->AwaitDigests();
+  RETURN_IF_ERROR(queue_->Wait());
+  std::vector<Digest> digests;
+  for (size_t piece = 0; piece < batch_.spans.size(); ++piece) {
+    HashStoredBlocks(batch_.spans[piece].bytes(), BlockSizesOf(PieceAt(piece)),
+                     PieceAt(piece).length(), digests);
+  }
+  return digests;
 }
 
 absl::StatusOr<std::optional<size_t>> SlotIo::AwaitLanding() {
-  ASSIGN_OR_RETURN(const std::vector<Digest> landed, queue_->AwaitDigests());
+  ASSIGN_OR_RETURN(const std::vector<Digest> landed, AwaitDigests());
   const absl::string_view bytes = AsBytes(landed);
+  if (bytes == batch_.reply.digests()) return std::nullopt;
   const uint64_t block =
       (std::ranges::mismatch(bytes, batch_.reply.digests()).in1 - bytes.begin()) / sizeof(Digest);
-  uint64_t end = 0;
-  for (size_t piece = 0; piece < batch_.spans.size(); ++piece) {
-    end += BlockCount(batch_.spans[piece].length);
-    if (block < end) return piece;
+  size_t piece = 0;
+  for (uint64_t end = 0; piece + 1 < batch_.spans.size(); ++piece) {
+    end += BlockCount(PieceBytes(PieceAt(piece)));
+    if (block < end) break;
   }
-  return std::nullopt;
+  return piece;
 }
 
 }  // namespace ckptd::client

@@ -18,7 +18,8 @@
 namespace ckptd::client {
 
 // A piece moves in place where the transport can reach it, and is otherwise staged through the
-// queue's buffer. Shared slots take the place of that buffer. Nothing of it is in flight on a
+// queue's buffer. Shared slots take the place of that buffer. Encoded pieces always go through a
+// buffer, which is on their GPU if the transport can reach that. Nothing of it is in flight on a
 // GPU once it is destroyed.
 class SlotIo {
  public:
@@ -55,9 +56,21 @@ class SlotIo {
     std::byte* buffer;
   };
 
-  absl::Status Route(const Span& span, uint64_t slot_offset);
-  absl::Status RouteThroughSlot(const Span& span, uint64_t slot_offset);
+  const v1::Piece& PieceAt(size_t index) const {
+    return batch_.request.pieces(static_cast<int>(index));
+  }
+  // These two go by the offsets.
+  absl::Status RouteAll();
+  absl::Status Route(size_t piece);
+  // Why the encoded pieces cannot go through the queue's own buffer, if they cannot.
+  absl::Status ReachOwnBuffer();
+  absl::Status TakeOwnBuffer();
+  // The shared slot, or the queue's buffer on the host. Counts these bytes as staged, if they are.
+  absl::StatusOr<std::byte*> Stage(uint64_t bytes);
+  // From the buffer, which mirrors the slot.
+  void AddSegment(uint64_t slot_offset, uint64_t length);
   absl::Status BorrowQueue();
+  absl::StatusOr<std::vector<Digest>> AwaitDigests();
 
   Batch batch_;
   const bool distrusted_;
@@ -68,6 +81,8 @@ class SlotIo {
   std::optional<SlotSegment> buffer_;
   std::vector<SlotSegment> segments_;
   std::vector<Staged> staged_;
+  std::vector<uint64_t> offsets_;  // Of the pieces, in the slot.
+  Region encoded_;                 // The buffer of a batch that needs the codec.
   bool any_in_place_ = false;
   uint64_t staged_bytes_ = 0;
   std::string why_staged_;

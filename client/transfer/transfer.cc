@@ -114,9 +114,17 @@ uint32_t Transfer::NextStripe() {
   return stripe_;
 }
 
+bool Transfer::full() const { return jobs_.size() >= kMaxJobs; }
+
+size_t Transfer::links() const {
+  size_t links = 0;
+  for (const auto& [address, node] : nodes_) links += node.transfer ? node.transfer->links() : 0;
+  return std::max<size_t>(links, 1);
+}
+
 absl::Status Transfer::Push(Batch batch) {
   RETURN_IF_ERROR(Check());
-  while (jobs_.size() >= kMaxJobs) RETURN_IF_ERROR(Advance(kCheckInterval));
+  while (full()) RETURN_IF_ERROR(Advance(kCheckInterval));
   if (batch.request.kind() == v1::Request::PUT) {
     if (clustered() && !saving_to_cluster()) return MalformedPlacement();
     batch.request.set_stripe(batch.stripe = NextStripe());
@@ -126,7 +134,7 @@ absl::Status Transfer::Push(Batch batch) {
   }
   const size_t number = batch.job = pushed_++;
   Job& job = jobs_[number];
-  if (may_use_rdma_ && batch.request.kind() != v1::Request::CHECK)
+  if (may_use_rdma_ && batch.request.kind() != v1::Request::CHECK && !batch.needs_codec())
     job.expected = registrar_.Expect(*batch.memory, batch.spans);
   job.batch = std::move(batch);
   return Continue(number);
@@ -158,6 +166,7 @@ absl::Status Transfer::Continue(size_t number) {
   }
   if (totals_.coverage != nullptr) totals_.coverage->Add(job.batch.spans);
   totals_.bytes += job.batch.bytes;
+  totals_.link_bytes += job.batch.link_bytes;
   totals_.staged += job.staged;
   session_.Progressed();
   if (on_done_) on_done_(job.batch);
@@ -346,6 +355,7 @@ absl::Status Transfer::Finish(Report& report) {
   for (const auto& [address, note] : notes_) report.fallbacks.push_back(note);
   RETURN_IF_ERROR(ReportProgress());
   report.bytes_sent += totals_.bytes;
+  report.bytes_on_link += totals_.link_bytes;
   report.bytes_staged += totals_.staged;
   AddNew(report.fallbacks, totals_.why_staged);
   if (totals_.damaged.empty()) return absl::OkStatus();

@@ -36,6 +36,7 @@ class Transfer {
   // What has been done so far. It can go from one try of an operation to the next.
   struct Totals {
     uint64_t bytes = 0;
+    uint64_t link_bytes = 0;
     uint64_t staged = 0;
     std::set<std::string> why_staged;
     std::set<std::string> damaged;  // What a CHECK found, by name.
@@ -64,6 +65,10 @@ class Transfer {
 
   // Waits while the links are far behind.
   absl::Status Push(Batch batch);
+  // Whether a push would wait.
+  bool full() const;
+  // How many it may use, with all nodes. At least 1.
+  size_t links() const;
   // Counts bytes that need not move as done.
   void Skip(uint64_t bytes) { skipped_ += bytes; }
   // It is given each batch that is done, within a call to this transfer.

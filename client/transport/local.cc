@@ -76,9 +76,13 @@ class LocalTransport final : public Transport {
     return std::make_unique<LocalLink>(std::move(socket), *std::move(slots), limits);
   }
 
-  absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& /*memory*/, std::span<std::byte> /*bytes*/,
-                                                 uint64_t /*slot_offset*/) override {
+  absl::Status CheckReaches(Memory& /*memory*/) override {
     return absl::UnavailableError("the bytes go through the shared slots");
+  }
+
+  absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> /*bytes*/,
+                                                 uint64_t /*slot_offset*/) override {
+    return CheckReaches(memory);
   }
 
   PackFiles* files() override { return files_.get(); }

@@ -105,6 +105,10 @@ class RdmaTransport final : public Transport {
     return std::make_unique<RdmaLink>(std::move(pair), std::move(lane), limits, std::move(use));
   }
 
+  absl::Status CheckReaches(Memory& memory) override {
+    return Registrar::CheckReaches(nic_, memory);
+  }
+
   absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
                                                  uint64_t slot_offset) override {
     ASSIGN_OR_RETURN(std::vector<RegisteredBytes> reached, registrar_.Reach(nic_, memory, bytes));

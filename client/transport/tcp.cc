@@ -72,9 +72,14 @@ class TcpTransport final : public Transport {
     return std::make_unique<TcpLink>(std::move(socket), welcome.slots(), limits);
   }
 
+  absl::Status CheckReaches(Memory& memory) override {
+    return memory.on_host() ? absl::OkStatus()
+                            : absl::UnavailableError("tcp cannot reach GPU memory");
+  }
+
   absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,
                                                  uint64_t slot_offset) override {
-    if (!memory.on_host()) return absl::UnavailableError("tcp cannot reach GPU memory");
+    RETURN_IF_ERROR(CheckReaches(memory));
     return std::vector<SlotSegment>{{.bytes = bytes, .slot_offset = slot_offset}};
   }
 

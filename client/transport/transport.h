@@ -70,6 +70,8 @@ class Transport {
   // Returns once the server has a lane for the link. `limits` goes for all its waits.
   virtual absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) = 0;
 
+  // Whether links may reach any of this memory in place, or why not.
+  virtual absl::Status CheckReaches(Memory& memory) = 0;
   // The segments by which links reach `bytes` in place, or why they cannot. The bytes lie within
   // the memory ranges, or are a buffer of the library's.
   virtual absl::StatusOr<std::vector<SlotSegment>> Reach(Memory& memory, std::span<std::byte> bytes,

@@ -6,6 +6,7 @@
 #define CKPTD_COMMON_LAYOUT_EXTENTS_H_
 
 #include <cstdint>
+#include <span>
 
 #include "absl/container/inlined_vector.h"
 #include "ckptd/manifest.pb.h"
@@ -14,21 +15,18 @@
 
 namespace ckptd {
 
-// How a shard's bytes were turned into stored bytes. An extent has one length, since it is always
-// raw. Code that depends on a read's encoding has a switch with no default, so that the compiler
-// lists it for a new one.
-enum class Encoding {
-  kRaw,  // As they are.
-};
+// What each block takes in its pack. Empty if all are raw.
+using BlockSizes = absl::InlinedVector<uint32_t, 4>;
 
 // One read of a pack, and the whole blocks of a shard that it gives.
 struct PackRead {
-  uint32_t pack;  // By its place in the manifest's root.
-  Range stored;   // In the pack.
-  Encoding encoding;
+  uint32_t pack;         // By its place in the manifest's root.
+  Range stored;          // In the pack.
   Range bytes;           // In the shard.
   uint64_t first_block;  // Where the digests of `bytes` start in the manifest's.
+  BlockSizes block_sizes{};
 
+  bool encoded() const { return !block_sizes.empty(); }
   // The least of this read that gives `wanted`, which must lie within `bytes`.
   PackRead Covering(Range wanted) const;
   // The most of this read, from its start, that takes up to `limit` stored bytes. It may be empty.
@@ -47,8 +45,9 @@ inline constexpr Range kWholeShard = {0, UINT64_MAX};
 PackReads ReadsOf(const v1::Shard& shard, Range wanted = kWholeShard,
                   uint64_t max_bytes = UINT64_MAX);
 
-// Records where the shard's next bytes are stored.
-void AppendExtent(v1::Shard& shard, uint32_t pack, Range stored, Encoding encoding);
+// Records where the shard's next bytes are stored. If they are encoded, there are `length` of them.
+void AppendExtent(v1::Shard& shard, uint32_t pack, Range stored,
+                  std::span<const uint32_t> block_sizes = {}, uint64_t length = 0);
 
 // What the extent takes of its pack.
 Range StoredRangeOf(const v1::Extent& extent);

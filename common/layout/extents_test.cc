@@ -20,23 +20,22 @@ constexpr uint64_t kB = kBlockBytes;
 v1::Shard TwoExtents() {
   v1::Shard shard;
   shard.set_first_block(100);
-  AppendExtent(shard, 7, {64, 64 + kB}, Encoding::kRaw);
-  AppendExtent(shard, 7, {64 + kB, 64 + 3 * kB}, Encoding::kRaw);
-  AppendExtent(shard, 2, {0, kB + 10}, Encoding::kRaw);
+  AppendExtent(shard, 7, {64, 64 + kB});
+  AppendExtent(shard, 7, {64 + kB, 64 + 3 * kB});
+  AppendExtent(shard, 2, {0, kB + 10});
   return shard;
 }
 
 TEST(ExtentsTest, BytesThatFollowEachOtherInAPackAreOneExtent) {
   EXPECT_THAT(ReadsOf(TwoExtents()),
-              ElementsAre(PackRead{7, {64, 64 + 3 * kB}, Encoding::kRaw, {0, 3 * kB}, 100},
-                          PackRead{2, {0, kB + 10}, Encoding::kRaw, {3 * kB, 4 * kB + 10}, 103}));
+              ElementsAre(PackRead{7, {64, 64 + 3 * kB}, {0, 3 * kB}, 100},
+                          PackRead{2, {0, kB + 10}, {3 * kB, 4 * kB + 10}, 103}));
 }
 
 TEST(ExtentsTest, ARangeIsWidenedToBlocksAndCutBetweenExtents) {
-  EXPECT_THAT(
-      ReadsOf(TwoExtents(), {3 * kB - 1, 3 * kB + 1}),
-      ElementsAre(PackRead{7, {64 + 2 * kB, 64 + 3 * kB}, Encoding::kRaw, {2 * kB, 3 * kB}, 102},
-                  PackRead{2, {0, kB}, Encoding::kRaw, {3 * kB, 4 * kB}, 103}));
+  EXPECT_THAT(ReadsOf(TwoExtents(), {3 * kB - 1, 3 * kB + 1}),
+              ElementsAre(PackRead{7, {64 + 2 * kB, 64 + 3 * kB}, {2 * kB, 3 * kB}, 102},
+                          PackRead{2, {0, kB}, {3 * kB, 4 * kB}, 103}));
 }
 
 TEST(ExtentsTest, BytesThatTheShardLacksGiveNoRead) {
@@ -52,6 +51,25 @@ TEST(ExtentsTest, APrefixIsWholeBlocksOrTheWholeRead) {
   EXPECT_EQ(read.Prefix(kB - 1).bytes.length(), 0);
 }
 
+TEST(ExtentsTest, EncodedBlocksLieWhereTheirSizesPutThem) {
+  v1::Shard shard;
+  shard.set_dtype("U8");
+  shard.add_size(3 * kB + 500);
+  AppendExtent(shard, 1, {0, kB});
+  AppendExtent(shard, 1, {kB, 2 * kB + 516}, BlockSizes{16, kB, 500}, 2 * kB + 500);
+  ASSERT_TRUE(CheckExtents(shard).ok());
+  const PackRead read = ReadsOf(shard)[1];
+  EXPECT_EQ(read, (PackRead{1, {kB, 2 * kB + 516}, {kB, 3 * kB + 500}, 1, {16, kB, 500}}));
+  EXPECT_EQ(read.Covering({2 * kB + 1, 2 * kB + 2}),
+            (PackRead{1, {kB + 16, 2 * kB + 16}, {2 * kB, 3 * kB}, 2, {kB}}));
+  EXPECT_EQ(read.Prefix(kB + 15).bytes, (Range{kB, 2 * kB}));
+  EXPECT_EQ(read.Prefix(15).bytes.length(), 0);
+  for (const uint32_t wrong : {0, 499, 512}) {
+    shard.mutable_extents(1)->set_block_sizes(2, wrong);
+    EXPECT_FALSE(CheckExtents(shard).ok()) << wrong;
+  }
+}
+
 TEST(ExtentsTest, ReadsGiveEachWantedBlockOnceFromWhereItWasStored) {
   std::mt19937_64 random(1);
   for (int round = 0; round < 500; ++round) {
@@ -61,7 +79,7 @@ TEST(ExtentsTest, ReadsGiveEachWantedBlockOnceFromWhereItWasStored) {
       const uint32_t pack = random() % 3;
       const uint64_t offset = random() % 4 * kB;
       const uint64_t blocks = 1 + random() % 6;
-      AppendExtent(shard, pack, {offset, offset + blocks * kB}, Encoding::kRaw);
+      AppendExtent(shard, pack, {offset, offset + blocks * kB});
       for (uint64_t block = 0; block < blocks; ++block)
         places.emplace_back(pack, offset + block * kB);
     }

@@ -25,9 +25,14 @@ uint64_t ReadLayout::Room(uint32_t pack, uint64_t begin) const {
   return limit - std::min(limit, Landing(pack, begin));
 }
 
-std::optional<uint64_t> ReadLayout::Add(uint32_t pack, Range stored) {
-  const auto [begin, end] = stored;
-  if (end <= begin || end - begin > Room(pack, begin)) return std::nullopt;
+std::optional<uint64_t> ReadLayout::Add(const PackRead& source) {
+  const uint32_t pack = source.pack;
+  const auto [begin, end] = source.stored;
+  if (end <= begin || end - begin > Room(pack, begin) ||
+      encoded_blocks_ + source.block_sizes.size() > kMaxBlocksPerSlot) {
+    return std::nullopt;
+  }
+  encoded_blocks_ += source.block_sizes.size();
   const uint64_t landing = Landing(pack, begin);
   if (!Joins(pack, begin)) reads_.push_back({pack, RoundDown(begin, kDiskAlignment), 0, Used()});
   Read& read = reads_.back();

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/layout/ranges.h"
+#include "common/layout/extents.h"
 #include "common/limits.h"
 
 namespace ckptd {
@@ -28,10 +28,10 @@ class ReadLayout {
   // How many bytes of a pack, from `begin` on, would still fit.
   uint64_t Room(uint32_t pack, uint64_t begin) const;
 
-  // Places bytes of a pack. Returns where the first lands, or nothing if they don't fit.
-  std::optional<uint64_t> Add(uint32_t pack, Range stored);
+  // Places its stored bytes. Returns where the first lands, or nothing if they don't fit.
+  std::optional<uint64_t> Add(const PackRead& source);
 
-  // Sets room aside for a strided piece to be gathered into. It is taken from the slot's end.
+  // Sets room aside for a piece to be gathered into. It is taken from the slot's end.
   std::optional<uint64_t> Reserve(uint64_t bytes);
 
   const std::vector<Read>& reads() const { return reads_; }
@@ -43,6 +43,7 @@ class ReadLayout {
 
   std::vector<Read> reads_;
   uint64_t reserved_from_ = kSlotBytes;
+  size_t encoded_blocks_ = 0;
 };
 
 }  // namespace ckptd

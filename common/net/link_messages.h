@@ -4,6 +4,8 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
+#include <span>
 #include <string>
 
 #include "ckptd/link.pb.h"
@@ -39,6 +41,17 @@ inline absl::Status ToStatus(const v1::Failure& failure) {
 // The bytes of a piece, its runs joined.
 inline uint64_t PieceBytes(const v1::Piece& piece) {
   return (uint64_t{piece.repeats()} + 1) * piece.length();
+}
+
+inline std::span<const uint32_t> BlockSizesOf(const v1::Piece& piece) {
+  return {piece.block_sizes().data(), static_cast<size_t>(piece.block_sizes_size())};
+}
+
+// What it takes on the link, and in a put also in the slot and the pack.
+inline uint64_t LinkBytes(const v1::Piece& piece) {
+  const std::span<const uint32_t> sizes = BlockSizesOf(piece);
+  return sizes.empty() ? PieceBytes(piece)
+                       : std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
 }
 
 }  // namespace ckptd

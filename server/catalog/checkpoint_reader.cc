@@ -93,23 +93,40 @@ absl::Status CheckpointReader::ReadPage(const v1::ReadManifestRequest& request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const v1::Shard>> CheckpointReader::ShardAt(uint64_t number) {
+absl::StatusOr<CheckpointReader::Cursor> CheckpointReader::CursorAt(uint64_t number) {
   if (number >= part_starts_.back()) {
     return Error(Code::kInvalidArgument, "the checkpoint has no shard ", number);
   }
   const int index = PartOf(number);
-  const absl::MutexLock lock(&parts_->mutex);
+  absl::ReleasableMutexLock finding(&parts_->mutex);
   auto& cached = parts_->by_index;
   if (!cached.contains(index)) {
-    ASSIGN_OR_RETURN(std::shared_ptr<const v1::Part> part, manifest_.ReadPart(index));
     // Shards are read in the order they were saved in, which may be any, so any part may go.
     if (cached.size() == kCachedParts)
       cached.erase(std::next(cached.begin(), number % kCachedParts));
-    cached[index] = std::move(part);
+    cached[index] = std::make_shared<Parts::One>();
   }
-  const std::shared_ptr<const v1::Part>& part = cached[index];
-  return std::shared_ptr<const v1::Shard>(
-      part, &part->shards(static_cast<int>(number - part_starts_[index])));
+  const std::shared_ptr<Parts::One> one = cached[index];
+  finding.Release();
+  const absl::MutexLock parsing(&one->mutex);
+  if (one->part == nullptr) {
+    ASSIGN_OR_RETURN(one->part, manifest_.ReadPart(index));
+  }
+  return Cursor{one->part, part_starts_[index]};
+}
+
+absl::StatusOr<const v1::Shard*> CheckpointReader::ShardAt(uint64_t number, Cursor& cursor) {
+  if (cursor.part == nullptr ||
+      std::cmp_greater_equal(number - cursor.first, cursor.part->shards_size())) {
+    ASSIGN_OR_RETURN(cursor, CursorAt(number));
+  }
+  return &cursor.part->shards(static_cast<int>(number - cursor.first));
+}
+
+absl::StatusOr<std::shared_ptr<const v1::Shard>> CheckpointReader::ShardAt(uint64_t number) {
+  Cursor cursor;
+  ASSIGN_OR_RETURN(const v1::Shard* const shard, ShardAt(number, cursor));
+  return std::shared_ptr<const v1::Shard>(cursor.part, shard);
 }
 
 absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenPack(uint32_t index,
@@ -126,6 +143,12 @@ absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenPack(uint32_t index,
     files_[key] = std::move(file);
   }
   return files_[key];
+}
+
+std::shared_ptr<BlockCache> CheckpointReader::SharedBlocks() {
+  const absl::MutexLock lock(&mutex_);
+  if (parts_.use_count() == 1) return blocks_ = nullptr;
+  return blocks_ != nullptr ? blocks_ : blocks_ = cache_.Blocks();
 }
 
 void CheckpointReader::Suspect(uint32_t index) {

@@ -26,8 +26,20 @@ class CheckpointReader {
  public:
   // The parsed parts of a manifest, which its readers share.
   struct Parts {
+    // Each has a lock of its own, so that several are parsed at once, and none twice.
+    struct One {
+      absl::Mutex mutex;
+      std::shared_ptr<const v1::Part> part ABSL_GUARDED_BY(mutex);
+    };
+
     absl::Mutex mutex;
-    std::map<int, std::shared_ptr<const v1::Part>> by_index ABSL_GUARDED_BY(mutex);
+    std::map<int, std::shared_ptr<One>> by_index ABSL_GUARDED_BY(mutex);
+  };
+
+  // The part that was last used, which spares a run of look-ups the locks.
+  struct Cursor {
+    std::shared_ptr<const v1::Part> part;
+    uint64_t first = 0;  // The place of its first shard.
   };
 
   // `holds` has the packs in the order of the manifest's root. Those that are other nodes' are
@@ -40,11 +52,17 @@ class CheckpointReader {
   absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
   // By its place in the manifest.
   absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
+  // The shard lasts until the cursor is used again.
+  absl::StatusOr<const v1::Shard*> ShardAt(uint64_t number, Cursor& cursor);
   bool IsElsewhere(uint32_t pack) const {
     return pack < holds_->size() && (*holds_)[pack] == nullptr;
   }
   // With `shared`, the file is for reading just that range, which other readers may want too.
   absl::StatusOr<std::shared_ptr<File>> OpenPack(uint32_t index, std::optional<Range> shared = {});
+  // Of a pack that OpenPack has opened.
+  const Id& PackId(uint32_t index) const { return (*holds_)[index]->id; }
+  // Null while the checkpoint has no other reader.
+  std::shared_ptr<BlockCache> SharedBlocks();
   // Some of the pack could not be read, or was wrong.
   void Suspect(uint32_t index);
   // Bytes of this very checkpoint could not be read, or were wrong.
@@ -53,6 +71,7 @@ class CheckpointReader {
 
  private:
   int PartOf(uint64_t number) const;
+  absl::StatusOr<Cursor> CursorAt(uint64_t number);
   absl::Status ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const;
 
   const Manifest manifest_;
@@ -67,6 +86,7 @@ class CheckpointReader {
 
   absl::Mutex mutex_;
   std::map<std::pair<uint32_t, Disk::Mode>, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<BlockCache> blocks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

@@ -17,6 +17,7 @@
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/catalog/pack_list.h"
@@ -29,7 +30,7 @@ constexpr uint64_t kBytesPerDeclaration = 16;
 constexpr uint64_t kBytesPerShard = 600;
 constexpr uint64_t kBytesPerDimension = 48;
 constexpr uint64_t kBytesPerContent = 400;
-constexpr uint64_t kBytesPerBlock = 48;
+constexpr uint64_t kBytesPerBlock = 64;
 
 absl::Status CheckAgree(const v1::Shard& a, int32_t rank_a, const v1::Shard& b, int32_t rank_b) {
   if (a.name() != b.name()) return absl::OkStatus();
@@ -159,6 +160,10 @@ absl::Status PendingCheckpoint::Expect(int32_t rank, const v1::Request& put) {
       return Error(Code::kInvalidArgument, "rank ", rank,
                    " put bytes that are not whole blocks of a shard that it owes");
     }
+    if (size > kMaxEncodedShardBytes && !piece.block_sizes().empty()) {
+      return Error(Code::kInvalidArgument, "a shard of more than ",
+                   FormatBytes(kMaxEncodedShardBytes), " must be put raw");
+    }
     owed_ -= std::min<uint64_t>(owed_, piece.length());
   }
   return absl::OkStatus();
@@ -179,9 +184,14 @@ void PendingCheckpoint::Landed(const v1::Request& put, uint32_t pack, uint64_t o
     const size_t digest_bytes = std::span(digests).size_bytes();
     std::memcpy(digests.data(), next_digest, digest_bytes);
     next_digest += digest_bytes;
+    const Range stored = {offset + at, offset + at + LinkBytes(piece)};
     contents_[piece.shard()].landings.try_emplace(
-        piece.offset(), Landing{pack, offset + at, piece.length(), std::move(digests)});
-    at = NextPieceOffset(at + piece.length());
+        piece.offset(), Landing{pack,
+                                stored,
+                                piece.length(),
+                                {piece.block_sizes().begin(), piece.block_sizes().end()},
+                                std::move(digests)});
+    at = NextPieceOffset(at + stored.length());
   }
 }
 
@@ -191,7 +201,7 @@ absl::Status PendingCheckpoint::AddExtents(const Content& content, std::vector<D
   if (const std::optional<PreviousCheckpoint::Stored>& stored = content.inherited) {
     digests.insert(digests.end(), stored->digests.begin(), stored->digests.end());
     for (const PackRead& read : stored->reads) {
-      AppendExtent(located, read.pack, read.stored, read.encoding);
+      AppendExtent(located, read.pack, read.stored, read.block_sizes, read.bytes.length());
     }
     return absl::OkStatus();
   }
@@ -201,8 +211,7 @@ absl::Status PendingCheckpoint::AddExtents(const Content& content, std::vector<D
     if (offset != end) break;
     end += landing.length;
     digests.insert(digests.end(), landing.digests.begin(), landing.digests.end());
-    AppendExtent(located, landing.pack, {landing.pack_offset, landing.pack_offset + landing.length},
-                 Encoding::kRaw);
+    AppendExtent(located, landing.pack, landing.stored, landing.block_sizes, landing.length);
   }
   if (end != content.bytes ||
       ShardDigest(std::span(digests).subspan(located.first_block())) != located.digest()) {
@@ -247,8 +256,8 @@ absl::StatusOr<PendingCheckpoint::Finished> PendingCheckpoint::Finish(
     RETURN_IF_ERROR(AddExtents(content, manifest.digests));
     for (v1::Extent& extent : *content.first->mutable_extents()) {
       packs.Use(extent, content.inherited.has_value());
+      summary.set_stored_bytes(summary.stored_bytes() + StoredRangeOf(extent).length());
     }
-    summary.set_stored_bytes(summary.stored_bytes() + content.bytes);
   }
   manifest.arena = arena_;
   manifest.shards.reserve(shards_.size());

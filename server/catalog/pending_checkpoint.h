@@ -73,8 +73,9 @@ class PendingCheckpoint {
  private:
   struct Landing {
     uint32_t pack;
-    uint64_t pack_offset;
+    Range stored;
     uint64_t length;
+    BlockSizes block_sizes;
     absl::InlinedVector<Digest, 1> digests;
   };
   struct Content {

@@ -91,7 +91,8 @@ absl::Status Ping(Catalog* catalog, const Caller& /*caller*/, const v1::PingRequ
     return node == nullptr ? absl::OkStatus() : node->Introduce(reply);
   }
   return Error(Code::kUnimplemented, "ckptd ", kVersion, " speaks protocol ", kProtocolVersion,
-               " and the client ", request.protocol_version());
+               " and the client ", request.protocol_version(), "; upgrade ",
+               request.protocol_version() < kProtocolVersion ? "the client" : "ckptd");
 }
 
 absl::Status Remove(Catalog* catalog, const Caller& caller, const v1::RemoveRequest& request,

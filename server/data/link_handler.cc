@@ -97,17 +97,16 @@ absl::StatusOr<std::unique_ptr<SlotJob>> LinkHandler::JobFor(v1::Request request
     if (kind != v1::Request::GET && kind != v1::Request::CHECK) return refused();
     return NewGetJob(grant.reader, std::move(request), bytes);
   }
-  ASSIGN_OR_RETURN(Pieces pieces, LayOut(request, bytes));
+  ASSIGN_OR_RETURN(SlotDigests pieces, LayOut(request, bytes));
   if (kind == v1::Request::PUT) {
-    Put put{grant.put_target, grant.rank, std::move(request), bytes,
-            SlotDigests(std::move(pieces))};
+    Put put{grant.put_target, grant.rank, std::move(request), bytes, std::move(pieces)};
     if (put.request.direct()) return NewDirectPutJob(std::move(put));
     RETURN_IF_ERROR(link_->Fill(put.digests, limits_));
     return NewPutJob(std::move(put));
   }
   if (kind != v1::Request::GET || !grant.probe()) return refused();
   if (!std::exchange(has_noise_[index], true)) FillWithNoise(bytes, index);
-  return NewEchoJob(bytes, std::move(pieces));
+  return NewEchoJob(bytes, pieces.pieces());
 }
 
 LinkHandler::Tally LinkHandler::TallyFor(const v1::Request& request, const Grant& grant) const {
@@ -116,8 +115,7 @@ LinkHandler::Tally LinkHandler::TallyFor(const v1::Request& request, const Grant
   if (request.kind() == v1::Request::PUT) tally.operation = kSave;
   if (request.kind() == v1::Request::CHECK) tally.operation = kVerify;
   if (grant.probe()) tally.operation = kProbe;
-  for (const v1::Piece& piece : request.pieces())
-    tally.bytes += piece.length() * (uint64_t{1} + piece.repeats());
+  for (const v1::Piece& piece : request.pieces()) tally.bytes += LinkBytes(piece);
   return tally;
 }
 

@@ -9,9 +9,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "common/codec/codec.h"
 #include "common/digest.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "server/data/slot_job.h"
 
@@ -120,17 +122,20 @@ class DirectPutJob final : public SlotJob {
 
 }  // namespace
 
-absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot) {
-  Pieces pieces;
+absl::StatusOr<SlotDigests> LayOut(const v1::Request& request, std::span<std::byte> slot) {
+  SlotDigests pieces;
   uint64_t at = 0;
   uint64_t blocks = 0;
   for (const v1::Piece& piece : request.pieces()) {
-    if (piece.length() == 0 || piece.repeats() != 0 || piece.length() > slot.size() - at) {
+    const std::span<const uint32_t> sizes = BlockSizesOf(piece);
+    const uint64_t bytes = LinkBytes(piece);
+    blocks += BlockCount(piece.length());
+    if (piece.length() == 0 || piece.repeats() != 0 || bytes > slot.size() - at ||
+        blocks > kMaxBlocksPerSlot || !(sizes.empty() || AreStoredSizes(sizes, piece.length()))) {
       return absl::InvalidArgumentError("the pieces of a request do not fit their slot");
     }
-    pieces.push_back(slot.subspan(at, piece.length()));
-    at = NextPieceOffset(at + piece.length());
-    blocks += BlockCount(piece.length());
+    pieces.Add(slot.subspan(at, bytes), sizes, piece.length());
+    at = NextPieceOffset(at + bytes);
   }
   if (request.kind() == v1::Request::PUT && request.digests().size() != blocks * sizeof(Digest)) {
     return absl::InvalidArgumentError("a put does not have one digest for each block");

@@ -114,7 +114,7 @@ class Scrubber::Round {
       PackRange range(root.packs(static_cast<int>(read.pack)).id(), read.stored.begin,
                       read.stored.length());
       if (reader_->IsElsewhere(read.pack) || good_.contains(range)) continue;
-      while (ranges_.size() == kMaxPiecesPerSlot || !layout_.Add(read.pack, read.stored)) {
+      while (ranges_.size() == kMaxPiecesPerSlot || !layout_.Add(read)) {
         RETURN_IF_ERROR(Flush());
       }
       v1::Piece& piece = *request_.add_pieces();

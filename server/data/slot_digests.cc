@@ -3,28 +3,36 @@
 #include <algorithm>
 #include <memory>
 
+#include "common/codec/codec.h"
+
 namespace ckptd::server {
 
-SlotDigests::SlotDigests(Pieces pieces) : pieces_(std::move(pieces)) {
-  for (const std::span<std::byte> piece : pieces_) {
-    starts_.push_back(starts_.back() + BlockCount(piece.size()));
+void SlotDigests::Add(std::span<std::byte> piece, std::span<const uint32_t> block_sizes,
+                      uint64_t length) {
+  pieces_.push_back(piece);
+  for (uint64_t block = 0; block < BlockCount(length); ++block) {
+    const auto raw = static_cast<uint32_t>(std::min(length - block * kBlockBytes, kBlockBytes));
+    const uint32_t size = block_sizes.empty() ? raw : block_sizes[block];
+    blocks_.push_back({piece.first(size), raw});
+    piece = piece.subspan(size);
   }
-  digests_.reserve(starts_.back());
+  starts_.push_back(blocks_.size());
+}
+
+void SlotDigests::HashNext() {
+  const Block& block = blocks_[digests_.size()];
+  digests_.push_back(HashStoredBlock(block.stored, block.length));
 }
 
 void SlotDigests::Arrived(const std::byte* end) {
-  for (; next_ < pieces_.size(); ++next_) {
-    while (digests_.size() < starts_[next_ + 1]) {
-      const auto rest = pieces_[next_].subspan((digests_.size() - starts_[next_]) * kBlockBytes);
-      const auto block = rest.first(std::min(rest.size(), kBlockBytes));
-      if (std::to_address(block.end()) > end) return;
-      digests_.push_back(Hash(block.data(), block.size()));
-    }
+  while (digests_.size() < blocks_.size() &&
+         std::to_address(blocks_[digests_.size()].stored.end()) <= end) {
+    HashNext();
   }
 }
 
 std::span<const Digest> SlotDigests::Of(size_t piece) {
-  while (next_ <= piece) Arrived(std::to_address(pieces_[next_].end()));
+  while (digests_.size() < starts_[piece + 1]) HashNext();
   return std::span(digests_).subspan(starts_[piece], starts_[piece + 1] - starts_[piece]);
 }
 

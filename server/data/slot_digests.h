@@ -21,19 +21,28 @@ inline constexpr uint64_t kCachedBytes = 256 * kKiB;
 
 class SlotDigests {
  public:
-  explicit SlotDigests(Pieces pieces);
+  // The piece is the stored form of `length` bytes, as for HashStoredBlocks.
+  void Add(std::span<std::byte> piece, std::span<const uint32_t> block_sizes, uint64_t length);
 
   const Pieces& pieces() const { return pieces_; }
+  size_t blocks() const { return blocks_.size(); }
   // All of the pieces that lies before `end` is in place.
   void Arrived(const std::byte* end);
   // Once all pieces are in place.
   std::span<const Digest> Of(size_t piece);
 
  private:
+  struct Block {
+    std::span<const std::byte> stored;
+    uint32_t length;
+  };
+
+  void HashNext();
+
   Pieces pieces_;
-  std::vector<size_t> starts_ = {0};  // Each piece's first digest.
-  std::vector<Digest> digests_;
-  size_t next_ = 0;  // The first piece that is not wholly hashed.
+  std::vector<size_t> starts_ = {0};  // Each piece's first block.
+  std::vector<Block> blocks_;
+  std::vector<Digest> digests_;  // Of those that have been hashed.
 };
 
 }  // namespace ckptd::server

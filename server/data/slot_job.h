@@ -39,7 +39,7 @@ inline absl::Status RunToEnd(SlotJob& job, Answer& answer) {
 }
 
 // Where the pieces of a put, or of a probe's get, lie in their slot. Fails if they do not fit.
-absl::StatusOr<Pieces> LayOut(const v1::Request& request, std::span<std::byte> slot);
+absl::StatusOr<SlotDigests> LayOut(const v1::Request& request, std::span<std::byte> slot);
 
 struct Put {
   std::shared_ptr<PutTarget> put_target;  // Null for a probe, whose bytes are only checked.
@@ -59,7 +59,7 @@ std::unique_ptr<SlotJob> NewDirectPutJob(Put put);
 std::unique_ptr<SlotJob> NewEchoJob(std::span<std::byte> slot, Pieces pieces);
 
 // Reads the blocks around the pieces of a GET or a CHECK, and checks them. A direct get of whole
-// blocks is only told where they are.
+// blocks is only told where they are, and an unchecked one is given them as they were read.
 std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<CheckpointReader> reader, v1::Request request,
                                    std::span<std::byte> slot);
 

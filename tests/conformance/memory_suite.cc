@@ -8,10 +8,12 @@
 #include <vector>
 
 #include "client/memory/memory_map.h"
+#include "common/codec/codec.h"
 #include "common/digest.h"
 #include "common/limits.h"
 #include "gtest/gtest.h"
 #include "tests/conformance/suites.h"
+#include "tests/support/floats.h"
 
 namespace ckptd::test {
 namespace {
@@ -122,6 +124,75 @@ TEST_P(MemorySuite, CopiesSpansOfAnyLengthAndAlignment) {
     EXPECT_TRUE(HashAll(place == kHost ? memories.host() : memory, copies) ==
                 HashAll(memory, spans));
   }
+}
+
+TEST_P(MemorySuite, EncodesAndDecodesAsTheCpuDoesAtAnyAlignment) {
+  const std::string mixed = MixedBytes(2 * kMiB, 4);
+  client::MemoryMap memories;
+  for (const uint64_t skip : {0, 4, 7}) {
+    const std::string bytes = std::string(skip, '\0') + mixed;
+    const auto source = GetParam().allocate(bytes.size());
+    source->Write(bytes);
+    const auto queue = Must(memories.Borrow(*Must(memories.Find(source->data())).memory));
+    const Region region{source->data(), {.run = bytes.size()}};
+    std::vector<Span> spans = {{&region, skip, kMiB + 1000}};
+    for (uint64_t i = 1; i < 200; ++i) spans.push_back({&region, skip + kMiB + i * 5008, i * 23});
+    const std::vector<BlockForm> forms = Must(queue->Measure(spans));
+
+    std::vector<PlacedBlock> blocks;
+    std::string expected(kSlotBytes, '\0');
+    std::string landed(bytes.size(), '\0');
+    uint32_t end = 0;
+    for (const Span& span : spans) {
+      for (uint64_t at = span.offset; at < span.offset + span.length; at += kBlockBytes) {
+        const std::span<const std::byte> block =
+            std::as_bytes(std::span(bytes))
+                .subspan(at, std::min(kBlockBytes, span.offset + span.length - at));
+        const BlockForm form = forms.at(blocks.size());
+        ASSERT_EQ(form, MeasureBlock(block)) << at;
+        blocks.push_back({region.At(at), static_cast<uint32_t>(block.size()), end, form});
+        EncodeBlock(block, form, reinterpret_cast<std::byte*>(&expected[end]));
+        landed.replace(at, block.size(), bytes, at, block.size());
+        end = RoundUp(end + form.size, kBlockHeaderBytes);
+      }
+    }
+    const std::span<std::byte> on_host = Must(queue->Buffer());
+    for (const std::span<std::byte> stored : {on_host, Must(queue->OwnBuffer())}) {
+      source->Write(bytes);
+      ASSERT_OK(queue->Encode(blocks, stored.data()));
+      ASSERT_OK(queue->Wait());
+      for (const PlacedBlock& block : stored.data() == on_host.data() ? blocks : decltype(blocks)())
+        ASSERT_EQ(std::memcmp(&stored[block.offset], &expected[block.offset], block.form.size), 0);
+      source->Write(std::string(bytes.size(), '\0'));
+      ASSERT_OK(queue->Decode(stored.data(), blocks));
+      ASSERT_OK(queue->Wait());
+      EXPECT_TRUE(source->Read() == landed);
+    }
+  }
+}
+
+TEST_P(MemorySuite, DecodesNoiseWithoutWritingOutsideItsBlocks) {
+  constexpr uint32_t kBlocks = 60;
+  constexpr uint32_t kApart = kBlockBytes + 16;
+  const auto target = GetParam().allocate(kBlocks * kApart);
+  client::MemoryMap memories;
+  const auto queue = Must(memories.Borrow(*Must(memories.Find(target->data())).memory));
+  const std::span<std::byte> stored = Must(queue->Buffer());
+  std::memcpy(stored.data(), RandomBytes(stored.size(), 5).data(), stored.size());
+  std::vector<PlacedBlock> blocks;
+  for (uint32_t i = 0; i < kBlocks; ++i) {
+    const uint32_t size = 16 + i * 1088;
+    const auto offset = static_cast<uint32_t>(kSlotBytes - i * kBlockBytes - size);
+    std::memset(&stored[offset], 0, kBlockHeaderBytes);
+    stored[offset] = static_cast<std::byte>(i % 5);
+    blocks.push_back(
+        {target->data() + uint64_t{i} * kApart, uint32_t{kBlockBytes} - i, offset, {size}});
+  }
+  ASSERT_OK(queue->Decode(stored.data(), blocks));
+  ASSERT_OK(queue->Wait());
+  const std::string after = target->Read();
+  for (size_t i = 0; i < kBlocks; ++i)
+    EXPECT_EQ(after.substr(i * kApart + kBlockBytes - i, 16 + i), std::string(16 + i, '\0'));
 }
 
 TEST_P(MemorySuite, EnclosesWhatItIsAskedAbout) {

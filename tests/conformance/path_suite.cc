@@ -10,6 +10,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/conformance/suites.h"
+#include "tests/support/floats.h"
 #include "tests/support/test_cluster.h"
 
 namespace ckptd::test {
@@ -88,6 +89,49 @@ TEST_P(PathSuite, SavesAStridedViewAndRestoresAnyBoxOfIt) {
   source->Write(std::string(bytes.size(), '\0'));
   ASSERT_OK(Must(run.Find()).Restore(transposed));
   EXPECT_TRUE(source->Read() == bytes);
+}
+
+TEST_P(PathSuite, MovesBlocksCompressedAndRestoresAnyBoxOfThem) {
+  constexpr int64_t kRows = 7100;
+  constexpr int64_t kColumns = 1204;
+  const std::string bytes = MixedBytes(kRows * kColumns + 10'000, 5);
+  const auto memory = kind().allocate(bytes.size());
+  memory->Write(bytes);
+  ckpt::State state = Awkward(memory->data() + kRows * kColumns - 1, {4000, 3, 5997});
+  state.Add("w", {.data = memory->data(), .dtype = ckpt::DType::kU8, .shape = {kRows, kColumns}});
+  ckpt::Run run = server().Open({.transport = transport(), .compression = "on"});
+  const ckpt::Report saved = Must(SaveState(run, 0, state, {.gpu_budget = 0, .host_budget = 0}));
+  memory->Write(std::string(bytes.size(), '\1'));
+  const ckpt::Report restored = Must(Must(run.Find()).Restore(state));
+  EXPECT_TRUE(memory->Read() == bytes);
+  for (const ckpt::Report& report : {saved, restored}) {
+    EXPECT_EQ(report.bytes_sent, bytes.size());
+    EXPECT_EQ(report.bytes_on_link, Must(run.Find()).info().stored_bytes);
+    EXPECT_LT(report.bytes_on_link, bytes.size() * 0.8);
+    if (transport() == "shm" || (transport() == "rdma" && std::string(kind().name) != "managed")) {
+      EXPECT_EQ(report.bytes_staged, 0) << report.fallback;
+    }
+  }
+  EXPECT_LT(server().PackBytes(), bytes.size() * 0.8);
+
+  for (const auto [row, column, rows, columns, step] :
+       {std::array<int64_t, 5>{777, 0, 1000, kColumns, 1},
+        {3, 700, 7000, 33, 1},
+        {9, 0, 300, kColumns, 2}}) {
+    std::string expected(rows * columns * step, '\0');
+    for (int64_t i = 0; i < rows * columns; ++i)
+      expected[i * step] = bytes[(row + i / columns) * kColumns + column + i % columns];
+    const auto target = kind().allocate(expected.size());
+    ckpt::State part;
+    part.Add("w", {.data = target->data(),
+                   .dtype = ckpt::DType::kU8,
+                   .shape = {rows, columns},
+                   .strides = {columns * step, step},
+                   .global_shape = {kRows, kColumns},
+                   .offset = {row, column}});
+    EXPECT_EQ(Must(Must(run.Find()).Restore(part, {.strict = false})).bytes_sent, rows * columns);
+    EXPECT_TRUE(target->Read() == expected);
+  }
 }
 
 TEST_P(PathSuite, MemoryMayChangeOnceCapturedAndNotBefore) {

@@ -143,6 +143,7 @@ void TakeReplies(v1::Request::Kind kind, Messages messages) {
   client::Batch batch{
       .memory = &memories->host(), .spans = {client::Span::Whole(region)}, .shards = {&shard}};
   batch.request.set_kind(kind);
+  batch.request.add_pieces()->set_length(bytes.size());
   // More than can be answered, so that the driver never waits for work.
   for (int count = 0; count < 40; ++count) batches.Push(batch);
   client::Route route{.transport = client::NewTcpTransport({})};

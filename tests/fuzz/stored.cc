@@ -150,7 +150,8 @@ void PlanGets(const server::Grant& grant) {
       return ++batches < 4 ? absl::OkStatus() : absl::CancelledError("enough");
     });
     const uint64_t bytes = ShardBytes(shard);
-    planner.Add(shard, 0, {.run = bytes}, nullptr, {.length = bytes}).IgnoreError();
+    const client::Region whole{nullptr, {.run = bytes}};
+    planner.Add(shard, 0, whole.pattern, nullptr, client::Span::Whole(whole)).IgnoreError();
   }
 }
 

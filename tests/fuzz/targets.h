@@ -12,6 +12,7 @@
 
 namespace ckptd::test {
 
+void FuzzCodec(absl::string_view input);
 void FuzzControl(absl::string_view input);
 void FuzzLink(absl::string_view input);
 void FuzzManifest(absl::string_view input);
@@ -20,8 +21,13 @@ void FuzzTokens(absl::string_view input);
 void FuzzUrl(absl::string_view input);
 
 inline const std::map<std::string, void (*)(absl::string_view)> kFuzzTargets = {
-    {"control", FuzzControl},         {"link", FuzzLink},     {"manifest", FuzzManifest},
-    {"safetensors", FuzzSafetensors}, {"tokens", FuzzTokens}, {"url", FuzzUrl}};
+    {"codec", FuzzCodec},
+    {"control", FuzzControl},
+    {"link", FuzzLink},
+    {"manifest", FuzzManifest},
+    {"safetensors", FuzzSafetensors},
+    {"tokens", FuzzTokens},
+    {"url", FuzzUrl}};
 
 inline void Require(bool holds, absl::string_view promise) {
   if (holds) return;

@@ -89,8 +89,8 @@ class FakeDisk::FakeFile final : public server::File {
  private:
   absl::Status CheckAligned(uint64_t offset, std::span<const std::byte> bytes) const {
     const uint64_t all = offset | bytes.size() | reinterpret_cast<uintptr_t>(bytes.data());
-    return mode_ == Mode::kDirect && all % kDiskAlignment != 0 ? ErrnoError(EINVAL, path_)
-                                                               : absl::OkStatus();
+    const bool direct = mode_ == Mode::kDirect && !in_memory();
+    return direct && all % kDiskAlignment != 0 ? ErrnoError(EINVAL, path_) : absl::OkStatus();
   }
 
   absl::Status Change(const std::string& change,

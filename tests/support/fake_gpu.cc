@@ -109,51 +109,24 @@ class Translated {
   std::vector<Span> spans_;
 };
 
-class FakeQueue final : public client::Queue {
- public:
-  explicit FakeQueue(std::unique_ptr<Queue> host) : host_(std::move(host)) {}
+std::vector<PlacedBlock> OnHost(std::span<const PlacedBlock> given) {
+  std::vector<PlacedBlock> blocks(given.begin(), given.end());
+  for (PlacedBlock& block : blocks) block.bytes = TheVram().OnHost(block.bytes);
+  return blocks;
+}
 
-  absl::StatusOr<std::span<std::byte>> Buffer() override { return host_->Buffer(); }
+// A buffer that is on the host or on the GPU. It counts the bytes that cross between the two.
+std::byte* Reach(const std::byte* buffer, uint64_t bytes) {
+  if (TheVram().Has(buffer)) return TheVram().OnHost(buffer);
+  TheFakeGpu().bytes_copied += bytes;
+  return const_cast<std::byte*>(buffer);
+}
 
-  // Put off until a wait, as a GPU may.
-  absl::Status CopyOut(const Span& from, std::byte* to) override {
-    TheFakeGpu().bytes_copied += from.length;
-    queued_.emplace_back(
-        [=, this] { return host_->CopyOut(Translated({&from, 1}).spans()[0], to); });
-    return absl::OkStatus();
-  }
-  absl::Status CopyIn(const std::byte* from, const Span& to) override {
-    TheFakeGpu().bytes_copied += to.length;
-    queued_.emplace_back(
-        [=, this] { return host_->CopyIn(from, Translated({&to, 1}).spans()[0]); });
-    return absl::OkStatus();
-  }
-
-  absl::Status Wait() override {
-    for (const auto& copy : std::exchange(queued_, {})) RETURN_IF_ERROR(copy());
-    return absl::OkStatus();
-  }
-
-  absl::Status StartHashing(std::span<const Span> spans) override {
-    blocks_ = client::CountBlocks(spans);
-    if (!TheFakeGpu().hashes) return absl::OkStatus();
-    queued_.emplace_back([this, kept = std::vector(spans.begin(), spans.end())] {
-      return host_->StartHashing(Translated(kept).spans());
-    });
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<std::vector<Digest>> AwaitDigests() override {
-    RETURN_IF_ERROR(Wait());
-    if (!TheFakeGpu().hashes) return std::vector<Digest>(blocks_);
-    return host_->AwaitDigests();
-  }
-
- private:
-  const std::unique_ptr<Queue> host_;
-  std::vector<std::function<absl::Status()>> queued_;
-  uint64_t blocks_ = 0;
-};
+uint64_t StoredBytes(std::span<const PlacedBlock> blocks) {
+  uint64_t bytes = 0;
+  for (const PlacedBlock& block : blocks) bytes += block.form.size;
+  return bytes;
+}
 
 class FakeBuffer final : public Buffer {
  public:
@@ -191,6 +164,75 @@ class FakeBuffer final : public Buffer {
   std::span<std::byte> OnHost() const { return {TheVram().OnHost(bytes_.data()), bytes_.size()}; }
 
   std::span<std::byte> bytes_;
+};
+
+class FakeQueue final : public client::Queue {
+ public:
+  explicit FakeQueue(std::unique_ptr<Queue> host) : host_(std::move(host)) {}
+
+  absl::StatusOr<std::span<std::byte>> Buffer() override { return host_->Buffer(); }
+
+  absl::StatusOr<std::span<std::byte>> OwnBuffer() override {
+    if (TheFakeGpu().full) return absl::ResourceExhaustedError("the fake GPU is full");
+    if (own_ == nullptr) own_ = std::make_unique<FakeBuffer>(kSlotBytes);
+    return std::span(own_->data(), kSlotBytes);
+  }
+
+  absl::StatusOr<std::vector<BlockForm>> Measure(std::span<const Span> spans) override {
+    return host_->Measure(Translated(spans).spans());
+  }
+
+  // These four are put off until a wait, as a GPU may.
+  absl::Status Encode(std::span<const PlacedBlock> blocks, std::byte* stored) override {
+    queued_.emplace_back([this, kept = OnHost(blocks), to = Reach(stored, StoredBytes(blocks))] {
+      return host_->Encode(kept, to);
+    });
+    return absl::OkStatus();
+  }
+  absl::Status Decode(const std::byte* stored, std::span<const PlacedBlock> blocks) override {
+    queued_.emplace_back([this, kept = OnHost(blocks), from = Reach(stored, StoredBytes(blocks))] {
+      return host_->Decode(from, kept);
+    });
+    return absl::OkStatus();
+  }
+  absl::Status CopyOut(const Span& from, std::byte* to) override {
+    queued_.emplace_back([this, from, to = Reach(to, from.length)] {
+      return host_->CopyOut(Translated({&from, 1}).spans()[0], to);
+    });
+    return absl::OkStatus();
+  }
+  absl::Status CopyIn(const std::byte* from, const Span& to) override {
+    TheFakeGpu().bytes_copied += to.length;
+    queued_.emplace_back(
+        [=, this] { return host_->CopyIn(from, Translated({&to, 1}).spans()[0]); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Wait() override {
+    for (const auto& copy : std::exchange(queued_, {})) RETURN_IF_ERROR(copy());
+    return absl::OkStatus();
+  }
+
+  absl::Status StartHashing(std::span<const Span> spans) override {
+    blocks_ = client::CountBlocks(spans);
+    if (!TheFakeGpu().hashes) return absl::OkStatus();
+    queued_.emplace_back([this, kept = std::vector(spans.begin(), spans.end())] {
+      return host_->StartHashing(Translated(kept).spans());
+    });
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<Digest>> AwaitDigests() override {
+    RETURN_IF_ERROR(Wait());
+    if (!TheFakeGpu().hashes) return std::vector<Digest>(blocks_);
+    return host_->AwaitDigests();
+  }
+
+ private:
+  const std::unique_ptr<Queue> host_;
+  std::unique_ptr<FakeBuffer> own_;
+  std::vector<std::function<absl::Status()>> queued_;
+  uint64_t blocks_ = 0;
 };
 
 class FakeFile final : public client::DeviceFile {
@@ -273,6 +315,14 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
   }
 
   uint64_t Spare(std::optional<uint64_t> /*headroom*/) override { return TheFakeGpu().spare_bytes; }
+
+  absl::StatusOr<std::shared_ptr<std::byte>> BorrowSpare(uint64_t bytes,
+                                                         client::CopyPlace place) override {
+    if (TheFakeGpu().full) return absl::ResourceExhaustedError("the fake GPU is full");
+    const auto room = std::make_shared<FakeBuffer>(
+        bytes, place == client::CopyPlace::kGpu ? Origin::kPool : Origin::kPlain);
+    return std::shared_ptr<std::byte>(room, room->data());
+  }
 
   absl::Status AwaitStream(void* /*stream*/, absl::Duration /*limit*/) override {
     return absl::OkStatus();

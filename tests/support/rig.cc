@@ -106,11 +106,11 @@ absl::Status Rig::Put(const v1::Lease& lease, const Blobs& blobs,
   request.add_pieces()->set_shard(need.shard());
   request.mutable_pieces(0)->set_length(bytes.size());
   request.set_digests(std::string(AsBytes(DigestsOf(bytes))));
-  ASSIGN_OR_RETURN(server::Pieces pieces, server::LayOut(request, slot_.bytes()));
-  std::memcpy(pieces[0].data(), bytes.data(), bytes.size());
+  ASSIGN_OR_RETURN(server::SlotDigests pieces, server::LayOut(request, slot_.bytes()));
+  std::memcpy(pieces.pieces()[0].data(), bytes.data(), bytes.size());
   server::Answer answer;
   return Run(*server::NewPutJob({grant->put_target, grant->rank, std::move(request), slot_.bytes(),
-                                 server::SlotDigests(std::move(pieces))}),
+                                 std::move(pieces)}),
              answer);
 }
 

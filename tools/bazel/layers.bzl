@@ -5,6 +5,7 @@ The client and the server both come after `common`, and never use each other.
 
 _COMMON = [
     "common",
+    "common/codec",
     "common/layout",
     "common/net",
     "common/rdma",

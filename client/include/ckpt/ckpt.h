@@ -171,6 +171,9 @@ typedef struct ckpt_run_options {
   int64_t keep_best;  /* This many checkpoints with the lowest `best_metric`. NaN never is. */
   const char* best_metric;
   int64_t best_is_highest; /* Non-zero: those with the highest. */
+  /* "auto" (NULL) compresses a save where that makes it faster. "on" and "off" force it. Nothing is
+   * lost by it, and a restore reads either kind. */
+  const char* compression;
 } ckpt_run_options;
 
 typedef struct ckpt_run ckpt_run;
@@ -212,7 +215,7 @@ typedef struct ckpt_report {
   const ckpt_name* missing;
   size_t unread_count; /* Names in the checkpoint and not in the state. */
   const ckpt_name* unread;
-  uint64_t bytes_copied_on_gpu; /* By a save, at the call. The rest was read in place. */
+  uint64_t bytes_copied_on_gpu; /* By a save, to be captured early. The rest was read in place. */
   uint64_t bytes_copied_to_host;
   /* CKPT_VIEW_MAY_DIFFER names found to differ. One of two ranks is told. */
   size_t differing_count;
@@ -223,6 +226,7 @@ typedef struct ckpt_report {
   uint64_t bytes_outside;
   /* Over rdma, the NICs that moved bytes, such as "mlx5_0 to mlx5_2, mlx5_1 to mlx5_3". Or "". */
   const char* nics;
+  uint64_t bytes_on_link; /* What `bytes_sent` came to as it crossed the link, compressed. */
 } ckpt_report;
 
 CKPT_API void ckpt_report_free(ckpt_report* report);
@@ -255,7 +259,8 @@ typedef struct ckpt_save_options {
   int64_t overwrite; /* Non-zero: replace the step if it exists. */
   /* To be captured early, a save copies what fits into GPU memory, then into pinned host memory.
    * These are the most bytes that it may take, of each GPU and of the host. 0 leaves it to the
-   * library: the GPU memory that training has not needed, and 256 MiB of the host's. */
+   * library: the GPU memory that training has not needed; and of the host's, 256 MiB, or a share of
+   * what is free if the caller would otherwise wait for the store. */
   int64_t gpu_budget;
   int64_t host_budget;
   /* For the default gpu_budget: how many more bytes than now the caller may allocate, from 1 up.
@@ -325,7 +330,7 @@ typedef struct ckpt_info {
   ckpt_id id;
   int64_t created_unix_ms;
   uint64_t bytes;        /* Of all tensors and blobs. */
-  uint64_t stored_bytes; /* With equal shards counted once. */
+  uint64_t stored_bytes; /* Compressed, and with equal shards counted once. */
   uint64_t tensors;
   uint64_t blobs;
   int32_t world_size;

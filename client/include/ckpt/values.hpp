@@ -60,6 +60,7 @@ struct RunOptions {
   bool must_resume = false;
   int64_t keep_every = 0;
   KeepBest keep_best{};
+  std::string compression = "auto";  // Or "on", or "off".
 };
 
 // Return false to cancel. Must not throw.
@@ -104,6 +105,7 @@ struct Report {
   uint64_t bytes_discarded = 0;
   uint64_t bytes_outside = 0;
   std::string nics{};
+  uint64_t bytes_on_link = 0;
 };
 
 struct CheckpointInfo {
@@ -180,6 +182,7 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   c.keep_best = options.keep_best.count;
   c.best_metric = options.keep_best.metric.c_str();
   c.best_is_highest = options.keep_best.highest ? 1 : 0;
+  c.compression = options.compression.c_str();
   CopyCredentials(options, c);
   return c;
 }
@@ -245,7 +248,10 @@ inline Result<Report> TakeReport(ckpt_error* error, ckpt_report* c) {
                 .differing = names(c->differing, c->differing_count),
                 .bytes_discarded = c->bytes_discarded,
                 .bytes_outside = c->bytes_outside,
-                .nics = c->struct_size > offsetof(ckpt_report, nics) ? c->nics : ""};
+                .nics = c->struct_size > offsetof(ckpt_report, nics) ? c->nics : "",
+                .bytes_on_link = c->struct_size > offsetof(ckpt_report, bytes_on_link)
+                                     ? c->bytes_on_link
+                                     : c->bytes_sent};
   ckpt_report_free(c);
   return report;
 }

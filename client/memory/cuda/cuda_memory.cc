@@ -137,9 +137,7 @@ class CudaMemory final : public Memory {
       ASSIGN_OR_RETURN(auto pinned, host_copies_.Borrow(offsets.back()));
       snapshot = std::make_unique<CudaSnapshot>(std::move(pinned));
     } else {
-      ASSIGN_OR_RETURN(std::byte* const memory, place == CopyPlace::kGpu
-                                                    ? spare_.Borrow(offsets.back(), ordered)
-                                                    : spare_.BorrowPlain(offsets.back()));
+      ASSIGN_OR_RETURN(std::byte* const memory, BorrowOn(ordered, offsets.back(), place));
       snapshot = std::make_unique<CudaSnapshot>(spare_, memory);
     }
     const absl::Status launched = launcher_->Gather(spans, offsets, snapshot->on_device(), ordered);
@@ -150,6 +148,17 @@ class CudaMemory final : public Memory {
   }
 
   uint64_t Spare(std::optional<uint64_t> headroom) override { return spare_.Available(headroom); }
+
+  absl::StatusOr<std::shared_ptr<std::byte>> BorrowSpare(uint64_t bytes, CopyPlace place) override {
+    const CurrentContext current(gpu_);
+    ASSIGN_OR_RETURN(const CudaOwned<CUstream> stream, NewUrgentStream(gpu_));
+    ASSIGN_OR_RETURN(std::byte* const memory, BorrowOn(stream.get(), bytes, place));
+    const auto room = std::make_shared<CudaSnapshot>(spare_, memory);
+    ASSIGN_OR_RETURN(StreamEvent made, StreamEvent::Record(gpu_, stream.get()));
+    RETURN_IF_ERROR(
+        room->written().emplace(std::move(made)).Await(absl::InfiniteDuration()).status());
+    return std::shared_ptr<std::byte>(room, memory);
+  }
 
   absl::Status AwaitStream(void* stream, absl::Duration limit) override {
     const CurrentContext current(gpu_);
@@ -166,7 +175,7 @@ class CudaMemory final : public Memory {
                          CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
     const bool can_flush = (Attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
                             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
-    return NewCudaQueue(gpu_, *launcher_, !ordered && can_flush);
+    return NewCudaQueue(gpu_, *launcher_, codec_, !ordered && can_flush);
   }
 
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
@@ -247,6 +256,10 @@ class CudaMemory final : public Memory {
     return value;
   }
 
+  absl::StatusOr<std::byte*> BorrowOn(CUstream stream, uint64_t bytes, CopyPlace place) {
+    return place == CopyPlace::kGpu ? spare_.Borrow(bytes, stream) : spare_.BorrowPlain(bytes);
+  }
+
   absl::Status CheckNotManaged(std::span<std::byte> bytes) const {
     if (Examine(gpu_.cu, bytes.data()).managed == 0) return absl::OkStatus();
     return absl::UnavailableError("managed memory moves, so a NIC cannot be given it");
@@ -279,6 +292,7 @@ class CudaMemory final : public Memory {
   const Gpu gpu_;
   const CUdevice device_;
   const std::unique_ptr<Launcher> launcher_;
+  CodecStreams codec_{gpu_, *launcher_};
   KernelOutputs digests_{gpu_};
   KernelOutputs host_copies_{gpu_};
   SpareMemory spare_{gpu_, device_};

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "client/memory/cuda/codec_streams.h"
 #include "client/memory/cuda/driver.h"
 #include "client/memory/cuda/launcher.h"
 #include "client/memory/memory.h"
@@ -12,9 +13,9 @@
 namespace ckptd::client {
 
 // `flush` says that the GPU does not order a NIC's writes before later kernels by itself. The
-// launcher must outlive the queue.
+// launcher and the codec must outlive the queue.
 absl::StatusOr<std::unique_ptr<Queue>> NewCudaQueue(const Gpu& gpu, const Launcher& launcher,
-                                                    bool flush);
+                                                    CodecStreams& codec, bool flush);
 
 }  // namespace ckptd::client
 

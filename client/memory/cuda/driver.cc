@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <bit>
 #include <memory>
 #include <utility>
 
@@ -9,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "client/memory/memory.h"
+#include "common/limits.h"
 #include "common/pages.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -79,6 +81,30 @@ absl::StatusOr<CudaOwned<void*>> PinHostMemory(const Gpu& gpu, std::span<std::by
   if (result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) return nullptr;
   RETURN_IF_ERROR(gpu.cu.Check(result, "pin " + FormatBytes(bytes.size())));
   return Own(gpu, start, gpu.cu.cuMemHostUnregister);
+}
+
+absl::StatusOr<CudaOwned<CUstream>> NewUrgentStream(const Gpu& gpu) {
+  constexpr int kPriority = -100;
+  CUstream stream = nullptr;
+  RETURN_IF_ERROR(
+      gpu.cu.Check(gpu.cu.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, kPriority),
+                   "make a stream"));
+  return Own(gpu, stream, gpu.cu.cuStreamDestroy);
+}
+
+absl::StatusOr<CudaOwned<std::byte*>> AllocateSlot(const Gpu& gpu) {
+  constexpr uint64_t kLeftFree = 128 * kMiB;
+  size_t free = 0;
+  size_t total = 0;
+  CUdeviceptr memory = 0;
+  if (gpu.cu.cuMemGetInfo(&free, &total) != CUDA_SUCCESS || free < kLeftFree + kSlotBytes ||
+      gpu.cu.cuMemAlloc(&memory, kSlotBytes) != CUDA_SUCCESS) {
+    return absl::ResourceExhaustedError("the GPU has no room for a buffer of encoded blocks");
+  }
+  return CudaOwned<std::byte*>(std::bit_cast<std::byte*>(memory), [gpu](std::byte* owned) {
+    const CurrentContext current(gpu);
+    gpu.cu.cuMemFree(AsDevice(owned));
+  });
 }
 
 absl::StatusOr<std::unique_ptr<PinnedBuffer>> PinnedBuffer::Allocate(const Gpu& gpu, size_t bytes) {

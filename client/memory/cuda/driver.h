@@ -90,6 +90,12 @@ CudaOwned<Handle> Own(const Gpu& gpu, Handle handle, CUresult (*destroy)(Handle)
 // another has pinned it already.
 absl::StatusOr<CudaOwned<void*>> PinHostMemory(const Gpu& gpu, std::span<std::byte> bytes);
 
+// These two need the context to be current. The stream has the highest priority there is, since the
+// library's kernels are tiny, and a link waits for each.
+absl::StatusOr<CudaOwned<CUstream>> NewUrgentStream(const Gpu& gpu);
+// kSlotBytes of the GPU's memory. It fails rather than take the last of that.
+absl::StatusOr<CudaOwned<std::byte*>> AllocateSlot(const Gpu& gpu);
+
 // Host memory that copies and kernels can reach.
 class PinnedBuffer {
  public:

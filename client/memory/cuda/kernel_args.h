@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "common/codec/block_format.h"
 #include "common/limits.h"
 
 namespace ckptd::client {
@@ -13,6 +14,7 @@ namespace ckptd::client {
 
 inline constexpr unsigned kThreadsPerGroup = 128;
 inline constexpr unsigned kWarpsPerGroup = kThreadsPerGroup / 32;
+inline constexpr unsigned kCodecThreads = 256;
 
 // XXH3's default secret, from libxxhash.
 struct alignas(8) Secret {
@@ -31,6 +33,11 @@ struct DenseSpans {
   One spans[kMax];
   uint32_t count;
   uint64_t blocks;
+};
+
+struct PlacedBlocks {
+  static constexpr uint32_t kMax = 160;
+  PlacedBlock blocks[kMax];
 };
 
 // A Span of a Region, with the Pattern's start added to the address.

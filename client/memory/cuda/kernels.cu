@@ -1,7 +1,8 @@
-// The kernels: hashing blocks, and copying. None touches a byte outside its spans.
+// The kernels: hashing, encoding and decoding blocks, and copying. None touches a byte outside its spans.
 
 #include <cstdint>
 
+#include "client/memory/cuda/codec.cuh"
 #include "client/memory/cuda/kernel_args.h"
 #include "client/memory/cuda/xxh3.cuh"
 #include "common/limits.h"
@@ -105,6 +106,13 @@ __device__ void Copy(uint64_t strided, uint64_t dense, bool gather) {
   At<T>(gather ? dense : strided) = At<T>(gather ? strided : dense);
 }
 
+// Returns `use(bytes)`, with the quickest way to reach those at this address.
+template <typename Use>
+__device__ auto WithBytes(uint8_t* start, const Use& use) {
+  return reinterpret_cast<uint64_t>(start) % 16 == 0 ? use(codec::Bytes<true>{start})
+                                                     : use(codec::Bytes<false>{start});
+}
+
 }  // namespace
 
 // A warp for each block.
@@ -161,6 +169,33 @@ extern "C" __global__ void CopyStrided(const __grid_constant__ StridedSpan span,
   if (span.unit == 4) Copy<uint32_t>(strided, dense + at, gather);
   if (span.unit == 2) Copy<uint16_t>(strided, dense + at, gather);
   if (span.unit == 1) Copy<uint8_t>(strided, dense + at, gather);
+}
+
+// These three have a group of kCodecThreads for each block.
+extern "C" __global__ void __launch_bounds__(kCodecThreads)
+    MeasureDense(const __grid_constant__ DenseSpans all, BlockForm* forms) {
+  const DenseSpans::One& span = SpanOf(all, blockIdx.x);
+  const uint64_t start = (blockIdx.x - span.first_block) * kBlockBytes;
+  const BlockForm form = WithBytes(&At<uint8_t>(span.address + start), [&](const auto& raw) {
+    return codec::Measure(raw, BlockLength(span.length - start));
+  });
+  if (threadIdx.x == 0) forms[blockIdx.x] = form;
+}
+
+extern "C" __global__ void __launch_bounds__(kCodecThreads)
+    EncodeBlocks(const __grid_constant__ PlacedBlocks all, uint8_t* stored) {
+  const PlacedBlock& block = all.blocks[blockIdx.x];
+  WithBytes(reinterpret_cast<uint8_t*>(block.bytes), [&](const auto& raw) {
+    codec::Encode(raw, block.length, block.form, {stored + block.offset});
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kCodecThreads)
+    DecodeBlocks(const __grid_constant__ PlacedBlocks all, uint8_t* stored) {
+  const PlacedBlock& block = all.blocks[blockIdx.x];
+  WithBytes(reinterpret_cast<uint8_t*>(block.bytes), [&](const auto& raw) {
+    codec::Decode({stored + block.offset}, block.form.size, raw, block.length);
+  });
 }
 
 }  // namespace ckptd::client

@@ -1,5 +1,6 @@
 #include "client/memory/cuda/launcher.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -63,21 +64,24 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(const Gpu& gpu) {
   for (const auto& [kernel, name] : {std::pair(&launcher->hash_dense_, "HashDense"),
                                      std::pair(&launcher->hash_strided_, "HashStrided"),
                                      std::pair(&launcher->copy_dense_, "CopyDense"),
-                                     std::pair(&launcher->copy_strided_, "CopyStrided")}) {
+                                     std::pair(&launcher->copy_strided_, "CopyStrided"),
+                                     std::pair(&launcher->measure_, "MeasureDense"),
+                                     std::pair(&launcher->encode_, "EncodeBlocks"),
+                                     std::pair(&launcher->decode_, "DecodeBlocks")}) {
     RETURN_IF_ERROR(cu.Check(cu.cuModuleGetFunction(kernel, module, name), "find a kernel"));
   }
   CopyDefaultSecret(launcher->secret_.bytes);
   return launcher;
 }
 
-template <typename... Arguments>
+template <unsigned Threads, typename... Arguments>
 absl::Status Launcher::Launch(CUfunction kernel, uint64_t threads, CUstream stream,
                               const Arguments&... arguments) const {
   std::array<void*, sizeof...(arguments)> pointers = {const_cast<Arguments*>(&arguments)...};
-  const auto groups = static_cast<unsigned>(RoundUp(threads, kThreadsPerGroup) / kThreadsPerGroup);
-  return cu_.Check(cu_.cuLaunchKernel(kernel, groups, 1, 1, kThreadsPerGroup, 1, 1, 0, stream,
-                                      pointers.data(), nullptr),
-                   "launch a kernel");
+  const auto groups = static_cast<unsigned>(RoundUp(threads, Threads) / Threads);
+  return cu_.Check(
+      cu_.cuLaunchKernel(kernel, groups, 1, 1, Threads, 1, 1, 0, stream, pointers.data(), nullptr),
+      "launch a kernel");
 }
 
 absl::Status Launcher::Hash(std::span<const Span> spans, CUdeviceptr digests,
@@ -128,6 +132,31 @@ absl::Status Launcher::Copy(const Span& span, CUdeviceptr dense, bool gather,
                             CUstream stream) const {
   const StridedSpan described = Describe(span, dense | span.length);
   return Launch(copy_strided_, span.length / described.unit, stream, described, dense, gather);
+}
+
+absl::Status Launcher::Measure(std::span<const Span> spans, CUdeviceptr forms,
+                               CUstream stream) const {
+  while (!spans.empty()) {
+    const DenseSpans all = FirstDense(spans);
+    RETURN_IF_ERROR(
+        Launch<kCodecThreads>(measure_, all.blocks * kCodecThreads, stream, all, forms));
+    spans = spans.subspan(all.count);
+    forms += all.blocks * sizeof(BlockForm);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::Code(CodecDirection direction, std::span<const PlacedBlock> blocks,
+                            CUdeviceptr stored, CUstream stream) const {
+  CUfunction kernel = direction == CodecDirection::kEncode ? encode_ : decode_;
+  PlacedBlocks some{};
+  while (!blocks.empty()) {
+    const size_t count = std::min<size_t>(blocks.size(), PlacedBlocks::kMax);
+    std::ranges::copy(blocks.first(count), std::begin(some.blocks));
+    RETURN_IF_ERROR(Launch<kCodecThreads>(kernel, count * kCodecThreads, stream, some, stored));
+    blocks = blocks.subspan(count);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ckptd::client

@@ -15,6 +15,8 @@
 
 namespace ckptd::client {
 
+enum class CodecDirection { kEncode, kDecode };
+
 // The context must be current in every call. Thread-safe.
 class Launcher {
  public:
@@ -35,11 +37,15 @@ class Launcher {
   // Copies each span to its offset from `dense`. Both are multiples of 16.
   absl::Status Gather(std::span<const Span> spans, std::span<const uint64_t> offsets,
                       CUdeviceptr dense, CUstream stream) const;
+  // Writes the forms of contiguous spans' blocks, one after another.
+  absl::Status Measure(std::span<const Span> spans, CUdeviceptr forms, CUstream stream) const;
+  absl::Status Code(CodecDirection direction, std::span<const PlacedBlock> blocks,
+                    CUdeviceptr stored, CUstream stream) const;
 
  private:
   explicit Launcher(const Driver& cu) : cu_(cu) {}
 
-  template <typename... Arguments>
+  template <unsigned Threads = kThreadsPerGroup, typename... Arguments>
   absl::Status Launch(CUfunction kernel, uint64_t threads, CUstream stream,
                       const Arguments&... arguments) const;
 
@@ -49,6 +55,9 @@ class Launcher {
   CUfunction hash_strided_ = nullptr;
   CUfunction copy_dense_ = nullptr;
   CUfunction copy_strided_ = nullptr;
+  CUfunction measure_ = nullptr;
+  CUfunction encode_ = nullptr;
+  CUfunction decode_ = nullptr;
   Secret secret_{};
 };
 

@@ -30,7 +30,6 @@ absl::Status Membership::Found(Members& members) const {
         "these directories were never part of a cluster, so --rebuild cannot start with them");
   }
   cluster::ClusterRecord& record = members.cluster;
-  record.set_format_version(kFormatVersion);
   record.set_id(stamp_ ? stamp_->cluster() : Id::Random().Hex());
   record.set_epoch(std::max(absl::ToUnixMillis(absl::Now()), stamp_ ? stamp_->epoch() + 1 : 0));
   record.set_replicas(stamp_ ? stamp_->replicas() : options.replicas.value_or(kDefaultReplicas));
@@ -68,6 +67,8 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
     }
   }
   members.nodes[context_.id()].record.set_address(address);
+  // An older node would take this one's manifests for damaged. Now it stops serving instead.
+  members.cluster.set_format_version(kFormatVersion);
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/codec/codec.h"
 #include "common/digest.h"
 #include "common/layout/extents.h"
 #include "common/limits.h"
@@ -56,10 +57,7 @@ absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const st
 
 absl::Status CheckStored(const BlockRun& blocks, std::span<const std::byte> stored) {
   std::vector<Digest> digests;
-  switch (blocks.read.encoding) {
-    case Encoding::kRaw:
-      HashBlocks(stored, digests);
-  }
+  HashStoredBlocks(stored, blocks.read.block_sizes, blocks.read.bytes.length(), digests);
   return blocks.manifest->CheckDigests(blocks.read.first_block, digests);
 }
 

@@ -30,7 +30,7 @@ class File {
   virtual absl::StatusOr<uint64_t> Size() = 0;
   // For another process to be given, or -1 if the operating system does not know the file.
   virtual int fd() const = 0;
-  // Whether a read is only a copy, with no device to wait for.
+  // Whether a read is only a copy, with no device to wait for and no need to be aligned.
   virtual bool in_memory() const { return false; }
 };
 

@@ -66,4 +66,13 @@ Disk::Mode ReadCache::Admit(const std::shared_ptr<ReaderState>& reader, const Id
   return Disk::Mode::kBuffered;
 }
 
+std::shared_ptr<BlockCache> ReadCache::Blocks() {
+  // Readers need it only for as long as the last is behind the first.
+  constexpr uint64_t kMostBytes = 512 * kMiB;
+  const absl::MutexLock lock(&mutex_);
+  std::shared_ptr<BlockCache> blocks = blocks_.lock();
+  if (blocks == nullptr) blocks_ = blocks = BlockCache::Create(std::min(budget_ / 4, kMostBytes));
+  return blocks;
+}
+
 }  // namespace ckptd::server

@@ -16,6 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "server/store/disk/disk.h"
+#include "server/store/packs/block_cache.h"
 #include "server/store/packs/pack_store.h"
 
 namespace ckptd::server {
@@ -32,6 +33,8 @@ class ReadCache {
 
   // Notes a read that is about to be made, and returns how to make it.
   Disk::Mode Admit(const std::shared_ptr<ReaderState>& reader, const Id& pack, Range range);
+  // The one cache of checked blocks, which lasts while some reader has it. It may be null.
+  std::shared_ptr<BlockCache> Blocks();
 
  private:
   using Key = std::pair<Id, uint64_t>;  // A pack, and the offset of a unit in it.
@@ -51,6 +54,7 @@ class ReadCache {
   std::deque<Key> seen_order_ ABSL_GUARDED_BY(mutex_);
   std::map<Key, absl::Time> cached_ ABSL_GUARDED_BY(mutex_);  // When it was last wanted.
   std::deque<Key> cached_order_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<BlockCache> blocks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

@@ -12,7 +12,7 @@
 
 namespace ckptd::server {
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 class Directories {
  public:

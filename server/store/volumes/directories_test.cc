@@ -50,7 +50,7 @@ TEST_F(DirectoriesTest, RefusesAMissingForeignOrRepeatedDirectory) {
 TEST_F(DirectoriesTest, RefusesOtherPeoplesFilesAndNewerFormats) {
   test::WriteFile(root_ / "c/thesis.tex", "");
   EXPECT_FAILS(Open({"c"}), Code::kInvalidArgument, "thesis.tex");
-  test::WriteFile(root_ / "a/ckptd.json", R"({"format_version": 2})");
+  test::WriteFile(root_ / "a/ckptd.json", R"({"format_version": 99})");
   EXPECT_FAILS(Open({"a", "b"}), Code::kUnimplemented, "use a newer ckptd");
 }
 

@@ -80,7 +80,11 @@ def test_imports_point_one_way(sources):
     [
         ("_native.report", "from .._leaves import values", "imports _leaves.values"),
         ("_errors", "import ckptd", "imports __init__"),
-        ("_adapters.vllm", "from .dcp.reader import Reader", "imports _adapters.dcp.reader"),
+        (
+            "_adapters.vllm.loader",
+            "from ..dcp.reader import Reader",
+            "imports _adapters.dcp.reader",
+        ),
         ("_leaves.tensors", "def late(): from . import arrays", "a cycle"),
         ("new", "", "new is not in LAYERS"),
     ],

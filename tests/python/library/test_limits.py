@@ -145,7 +145,7 @@ def test_running_out_of_descriptors_passes(tmp_path):
         def call(method, *fields):
             channel.unary_unary(f"/ckptd.v1.Control/{method}")(encode(*fields), 20, token)
 
-        call("Ping", (1, 1))
+        call("Ping", (1, 2))
         limit = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (0, limit[1]))
         call("Remove", (1, "run"), (2, 1))

@@ -361,7 +361,7 @@ def test_a_new_token_is_not_called_bad_while_the_file_cannot_be_read(tmp_path):
 
         def ping(name):
             token = [("authorization", "Bearer " + Path(name).read_text().strip())]
-            answer = channel.unary_unary("/ckptd.v1.Control/Ping").future(encode((1, 1)), 60, token)
+            answer = channel.unary_unary("/ckptd.v1.Control/Ping").future(encode((1, 2)), 60, token)
             return answer.code()
 
         assert ping("first") == grpc.StatusCode.OK

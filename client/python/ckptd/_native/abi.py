@@ -106,6 +106,7 @@ class RunOptions(Sized):
         ("keep_best", c.c_int64),
         ("best_metric", c.c_char_p),
         ("best_is_highest", c.c_int64),
+        ("compression", c.c_char_p),
     )
 
 
@@ -139,6 +140,7 @@ class Report(Sized):
         ("bytes_discarded", c.c_uint64),
         ("bytes_outside", c.c_uint64),
         ("nics", c.c_char_p),
+        ("bytes_on_link", c.c_uint64),
     )
 
 

@@ -34,6 +34,7 @@ class Report:
     bytes_discarded: int
     bytes_outside: int
     nics: str
+    bytes_on_link: int
 
 
 def take_report(call: Callable[[Any], int | None]) -> Report:
@@ -61,6 +62,7 @@ def take_report(call: Callable[[Any], int | None]) -> Report:
             bytes_discarded=c.bytes_discarded,
             bytes_outside=c.bytes_outside,
             nics=c.nics.decode(errors="replace"),
+            bytes_on_link=c.bytes_on_link,
         )
     finally:
         lib.ckpt_report_free(out)

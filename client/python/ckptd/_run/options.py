@@ -37,12 +37,19 @@ class OpenOptions(ConnectionOptions, total=False):
     keep_every: int | None
     keep_best: tuple[int, str, str] | None
     incremental: bool
+    compression: str
     gpu_budget: int | None
     host_budget: int | None
 
 
 # Any other is None.
-_DEFAULTS: OpenOptions = {"transport": "auto", "timeout": 60.0, "group": WORLD, "incremental": True}
+_DEFAULTS: OpenOptions = {
+    "transport": "auto",
+    "timeout": 60.0,
+    "group": WORLD,
+    "incremental": True,
+    "compression": "auto",
+}
 
 
 def check_names(given: Mapping[str, object], allowed: type[ConnectionOptions]) -> None:
@@ -105,6 +112,7 @@ def run_fields(given: OpenOptions) -> dict[str, Any]:
         "best_metric": c_string(metric, "the metric in keep_best"),
         "best_is_highest": highest,
         "full_saves": not value_of(given, "incremental"),
+        "compression": c_string(value_of(given, "compression"), "compression"),
         **connection_fields(given),
     }
 
