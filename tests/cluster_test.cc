@@ -429,6 +429,25 @@ TEST_F(Cluster, ARebuildServesACheckpointOnlyOnceAllItsPacksAreThere) {
   EXPECT_TRUE(Eventually([&] { return cluster.PackBytes() == bytes_.size(); }));
 }
 
+TEST_F(Cluster, ANewerNodeJoinsOnlyOnceTheOlderOnesHaveStopped) {
+  TestCluster cluster(2);
+  const std::string key = cluster.options().cluster.prefix + server::kClusterKey;
+  const auto stored = [&] {
+    cluster::ClusterRecord record;
+    record.ParseFromString(TestEtcd::Shared().Entries(key).begin()->second);
+    return record;
+  };
+  cluster[0].Stop();
+  cluster::ClusterRecord older = stored();
+  older.set_format_version(1);
+  ASSERT_OK(TestEtcd::Shared().Put(key, older.SerializeAsString()));
+  EXPECT_FAILS(cluster[0].TryRestart(), absl::StatusCode::kFailedPrecondition, "stop all nodes");
+  EXPECT_EQ(stored().format_version(), 1);
+  cluster[1].Stop();
+  for (TestServer& node : cluster.nodes()) ASSERT_OK(node.TryRestart());
+  EXPECT_EQ(stored().format_version(), 2);
+}
+
 TEST_F(Cluster, ARebuildNeverMakesADamagedRunANewOne) {
   TestCluster cluster(1, {.cluster = {.replicas = 1}});
   for (const std::string name : {"rotten", "gone"}) {

@@ -1,12 +1,15 @@
 // Compressed checkpoints: when they are made, and that all else treats them as it does raw ones.
 
+#include <algorithm>
 #include <future>
 #include <string>
 #include <vector>
 
 #include "client/run/measuring_planner.h"
+#include "common/pages.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/data/slot_job.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/floats.h"
 #include "tests/support/test_server.h"
@@ -56,10 +59,15 @@ TEST_F(Compression, IsOnByDefaultUnlessItWouldBeSlower) {
     EXPECT_LT(Shrinks("on", kind), 0.72);
     EXPECT_EQ(Shrinks("off", kind), 1);
   }
-  EXPECT_FALSE(client::CompressionPays(/*on_host=*/true, /*store_in_memory=*/true, 0));
-  EXPECT_FALSE(client::CompressionPays(/*on_host=*/true, /*store_in_memory=*/false, 2e9));
-  EXPECT_TRUE(client::CompressionPays(/*on_host=*/false, /*store_in_memory=*/true, 2e9));
-  EXPECT_FALSE(client::CompressionPays(/*on_host=*/false, /*store_in_memory=*/false, 10e9));
+  const auto pays = [](bool on_host, bool store_in_memory, int links, double each) {
+    return client::CompressionPays(on_host, store_in_memory,
+                                   {.bytes_on_links = links * each, .bytes_on_each_link = each});
+  };
+  EXPECT_FALSE(pays(/*on_host=*/true, /*store_in_memory=*/true, 1, 0));
+  EXPECT_FALSE(pays(/*on_host=*/true, /*store_in_memory=*/false, 1, 2e9));
+  EXPECT_FALSE(pays(/*on_host=*/true, /*store_in_memory=*/false, 8, 0.4e9));
+  EXPECT_TRUE(pays(/*on_host=*/false, /*store_in_memory=*/true, 8, 2e9));
+  EXPECT_FALSE(pays(/*on_host=*/false, /*store_in_memory=*/false, 8, 10e9));
   EXPECT_FAILS(ckpt::Run::Open(server_.Url(), {.compression = "zstd"}), Code::kInvalidArgument,
                R"(unknown compression "zstd"; use auto, on or off)");
 }
@@ -97,6 +105,22 @@ TEST_F(Compression, DamageInAnySectionOfABlockIsFoundByEveryReader) {
     EXPECT_TRUE(restored.ok() ? whole == bytes_ : restored.status().code() == Code::kCorrupt);
     disk_.FlipBit(pack, offset);
   }
+}
+
+TEST(MalformedBlock, IsRefusedWhateverDigestItsWriterClaims) {
+  const Pages slot = Must(Pages::Allocate(kSlotBytes));
+  std::ranges::fill(slot.bytes().first(kBlockHeaderBytes), std::byte{9});
+  v1::Request request;
+  request.set_kind(v1::Request::PUT);
+  request.add_pieces()->set_length(kBlockBytes);
+  request.mutable_pieces(0)->add_block_sizes(kBlockHeaderBytes);
+  request.set_digests(AsBytes(kNoDigest));
+  server::SlotDigests pieces = Must(server::LayOut(request, slot.bytes()));
+  const auto job = server::NewPutJob({nullptr, 0, request, slot.bytes(), std::move(pieces)});
+  server::Answer answer;
+  ASSERT_OK(job->Start());
+  ASSERT_OK(job->Finish({}, answer));
+  EXPECT_EQ(answer.reply.bad_pieces_size(), 1);
 }
 
 TEST_F(Compression, TheScrubberFindsDamage) {

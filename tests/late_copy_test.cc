@@ -1,5 +1,6 @@
 // Saves of a GPU that has no room for a copy at the call.
 
+#include <algorithm>
 #include <atomic>
 #include <string>
 
@@ -32,10 +33,15 @@ class LateCopy : public testing::Test {
   }
   ~LateCopy() override { TheFakeGpu().Reset(); }
 
-  // It is mostly zeroes, which keeps the test quick.
+  // All but its two ends is zeroes, which keeps the test quick.
   void Fill(uint64_t seed) {
-    start_ = MixedBytes(6 * kMiB, seed);
-    memory_->Write(start_);
+    ends_ = MixedBytes(6 * kMiB, seed);
+    Write(ends_);
+  }
+  void Write(const std::string& ends) {
+    std::string all = ends;
+    all.resize(2 * kHalf - ends.size());
+    memory_->Write(all.append(ends.rbegin(), ends.rend()));
   }
 
   // As a training loop does it, up to the point where the state changes again.
@@ -43,18 +49,19 @@ class LateCopy : public testing::Test {
     Fill(step);
     ckpt::Save save = Must(run_.StartSave(step, state_, options));
     EXPECT_OK(save.WaitCaptured());
-    memory_->Write(std::string(start_.size(), 'x'));
+    Write(std::string(ends_.size(), 'x'));
     return save;
   }
 
   void ExpectRestores() {
     ASSERT_OK(Must(run_.Find()).Restore(state_));
-    EXPECT_TRUE(memory_->Read().starts_with(start_));
+    const std::string all = memory_->Read();
+    EXPECT_TRUE(all.starts_with(ends_) && std::equal(ends_.begin(), ends_.end(), all.rbegin()));
   }
 
   const std::unique_ptr<Buffer> memory_ = FakeGpuKind().allocate(2 * kHalf);
   ckpt::State state_;
-  std::string start_;
+  std::string ends_;
   std::atomic<bool> slow_ = true;
   FakeDisk disk_{kFakeDirectories};
   TestServer server_{disk_, {.lanes = 1}};

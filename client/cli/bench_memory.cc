@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 #include <thread>
+#include <utility>
 
 #include "client/cli/command.h"
 #include "common/clock.h"
@@ -29,23 +30,27 @@ void BenchMemory::Scramble() { Fill(true); }
 
 BenchMemory::RoundTripTimes BenchMemory::RoundTrip(ckpt::Run& run, uint64_t tensor_bytes,
                                                    const ckpt::Progress& progress) {
-  ckpt::State state;
-  for (uint64_t at = 0; at < bytes().size(); at += tensor_bytes) {
-    const auto length = static_cast<int64_t>(std::min(tensor_bytes, bytes().size() - at));
-    state.Add(absl::StrCat("tensor.", at / tensor_bytes),
-              {.data = &bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
+  absl::Time start = SteadyNow();
+  if (std::exchange(tensor_bytes_, tensor_bytes) != tensor_bytes) {
+    state_ = {};
+    for (uint64_t at = 0; at < bytes().size(); at += tensor_bytes) {
+      const auto length = static_cast<int64_t>(std::min(tensor_bytes, bytes().size() - at));
+      state_.Add(absl::StrCat("tensor.", at / tensor_bytes),
+                 {.data = &bytes()[at], .dtype = ckpt::DType::kU8, .shape = {length}});
+    }
   }
+  const absl::Duration describing = SteadyNow() - start;
   Scramble();
   const std::vector<Digest> digests = Digests();
   RoundTripTimes trip;
-  absl::Time start = SteadyNow();
+  start = SteadyNow() - describing;
   trip.saved =
-      Must(Must(run.StartSave(0, state, {.progress = progress, .gpu_budget = 0, .host_budget = 0}))
+      Must(Must(run.StartSave(0, state_, {.progress = progress, .gpu_budget = 0, .host_budget = 0}))
                .WaitDurable());
   trip.until_durable = SteadyNow() - start;
   Fill(false);
-  start = SteadyNow();
-  trip.restored = Must(Must(run.Find(0)).Restore(state, {.progress = progress}));
+  start = SteadyNow() - describing;
+  trip.restored = Must(Must(run.Find(0)).Restore(state_, {.progress = progress}));
   trip.until_restored = SteadyNow() - start;
   if (Digests() != digests) throw Failure(ckpt::Code::kCorrupt, "the restore is wrong");
   Must(run.Remove(0));

@@ -33,6 +33,7 @@ class BenchMemory {
     absl::Duration until_restored;
   };
   // Saves new bytes in place, as step 0 of the run, restores and compares them, and removes that.
+  // The first trip describes the state, which counts towards both of its times.
   RoundTripTimes RoundTrip(ckpt::Run& run, uint64_t tensor_bytes, const ckpt::Progress& progress);
 
  private:
@@ -43,6 +44,8 @@ class BenchMemory {
   client::Region region_;
   client::MemoryMap memories_;
   client::Memory* memory_;
+  ckpt::State state_;
+  uint64_t tensor_bytes_ = 0;  // Of its tensors.
 };
 
 }  // namespace ckptd::cli

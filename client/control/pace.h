@@ -11,6 +11,7 @@ namespace ckptd::client {
 struct Pace {
   // A second, in the last large save. 0 until there has been one.
   std::atomic<double> bytes_stored = 0;
+  std::atomic<double> bytes_on_links = 0;
   std::atomic<double> bytes_on_each_link = 0;
   // From the last save's call until the job first asked whether it was captured.
   std::atomic<double> slack_seconds = std::numeric_limits<double>::infinity();

@@ -17,8 +17,8 @@ void Coverage::Add(std::span<const Span> spans) {
   }
 }
 
-std::vector<Span> Coverage::Missing(const Region* region, uint64_t bytes) const {
-  std::vector<Span> missing;
+absl::InlinedVector<Span, 1> Coverage::Missing(const Region* region, uint64_t bytes) const {
+  absl::InlinedVector<Span, 1> missing;
   uint64_t reached = 0;
 
   if (const auto found = landed_.find(region); found != landed_.end()) {

@@ -19,7 +19,7 @@ class Coverage {
  public:
   void Add(std::span<const Span> spans);
   // Of the region's first `bytes`, in order.
-  std::vector<Span> Missing(const Region* region, uint64_t bytes) const;
+  absl::InlinedVector<Span, 1> Missing(const Region* region, uint64_t bytes) const;
 
  private:
   // Ascending, and apart from each other.

@@ -63,7 +63,11 @@ absl::Status GetPlanner::Add(const v1::Shard& stored, uint64_t number, const Pat
     Open& open = open_[key];
     if (HasRoomFor(open.batch, memory))
       piece = Take(open.layout, from, position, most, *extent, encoded);
-    if (!piece) {
+    if (piece && kind_ == v1::Request::GET) {
+      open.end_to_end = NextPieceOffset(open.end_to_end + LinkBytes(*piece));
+      open.blocks += BlockCount(PieceBytes(*piece));
+    }
+    if (!piece || open.end_to_end > kSlotBytes || open.blocks > kMaxBlocksPerSlot) {
       RETURN_IF_ERROR(Flush(key, open));
       continue;
     }
@@ -112,6 +116,7 @@ std::optional<v1::Piece> GetPlanner::Take(ReadLayout& layout, const Pattern& fro
 
 absl::Status GetPlanner::Flush(Key key, Open& open) {
   open.layout = {};
+  open.end_to_end = open.blocks = 0;
   open.batch.stripe = key.first;
   open.batch.request.set_unchecked(kind_ == v1::Request::GET);
   return EmitAs(kind_, open.batch, emit_);

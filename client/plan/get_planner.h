@@ -34,6 +34,9 @@ class GetPlanner {
   struct Open {
     Batch batch;
     ReadLayout layout;
+    // Equal shards share their place in the layout, but each is landed and hashed on its own.
+    uint64_t end_to_end = 0;
+    uint64_t blocks = 0;
   };
 
   // A batch's stripe, and whether its pieces come encoded.

@@ -5,36 +5,76 @@
 
 #include "common/layout/extents.h"
 #include "common/layout/shard.h"
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace ckptd::client {
 
-absl::Status ManifestIndex::Read(v1::ReadManifestRequest& request, const FetchPage& fetch) {
-  using google::protobuf::Arena;
-  const auto malformed = [] { return absl::InternalError("the server sent a malformed manifest"); };
-  const auto add = [&](const v1::Shard& shard, uint64_t number) {
-    ++by_name_.try_emplace(shard.name(), shards_.size(), 0).first->second.second;
-    shards_.push_back({shard, number});
-    if (request.entries_only()) return absl::OkStatus();
-    RETURN_IF_ERROR(CheckShard(shard));
-    return CheckExtents(shard);
-  };
+namespace {
 
-  while (true) {
-    v1::ReadManifestReply& reply = *Arena::CreateMessage<v1::ReadManifestReply>(&arena_);
-    RETURN_IF_ERROR(fetch(request, reply));
-    if (reply.numbers_size() != reply.shards_size()) return malformed();
-    for (int i = 0; i < reply.shards_size(); ++i)
-      RETURN_IF_ERROR(add(reply.shards(i), reply.numbers(i)));
-    uint64_t number = request.cursor();
-    for (const std::string& bytes : reply.parts()) {
-      v1::Part& part = *Arena::CreateMessage<v1::Part>(&arena_);
-      if (!part.ParseFromString(bytes)) return malformed();
-      for (const v1::Shard& shard : part.shards()) RETURN_IF_ERROR(add(shard, number++));
-    }
-    if (!reply.has_next()) return absl::OkStatus();
-    request.set_cursor(reply.next());
+using google::protobuf::Arena;
+
+absl::Status MalformedManifest() {
+  return absl::InternalError("the server sent a malformed manifest");
+}
+
+absl::Status CheckStored(const v1::Shard& shard) {
+  RETURN_IF_ERROR(CheckShard(shard));
+  return CheckExtents(shard);
+}
+
+}  // namespace
+
+ManifestIndex::~ManifestIndex() {
+  InParallel(part_arenas_.size(), 1, [this](size_t index, size_t /*end*/) {
+    part_arenas_[index].reset();
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+void ManifestIndex::Index(const v1::Shard& shard, uint64_t number) {
+  ++by_name_.try_emplace(shard.name(), shards_.size(), 0).first->second.second;
+  shards_.push_back({shard, number});
+}
+
+absl::Status ManifestIndex::AddParts(const std::vector<std::string>& parts, uint64_t number) {
+  std::vector<v1::Part*> parsed(parts.size());
+  part_arenas_.resize(part_arenas_.size() + parts.size());
+  const auto arenas = std::span(part_arenas_).last(parts.size());
+  RETURN_IF_ERROR(InParallel(parts.size(), 1, [&](size_t index, size_t /*end*/) {
+    arenas[index] = std::make_unique<Arena>();
+    parsed[index] = Arena::CreateMessage<v1::Part>(arenas[index].get());
+    if (!parsed[index]->ParseFromString(parts[index])) return MalformedManifest();
+    for (const v1::Shard& shard : parsed[index]->shards()) RETURN_IF_ERROR(CheckStored(shard));
+    return absl::OkStatus();
+  }));
+  size_t count = by_name_.size();
+  for (const v1::Part* part : parsed) count += part->shards_size();
+  by_name_.reserve(count);
+  for (const v1::Part* part : parsed) {
+    for (const v1::Shard& shard : part->shards()) Index(shard, number++);
   }
+  return absl::OkStatus();
+}
+
+absl::Status ManifestIndex::Read(v1::ReadManifestRequest& request, const FetchPage& fetch) {
+  const uint64_t first = request.cursor();
+  std::vector<std::string> parts;
+  absl::Status fetched;
+  for (bool more = true; more;) {
+    v1::ReadManifestReply& reply = *Arena::CreateMessage<v1::ReadManifestReply>(&arena_);
+    if (fetched = fetch(request, reply); !fetched.ok()) break;
+    if (reply.numbers_size() != reply.shards_size()) return MalformedManifest();
+    for (int i = 0; i < reply.shards_size(); ++i) {
+      if (!request.entries_only()) RETURN_IF_ERROR(CheckStored(reply.shards(i)));
+      Index(reply.shards(i), reply.numbers(i));
+    }
+    for (std::string& part : *reply.mutable_parts()) parts.push_back(std::move(part));
+    more = reply.has_next();
+    if (more) request.set_cursor(reply.next());
+  }
+  RETURN_IF_ERROR(AddParts(parts, first));
+  return fetched;
 }
 
 std::span<const ManifestIndex::Stored> ManifestIndex::Named(absl::string_view name) const {

@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,7 +18,8 @@
 
 namespace ckptd::client {
 
-// There may be millions, so they live in one arena and are found by a hash of their name.
+// There may be millions, so they are parsed in parallel, live in arenas, and are found by a hash of
+// their name.
 class ManifestIndex {
  public:
   struct Stored {
@@ -28,6 +31,8 @@ class ManifestIndex {
   using FetchPage = std::function<absl::Status(const v1::ReadManifestRequest& request,
                                                v1::ReadManifestReply& reply)>;
 
+  ~ManifestIndex();
+
   // Appends all pages of the answer. Each request must be for later names than the last. One whose
   // call failed has its cursor where it can go on.
   absl::Status Read(v1::ReadManifestRequest& request, const FetchPage& fetch);
@@ -37,7 +42,12 @@ class ManifestIndex {
   std::span<const Stored> Named(absl::string_view name) const;
 
  private:
+  void Index(const v1::Shard& shard, uint64_t number);
+  // Those of whole parts, which follow one another from the shard `number` on.
+  absl::Status AddParts(const std::vector<std::string>& parts, uint64_t number);
+
   google::protobuf::Arena arena_;
+  std::vector<std::unique_ptr<google::protobuf::Arena>> part_arenas_;
   std::vector<Stored> shards_;
   absl::flat_hash_map<absl::string_view, std::pair<size_t, size_t>>
       by_name_;  // The first, and how many.

@@ -147,6 +147,25 @@ TEST(GetPlannerTest, AsksForExactlyTheBoxInPiecesThatFit) {
 
 // Blocks of any size from the smallest on, so that either the slot or the count of blocks is the
 // limit.
+TEST(GetPlannerTest, EqualShardsFitTheSlotEachOnItsOwn) {
+  for (const uint32_t size : {uint32_t{kBlockBytes}, 48'000U}) {
+    v1::Shard stored;
+    AppendExtent(stored, 0, {0, uint64_t{16} * size}, BlockSizes(size < kBlockBytes ? 16 : 0, size),
+                 kMiB);
+    const Region to{nullptr, {.run = kMiB}};
+    uint64_t asked = 0;
+    GetPlanner planner(v1::Request::GET, [&](const Batch& batch) {
+      EXPECT_LE(OffsetsInPut(batch.request).back(), kSlotBytes);
+      asked += batch.bytes;
+      return absl::OkStatus();
+    });
+    for (int copy = 0; copy < 40; ++copy)
+      ASSERT_OK(planner.Add(stored, copy, to.pattern, nullptr, Span::Whole(to)));
+    ASSERT_OK(planner.Flush());
+    EXPECT_EQ(asked, 40 * kMiB);
+  }
+}
+
 TEST(GetPlannerTest, TakesWholeEncodedBlocksAsTheyAreAndHasTheServerCutTheRest) {
   std::mt19937_64 random(5);
   for (int round = 0; round < 200; ++round) {

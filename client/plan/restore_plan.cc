@@ -10,6 +10,7 @@
 #include "client/plan/state_check.h"
 #include "common/layout/box.h"
 #include "common/layout/shard.h"
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -48,8 +49,8 @@ void SortAsSaved(std::vector<ShardRead>& reads) {
   // Small keys, since there may be millions.
   std::vector<std::tuple<Memory*, uint64_t, ShardRead*>> order;
   order.reserve(reads.size());
-  for (ShardRead& read : reads)
-    order.emplace_back(read.memory, read.stored->shard.first_block(), &read);
+  for (ShardRead& read : reads) order.emplace_back(read.memory, read.first_block, &read);
+  if (std::ranges::is_sorted(order)) return;
   std::ranges::sort(order);
   std::vector<ShardRead> sorted;
   sorted.reserve(reads.size());
@@ -57,33 +58,49 @@ void SortAsSaved(std::vector<ShardRead>& reads) {
   reads = std::move(sorted);
 }
 
+// The reads do not have their memory yet.
+absl::Status AddReads(const View& view, const ManifestIndex& shards,
+                      const std::vector<std::string>& missing, std::vector<ShardRead>& reads) {
+  const Box box = BoxOf(*view.shard);
+  uint64_t filled = 0;
+  for (const ManifestIndex::Stored& stored :
+       OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
+    const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
+    if (!both) continue;
+    reads.push_back({.stored = &stored,
+                     .from = PatternOf(*both, stored.shard, {}),
+                     .to = view.RegionOf(*both),
+                     .view = &view});
+    filled += both->Elements();
+  }
+  if (filled == box.Elements() ||
+      (filled == 0 && std::ranges::binary_search(missing, view.shard->name()))) {
+    return absl::OkStatus();
+  }
+  return Error(Code::kDataLoss, "the manifest has ", filled, " of the ", box.Elements(),
+               " elements that are wanted of ", NameOf(*view.shard));
+}
+
 }  // namespace
 
 absl::StatusOr<RestorePlan> PlanRestore(const State& views, const ManifestIndex& shards,
                                         const std::vector<std::string>& missing,
                                         MemoryMap& memories) {
+  std::vector<std::vector<ShardRead>> runs(views.size() / kTensorsAtOnce + 1);
+  RETURN_IF_ERROR(InParallel(views.size(), kTensorsAtOnce, [&](size_t at, size_t end) {
+    std::vector<ShardRead>& reads = runs[at / kTensorsAtOnce];
+    reads.reserve(end - at);
+    for (; at < end; ++at) RETURN_IF_ERROR(AddReads(views[at], shards, missing, reads));
+    return absl::OkStatus();
+  }));
   RestorePlan plan{.memory_ranges = {.written = true}};
   plan.reads.reserve(views.size());
   MemoryLocator locator(memories);
-  for (const View& view : views) {
-    const Box box = BoxOf(*view.shard);
-    uint64_t filled = 0;
-    for (const ManifestIndex::Stored& stored :
-         OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
-      const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
-      if (!both) continue;
-      ShardRead& read =
-          plan.reads.emplace_back(ShardRead{.stored = &stored,
-                                            .from = PatternOf(*both, stored.shard, {}),
-                                            .to = view.RegionOf(*both)});
-      ASSIGN_OR_RETURN(read.memory, locator.Locate(view, read.to));
+  for (std::vector<ShardRead>& reads : runs) {
+    for (ShardRead& read : reads) {
+      ASSIGN_OR_RETURN(read.memory, locator.Locate(*read.view, read.to));
       plan.memory_ranges.Add(read.memory, read.to);
-      filled += both->Elements();
-    }
-    if (filled != box.Elements() &&
-        (filled > 0 || !std::ranges::binary_search(missing, view.shard->name()))) {
-      return Error(Code::kDataLoss, "the manifest has ", filled, " of the ", box.Elements(),
-                   " elements that are wanted of ", NameOf(*view.shard));
+      plan.reads.push_back(std::move(read));
     }
   }
   ASSIGN_OR_RETURN(plan.tied_bytes, DropTied(plan.reads));

@@ -20,9 +20,11 @@ struct ShardRead {
   Pattern from;
   Memory* memory = nullptr;
   Region to;
+  const View* view = nullptr;
+  uint64_t first_block = stored->shard.first_block();  // At hand, for sorting.
 };
 
-// It points into the index.
+// It points into the index and the views.
 struct RestorePlan {
   // In the order they were saved in, so that neighbours on disk share a read.
   std::vector<ShardRead> reads;

@@ -23,6 +23,14 @@ Pattern PatternOf(const Box& box, const v1::Shard& shard, const Shape& strides) 
   return Pattern::Of(within, own.size, strides, DTypeBits(shard.dtype()));
 }
 
+Region View::Whole() const {
+  int64_t dense = 1;
+  for (int axis = static_cast<int>(strides.size()); axis-- > 0; dense *= shard->size(axis)) {
+    if (strides[axis] != dense || shard->size(axis) == 0) return RegionOf(BoxOf(*shard));
+  }
+  return {data, {.run = ShardBytes(*shard)}};
+}
+
 absl::Status CheckView(const View& view) {
   RETURN_IF_ERROR(CheckShard(*view.shard));
   absl::Status status =
@@ -65,7 +73,12 @@ State ForRank(State state, int32_t rank) {
 
 absl::Status CheckState(const State& state, bool whole) {
   absl::flat_hash_map<absl::string_view, size_t> counts(state.size());
-  for (const View& view : state) ++counts[view.shard->name()];
+  bool all_whole = true;
+  for (const View& view : state) {
+    ++counts[view.shard->name()];
+    all_whole = all_whole && std::ranges::equal(view.shard->size(), view.shard->shape());
+  }
+  if (counts.size() == state.size() && (all_whole || !whole)) return absl::OkStatus();
   std::map<EntryKey, std::vector<const v1::Shard*>> entries;
   for (const View& view : state) {
     const v1::Shard& shard = *view.shard;

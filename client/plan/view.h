@@ -30,6 +30,7 @@ struct View {
   std::shared_ptr<const void> keep_alive;
 
   Region RegionOf(const Box& box) const { return {data, PatternOf(box, *shard, strides)}; }
+  Region Whole() const;
 };
 
 using State = std::vector<View>;

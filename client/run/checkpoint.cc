@@ -18,6 +18,7 @@
 #include "common/clock.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -214,11 +215,14 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
     return transfer.Finish(report);
   };
   RETURN_IF_ERROR(Read(plan.memory_ranges, progress, move, report, &coverage));
-  for (const ShardRead& read : plan.reads) {
-    if (missing(read).empty()) continue;
-    return Error(Code::kInternal, "some bytes of ", NameOf(read.stored->shard), " were never read");
-  }
-  return absl::OkStatus();
+  return InParallel(plan.reads.size(), kTensorsAtOnce, [&](size_t begin, size_t end) {
+    for (const ShardRead& read : std::span(plan.reads).subspan(begin, end - begin)) {
+      if (missing(read).empty()) continue;
+      return Error(Code::kInternal, "some bytes of ", NameOf(read.stored->shard),
+                   " were never read");
+    }
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Checkpoint::Read(const MemoryRanges& memory_ranges, const Progress& progress,

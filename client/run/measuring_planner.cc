@@ -15,9 +15,11 @@ constexpr uint64_t kHostBlocksAtOnce = 128;
 }  // namespace
 
 // Each link has one of the server's cores, which decodes what it checks. On the host, one of the
-// client's encodes it too. These rates are well below what such cores reach.
-bool CompressionPays(bool on_host, bool store_in_memory, double link_rate) {
-  return on_host ? !store_in_memory && link_rate < 1e9 : link_rate < 3e9;
+// client's encodes it too, and a single core measures for all links. These rates are below what
+// such cores reach, so a save that the codec holds back passes them.
+bool CompressionPays(bool on_host, bool store_in_memory, const Pace& pace) {
+  if (!on_host) return pace.bytes_on_each_link < 3e9;
+  return !store_in_memory && pace.bytes_on_each_link < 1e9 && pace.bytes_on_links < 2.5e9;
 }
 
 MeasuringPlanner::MeasuringPlanner(Context& context, const Session& session, Emit emit)
@@ -28,7 +30,7 @@ MeasuringPlanner::MeasuringPlanner(Context& context, const Session& session, Emi
 bool MeasuringPlanner::Compresses(const Memory& memory) const {
   const Compression wanted = context_.options.compression;
   if (wanted != Compression::kAuto) return wanted == Compression::kOn;
-  return CompressionPays(memory.on_host(), store_in_memory_, context_.pace.bytes_on_each_link);
+  return CompressionPays(memory.on_host(), store_in_memory_, context_.pace);
 }
 
 absl::Status MeasuringPlanner::Add(const PutSource& source) {

@@ -15,8 +15,8 @@
 
 namespace ckptd::client {
 
-// Whether a save is to be compressed, with Compression::kAuto. `link_rate` is as in Pace.
-bool CompressionPays(bool on_host, bool store_in_memory, double link_rate);
+// Whether a save is to be compressed, with Compression::kAuto.
+bool CompressionPays(bool on_host, bool store_in_memory, const Pace& pace);
 
 class MeasuringPlanner {
  public:

@@ -38,6 +38,7 @@ void PutStream::Done(const Batch& batch) {
   done_on_links_ += batch.link_bytes;
   if (done_ < kBytesToTime) return;
   pace_.bytes_stored = PerSecond(done_, now - first_push_);
+  pace_.bytes_on_links = PerSecond(done_on_links_, now - first_push_);
   pace_.bytes_on_each_link = PerSecond(done_on_links_ / transfer_->links(), now - first_push_);
 }
 

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "client/plan/coverage.h"
 #include "client/plan/get_planner.h"
+#include "client/run/declarer.h"
 #include "client/transfer/transfer.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
@@ -40,25 +41,18 @@ absl::StatusOr<std::vector<NeededShard>> DeclareStored(std::span<const ManifestI
                                                        Session& session,
                                                        const CancelCheck& cancel_check) {
   std::vector<NeededShard> needed;
-  for (size_t next = 0;;) {
-    v1::DeclareRequest request;
-    request.set_session(session.id());
-    for (size_t page = 0; next < all.size() && page < kPageBytes; ++next) {
-      v1::Shard& shard = *request.add_shards() = all[next].shard;
-      shard.clear_extents();
-      shard.clear_first_block();
-      page += shard.ByteSizeLong();
-    }
-    request.set_last(next == all.size());
-    v1::DeclareReply reply;
-    RETURN_IF_ERROR(session.Call(request, reply, cancel_check));
+  Declarer declarer(session, 1, cancel_check, [&](const v1::DeclareReply& reply) {
     for (const v1::DeclareReply::Need& need : reply.needed()) {
-      if (need.index() >= next) return absl::InternalError("the server names an undeclared shard");
       const ManifestIndex::Stored& stored = all[need.index()];
       needed.push_back({&stored, need.shard(), {.pattern = {.run = ShardBytes(stored.shard)}}});
     }
-    if (request.last()) break;
+    return absl::OkStatus();
+  });
+  for (const ManifestIndex::Stored& stored : all) {
+    declarer.Add(stored.shard, false);
+    if (declarer.full()) RETURN_IF_ERROR(declarer.Send());
   }
+  RETURN_IF_ERROR(declarer.Finish());
   std::ranges::sort(needed, {},
                     [](const NeededShard& one) { return one.stored->shard.first_block(); });
   return needed;

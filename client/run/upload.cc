@@ -1,17 +1,19 @@
 #include "client/run/upload.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/control/retry_policy.h"
+#include "client/run/declarer.h"
 #include "client/run/measuring_planner.h"
 #include "client/run/put_stream.h"
-#include "common/backoff.h"
 #include "common/digest.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
+#include "common/parallel.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -19,22 +21,25 @@ namespace ckptd::client {
 
 absl::StatusOr<std::unique_ptr<Upload>> Upload::Prepare(Context& context, const Demand& demand,
                                                         const State& state, bool for_others) {
-  State views = ForRank(state, context.options.rank);
-  RETURN_IF_ERROR(CheckState(views, context.options.world_size == 1));
   std::unique_ptr<Upload> upload(new Upload(context, demand));
+  const State& views = upload->views_ = ForRank(state, context.options.rank);
+  std::future<absl::Status> checked =
+      std::async(views.size() > kTensorsAtOnce ? std::launch::async : std::launch::deferred,
+                 [&] { return CheckState(views, context.options.world_size == 1); });
   MemoryLocator locator(context.memories);
-  for (View& view : views) {
+  for (const View& view : views) {
     if (view.of_rank && !for_others) {
       return Error(Code::kInvalidArgument, Quote(view.shard->name()), ": of_rank is for restores");
     }
-    CaptureSource source{.region = view.RegionOf(BoxOf(*view.shard)), .must_copy = view.copy};
+    CaptureSource source{.region = view.Whole(), .must_copy = view.copy};
     const uint64_t blocks = BlockCount(source.region.pattern.bytes());
     ASSIGN_OR_RETURN(source.memory, locator.Locate(view, source.region));
     std::vector<Item>& items = upload->groups_[source.memory].items;
     if (items.empty() && upload->groups_.size() == 1) items.reserve(views.size());
     const uint64_t first = items.empty() ? 0 : items.back().end_block;
-    items.push_back({std::move(view), std::move(source), first, first + blocks});
+    items.push_back({&view, std::move(source), first, first + blocks});
   }
+  RETURN_IF_ERROR(checked.get());
   return upload;
 }
 
@@ -107,10 +112,8 @@ absl::Status Upload::AwaitCopies(const CancelCheck& cancel_check) {
 
 std::vector<std::shared_ptr<const void>> Upload::TakeKeepAlives() {
   std::vector<std::shared_ptr<const void>> taken;
-  for (auto& [memory, group] : groups_) {
-    for (Item& item : group.items) {
-      if (item.view.keep_alive != nullptr) taken.push_back(std::move(item.view.keep_alive));
-    }
+  for (View& view : views_) {
+    if (view.keep_alive != nullptr) taken.push_back(std::move(view.keep_alive));
   }
   return taken;
 }
@@ -165,7 +168,7 @@ class Upload::Sending {
     if (item.copied() && in_place_) {
       later_.emplace_back(&item, number);
     } else if (!item.copied() && !in_place_) {
-      numbers_[item.view.shard.get()] = number;
+      numbers_[item.view->shard.get()] = number;
     } else {
       return Plan(item, number);
     }
@@ -175,7 +178,7 @@ class Upload::Sending {
   absl::Status Plan(const Item& item, uint64_t number) {
     const CaptureSource& source = item.source;
     if (source.target == CopyTarget::kHost) report_.bytes_staged += item.bytes();
-    return planner_.Add({item.view.shard.get(), number,
+    return planner_.Add({item.view->shard.get(), number,
                          item.copied() ? source.copy_memory : source.memory,
                          Span::Whole(item.copied() ? source.copy : source.region), item.digests});
   }
@@ -235,58 +238,35 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
 
 absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, const Put& put,
                              Report& report) {
-  google::protobuf::Arena arena;
-  auto& request = *google::protobuf::Arena::CreateMessage<v1::DeclareRequest>(&arena);
-  request.set_session(session.id());
-  declared_.clear();
-  // The server holds a page of every rank at once.
-  const size_t page_bytes = std::clamp<size_t>(64 * kPageBytes / context_.options.world_size,
-                                               kPageBytes / 64, kPageBytes);
+  std::vector<const Item*> declared;
+  const auto on_reply = [&](const v1::DeclareReply& reply) {
+    for (const uint32_t index : reply.differing())
+      report.differing.push_back(declared[index]->view->shard->name());
+    for (const v1::DeclareReply::Need& need : reply.needed())
+      RETURN_IF_ERROR(put(*declared[need.index()], need.shard()));
+    return absl::OkStatus();
+  };
+  Declarer declarer(session, context_.options.world_size, cancel_check, on_reply);
   for (auto& [memory, group] : groups_) {
     std::span<const Digest> ready;
     for (auto item = group.items.begin(); item != group.items.end();) {
       RETURN_IF_ERROR(cancel_check());
       const size_t before = ready.size();
-      ASSIGN_OR_RETURN(ready, group.hashing->Await(item->end_block, kCheckInterval));
+      const absl::Duration limit = declarer.busy() ? absl::ZeroDuration() : kCheckInterval;
+      ASSIGN_OR_RETURN(ready, group.hashing->Await(item->end_block, limit));
       if (ready.size() > before) session.Progressed();
-      for (size_t page = 0;
-           item != group.items.end() && item->end_block <= ready.size() && page < page_bytes;
+      for (; item != group.items.end() && item->end_block <= ready.size() && !declarer.full();
            ++item) {
         item->digests = ready.subspan(item->first_block, item->end_block - item->first_block);
-        declared_.push_back(&*item);
-        if (item->view.may_differ) request.add_may_differ(request.shards_size());
-        v1::Shard& shard = *request.add_shards() = *item->view.shard;
-        shard.set_digest(ShardDigest(item->digests));
-        page += shard.ByteSizeLong();
+        declared.push_back(&*item);
+        const Digest digest = Hash(AsBytes(item->digests));
+        declarer.Add(*item->view->shard, item->view->may_differ)
+            .set_digest(&digest, sizeof(digest));
       }
-      if (request.shards().empty()) continue;
-      RETURN_IF_ERROR(Call(session, request, cancel_check, put, report).status());
-      request.clear_shards();
-      request.clear_may_differ();
+      RETURN_IF_ERROR(declarer.Send());
     }
   }
-  request.set_last(true);
-  for (Backoff backoff({absl::Milliseconds(1), kCheckInterval});;) {
-    ASSIGN_OR_RETURN(const bool wait, Call(session, request, cancel_check, put, report));
-    if (!wait) return absl::OkStatus();
-    RETURN_IF_ERROR(backoff.Pause(cancel_check));
-  }
-}
-
-absl::StatusOr<bool> Upload::Call(Session& session, const v1::DeclareRequest& request,
-                                  const CancelCheck& cancel_check, const Put& put, Report& report) {
-  v1::DeclareReply reply;
-  RETURN_IF_ERROR(session.Call(request, reply, cancel_check));
-  const auto stray = [] { return absl::InternalError("the server names an undeclared shard"); };
-  for (const uint32_t index : reply.differing()) {
-    if (index >= declared_.size()) return stray();
-    report.differing.push_back(declared_[index]->view.shard->name());
-  }
-  for (const v1::DeclareReply::Need& need : reply.needed()) {
-    if (need.index() >= declared_.size()) return stray();
-    RETURN_IF_ERROR(put(*declared_[need.index()], need.shard()));
-  }
-  return reply.wait();
+  return declarer.Finish();
 }
 
 }  // namespace ckptd::client

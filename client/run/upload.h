@@ -48,7 +48,7 @@ class Upload final : public SaveSource {
 
  private:
   struct Item {
-    View view;
+    const View* view;
     CaptureSource source;
     uint64_t first_block = 0;  // Among its group's digests.
     uint64_t end_block = 0;
@@ -75,17 +75,14 @@ class Upload final : public SaveSource {
 
   absl::Status Declare(Session& session, const CancelCheck& cancel_check, const Put& put,
                        Report& report);
-  // Returns whether the server said to wait.
-  absl::StatusOr<bool> Call(Session& session, const v1::DeclareRequest& request,
-                            const CancelCheck& cancel_check, const Put& put, Report& report);
 
   Context& context_;
   const Demand& demand_;
+  State views_;
   std::map<Memory*, Group> groups_;
   Capture capture_;
   std::optional<LateCopier> late_;
   bool without_state_ = false;
-  std::vector<const Item*> declared_;
 };
 
 }  // namespace ckptd::client

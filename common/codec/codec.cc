@@ -137,7 +137,7 @@ Digest HashStoredBlock(std::span<const std::byte> stored, uint32_t length) {
   if (stored.size() == length) return Hash(stored.data(), length);
   alignas(64) std::array<std::byte, kBlockBytes> block;
   return DecodeBlock(stored, std::span(block).first(length)) ? Hash(block.data(), length)
-                                                             : Digest();
+                                                             : kNoDigest;
 }
 
 void HashStoredBlocks(std::span<const std::byte> stored, std::span<const uint32_t> sizes,

@@ -27,7 +27,7 @@ void EncodeBlock(std::span<const std::byte> block, BlockForm form, std::byte* st
 bool DecodeBlock(std::span<const std::byte> stored, std::span<std::byte> block,
                  const GroupCoder& coder = FastestCoder());
 
-// The digest of the `length` bytes that a stored block stands for. All zeroes if it is malformed.
+// The digest of the `length` bytes that a stored block stands for. kNoDigest if it is malformed.
 Digest HashStoredBlock(std::span<const std::byte> stored, uint32_t length);
 
 // Appends that digest for each block of `length` bytes, which are stored one after another with

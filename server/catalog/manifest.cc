@@ -19,6 +19,7 @@
 #include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/names.h"
+#include "common/parallel.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/store/volumes/directories.h"
@@ -84,6 +85,31 @@ absl::Status Damaged(const v1::PartRef& ref) {
                Quote(ref.first_name()), " to ", Quote(ref.last_name()));
 }
 
+struct EncodedPart {
+  v1::PartRef ref;  // Without its offset.
+  std::string bytes;
+};
+
+std::vector<EncodedPart> EncodeParts(const ManifestContent& content, size_t number, size_t end) {
+  std::vector<EncodedPart> parts;
+  v1::Part one;  // Messages that follow one another are read as one.
+  v1::Shard& shard = *one.add_shards();
+  while (number < end) {
+    auto& [ref, bytes] = parts.emplace_back();
+    for (; number < end && bytes.size() < kPartBytes; ++number) {
+      shard.Clear();
+      content.describe(number, shard);
+      if (bytes.empty()) ref.set_first_name(shard.name());
+      ref.set_shards(ref.shards() + 1);
+      one.AppendToString(&bytes);
+    }
+    ref.set_last_name(shard.name());
+    ref.set_length(bytes.size());
+    ref.set_digest(AsBytes(Hash(bytes)));
+  }
+  return parts;
+}
+
 }  // namespace
 
 Ranges UnusedOf(const v1::PackRef& ref) {
@@ -105,23 +131,19 @@ absl::Status WriteManifest(File& file, ManifestContent content) {
   RETURN_IF_ERROR(append({kMagic.data(), kMagic.size()}));
 
   v1::Root& root = content.root;
-  for (auto shard = content.shards.begin(); shard != content.shards.end();) {
-    v1::Part& part = *google::protobuf::Arena::CreateMessage<v1::Part>(content.arena.get());
-    for (size_t size = 0; shard != content.shards.end() && size < kPartBytes; ++shard) {
-      size += (*shard)->ByteSizeLong();
-      part.mutable_shards()->AddAllocated(*shard);
+  constexpr size_t kEach = 2 * kTensorsAtOnce;
+  std::vector<std::vector<EncodedPart>> runs(content.shards / kEach + 1);
+  RETURN_IF_ERROR(InParallel(content.shards, kEach, [&](size_t first, size_t beyond) {
+    runs[first / kEach] = EncodeParts(content, first, beyond);
+    return absl::OkStatus();
+  }));
+  for (std::vector<EncodedPart>& run : runs) {
+    for (EncodedPart& part : run) {
+      part.ref.set_offset(end);
+      *root.add_parts() = std::move(part.ref);
+      RETURN_IF_ERROR(append(part.bytes));
     }
-    const std::string bytes = part.SerializeAsString();
-    v1::PartRef& ref = *root.add_parts();
-    ref.set_offset(end);
-    ref.set_length(bytes.size());
-    ref.set_digest(AsBytes(Hash(bytes)));
-    ref.set_shards(part.shards_size());
-    ref.set_first_name(part.shards().begin()->name());
-    ref.set_last_name(part.shards().rbegin()->name());
-    RETURN_IF_ERROR(append(bytes));
   }
-
   root.set_digests_offset(end);
   root.set_blocks(content.digests.size());
   RETURN_IF_ERROR(append(AsBytes(content.digests)));
@@ -246,7 +268,7 @@ absl::Status Manifest::CheckDigests(uint64_t first, std::span<const Digest> foun
   absl::Status mismatch;
   const absl::Status status = FromAny([&](File& file) {
     RETURN_IF_ERROR(ReadDigests(file, first, stored));
-    if (std::ranges::equal(stored, found)) return absl::OkStatus();
+    if (DigestsMatch(found, AsBytes(stored))) return absl::OkStatus();
     return mismatch =
                absl::DataLossError("the bytes on the server's disk do not match their digests");
   });

@@ -22,8 +22,9 @@ namespace ckptd::server {
 
 struct ManifestContent {
   v1::Root root;  // With the summary, the generation, the retention and the packs.
-  std::shared_ptr<google::protobuf::Arena> arena;
-  std::vector<v1::Shard*> shards;  // In the arena. Ordered by name, rank and offset.
+  size_t shards = 0;
+  // Fills in a clear shard. They are ordered by name, rank and offset. Thread-safe.
+  std::function<void(size_t number, v1::Shard& shard)> describe{};
   std::vector<Digest> digests;
 };
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "common/layout/extents.h"
 #include "common/layout/slot_layout.h"
 
 namespace ckptd::server {
@@ -13,13 +12,14 @@ PackList::PackList(std::vector<v1::PackRef> own, const PreviousCheckpoint* previ
   for (v1::PackRef& pack : own) listed_.push_back({std::move(pack)});
 }
 
-void PackList::Use(v1::Extent& extent, bool inherited) {
+uint32_t PackList::Use(uint32_t pack, Range stored, bool inherited) {
   if (inherited) {
-    const auto [at, added] = inherited_.try_emplace(extent.pack(), listed_.size());
-    if (added) listed_.push_back({previous_->ref(extent.pack())});
-    extent.set_pack(at->second);
+    const auto [at, added] = inherited_.try_emplace(pack, listed_.size());
+    if (added) listed_.push_back({previous_->ref(pack)});
+    pack = at->second;
   }
-  listed_[extent.pack()].used.push_back(StoredRangeOf(extent));
+  listed_[pack].used.push_back(stored);
+  return pack;
 }
 
 absl::Status PackList::Finish(v1::Root& root) {

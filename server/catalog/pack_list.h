@@ -19,8 +19,9 @@ class PackList {
   // `previous` may be null.
   PackList(std::vector<v1::PackRef> own, const PreviousCheckpoint* previous);
 
-  // Notes that the checkpoint has the extent, and gives it its pack's place in the list.
-  void Use(v1::Extent& extent, bool inherited);
+  // Notes that the checkpoint has these bytes of the pack, and returns the pack's place in the
+  // list.
+  uint32_t Use(uint32_t pack, Range stored, bool inherited);
   // Fails if an inherited pack has failed a check since the save was told that it need not send.
   absl::Status Finish(v1::Root& root);
 

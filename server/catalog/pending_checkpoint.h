@@ -4,17 +4,14 @@
 
 #include <atomic>
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -23,9 +20,11 @@
 #include "common/digest.h"
 #include "common/layout/shard.h"
 #include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/content_table.h"
 #include "server/catalog/manifest.h"
 #include "server/catalog/previous_checkpoint.h"
 #include "server/catalog/senders.h"
+#include "server/catalog/shard_table.h"
 #include "server/store/packs/budget.h"
 
 namespace ckptd::server {
@@ -71,37 +70,12 @@ class PendingCheckpoint {
   absl::StatusOr<Finished> Finish(v1::Root root, std::vector<v1::PackRef> own);
 
  private:
-  struct Landing {
-    uint32_t pack;
-    Range stored;
-    uint64_t length;
-    BlockSizes block_sizes;
-    absl::InlinedVector<Digest, 1> digests;
-  };
-  struct Content {
-    v1::Shard* first;  // For its digest, and its name.
-    uint64_t bytes;
-    size_t uses = 0;                       // By shards. A lower rank's copy may displace the last.
-    std::map<uint64_t, Landing> landings;  // By offset in the shard.
-    std::optional<PreviousCheckpoint::Stored> inherited;
-  };
-  struct Declared {
-    v1::Shard* shard;  // In the arena.
-    int32_t rank;      // The lowest that has declared these bytes.
-    bool may_differ;
-    size_t content = 0;
-  };
-  using Shards =
-      std::map<std::tuple<absl::string_view, int32_t, Shape, Shape>, Declared>;  // Name, rank, box.
-
   // Returns whether it differs from another rank's copy.
   absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, int32_t ranks,
                            bool may_differ) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  absl::StatusOr<size_t> ContentOf(v1::Shard& shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status CheckEntries(v1::Summary& summary) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Appends the content's digests, and gives its first shard its extents and first block.
-  static absl::Status AddExtents(const Content& content, std::vector<Digest>& digests);
+  absl::StatusOr<size_t> ContentOf(const v1::Shard& shard, const ShardTable::Row& row)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::atomic<uint64_t> activity_ = 0;
   std::atomic<uint64_t> owed_ = 0;
@@ -111,12 +85,11 @@ class PendingCheckpoint {
 
   Charge memory_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
-  const std::shared_ptr<google::protobuf::Arena> arena_ =
-      std::make_shared<google::protobuf::Arena>();
-  Shards shards_ ABSL_GUARDED_BY(mutex_);
-  std::deque<Content> contents_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<std::pair<absl::string_view, uint64_t>, size_t> by_digest_
-      ABSL_GUARDED_BY(mutex_);
+  // The finished manifest shares these two.
+  const std::shared_ptr<ShardTable> shards_ ABSL_GUARDED_BY(mutex_) =
+      std::make_shared<ShardTable>();
+  const std::shared_ptr<ContentTable> contents_ ABSL_GUARDED_BY(mutex_) =
+      std::make_shared<ContentTable>();
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // For want of room, or of a half-added shard.

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -35,9 +35,9 @@ class PreviousCheckpoint {
                      absl::Duration max_age);
 
   // Whether it has a shard with these bytes, fit to refer to or not.
-  bool Has(const std::string& digest) const { return shards_.contains(digest); }
+  bool Has(const Digest& digest) const { return shards_.contains(digest); }
   // Nothing, unless it has them, in packs that are sound, recent and at least half in use.
-  std::optional<Stored> Find(const std::string& digest, uint64_t bytes) const;
+  std::optional<Stored> Find(const Digest& digest, uint64_t bytes) const;
 
   const v1::PackRef& ref(uint32_t pack) const { return manifest_.root().packs(pack); }
   absl::Status Check(uint32_t pack) const { return sound_(pack); }
@@ -45,8 +45,9 @@ class PreviousCheckpoint {
  private:
   const Manifest manifest_;
   const Sound sound_;
-  std::vector<bool> fit_;                               // By pack.
-  absl::flat_hash_map<std::string, PackReads> shards_;  // By digest.
+  std::vector<bool> fit_;                                         // By pack.
+  std::vector<std::vector<std::pair<Digest, PackReads>>> parts_;  // Their shards.
+  absl::flat_hash_map<Digest, const PackReads*> shards_;
 };
 
 }  // namespace ckptd::server

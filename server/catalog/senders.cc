@@ -24,10 +24,10 @@ uint64_t Senders::Assign(const std::function<bool(size_t content)>& wanted) {
   uint64_t total = 0;
   for (const size_t number : std::exchange(offered_, {})) {
     Content& content = contents_[number];
-    const std::vector<Holder> holders = std::exchange(content.holders, {});
+    const Holder chosen = std::ranges::min(
+        content.holders, {}, [&](const Holder& one) { return ranks_[one.rank].load; });
+    content.holders.clear();
     if (!wanted(number)) continue;
-    const Holder chosen =
-        std::ranges::min(holders, {}, [&](const Holder& one) { return ranks_[one.rank].load; });
     content.sender = chosen.rank;
     Rank& rank = ranks_[chosen.rank];
     rank.load += content.bytes;

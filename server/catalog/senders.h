@@ -9,6 +9,8 @@
 #include <optional>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
+
 namespace ckptd::server {
 
 // Contents are numbered from 0. Not thread-safe.
@@ -37,7 +39,7 @@ class Senders {
   struct Content {
     uint64_t bytes = 0;
     bool unchanged = false;
-    std::vector<Holder> holders;
+    absl::InlinedVector<Holder, 1> holders;
     std::optional<int32_t> sender;
   };
   struct Rank {

@@ -91,9 +91,9 @@ absl::Status Gather::Load(size_t index, File* unread, std::span<std::byte> room)
   if (unread != nullptr)
     RETURN_IF_ERROR(unread->Read(block.stored.begin, straight ? room : stored));
   const Digest found =
-      straight || DecodeBlock(stored, room) ? Hash(room.data(), room.size()) : Digest();
+      straight || DecodeBlock(stored, room) ? Hash(room.data(), room.size()) : kNoDigest;
   // Another copy of the manifest may know better.
-  return found == block.expected
+  return found == block.expected && found != kNoDigest
              ? absl::OkStatus()
              : reader_.manifest().CheckDigests(first_block_ + index, {&found, 1});
 }

@@ -30,9 +30,9 @@ std::span<std::byte> Stored(const Put& put) {
 bool Check(Put& put, v1::Reply& reply) {
   absl::string_view expected = put.request.digests();
   for (size_t piece = 0; piece < put.digests.pieces().size(); ++piece) {
-    const absl::string_view found = AsBytes(put.digests.Of(piece));
-    if (expected.substr(0, found.size()) != found) reply.add_bad_pieces(piece);
-    expected.remove_prefix(found.size());
+    const std::span<const Digest> found = put.digests.Of(piece);
+    if (!DigestsMatch(found, expected.substr(0, found.size_bytes()))) reply.add_bad_pieces(piece);
+    expected.remove_prefix(found.size_bytes());
   }
   if (reply.bad_pieces().empty()) return true;
   reply.set_cause("the bytes that arrived do not match their digests");

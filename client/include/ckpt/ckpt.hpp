@@ -86,10 +86,8 @@ class Checkpoint {
   Result<Report> Restore(const State& state, const RestoreOptions& options = {}) const {
     // Strings are restored into stand-ins, so that a failure leaves them as they were.
     std::vector<std::pair<std::string*, std::shared_ptr<std::string>>> strings;
-    const bool any_string =
-        std::any_of(state.items_.begin(), state.items_.end(),
-                    [](const State::Item& item) { return item.string != nullptr; });
-    const Result<std::vector<Entry>> blobs = any_string ? Blobs() : std::vector<Entry>();
+    const Result<std::vector<Entry>> blobs =
+        state.strings_.empty() ? std::vector<Entry>() : Blobs();
     if (!blobs.ok()) return blobs.status();
     const Result<State::Handle> built = state.Build([&](const State::Item& item) {
       auto bytes = std::make_shared<std::string>();

@@ -71,29 +71,23 @@ struct BlobOptions {
   std::shared_ptr<const void> keep_alive{};
 };
 
-// Holds no data, so one State serves every save of a job. Views are checked by the call that uses
-// them, which names the bad one.
+// Holds no data, so one State serves every save of a job, and is described only once. A bad view
+// fails the calls that use the State, which name it.
 class State {
  public:
-  void Add(std::string name, TensorView view) {
-    items_.push_back({.name = std::move(name), .view = std::move(view)});
-  }
+  void Add(std::string name, TensorView view) { Describe({std::move(name), std::move(view)}); }
 
   // A save copies the string at the call. A restore resizes it.
   void AddBlob(std::string name, std::string* bytes, BlobOptions options = {}) {
-    AddBlob(std::move(name), nullptr, 0, std::move(options));
-    items_.back().string = bytes;
+    Item item = BlobItem(std::move(name), nullptr, 0, std::move(options));
+    if (bytes == nullptr) return Describe(item);
+    item.string = bytes;
+    strings_.push_back(std::move(item));
   }
 
   // Bytes that are read or filled in place, like a tensor's. A restore needs the stored size.
   void AddBlob(std::string name, void* data, size_t size, BlobOptions options = {}) {
-    Add(std::move(name), {.data = data,
-                          .dtype = DType::kU8,
-                          .shape = {static_cast<int64_t>(size)},
-                          .per_rank = options.per_rank,
-                          .of_rank = options.of_rank,
-                          .keep_alive = std::move(options.keep_alive)});
-    items_.back().blob = true;
+    Describe(BlobItem(std::move(name), data, size, std::move(options)));
   }
 
  private:
@@ -106,23 +100,41 @@ class State {
     bool blob = false;
     std::string* string = nullptr;
   };
-  using Handle = std::unique_ptr<ckpt_state, decltype(&ckpt_state_free)>;
+  using Handle = std::shared_ptr<ckpt_state>;
 
-  // Makes the C state. `stand_in(item)` gives the string to use in place of the caller's.
+  static Item BlobItem(std::string name, void* data, size_t size, BlobOptions options) {
+    return {std::move(name),
+            {.data = data,
+             .dtype = DType::kU8,
+             .shape = {static_cast<int64_t>(size)},
+             .per_rank = options.per_rank,
+             .of_rank = options.of_rank,
+             .keep_alive = std::move(options.keep_alive)},
+            true};
+  }
+
+  Handle CopyOfViews() const {
+    return {views_ ? ckpt_state_copy(views_.get()) : ckpt_state_new(), ckpt_state_free};
+  }
+
+  void Describe(const Item& item) {
+    if (!failure_.ok()) return;
+    if (views_.use_count() != 1) views_ = CopyOfViews();
+    failure_ = AddTo(views_.get(), item, item.view);
+  }
+
+  // Gives the C state. `stand_in(item)` gives the string to use in place of the caller's.
   template <typename StandIn>
   Result<Handle> Build(const StandIn& stand_in) const {
-    Handle state(ckpt_state_new(), ckpt_state_free);
-    for (const Item& item : items_) {
-      std::optional<TensorView> other;
-      if (item.string != nullptr) {
-        const std::shared_ptr<std::string> bytes = stand_in(item);
-        other = item.view;
-        other->data = bytes->data();
-        other->shape = {static_cast<int64_t>(bytes->size())};
-        other->keep_alive = bytes;
-      }
-      if (Status added = AddTo(state.get(), item, other ? *other : item.view); !added.ok())
-        return added;
+    if (!failure_.ok()) return failure_;
+    Handle state = views_ && strings_.empty() ? views_ : CopyOfViews();
+    for (const Item& item : strings_) {
+      const std::shared_ptr<std::string> bytes = stand_in(item);
+      TensorView view = item.view;
+      view.data = bytes->data();
+      view.shape = {static_cast<int64_t>(bytes->size())};
+      view.keep_alive = bytes;
+      if (Status added = AddTo(state.get(), item, view); !added.ok()) return added;
     }
     return state;
   }
@@ -161,7 +173,9 @@ class State {
     return Status::From(ckpt_state_add(state, &c));
   }
 
-  std::vector<Item> items_;
+  Handle views_;    // All but the strings. Copies of a State share it until one adds a view.
+  Status failure_;  // Of the first bad view.
+  std::vector<Item> strings_;
 };
 
 }  // namespace ckpt

@@ -67,7 +67,14 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
     }
   }
   members.nodes[context_.id()].record.set_address(address);
-  // An older node would take this one's manifests for damaged. Now it stops serving instead.
+  // An older node would take this one's manifests for damaged, so it serves no more after this.
+  for (const auto& [id, member] : members.nodes) {
+    if (record.format_version() < kFormatVersion && id != context_.id() && members.IsUp(id)) {
+      return Error(Code::kFailedPrecondition, "the node ", members.AddressOf(id),
+                   " runs an older ckptd, which cannot read format version ", kFormatVersion,
+                   "; stop all nodes before you start the first with this ckptd");
+    }
+  }
   members.cluster.set_format_version(kFormatVersion);
   return absl::OkStatus();
 }

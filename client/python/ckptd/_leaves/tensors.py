@@ -146,16 +146,25 @@ def describe(value: Any, path: str) -> Array:
     )
 
 
-def marks(tensors: list[torch.Tensor]) -> list[list[Any]] | None:
+Marks = list[tuple[Callable[[torch.Tensor], Any], list[Any]]]
+
+
+def marks(tensors: list[torch.Tensor]) -> Marks | None:
     """All that `describe` depends on. It goes by property, not by tensor, which is several times
     faster."""
+    complex_only = [torch.Tensor.is_conj] if any(map(torch.Tensor.is_complex, tensors)) else []
     try:
-        found = [list(map(read, tensors)) for read in _PROPERTIES]
+        return [(read, list(map(read, tensors))) for read in (*_PROPERTIES, *complex_only)]
     except RuntimeError:  # One is sparse or nested.
         return None
-    if any(dtype.is_complex for dtype in set(found[0])):
-        found.append(list(map(torch.Tensor.is_conj, tensors)))
-    return found
+
+
+def have_marks(tensors: list[torch.Tensor], known: Marks) -> bool:
+    """Of as many tensors. It keeps no value, since that many would start the garbage collector."""
+    try:
+        return all(all(map(operator.eq, map(read, tensors), values)) for read, values in known)
+    except RuntimeError:
+        return False
 
 
 def is_read_in_place(value: torch.Tensor) -> bool:

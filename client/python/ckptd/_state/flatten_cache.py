@@ -6,7 +6,6 @@ confirms that, and the views of the last save are then used again. Only the othe
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -90,20 +89,25 @@ class CachingFlattener:
 
     def __init__(self) -> None:
         self._marks: list[object] | None = None
+        self._tensor_marks: tensors.Marks = []
         self._cached = _CachedPart()
         self._base: Handle | None = None
 
     def flatten(self, state: object) -> FlatState:
-        outline, marks = _Outline(), None
-        with contextlib.suppress(TypeError):  # The slow way raises it too, with its path.
+        outline = _Outline()
+        try:
             outline.walk((state,))
-            marks = tensors.marks(outline.tensors)
-        outline.marks.append(marks)
-        flat = self._from_cache(outline) if outline.marks == self._marks else None
+        except TypeError:  # The slow way raises it too, with its path.
+            return flatten(state)
+        same = outline.marks == self._marks and tensors.have_marks(
+            outline.tensors, self._tensor_marks
+        )
+        flat = self._from_cache(outline) if same else None
         if flat is None:
+            marks = tensors.marks(outline.tensors)
             if marks is None or not all(map(tensors.is_read_in_place, outline.tensors)):
                 return flatten(state)
-            flat = self._fill_cache(state, outline)
+            flat, self._tensor_marks = self._fill_cache(state, outline), marks
         if flat.rank_trees:  # A PerRank is inside an object, and the cached trees lack it.
             return flatten(state)
         flat.base = self._base
