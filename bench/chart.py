@@ -13,13 +13,17 @@ COLOURS = {"ckptd": "#1f6feb", "limit": "#d0d7de"}
 def main(samples_file: str, chart_file: str) -> None:
     measured = json.loads(Path(samples_file).read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "ckptd", "font.size": 9}
-    rows = sum(name.partition(":")[0].endswith(("save", "restore")) for name in measured["samples"])
-    figure, panels = plt.subplots(2, 2, figsize=(9, 1.4 + rows / 7), layout="constrained")
     titles = [f"{store} {way}" for way in ("save", "restore") for store in ("disk", "tmpfs")]
+    shown = {
+        name: values
+        for name, values in measured["samples"].items()
+        if name.partition(":")[0] in titles and not name.endswith("compression off")
+    }
+    figure, panels = plt.subplots(2, 2, figsize=(9, 1.4 + len(shown) / 7), layout="constrained")
     for title, panel in zip(titles, panels.flat, strict=True):
         rates = {
             name.partition(": ")[2]: statistics.median(values)
-            for name, values in measured["samples"].items()
+            for name, values in shown.items()
             if name.startswith(f"{title}:")
         }
         names = sorted(rates, key=rates.__getitem__)
@@ -29,7 +33,7 @@ def main(samples_file: str, chart_file: str) -> None:
         panel.set(title=title, xticks=[])
         panel.margins(x=0.15)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"GB/s between GPU memory and durable files, {measured['gpu']}")
+    figure.suptitle(f"GB/s of bf16 weights between GPU memory and durable files, {measured['gpu']}")
     figure.savefig(chart_file, metadata={"Date": None, "Creator": None})
 
 

@@ -13,6 +13,10 @@ bench/load.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/cluster.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 echo
 bazel-bin/bench/fabric_simulation || status=1
+bazel-bin/bench/codec_bench || status=1
+set_up_python all
+install_wheel
+python bench/sizes.py "$1" || status=1
 if address=$(rdma_address); then
   bench/rdma.sh dist/bin "$1" "$address" 4096 || status=1
 else
@@ -23,12 +27,11 @@ fi
 if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   bench/gpu.sh dist/bin bazel-bin/bench/gpu_bench "$1" || status=1
   bazel-bin/bench/export_bench || status=1
-  set_up_python all
-  install_wheel
   pip install -q -r bench/requirements.txt || say "some peers could not be installed"
   python bench/speed.py "$1" --json dist/speed.json || status=1
   python bench/chart.py dist/speed.json dist/speed.svg || status=1
-  for benchmark in training trainers folder suspend first_token; do
+  python bench/small.py || status=1
+  for benchmark in slices training trainers folder suspend first_token; do
     python "bench/$benchmark.py" "$1" || status=1
   done
 else

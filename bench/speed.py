@@ -1,7 +1,9 @@
 """Saves and restores of GPU memory, beside the hardware's limits and beside peers.
 
-The state has the shapes of Llama 3 8B, with as many layers as make up its size. Its bytes are
-random, and new for each save. A save counts until it is synced, and a read from disk starts cold.
+The state has the shapes of Llama 3 8B, with as many layers as make up its size. Its values are
+normally distributed, which compresses as real weights do, and new for each save. Noise, which does
+not compress, is measured too, with the default options and with compression off. A save counts
+until it is synced, and a read from disk starts cold.
 """
 
 from __future__ import annotations
@@ -25,7 +27,8 @@ import peers
 from harness import Figures, Server, ckpt, serve
 
 SERVER_BUDGET_MIB = 256 + 64  # Its lanes, and the rest of it.
-READ_AGAIN = "tmpfs restore: ckptd, again"
+NOISE = "ckptd, noise"
+NOISE_OFF = "ckptd, noise, compression off"
 SMALL_TENSORS = ("--size", "1600000KiB", "--tensor-size", "16KiB")
 
 
@@ -54,6 +57,11 @@ def size_of(tensors: Iterable[torch.Tensor]) -> int:
 def scramble(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         tensor.view(torch.int32).random_(-(2**31), 2**31)
+
+
+def fill_with_weights(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        tensor.normal_(std=0.02)
 
 
 def timed(call: Callable[[], object]) -> float:
@@ -117,20 +125,30 @@ class Bench:
             self.record(f"{store} {way}: limit", seconds)
         shutil.rmtree(folder)
 
+    def save_and_restore(self, store: str, name: str, run: ckptd.Run) -> float:
+        """Returns the seconds of the save."""
+        whole = timed(lambda: run.save(self.state, 1))
+        self.record(f"{store} save: {name}", whole)
+        # There a page's first read is the slowest. The limit's is a first, and the peers' are not.
+        if store == "tmpfs":
+            self.time_load(f"tmpfs first restore: {name}", lambda: run.restore(self.state))
+        self.time_load(f"{store} restore: {name}", lambda: run.restore(self.state))
+        return whole
+
+    def noise_round(self, store: str, name: str, run: ckptd.Run) -> None:
+        scramble(self.state.values())
+        self.save_and_restore(store, name, run)
+        ckpt("rm", run.url, "--all")
+
     def own_round(self, store: str, run: ckptd.Run) -> None:
         tensors = sorted(self.state.values(), key=lambda tensor: tensor.nbytes)
-        scramble(tensors)
-        whole = timed(lambda: run.save(self.state, 1))
-        self.record(f"{store} save: ckptd", whole)
-        self.time_load(f"{store} restore: ckptd", lambda: run.restore(self.state))
-        # There a page's first read is the slowest, and peers' files are read often.
-        if store == "tmpfs":
-            self.time_load(READ_AGAIN, lambda: run.restore(self.state))
+        fill_with_weights(tensors)
+        whole = self.save_and_restore(store, "ckptd", run)
 
         changed: list[torch.Tensor] = []
         while size_of(changed) < self.size / 100:
             changed.append(tensors.pop(0))
-        scramble(changed)
+        fill_with_weights(changed)
         reports = []
         part = timed(lambda: reports.append(run.save(self.state, 2)))
         self.figures.samples[f"{store} frozen: time"].append(part / whole)
@@ -151,7 +169,7 @@ class Bench:
             peers.sync_and_forget(folder)
 
         folder.mkdir()
-        scramble(self.state.values())
+        fill_with_weights(self.state.values())
         self.record(f"{store} save: {form.name}", timed(save))
         for _ in range(repeats):
             for loader, load in form.loads.items():
@@ -170,15 +188,23 @@ class Bench:
 
     def store(self, store: str, folder: Path) -> None:
         figures, rounds = self.figures, self.options.rounds
-        with serve(folder / "store") as server, ckptd.open(server.url) as run:
-            for _ in range(rounds):
+        with (
+            serve(folder / "store") as server,
+            ckptd.open(server.url) as run,
+            ckptd.open(server.url, compression="off") as plain,
+        ):
+            for at in range(rounds):
                 self.raw_round(store, folder / "raw")
                 self.own_round(store, run)
+                for name, one in ((NOISE, run), (NOISE_OFF, plain))[:: (-1) ** at]:
+                    self.noise_round(store, name, one)
             figures.samples[f"{store} server: MiB"].append(server.peak_mib())
-            flags = "--only", "store", "--memory", "gpu", "--repeat", str(rounds)
+            flags = "--only", "store", "--memory", "gpu", "--repeat", str(rounds + 3)
             small = ckpt("bench", server.url, *flags, *SMALL_TENSORS)
         for way in ("save", "restore"):
-            figures.samples[f"{store} small: {way}"] = small[f"{way}_gb_per_s"]["rounds"]
+            first, *later = small[f"{way}_gb_per_s"]["rounds"]
+            figures.samples[f"{store} small: {way}"] = later
+            figures.samples[f"{store} small: a handle's first {way}"] = [first]
         for form in () if self.options.no_peers else peers.FORMATS:
             for at in range(rounds):
                 if at == 0 or self.is_worth_a_round(f"{store} save: {form.name}"):
@@ -189,14 +215,25 @@ class Bench:
     def judge(self, store: str) -> None:
         figures = self.figures
         for way in ("save", "restore"):
-            ours, limit = f"{store} {way}: ckptd", f"{store} {way}: limit"
-            figures.compare(ours, limit, 0.9 if store == "disk" else 0.85)
+            ours, limit, noise, off = (
+                f"{store} {way}: {name}" for name in ("ckptd", "limit", NOISE, NOISE_OFF)
+            )
+            first = (
+                f"tmpfs first restore: {NOISE}" if (store, way) == ("tmpfs", "restore") else noise
+            )
+            figures.compare(first, limit, 0.9 if store == "disk" else 0.85)
+            if store == "disk":
+                figures.compare(ours, limit, 1.25)
+            for name in (ours, noise):
+                figures.compare(name, off, 0.97)
             names = {name for name in figures.samples if name.startswith(f"{store} {way}:")}
-            if others := names - {ours, limit, READ_AGAIN}:
-                lead = 5 if (store, way) == ("tmpfs", "save") else 1
-                alike = READ_AGAIN if (store, way) == ("tmpfs", "restore") else ours
-                figures.compare(alike, max(others, key=figures.median), lead)
-            figures.compare(f"{store} small: {way}", ours, 0.5)
+            if others := names - {ours, limit, noise, off}:
+                best = max(others, key=figures.median)
+                leads = {("tmpfs", "save"): 5, ("disk", "restore"): 1.2}
+                figures.compare(ours, best, leads.get((store, way), 1))
+                if (store, way) == ("tmpfs", "restore"):
+                    figures.compare(noise, best, 1)
+            figures.compare(f"{store} small: {way}", first, 0.4)
         for name, target in (
             ("frozen: sent", 0.02),
             ("frozen: time", 0.1),

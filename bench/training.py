@@ -1,12 +1,14 @@
 """What saving costs a training loop on a GPU, beside torch.distributed.checkpoint.
 
-    training.py DIR [stall|throughput]      scratch files go under DIR
+    training.py DIR [stall|kept_up|throughput]      scratch files go under DIR
 
 Every step ends by reading its loss, so time that a save takes from the CPU is not hidden.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import itertools
 import shutil
 import statistics
@@ -14,7 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,21 +37,23 @@ _steps = itertools.count(1)
 class Job:
     """GPT-2 with float32 weights, bfloat16 autocast and fused AdamW."""
 
-    def __init__(self, layers: int, width: int, batch: int) -> None:
+    def __init__(self, layers: int, width: int, batch: int, accumulate: int = 1) -> None:
         config = GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, use_cache=False)
         with torch.device("cuda"):
             self.model = GPT2LMHeadModel(config).train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.accumulate = accumulate
         self.shape = (batch, config.n_positions)
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
         for _ in range(5):
             self.step()
 
     def step(self) -> None:
-        tokens = torch.randint(0, self.model.config.vocab_size, self.shape, device="cuda")
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = self.model(tokens, labels=tokens).loss
-        loss.backward()
+        for _ in range(self.accumulate):
+            tokens = torch.randint(0, self.model.config.vocab_size, self.shape, device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = self.model(tokens, labels=tokens).loss
+            loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         loss.item()
@@ -67,6 +71,19 @@ class Job:
         for _ in range(count):
             self.step()
         return (time.perf_counter() - began) / count
+
+
+@contextlib.contextmanager
+def full_gpu() -> Iterator[None]:
+    """As if the job needed all but 1 GiB. PyTorch's allocator would remember that as its peak."""
+    cuda, taken = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    size = ctypes.c_size_t(torch.cuda.mem_get_info()[0] - 2**30)
+    if cuda.cuMemAlloc_v2(ctypes.byref(taken), size):
+        raise RuntimeError("the GPU cannot be filled")
+    try:
+        yield
+    finally:
+        cuda.cuMemFree_v2(taken)
 
 
 def added_by_one_save(job: Job, start: Start) -> tuple[float, float]:
@@ -107,8 +124,8 @@ def stall(url: str, folder: Path, figures: Figures) -> None:
         ours = measure("Checkpointer", saver.save)
     with ckptd.open(f"{url}-open", keep_last=1) as run:
         measure("async_save", lambda step: run.async_save(job.state(), step), 3)
-    with job.checkpointer(f"{url}-in-place", gpu_budget=0, host_budget=0) as saver:
-        measure("Checkpointer, in place", saver.save, 3)
+    with job.checkpointer(f"{url}-off", compression="off") as saver:
+        measure("Checkpointer, compression off", saver.save)
 
     def through_dcp(step: int) -> Any:
         writer = ckptd.dcp.Writer(f"{url}-dcp", step, keep_last=1)
@@ -120,7 +137,32 @@ def stall(url: str, folder: Path, figures: Figures) -> None:
         measure("dcp.async_save to files", to_files(cached=False), 2),
     )
     shutil.rmtree(folder / "dcp")
-    figures.at_most("Checkpointer / the better DCP", ours / best, 0.1)
+    with full_gpu():
+        with job.checkpointer(f"{url}-full") as saver:
+            full = measure("Checkpointer, GPU full", saver.save)
+        with job.checkpointer(f"{url}-in-place", host_budget=0) as saver:
+            measure("Checkpointer, GPU full, host_budget=0", saver.save, 2)
+    figures.at_most("Checkpointer / the better DCP", ours / best, 0.07)
+    figures.at_most("with the GPU full / the better DCP", full / best, 0.25)
+
+
+def kept_up(_url: str, _folder: Path, figures: Figures) -> None:
+    """A store on tmpfs, and steps that accumulate four gradients."""
+    job = Job(layers=24, width=1024, batch=8, accumulate=4)
+    copied = []
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        serve(Path(folder, "store")) as server,
+        full_gpu(),
+        job.checkpointer(server.url) as saver,
+    ):
+        for _ in range(ROUNDS):
+            save = saver.save(next(_steps))
+            job.step()
+            report = save.wait()
+            copied.append(report.bytes_copied_to_host / report.bytes)
+    print("With the GPU full, and a store that is done within a step:")
+    figures.at_most("the share of a save that is copied to the host", max(copied), 0.001)
 
 
 def throughput(url: str, _folder: Path, figures: Figures) -> None:
@@ -151,7 +193,7 @@ def main(scratch: str, *names: str) -> int:
     warnings.simplefilter("ignore", UserWarning)
     print(f"\nOn the {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}")
     figures = Figures()
-    for benchmark in (stall, throughput):
+    for benchmark in (stall, kept_up, throughput):
         if not names or benchmark.__name__ in names:
             with (
                 tempfile.TemporaryDirectory(dir=scratch) as folder,

@@ -1,5 +1,6 @@
 // The ckptd program: starting, signals and the exit status.
 #include <grpc/support/log.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -116,6 +117,8 @@ absl::Status Main(int argc, char** argv) {
 }  // namespace ckptd::server
 
 int main(int argc, char** argv) {
+  // Or glibc raises this by itself, and each thread's heap then keeps the tables of a past save.
+  mallopt(M_MMAP_THRESHOLD, 512 * 1024);  // NOLINT(concurrency-mt-unsafe): no thread has started.
   try {
     return ckptd::server::ExitStatus(ckptd::server::Main(argc, argv));
   } catch (const std::exception& error) {

@@ -203,6 +203,14 @@ TEST_F(Api, ManifestsTravelInPages) {
   EXPECT_EQ(Must(found.Tensors()).size(), kCount);
   ASSERT_OK(found.Restore(state));
   EXPECT_EQ(values, expected);
+
+  // The copy gets a view of its own, and the next save finds the others in the last.
+  ckpt::State more = state;
+  uint32_t extra = kCount + 1;
+  more.Add("extra", {.data = &extra, .dtype = DType::kU32});
+  EXPECT_EQ(Must(SaveState(run_, 1, more)).bytes_sent, sizeof(extra));
+  EXPECT_FAILS(Must(run_.Find()).Restore(state), Code::kMismatch, R"(the state lacks "extra")");
+  EXPECT_TRUE(std::ranges::is_sorted(Must(Must(run_.Find()).Tensors()), {}, &ckpt::Entry::name));
 }
 
 TEST_F(Api, AnEmptyStateIsACheckpoint) {

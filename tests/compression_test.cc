@@ -107,6 +107,12 @@ TEST_F(Compression, DamageInAnySectionOfABlockIsFoundByEveryReader) {
   }
 }
 
+TEST_F(Compression, ASaveFitsAQuotaThatItWouldExceedUncompressed) {
+  server_.options().quotas = {{"run", 12 * kMiB}};
+  server_.Restart();
+  EXPECT_OK(SaveBytes(run_, 0, std::string(80 * kMiB, '\0')));
+}
+
 TEST(MalformedBlock, IsRefusedWhateverDigestItsWriterClaims) {
   const Pages slot = Must(Pages::Allocate(kSlotBytes));
   std::ranges::fill(slot.bytes().first(kBlockHeaderBytes), std::byte{9});

@@ -1,11 +1,11 @@
 // Saves of a GPU that has no room for a copy at the call.
 
-#include <algorithm>
 #include <atomic>
 #include <string>
 
 #include "absl/time/clock.h"
 #include "client/memory/pinned_pool.h"
+#include "client/run/demand.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/support/fake_gpu.h"
@@ -25,6 +25,7 @@ class LateCopy : public testing::Test {
   LateCopy() {
     state_.AddBlob("a", memory_->data(), kHalf);
     state_.AddBlob("b", memory_->data() + kHalf, kHalf);
+    state_.AddBlob("c", last_->data(), kMiB);
     disk_.SetHook([this](const std::string& change, const std::string& path) {
       if (slow_ && change == "write" && path.ends_with(".pack"))
         absl::SleepFor(absl::Milliseconds(250));
@@ -35,13 +36,10 @@ class LateCopy : public testing::Test {
 
   // All but its two ends is zeroes, which keeps the test quick.
   void Fill(uint64_t seed) {
-    ends_ = MixedBytes(6 * kMiB, seed);
-    Write(ends_);
-  }
-  void Write(const std::string& ends) {
-    std::string all = ends;
-    all.resize(2 * kHalf - ends.size());
-    memory_->Write(all.append(ends.rbegin(), ends.rend()));
+    start_ = MixedBytes(6 * kMiB, seed);
+    end_ = MixedBytes(kMiB, seed + 100);
+    memory_->Write(start_);
+    last_->Write(end_);
   }
 
   // As a training loop does it, up to the point where the state changes again.
@@ -49,19 +47,22 @@ class LateCopy : public testing::Test {
     Fill(step);
     ckpt::Save save = Must(run_.StartSave(step, state_, options));
     EXPECT_OK(save.WaitCaptured());
-    Write(std::string(ends_.size(), 'x'));
+    memory_->Write(std::string(start_.size(), 'x'));
+    last_->Write(std::string(end_.size(), 'x'));
     return save;
   }
 
   void ExpectRestores() {
     ASSERT_OK(Must(run_.Find()).Restore(state_));
-    const std::string all = memory_->Read();
-    EXPECT_TRUE(all.starts_with(ends_) && std::equal(ends_.begin(), ends_.end(), all.rbegin()));
+    EXPECT_TRUE(memory_->Read().starts_with(start_));
+    EXPECT_TRUE(last_->Read() == end_);
   }
 
   const std::unique_ptr<Buffer> memory_ = FakeGpuKind().allocate(2 * kHalf);
+  const std::unique_ptr<Buffer> last_ = FakeGpuKind().allocate(kMiB);
   ckpt::State state_;
-  std::string ends_;
+  std::string start_;
+  std::string end_;
   std::atomic<bool> slow_ = true;
   FakeDisk disk_{kFakeDirectories};
   TestServer server_{disk_, {.lanes = 1}};
@@ -96,13 +97,20 @@ TEST_F(LateCopy, IsNotMadeWhenTheStoreIsDoneInTimeOrNobodyGainsByIt) {
   EXPECT_EQ(copied(std::move(blocking)), 0);
 
   run_ = server_.Open({.incremental = false});
-  for (const int64_t step : {3, 4}) {  // A step takes this job longer than the store takes.
-    ckpt::Save save = Must(run_.StartSave(step, state_));
-    ASSERT_TRUE(Eventually([&] { return Steps(run_).back() == step; }));
-    if (step == 3) absl::SleepFor(absl::Seconds(5));
-    ASSERT_OK(save.WaitCaptured());
-    EXPECT_EQ(copied(std::move(save)), 0);
-  }
+  ckpt::Save unasked = Must(run_.StartSave(3, state_));
+  ASSERT_TRUE(Eventually([&] { return Steps(run_).back() == 3; }));
+  ASSERT_OK(unasked.WaitCaptured());
+  EXPECT_EQ(copied(std::move(unasked)), 0);
+}
+
+TEST(Demand, ExpectsTheJobToAskAsLateAsItDidLastTime) {
+  client::Pace pace;
+  client::Demand first(pace);
+  EXPECT_EQ(first.time_left(), absl::InfiniteDuration());
+  first.AskedForCapture();
+  EXPECT_LT(client::Demand(pace).time_left(), absl::Hours(1));
+  pace.slack_seconds = 7200;
+  EXPECT_GT(client::Demand(pace).time_left(), absl::Hours(1));
 }
 
 TEST_F(LateCopy, StaysWithinItsShareOfTheHost) {

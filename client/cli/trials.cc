@@ -183,6 +183,7 @@ class TrialRunner {
 
 std::string FixFor(const Failure& failure, std::string otherwise) {
   const auto names = [&](const char* word) { return absl::StrContains(failure.what(), word); };
+  if (names("speaks protocol")) return "install the same version of ckpt and of ckptd";
   if (names("--metadata-memory")) return "raise the server's --metadata-memory";
   if (failure.code() == ckpt::Code::kNoSpace) {
     return names("quota") ? "remove checkpoints with ckpt rm, or raise the server's --quota"

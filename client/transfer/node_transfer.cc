@@ -87,6 +87,10 @@ void NodeTransfer::Push(Batch batch) {
   batch.broke_on.clear();
   batch.must_stage = false;
   batch.reply.Clear();
+  if (batch.request.kind() == v1::Request::GET && batch.needs_codec() && !batch.memory->on_host() &&
+      !decoding_.exchange(true) && connected_) {
+    links_wanted_ = LinksWanted();
+  }
   batches_.Push(std::move(batch));
   StartLinks();
 }
@@ -117,7 +121,8 @@ void NodeTransfer::AwaitClosed() {
 
 // Twice its even share, since the work does not come evenly.
 size_t NodeTransfer::LinksWanted() const {
-  const size_t links = routes_->links();
+  const size_t links =
+      std::min(routes_->links(), decoding_ ? routes_->links_while_decoding() : SIZE_MAX);
   return std::min(links, (2 * links + nodes_ - 1) / nodes_);
 }
 

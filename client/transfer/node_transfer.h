@@ -89,6 +89,7 @@ class NodeTransfer {
   std::optional<Routes> routes_;
   size_t least_links_ = 1;
   std::atomic<bool> connected_ = false;
+  std::atomic<bool> decoding_ = false;  // On a GPU.
   std::atomic<size_t> links_wanted_ = 1;
 
   absl::Mutex mutex_;

@@ -62,6 +62,8 @@ class LocalTransport final : public Transport {
   size_t links() const override {
     return std::clamp(std::thread::hardware_concurrency(), 2U, endpoint_.in_memory() ? 16U : 12U);
   }
+  // The client's threads then have more to do, and share the cores with the server's.
+  size_t links_while_decoding() const override { return 12; }
 
   absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) override {
     absl::StatusOr<std::shared_ptr<SharedSlots>> slots = memories_.BorrowSlots();

@@ -206,6 +206,11 @@ size_t Routes::links() const {
   return in_use_.empty() ? 1 : in_use_.size() * in_use_[0]->transport->links();
 }
 
+size_t Routes::links_while_decoding() const {
+  const absl::MutexLock lock(&mutex_);
+  return in_use_.empty() ? 1 : in_use_[0]->transport->links_while_decoding();
+}
+
 std::string Routes::name() const {
   const absl::MutexLock lock(&mutex_);
   return kind_;

@@ -66,6 +66,7 @@ class Routes {
   size_t in_use() const;
   // How many it takes to fill the routes that are in use.
   size_t links() const;
+  size_t links_while_decoding() const;
 
   // Of the transport in use.
   std::string name() const;

@@ -67,6 +67,8 @@ class Transport {
 
   // How many links it takes to fill the path.
   virtual size_t links() const = 0;
+  // The most that are of use while a GPU decodes what they bring.
+  virtual size_t links_while_decoding() const { return SIZE_MAX; }
   // Returns once the server has a lane for the link. `limits` goes for all its waits.
   virtual absl::StatusOr<std::unique_ptr<Link>> Connect(const WaitLimits& limits) = 0;
 

@@ -12,6 +12,7 @@
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
+#include "common/net/link_messages.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/catalog/pack_list.h"
@@ -25,6 +26,7 @@ constexpr uint64_t kBytesPerShard = 600;
 constexpr uint64_t kBytesPerDimension = 48;
 constexpr uint64_t kBytesPerContent = 400;
 constexpr uint64_t kBytesPerBlock = 64;
+constexpr uint64_t kChargedAtOnce = 64 * kKiB;
 
 }  // namespace
 
@@ -36,14 +38,17 @@ absl::Status PendingCheckpoint::Declare(int32_t rank, int32_t ranks,
   RETURN_IF_ERROR(refusal_);
   if (find_previous_) previous_ = std::exchange(find_previous_, nullptr)();
   if (!request.shards().empty()) ++activity_;
-  RETURN_IF_ERROR(memory_.Add(request.shards_size() * kBytesPerDeclaration));
+  uncharged_ += request.shards_size() * kBytesPerDeclaration;
+  uint32_t& count = counts_[rank];
   for (int at = 0; at < request.shards_size(); ++at) {
-    const uint32_t index = counts_[rank]++;
+    const uint32_t index = count++;
     const bool may_differ =
         std::ranges::binary_search(request.may_differ(), static_cast<uint32_t>(at));
     const absl::StatusOr<bool> differs = Add(request.shards(at), {rank, index}, ranks, may_differ);
     if (!differs.ok()) return refusal_ = differs.status();
     if (*differs) reply.add_differing(index);
+    if (uncharged_ < kChargedAtOnce && at + 1 < request.shards_size()) continue;
+    RETURN_IF_ERROR(refusal_ = memory_.Add(std::exchange(uncharged_, 0)));
   }
   return absl::OkStatus();
 }
@@ -72,9 +77,8 @@ absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Hol
     --contents[row.content].uses;
   }
   if (added || differs) {
-    RETURN_IF_ERROR(memory_.Add(kBytesPerShard + shard.name().size() +
-                                shard.shape_size() * kBytesPerDimension));
-    ASSIGN_OR_RETURN(row.content, ContentOf(shard, row));
+    uncharged_ += kBytesPerShard + shard.name().size() + shard.shape_size() * kBytesPerDimension;
+    row.content = ContentOf(shard, row);
     ++contents[row.content].uses;
   }
   row.declarer = std::min(row.declarer, rank);
@@ -87,13 +91,12 @@ absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Hol
   return differs;
 }
 
-absl::StatusOr<size_t> PendingCheckpoint::ContentOf(const v1::Shard& shard,
-                                                    const ShardTable::Row& row) {
+size_t PendingCheckpoint::ContentOf(const v1::Shard& shard, const ShardTable::Row& row) {
   const uint64_t bytes = ShardBytes(shard);
   const Digest digest = DigestFrom(shard.digest());
   const auto [number, fresh] = contents_->Place(digest, bytes, row);
   if (!fresh) return number;
-  RETURN_IF_ERROR(memory_.Add(kBytesPerContent + BlockCount(bytes) * kBytesPerBlock));
+  uncharged_ += kBytesPerContent + BlockCount(bytes) * kBytesPerBlock;
   if (previous_ == nullptr) return number;
   if (const auto stored = previous_->Find(digest, bytes)) contents_->Inherit(number, *stored);
   return number;
@@ -129,8 +132,17 @@ absl::Status PendingCheckpoint::Expect(int32_t rank, const v1::Request& put) {
                    FormatBytes(kMaxEncodedShardBytes), " must be put raw");
     }
     owed_ -= std::min<uint64_t>(owed_, piece.length());
+    put_ += piece.length();
+    put_on_links_ += LinkBytes(piece);
   }
   return absl::OkStatus();
+}
+
+uint64_t PendingCheckpoint::owed() {
+  const absl::MutexLock lock(&mutex_);
+  if (put_on_links_ == put_) return owed_;
+  const double share = static_cast<double>(put_on_links_) / static_cast<double>(put_);
+  return static_cast<uint64_t>(static_cast<double>(owed_) * share);
 }
 
 void PendingCheckpoint::Refuse(const absl::Status& why) {

@@ -59,8 +59,9 @@ class PendingCheckpoint {
   void Landed(const v1::Request& put, uint32_t pack, uint64_t offset);
   // Everything fails with this from now on.
   void Refuse(const absl::Status& why);
-  // Bytes that ranks were given to send, and have not.
-  uint64_t owed() const { return owed_; }
+  // The room for what ranks were given to send, and have not, if it compresses like the puts so
+  // far.
+  uint64_t owed();
   // Changes whenever a rank gets something done.
   uint64_t activity() const { return activity_; }
 
@@ -74,16 +75,19 @@ class PendingCheckpoint {
   absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, int32_t ranks,
                            bool may_differ) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  absl::StatusOr<size_t> ContentOf(const v1::Shard& shard, const ShardTable::Row& row)
+  size_t ContentOf(const v1::Shard& shard, const ShardTable::Row& row)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::atomic<uint64_t> activity_ = 0;
-  std::atomic<uint64_t> owed_ = 0;
   absl::Mutex mutex_;
   FindPrevious find_previous_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<PreviousCheckpoint> previous_ ABSL_GUARDED_BY(mutex_);
 
   Charge memory_ ABSL_GUARDED_BY(mutex_);
+  uint64_t owed_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t put_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t put_on_links_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t uncharged_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   // The finished manifest shares these two.
   const std::shared_ptr<ShardTable> shards_ ABSL_GUARDED_BY(mutex_) =

@@ -81,10 +81,12 @@ Row* ShardTable::Append(const v1::Shard& shard, int32_t declarer) {
 }
 
 absl::StatusOr<std::pair<Row*, bool>> ShardTable::Place(const v1::Shard& shard, int32_t declarer) {
-  const auto named = first_by_name_.find(shard.name());
+  const Name name{shard.name()};
+  const auto named = first_by_name_.find(name);
   if (named == first_by_name_.end()) {
     Row* const row = Append(shard, declarer);
-    first_by_name_.emplace(row->name, row);
+    row->first_of_name = true;
+    first_by_name_.emplace(Name{row->name, name.hash}, row);
     return std::pair(row, true);
   }
   Row* const first = named->second;
@@ -107,7 +109,11 @@ absl::StatusOr<std::pair<Row*, bool>> ShardTable::Place(const v1::Shard& shard, 
 
 void ShardTable::Order() {
   using Named = std::pair<absl::string_view, const Row*>;
-  std::vector<Named> names(first_by_name_.begin(), first_by_name_.end());
+  std::vector<Named> names;
+  names.reserve(first_by_name_.size());
+  for (const Row& row : rows_) {
+    if (row.first_of_name) names.emplace_back(row.name, &row);
+  }
   const auto by_name = [](const Named& a, const Named& b) { return a.first < b.first; };
   // A merge sort, whose runs double in length.
   for (size_t sorted = 0; sorted < names.size(); sorted = std::max(2 * sorted, kTensorsAtOnce)) {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -31,6 +32,7 @@ class ShardTable {
     int32_t rank;                      // Or kShared.
     uint8_t dtype;                     // Its place in kDTypes.
     bool blob;
+    bool first_of_name = false;
     bool has_namesakes = false;
 
     // These are the caller's.
@@ -58,13 +60,25 @@ class ShardTable {
  private:
   using Key = std::tuple<const Row*, int32_t, Shape, Shape>;  // The name's first row, rank and box.
 
+  // It has its hash at hand, so that the table grows without reading the names.
+  struct Name {
+    absl::string_view text;
+    size_t hash = absl::HashOf(text);
+
+    bool operator==(const Name& other) const { return hash == other.hash && text == other.text; }
+    template <typename State>
+    friend State AbslHashValue(State state, const Name& name) {
+      return State::combine(std::move(state), name.hash);
+    }
+  };
+
   std::span<const int64_t> KeepNumbers(const v1::Shard& shard);
   Row* Append(const v1::Shard& shard, int32_t declarer);
   void Order();
 
   std::pmr::monotonic_buffer_resource memory_;
   std::deque<Row> rows_;
-  absl::flat_hash_map<absl::string_view, Row*> first_by_name_;
+  absl::flat_hash_map<Name, Row*> first_by_name_;
   std::map<Key, Row*> namesakes_;  // All rows of the names that were declared more than once.
   std::vector<const Row*> ordered_;
 };

@@ -1,10 +1,11 @@
 """What the golden stores hold. As a program, it makes the store of a new format version:
 
-    python tests/python/golden.py tests/golden/v2.tar.gz
+    python tests/python/golden.py tests/golden/v3.tar.gz
 
 A store that has been released is never made again, and what it holds is never changed here.
 """
 
+import hashlib
 import json
 import os
 import struct
@@ -37,6 +38,25 @@ def state(step):
     }
 
 
+def floats():
+    """Since version 2: bytes of each kind of block, with escapes, and with a tail in the last."""
+
+    def words(count):
+        noise = np.frombuffer(hashlib.shake_128(b"golden").digest(4 * count), "<u4")
+        exponents = 115 + (noise >> 23) % 7 + 20 * (noise % 29 == 0)
+        return (noise & 0x807FFFFF | exponents << 23).astype("<u4")
+
+    arrays = {
+        "bf16": (words(33_000) >> 16).astype("<u2"),
+        "f32": words(1001),
+        "widened": words(1001) & 0xFFFF0000,
+        "zeroes, then noise": np.frombuffer(
+            bytes(65536) + hashlib.shake_128(b"raw").digest(1000), np.uint8
+        ),
+    }
+    return {name: array.view(np.uint8) for name, array in arrays.items()}
+
+
 def model_files():
     header = json.dumps({"w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}).encode()
     return {
@@ -64,6 +84,8 @@ def _make(folder, archive):
                     run.save(state(2), 2, overwrite=True)
         ckpt("rm", f"{server.url}/{RUN}@1")
         ckpt("pin", f"{server.url}/{RUN}@2")
+        with ckptd.open(f"{server.url}/floats", compression="on") as run:
+            run.save(floats(), 1)
         on_ranks(2, _save_sharded, f"{server.url}/sharded")
         (folder / "model").mkdir()
         for name, data in model_files().items():

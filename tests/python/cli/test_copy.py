@@ -37,7 +37,9 @@ FIELDS = ("step", "pinned", "best", "metrics", "world_size", "bytes", "stored_by
 
 
 def state_at(step):
-    small = {f"s{at}": torch.full((at,), float(step)) for at in range(600)}
+    small = {f"s{at}": torch.full((at,), float(step)) for at in range(599)}
+    noise = np.random.default_rng(step).integers(256, size=2400, dtype=np.uint8)
+    small["s599"] = torch.from_numpy(noise)  # A pack holds it as it is.
     return {"frozen": np.frombuffer(FROZEN, np.uint8), "tied": [small["s9"]] * 2, **small}
 
 

@@ -132,7 +132,7 @@ def test_a_follower_notices_steps_that_are_saved_again(urls, caplog):
 
 def test_ls_shows_totals_and_quotas(servers):
     for name in ("team/a", "team/b"):
-        ckptd.open(f"{servers[0]}/{name}").save({"w": np.arange(1 << 17)}, 1)
+        ckptd.open(f"{servers[0]}/{name}", compression="off").save({"w": np.arange(1 << 17)}, 1)
     assert ckptd.runs(f"{servers[1]}/team") == ["team/a", "team/b"]
     listed = ckpt("ls", f"{servers[1]}/team")
     (quota,) = listed["quotas"]

@@ -25,18 +25,26 @@ def store(request, tmp_path):
     return [tmp_path / name for name in golden.DIRECTORIES]
 
 
+def version_of(store):
+    return json.loads((store[0] / "ckptd.json").read_text())["format_version"]
+
+
 def load_sharded(url):
     with ckptd.open(url) as run:
         return run.load()
 
 
 def test_the_format_that_is_written_has_a_golden_store(server, tmp_path):
-    version = json.loads((tmp_path / "store/ckptd.json").read_text())["format_version"]
+    version = version_of([tmp_path / "store"])
     assert [path.name for path in golden.STORES] == [f"v{n + 1}.tar.gz" for n in range(version)]
 
 
 def test_a_golden_store_opens_whole(store, tmp_path):
+    version = version_of(store)
     with Server(store) as server:
+        if version >= 2:
+            with ckptd.open(f"{server.url}/floats") as run:
+                assert_same(run.load(), golden.floats())
         url = f"{server.url}/{golden.RUN}"
         listed = ckpt("ls", url)["checkpoints"]
         assert [(one["step"], one["pinned"]) for one in listed] == [(2, True), (3, False)]
@@ -63,7 +71,40 @@ def root_of(data):
     return root
 
 
-def read_shards(path, directories):
+def decode(stored, length):
+    if len(stored) == length:
+        return stored
+    kind, base = stored[:2]
+    if kind == 0:
+        return bytes(length)
+    body = length // 128 * 128
+    count = body // (2 if kind == 1 else 4)
+    sizes = [16, 2 * count if kind == 2 else 0, count, count * 3 // 8, length - body]
+    _, lowers, fractions, codes, tail, escapes = np.split(
+        np.frombuffer(stored, np.uint8), np.cumsum(sizes)
+    )
+    planes = np.unpackbits(codes, bitorder="little").reshape(-1, 3, 32).astype(np.uint16)
+    codes = (planes[:, 0] | planes[:, 1] << 1 | planes[:, 2] << 2).ravel()
+    exponents = base + codes
+    exponents[codes == 7] = escapes[: np.count_nonzero(codes == 7)]
+    fractions = fractions.astype(np.uint16)
+    halves = fractions >> 7 << 15 | exponents << 7 | fractions & 127
+    if kind != 1:
+        halves = np.stack([lowers.view("<u2") if kind == 2 else 0 * halves, halves], axis=1)
+    return halves.astype("<u2").tobytes() + tail.tobytes()
+
+
+def read_extent(pack, extent, kinds):
+    at, left, content = extent.get(2), extent.get(3), b""
+    for size in packed(extent.get(4, b"")):
+        length = min(left, 65536)
+        kinds.add("raw" if size == length else pack[at])
+        content += decode(pack[at : at + size], length)
+        at, left = at + size, left - length
+    return content + pack[at : at + left]
+
+
+def read_shards(path, directories, kinds):
     """Yields each shard's name, offset, size and bytes, by the documented format alone."""
     data = path.read_bytes()
     root = Message(root_of(data))
@@ -73,7 +114,7 @@ def read_shards(path, directories):
         part = data[ref.get(1) :][: ref.get(2)]
         assert digest(part) == ref.get(3)
         for shard in Message(part).messages(1):
-            content = b"".join(files[e.get(1)][e.get(2) :][: e.get(3)] for e in shard.messages(9))
+            content = b"".join(read_extent(files[e.get(1)], e, kinds) for e in shard.messages(9))
             blocks = b"".join(
                 digest(content[at : at + 65536]) for at in range(0, len(content), 65536)
             )
@@ -91,8 +132,14 @@ def test_a_reader_written_from_the_docs_reads_it(store):
     def shards(run, step):
         key = hashlib.sha256(run.encode()).hexdigest()[:32]
         (path,) = store[0].glob(f"manifests/{key}-{step}-*.manifest")
-        return list(read_shards(path, store))
+        return list(read_shards(path, store, kinds))
 
+    kinds = set()
+    if version_of(store) >= 2:
+        found = {name: content for name, _, _, content in shards("floats", 1)}
+        for name, array in golden.floats().items():
+            assert found[name] == array.tobytes()
+        assert kinds == {"raw", 0, 1, 2, 3}
     found = {name: content for name, _, _, content in shards(golden.RUN, 3)}
     for name in ("frozen", "large"):
         assert found[name] == golden.state(3)[name].tobytes()

@@ -20,13 +20,13 @@ MIB = 1 << 20
 
 
 def save(url, step=1, **options):
-    with ckptd.open(url, **options) as run:
+    with ckptd.open(url, compression="off", **options) as run:
         return run.save({"w": np.arange(MIB // 8)}, step)
 
 
 def test_metrics_count_what_happened():
     with Watched("--quota", "small=1KiB", "--scrub-interval", "100ms") as server:
-        sent = save(f"{server.url}/a", transport="tcp").bytes_sent
+        sent = save(f"{server.url}/a", transport="tcp").bytes_on_link
         with ckptd.open(f"{server.url}/a", transport="shm") as run:
             run.load()
         with pytest.raises(ckptd.Error, match="quota"):

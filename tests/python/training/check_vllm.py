@@ -1,6 +1,6 @@
 """The loader against the real vLLM, which is too large for the default run. It needs no GPU.
 
-pip install vllm==0.35.0 pytest dist/*.whl && pytest tests/python/training/check_vllm.py
+pip install vllm==0.36.0 pytest dist/*.whl && pytest tests/python/training/check_vllm.py
 """
 
 import json
@@ -9,10 +9,11 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import ckptd
 from support import assert_same, ckpt, on_ranks
+from watched import Watched
 
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -22,10 +23,14 @@ ENVIRONMENT = {
 }
 
 
+def load_in_turn(*commands):
+    return [load(*words) for words in commands]
+
+
 def load(*words):
     """From a command line to this rank's parameters, as a worker does it."""
     from vllm.config import set_current_vllm_config
-    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -39,7 +44,7 @@ def load(*words):
         config = EngineArgs.from_cli_args(parsed).create_engine_config()
     with set_current_vllm_config(config):
         init_distributed_environment(size, rank, local_rank=rank, backend="gloo")
-        initialize_model_parallel(size)
+        ensure_model_parallel_initialized(size, 1)
         try:
             loader = get_model_loader(config.load_config)
             loader.download_model(config.model_config)
@@ -89,6 +94,39 @@ def test_each_rank_gets_what_it_would_from_files(url, size):
     if size == 1:
         reloading = ENVIRONMENT | {"THEN_SAVE_AND_RELOAD": url}
         assert_same(from_ckptd(size, "bare", reloading, url=url), wanted)
+
+
+@pytest.mark.parametrize(
+    ("size", "experts"),
+    [(8, None), (2, "--enable-expert-parallel"), (2, "--no-enable-expert-parallel")],
+)
+def test_the_ranks_together_receive_the_model_once(size, experts):
+    shape = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8}
+    shape |= {"intermediate_size": 1024, "num_hidden_layers": 2, "vocab_size": 1000}
+    made = (
+        Qwen3MoeForCausalLM(Qwen3MoeConfig(**shape, num_experts=8, num_experts_per_tok=2))
+        if experts
+        else LlamaForCausalLM(LlamaConfig(**shape))
+    ).bfloat16()
+    made.save_pretrained("whole")
+    with Watched() as server:
+        url = f"{server.url}/model"
+        ckpt("push", "whole", url, "--compression", "off")
+        files = ["--model", os.path.abspath("whole"), *filter(None, [experts])]
+        ours = [
+            *files,
+            "--load-format",
+            "ckptd",
+            "--model-loader-extra-config",
+            json.dumps({"url": url}),
+        ]
+        for wanted, got in on_ranks(size, load_in_turn, files, ours, environment=ENVIRONMENT):
+            assert "lm_head.weight" in wanted
+            assert_same(got, wanted)
+        received = server.metric("link_bytes_total", operation="restore")
+    share = received / sum(one.nbytes for one in made.state_dict().values())
+    print(f"{size} ranks received {share:.3f} of the model")
+    assert 0.5 < share <= 1.1
 
 
 def test_a_training_checkpoint_needs_select_and_all_its_weights(url, model):

@@ -74,7 +74,9 @@ def test_a_warm_start_that_does_not_fit_writes_nothing(url, base, how, error, ma
 
 
 def marked(step, rank):
-    return torch.full((4096,), 10 * step + rank, dtype=torch.uint8)
+    """Noise, which a pack holds as it is."""
+    generator = torch.Generator().manual_seed(10 * step + rank)
+    return torch.randint(256, (4096,), dtype=torch.uint8, generator=generator)
 
 
 def save_steps(url):

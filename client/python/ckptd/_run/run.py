@@ -227,7 +227,10 @@ def open(url: Url, **options: Unpack[OpenOptions]) -> Run:
         timeout: the seconds that anything may go without progress. By default 60.
         gpu_budget: the most bytes of each GPU that a background save may copy the state into. By
             default, what training has left spare. 0 for none.
-        host_budget: likewise, of pinned host memory. By default 256 MiB.
+        host_budget: likewise, of pinned host memory. By default 256 MiB, or a share of the host's
+            free memory if the job would otherwise wait for the store.
+        compression: by default "auto", which compresses unless that would slow the save; or "on"
+            or "off". It is lossless.
         incremental: refer to the shards that the latest checkpoint has, rather than send them.
             By default True.
         token_file, tls_ca, tls_cert, tls_key: paths. Each that is not given is taken from the

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._errors import Corrupt, Error, Mismatch, quote
 from .._leaves import arrays, objects
 from .._leaves.gpus import stream_of
-from .._leaves.memory import Array
+from .._leaves.memory import Array, Pieces
 from .._leaves.values import MALFORMED, decode, dtype_from_json
 from .._native import abi
 from .._native.library import check
@@ -20,6 +20,7 @@ from .._native.views import View, blob_view
 from .stored import ARRAYS, Node, StoredState
 
 Deferred = Callable[[], Any]  # Gives a value, once the transfer is done.
+Boxes = Sequence[Sequence[tuple[int, int]]]  # Each has a start and an end in every dimension.
 
 MAKERS: dict[str, Callable[[dict[Any, Any]], Any]] = {
     "dict": dict,
@@ -226,6 +227,28 @@ class LoadPlan:
             if child.kind != "per_rank" or self.own(child, child.info["on_resize"]):
                 items[child.key] = self.load(child, device, guides.get(child.key))
         return lambda: self._compose(node, items)
+
+    def load_boxes(self, node: Node, device: Any, boxes: Boxes) -> Deferred:
+        """Makes a new tensor, of which only these boxes have their values.
+
+        With no box it is a meta tensor, so that nothing can be read from it unnoticed.
+        """
+        whole = self._allocate(node, device if boxes else "meta")
+        places = [whole[tuple(slice(*ends) for ends in box)] for box in boxes]
+        # Dense memory is quicker to fill, and a NIC can reach it.
+        parts = [one if one.is_contiguous() else one.new_empty(one.shape) for one in places]
+        if boxes:
+            offsets = [tuple(start for start, _ in box) for box in boxes]
+            pieces = Pieces(node.shape, whole, list(zip(parts, offsets, strict=True)))
+            self.into(arrays.describe(pieces, node.path, written=True), node)
+
+        def value() -> Any:
+            for place, part in zip(places, parts, strict=True):
+                if part is not place:
+                    place.copy_(part)
+            return whole
+
+        return value
 
     def peek(self, node: Node) -> Any:
         """Loads a small part at once, for the rest of the plan to depend on."""

@@ -12,7 +12,7 @@ from typing import Any
 from .._native.interrupts import cancelling_progress, result_of
 from .._native.library import lib
 from .._native.views import dtype_code
-from .load_plan import Deferred, LoadPlan
+from .load_plan import Boxes, Deferred, LoadPlan
 from .paths import join
 from .stored import ARRAYS, Node, StoredState
 
@@ -55,9 +55,16 @@ def _batches(tensors: list[_Named]) -> Iterator[list[_Named]]:
 
 
 def read_tensors(
-    stored: StoredState, root: Node, device: Any, cleanup: contextlib.ExitStack
+    stored: StoredState,
+    root: Node,
+    device: Any,
+    cleanup: contextlib.ExitStack,
+    boxes: dict[str, Boxes] | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
-    """Closes `cleanup` when the result ends, is closed or is dropped."""
+    """Closes `cleanup` when the result ends, is closed or is dropped.
+
+    A tensor that is listed in `boxes` has its values only there.
+    """
     stop, progress = cancelling_progress()
 
     # The memory is allocated by the caller's thread, and so on its stream and from its pool.
@@ -65,7 +72,15 @@ def read_tensors(
         batch: list[_Named], reader: ThreadPoolExecutor
     ) -> tuple[Future[None], deque[tuple[str, Deferred]]]:
         plan = LoadPlan(stored, root)
-        values = deque((name, plan.load(node, device)) for name, node in batch)
+        values = deque(
+            (
+                name,
+                plan.load_boxes(node, device, boxes[name])
+                if boxes and name in boxes
+                else plan.load(node, device),
+            )
+            for name, node in batch
+        )
         return reader.submit(plan.for_another_thread(progress)), values
 
     def generate() -> Generator[Any, None, None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import importlib.util
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +15,14 @@ from vllm.distributed import get_dp_group, get_pp_group, get_tp_group, model_par
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from .._errors import InvalidArgument, Mismatch, list_some, quote
-from .._run.client import RunClient
-from .._run.options import ConnectionOptions
-from .._run.urls import split_step
-from .._state.paths import join
-from .._state.read_ahead import read_tensors
+from ..._errors import InvalidArgument, Mismatch, list_some, quote
+from ..._run.client import RunClient
+from ..._run.options import ConnectionOptions
+from ..._run.urls import split_step
+from ..._state.load_plan import Boxes
+from ..._state.paths import join
+from ..._state.read_ahead import read_tensors
+from ..._state.stored import Node, StoredState
 
 _OWN_KEYS = ("url", "select", "device", *ConnectionOptions.__annotations__)
 
@@ -42,6 +45,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         self._device = self._options.pop("device", None)
         rest = copy.copy(load_config)
         rest.model_loader_extra_config = {k: v for k, v in given.items() if k not in _OWN_KEYS}
+        self._boxes: dict[str, Boxes] = {}
         super().__init__(rest)
 
     def download_model(self, model_config: Any) -> None:
@@ -49,21 +53,32 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         with self._open() as client, client.find(self._step):
             pass
 
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        """In the first load of a model that is divided, each rank reads only its own boxes."""
+        if not hasattr(model, "_ckptd_origin") and _is_divided():
+            with self._open() as client:
+                main, step = self._origin(client, model_config, model)
+                if model_config.model == main and not getattr(model, "secondary_weights", ()):
+                    self._boxes = _find_boxes(client, step, self._select, model)
+        try:
+            super().load_weights(model, model_config)
+        finally:
+            self._boxes = {}
+
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
         device = self._device or ("cuda" if torch.cuda.is_initialized() else "cpu")
         with self._open() as client:
-            # vLLM may later reload a part of the model, which must be of the same step.
-            if not hasattr(model, "_ckptd_origin"):
-                if model_config.runner_type != "draft":
-                    step = self._step if self._step is not None else _agreed_latest(client)
-                    _last[self._url] = model_config.model, step
-                model._ckptd_origin = _last.get(self._url, ("", 0))
-            main, step = model._ckptd_origin
+            main, step = self._origin(client, model_config, model)
             if model_config.model != main:
                 yield from self._for_files().get_all_weights(model_config, model)
                 return
-            yield from _weights(client, step, self._select, device)
+            if self.load_config.safetensors_load_strategy == "torchao":
+                raise InvalidArgument(
+                    "--load-format ckptd cannot rebuild the tensors that torchao has flattened "
+                    f"for safetensors; use `ckpt pull {client.url}@{step} DIR`, and serve DIR"
+                )
+            yield from _weights(client, step, self._select, device, boxes=self._boxes)
             for source in getattr(model, "secondary_weights", ()):
                 if source.model_or_path != model_config.model:
                     weights = self._for_files()._get_weights_iterator(source)
@@ -72,6 +87,16 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                     select = join(self._select, folder) if folder else self._select
                     weights = _weights(client, step, select, device, source.prefix)
                 yield from weights
+
+    def _origin(self, client: RunClient, model_config: Any, model: Any) -> tuple[str, int]:
+        """The main model, and its step. vLLM may later reload a part, which must be of the same."""
+        if not hasattr(model, "_ckptd_origin"):
+            if model_config.runner_type != "draft":
+                step = self._step if self._step is not None else _agreed_latest(client)
+                _last[self._url] = model_config.model, step
+            model._ckptd_origin = _last.get(self._url, ("", 0))
+        origin: tuple[str, int] = model._ckptd_origin
+        return origin
 
     def _open(self) -> contextlib.closing[RunClient]:
         return contextlib.closing(RunClient.open_reader(self._url, self._options))
@@ -95,22 +120,48 @@ def _agreed_latest(client: RunClient) -> int:
     return step
 
 
-def _weights(
-    client: RunClient, step: int, select: str, device: str, prefix: str = ""
-) -> Iterator[tuple[str, torch.Tensor]]:
+def _is_divided() -> bool:
+    return model_parallel_is_initialized() and any(
+        group.world_size > 1 for group in (get_tp_group(), get_pp_group(), get_dp_group())
+    )
+
+
+def _own_tensors(stored: StoredState, select: str) -> Node:
     """Tensors in folders below are other models', or an optimizer's, and are not read."""
+    root = stored.root.select(select)
+    own = {part: node for part, node in root.children.items() if node.kind == "torch"}
+    if not own:
+        raise Mismatch(
+            f"step {stored.checkpoint.step} has no tensors directly in {quote(select or '/')}; "
+            f'give "select" as one of {list_some([node.path for node in root.children.values()])}'
+        )
+    return dataclasses.replace(root, children=own)
+
+
+def _find_boxes(client: RunClient, step: int, select: str, model: Any) -> dict[str, Boxes]:
+    """With a vLLM that cannot trace a load, every tensor is needed whole."""
+    if not importlib.util.find_spec("vllm.model_executor.model_loader.reload.plan"):
+        return {}
+    from .boxes import own_boxes
+
+    with client.find(step) as stored:
+        boxes = own_boxes(model, _own_tensors(stored, select).children)
+    get_tp_group().barrier()  # The server shares its work among readers that keep together.
+    return boxes
+
+
+def _weights(
+    client: RunClient,
+    step: int,
+    select: str,
+    device: str,
+    prefix: str = "",
+    boxes: dict[str, Boxes] | None = None,
+) -> Iterator[tuple[str, torch.Tensor]]:
     with contextlib.ExitStack() as stack:
         stored = stack.enter_context(client.find(step))
-        root = stored.root.select(select)
-        own = {part: node for part, node in root.children.items() if node.kind == "torch"}
-        if not own:
-            raise Mismatch(
-                f"step {step} has no tensors directly in {quote(select or '/')}; give "
-                f'"select" as one of {list_some([node.path for node in root.children.values()])}'
-            )
-        tensors = read_tensors(
-            stored, dataclasses.replace(root, children=own), device, stack.pop_all()
-        )
+        root = _own_tensors(stored, select)
+        tensors = read_tensors(stored, root, device, stack.pop_all(), boxes)
     with contextlib.closing(tensors):
         for name, tensor in tensors:
             yield prefix + name, tensor
