@@ -150,6 +150,7 @@ def kept_up(_url: str, _folder: Path, figures: Figures) -> None:
     """A store on tmpfs, and steps that accumulate four gradients."""
     job = Job(layers=24, width=1024, batch=8, accumulate=4)
     copied = []
+    print("With the GPU full, and a store that is done within a step:")
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
         serve(Path(folder, "store")) as server,
@@ -161,7 +162,7 @@ def kept_up(_url: str, _folder: Path, figures: Figures) -> None:
             job.step()
             report = save.wait()
             copied.append(report.bytes_copied_to_host / report.bytes)
-    print("With the GPU full, and a store that is done within a step:")
+            print(f"  durable after {report.seconds:.2f} s, with {copied[-1]:.1%} copied")
     figures.at_most("the share of a save that is copied to the host", max(copied), 0.001)
 
 
