@@ -157,6 +157,7 @@ TEST_F(Compression, ReadersOfColumnsShareTheWorkOnTheirBlocks) {
     std::atomic<uint64_t> reads = 0;
     disk_.SetReadHook([&] { ++reads; });
     std::vector<std::future<void>> readers;
+    readers.reserve(kReaders);
     for (int64_t reader = 0; reader < kReaders; ++reader) {
       readers.push_back(std::async(std::launch::async, [&, reader] {
         std::string part(kRows * kEach, '\0');

@@ -12,8 +12,6 @@ namespace ckptd::client {
 
 namespace {
 
-using google::protobuf::Arena;
-
 absl::Status MalformedManifest() {
   return absl::InternalError("the server sent a malformed manifest");
 }
@@ -42,8 +40,8 @@ absl::Status ManifestIndex::AddParts(const std::vector<std::string>& parts, uint
   part_arenas_.resize(part_arenas_.size() + parts.size());
   const auto arenas = std::span(part_arenas_).last(parts.size());
   RETURN_IF_ERROR(InParallel(parts.size(), 1, [&](size_t index, size_t /*end*/) {
-    arenas[index] = std::make_unique<Arena>();
-    parsed[index] = Arena::CreateMessage<v1::Part>(arenas[index].get());
+    arenas[index] = std::make_unique<google::protobuf::Arena>();
+    parsed[index] = google::protobuf::Arena::CreateMessage<v1::Part>(arenas[index].get());
     if (!parsed[index]->ParseFromString(parts[index])) return MalformedManifest();
     for (const v1::Shard& shard : parsed[index]->shards()) RETURN_IF_ERROR(CheckStored(shard));
     return absl::OkStatus();
@@ -62,7 +60,8 @@ absl::Status ManifestIndex::Read(v1::ReadManifestRequest& request, const FetchPa
   std::vector<std::string> parts;
   absl::Status fetched;
   for (bool more = true; more;) {
-    v1::ReadManifestReply& reply = *Arena::CreateMessage<v1::ReadManifestReply>(&arena_);
+    v1::ReadManifestReply& reply =
+        *google::protobuf::Arena::CreateMessage<v1::ReadManifestReply>(&arena_);
     if (fetched = fetch(request, reply); !fetched.ok()) break;
     if (reply.numbers_size() != reply.shards_size()) return MalformedManifest();
     for (int i = 0; i < reply.shards_size(); ++i) {

@@ -1,5 +1,5 @@
-// Measuring, encoding and decoding one block, by a group of kCodecThreads threads. Each thread takes
-// one of the block's groups at a time.
+// Measuring, encoding and decoding one block, by a group of kCodecThreads threads. Each thread
+// takes one of the block's groups at a time.
 //
 // As on the CPU, bytes that are malformed or that change give a wrong result, and no access outside
 // the block and its stored size.
@@ -44,8 +44,8 @@ struct Bytes {
   }
 };
 
-// Every thread calls it, once for each `round`. Returns `total` and the counts of the threads before
-// this one, and adds all the counts to `total`.
+// Every thread calls it, once for each `round`. Returns `total` and the counts of the threads
+// before this one, and adds all the counts to `total`.
 __device__ inline uint32_t CountBefore(uint32_t count, uint32_t round, uint32_t& total) {
   __shared__ uint32_t sums[2][kWarps];  // The other half may still be read.
   uint32_t through = count;

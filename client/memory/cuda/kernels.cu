@@ -1,4 +1,5 @@
-// The kernels: hashing, encoding and decoding blocks, and copying. None touches a byte outside its spans.
+// The kernels: hashing, encoding and decoding blocks, and copying. None touches a byte outside its
+// spans.
 
 #include <cstdint>
 
