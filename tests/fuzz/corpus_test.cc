@@ -21,7 +21,7 @@ TEST(Corpus, BreaksNoPromise) {
       target(ReadFile(file.path()));
       ++inputs;
     }
-    EXPECT_GT(inputs, 20) << name;
+    EXPECT_GT(inputs, 50) << name;
   }
 }
 

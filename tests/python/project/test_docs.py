@@ -177,6 +177,8 @@ def test_a_python_example(example, prepared, url):
     elif "samples_seen" in example.text:
         exec(text, scope)
         assert scope["extra"] == {"samples_seen": 64}
+    elif "bytes_on_link" in example.text:
+        assert 0.68 < scope["report"].bytes_on_link / scope["report"].bytes_sent < 0.72
     elif "./checkpoints" in example.text:
         assert steps("./checkpoints") == [100, 200]
     else:
