@@ -83,17 +83,33 @@ absl::StatusOr<Admission> AdmissionFor(const ServerOptions& options, const Addre
   return AdmitOwnUsers(address);
 }
 
+struct Ports {
+  Fd control;
+  Fd data;
+  Fd metrics;  // Only kept free: the exporter listens by itself.
+};
+
 // The first start fixes a store's directories, so one that cannot listen must fail before that.
-absl::Status CheckPorts(const ServerOptions& options) {
-  std::vector<Fd> held;
-  const auto hold = [&held](const HostPort& where) -> absl::Status {
-    ASSIGN_OR_RETURN(const Address address, ResolveToListen(where));
-    ASSIGN_OR_RETURN(held.emplace_back(), BindTcp(address));
-    return absl::OkStatus();
+absl::StatusOr<Ports> TakePorts(const ServerOptions& options, const Address& data) {
+  struct Wanted {
+    const char* flag;
+    HostPort where;
+    Fd* fd;
   };
-  RETURN_IF_ERROR(Annotate(hold(options.listen), "--listen"));
-  RETURN_IF_ERROR(Annotate(hold({options.listen.host, options.data_port}), "--data-port"));
-  return options.metrics ? Annotate(hold(*options.metrics), "--metrics-listen") : absl::OkStatus();
+  Ports ports;
+  const std::string host = data.Numeric().host;
+  std::vector<Wanted> wanted = {{"--listen", {host, options.listen.port}, &ports.control},
+                                {"--data-port", {host, options.data_port}, &ports.data}};
+  if (options.metrics) wanted.push_back({"--metrics-listen", *options.metrics, &ports.metrics});
+  // Or the kernel might choose, for one, the port that is named for another.
+  std::ranges::stable_partition(wanted, [](const Wanted& one) { return one.where.port != 0; });
+  for (const Wanted& one : wanted) {
+    const absl::StatusOr<Address> address = ResolveToListen(one.where);
+    absl::StatusOr<Fd> fd = address.ok() ? BindTcp(*address) : address.status();
+    RETURN_IF_ERROR(Annotate(fd.status(), one.flag));
+    *one.fd = *std::move(fd);
+  }
+  return ports;
 }
 
 absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& options) {
@@ -148,7 +164,7 @@ class RunningServer final : public Server {
       return Error(Code::kInvalidArgument, "clients and other nodes cannot connect to ",
                    options.listen.host, "; give --advertise");
     }
-    RETURN_IF_ERROR(CheckPorts(options));
+    ASSIGN_OR_RETURN(Ports ports, TakePorts(options, data));
     RETURN_IF_ERROR(Annotate(options.rdma.devices.CheckAnyExists(), "--rdma-devices"));
     ASSIGN_OR_RETURN(Admission admission, AdmissionFor(options, data));
     absl::StatusOr<Directories> directories = OpenDirectories(disk, options);
@@ -165,20 +181,18 @@ class RunningServer final : public Server {
                                    Sessions::Options{options.clock, options.lease,
                                                      [this] { return lanes_->turns(); }, events});
     watches_ = std::make_unique<Watches>(*catalog_);
-    RETURN_IF_ERROR(Listen(data, tls, options));
+    RETURN_IF_ERROR(Listen(data, std::move(ports.data), tls, options));
     const auto inspect = [this, &disk, lanes = options.lanes] { return Inspect(disk, lanes); };
     if (options.metrics) {
+      ports.metrics = Fd();
       ASSIGN_OR_RETURN(exporter_, Exporter::Start(*options.metrics, *meters_, *catalog_, inspect));
     }
     std::vector<Method> methods = node != nullptr ? node->PeerMethods() : std::vector<Method>();
     std::ranges::move(
         ControlMethods(*tokens_, *sessions_, *watches_, *catalog_, *packs_, memory_, inspect),
         std::back_inserter(methods));
-    ASSIGN_OR_RETURN(const Address control,
-                     ResolveToListen({data.Numeric().host, options.listen.port}));
-    ASSIGN_OR_RETURN(Fd listener, BindTcp(control));
     const uint64_t buffers = std::max(memory_.limit(), std::min(256 * kMiB, QuarterOfMemory()));
-    ASSIGN_OR_RETURN(control_, RpcServer::Start(std::move(listener), std::move(admission), tls,
+    ASSIGN_OR_RETURN(control_, RpcServer::Start(std::move(ports.control), std::move(admission), tls,
                                                 std::move(methods), buffers, events));
     address_ = {options.listen.host, control_->port()};
     if (node != nullptr) {
@@ -241,7 +255,7 @@ class RunningServer final : public Server {
     return nullptr;
   }
 
-  absl::Status Listen(const Address& data, const std::shared_ptr<const Tls>& tls,
+  absl::Status Listen(const Address& data, Fd tcp, const std::shared_ptr<const Tls>& tls,
                       const ServerOptions& options) {
     const Admit admit = [this](const v1::Hello& hello) {
       return sessions_->tickets().Admit(hello);
@@ -254,7 +268,7 @@ class RunningServer final : public Server {
     };
     if (options.local_links) offer("shm or gds", ListenLocal(admit, *lanes_));
     offer(kRdma, OfferRdma(data, options.rdma, admit, *lanes_));
-    ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(data, tls, admit, *lanes_));
+    ASSIGN_OR_RETURN(listeners_.emplace_back(), ListenTcp(std::move(tcp), tls, admit, *lanes_));
     OfferEndpoints(data.Numeric().host);
     return absl::OkStatus();
   }

@@ -35,10 +35,9 @@ class Listener {
 // Returns a non-blocking socket that listens.
 absl::StatusOr<Fd> BindTcp(const Address& address);
 
-// `tls` may be null.
-absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,
-                                                    std::shared_ptr<const Tls> tls, Admit admit,
-                                                    Lanes& lanes);
+// `fd` is from BindTcp. `tls` may be null.
+absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(Fd fd, std::shared_ptr<const Tls> tls,
+                                                    Admit admit, Lanes& lanes);
 
 // For shm and gds links, on a socket in the abstract namespace.
 absl::StatusOr<std::unique_ptr<Listener>> ListenLocal(Admit admit, Lanes& lanes);

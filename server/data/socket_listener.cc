@@ -147,15 +147,14 @@ absl::StatusOr<Fd> BindTcp(const Address& address) {
   return Error(Code::kInternal, what, ": this host has no such address");
 }
 
-absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(const Address& address,
-                                                    std::shared_ptr<const Tls> tls, Admit admit,
-                                                    Lanes& lanes) {
-  ASSIGN_OR_RETURN(Fd fd, BindTcp(address));
-  Address bound = address;
-  socklen_t length = bound.length();
-  if (getsockname(fd.get(), bound.get(), &length) != 0)
+absl::StatusOr<std::unique_ptr<Listener>> ListenTcp(Fd fd, std::shared_ptr<const Tls> tls,
+                                                    Admit admit, Lanes& lanes) {
+  sockaddr_storage storage{};
+  socklen_t length = sizeof(storage);
+  auto* const bound = reinterpret_cast<sockaddr*>(&storage);
+  if (getsockname(fd.get(), bound, &length) != 0)
     return ErrnoError(errno, "cannot find the data port");
-  return ListenOn(std::move(fd), {kTcp}, {"", bound.Numeric().port}, std::move(tls),
+  return ListenOn(std::move(fd), {kTcp}, {"", Address(bound).Numeric().port}, std::move(tls),
                   std::move(admit), lanes);
 }
 

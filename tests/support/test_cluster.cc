@@ -1,29 +1,15 @@
 #include "tests/support/test_cluster.h"
 
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
 #include "client/control/server_list.h"
-#include "common/fd.h"
 #include "common/id.h"
 #include "server/cluster/metadata/etcd.h"
 
 namespace ckptd::test {
 namespace {
-
-uint16_t FreePort() {
-  const Fd fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t length = sizeof(address);
-  if (bind(fd.get(), reinterpret_cast<sockaddr*>(&address), length) != 0 ||
-      getsockname(fd.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
-    throw std::runtime_error("no port is free");
-  }
-  return ntohs(address.sin_port);
-}
 
 absl::Status AskCluster(const std::string& url, const google::protobuf::Message& request,
                         google::protobuf::Message& reply) {
@@ -34,7 +20,7 @@ absl::Status AskCluster(const std::string& url, const google::protobuf::Message&
 
 }  // namespace
 
-TestEtcd::TestEtcd(TlsFiles tls) : tls_(std::move(tls)), address_{"127.0.0.1", FreePort()} {
+TestEtcd::TestEtcd(TlsFiles tls) : tls_(std::move(tls)), address_{"127.0.0.1", port_.number()} {
   Start();
 }
 

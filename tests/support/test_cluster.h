@@ -38,6 +38,7 @@ class TestEtcd {
  private:
   const TlsFiles tls_;
   TempDir directory_;
+  ReservedPort port_;
   HostPort address_;
   std::optional<Process> process_;
 };

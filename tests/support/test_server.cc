@@ -51,7 +51,7 @@ TestServer::TestServer(FakeDisk& disk, server::ServerOptions options)
 }
 
 void TestServer::Start() {
-  options_.listen.port = 0;
+  options_.listen.port = port_.number();
   if (options_.lanes == server::ServerOptions().lanes) options_.lanes = 4;
   options_.clock = [this] { return SteadyNow() + absl::Milliseconds(skew_ms_.load()); };
   Restart();

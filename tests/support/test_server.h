@@ -16,6 +16,7 @@
 #include "server/server.h"
 #include "tests/support/checks.h"
 #include "tests/support/fake_disk.h"
+#include "tests/support/reserved_port.h"
 
 namespace ckptd::test {
 
@@ -56,6 +57,7 @@ class TestServer {
   void Start();
 
   TempDir directory_;
+  ReservedPort port_;
   std::unique_ptr<server::Disk> real_disk_;
   server::Disk* disk_;
   server::ServerOptions options_;
