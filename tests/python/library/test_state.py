@@ -5,6 +5,7 @@ import enum
 import pickle
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -263,3 +264,32 @@ def test_checkpoints_pass_to_and_from_the_command(run, tmp_path):
     shutil.rmtree(tmp_path / "out/.ckpt")
     ckpt("push", tmp_path / "out", run.url)
     assert_same(run.load(step=3), {"epoch": b"3", "sub": state["sub"], "w": state["w"]})
+
+
+def test_an_interrupt_at_any_line_of_describing_a_state_leaves_nothing_stale(url):
+    def interrupt_after(lines):
+        left = iter(range(lines))
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.endswith("flatten_cache.py"):
+                return None
+            if event == "line" and next(left, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    old, new = {"w": torch.ones(4)}, {"w": torch.full((9,), 3.0)}
+    for lines in range(200):
+        with ckptd.open(f"{url}-{lines}") as run:
+            sys.settrace(interrupt_after(lines))
+            try:
+                run.save(old, 1)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            run.save(new, 2)
+            assert_same(run.load(2), new)
+    assert 20 < lines < 199

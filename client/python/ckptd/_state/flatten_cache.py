@@ -107,7 +107,9 @@ class CachingFlattener:
             marks = tensors.marks(outline.tensors)
             if marks is None or not all(map(tensors.is_read_in_place, outline.tensors)):
                 return flatten(state)
-            flat, self._tensor_marks = self._fill_cache(state, outline), marks
+            self._marks = None  # Until all is in place: a signal's handler may raise at any line.
+            flat, self._tensor_marks = self._fill_cache(state), marks
+            self._marks = outline.marks
         if flat.rank_trees:  # A PerRank is inside an object, and the cached trees lack it.
             return flatten(state)
         flat.base = self._base
@@ -123,11 +125,11 @@ class CachingFlattener:
                 return None
         return flat
 
-    def _fill_cache(self, state: object, outline: _Outline) -> FlatState:
+    def _fill_cache(self, state: object) -> FlatState:
         cached = _CachedPart()
         cached.finish(cached.add(state))
         self._base = make_state(cached.views)
-        self._marks, self._cached = outline.marks, cached
+        self._cached = cached
         cached.owners = [view.owner for view in cached.views if isinstance(view.owner, bytes)]
         flat, cached.rest, cached.views = cached.rest, FlatState(), []
         return flat
