@@ -21,6 +21,12 @@ absl::Status CheckStored(const v1::Shard& shard) {
   return CheckExtents(shard);
 }
 
+// The shards of a name stand together, by rank, and those of an entry agree on what it is.
+bool MayFollow(const v1::Shard& last, const v1::Shard& next) {
+  if (last.name() != next.name() || last.has_rank() != next.has_rank()) return false;
+  return RankOf(last) == RankOf(next) ? SameType(last, next) : RankOf(last) < RankOf(next);
+}
+
 }  // namespace
 
 ManifestIndex::~ManifestIndex() {
@@ -30,9 +36,12 @@ ManifestIndex::~ManifestIndex() {
   }).IgnoreError();
 }
 
-void ManifestIndex::Index(const v1::Shard& shard, uint64_t number) {
-  ++by_name_.try_emplace(shard.name(), shards_.size(), 0).first->second.second;
+absl::Status ManifestIndex::Index(const v1::Shard& shard, uint64_t number) {
+  const auto [named, first] = by_name_.try_emplace(shard.name(), shards_.size(), 0);
+  if (!first && !MayFollow(shards_.back().shard, shard)) return MalformedManifest();
+  ++named->second.second;
   shards_.push_back({shard, number});
+  return absl::OkStatus();
 }
 
 absl::Status ManifestIndex::AddParts(const std::vector<std::string>& parts, uint64_t number) {
@@ -50,7 +59,7 @@ absl::Status ManifestIndex::AddParts(const std::vector<std::string>& parts, uint
   for (const v1::Part* part : parsed) count += part->shards_size();
   by_name_.reserve(count);
   for (const v1::Part* part : parsed) {
-    for (const v1::Shard& shard : part->shards()) Index(shard, number++);
+    for (const v1::Shard& shard : part->shards()) RETURN_IF_ERROR(Index(shard, number++));
   }
   return absl::OkStatus();
 }
@@ -66,7 +75,7 @@ absl::Status ManifestIndex::Read(v1::ReadManifestRequest& request, const FetchPa
     if (reply.numbers_size() != reply.shards_size()) return MalformedManifest();
     for (int i = 0; i < reply.shards_size(); ++i) {
       if (!request.entries_only()) RETURN_IF_ERROR(CheckStored(reply.shards(i)));
-      Index(reply.shards(i), reply.numbers(i));
+      RETURN_IF_ERROR(Index(reply.shards(i), reply.numbers(i)));
     }
     for (std::string& part : *reply.mutable_parts()) parts.push_back(std::move(part));
     more = reply.has_next();

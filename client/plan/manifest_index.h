@@ -42,7 +42,7 @@ class ManifestIndex {
   std::span<const Stored> Named(absl::string_view name) const;
 
  private:
-  void Index(const v1::Shard& shard, uint64_t number);
+  absl::Status Index(const v1::Shard& shard, uint64_t number);
   // Those of whole parts, which follow one another from the shard `number` on.
   absl::Status AddParts(const std::vector<std::string>& parts, uint64_t number);
 

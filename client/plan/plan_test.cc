@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <memory>
+#include <optional>
 #include <random>
 #include <span>
 #include <utility>
@@ -14,6 +16,7 @@
 #include "client/plan/coverage.h"
 #include "client/plan/get_planner.h"
 #include "client/plan/put_planner.h"
+#include "client/plan/restore_plan.h"
 #include "common/digest.h"
 #include "common/layout/box.h"
 #include "common/layout/slot_layout.h"
@@ -287,6 +290,53 @@ TEST(CapturePlanTest, ByDefaultTheHostIsUsedOnlyWhereThatEndsTheWait) {
   EXPECT_THAT(PlanCapture(state, {{0}, 2 * kMiB}), ElementsAre(kInPlace, kHost, kHost, kHost));
   EXPECT_THAT(PlanCapture(state, {{0}, 0}), ElementsAre(kInPlace, kInPlace, kHost, kInPlace));
   EXPECT_THAT(PlanCapture({&state[3], 1}, {}), ElementsAre(kInPlace));
+}
+
+v1::Shard EmptyTensor(const char* name, const char* dtype, std::optional<int32_t> rank = {}) {
+  v1::Shard shard;
+  shard.set_name(name);
+  shard.set_dtype(dtype);
+  shard.add_shape(0);
+  shard.add_offset(0);
+  shard.add_size(0);
+  if (rank) shard.set_rank(*rank);
+  return shard;
+}
+
+absl::Status ReadInto(ManifestIndex& index, const std::vector<v1::Shard>& shards) {
+  v1::ReadManifestRequest request;
+  request.set_entries_only(true);
+  return index.Read(request, [&](const v1::ReadManifestRequest&, v1::ReadManifestReply& reply) {
+    for (const v1::Shard& shard : shards) {
+      *reply.add_shards() = shard;
+      reply.add_numbers(0);
+    }
+    return absl::OkStatus();
+  });
+}
+
+TEST(ManifestIndexTest, RefusesShardsOfOneNameThatDisagreeOrStandApart) {
+  const auto reads = [](const std::vector<v1::Shard>& shards) {
+    ManifestIndex index;
+    return ReadInto(index, shards).ok();
+  };
+  const v1::Shard shard = EmptyTensor("a", "I32");
+  v1::Shard matrix = shard;
+  matrix.add_shape(0);
+  EXPECT_TRUE(reads({shard, shard, EmptyTensor("b", "I32", 0), EmptyTensor("b", "I64", 1)}));
+  EXPECT_FALSE(reads({shard, EmptyTensor("a", "I64")}));
+  EXPECT_FALSE(reads({shard, matrix}));
+  EXPECT_FALSE(reads({shard, EmptyTensor("b", "I32"), shard}));
+  EXPECT_FALSE(reads({shard, EmptyTensor("a", "I32", 0)}));
+  EXPECT_FALSE(reads({EmptyTensor("a", "I32", 1), EmptyTensor("a", "I32", 0)}));
+}
+
+TEST(PlanRestoreTest, RefusesAShardOfAnotherTypeThanItsView) {
+  ManifestIndex index;
+  ASSERT_OK(ReadInto(index, {EmptyTensor("a", "I64")}));
+  MemoryMap memories;
+  const State state = {{.shard = std::make_shared<v1::Shard>(EmptyTensor("a", "I32"))}};
+  EXPECT_FAILS(PlanRestore(state, index, {}, memories), absl::StatusCode::kDataLoss, "two types");
 }
 
 }  // namespace

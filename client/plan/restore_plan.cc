@@ -65,6 +65,9 @@ absl::Status AddReads(const View& view, const ManifestIndex& shards,
   uint64_t filled = 0;
   for (const ManifestIndex::Stored& stored :
        OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
+    // The entries that the state was checked against may have come in another reply.
+    if (!SameType(stored.shard, *view.shard))
+      return Error(Code::kDataLoss, "the manifest has two types for ", NameOf(*view.shard));
     const std::optional<Box> both = Intersect(box, BoxOf(stored.shard));
     if (!both) continue;
     reads.push_back({.stored = &stored,
