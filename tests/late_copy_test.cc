@@ -6,6 +6,8 @@
 #include "absl/time/clock.h"
 #include "client/memory/pinned_pool.h"
 #include "client/run/demand.h"
+#include "client/run/put_stream.h"
+#include "client/run/run.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/support/fake_gpu.h"
@@ -101,6 +103,32 @@ TEST_F(LateCopy, IsNotMadeWhenTheStoreIsDoneInTimeOrNobodyGainsByIt) {
   ASSERT_TRUE(Eventually([&] { return Steps(run_).back() == 3; }));
   ASSERT_OK(unasked.WaitCaptured());
   EXPECT_EQ(copied(std::move(unasked)), 0);
+}
+
+TEST(PutStream, KeepsToTheLastSavesRateUntilItsPatienceEnds) {
+  const TestServer server;
+  const auto context =
+      Must(client::Connect(server.Url(), {.transport = "tcp", .timeout = absl::Minutes(1)}));
+  v1::Lease lease;
+  ASSERT_OK(context->servers.Pick().Call(v1::BeginProbeRequest(), lease));
+  client::Session session(context->servers.Pick(), lease);
+  std::string bytes(kBlockBytes, '\0');
+  const client::Region region{reinterpret_cast<std::byte*>(bytes.data()), {.run = bytes.size()}};
+  client::MemoryRanges ranges{.written = true};
+  ranges.Add(&context->memories.host(), region);
+  client::Pace pace{.bytes_stored = 5e9};
+  client::PutStream stream(Must(client::Transfer::ToOneServer(*context, session, ranges, 0, {})),
+                           pace);
+  const v1::Shard shard;
+  v1::Piece piece;
+  piece.set_length(bytes.size());
+  client::Batch batch;
+  client::Append(batch, piece, shard, &context->memories.host(), client::Span::Whole(region));
+  batch.request.set_kind(v1::Request::GET);  // A probe takes no puts.
+  ASSERT_OK(stream.Push(batch));
+  EXPECT_TRUE(Eventually([&] { return stream.rate() < 1e9; }));
+  pace.bytes_stored = 1;  // As the stream does itself, for the next.
+  EXPECT_EQ(stream.rate(absl::Hours(1)), 5e9);
 }
 
 TEST(Demand, ExpectsTheJobToAskAsLateAsItDidLastTime) {

@@ -106,10 +106,12 @@ void LateCopier::TakeGpuRoom() {
 }
 
 bool LateCopier::HostCopyPays(const PutStream& stream) const {
-  const std::optional<double> rate = stream.rate();
+  // A copy is not taken back, so a slow start counts only once it has lasted a quarter of the time.
+  const absl::Duration time_left = demand_.time_left();
+  const std::optional<double> rate = stream.rate(time_left / 3);
   if (host_chunks_ == 0 || undecided_bytes_ == 0 || !rate || *rate >= kFastStore) return false;
   const auto left = static_cast<double>(undecided_bytes_ + stream.bytes_in_flight());
-  return absl::Seconds(left / *rate) > demand_.time_left() + kBearableWait;
+  return absl::Seconds(left / *rate) > time_left + kBearableWait;
 }
 
 void LateCopier::BeginHostCopy() {

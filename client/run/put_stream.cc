@@ -42,11 +42,11 @@ void PutStream::Done(const Batch& batch) {
   pace_.bytes_on_each_link = PerSecond(done_on_links_ / transfer_->links(), now - first_push_);
 }
 
-std::optional<double> PutStream::rate() const {
+std::optional<double> PutStream::rate(absl::Duration patience) const {
   const absl::Duration taken = SteadyNow() - std::min(first_done_, first_push_ + kTimeToConnect);
-  if (taken >= kTimeToJudge) return PerSecond(std::max(done_, kSlotBytes), taken);
-  const double remembered = pace_.bytes_stored;
-  return remembered > 0 ? std::optional(remembered) : std::nullopt;
+  if (taken >= std::max(kTimeToJudge, patience))
+    return PerSecond(std::max(done_, kSlotBytes), taken);
+  return remembered_ > 0 ? std::optional(remembered_) : std::nullopt;
 }
 
 }  // namespace ckptd::client

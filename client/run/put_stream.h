@@ -25,13 +25,15 @@ class PutStream {
   absl::Status Push(Batch batch);
   uint64_t bytes_in_flight() const { return pushed_ - done_; }
   // Bytes a second: of this stream once that can be told, and until then the handle's, if any.
-  std::optional<double> rate() const;
+  // It cannot be told before the stream has run for `patience`.
+  std::optional<double> rate(absl::Duration patience = absl::ZeroDuration()) const;
 
  private:
   void Done(const Batch& batch);
 
   const std::unique_ptr<Transfer> transfer_;
   Pace& pace_;
+  const double remembered_ = pace_.bytes_stored;
   absl::Time first_push_ = absl::InfiniteFuture();
   absl::Time first_done_ = absl::InfiniteFuture();
   uint64_t pushed_ = 0;
