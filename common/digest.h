@@ -60,9 +60,7 @@ inline bool DigestsMatch(std::span<const Digest> found, absl::string_view expect
 }
 
 // What identifies a shard's content: the digest of its block digests.
-inline std::string ShardDigest(std::span<const Digest> blocks) {
-  return AsBytes(Hash(AsBytes(blocks)));
-}
+inline Digest ShardDigest(std::span<const Digest> blocks) { return Hash(AsBytes(blocks)); }
 
 }  // namespace ckptd
 

@@ -28,7 +28,7 @@ absl::StatusOr<std::string> Fingerprint(Context& context, const State& state) {
   ASSIGN_OR_RETURN(const std::span<const Digest> digests,
                    hashing->Await(blocks, context.options.timeout));
   if (digests.size() < blocks) return absl::AbortedError("the GPU did not hash the arena in time");
-  return ShardDigest(digests);
+  return AsBytes(ShardDigest(digests));
 }
 
 }  // namespace

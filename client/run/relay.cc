@@ -116,7 +116,6 @@ class Pipeline {
     const Region* buffer = getting_.emplace_back(free_.back());
     free_.pop_back();
     const std::vector<uint64_t> offsets = OffsetsInPut(get.request);
-    if (offsets.back() > kSlotBytes) return absl::DataLossError("the manifest's extents overlap");
     for (int index = 0; index < get.request.pieces_size(); ++index)
       get.spans[index] = {buffer, offsets[index], LinkBytes(get.request.pieces(index))};
     get.as_stored = true;

@@ -259,7 +259,7 @@ absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, 
            ++item) {
         item->digests = ready.subspan(item->first_block, item->end_block - item->first_block);
         declared.push_back(&*item);
-        const Digest digest = Hash(AsBytes(item->digests));
+        const Digest digest = ShardDigest(item->digests);
         declarer.Add(*item->view->shard, item->view->may_differ)
             .set_digest(&digest, sizeof(digest));
       }

@@ -151,7 +151,6 @@ absl::Status SlotIo::UseFiles(const v1::Reply& reply, std::vector<Fd> descriptor
   std::vector<Span> spans = batch_.spans;
   if (batch_.needs_codec()) {
     offsets_ = OffsetsInPut(batch_.request);
-    if (offsets_.back() > kSlotBytes) return absl::DataLossError("the manifest's extents overlap");
     for (size_t piece = 0; piece < spans.size(); ++piece)
       spans[piece] = {&encoded_, offsets_[piece], LinkBytes(PieceAt(piece))};
   }
@@ -203,10 +202,12 @@ absl::StatusOr<std::vector<Digest>> SlotIo::AwaitDigests() {
 
 absl::StatusOr<std::optional<size_t>> SlotIo::AwaitLanding() {
   ASSIGN_OR_RETURN(const std::vector<Digest> landed, AwaitDigests());
-  const absl::string_view bytes = AsBytes(landed);
-  if (bytes == batch_.reply.digests()) return std::nullopt;
-  const uint64_t block =
-      (std::ranges::mismatch(bytes, batch_.reply.digests()).in1 - bytes.begin()) / sizeof(Digest);
+  const absl::string_view expected = batch_.reply.digests();
+  if (DigestsMatch(landed, expected)) return std::nullopt;
+  uint64_t block = 0;
+  while (block < landed.size() &&
+         DigestsMatch({&landed[block], 1}, expected.substr(block * sizeof(Digest), sizeof(Digest))))
+    ++block;
   size_t piece = 0;
   for (uint64_t end = 0; piece + 1 < batch_.spans.size(); ++piece) {
     end += BlockCount(PieceBytes(PieceAt(piece)));

@@ -73,7 +73,7 @@ absl::Status ContentTable::Finish(PackList& packs, std::vector<Digest>& digests,
       summary.set_stored_bytes(summary.stored_bytes() + landing.stored.length());
     }
     if (landed != content.bytes ||
-        Hash(AsBytes(std::span(digests).subspan(content.first_block))) != content.digest) {
+        ShardDigest(std::span(digests).subspan(content.first_block)) != content.digest) {
       return Error(Code::kAborted, NameOf(ShardTable::Described(*content.first)),
                    " was not sent as it was declared");
     }

@@ -257,7 +257,7 @@ absl::StatusOr<std::vector<Digest>> Manifest::ReadShardDigests(uint64_t first, u
   std::vector<Digest> digests(std::min(BlockCount(bytes), root_.blocks() + 1));
   RETURN_IF_ERROR(FromAny([&](File& file) {
     RETURN_IF_ERROR(ReadDigests(file, first, digests));
-    if (ShardDigest(digests) == digest) return absl::OkStatus();
+    if (AsBytes(ShardDigest(digests)) == digest) return absl::OkStatus();
     return absl::DataLossError("its digests in the manifest are wrong");
   }));
   return digests;

@@ -93,7 +93,7 @@ absl::Status Gather::Load(size_t index, File* unread, std::span<std::byte> room)
   const Digest found =
       straight || DecodeBlock(stored, room) ? Hash(room.data(), room.size()) : kNoDigest;
   // Another copy of the manifest may know better.
-  return found == block.expected && found != kNoDigest
+  return DigestsMatch({&found, 1}, AsBytes({&block.expected, 1}))
              ? absl::OkStatus()
              : reader_.manifest().CheckDigests(first_block_ + index, {&found, 1});
 }

@@ -63,7 +63,7 @@ class Peer {
     shard.add_shape(std::ssize(bytes_));
     shard.add_size(std::ssize(bytes_));
     shard.add_offset(0);
-    shard.set_digest(ShardDigest(DigestsOf(0, bytes_.size())));
+    shard.set_digest(AsBytes(ShardDigest(DigestsOf(0, bytes_.size()))));
     v1::DeclareReply declared;
     ASSERT_OK(control_.Call(declare, declared));
   }

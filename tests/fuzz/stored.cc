@@ -84,8 +84,8 @@ class Clients {
                              [&](v1::DeclareRequest& request) {
                                request.set_session(own.lease().session());
                                for (v1::Shard& shard : *request.mutable_shards()) {
-                                 shard.set_digest(ShardDigest(std::vector{Hash(
-                                     shard.digest().empty() ? kSaved.at("a") : shard.digest())}));
+                                 shard.set_digest(AsBytes(ShardDigest(std::vector{Hash(
+                                     shard.digest().empty() ? kSaved.at("a") : shard.digest())})));
                                }
                              })
         .IgnoreError();

@@ -81,7 +81,7 @@ absl::StatusOr<v1::DeclareReply> Rig::Declare(const v1::Lease& lease, const Blob
     shard.add_shape(std::ssize(bytes));
     shard.add_size(std::ssize(bytes));
     shard.add_offset(0);
-    shard.set_digest(ShardDigest(DigestsOf(bytes)));
+    shard.set_digest(AsBytes(ShardDigest(DigestsOf(bytes))));
   }
   v1::DeclareReply reply;
   RETURN_IF_ERROR(sessions_->Declare(caller_, request, reply));

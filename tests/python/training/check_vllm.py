@@ -139,3 +139,13 @@ def test_a_training_checkpoint_needs_select_and_all_its_weights(url, model):
     assert 'one of "model", "optimizer"' in from_ckptd(1, "whole", url=f"{url}@1")[0]
     assert "model.norm.weight" in from_ckptd(1, "whole", url=url, select="model")[0]
     assert "--model-loader-extra-config" in from_ckptd(1, "whole")[0]
+
+
+def test_tensors_that_torchao_has_flattened_are_refused(url, model):
+    with ckptd.open(url) as run:
+        run.save(model.state_dict(), 1)
+    words = "--model", os.path.abspath("whole"), "--load-format", "ckptd"
+    extra = "--model-loader-extra-config", json.dumps({"url": url})
+    flattened = "--safetensors-load-strategy", "torchao"
+    [refusal] = on_ranks(1, load, *words, *extra, *flattened, environment=ENVIRONMENT)
+    assert f"ckpt pull {url}@1 DIR" in refusal
