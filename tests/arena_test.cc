@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "ckpt/ckpt.hpp"
 #include "common/limits.h"
 #include "gmock/gmock.h"
@@ -63,7 +64,9 @@ std::multiset<std::string> LinksAndDevices() {
     std::error_code gone;
     const std::string target = fs::read_symlink(entry, gone);
     for (const char* kind : {"socket:", "infiniband", "memfd:"}) {
-      if (target.find(kind) != std::string::npos) found.insert(target);
+      // The second is the fake GPU's memory.
+      if (absl::StrContains(target, kind) && !absl::StrContains(target, "memfd:gpu"))
+        found.insert(target);
     }
   }
   return found;

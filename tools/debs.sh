@@ -53,6 +53,7 @@ library() {
   unzip -q dist/*.whl '_ckptd_native/*' -d "$work/wheel"
   mapfile -t private < <(ldd "$native/lib/libckpt.so.1" | awk '$1 ~ /^ckptd_/ { print $3 }')
   install -D -m 644 -t "$root/usr/lib/ckptd/lib" "${private[@]}"
+  ! have_cuda || install -m 644 -t "$root/usr/lib/ckptd/lib" "$native/lib/libckpt_run.so"
   install -D -m 644 "$native/lib/libckpt.so.1" "$libraries/libckpt.so.1"
   ln -s libckpt.so.1 "$libraries/libckpt.so"
   # Bazel loads it through a link, where $ORIGIN is another folder.

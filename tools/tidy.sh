@@ -26,7 +26,7 @@ if have_cuda; then
   [[ -z ${CKPT_CUFILE_HEADER:-} ]] || flags+=(-isystem "${CKPT_CUFILE_HEADER%/*}")
   ln -s "$CKPT_NEWER_CUDA_HEADER" "$generated/newer_cuda.h"
 else
-  needs_cuda='/cuda/|/gpu_|\.cu$'
+  needs_cuda='/cuda/|/preload/|/gpu_|\.cu$'
   say "clang-tidy leaves out the files that need the CUDA Toolkit"
 fi
 

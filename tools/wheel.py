@@ -21,6 +21,7 @@ PREFIX = "ckptd_"
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
 RDMA = re.compile(r"lib(ibverbs|nl-3|nl-route-3)\.so")
 OWN = ("bin/ckpt", "bin/ckptd", "lib/libckpt.so.1")
+PRELOADED = "lib/libckpt_run.so"
 # The oldest manylinux whose libstdc++ is that of GCC 12.
 OLDEST_GLIBC = 35
 
@@ -63,6 +64,8 @@ def bundle(dist: Path, native: Path) -> None:
 
     files = [copy(dist / name, native / name) for name in OWN]
     output("strip", *files)
+    if (dist / PRELOADED).exists():  # Only with GPU support. It needs none of the others.
+        output("strip", copy(dist / PRELOADED, native / PRELOADED))
     for name, path in private.items():
         files.append(copy(path, native / "lib" / (PREFIX + name)))
         output("patchelf", "--set-soname", PREFIX + name, files[-1])

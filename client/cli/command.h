@@ -44,6 +44,7 @@ struct Arguments {
   bool undo = false;
   uint32_t replicas = 0;
   int pid = 0;
+  bool keep = false;
   absl::Duration lock_timeout = absl::Seconds(10);
 };
 

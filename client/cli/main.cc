@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <exception>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,7 @@
 #include "absl/time/time.h"
 #include "client/cli/command.h"
 #include "client/cli/failures.h"
+#include "client/cli/launch.h"
 #include "client/control/folder.h"
 #include "client/formats/floats.h"
 #include "client/transport/routes.h"
@@ -79,7 +81,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"replicas", Replicas, "Change how many copies a cluster keeps", "ckpt://store 2"},
     {"bench", Bench, "Measure the link, the disks, and saves and restores",
      "ckpt://store --size 8GiB"},
-    {"suspend", Suspend, "Make a process give up its GPUs, until it is resumed", "4711"},
+    {"suspend", Suspend, "Make a process give up its GPUs, until it is resumed",
+     "4711 ckpt://store/replicas/7"},
     {"resume", Resume, "Give a suspended process its GPUs back", "4711"},
 });
 
@@ -94,9 +97,16 @@ void DefineForProcess(CLI::App& sub, const Command& command, Arguments& argument
   sub.add_option("PID", arguments.pid, "The process")
       ->required()
       ->check(CLI::Range(1, INT32_MAX).description(""));
-  sub.add_option("URL", url,
-                 "Where its GPU memory is kept (needs driver 615; default: its own host memory)");
-  if (command.run == Resume) return;
+  if (command.run == Resume) {
+    sub.add_option("URL", url, "Where its GPU memory was stored (default: as it remembers)");
+    sub.add_flag("--keep", arguments.keep,
+                 "Leave the checkpoint pinned, for copies of the process");
+    return;
+  }
+  sub.add_option(
+      "URL", url,
+      "Where to store its GPU memory, and that of its descendants. It needs ckpt run, or "
+      "driver 615 (default: its own host memory)");
   sub.add_option_function<std::string>(
       "--lock-timeout",
       [&](const std::string& text) {
@@ -258,6 +268,11 @@ int Main(int argc, char** argv) {
   AddFileOption(app, "--tls-key", arguments.run.tls_key, "Its private key (or CKPT_TLS_KEY)");
   app.add_flag("--json", arguments.json, "Print one JSON object, for failures too");
   for (const Command& command : kCommands) Define(app, command, arguments, urls);
+  app.add_subcommand("run", "Start a program so that it can be suspended to a store")
+      ->footer("Example:\n  ckpt run -- python serve.py")
+      ->add_option("COMMAND", "The program and its arguments")
+      ->required();
+  if (const std::span words(argv + 1, argc - 1); WantsToRun(words)) return BecomeProgram(words);
   if (argc > 1 &&
       (argv[1] == std::string_view("import") || argv[1] == std::string_view("export"))) {
     throw Failure(ckpt::Code::kInvalidArgument,
@@ -271,6 +286,8 @@ int Main(int argc, char** argv) {
     throw Failure(ckpt::Code::kInvalidArgument, absl::StrCat(error.what(), "; see ckpt --help"));
   }
 
+  if (app.got_subcommand("run"))
+    throw Failure(ckpt::Code::kInvalidArgument, "run takes no options; see ckpt run --help");
   const Command& command =
       *std::ranges::find(kCommands, app.get_subcommands()[0]->get_name(), &Command::name);
   if (command.run == Copy || app.get_subcommands()[0]->count("URL") > 0) {

@@ -1,58 +1,96 @@
 // suspend and resume: the commands for another process's use of its GPUs.
 
 #include <csignal>
-#include <functional>
+#include <optional>
+#include <string>
 
 #include "absl/strings/str_format.h"
 #include "client/abi/boundary.h"
 #include "client/cli/command.h"
 #include "client/cli/progress_bar.h"
+#include "client/process/member.h"
 #include "client/process/suspend.h"
+#include "client/process/tree.h"
 #include "common/clock.h"
 
 namespace ckptd::cli {
 namespace {
 
-using WithoutStore = std::function<absl::Status()>;
-using WithStore = std::function<absl::StatusOr<client::Report>(const client::SuspendOptions&)>;
-
-Output Run(const Arguments& arguments, const char* verb, const WithoutStore& without,
-           const WithStore& with) {
-  const absl::Time start = SteadyNow();
-  // If this command ended half way, the process would be left locked, or lost.
-  const ProgressBar bar(absl::StrCat("process ", arguments.pid), /*stubborn=*/true);
-  for (const int signal : {SIGHUP, SIGPIPE, SIGQUIT}) std::signal(signal, SIG_IGN);
-
-  if (arguments.url.servers.empty()) {
-    Internally(without());
-    const double seconds = absl::ToDoubleSeconds(SteadyNow() - start);
-    return {{{"pid", arguments.pid}, {"seconds", seconds}},
-            absl::StrFormat("%s process %d in %.2f s\n", verb, arguments.pid, seconds)};
+// While it lasts, no ordinary signal ends the command. That would leave the process half way.
+class ProcessCommand {
+ public:
+  ProcessCommand(const Arguments& arguments, const char* verb)
+      : arguments_(arguments), verb_(verb) {
+    for (const int signal : {SIGHUP, SIGPIPE, SIGQUIT}) std::signal(signal, SIG_IGN);
   }
-  Output output = DescribeTransfer(
-      verb, arguments.url, PublicReport(with({InternalOptions(arguments), bar.callback()})), start);
-  output.json["pid"] = arguments.pid;
-  return output;
-}
+
+  std::optional<Url> url() const {
+    return arguments_.url.servers.empty() ? std::nullopt : std::optional(arguments_.url);
+  }
+  client::SuspendOptions options() const {
+    return {InternalOptions(arguments_), bar_.callback(), arguments_.keep};
+  }
+
+  Output Describe(const absl::Status& by_driver) const {
+    Internally(by_driver);
+    const double seconds = absl::ToDoubleSeconds(SteadyNow() - start_);
+    return {{{"pid", arguments_.pid}, {"seconds", seconds}},
+            absl::StrFormat("%s process %d in %.2f s\n", verb_, arguments_.pid, seconds)};
+  }
+
+  Output Describe(const absl::StatusOr<client::Report>& report) const {
+    Output output = DescribeTransfer(verb_, arguments_.url, PublicReport(report), start_);
+    output.json["pid"] = arguments_.pid;
+    return output;
+  }
+
+  Output Describe(const client::TreeReport& tree) const {
+    Output output =
+        DescribeTransfer(verb_, tree.url, PublicReport(tree.report), start_, tree.notes);
+    output.json["pid"] = arguments_.pid;
+    output.json["pids"] = tree.pids;
+    if (tree.pids.size() > 1)
+      absl::StrAppend(&output.text, "that is the memory of ", tree.pids.size(), " processes\n");
+    return output;
+  }
+
+ private:
+  const Arguments& arguments_;
+  const char* const verb_;
+  const absl::Time start_ = SteadyNow();
+  const ProgressBar bar_{absl::StrCat("process ", arguments_.pid), /*stubborn=*/true};
+};
 
 }  // namespace
 
 Output Suspend(const Arguments& arguments) {
-  return Run(
-      arguments, "suspended",
-      [&] { return client::SuspendProcess(arguments.pid, arguments.lock_timeout); },
-      [&](const client::SuspendOptions& options) {
-        return client::SuspendProcessTo(arguments.pid, arguments.url, arguments.lock_timeout,
-                                        options);
-      });
+  const ProcessCommand command(arguments, "suspended");
+  const pid_t pid = arguments.pid;
+  if (!command.url()) return command.Describe(client::SuspendProcess(pid, arguments.lock_timeout));
+  if (!client::HasMembers(pid)) {
+    return command.Describe(
+        client::SuspendProcessTo(pid, arguments.url, arguments.lock_timeout, command.options()));
+  }
+  const client::TreeReport tree = Internally(
+      client::SuspendTree(pid, arguments.url, arguments.lock_timeout, command.options()));
+  Output output = command.Describe(tree);
+  output.json["bytes_outside"] = tree.report.bytes_outside;
+  absl::StrAppend(&output.text, "the driver keeps at most ", FormatBytes(tree.report.bytes_outside),
+                  " more in host memory\n");
+  return output;
 }
 
 Output Resume(const Arguments& arguments) {
-  return Run(
-      arguments, "resumed", [&] { return client::ResumeProcess(arguments.pid); },
-      [&](const client::SuspendOptions& options) {
-        return client::ResumeProcessFrom(arguments.pid, arguments.url, options);
-      });
+  const ProcessCommand command(arguments, "resumed");
+  const pid_t pid = arguments.pid;
+  if (const std::optional<client::TreeReport> tree = Internally(
+          client::ResumeTree(pid, command.url(), arguments.lock_timeout, command.options()))) {
+    return command.Describe(*tree);
+  }
+  if (client::HasMembers(pid) && !client::UsesCuda(pid))
+    throw Failure(ckpt::Code::kConflict, absl::StrCat("process ", pid, " is not suspended"));
+  if (!command.url() || client::IsMember(pid)) return command.Describe(client::ResumeProcess(pid));
+  return command.Describe(client::ResumeProcessFrom(pid, arguments.url, command.options()));
 }
 
 }  // namespace ckptd::cli

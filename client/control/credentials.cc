@@ -82,11 +82,16 @@ absl::Status TryTls(const HostPort& server, const Tls* ours, const WaitLimits& l
 
 }  // namespace
 
-absl::StatusOr<Credentials> Credentials::Load(CredentialFiles files) {
+CredentialFiles WithEnvironment(CredentialFiles files) {
   DefaultTo("CKPT_TOKEN_FILE", files.token);
   DefaultTo("CKPT_TLS_CA", files.tls.authority);
   DefaultTo("CKPT_TLS_CERT", files.tls.certificate);
   DefaultTo("CKPT_TLS_KEY", files.tls.key);
+  return files;
+}
+
+absl::StatusOr<Credentials> Credentials::Load(CredentialFiles files) {
+  files = WithEnvironment(std::move(files));
   Credentials credentials{.token_file = files.token};
   if (!files.token.empty()) {
     ASSIGN_OR_RETURN(credentials.token, ReadToken(files.token));

@@ -20,6 +20,9 @@ struct CredentialFiles {
   bool operator==(const CredentialFiles&) const = default;
 };
 
+// With the paths that the environment gives.
+CredentialFiles WithEnvironment(CredentialFiles files);
+
 struct Credentials {
   // A file that cannot be used is InvalidArgument. A token is left out if neither a fingerprint in
   // it nor an authority says which server may have it.

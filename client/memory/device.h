@@ -50,6 +50,14 @@ struct GpuFacts {
 absl::StatusOr<std::vector<GpuFacts>> DescribeGpus();
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal);
 
+// These two take any CUcontext. The first is Aborted if the work of its streams takes longer.
+absl::Status AwaitContext(void* context, absl::Duration limit);
+struct GpuUse {
+  std::string uuid;
+  uint64_t bytes;  // Of all processes.
+};
+absl::StatusOr<GpuUse> UseOfGpuOf(void* context);
+
 }  // namespace ckptd::client
 
 #endif  // CKPTD_CLIENT_MEMORY_DEVICE_H_

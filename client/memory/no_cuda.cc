@@ -48,5 +48,7 @@ bool HasCudaSupport() { return false; }
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnGpu(uint64_t /*bytes*/) { return NoSupport(); }
 absl::StatusOr<std::vector<GpuFacts>> DescribeGpus() { return NoSupport(); }
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int /*ordinal*/) { return NoSupport(); }
+absl::Status AwaitContext(void* /*context*/, absl::Duration /*limit*/) { return NoSupport(); }
+absl::StatusOr<GpuUse> UseOfGpuOf(void* /*context*/) { return NoSupport(); }
 
 }  // namespace ckptd::client

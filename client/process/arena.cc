@@ -2,36 +2,14 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "absl/strings/str_format.h"
 #include "client/memory/nvml.h"
 #include "common/clock.h"
-#include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/rdma/rdma_cm.h"
 #include "common/status.h"
 
 namespace ckptd::client {
-namespace {
-
-absl::StatusOr<std::string> Fingerprint(Context& context, const State& state) {
-  if (state.empty()) return "";
-  std::vector<Region> regions;
-  for (const View& view : state) regions.push_back(view.RegionOf(BoxOf(*view.shard)));
-  std::vector<Span> spans(regions.size());
-  std::ranges::transform(regions, spans.begin(), Span::Whole);
-  const uint64_t blocks = CountBlocks(spans);
-  ASSIGN_OR_RETURN(const Mapping mapping, context.memories.Find(state[0].data));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Hashing> hashing,
-                   mapping.memory->StartHashing(std::move(spans), nullptr));
-  ASSIGN_OR_RETURN(const std::span<const Digest> digests,
-                   hashing->Await(blocks, context.options.timeout));
-  if (digests.size() < blocks) return absl::AbortedError("the GPU did not hash the arena in time");
-  return AsBytes(ShardDigest(digests));
-}
-
-}  // namespace
 
 absl::StatusOr<std::shared_ptr<Arena>> Arena::Create(int ordinal) {
   ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(ordinal));
@@ -106,13 +84,13 @@ absl::StatusOr<Report> Arena::SaveContents(const Url& url, const SuspendOptions&
   ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
   RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
   const State state = Kept();
-  ASSIGN_OR_RETURN(const std::string before, Fingerprint(store.context(), state));
+  ASSIGN_OR_RETURN(const std::string before, store.Fingerprint(state));
   ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, store.OpenSave(0));
   ASSIGN_OR_RETURN(Report report, store.SaveAndPin(*save, state));
 
   absl::Status unchanged = [&] {
     RETURN_IF_ERROR(device_->AwaitIdle(options.run.timeout));
-    ASSIGN_OR_RETURN(const std::string after, Fingerprint(store.context(), state));
+    ASSIGN_OR_RETURN(const std::string after, store.Fingerprint(state));
     if (after == before) return absl::OkStatus();
     return absl::AbortedError("the arena changed while it was saved; stop all work on it first");
   }();

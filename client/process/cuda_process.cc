@@ -6,34 +6,18 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <fstream>
 #include <iterator>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
+#include "client/process/proc_files.h"
 #include "common/status.h"
 
 namespace ckptd::client {
 namespace {
 
 namespace api = checkpoint_api;
-
-std::string ReadProc(pid_t pid, const char* file) {
-  std::ifstream in(absl::StrCat("/proc/", pid, "/", file));
-  std::string text;
-  std::getline(in, text, '\0');
-  return text;
-}
-
-// The last word of a line of /proc/PID/status, or nothing.
-std::string StatusOf(pid_t pid, absl::string_view key) {
-  for (absl::string_view line : absl::StrSplit(ReadProc(pid, "status"), '\n')) {
-    if (absl::ConsumePrefix(&line, key)) return std::string(line.substr(line.rfind('\t') + 1));
-  }
-  return "";
-}
 
 absl::Status CheckAlive(pid_t pid) {
   const std::string state = StatusOf(pid, "State:");
@@ -73,9 +57,8 @@ absl::StatusOr<CudaProcess> CudaProcess::Find(pid_t pid, bool custom_storage) {
   if (process.complete_ != nullptr) return process;
   return Error(
       Code::kInternal, process.name(),
-      " was left as it is: storing a whole process's GPU memory needs driver 615 or later. "
-      "With this driver, have the program allocate from an arena (ckptd.Arena or "
-      "ckpt::Arena) and suspend that, then give no URL here");
+      " was left as it is: `ckpt run` did not start it, or it has not started CUDA yet. Without "
+      "that, storing a process's GPU memory needs driver 615 or later");
 }
 
 std::string CudaProcess::name() const { return absl::StrCat("process ", pid_); }
@@ -163,6 +146,11 @@ absl::Status CudaProcess::Restore(Storage** storage) const {
 
 absl::Status CudaProcess::Complete(const Storage& storage) const {
   return Check(complete_(storage.handle), "complete its work on");
+}
+
+bool UsesCuda(pid_t pid) {
+  const absl::StatusOr<CudaProcess> process = CudaProcess::Find(pid, false);
+  return process.ok() && process->state().ok();
 }
 
 }  // namespace ckptd::client

@@ -55,6 +55,9 @@ class CudaProcess {
   int (*complete_)(void* handle) = nullptr;
 };
 
+// As far as the driver says.
+bool UsesCuda(pid_t pid);
+
 }  // namespace ckptd::client
 
 #endif  // CKPTD_CLIENT_PROCESS_CUDA_PROCESS_H_

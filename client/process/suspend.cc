@@ -174,7 +174,8 @@ absl::StatusOr<Report> ResumeProcessFrom(pid_t pid, const Url& url, const Suspen
   if (const absl::Status completed = process.Complete(*storage); !completed.ok()) {
     return Lost(process, completed.message());
   }
-  store.Unpin(report->step);  // First, since the pin says that it has not run yet.
+  if (!options.keep)
+    store.Unpin(report->step);  // First, since the pin says that it has not run yet.
   RETURN_IF_ERROR(process.Unlock());
   return report;
 }

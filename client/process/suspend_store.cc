@@ -1,8 +1,11 @@
 #include "client/process/suspend_store.h"
 
 #include <algorithm>
+#include <deque>
+#include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "common/limits.h"
 #include "common/log.h"
@@ -55,15 +58,71 @@ absl::StatusOr<Report> SuspendStore::SaveAndPin(Save& save, const State& state) 
                  " meanwhile; give each process and each arena a run of its own");
   }
   RETURN_IF_ERROR(report.status());
+  RETURN_IF_ERROR(Pin(*report));
+  return report;
+}
+
+absl::StatusOr<Report> SuspendStore::SaveWithOthers(const State& state) const {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Save> save,
+                   Save::Start(run_->context(), 0, state, options_));
+  return save->AwaitDurable(absl::InfiniteDuration());
+}
+
+absl::Status SuspendStore::Pin(const Report& saved) const {
   // A pin goes by step, and another client may have removed or replaced that since the commit.
-  absl::Status pinned = run_->Pin(report->step, true);
-  if (pinned.ok()) pinned = Find(report->id).status();
-  if (pinned.ok()) return report;
-  if (absl::IsNotFound(pinned)) {
-    return Error(Code::kAborted, "step ", report->step, " was removed before it could be pinned");
-  }
-  Unpin(report->step);
+  absl::Status pinned = run_->Pin(saved.step, true);
+  if (pinned.ok()) pinned = Find(saved.id).status();
+  if (absl::IsNotFound(pinned))
+    return Error(Code::kAborted, "step ", saved.step, " was removed before it could be pinned");
+  if (!pinned.ok()) Unpin(saved.step);
   return pinned;
+}
+
+absl::StatusOr<std::string> SuspendStore::Fingerprint(const State& state) const {
+  MemoryLocator locator(context().memories);
+  std::deque<Region> regions;
+  std::map<Memory*, std::vector<Span>> by_gpu;
+  for (const View& view : state) {
+    const Region& region = regions.emplace_back(view.Whole());
+    ASSIGN_OR_RETURN(Memory* const memory, locator.Locate(view, region));
+    by_gpu[memory].push_back(Span::Whole(region));
+  }
+  std::string fingerprint;
+  for (auto& [memory, spans] : by_gpu) {
+    const uint64_t blocks = CountBlocks(spans);
+    ASSIGN_OR_RETURN(const std::unique_ptr<Hashing> hashing,
+                     memory->StartHashing(std::move(spans), nullptr));
+    ASSIGN_OR_RETURN(const std::span<const Digest> digests,
+                     hashing->Await(blocks, context().options.timeout));
+    if (digests.size() < blocks)
+      return absl::AbortedError("the GPU did not hash its memory in time");
+    fingerprint += AsBytes(ShardDigest(digests));
+  }
+  return fingerprint;
+}
+
+Url SuspendStore::UrlAt(int64_t step) const {
+  Url url = context().url;
+  url.step = step;
+  return url;
+}
+
+absl::StatusOr<int64_t> SuspendStore::NextStep() const {
+  int64_t latest = -1;
+  RETURN_IF_ERROR(List(context(), false, [&](const v1::Checkpoint& one) {
+    latest = std::max(latest, one.summary().step());
+  }));
+  return latest < INT64_MAX ? latest + 1 : latest;
+}
+
+absl::StatusOr<int64_t> SuspendStore::StepOf(const std::string& id) const {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> found, Find(id));
+  return found->info().summary().step();
+}
+
+void SuspendStore::Unpin(const std::string& id) const {
+  const absl::StatusOr<std::unique_ptr<Checkpoint>> found = Find(id);
+  if (found.ok() && (*found)->info().pinned()) Unpin((*found)->info().summary().step());
 }
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> SuspendStore::Find() const {

@@ -20,7 +20,7 @@ namespace ckptd::client {
 struct SuspendOptions {
   RunOptions run;
   Progress progress;
-  bool keep = false;  // After an arena's resume, the checkpoint stays pinned.
+  bool keep = false;  // After a resume, the checkpoint stays pinned.
 };
 
 // Adds the bytes as a tensor, in shards that are each left out of a save if they are unchanged.
@@ -32,16 +32,26 @@ class SuspendStore {
   static absl::StatusOr<SuspendStore> Open(Url url, const SuspendOptions& options);
 
   Context& context() const { return *run_->context(); }
+  Url UrlAt(int64_t step) const;
+  absl::StatusOr<int64_t> NextStep() const;
   // Of the URL's step, or else the next. The server sets `reserve` bytes aside.
   absl::StatusOr<std::unique_ptr<Save>> OpenSave(uint64_t reserve) const;
   // Returns once the state is durable, and pinned.
   absl::StatusOr<Report> SaveAndPin(Save& save, const State& state) const;
+  // The same in two steps, for one of several ranks, which need the URL to have a step.
+  // Only one needs to pin.
+  absl::StatusOr<Report> SaveWithOthers(const State& state) const;
+  absl::Status Pin(const Report& saved) const;
+  // Of the state's bytes as they are now.
+  absl::StatusOr<std::string> Fingerprint(const State& state) const;
 
   // The URL's step, or else the latest.
   absl::StatusOr<std::unique_ptr<Checkpoint>> Find() const;
   absl::StatusOr<std::unique_ptr<Checkpoint>> Find(const std::string& id) const;
+  absl::StatusOr<int64_t> StepOf(const std::string& id) const;
   // Tidying up: the memory is safe either way, so a failure is only logged.
   void Unpin(int64_t step) const;
+  void Unpin(const std::string& id) const;
   void RemoveUnlessPinned(const std::string& id) const;
 
  private:

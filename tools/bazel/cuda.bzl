@@ -43,3 +43,25 @@ def cuda_object(name, src, hdrs):
             outs = [name + ".o"],
             cmd = "%s -O2 -Xcompiler -fPIC -c -o $@ $(location %s)" % (_NVCC, src),
         )
+
+def cuda_function_list(name, src):
+    """Writes NAME.s: `src`, a line `export SYMBOL` for each function of cuda.h, and `finish`.
+
+    Args:
+      name: the target, and the stem of the file that it writes.
+      src: the assembly that defines the two macros.
+    """
+    if CUDA_BIN:
+        # Together, these declare every version of a function.
+        views = "-DNDEBUG -DCUDA_API_PER_THREAD_DEFAULT_STREAM -D__CUDA_API_VERSION_INTERNAL"
+        native.genrule(
+            name = name,
+            srcs = [src],
+            outs = [name + ".s"],
+            cmd = " ".join([
+                "{ cat $<; for view in %s; do" % views,
+                "%s/nvcc -E -Xcompiler -P -x c++ $$view -include cuda.h /dev/null; done |" % CUDA_BIN,
+                r"tr '\n' ' ' | grep -oE '[;}] *CUresult +cu[A-Z]\w+' | sed 's/.* /export /' | sort -u;",
+                "echo finish; } >$@",
+            ]),
+        )

@@ -19,6 +19,7 @@ _CLIENT = [
     "client/transport",
     "client/transfer",
     "client/run",
+    "client/preload",
     "client/process",
     "client",
     "client/formats",

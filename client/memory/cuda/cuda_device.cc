@@ -77,15 +77,7 @@ class CudaDevice final : public Device {
   }
 
   absl::Status AwaitIdle(absl::Duration limit) override {
-    const CurrentContext current(gpu_);
-    ASSIGN_OR_RETURN(const std::optional<StreamEvent> mark, StreamEvent::RecordAll(gpu_));
-    if (mark) {
-      ASSIGN_OR_RETURN(const bool reached, mark->Await(limit));
-      if (reached) return absl::OkStatus();
-      return Error(Code::kAborted, "the work on the GPU did not finish within ",
-                   absl::FormatDuration(limit));
-    }
-    return cu_.Check(cu_.cuCtxSynchronize(), "finish the GPU's work");
+    return AwaitContext(gpu_.context, limit);
   }
 
   bool Owns(void* stream) override {
@@ -157,6 +149,30 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal) {
   Gpu gpu{*cu, nullptr};
   RETURN_IF_ERROR(cu->Check(cu->cuDevicePrimaryCtxRetain(&gpu.context, device), "open the GPU"));
   return std::make_unique<CudaDevice>(gpu, device);
+}
+
+absl::Status AwaitContext(void* context, absl::Duration limit) {
+  ASSIGN_OR_RETURN(const Driver* cu, Driver::Start());
+  const Gpu gpu{*cu, static_cast<CUcontext>(context)};
+  const CurrentContext current(gpu);
+  ASSIGN_OR_RETURN(const std::optional<StreamEvent> mark, StreamEvent::RecordAll(gpu));
+  if (!mark) return cu->Check(cu->cuCtxSynchronize(), "finish the GPU's work");
+  ASSIGN_OR_RETURN(const bool reached, mark->Await(limit));
+  if (reached) return absl::OkStatus();
+  return Error(Code::kAborted, "the work on the GPU did not finish within ",
+               absl::FormatDuration(limit));
+}
+
+absl::StatusOr<GpuUse> UseOfGpuOf(void* context) {
+  ASSIGN_OR_RETURN(const Driver* cu, Driver::Start());
+  ASSIGN_OR_RETURN(const std::vector<GpuFacts> gpus, DescribeGpus());
+  const CurrentContext current({*cu, static_cast<CUcontext>(context)});
+  CUdevice device = 0;
+  size_t free = 0;
+  size_t total = 0;
+  RETURN_IF_ERROR(cu->Check(cu->cuCtxGetDevice(&device), "find a context's GPU"));
+  RETURN_IF_ERROR(cu->Check(cu->cuMemGetInfo(&free, &total), "measure the GPU's memory"));
+  return GpuUse{gpus.at(device).uuid, total - free};
 }
 
 }  // namespace ckptd::client

@@ -37,7 +37,7 @@ namespace ckptd::client {
   X(cuMemAddressFree) X(cuMemAddressReserve) X(cuMemCreate) \
   X(cuMemGetAllocationGranularity) X(cuMemMap) X(cuMemRelease) \
   X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpy) X(cuMemsetD8) \
-  X(cuDeviceGetName) X(cuDeviceTotalMem) X(cuDriverGetVersion)
+  X(cuDeviceGetName) X(cuDeviceTotalMem) X(cuDriverGetVersion) X(cuCtxGetDevice)
 // clang-format on
 
 struct Driver {

@@ -33,7 +33,11 @@ def load_library() -> ctypes.CDLL:
     if not path.exists():
         raise ImportError(f"{path} is missing; install the wheel that `./dev package` builds")
     _load_rdma()
-    return ctypes.CDLL(str(path))
+    try:  # A suspend may have loaded another copy, and a second would end the process.
+        loaded = ctypes.CDLL(path.name, os.RTLD_NOLOAD)
+    except OSError:
+        return ctypes.CDLL(str(path))
+    return loaded
 
 
 def _become(program: str) -> None:

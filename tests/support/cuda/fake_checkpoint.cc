@@ -20,6 +20,7 @@ namespace {
 namespace api = ckptd::client::checkpoint_api;
 namespace fs = std::filesystem;
 using ckptd::test::FakeHas;
+using ckptd::test::FakeStepFails;
 using ckptd::test::InFakeFolder;
 
 #define SAME_FIELD(Ours, ours, Theirs, theirs)                      \
@@ -65,7 +66,8 @@ fs::path FileOf(int pid, const char* kind, int gpu) {
 }
 
 void Become(int pid, CUprocessState state, const char* call) {
-  std::ofstream(FileOf(pid, "state")) << state;
+  std::ofstream(FileOf(pid, "next_state")) << state;
+  fs::rename(FileOf(pid, "next_state"), FileOf(pid, "state"));
   std::ofstream(FileOf(pid, "calls"), std::ios::app) << call << ' ';
 }
 
@@ -145,14 +147,6 @@ CUresult MapAll(int pid, bool restoring, CUcheckpointCustomStorageInfo** out) {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,readability-named-parameter)
 extern "C" {
 
-CUresult cuGetProcAddress(const char* symbol, void** function, int version, cuuint64_t,
-                          CUdriverProcAddressQueryResult*) {
-  const bool has =
-      symbol == std::string("cuCheckpointOperationComplete") && version >= 13040 && !FakeHas("old");
-  *function = has ? reinterpret_cast<void*>(cuCheckpointOperationComplete) : nullptr;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuCheckpointProcessGetState(int pid, CUprocessState* state) {
   int number = 0;
   if (!(std::ifstream(FileOf(pid, "state")) >> number)) return CUDA_ERROR_NOT_INITIALIZED;
@@ -161,6 +155,7 @@ CUresult cuCheckpointProcessGetState(int pid, CUprocessState* state) {
 }
 
 CUresult cuCheckpointProcessLock(int pid, CUcheckpointLockArgs* args) {
+  if (FakeStepFails(pid, "lock")) return CUDA_ERROR_NOT_SUPPORTED;
   if (const CUresult result = Check(pid, CU_PROCESS_STATE_RUNNING, args->reserved1)) return result;
   if (args->timeoutMs == 0) return CUDA_ERROR_INVALID_VALUE;  // It would wait for ever.
   if (fs::exists(FileOf(pid, "busy"))) return CUDA_ERROR_NOT_READY;
@@ -169,6 +164,7 @@ CUresult cuCheckpointProcessLock(int pid, CUcheckpointLockArgs* args) {
 }
 
 CUresult cuCheckpointProcessCheckpoint(int pid, CUcheckpointCheckpointArgs* args) {
+  if (FakeStepFails(pid, "checkpoint")) return CUDA_ERROR_NOT_SUPPORTED;
   if (const CUresult result = Check(pid, CU_PROCESS_STATE_LOCKED, args->reserved)) return result;
   if (args->customStorageInfo_out != nullptr)
     return MapAll(pid, false, args->customStorageInfo_out);
@@ -179,6 +175,7 @@ CUresult cuCheckpointProcessCheckpoint(int pid, CUcheckpointCheckpointArgs* args
 }
 
 CUresult cuCheckpointProcessRestore(int pid, CUcheckpointRestoreArgs* args) {
+  if (FakeStepFails(pid, "restore")) return CUDA_ERROR_NOT_SUPPORTED;
   if (const CUresult result = Check(pid, CU_PROCESS_STATE_CHECKPOINTED, args->reserved))
     return result;
   if (FakeHas("full")) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -210,6 +207,7 @@ CUresult cuCheckpointOperationComplete(CUcheckpointOperationHandle operation) {
 }
 
 CUresult cuCheckpointProcessUnlock(int pid, CUcheckpointUnlockArgs* args) {
+  if (FakeStepFails(pid, "unlock")) return CUDA_ERROR_NOT_SUPPORTED;
   if (const CUresult result = Check(pid, CU_PROCESS_STATE_LOCKED, args->reserved)) return result;
   Become(pid, CU_PROCESS_STATE_RUNNING, "unlock");
   return CUDA_SUCCESS;

@@ -8,3 +8,9 @@
   int Stub_##name() { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CKPTD_CUDA_FUNCTIONS(CKPTD_STUB)
+
+// Tests link these, and the library of `ckpt run` has to answer them by itself.
+CKPTD_STUB(cuIpcCloseMemHandle)
+CKPTD_STUB(cuIpcOpenMemHandle)
+CKPTD_STUB(cuMemRetainAllocationHandle)
+CKPTD_STUB(cuPointerSetAttribute)

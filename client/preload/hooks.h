@@ -1,0 +1,23 @@
+// Which of the driver's functions are followed, and which pass a closed gate.
+#ifndef CKPTD_CLIENT_PRELOAD_HOOKS_H_
+#define CKPTD_CLIENT_PRELOAD_HOOKS_H_
+
+#include <string_view>
+
+#include "client/preload/call.h"
+
+namespace ckptd::preload {
+
+using Hook = CUresult(Call&);
+
+struct Treatment {
+  Hook* hook;  // Or null.
+  bool gated;
+};
+
+// Such as cuMemAlloc_v2.
+Treatment TreatmentOfSymbol(std::string_view symbol);
+
+}  // namespace ckptd::preload
+
+#endif  // CKPTD_CLIENT_PRELOAD_HOOKS_H_
