@@ -128,7 +128,7 @@ if [[ $mode == --full ]]; then
   stage "each file compiled alone" one_check run_bazel build --config=unjoined --keep_going //:dist
   stage "every kind of disk fault, and a longer simulation" long_faults
   guests=(//tests/guest:{more_verbs,nic_fails,power_cut,routed})
-  ! have_cuda || guests+=(//tests/guest:arena)
+  ! have_cuda || { install_packages criu && guests+=(//tests/guest:{arena,criu}); }
   stage "clang-analyzer, and more faults in the guest" checkout_tests //tools:analyzer "${guests[@]}"
   stage "packages, and all of a cluster's faults" slow_python_tests
   stage "TorchTitan" torchtitan_tests

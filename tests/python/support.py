@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 CHECKOUT = Path(__file__).parents[2]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no GPU")
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 # These import torchao, which starts CUDA if there is a GPU, and then no forked child could.
 _MODELS = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"]

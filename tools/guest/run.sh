@@ -18,7 +18,7 @@ cp tools/guest/init "$root/"
 count=100
 for module in $(modprobe -d "$CACHE/guest" -S "$(basename "$CACHE"/guest/lib/modules/*)" \
   --show-depends -a virtio_pci 9pnet_virtio 9p crc32_generic crc32c_generic rdma_rxe rdma_ucm \
-  dummy veth nf_tables nvme ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
+  dummy veth nf_tables unix_diag inet_diag tcp_diag udp_diag af_packet_diag netlink_diag nvme ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
   cp "$module" "$root/modules/$((count++))-${module##*/}"
 done
 (cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initramfs.cpio"

@@ -20,10 +20,20 @@ from safetensors.numpy import save_file
 import ckptd
 import ckptd.dcp
 from ckptd.torch import Checkpointer
-from support import CKPT, Server, assert_same, call, ckpt, eventually, must, on_ranks, steps
+from support import (
+    CKPT,
+    Server,
+    assert_same,
+    call,
+    ckpt,
+    eventually,
+    must,
+    needs_root,
+    on_ranks,
+    steps,
+)
 
 STATE = {"w": np.arange(1 << 16)}
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
 
 
 def servers_of(folder):

@@ -37,7 +37,7 @@ NOT_RUN = {
     "they build or test the project": r"\./dev |bazel|.*pytest |tests/|\S+ bazel-bin/",
     "they change the machine": r"sudo |pip install |python3 -m venv ",
     "the script has a test of its own": r"python examples/train.py",
-    "they need a GPU": r"ckpt (suspend|resume) |vllm |.*compute-sanitizer",
+    "they need a GPU": r"(setsid )?ckpt (run|suspend|resume) |vllm |.*compute-sanitizer",
     "they need another service": r"docker |kubectl |.*sbatch ",
 }
 

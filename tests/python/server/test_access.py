@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import re
 import resource
 import select
@@ -32,11 +31,10 @@ from support import (
     ckpt,
     eventually,
     must,
+    needs_root,
 )
 from watched import Watched
 from wire import encode
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 
 def make_token(tmp_path, name, *rights):

@@ -1,0 +1,160 @@
+"""Real programs under `ckpt run`, which are suspended at random moments. It needs a GPU to itself.
+
+pip install jax[cuda13] cupy-cuda13x && pytest tests/python/cli/check_unchanged_programs.py
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from support import CHECKOUT, CKPT, call, ckpt, eventually, must
+
+PROGRAMS = CHECKOUT / "tests/python/cuda_programs"
+REPEATABLE = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "XLA_FLAGS": "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0",
+}
+
+
+def python(name, *words):
+    return [sys.executable, PROGRAMS / name, *words]
+
+
+def printed(process):
+    return process.stdout
+
+
+def answers(process):
+    address = process.stdout.readline().strip()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError):  # It is killed in the end.
+        for token in itertools.count():
+            with direct.open(f"{address}/?prompt={token % 1000}&tokens=8", timeout=120) as reply:
+                yield reply.read()
+
+
+@contextlib.contextmanager
+def running(command, environment, results_of=printed):
+    """Yields its id, and a list of its results that keeps growing."""
+    results = []
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=os.environ | REPEATABLE | environment, **options) as process:
+        reader = threading.Thread(target=lambda: [results.append(x) for x in results_of(process)])
+        reader.start()
+        try:
+            eventually(lambda: results or process.poll() is not None)
+            yield process.pid, results
+            assert process.poll() is None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            reader.join()
+
+
+def await_more(results):
+    before = len(results)
+    eventually(lambda: len(results) > before + 2)
+
+
+def assert_as_a_plain_run(results, command, environment, results_of=printed):
+    wanted = results[:-1]  # The last may have been cut short.
+    with running(command, environment, results_of) as (_, plain):
+        eventually(lambda: len(plain) > len(wanted))
+    assert len(set(wanted)) > 1
+    assert plain[: len(wanted)] == wanted
+
+
+def listed_by_nvidia_smi():
+    """Not by id, since in a container it shows the host's."""
+    return len(must("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader").split())
+
+
+def check(url, command, environment=None, results_of=printed, least_bytes=1 << 26):
+    environment, chance = environment or {}, random.Random(url)
+    eventually(lambda: listed_by_nvidia_smi() == 0)
+    with running([*CKPT, "run", "--", *command], environment, results_of) as (pid, results):
+        for _ in range(10):
+            time.sleep(chance.uniform(0, 0.3))
+            assert ckpt("suspend", str(pid), url)["bytes"] >= least_bytes
+            assert listed_by_nvidia_smi() == 0
+            ckpt("resume", str(pid), url)
+        await_more(results)
+    assert_as_a_plain_run(results, command, environment, results_of)
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_pytorch_with_graphs(url, expandable):
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    check(url, python("torch_training.py"), allocator)
+
+
+def test_pytorch_whose_memory_is_in_a_pool(url):
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    check(url, python("torch_training.py", "eager"), allocator, least_bytes=0)
+
+
+def test_a_transformers_server(url):
+    config = LlamaConfig(hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained("model")
+    check(url, [sys.executable, CHECKOUT / "bench/serve.py", "model"], results_of=answers)
+
+
+def test_jax(url):
+    check(url, python("jax_training.py"))
+
+
+def test_cupy(url):
+    check(url, python("cupy_arrays.py"))
+
+
+def test_cuda_cpp(url):
+    must("nvcc", "-O2", "-arch=native", PROGRAMS / "plain.cu", "-lcuda", "-o", "plain")
+    check(url, [Path("plain").resolve()])
+
+
+def test_shared_tensors_are_right_and_refused(url):
+    command = python("torch_sharing.py")
+    with running([*CKPT, "run", "--", *command], {}) as (pid, results):
+        assert "it has exported GPU memory" in call(*CKPT, "suspend", str(pid), url).stderr
+        await_more(results)
+    assert_as_a_plain_run(results, command, {})
+
+
+def test_managed_memory_is_suspended_or_runs_on(url):
+    command = python("cupy_arrays.py", "managed")
+    with running([*CKPT, "run", "--", *command], {}) as (pid, results):
+        ended = call(*CKPT, "suspend", str(pid), url)
+        if ended.returncode == 0:
+            ckpt("resume", str(pid))
+        else:
+            assert "still runs" in ended.stderr
+        await_more(results)
+    assert_as_a_plain_run(results, command, {})
+
+
+@pytest.mark.parametrize("verb", ["suspend", "resume"])
+def test_the_command_is_killed_at_random_moments(url, verb):
+    command, chance = python("cupy_arrays.py"), random.Random(verb)
+    with running([*CKPT, "run", "--", *command], {}) as (pid, results):
+        for _ in range(6):
+            if verb == "resume":
+                ckpt("suspend", str(pid), url)
+            with subprocess.Popen([*CKPT, verb, str(pid), url]) as doomed:
+                time.sleep(chance.uniform(0.1, 1))
+                doomed.kill()
+            ended = call(*CKPT, "resume", str(pid))
+            assert ended.returncode == 0 or "is not suspended" in ended.stderr, ended.stderr
+            await_more(results)
+    assert_as_a_plain_run(results, command, {})
