@@ -42,7 +42,7 @@ class Replica:
         report = ckpt("suspend", str(self.pid), *url)
         figures.samples[f"{name}: suspend, s"].append(time.perf_counter() - began)
         began = time.perf_counter()
-        ckpt("resume", str(self.pid), *url)
+        resumed = ckpt("resume", str(self.pid), *url)
         figures.samples[f"{name}: resume, s"].append(time.perf_counter() - began)
         self.tokens(1)
         figures.samples[f"{name}: resume to first token, s"].append(time.perf_counter() - began)
@@ -50,6 +50,12 @@ class Replica:
         figures.samples[f"{name}: host memory added, GiB"].append(growth / 1024)
         if url:
             figures.samples[f"{name}: sent, GiB"].append(report["bytes_sent"] / 2**30)
+            figures.samples[f"{name}: of the suspend, the driver, s"].append(
+                report["driver_seconds"]
+            )
+            figures.samples[f"{name}: of the resume, the driver, s"].append(
+                resumed["driver_seconds"]
+            )
         if self.tokens(8) != answer:
             raise RuntimeError(f"{name}: the output has changed")
 
@@ -63,7 +69,8 @@ def start_replica(prefix: list[str], model: Path, figures: Figures) -> Iterator[
             assert process.stdout is not None
             replica = Replica(process.pid, process.stdout.readline().strip())
             replica.tokens(1)
-            figures.samples["cold start to first token, s"].append(time.perf_counter() - began)
+            name = f"{'ckpt run' if prefix else 'plain'}: cold start to first token, s"
+            figures.samples[name].append(time.perf_counter() - began)
             yield replica
         finally:
             process.kill()

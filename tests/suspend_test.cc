@@ -182,7 +182,7 @@ TEST_F(Suspend, ToAUrlIsDurableBeforeTheDriverLetsGo) {
 
 TEST_F(Suspend, AllThatCanFailEarlyLeavesTheProcessUntouched) {
   WriteFile(fake_ / "old", "");
-  Ckpt({"suspend", pid_, url_}, 1, "arena");
+  Ckpt({"suspend", pid_, url_}, 1, "`ckpt run` did not start it");
   fs::remove(fake_ / "old");
   Ckpt({"suspend", pid_, url_, "--transport", "rdma"}, 1, "offers no rdma");
   WriteFile(fake_ / "full", "");  // So that it may have a lot to save.

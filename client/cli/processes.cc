@@ -49,6 +49,7 @@ class ProcessCommand {
         DescribeTransfer(verb_, tree.url, PublicReport(tree.report), start_, tree.notes);
     output.json["pid"] = arguments_.pid;
     output.json["pids"] = tree.pids;
+    output.json["driver_seconds"] = absl::ToDoubleSeconds(tree.in_driver);
     if (tree.pids.size() > 1)
       absl::StrAppend(&output.text, "that is the memory of ", tree.pids.size(), " processes\n");
     return output;

@@ -30,7 +30,7 @@ constexpr size_t kEntryBytes = 32;
 struct Target {
   std::atomic<void*> real;  // Set last.
   std::atomic<Hook*> hook;
-  std::atomic<bool> gated;
+  std::atomic<CallKind> kind;
 };
 
 // dlsym may be called before any constructor has run, also by a sanitizer that is starting.
@@ -58,7 +58,7 @@ bool IsInDriver(const void* address) {
 
 void Aim(Target& target, void* real, Treatment treatment) {
   target.hook = treatment.hook;
-  target.gated = treatment.gated;
+  target.kind = treatment.kind;
   target.real = real;
 }
 
@@ -108,8 +108,8 @@ extern "C" [[gnu::visibility("hidden")]] CUresult CkptForward(
             {first_float, second_float, third_float},
             stack};
   Hook* const hook = target.hook;
-  if (!target.gated) return hook != nullptr ? hook(call) : call.Proceed();
-  const Gate::Pass pass(ThisProcess().gate);
+  if (target.kind == CallKind::kUngated) return hook != nullptr ? hook(call) : call.Proceed();
+  const Gate::Pass pass(ThisProcess().gate, target.kind);
   return hook != nullptr && pass.is_the_programs() ? hook(call) : call.Proceed();
 }
 

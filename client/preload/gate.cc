@@ -1,9 +1,13 @@
 #include "client/preload/gate.h"
 
+#include <dlfcn.h>
+#include <sys/auxv.h>
 #include <sys/prctl.h>
+#include <unwind.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <string_view>
 #include <thread>
 
@@ -18,15 +22,38 @@ constexpr char kExemptName[] = "ckpt-suspend";
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local int calls_deep = 0;
 
+bool IsExempt() {
+  std::array<char, 16> name{};
+  prctl(PR_GET_NAME, name.data());
+  return std::string_view(name.data()) == kExemptName;
+}
+
+bool WasCalledByLoader() {
+  bool found = false;
+  const auto examine = [](_Unwind_Context* frame, void* result) {
+    dl_find_object object{};
+    if (_dl_find_object(std::bit_cast<void*>(_Unwind_GetIP(frame)), &object) != 0 ||
+        std::bit_cast<uintptr_t>(object.dlfo_map_start) != getauxval(AT_BASE)) {
+      return _URC_NO_REASON;
+    }
+    *static_cast<bool*>(result) = true;
+    return _URC_END_OF_STACK;
+  };
+  _Unwind_Backtrace(examine, &found);
+  return found;
+}
+
 }  // namespace
 
-Gate::Pass::Pass(Gate& gate) : gate_(gate) {
+Gate::Pass::Pass(Gate& gate, CallKind kind) : gate_(gate) {
   if (calls_deep++ > 0) return;
   do {
     ++gate_.inside_;
-    counted_ = !gate_.closed_;
-    if (!counted_) --gate_.inside_;
-  } while (!counted_ && gate_.AwaitOpen());
+    programs_ = counted_ = !gate_.closed_;
+    if (counted_) return;
+    --gate_.inside_;
+    programs_ = !IsExempt();
+  } while (programs_ && gate_.AwaitOpen(kind));
 }
 
 Gate::Pass::~Pass() {
@@ -36,13 +63,21 @@ Gate::Pass::~Pass() {
 
 void Gate::ExemptThisThread() { prctl(PR_SET_NAME, kExemptName); }
 
-bool Gate::AwaitOpen() {
-  std::array<char, 16> name{};
-  prctl(PR_GET_NAME, name.data());
-  if (std::string_view(name.data()) == kExemptName) return false;
+bool Gate::AwaitOpen(CallKind kind) {
+  const bool in_loader = WasCalledByLoader();
   std::unique_lock lock(mutex_);
+  if (closed_ && in_loader && (kind != CallKind::kMayTouchMemory || !sealed_)) {
+    spoilt_ |= kind == CallKind::kMayTouchMemory;
+    return false;
+  }
   opened_.wait(lock, [this] { return !closed_; });
   return true;
+}
+
+bool Gate::Seal() {
+  const std::lock_guard lock(mutex_);
+  sealed_ = !spoilt_;
+  return sealed_;
 }
 
 void Gate::Update() {
@@ -75,7 +110,7 @@ Program::Stopped Gate::Close(std::chrono::milliseconds limit) {
 
 void Gate::Open() {
   const std::lock_guard lock(mutex_);
-  wanted_closed_ = false;
+  wanted_closed_ = sealed_ = spoilt_ = false;
   Update();
 }
 

@@ -14,13 +14,23 @@ namespace ckptd::preload {
 namespace {
 
 constexpr char kSharesPool[] = "it shares a CUDA memory pool with another process";
+// NVIDIA says that a checkpoint of such a process fails, and may leave it broken.
+constexpr char kHasManaged[] = "it has managed memory, which the driver cannot checkpoint";
 constexpr char kSharesEvent[] = "it shares a CUDA event with another process";
 
-// They touch no memory of the program's. A library's constructor may call them, with the loader's
-// lock, and a resume needs that lock.
-constexpr auto kUngatedPrefixes = std::to_array<std::string_view>(
-    {"cuCheckpoint", "cuDeviceGet", "cuDriverGetVersion", "cuGetError", "cuGetExportTable",
-     "cuGetProcAddress", "cuInit", "cuLibraryLoad", "cuModuleGetLoadingMode"});
+constexpr auto kUngatedPrefixes =
+    std::to_array<std::string_view>({"cuCheckpoint", "cuGetProcAddress", "cuInit"});
+constexpr auto kMemoryPrefixes = std::to_array<std::string_view>(
+    {"cuCtxDestroy", "cuCtxDetach", "cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxReset",
+     "cuGraphLaunch", "cuIpc", "cuLaunch", "cuMem", "cuMulticast", "cuStreamBatch", "cuStreamBegin",
+     "cuStreamWrite"});
+
+CallKind KindOf(std::string_view name) {
+  const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
+  if (std::ranges::any_of(kUngatedPrefixes, starts)) return CallKind::kUngated;
+  return std::ranges::any_of(kMemoryPrefixes, starts) ? CallKind::kMayTouchMemory
+                                                      : CallKind::kLeavesMemoryAlone;
+}
 
 CUresult StartDriver(Call& call) {
   RETURN_IF_CUDA_FAILS(call.Proceed());
@@ -119,6 +129,7 @@ constexpr auto kFollowed = std::to_array<Followed>({
     {"cuStreamEndCapture", Adapted<EndCapture>, Followed::kAny},
     {"cuStreamDestroy", Adapted<DestroyStream>, Followed::kAny},
 
+    {"cuMemAllocManaged", Adapted<ShareResult<kHasManaged>>},
     {"cuMemGetHandleForAddressRange", Adapted<ExportRange>},
     {"cuMemPoolExportToShareableHandle", ShareArgument<1, kSharesPool>},
     {"cuMemPoolImportFromShareableHandle", Adapted<ShareResult<kSharesPool>>},
@@ -134,9 +145,7 @@ const Followed* FindFollowed(std::string_view name) {
 }
 
 Treatment TreatmentOf(std::string_view name, int suffix) {
-  Treatment treatment{.gated = std::ranges::none_of(kUngatedPrefixes, [&](std::string_view prefix) {
-                        return name.starts_with(prefix);
-                      })};
+  Treatment treatment{.kind = KindOf(name)};
   if (const Followed* followed = FindFollowed(name);
       followed != nullptr && suffix >= followed->oldest)
     treatment.hook = suffix <= followed->newest ? followed->hook : UnknownVersion;

@@ -1,10 +1,11 @@
-// Which of the driver's functions are followed, and which pass a closed gate.
+// Which of the driver's functions are followed, and how each meets the gate.
 #ifndef CKPTD_CLIENT_PRELOAD_HOOKS_H_
 #define CKPTD_CLIENT_PRELOAD_HOOKS_H_
 
 #include <string_view>
 
 #include "client/preload/call.h"
+#include "client/preload/gate.h"
 
 namespace ckptd::preload {
 
@@ -12,7 +13,7 @@ using Hook = CUresult(Call&);
 
 struct Treatment {
   Hook* hook;  // Or null.
-  bool gated;
+  CallKind kind;
 };
 
 // Such as cuMemAlloc_v2.

@@ -20,7 +20,13 @@ enum class Ask : char {
   kResume = 'r',   // The same, but it is kNeverSuspended if libckpt would have to be loaded.
   kMemory = 'm',   // With a secret. The answer has the descriptor of the allocation that has it.
 };
-enum class Answer : char { kYes = 'y', kNeverSuspended = 'n', kBusy = 'b', kNo = '!' };
+enum class Answer : char {
+  kYes = 'y',
+  kNeverSuspended = 'n',
+  kBusy = 'b',
+  kFinishing = 'f',  // What a command asked for that has gone.
+  kNo = '!',         // The reason follows.
+};
 
 // The memory that lies behind some of the program's addresses.
 struct Contents {
@@ -50,6 +56,8 @@ class Program {
   // Gives all that can be released an address at which its GPU can read and write it.
   virtual int Expose(std::span<const Contents>& contents) = 0;
   virtual void EndExposure() = 0;
+  // False if a call that may have touched memory had to be let through since Stop.
+  virtual bool MayRelease() = 0;
   // The addresses stay reserved. Either may be repeated, or follow the other, after a failure.
   virtual int Release() = 0;
   virtual int Recreate() = 0;

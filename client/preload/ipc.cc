@@ -89,7 +89,7 @@ int ExportForIpc(std::string_view secret_bytes) {
   Secret secret{};
   secret_bytes.copy(reinterpret_cast<char*>(&secret), sizeof(secret));
   Process& process = ThisProcess();
-  const Gate::Pass pass(process.gate);
+  const Gate::Pass pass(process.gate, CallKind::kMayTouchMemory);
   const std::shared_lock contexts_lock(process.contexts_mutex);
   const std::lock_guard lock(process.mutex);
   int memory = -1;

@@ -1,6 +1,7 @@
 #include "client/preload/listener.h"
 
 #include <dlfcn.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -119,7 +120,11 @@ void Listener::Converse(int connection) {
 
 void Listener::HandOver(int connection, Ask ask) {
   const std::unique_lock lock(command_mutex_, std::try_to_lock);
-  if (!lock.owns_lock()) return Tell(connection, Answer::kBusy);
+  if (!lock.owns_lock()) {
+    pollfd other{command_, POLLRDHUP};
+    return Tell(connection, poll(&other, 1, 0) > 0 ? Answer::kFinishing : Answer::kBusy);
+  }
+  command_ = connection;
   if (serve_ == nullptr) {
     if (ask == Ask::kResume) return Tell(connection, Answer::kNeverSuspended);
     void* library = LoadClientLibrary();

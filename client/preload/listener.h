@@ -28,6 +28,7 @@ class Listener {
   std::atomic<uint64_t> id_ = 0;
   std::atomic<int> socket_ = -1;
   std::mutex command_mutex_;
+  std::atomic<int> command_ = -1;  // The connection that has that lock.
   Serve* serve_ = nullptr;
 };
 

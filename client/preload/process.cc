@@ -27,9 +27,9 @@ Process& ThisProcess() {
 }
 
 const char* Process::Obstacle() {
-  if (const char* obstacle = sharing.Obstacle()) return obstacle;
   const std::lock_guard lock(mutex);
-  return blocks.Obstacle();
+  const char* obstacle = blocks.Obstacle();
+  return obstacle != nullptr ? obstacle : sharing.Obstacle();
 }
 
 const char* Process::WhyLeftToDriver() {
@@ -72,7 +72,7 @@ int Process::Recreate() {
 
 CUresult Process::UnmapFreed() {
   const std::shared_lock contexts_lock(contexts_mutex);
-  if (gate.capturing()) return CUDA_SUCCESS;
+  if (gate.capturing() || gate.closed()) return CUDA_SUCCESS;
   std::unique_lock lock(mutex);
   const std::vector<Allocation> freed = allocations.TakeFreed();
   if (freed.empty()) return CUDA_SUCCESS;

@@ -25,11 +25,13 @@ class Process final : public Program {
   std::span<void* const> Contexts() override { return stopped_contexts_; }
   int Expose(std::span<const Contents>& contents) override;
   void EndExposure() override;
+  bool MayRelease() override { return gate.Seal(); }
   int Release() override;
   int Recreate() override;
 
   // Waits for the GPUs, as cuMemFree does, and unmaps what has been freed. Waiting would spoil a
-  // graph capture, so during one it does nothing. Without either lock.
+  // graph capture, so during one it does nothing, nor while a suspend reads the memory. Without
+  // either lock.
   CUresult UnmapFreed();
 
   Gate gate;

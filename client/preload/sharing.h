@@ -1,4 +1,5 @@
-// What the program shares with other processes and with devices, apart from its blocks.
+// What the program shares with other processes, with devices and with the CPU, apart from its
+// blocks.
 #ifndef CKPTD_CLIENT_PRELOAD_SHARING_H_
 #define CKPTD_CLIENT_PRELOAD_SHARING_H_
 

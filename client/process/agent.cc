@@ -103,6 +103,8 @@ class Agent {
         return WithStore(&Agent::SaveMemory, request, reply);
       case process::Request::RELEASE:
         if (!stored_) return absl::InternalError("its memory has not been saved");
+        if (!program_.MayRelease())
+          return absl::UnavailableError("it used its GPU while it loaded a library; try again");
         remembered_.released = true;
         return CudaStatus(program_.Release(), "release its memory");
       case process::Request::MEASURE:

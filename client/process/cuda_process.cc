@@ -148,6 +148,19 @@ absl::Status CudaProcess::Complete(const Storage& storage) const {
   return Check(complete_(storage.handle), "complete its work on");
 }
 
+absl::Status CudaProcess::LeaveGpus(absl::Duration lock_timeout) const {
+  if (Expect(State::kRunning).ok()) RETURN_IF_ERROR(Lock(lock_timeout));
+  if (Expect(State::kCheckpointed).ok()) return absl::OkStatus();
+  RETURN_IF_ERROR(Expect(State::kLocked));
+  return Checkpoint(nullptr);
+}
+
+absl::Status CudaProcess::ReturnToGpus() const {
+  if (Expect(State::kCheckpointed).ok()) RETURN_IF_ERROR(Restore(nullptr));
+  if (Expect(State::kLocked).ok()) return Unlock();
+  return Expect(State::kRunning);
+}
+
 bool UsesCuda(pid_t pid) {
   const absl::StatusOr<CudaProcess> process = CudaProcess::Find(pid, false);
   return process.ok() && process->state().ok();

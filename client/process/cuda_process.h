@@ -42,6 +42,9 @@ class CudaProcess {
   absl::Status Checkpoint(Storage** storage) const;
   absl::Status Restore(Storage** storage) const;
   absl::Status Complete(const Storage& storage) const;
+  // All the steps without custom storage, from whatever state it is in.
+  absl::Status LeaveGpus(absl::Duration lock_timeout) const;
+  absl::Status ReturnToGpus() const;
 
  private:
   CudaProcess(pid_t pid, void* library) : pid_(pid), library_(library) {}

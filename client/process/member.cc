@@ -17,8 +17,7 @@ bool IsMember(pid_t pid) { return !LocalSocketOf(pid, preload::kSocketPrefix).em
 
 absl::StatusOr<std::optional<Member>> Member::Connect(pid_t pid, preload::Ask ask,
                                                       absl::Duration patience) {
-  // It takes about that to notice that an earlier command has died.
-  const absl::Time deadline = SteadyNow() + absl::Seconds(2);
+  const absl::Time deadline = SteadyNow() + patience;
   ASSIGN_OR_RETURN(const CudaProcess process, CudaProcess::Find(pid, false));
   const std::string name = LocalSocketOf(pid, preload::kSocketPrefix);
   for (;; absl::SleepFor(kCheckInterval)) {
@@ -38,12 +37,15 @@ absl::StatusOr<std::optional<Member>> Member::Connect(pid_t pid, preload::Ask as
       RETURN_IF_ERROR(member.Ask(process::Request::STATUS));
       return std::optional(std::move(member));
     }
-    if (answer != preload::Answer::kBusy) {
-      return Error(Code::kInternal, process.name(), " refuses: ", absl::ClippedSubstr(*said, 1));
-    }
-    if (SteadyNow() >= deadline)
+    if (answer == preload::Answer::kBusy)
       return Error(Code::kUnavailable, "another command is suspending or resuming ",
                    process.name());
+    if (answer != preload::Answer::kFinishing)
+      return Error(Code::kInternal, process.name(), " refuses: ", absl::ClippedSubstr(*said, 1));
+    if (SteadyNow() >= deadline)
+      return Error(Code::kUnavailable, process.name(), " is still busy with an earlier command");
+    // It may be waiting for the driver.
+    if (ask == preload::Ask::kResume) process.ReturnToGpus().IgnoreError();
   }
 }
 
@@ -85,19 +87,16 @@ absl::Status Member::Ask(process::Request::Kind kind) {
   return Ask(request);
 }
 
-absl::Status Member::LeaveGpus(absl::Duration lock_timeout) const {
-  if (process_.Expect(CudaProcess::State::kRunning).ok())
-    RETURN_IF_ERROR(process_.Lock(lock_timeout));
-  if (process_.Expect(CudaProcess::State::kCheckpointed).ok()) return absl::OkStatus();
-  RETURN_IF_ERROR(process_.Expect(CudaProcess::State::kLocked));
-  return process_.Checkpoint(nullptr);
-}
-
-absl::Status Member::ReturnToGpus() const {
-  if (process_.Expect(CudaProcess::State::kCheckpointed).ok())
-    RETURN_IF_ERROR(process_.Restore(nullptr));
-  if (process_.Expect(CudaProcess::State::kLocked).ok()) return process_.Unlock();
-  return process_.Expect(CudaProcess::State::kRunning);
+std::string Member::Fate(const absl::Status& failure) const {
+  const std::string name = process_.name();
+  if (!IsMember(process_.pid())) return name + " has ended";
+  if (process_.Expect(CudaProcess::State::kFailed).ok())
+    return name + " was lost by the driver, and has to be killed";
+  if (!broken_.ok())
+    return name + " does not answer; unless it runs on, `ckpt resume` brings it back";
+  if (!reply_.released() && process_.Expect(CudaProcess::State::kRunning).ok()) return "";
+  return absl::StrCat(name, " stays suspended until `ckpt resume`",
+                      failure.ok() ? "" : absl::StrCat(" (", failure.message(), ")"));
 }
 
 }  // namespace ckptd::client

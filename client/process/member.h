@@ -38,9 +38,10 @@ class Member {
   absl::Status Ask(const process::Request& request, const OnProgress& on_progress = {});
   absl::Status Ask(process::Request::Kind kind);
 
-  // These have the driver do its part, from whatever state that is in.
-  absl::Status LeaveGpus(absl::Duration lock_timeout) const;
-  absl::Status ReturnToGpus() const;
+  // Unless it does, it may still be at work on a request.
+  bool answers() const { return broken_.ok(); }
+  // In words, after a failure. Empty if it runs.
+  std::string Fate(const absl::Status& failure = absl::OkStatus()) const;
 
  private:
   Member(CudaProcess process, Socket socket, absl::Duration patience);

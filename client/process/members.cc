@@ -101,13 +101,15 @@ Report SumOfReports(Members members) {
 
 std::vector<KnownCheckpoint> KnownCheckpoints(Members members) {
   std::map<std::string, int32_t> absent;
+  std::set<std::string> only_copies;
   for (const Member& member : members) {
+    if (member.reply().released()) only_copies.insert(member.reply().saved().rbegin()->id());
     for (const process::Saved& saved : member.reply().saved())
       --absent.try_emplace(saved.id(), saved.processes()).first->second;
   }
   std::vector<KnownCheckpoint> known;
   known.reserve(absent.size());
-  for (const auto& [id, count] : absent) known.push_back({id, count > 0});
+  for (const auto& [id, count] : absent) known.push_back({id, count > 0, only_copies.contains(id)});
   return known;
 }
 

@@ -30,6 +30,7 @@ Report SumOfReports(Members members);
 struct KnownCheckpoint {
   std::string id;
   bool others_need_it;
+  bool has_released_memory;  // Of one of them.
 };
 std::vector<KnownCheckpoint> KnownCheckpoints(Members members);
 

@@ -13,6 +13,7 @@
 #include "client/control/folder.h"
 #include "client/process/members.h"
 #include "client/process/proc_files.h"
+#include "common/clock.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -46,12 +47,11 @@ std::vector<pid_t> PidsOf(Members members) {
 const process::Saved& LastSaved(const Member& member) { return *member.reply().saved().rbegin(); }
 
 // They are only bases for the next save, or are left from suspends that failed.
-void RemoveAllBut(const std::string& needed, const std::vector<KnownCheckpoint>& known,
-                  const SuspendStore& store) {
-  for (const auto& [id, others_need_it] : known) {
-    if (id == needed) continue;
-    if (!others_need_it) store.Unpin(id);
-    store.RemoveUnlessPinned(id);
+void RemoveSpent(const std::vector<KnownCheckpoint>& known, const SuspendStore& store) {
+  for (const KnownCheckpoint& one : known) {
+    if (one.has_released_memory) continue;
+    if (!one.others_need_it) store.Unpin(one.id);
+    store.RemoveUnlessPinned(one.id);
   }
 }
 
@@ -149,10 +149,12 @@ class Suspension {
   absl::Status ReleaseAll() {
     released_ = true;
     RETURN_IF_ERROR(AskAll(members_, Request::RELEASE));
-    const std::jthread tidying(RemoveAllBut, result_.report.id, KnownCheckpoints(members_),
-                               std::cref(store_));
+    const std::jthread tidying(RemoveSpent, KnownCheckpoints(members_), std::cref(store_));
     if (AskAll(members_, Request::MEASURE).ok()) result_.report.bytes_outside = BytesLeft();
-    for (const Member& member : members_) RETURN_IF_ERROR(member.LeaveGpus(lock_timeout_));
+    const absl::Time start = SteadyNow();
+    for (const Member& member : members_)
+      RETURN_IF_ERROR(member.process().LeaveGpus(lock_timeout_));
+    result_.in_driver = SteadyNow() - start;
     return absl::OkStatus();
   }
 
@@ -173,17 +175,13 @@ class Suspension {
     bool needed = false;
     std::vector<std::string> outcomes;
     for (Member& member : members_) {
-      absl::Status runs = released_ ? member.ReturnToGpus() : absl::OkStatus();
+      absl::Status runs = released_ ? member.process().ReturnToGpus() : absl::OkStatus();
       if (released_ && runs.ok()) runs = member.Ask(with_store_);
       runs.Update(member.Ask(Request::END));
-      if (runs.ok()) continue;
-      const bool alive =
-          CudaProcess::Find(member.process().pid(), false).ok() || IsMember(member.process().pid());
-      if (!alive) outcomes.push_back(member.process().name() + " has ended");
-      if (!alive || !released_) continue;
-      outcomes.push_back(absl::StrCat(
-          member.process().name(), " stays suspended until `ckpt resume` (", runs.message(), ")"));
-      needed = true;
+      std::string fate = runs.ok() ? "" : member.Fate(runs);
+      if (fate.empty()) continue;
+      outcomes.push_back(std::move(fate));
+      needed |= released_ && IsMember(member.process().pid());
     }
     if (!needed && !result_.report.id.empty()) {
       store_.Unpin(result_.report.id);
@@ -223,20 +221,23 @@ absl::StatusOr<std::vector<Member>> MembersToResume(pid_t root, absl::Duration p
   return members;
 }
 
-absl::Status Refill(Members members, const Url& url, absl::Duration lock_timeout,
-                    const SuspendOptions& options) {
+// Returns the time that the driver took.
+absl::StatusOr<absl::Duration> Refill(Members members, const Url& url, absl::Duration lock_timeout,
+                                      const SuspendOptions& options) {
   ASSIGN_OR_RETURN(Request refill, StoreRequest(url, options.run));
   refill.set_kind(Request::REFILL);
   refill.set_keep(options.keep);
   absl::Status status;
+  const absl::Time start = SteadyNow();
   for (const Member& member : members) {
-    if (status.ok()) status = member.ReturnToGpus();
+    if (status.ok()) status = member.process().ReturnToGpus();
   }
+  const absl::Duration in_driver = SteadyNow() - start;
   if (status.ok()) status = AskAll(members, refill, options.progress);
-  if (status.ok()) return status;
+  if (status.ok()) return in_driver;
   for (Member& member : members) {
-    if (member.reply().released() || member.Ask(Request::RELEASE).ok())
-      member.LeaveGpus(lock_timeout).IgnoreError();
+    if (member.answers() && (member.reply().released() || member.Ask(Request::RELEASE).ok()))
+      member.process().LeaveGpus(lock_timeout).IgnoreError();
   }
   return status;
 }
@@ -257,9 +258,9 @@ absl::StatusOr<TreeReport> ResumeMembers(Members members, Members all,
   }
   RETURN_IF_ERROR(step.status());
   const std::vector<KnownCheckpoint> known = KnownCheckpoints(all);
-  RemoveAllBut(saved.id(), known, store);  // In case the suspend died before it had.
-  RETURN_IF_ERROR(Refill(members, url, lock_timeout, options));
-  TreeReport result{SumOfReports(members), store.UrlAt(*step), PidsOf(members)};
+  RemoveSpent(known, store);  // In case the suspend died before it had.
+  ASSIGN_OR_RETURN(const absl::Duration in_driver, Refill(members, url, lock_timeout, options));
+  TreeReport result{SumOfReports(members), store.UrlAt(*step), PidsOf(members), {}, in_driver};
   result.report.step = *step;
   result.report.id = saved.id();
   AskAll(members, Request::END).IgnoreError();  // The end of the connection does as much.
@@ -305,11 +306,21 @@ absl::StatusOr<std::optional<TreeReport>> ResumeTree(pid_t root, const std::opti
   const auto others = std::ranges::stable_partition(
       all, [&](const Member& one) { return one.reply().released() && LastSaved(one).id() == id; });
   const Members members(all.begin(), others.begin());
+  if (!others.empty() && others[0].reply().released() && all[0].process().pid() != root) {
+    return Error(Code::kFailedPrecondition, all[0].process().name(), " and ",
+                 others[0].process().name(),
+                 " were suspended apart, and still are; resume each by its own id");
+  }
   absl::StatusOr<TreeReport> result = ResumeMembers(members, all, url, lock_timeout, options);
   if (!result.ok()) {
     AskAll(members, Request::END).IgnoreError();
-    return Error(result.status().code(), result.status().message(), "; process ", root,
-                 " is still suspended");
+    std::vector<std::string> fates;
+    for (const Member& member : members) {
+      const std::string fate = member.Fate();
+      fates.push_back(fate.empty() ? member.process().name() + " runs" : fate);
+    }
+    return Error(result.status().code(), result.status().message(), "; ",
+                 absl::StrJoin(fates, "; "));
   }
   for (const Member& other : others) {
     if (other.reply().released())

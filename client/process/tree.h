@@ -23,6 +23,7 @@ struct TreeReport {
   Url url;
   std::vector<pid_t> pids;
   std::vector<std::string> notes;
+  absl::Duration in_driver;
 };
 
 // Whether `ckpt run` started any of them that uses CUDA.

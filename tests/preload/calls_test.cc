@@ -253,9 +253,33 @@ TEST_F(Preloaded, ASuspendWaitsForTheCallsThatAreUnderWay) {
     cuCtxPushCurrent(context_);
     EXPECT_CUDA(cuCtxSynchronize());
   });
-  EXPECT_TRUE(Eventually([&] { return fs::remove(commands_.InFake("paused")); }));
+  EXPECT_TRUE(Eventually([&] { return fs::exists(commands_.InFake("paused")); }));
   ExpectRefused("one of its CUDA calls did not finish", 4);
   fs::remove(commands_.InFake("pause_sync"));
+  waiting.join();
+  fs::remove(commands_.InFake("paused"));
+}
+
+TEST_F(Preloaded, ALibraryThatIsLoadedMeanwhileDoesNotKeepTheLoadersLock) {
+  const CUdeviceptr address = Allocate(std::string(kPage, 'a'));
+  for (const bool allocates : {false, true}) {
+    const fs::path pause = commands_.InFake("pause_sync");
+    WriteFile(pause, "");
+    const auto command = commands_.Start("suspend", getpid(), {Url()});
+    EXPECT_TRUE(Eventually([&] { return fs::exists(commands_.InFake("paused")); }));
+    void* library =
+        dlopen(allocates ? "tests/preload/liballocates.so" : "tests/preload/libasks.so", RTLD_NOW);
+    EXPECT_NE(library, nullptr);
+    fs::remove(pause);
+    if (allocates) {
+      Commands::Finish(*command, 4, "while it loaded a library.*still runs");
+    } else {
+      Commands::Finish(*command);
+      commands_.Ckpt("resume", getpid());
+    }
+    fs::remove(commands_.InFake("paused"));
+  }
+  EXPECT_EQ(BytesAt(address, 2), "aa");
 }
 
 TEST_F(Preloaded, AllocationsEndWithTheirContextAndReachEveryGpuInUse) {
@@ -319,6 +343,11 @@ TEST_F(Preloaded, SharedMemoryIsRefusedForAsLongAsItIsShared) {
     ExpectRefused("it has exported GPU memory");
     EXPECT_CUDA(cuMemFree(address));
   }
+
+  CUdeviceptr managed = 0;
+  EXPECT_CUDA(cuMemAllocManaged(&managed, kPage, CU_MEM_ATTACH_GLOBAL));
+  ExpectRefused("it has managed memory");
+  EXPECT_CUDA(cuMemFree(managed));
 
   const Handle block = NewBlock(kPage);
   Handle imported = 0;

@@ -118,8 +118,8 @@ TEST_F(Tree, IsOneCheckpointThatIsPinnedMeanwhileAndSendsOnlyWhatHasChanged) {
     if (cycle == 0) {
       Ckpt("suspend", pids[0], {url_}, 1, "is already suspended, to " + url_ + "@0");
       Ckpt("resume", pids[0], {server_.Url("other")}, 3,
-           "saved as " + url_ + "@0.*still suspended");
-      Ckpt("resume", pids[0], {url_ + "@5"}, 3, "still suspended");
+           "saved as " + url_ + "@0.*stays suspended");
+      Ckpt("resume", pids[0], {url_ + "@5"}, 3, "stays suspended");
       ExpectSuspended(pids);
       server_.Restart();
     }
@@ -159,11 +159,38 @@ TEST_F(Tree, ACheckpointStaysPinnedWhileOthersMayNeedIt) {
   EXPECT_THAT(Pins(), ElementsAre(true, true));
   EXPECT_THAT(Ckpt("resume", pids[0])["notes"][0].get<std::string>(), HasSubstr("suspended apart"));
   EXPECT_THAT(Pins(), ElementsAre(false, true));
-  Ckpt("resume", pids[1], {"--keep"});
+  EXPECT_EQ(Ckpt("resume", pids[1], {"--keep"})["step"], 1);
   Ckpt("suspend", pids[0], {url_});
   EXPECT_THAT(Steps(run_), ElementsAre(1, 2));
   Ckpt("resume", pids[0]);
   ExpectRunning(pids);
+}
+
+TEST_F(Tree, AResumeTakesNothingFromThoseThatWereSuspendedApart) {
+  const std::vector<pid_t> pids = {StartJob()[0], StartJob()[0]};
+  for (const pid_t pid : pids) Ckpt("suspend", pid, {url_});
+  Ckpt("resume", getpid(), {}, 1, "were suspended apart");
+  EXPECT_THAT(Pins(), ElementsAre(true, true));
+  Ckpt("resume", pids[0]);
+  Ckpt("resume", getpid());
+  ExpectRunning(pids);
+}
+
+TEST_F(Tree, ASilentProcessIsResumedLaterAndALostOneIsCalledLost) {
+  const std::vector<pid_t> pids = StartJob();
+  Ckpt("suspend", pids[0], {url_});
+  WriteFile(InFake("pause_create"), "");
+  Ckpt("resume", pids[0], {"--timeout=1s"}, 4, "does not answer; unless it runs on");
+  WriteFile(Of(pids[0], "state"), "1");  // Another has locked it meanwhile.
+  fs::remove(InFake("pause_create"));
+  const std::unique_ptr<Process> again = Start("resume", pids[0]);
+  if (again->Wait() != 0) {
+    EXPECT_THAT(again->error(), HasSubstr("is not suspended"));
+  }
+  ExpectRunning(pids);
+  Ckpt("suspend", pids[0], {url_});
+  WriteFile(Of(pids[0], "state"), "3");
+  Ckpt("resume", pids[0], {}, 1, "was lost by the driver, and has to be killed\n$");
 }
 
 TEST_F(Tree, GoesToAFolderAndComesBetweenCaptures) {
@@ -234,7 +261,7 @@ TEST_F(Tree, AFailureOfOneInAResumeLeavesAllSuspended) {
   Ckpt("suspend", pids[0], {url_});
   for (const char* step : {"fail_restore", "fail_unlock", "fail_create"}) {
     WriteFile(Of(pids[1], step), "");
-    Ckpt("resume", pids[0], {}, 1, std::to_string(pids[1]) + ".*is still suspended");
+    Ckpt("resume", pids[0], {}, 1, std::to_string(pids[1]) + ".*stays suspended");
     fs::remove(Of(pids[1], step));
     ExpectSuspended(pids);
   }
@@ -244,7 +271,7 @@ TEST_F(Tree, AFailureOfOneInAResumeLeavesAllSuspended) {
   EXPECT_TRUE(Eventually([&] { return exists(InFake("paused")); }));
   lose_server(*command);
   fs::remove(InFake("pause_restore"));
-  Finish(*command, 4, "is still suspended");
+  Finish(*command, 4, "stays suspended");
   ExpectSuspended(pids);
   server_.Restart();
   EXPECT_THAT(Pins(), ElementsAre(true));

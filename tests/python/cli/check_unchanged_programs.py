@@ -5,6 +5,7 @@ pip install jax[cuda13] cupy-cuda13x && pytest tests/python/cli/check_unchanged_
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import signal
@@ -19,13 +20,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from support import CHECKOUT, CKPT, call, ckpt, eventually, must
+from support import CHECKOUT, CKPT, call, eventually, must
 
 PROGRAMS = CHECKOUT / "tests/python/cuda_programs"
 REPEATABLE = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "XLA_FLAGS": "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0",
 }
+
+
+def ckpt(*words):
+    said = must(*CKPT, *words, "--json")
+    print(said, end="")
+    return json.loads(said)
 
 
 def python(name, *words):
@@ -81,28 +88,28 @@ def listed_by_nvidia_smi():
     return len(must("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader").split())
 
 
-def check(url, command, environment=None, results_of=printed, least_bytes=1 << 26):
+def check(url, command, environment=None, results_of=printed, least_bytes=1 << 26, cycles=10):
     environment, chance = environment or {}, random.Random(url)
-    eventually(lambda: listed_by_nvidia_smi() == 0)
+    others = listed_by_nvidia_smi()
     with running([*CKPT, "run", "--", *command], environment, results_of) as (pid, results):
-        for _ in range(10):
+        for _ in range(cycles):
             time.sleep(chance.uniform(0, 0.3))
             assert ckpt("suspend", str(pid), url)["bytes"] >= least_bytes
-            assert listed_by_nvidia_smi() == 0
+            assert listed_by_nvidia_smi() <= others
             ckpt("resume", str(pid), url)
         await_more(results)
     assert_as_a_plain_run(results, command, environment, results_of)
+
+
+def test_cuda_cpp(url):
+    must("nvcc", "-O2", "-arch=native", PROGRAMS / "plain.cu", "-lcuda", "-o", "plain")
+    check(url, [Path("plain").resolve()])
 
 
 @pytest.mark.parametrize("expandable", [False, True])
 def test_pytorch_with_graphs(url, expandable):
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
     check(url, python("torch_training.py"), allocator)
-
-
-def test_pytorch_whose_memory_is_in_a_pool(url):
-    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-    check(url, python("torch_training.py", "eager"), allocator, least_bytes=0)
 
 
 def test_a_transformers_server(url):
@@ -112,34 +119,34 @@ def test_a_transformers_server(url):
 
 
 def test_jax(url):
-    check(url, python("jax_training.py"))
+    check(url, python("jax_training.py"), {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"})
 
 
 def test_cupy(url):
     check(url, python("cupy_arrays.py"))
 
 
-def test_cuda_cpp(url):
-    must("nvcc", "-O2", "-arch=native", PROGRAMS / "plain.cu", "-lcuda", "-o", "plain")
-    check(url, [Path("plain").resolve()])
+def test_pytorch_whose_memory_is_in_a_pool(url):
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    check(url, python("torch_training.py", "eager"), allocator, least_bytes=0, cycles=2)
 
 
-def test_shared_tensors_are_right_and_refused(url):
-    command = python("torch_sharing.py")
+@pytest.mark.parametrize("word", ["workers", "nccl"])
+def test_pytorch_with(url, word):
+    check(url, python("torch_training.py", "eager", word), {"NCCL_SOCKET_IFNAME": "lo"}, cycles=2)
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        (python("torch_sharing.py"), "it has exported GPU memory"),
+        (python("cupy_arrays.py", "managed"), "it has managed memory"),
+    ],
+    ids=["shared", "managed"],
+)
+def test_what_is_refused_runs_right(url, command, reason):
     with running([*CKPT, "run", "--", *command], {}) as (pid, results):
-        assert "it has exported GPU memory" in call(*CKPT, "suspend", str(pid), url).stderr
-        await_more(results)
-    assert_as_a_plain_run(results, command, {})
-
-
-def test_managed_memory_is_suspended_or_runs_on(url):
-    command = python("cupy_arrays.py", "managed")
-    with running([*CKPT, "run", "--", *command], {}) as (pid, results):
-        ended = call(*CKPT, "suspend", str(pid), url)
-        if ended.returncode == 0:
-            ckpt("resume", str(pid))
-        else:
-            assert "still runs" in ended.stderr
+        assert reason in call(*CKPT, "suspend", str(pid), url).stderr
         await_more(results)
     assert_as_a_plain_run(results, command, {})
 

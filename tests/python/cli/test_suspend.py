@@ -125,7 +125,7 @@ def test_the_process_takes_the_commands_token(tmp_path):
         piped = call("bash", "-c", '"$@" --token-file <(cat token)', "bash", *suspend)
         assert "must be a file, since the process reads it" in piped.stderr
         must(*suspend, CKPT_TOKEN_FILE="token")
-        assert "still suspended" in call(*CKPT, "resume", str(job.pid)).stderr
+        assert "stays suspended" in call(*CKPT, "resume", str(job.pid)).stderr
         ckpt("resume", str(job.pid), "--token-file", "token")
         await_rounds(job)
 

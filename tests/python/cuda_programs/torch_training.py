@@ -1,7 +1,11 @@
-"""Trains for ever, with a loader's workers, in a CUDA graph that it captures again and again."""
+"""Trains for ever, in a CUDA graph that it captures again and again.
+
+With `eager` it has no graph, with `workers` its loader forks, and `nccl` makes it a single rank.
+"""
 
 import itertools
 import sys
+import tempfile
 
 import torch
 
@@ -12,7 +16,12 @@ model = torch.nn.Sequential(*layers).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
 given = torch.zeros(1024, 2048, device="cuda")
 data = torch.utils.data.TensorDataset(torch.randn(4, 1024, 2048))
-loader = torch.utils.data.DataLoader(data, None, num_workers=2, persistent_workers=True)
+workers = {"num_workers": 2, "persistent_workers": True} if "workers" in sys.argv else {}
+loader = torch.utils.data.DataLoader(data, None, **workers)
+if "nccl" in sys.argv:
+    torch.distributed.init_process_group(
+        "nccl", "file://" + tempfile.mktemp(), rank=0, world_size=1
+    )
 graphs = "eager" not in sys.argv
 
 
@@ -37,4 +46,6 @@ with torch.cuda.stream(torch.cuda.Stream()):
                 graph.replay()
             else:
                 loss = step()
+            if "nccl" in sys.argv:
+                torch.distributed.all_reduce(loss.detach())
             print(loss.item().hex(), flush=True)

@@ -234,6 +234,10 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemAllocManaged(CUdeviceptr* address, size_t size, unsigned) {
+  return cuMemAlloc(address, size);
+}
+
 CUresult cuMemFree(CUdeviceptr address) {
   const std::lock_guard lock(TheMemory().mutex);
   if (TheMemory().plain.erase(address) == 0) return Unless(address != 0);
