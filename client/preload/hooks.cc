@@ -155,13 +155,14 @@ Treatment TreatmentOf(std::string_view name, int suffix) {
 // It takes a name without a suffix, and the version of CUDA whose function is meant.
 CUresult GetProcAddress(Call& call, const char* name, void** function, int version) {
   constexpr int kFirstWithWidePointers = 3020;
+  constexpr int kNewestKnown = 13000;  // The hooks suit the functions up to that.
   RETURN_IF_CUDA_FAILS(call.Proceed());
   void* const real = *function;
   if (real == nullptr) return CUDA_SUCCESS;
   const Followed* followed = FindFollowed(name);
   int suffix = followed != nullptr && version >= kFirstWithWidePointers ? followed->newest : 1;
-  if (followed != nullptr && version > CUDA_VERSION && suffix != Followed::kAny) {
-    call.words[2] = CUDA_VERSION;
+  if (followed != nullptr && version > kNewestKnown && suffix != Followed::kAny) {
+    call.words[2] = kNewestKnown;
     if (call.Proceed() != CUDA_SUCCESS || *function != real) ++suffix;
   }
   *function = EntryFor(real, TreatmentOf(name, suffix));

@@ -140,7 +140,7 @@ class Agent {
     stopped_ = true;
     if (const std::string obstacle = Obstacle(); !obstacle.empty())
       return absl::FailedPreconditionError(obstacle);
-    const absl::Status idle = AwaitGpus(std::max(deadline - SteadyNow(), kCheckInterval));
+    absl::Status idle = AwaitGpus(std::max(deadline - SteadyNow(), kCheckInterval));
     if (!absl::IsAborted(idle)) return idle;
     return Error(Code::kUnavailable, "its work on the GPU did not finish within ",
                  absl::FormatDuration(limit));

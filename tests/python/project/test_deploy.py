@@ -14,7 +14,7 @@ import yaml
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ckptd
-from support import CHECKOUT, CKPTD, Server, assert_same, must, on_ranks, steps
+from support import CHECKOUT, CKPTD, Server, assert_same, call, must, on_ranks, steps
 
 # In a mount namespace, where the package's files lie over /usr.
 INSTALLED = 'mount -t overlay overlay -o "lowerdir=$0/usr:/usr" /usr && exec bash -ec "$1"'
@@ -96,6 +96,19 @@ def test_the_servers_package_has_programs_that_work_and_names_what_they_need():
     command = [f"root{word}" if word.startswith("/") else word for word in (program, *flags)]
     with Server(Path("store"), command=command) as server:
         assert "A save will take" in must("root/usr/bin/ckpt", "doctor", server.url)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    not (CHECKOUT / "dist/lib/libckpt_run.so").exists(),
+    reason="it was built without the CUDA Toolkit",
+)
+def test_ckpt_run_finds_its_library_in_the_other_package():
+    unpack("ckptd", "root")
+    command = "root/usr/bin/ckpt", "run", "cat", "/proc/self/maps"
+    assert "it is in the package libckpt" in call(*command).stderr
+    unpack("libckpt", "root")
+    assert "root/usr/lib/ckptd/lib/libckpt_run.so" in must(*command)
 
 
 def test_the_services_state_lies_outside_its_data():
