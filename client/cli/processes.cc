@@ -3,8 +3,10 @@
 #include <csignal>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/abi/boundary.h"
 #include "client/cli/command.h"
 #include "client/cli/progress_bar.h"
@@ -16,19 +18,29 @@
 namespace ckptd::cli {
 namespace {
 
-// While it lasts, no ordinary signal ends the command. That would leave the process half way.
 class ProcessCommand {
  public:
   ProcessCommand(const Arguments& arguments, const char* verb)
-      : arguments_(arguments), verb_(verb) {
+      : arguments_(arguments), verb_(verb) {}
+
+  // From now on no ordinary signal ends the command, which would leave the process half way.
+  void Begin() {
+    if (bar_) return;
     for (const int signal : {SIGHUP, SIGPIPE, SIGQUIT}) std::signal(signal, SIG_IGN);
+    progress_ =
+        bar_.emplace(absl::StrCat("process ", arguments_.pid), /*stubborn=*/true).callback();
   }
 
   std::optional<Url> url() const {
     return arguments_.url.servers.empty() ? std::nullopt : std::optional(arguments_.url);
   }
-  client::SuspendOptions options() const {
-    return {InternalOptions(arguments_), bar_.callback(), arguments_.keep};
+  // The first call of its callback begins the command.
+  client::SuspendOptions options() {
+    const auto progress = [this](uint64_t done, uint64_t total) {
+      Begin();
+      return progress_(done, total);
+    };
+    return {InternalOptions(arguments_), progress, arguments_.keep};
   }
 
   Output Describe(const absl::Status& by_driver) const {
@@ -59,16 +71,29 @@ class ProcessCommand {
   const Arguments& arguments_;
   const char* const verb_;
   const absl::Time start_ = SteadyNow();
-  const ProgressBar bar_{absl::StrCat("process ", arguments_.pid), /*stubborn=*/true};
+  std::optional<ProgressBar> bar_;
+  client::Progress progress_;
 };
 
 }  // namespace
 
 Output Suspend(const Arguments& arguments) {
-  const ProcessCommand command(arguments, "suspended");
+  ProcessCommand command(arguments, "suspended");
   const pid_t pid = arguments.pid;
-  if (!command.url()) return command.Describe(client::SuspendProcess(pid, arguments.lock_timeout));
-  if (!client::HasMembers(pid)) {
+  std::vector<pid_t> members = client::MembersOf(pid);
+  if (!command.url()) {
+    std::erase(members, pid);
+    if (!members.empty()) {
+      throw Failure(
+          ckpt::Code::kInvalidArgument,
+          absl::StrCat("process ", pid, " has descendants that use CUDA (",
+                       absl::StrJoin(members, ", "), "); give a URL to suspend them all"));
+    }
+    command.Begin();
+    return command.Describe(client::SuspendProcess(pid, arguments.lock_timeout));
+  }
+  if (members.empty()) {
+    command.Begin();
     return command.Describe(
         client::SuspendProcessTo(pid, arguments.url, arguments.lock_timeout, command.options()));
   }
@@ -82,14 +107,21 @@ Output Suspend(const Arguments& arguments) {
 }
 
 Output Resume(const Arguments& arguments) {
-  const ProcessCommand command(arguments, "resumed");
+  ProcessCommand command(arguments, "resumed");
   const pid_t pid = arguments.pid;
   if (const std::optional<client::TreeReport> tree = Internally(
           client::ResumeTree(pid, command.url(), arguments.lock_timeout, command.options()))) {
     return command.Describe(*tree);
   }
-  if (client::HasMembers(pid) && !client::UsesCuda(pid))
-    throw Failure(ckpt::Code::kConflict, absl::StrCat("process ", pid, " is not suspended"));
+  command.Begin();
+  if (const std::vector<pid_t> members = client::MembersOf(pid);
+      !members.empty() && !client::UsesCuda(pid)) {
+    throw Failure(ckpt::Code::kConflict,
+                  absl::StrCat("process ", pid,
+                               " is not suspended; a descendant that was suspended with no URL is "
+                               "resumed by its own id (",
+                               absl::StrJoin(members, ", "), ")"));
+  }
   if (!command.url() || client::IsMember(pid)) return command.Describe(client::ResumeProcess(pid));
   return command.Describe(client::ResumeProcessFrom(pid, arguments.url, command.options()));
 }

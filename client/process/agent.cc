@@ -64,6 +64,18 @@ void Tell(const Report& report, process::Reply& reply) {
   for (const std::string& fallback : report.fallbacks) reply.add_fallbacks(fallback);
 }
 
+// A resume has removed the earlier ones of its run. One that is to be kept is not ours any more.
+void ForgetRemoved(std::vector<process::Saved>& saved, bool keep_last) {
+  constexpr size_t kMostRemembered = 16;
+  const auto run_of = [](const process::Saved& one) {
+    return one.url().substr(0, one.url().rfind('@'));
+  };
+  const process::Saved last = saved.back();
+  std::erase_if(saved, [&](const process::Saved& one) { return run_of(one) == run_of(last); });
+  if (!keep_last) saved.push_back(last);
+  if (saved.size() > kMostRemembered) saved.erase(saved.begin());
+}
+
 class Agent {
  public:
   Agent(Program& program, Socket& command, Remembered& remembered)
@@ -218,15 +230,16 @@ class Agent {
     RETURN_IF_ERROR(CudaStatus(program_.Recreate(), "take its memory back"));
     ASSIGN_OR_RETURN(const State state, Expose(saved.rank()));
     // It has the other processes' memory too.
-    ASSIGN_OR_RETURN(Report report,
-                     checkpoint->Restore(state, {.strict = false, .progress = progress_}));
+    ASSIGN_OR_RETURN(
+        Report report,
+        checkpoint->Restore(state, {.strict = false, .progress = progress_, .scratch = true}));
     if (!report.missing.empty())
       return Error(Code::kDataLoss, "the checkpoint lacks ", report.missing[0]);
     RETURN_IF_ERROR(AwaitGpus(store.context().options.timeout));
     std::move(undo).Cancel();
     remembered_.released = false;
     stopped_ = true;
-    to_remember_ = request.keep() ? 0 : 1;
+    refilled_to_keep_ = request.keep();
     return report;
   }
 
@@ -243,8 +256,8 @@ class Agent {
 
   void End() {
     if (remembered_.released) return;
-    std::vector<process::Saved>& saved = remembered_.saved;
-    if (to_remember_) saved.erase(saved.begin(), saved.end() - *to_remember_);
+    if (const std::optional<bool> keep = std::exchange(refilled_to_keep_, std::nullopt))
+      ForgetRemoved(remembered_.saved, *keep);
     program_.Go();
   }
 
@@ -277,8 +290,8 @@ class Agent {
   };
   absl::Mutex sending_;
   bool stopped_ = false;
-  bool stored_ = false;             // The memory is what the last checkpoint has.
-  std::optional<int> to_remember_;  // How many of the last checkpoints, after a resume.
+  bool stored_ = false;  // The memory is what the last checkpoint has.
+  std::optional<bool> refilled_to_keep_;
 };
 
 }  // namespace

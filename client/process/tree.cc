@@ -211,8 +211,7 @@ class Suspension {
 // Those that have released their memory come first.
 absl::StatusOr<std::vector<Member>> MembersToResume(pid_t root, absl::Duration patience) {
   std::vector<Member> members;
-  for (const pid_t pid : OthersInTree(root)) {
-    if (!IsMember(pid)) continue;
+  for (const pid_t pid : MembersOf(root)) {
     ASSIGN_OR_RETURN(std::optional<Member> member,
                      Member::Connect(pid, preload::Ask::kResume, patience));
     if (member) members.push_back(*std::move(member));
@@ -253,10 +252,15 @@ absl::StatusOr<TreeReport> ResumeMembers(Members members, Members all,
   ASSIGN_OR_RETURN(const SuspendStore store, SuspendStore::Open(url, options));
   absl::StatusOr<int64_t> step = store.StepOf(saved.id());
   if (absl::IsNotFound(step.status()) || (step.ok() && url.step.value_or(*step) != *step)) {
+    if (!given || url.ToString() == saved.url()) {
+      return Error(Code::kNotFound, saved.url(),
+                   ", which had its memory, is gone; if the store has moved, give its new URL");
+    }
     return Error(Code::kNotFound, url.ToString(), " does not have its memory, which was saved as ",
                  saved.url());
   }
   RETURN_IF_ERROR(step.status());
+  RETURN_IF_ERROR(Consult(options.progress));
   const std::vector<KnownCheckpoint> known = KnownCheckpoints(all);
   RemoveSpent(known, store);  // In case the suspend died before it had.
   ASSIGN_OR_RETURN(const absl::Duration in_driver, Refill(members, url, lock_timeout, options));
@@ -267,16 +271,33 @@ absl::StatusOr<TreeReport> ResumeMembers(Members members, Members all,
   if (options.keep) return result;
   if (std::ranges::find(known, saved.id(), &KnownCheckpoint::id)->others_need_it) {
     result.notes.push_back(result.url.ToString() +
-                           " stays pinned, since it has the memory of other processes too");
+                           " stays pinned, since it has the memory of other processes too; if "
+                           "those have ended, unpin it");
   } else {
     store.Unpin(*step);
   }
   return result;
 }
 
+std::string FatesOf(Members members, pid_t root) {
+  constexpr char kUsual[] = " stays suspended until `ckpt resume`";
+  std::vector<std::string> fates;
+  for (const Member& member : members) {
+    const std::string fate = member.Fate();
+    fates.push_back(fate.empty() ? member.process().name() + " runs" : fate);
+  }
+  const bool usual =
+      std::ranges::all_of(fates, [&](const std::string& one) { return one.ends_with(kUsual); });
+  return usual ? absl::StrCat("process ", root, kUsual) : absl::StrJoin(fates, "; ");
+}
+
 }  // namespace
 
-bool HasMembers(pid_t root) { return std::ranges::any_of(OthersInTree(root), IsMember); }
+std::vector<pid_t> MembersOf(pid_t root) {
+  std::vector<pid_t> pids = OthersInTree(root);
+  std::erase_if(pids, [](pid_t pid) { return !IsMember(pid); });
+  return pids;
+}
 
 absl::StatusOr<TreeReport> SuspendTree(pid_t root, const Url& url, absl::Duration lock_timeout,
                                        const SuspendOptions& options) {
@@ -293,6 +314,7 @@ absl::StatusOr<TreeReport> SuspendTree(pid_t root, const Url& url, absl::Duratio
   if (!store.ok()) return unchanged(store.status());
   absl::StatusOr<Request> request = StoreRequest(url, options.run);
   if (!request.ok()) return unchanged(request.status());
+  RETURN_IF_ERROR(Consult(options.progress));
   return Suspension(root, *store, *std::move(request), lock_timeout, options).Run(url);
 }
 
@@ -314,13 +336,7 @@ absl::StatusOr<std::optional<TreeReport>> ResumeTree(pid_t root, const std::opti
   absl::StatusOr<TreeReport> result = ResumeMembers(members, all, url, lock_timeout, options);
   if (!result.ok()) {
     AskAll(members, Request::END).IgnoreError();
-    std::vector<std::string> fates;
-    for (const Member& member : members) {
-      const std::string fate = member.Fate();
-      fates.push_back(fate.empty() ? member.process().name() + " runs" : fate);
-    }
-    return Error(result.status().code(), result.status().message(), "; ",
-                 absl::StrJoin(fates, "; "));
+    return Error(result.status().code(), result.status().message(), "; ", FatesOf(members, root));
   }
   for (const Member& other : others) {
     if (other.reply().released())

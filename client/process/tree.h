@@ -26,9 +26,10 @@ struct TreeReport {
   absl::Duration in_driver;
 };
 
-// Whether `ckpt run` started any of them that uses CUDA.
-bool HasMembers(pid_t root);
+// Those of them that `ckpt run` started, and that use CUDA.
+std::vector<pid_t> MembersOf(pid_t root);
 
+// These two consult the progress callback once before they touch anything.
 absl::StatusOr<TreeReport> SuspendTree(pid_t root, const Url& url, absl::Duration lock_timeout,
                                        const SuspendOptions& options);
 // With no URL, it is the one that they were suspended to. Nothing, if none has released its memory.

@@ -173,7 +173,7 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
     RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
   }
   const absl::Status moved = Move(v1::Request::GET, plan, options.progress, report);
-  if (!moved.ok()) return Annotate(moved, "the state may be partly overwritten");
+  RETURN_IF_ERROR(options.scratch ? moved : Annotate(moved, "the state may be partly overwritten"));
   if (!options.peek) context_->lineage.Restored(report.step, report.id);
   report.bytes += plan.tied_bytes;
   report.duration = SteadyNow() - start;

@@ -29,7 +29,8 @@ struct RestoreOptions {
   void* stream = nullptr;
   bool strict = true;
   Progress progress;
-  bool peek = false;  // The job does not go on from it.
+  bool peek = false;     // The job does not go on from it.
+  bool scratch = false;  // The state has nothing yet that a failure could spoil.
 };
 
 // Its session holds the checkpoint's bytes on the server. Thread-safe.

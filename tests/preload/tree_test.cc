@@ -128,9 +128,15 @@ TEST_F(Tree, IsOneCheckpointThatIsPinnedMeanwhileAndSendsOnlyWhatHasChanged) {
     EXPECT_THAT(Pins(), ElementsAre(false));
   }
   Ckpt("resume", pids[0], {url_}, 1, "is not suspended");
-  Ckpt("suspend", pids[0]);  // By the driver alone.
+  Ckpt("suspend", pids[0], {}, 2, "give a URL to suspend them all");
+  Ckpt("suspend", pids[1]);  // By the driver alone.
   Ckpt("suspend", pids[0], {url_}, 1, "is already suspended; nothing was changed");
-  Ckpt("resume", pids[0]);
+  Ckpt("resume", pids[1]);
+  for (const std::string& url : {server_.Url("other"), url_}) {
+    Ckpt("suspend", pids[0], {url});
+    Ckpt("resume", pids[0]);
+  }
+  EXPECT_THAT(Pins(), ElementsAre(false));
   ExpectRunning(pids);
   EXPECT_EQ(jobs_[0]->error(), "");
 }
@@ -272,6 +278,7 @@ TEST_F(Tree, AFailureOfOneInAResumeLeavesAllSuspended) {
   lose_server(*command);
   fs::remove(InFake("pause_restore"));
   Finish(*command, 4, "stays suspended");
+  EXPECT_THAT(command->error(), testing::Not(HasSubstr("overwritten")));
   ExpectSuspended(pids);
   server_.Restart();
   EXPECT_THAT(Pins(), ElementsAre(true));
