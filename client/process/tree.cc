@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
@@ -280,14 +281,14 @@ absl::StatusOr<TreeReport> ResumeMembers(Members members, Members all,
 }
 
 std::string FatesOf(Members members, pid_t root) {
-  constexpr char kUsual[] = " stays suspended until `ckpt resume`";
+  static constexpr absl::string_view kUsual = " stays suspended until `ckpt resume`";
   std::vector<std::string> fates;
   for (const Member& member : members) {
     const std::string fate = member.Fate();
     fates.push_back(fate.empty() ? member.process().name() + " runs" : fate);
   }
-  const bool usual =
-      std::ranges::all_of(fates, [&](const std::string& one) { return one.ends_with(kUsual); });
+  const bool usual = std::ranges::all_of(
+      fates, [](const std::string& one) { return absl::EndsWith(one, kUsual); });
   return usual ? absl::StrCat("process ", root, kUsual) : absl::StrJoin(fates, "; ");
 }
 
