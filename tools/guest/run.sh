@@ -40,16 +40,20 @@ cd $(printf %q "$PWD")
 exec $(printf '%q ' "$@")
 END
 
-# The command's output comes by the second serial port, apart from the kernel's.
-timeout --foreground "${GUEST_SECONDS:-900}" qemu-system-x86_64 \
-  -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none -no-reboot -nic none \
-  -kernel "$CACHE"/guest/boot/vmlinuz-* -initrd "$work/initramfs.cpio" \
-  -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
-  -serial "file:$work/console" -serial stdio -pidfile "${GUEST_PID_FILE:-$work/pid}" \
-  -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
-  -virtfs "local,path=$work/job,mount_tag=job,security_model=none" \
-  -drive "file=$disk,if=none,id=disk,format=raw,cache=unsafe" \
-  -device nvme,drive=disk,serial=scratch </dev/null || true
+# The command's output comes by the second serial port, apart from the kernel's. Now and then the
+# emulated kernel locks up while it boots. It then panics, and is started again.
+for _ in 1 2 3; do
+  timeout --foreground "${GUEST_SECONDS:-900}" qemu-system-x86_64 \
+    -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none -no-reboot -nic none \
+    -kernel "$CACHE"/guest/boot/vmlinuz-* -initrd "$work/initramfs.cpio" \
+    -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests softlockup_panic=1' \
+    -serial "file:$work/console" -serial stdio -pidfile "${GUEST_PID_FILE:-$work/pid}" \
+    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
+    -virtfs "local,path=$work/job,mount_tag=job,security_model=none" \
+    -drive "file=$disk,if=none,id=disk,format=raw,cache=unsafe" \
+    -device nvme,drive=disk,serial=scratch </dev/null || true
+  [[ ! -e $work/job/started ]] || break
+done
 
 if [[ ! -s $work/job/status ]]; then
   tail -n 40 "$work/console" >&2 || true
