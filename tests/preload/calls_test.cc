@@ -72,10 +72,17 @@ CUdeviceptr MapBlock(Handle handle, size_t bytes,
   return address;
 }
 
+// The tests touch the GPU's memory directly. The fake's lock orders that for ThreadSanitizer.
+void PassTheDriversLock() {
+  CUdevice gpu = 0;
+  EXPECT_CUDA(cuCtxGetDevice(&gpu));
+}
+
 CUdeviceptr Allocate(const std::string& bytes) {
   CUdeviceptr address = 0;
   EXPECT_CUDA(cuMemAlloc(&address, bytes.size()));
   bytes.copy(At(address), bytes.size());
+  PassTheDriversLock();
   return address;
 }
 
@@ -120,9 +127,11 @@ class Preloaded : public testing::Test {
   }
 
   nlohmann::json Cycle() const {
+    PassTheDriversLock();
     nlohmann::json report = commands_.Ckpt("suspend", getpid(), {Url()});
     EXPECT_TRUE(commands_.IsSuspended(getpid()));
     commands_.Ckpt("resume", getpid());
+    PassTheDriversLock();
     return report;
   }
 
@@ -157,7 +166,8 @@ TEST_F(Preloaded, LoadsNothingUntilASuspend) {
 }
 
 TEST_F(Preloaded, PassesArgumentsOnAndLeavesOtherSymbolsAlone) {
-  EXPECT_CUDA(cuTexRefSetMipmapLevelClamp(nullptr, 1.5F, -2.25F));
+  void* with_floats = dlsym(driver_, "cuTexRefSetMipmapLevelClamp");
+  EXPECT_CUDA(Found<CUresult(void*, float, float)>(with_floats)(nullptr, 1.5F, -2.25F));
   using Longest = CUresult(int, int, int, int, int, int, std::array<long, 16>);
   void* longest = dlsym(driver_, "cuNewerThanAnyHeader");
   EXPECT_CUDA(Found<Longest>(longest)(
