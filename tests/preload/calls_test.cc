@@ -162,7 +162,9 @@ TEST_F(Preloaded, LoadsNothingUntilASuspend) {
   Process needs({"objdump", "--private-headers", kPreload});
   ASSERT_EQ(needs.Wait(), 0);
   EXPECT_THAT(needs.out(), testing::ContainsRegex("NEEDED +libc.so"));
+#ifndef __SANITIZE_THREAD__  // That build links //tools/tsan into everything.
   EXPECT_THAT(needs.out(), testing::Not(testing::ContainsRegex("NEEDED +lib([^c]|c[^.])")));
+#endif
 }
 
 TEST_F(Preloaded, PassesArgumentsOnAndLeavesOtherSymbolsAlone) {
