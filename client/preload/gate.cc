@@ -21,6 +21,7 @@ using std::chrono_literals::operator""us;
 constexpr char kExemptName[] = "ckpt-suspend";
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local int calls_deep = 0;
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool let_through = false;
 
 bool IsExempt() {
   std::array<char, 16> name{};
@@ -54,12 +55,19 @@ Gate::Pass::Pass(Gate& gate, CallKind kind) : gate_(gate) {
     --gate_.inside_;
     programs_ = !IsExempt();
   } while (programs_ && gate_.AwaitOpen(kind));
+  let_through = programs_;
 }
 
 Gate::Pass::~Pass() {
   --calls_deep;
-  if (counted_) --gate_.inside_;
+  if (counted_) {
+    --gate_.inside_;
+  } else if (programs_) {
+    let_through = false;
+  }
 }
+
+bool Gate::WasLetThrough() { return let_through; }
 
 void Gate::ExemptThisThread() { prctl(PR_SET_NAME, kExemptName); }
 

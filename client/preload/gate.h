@@ -47,9 +47,10 @@ class Gate {
   // Returns false if the suspend has been spoilt.
   bool Seal();
   void Open();
-  bool closed() const { return closed_; }
 
   // Within a Pass.
+  // Whether the loader's lock got this call past the closed gate, so that no suspend waits for it.
+  static bool WasLetThrough();
   void CaptureBegan(uintptr_t stream);
   void CaptureEnded(uintptr_t stream);
   bool capturing();

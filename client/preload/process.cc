@@ -46,6 +46,12 @@ Program::Stopped Process::Stop(std::chrono::milliseconds limit) {
   return stopped;
 }
 
+void Process::Go() {
+  gate.Open();
+  const Gate::Pass pass(gate, CallKind::kMayTouchMemory);
+  UnmapFreed();
+}
+
 template <typename Work>
 auto Process::WithBlocks(const Work& work) {
   const std::lock_guard lock(mutex);
@@ -72,7 +78,7 @@ int Process::Recreate() {
 
 CUresult Process::UnmapFreed() {
   const std::shared_lock contexts_lock(contexts_mutex);
-  if (gate.capturing() || gate.closed()) return CUDA_SUCCESS;
+  if (gate.capturing() || Gate::WasLetThrough()) return CUDA_SUCCESS;
   std::unique_lock lock(mutex);
   const std::vector<Allocation> freed = allocations.TakeFreed();
   if (freed.empty()) return CUDA_SUCCESS;

@@ -21,7 +21,7 @@ class Process final : public Program {
   const char* Obstacle() override;
   const char* WhyLeftToDriver() override;
   Stopped Stop(std::chrono::milliseconds limit) override;
-  void Go() override { gate.Open(); }
+  void Go() override;
   std::span<void* const> Contexts() override { return stopped_contexts_; }
   int Expose(std::span<const Contents>& contents) override;
   void EndExposure() override;

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,8 +32,10 @@ using preload::Program;
 struct Remembered {
   bool released = false;
   std::vector<process::Saved> saved;
-  std::set<int> own_descriptors;  // Those that cuFile has opened for us, and keeps.
+  std::map<int, std::string> own_devices;  // Those that cuFile has opened for us, and keeps.
 };
+
+constexpr char kGdrCopyDevice[] = "/dev/gdrdrv";
 
 // The devices through which GPU memory can be pinned without a word to CUDA, by descriptor.
 std::map<int, std::string> OpenPinningDevices() {
@@ -41,7 +43,7 @@ std::map<int, std::string> OpenPinningDevices() {
   std::map<int, std::string> open = DescriptorsOf(getpid());
   std::erase_if(open, [&](const auto& entry) {
     const std::string& path = entry.second;
-    return path != "/dev/gdrdrv" && !path.starts_with("/dev/nvidia-fs") &&
+    return path != kGdrCopyDevice && !path.starts_with("/dev/nvidia-fs") &&
            !(peermem && path.starts_with("/dev/infiniband/uverbs"));
   });
   return open;
@@ -133,11 +135,16 @@ class Agent {
 
   std::string Obstacle() const {
     if (const char* obstacle = program_.Obstacle()) return obstacle;
-    for (const auto& [fd, path] : OpenPinningDevices()) {
-      if (!remembered_.own_descriptors.contains(fd))
-        return "it has " + path + " open, which may have its GPU memory pinned";
-    }
-    return "";
+    const std::map<int, std::string> open = ProgramsDevices();
+    if (open.empty()) return "";
+    return "it has " + open.begin()->second + " open, which may have its GPU memory pinned";
+  }
+
+  std::map<int, std::string> ProgramsDevices() const {
+    std::map<int, std::string> programs;
+    std::ranges::set_difference(OpenPinningDevices(), remembered_.own_devices,
+                                std::inserter(programs, programs.end()));
+    return programs;
   }
 
   absl::Status Stop(absl::Duration limit) {
@@ -168,10 +175,13 @@ class Agent {
   // All that it has used is closed before the reply, since the driver's turn comes next.
   absl::Status WithStore(Work work, const process::Request& request, process::Reply& reply) {
     if (!stopped_ && !remembered_.released) return absl::InternalError("it has not been stopped");
-    const absl::Cleanup close = [this] {
+    const absl::Cleanup close = [this, programs = ProgramsDevices()] {
       program_.EndExposure();
       CloseRdmaDevices();
-      for (const auto& [fd, path] : OpenPinningDevices()) remembered_.own_descriptors.insert(fd);
+      remembered_.own_devices = OpenPinningDevices();
+      std::erase_if(remembered_.own_devices, [&](const auto& open) {
+        return programs.contains(open.first) || open.second == kGdrCopyDevice;
+      });
     };
     SuspendOptions options{
         .run = {.transport = request.transport(),
@@ -246,7 +256,7 @@ class Agent {
   absl::Status Measure(process::Reply& reply) const {
     for (const auto& [uuid, bytes] : GpuBytesOf(getpid()))
       (*reply.mutable_own_bytes())[uuid] = bytes;
-    if (!reply.own_bytes().empty() || !stopped_) return absl::OkStatus();
+    if (!reply.own_bytes().empty()) return absl::OkStatus();
     for (void* context : program_.Contexts()) {
       ASSIGN_OR_RETURN(const GpuUse use, UseOfGpuOf(context));
       (*reply.mutable_all_bytes())[use.uuid] = use.bytes;

@@ -15,8 +15,22 @@ namespace ckptd::client {
 
 bool IsMember(pid_t pid) { return !LocalSocketOf(pid, preload::kSocketPrefix).empty(); }
 
+std::string Describe(pid_t pid, Fate fate) {
+  constexpr std::array kWords = {"runs", "stays suspended until `ckpt resume`",
+                                 "does not answer; unless it runs on, `ckpt resume` brings it back",
+                                 "was lost by the driver, and has to be killed", "has ended"};
+  return absl::StrCat("process ", pid, " ", kWords[static_cast<size_t>(fate)]);
+}
+
 absl::StatusOr<std::optional<Member>> Member::Connect(pid_t pid, preload::Ask ask,
                                                       absl::Duration patience) {
+  absl::StatusOr<std::optional<Member>> member = Greet(pid, ask, patience);
+  if (!member.ok() && !IsMember(pid)) return std::nullopt;
+  return member;
+}
+
+absl::StatusOr<std::optional<Member>> Member::Greet(pid_t pid, preload::Ask ask,
+                                                    absl::Duration patience) {
   const absl::Time deadline = SteadyNow() + patience;
   ASSIGN_OR_RETURN(const CudaProcess process, CudaProcess::Find(pid, false));
   const std::string name = LocalSocketOf(pid, preload::kSocketPrefix);
@@ -87,16 +101,12 @@ absl::Status Member::Ask(process::Request::Kind kind) {
   return Ask(request);
 }
 
-std::string Member::Fate(const absl::Status& failure) const {
-  const std::string name = process_.name();
-  if (!IsMember(process_.pid())) return name + " has ended";
-  if (process_.Expect(CudaProcess::State::kFailed).ok())
-    return name + " was lost by the driver, and has to be killed";
-  if (!broken_.ok())
-    return name + " does not answer; unless it runs on, `ckpt resume` brings it back";
-  if (!reply_.released() && process_.Expect(CudaProcess::State::kRunning).ok()) return "";
-  return absl::StrCat(name, " stays suspended until `ckpt resume`",
-                      failure.ok() ? "" : absl::StrCat(" (", failure.message(), ")"));
+Fate Member::fate() const {
+  if (!IsMember(process_.pid())) return Fate::kEnded;
+  if (process_.Expect(CudaProcess::State::kFailed).ok()) return Fate::kLost;
+  if (!broken_.ok()) return Fate::kSilent;
+  const bool runs = !reply_.released() && process_.Expect(CudaProcess::State::kRunning).ok();
+  return runs ? Fate::kRuns : Fate::kSuspended;
 }
 
 }  // namespace ckptd::client

@@ -4,8 +4,10 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -21,13 +23,17 @@ namespace ckptd::client {
 // Whether it is such a process. It touches nothing.
 bool IsMember(pid_t pid);
 
+enum class Fate : uint8_t { kRuns, kSuspended, kSilent, kLost, kEnded };
+std::string Describe(pid_t pid, Fate fate);
+
 // Its errors name the process. For one thread at a time.
 class Member {
  public:
   // Returns whether to go on.
   using OnProgress = std::function<bool(const process::Reply&)>;
 
-  // Nothing, if it is asked to resume and has never been suspended. `patience` is for its silences.
+  // Nothing, if it has ended, or is asked to resume and has never been suspended. `patience` is
+  // for its silences.
   static absl::StatusOr<std::optional<Member>> Connect(pid_t pid, preload::Ask ask,
                                                        absl::Duration patience);
 
@@ -40,12 +46,14 @@ class Member {
 
   // Unless it does, it may still be at work on a request.
   bool answers() const { return broken_.ok(); }
-  // In words, after a failure. Empty if it runs.
-  std::string Fate(const absl::Status& failure = absl::OkStatus()) const;
+  // After a failure.
+  Fate fate() const;
 
  private:
   Member(CudaProcess process, Socket socket, absl::Duration patience);
 
+  static absl::StatusOr<std::optional<Member>> Greet(pid_t pid, preload::Ask ask,
+                                                     absl::Duration patience);
   absl::Status Exchange(const process::Request& request, const OnProgress& on_progress);
 
   CudaProcess process_;

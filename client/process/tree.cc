@@ -7,7 +7,6 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
@@ -88,7 +87,11 @@ class Suspension {
     ASSIGN_OR_RETURN(
         std::optional<Member> found,
         Member::Connect(pid, preload::Ask::kSuspend, PatienceFor(lock_timeout_, options_)));
-    if (!found) return Error(Code::kInternal, "process ", pid, " cannot be suspended");
+    if (!found && pid != root_) return absl::OkStatus();
+    if (!found) {
+      unchanged_ = "nothing was changed";
+      return Error(Code::kInternal, Describe(pid, Fate::kEnded));
+    }
     const std::string name = found->process().name();
     if (found->reply().released()) {
       const std::string url = LastSaved(*found).url();
@@ -179,10 +182,11 @@ class Suspension {
       absl::Status runs = released_ ? member.process().ReturnToGpus() : absl::OkStatus();
       if (released_ && runs.ok()) runs = member.Ask(with_store_);
       runs.Update(member.Ask(Request::END));
-      std::string fate = runs.ok() ? "" : member.Fate(runs);
-      if (fate.empty()) continue;
-      outcomes.push_back(std::move(fate));
-      needed |= released_ && IsMember(member.process().pid());
+      const Fate fate = runs.ok() ? Fate::kRuns : member.fate();
+      if (fate == Fate::kRuns) continue;
+      outcomes.push_back(Describe(member.process().pid(), fate));
+      if (fate == Fate::kSuspended) absl::StrAppend(&outcomes.back(), " (", runs.message(), ")");
+      needed |= released_ && fate != Fate::kEnded;
     }
     if (!needed && !result_.report.id.empty()) {
       store_.Unpin(result_.report.id);
@@ -281,15 +285,14 @@ absl::StatusOr<TreeReport> ResumeMembers(Members members, Members all,
 }
 
 std::string FatesOf(Members members, pid_t root) {
-  static constexpr absl::string_view kUsual = " stays suspended until `ckpt resume`";
   std::vector<std::string> fates;
+  bool all_suspended = true;
   for (const Member& member : members) {
-    const std::string fate = member.Fate();
-    fates.push_back(fate.empty() ? member.process().name() + " runs" : fate);
+    const Fate fate = member.fate();
+    fates.push_back(Describe(member.process().pid(), fate));
+    all_suspended &= fate == Fate::kSuspended;
   }
-  const bool usual = std::ranges::all_of(
-      fates, [](const std::string& one) { return absl::EndsWith(one, kUsual); });
-  return usual ? absl::StrCat("process ", root, kUsual) : absl::StrJoin(fates, "; ");
+  return all_suspended ? Describe(root, Fate::kSuspended) : absl::StrJoin(fates, "; ");
 }
 
 }  // namespace

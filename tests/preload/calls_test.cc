@@ -292,6 +292,7 @@ TEST_F(Preloaded, ALibraryThatIsLoadedMeanwhileDoesNotKeepTheLoadersLock) {
     fs::remove(commands_.InFake("paused"));
   }
   EXPECT_EQ(BytesAt(address, 2), "aa");
+  EXPECT_EQ(FreeOnGpu(), free_ - kPage);  // What it freed meanwhile has been given back.
 }
 
 TEST_F(Preloaded, AllocationsEndWithTheirContextAndReachEveryGpuInUse) {

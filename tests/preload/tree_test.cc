@@ -1,10 +1,12 @@
 // Suspending busy programs that `ckpt run` has started, and all that can go wrong meanwhile.
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <functional>
 #include <memory>
 #include <string>
@@ -33,7 +35,7 @@ class Tree : public testing::Test, protected TempDir, protected Commands {
   // Returns once it and its worker are busy.
   std::vector<pid_t> StartJob(const Words& words = {}) {
     Words command = {"env", "FAKE_CUDA=" + path(), std::string("LD_PRELOAD=") + kPreload,
-                     "LD_LIBRARY_PATH=client", "tests/preload/job"};
+                     "LD_LIBRARY_PATH=" + path() + ":client", "tests/preload/job"};
     command.insert(command.end(), words.begin(), words.end());
     const Process& job = *jobs_.emplace_back(std::make_unique<Process>(command));
     std::vector<pid_t> pids = {job.pid()};
@@ -197,6 +199,16 @@ TEST_F(Tree, ASilentProcessIsResumedLaterAndALostOneIsCalledLost) {
   Ckpt("suspend", pids[0], {url_});
   WriteFile(Of(pids[0], "state"), "3");
   Ckpt("resume", pids[0], {}, 1, "was lost by the driver, and has to be killed\n$");
+}
+
+TEST_F(Tree, AProcessThatDiesAsItIsAskedIsSaidToHaveEnded) {
+  const pid_t pid = StartJob()[0];
+  const fs::path library = InFake("libckpt.so.1");
+  ASSERT_EQ(mkfifo(library.c_str(), 0600), 0);
+  const std::unique_ptr<Process> command = Start("suspend", pid, {url_});
+  const std::ofstream being_loaded(library);
+  kill(pid, SIGKILL);
+  Finish(*command, 1, "process [0-9]+ has ended; nothing was changed");
 }
 
 TEST_F(Tree, GoesToAFolderAndComesBetweenCaptures) {
