@@ -142,6 +142,10 @@ class Suspension {
       with_store_.set_attempt(Id::Random().Bytes());
       saved = AskAll(members_, with_store_, options_.progress);
     } while (absl::IsAlreadyExists(saved));
+    if (given && absl::IsAlreadyExists(saved)) {  // The server's advice suits no replica.
+      return Error(Code::kAlreadyExists, result_.url.ToString(),
+                   " is taken; give another step, or none");
+    }
     RETURN_IF_ERROR(saved);
     result_.report = SumOfReports(members_);
     result_.report.step = result_.url.step.value_or(0);

@@ -146,6 +146,7 @@ TEST_F(Tree, IsOneCheckpointThatIsPinnedMeanwhileAndSendsOnlyWhatHasChanged) {
 TEST_F(Tree, ReplicasShareTheirWeightsAndEachGetsItsOwnMemoryBack) {
   const std::vector<pid_t> pids = {StartJob()[0], StartJob()[0], StartJob()[0]};
   EXPECT_GE(Ckpt("suspend", pids[0], {url_})["bytes_sent"], kJobBytes / 2);
+  Ckpt("suspend", pids[1], {url_ + "@0"}, 1, "@0 is taken; give another step, or none.*still runs");
   // Both begin the same step.
   std::unique_ptr<Process> second;
   const std::unique_ptr<Process> first = StartAnd("suspend", pids[1], "write", [&](Process&) {

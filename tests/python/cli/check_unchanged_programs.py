@@ -112,10 +112,32 @@ def test_pytorch_with_graphs(url, expandable):
     check(url, python("torch_training.py"), allocator)
 
 
-def test_a_transformers_server(url):
+@pytest.fixture
+def model_server():
     config = LlamaConfig(hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained("model")
-    check(url, [sys.executable, CHECKOUT / "bench/serve.py", "model"], results_of=answers)
+    return [sys.executable, CHECKOUT / "bench/serve.py", "model"]
+
+
+def test_a_transformers_server(url, model_server):
+    check(url, model_server, results_of=answers)
+
+
+def test_replicas_share_their_weights(url, model_server):
+    command = [*CKPT, "run", "--", *model_server]
+    with running(command, {}, answers) as first, running(command, {}, answers) as second:
+        reports = [ckpt("suspend", str(pid), url) for pid, _ in (first, second)]
+        for pid, results in (first, second):
+            ckpt("resume", str(pid))
+            await_more(results)
+    assert reports[1]["bytes_sent"] < reports[0]["bytes_sent"] / 4
+    count = len(second[1])
+    assert first[1][:count] == second[1][: len(first[1])]
+
+
+def test_a_tree_of_two(url):
+    both = '"$@" >/dev/null & "$@"; wait'
+    check(url, ["sh", "-c", both, "sh", *python("cupy_arrays.py")], cycles=3)
 
 
 def test_jax(url):
