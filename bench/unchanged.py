@@ -89,6 +89,9 @@ def suspends(figures: Figures, layers: int, rounds: int) -> None:
                 for name in ("tmpfs", "repeated", "repeated"):
                     replica.cycle(figures, name, url)
                 ckpt("rm", url, "--all")
+            ckpt("suspend", str(replica.pid), server.url)
+            with start_replica(RUN, model, figures) as second:
+                second.cycle(figures, "second replica", server.url)
     figures.show()
     for way, most in (("suspend", 1 / 3), ("resume", 1 / 2)):
         ours, drivers = (figures.median(f"{name}: {way}, s") for name in ("tmpfs", "driver alone"))

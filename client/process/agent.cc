@@ -206,8 +206,13 @@ class Agent {
     std::span<const preload::Contents> all;
     RETURN_IF_ERROR(CudaStatus(program_.Expose(all), "map its memory"));
     State state;
-    for (const preload::Contents& one : all)
-      AddBytes(state, absl::StrCat("process/", rank, "/", one.number), {one.data, one.bytes});
+    // Loaders with several threads place a model's tensors in another order each time. Replicas
+    // still share those whose sizes are multiples of this.
+    constexpr uint64_t kPartBytes = 2 * kMiB;
+    for (const preload::Contents& one : all) {
+      AddBytes(state, absl::StrCat("process/", rank, "/", one.number), {one.data, one.bytes},
+               kPartBytes);
+    }
     return state;
   }
 

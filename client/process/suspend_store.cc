@@ -7,25 +7,20 @@
 #include <utility>
 #include <vector>
 
-#include "common/limits.h"
 #include "common/log.h"
 #include "common/status.h"
 
 namespace ckptd::client {
-namespace {
 
-constexpr uint64_t kShardBytes = 32 * kMiB;
-
-}  // namespace
-
-void AddBytes(State& state, const std::string& name, std::span<std::byte> bytes) {
-  for (uint64_t at = 0; at < bytes.size(); at += kShardBytes) {
+void AddBytes(State& state, const std::string& name, std::span<std::byte> bytes,
+              uint64_t shard_bytes) {
+  for (uint64_t at = 0; at < bytes.size(); at += shard_bytes) {
     auto shard = std::make_shared<v1::Shard>();
     shard->set_name(name);
     shard->set_dtype("U8");
     shard->add_shape(static_cast<int64_t>(bytes.size()));
     shard->add_offset(static_cast<int64_t>(at));
-    shard->add_size(static_cast<int64_t>(std::min(kShardBytes, bytes.size() - at)));
+    shard->add_size(static_cast<int64_t>(std::min(shard_bytes, bytes.size() - at)));
     View& view = state.emplace_back();
     view.shard = std::move(shard);
     view.data = &bytes[at];

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "client/run/checkpoint.h"
 #include "client/run/run.h"
+#include "common/limits.h"
 #include "common/names.h"
 
 namespace ckptd::client {
@@ -24,7 +25,8 @@ struct SuspendOptions {
 };
 
 // Adds the bytes as a tensor, in shards that are each left out of a save if they are unchanged.
-void AddBytes(State& state, const std::string& name, std::span<std::byte> bytes);
+void AddBytes(State& state, const std::string& name, std::span<std::byte> bytes,
+              uint64_t shard_bytes = 32 * kMiB);
 
 // A connection to one run, which is closed with it.
 class SuspendStore {

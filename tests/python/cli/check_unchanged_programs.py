@@ -114,7 +114,10 @@ def test_pytorch_with_graphs(url, expandable):
 
 @pytest.fixture
 def model_server():
-    config = LlamaConfig(hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
+    # As in large models, the size of each matrix is a multiple of 2 MiB.
+    config = LlamaConfig(
+        vocab_size=32768, hidden_size=1024, intermediate_size=4096, num_hidden_layers=4
+    )
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained("model")
     return [sys.executable, CHECKOUT / "bench/serve.py", "model"]
 
