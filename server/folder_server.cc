@@ -12,7 +12,6 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "ckptd/manifest.pb.h"
 #include "common/backoff.h"
 #include "common/limits.h"
 #include "common/log.h"
@@ -21,7 +20,6 @@
 #include "common/net/socket.h"
 #include "common/text.h"
 #include "server/catalog/records.h"
-#include "server/store/disk/json_file.h"
 #include "server/store/volumes/directories.h"
 #include "server/store/volumes/known_directories.h"
 
@@ -104,8 +102,8 @@ class FolderServer {
     inode_ = Inode();
     RETURN_IF_ERROR(CheckManifests());
     // A job need not have a home that it can write.
-    if (v1::DirectoryIdentity store; ReadJson(disk_, identity_, store).value_or(false))
-      known_.Remember({folder_}, store.store()).IgnoreError();
+    if (const absl::StatusOr<Roster> roster = ReadRoster(disk_, identity_); roster.ok())
+      known_.Remember({folder_}, *roster).IgnoreError();
     return true;
   }
 

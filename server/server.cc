@@ -32,14 +32,13 @@
 #include "server/data/listener.h"
 #include "server/metrics/exporter.h"
 #include "server/rpc/admission.h"
-#include "server/store/packs/pack_store.h"
-#include "server/store/volumes/directories.h"
-#include "server/store/volumes/known_directories.h"
+#include "server/store/storage/storage.h"
 
 namespace ckptd::server {
 namespace {
 
 constexpr absl::Duration kChoreInterval = absl::Milliseconds(100);
+constexpr absl::Duration kDiskCheckInterval = absl::Milliseconds(500);
 
 // A server that listens on loopback stays there, unless devices are named. Any other offers all of
 // its RDMA devices, since they seldom carry the control plane's address.
@@ -112,26 +111,32 @@ absl::StatusOr<Ports> TakePorts(const ServerOptions& options, const Address& dat
   return ports;
 }
 
-absl::StatusOr<Directories> OpenDirectories(Disk& disk, const ServerOptions& options) {
-  const std::vector<std::string>& paths = options.data_directories;
-  if (options.for_folder)
-    return Directories::Open(disk, paths, {}, Directories::OtherFiles::kAllowed);
-  if (!options.state_directory) return Directories::Open(disk, paths);
-  const KnownDirectories known(disk, *options.state_directory);
+// A bare mount point is often root's, and is then a disk that is away.
+absl::Status CheckAccess(const std::vector<std::string>& paths, const DiscoveryOptions& options) {
+  const auto is_of_store = [](const std::string& path) {
+    return faccessat(AT_FDCWD, (path + "/" + kIdentityFile).c_str(), F_OK, AT_EACCESS) == 0;
+  };
   for (const std::string& path : paths) {
     if (faccessat(AT_FDCWD, (path + "/").c_str(), R_OK | W_OK | X_OK, AT_EACCESS) == 0) continue;
     const int error = errno;
     if (error != EACCES && error != ENOTDIR) continue;
-    // A bare mount point is often root's.
-    if (!options.new_store) RETURN_IF_ERROR(known.Check({path}, ""));
+    if (!is_of_store(path) && std::ranges::any_of(paths, is_of_store)) continue;
+    if (options.known && !options.new_store) RETURN_IF_ERROR(options.known->Check({path}, ""));
     return absl::InvalidArgumentError(ErrnoError(error, "cannot use " + path).message());
   }
-  ASSIGN_OR_RETURN(Directories directories, Directories::Open(disk, paths, [&] {
-                     return options.new_store ? absl::OkStatus() : known.Check(paths, "");
-                   }));
-  if (!options.new_store) RETURN_IF_ERROR(known.Check(paths, directories.id()));
-  RETURN_IF_ERROR(known.Remember(paths, directories.id()));
-  return directories;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(Disk& disk, const ServerOptions& options) {
+  DiscoveryOptions discovery{.new_store = options.new_store};
+  if (options.for_folder) {
+    discovery.others = OtherFiles::kAllowed;
+  } else if (options.state_directory) {
+    discovery.known.emplace(disk, *options.state_directory);
+    RETURN_IF_ERROR(CheckAccess(options.data_directories, discovery));
+  }
+  return Storage::Open(disk, options.data_directories,
+                       {std::move(discovery), options.quotas, options.clock});
 }
 
 class RunningServer final : public Server {
@@ -167,11 +172,11 @@ class RunningServer final : public Server {
     ASSIGN_OR_RETURN(Ports ports, TakePorts(options, data));
     RETURN_IF_ERROR(Annotate(options.rdma.devices.CheckAnyExists(), "--rdma-devices"));
     ASSIGN_OR_RETURN(Admission admission, AdmissionFor(options, data));
-    absl::StatusOr<Directories> directories = OpenDirectories(disk, options);
-    RETURN_IF_ERROR(Annotate(directories.status(), "--data-dir"));
-    directories_ = *std::move(directories);
-    ASSIGN_OR_RETURN(packs_, PackStore::Load(disk, directories_.packs(), options.quotas));
+    absl::StatusOr<std::unique_ptr<Storage>> storage = OpenStorage(disk, options);
+    RETURN_IF_ERROR(Annotate(storage.status(), "--data-dir"));
+    storage_ = *std::move(storage);
     ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
+    storage_->Check();
     if (options.metrics) meters_ = Meters::Create();
     Events& events = meters_ != nullptr ? *meters_ : Events::None();
     ASSIGN_OR_RETURN(lanes_, Lanes::Start(disk, {options.lanes, options.turn, options.lease,
@@ -189,7 +194,7 @@ class RunningServer final : public Server {
     }
     std::vector<Method> methods = node != nullptr ? node->PeerMethods() : std::vector<Method>();
     std::ranges::move(
-        ControlMethods(*tokens_, *sessions_, *watches_, *catalog_, *packs_, memory_, inspect),
+        ControlMethods(*tokens_, *sessions_, *watches_, *catalog_, *storage_, memory_, inspect),
         std::back_inserter(methods));
     const uint64_t buffers = std::max(memory_.limit(), std::min(256 * kMiB, QuarterOfMemory()));
     ASSIGN_OR_RETURN(control_, RpcServer::Start(std::move(ports.control), std::move(admission), tls,
@@ -211,6 +216,8 @@ class RunningServer final : public Server {
     });
     Repeat([this] { sessions_->FreeEnded(); });
     Repeat([this] { catalog_->Tidy(); });
+    Repeat([this] { storage_->Check(); }, kDiskCheckInterval);
+    Repeat([this] { storage_->MovePacks([this] { return !stop_.HasBeenNotified(); }); });
     Repeat([this] { watches_->Check(); }, Watches::kInterval);
     control_->SetServing(true);
     return absl::OkStatus();
@@ -236,20 +243,21 @@ class RunningServer final : public Server {
     if (!options.cluster.etcd.empty()) {
       ClusterOptions cluster = options.cluster;
       cluster.server_key = OwnKey(options);
-      ASSIGN_OR_RETURN(catalog_, ClusterCatalog::Open(
-                                     {disk, directories_, *packs_, memory_, options.quotas,
-                                      options.lease, options.reference_age, options.cache_bytes},
-                                     std::move(cluster), options.tls));
+      ASSIGN_OR_RETURN(
+          catalog_, ClusterCatalog::Open(
+                        {disk, storage_->directories(), storage_->packs(), memory_, options.quotas,
+                         options.lease, options.reference_age, options.cache_bytes},
+                        std::move(cluster), options.tls));
       return static_cast<ClusterCatalog*>(catalog_.get());
     }
     // By itself it would take the packs of manifests on other nodes for garbage.
-    if (directories_.stamped()) {
-      return Error(Code::kInvalidArgument, directories_.stamp_path(),
+    if (storage_->directories().stamped()) {
+      return Error(Code::kInvalidArgument, storage_->directories().StampPaths()[0],
                    " says that this is a node of a cluster; give --etcd");
     }
     ASSIGN_OR_RETURN(
         catalog_,
-        FileCatalog::Open(disk, directories_, *packs_,
+        FileCatalog::Open(storage_->directories(), storage_->packs(),
                           {options.clock, options.for_folder ? absl::ZeroDuration() : options.lease,
                            options.reference_age, options.cache_bytes}));
     return nullptr;
@@ -279,7 +287,7 @@ class RunningServer final : public Server {
     std::set<std::string> lines;
     for (const std::unique_ptr<Listener>& listener : listeners_) {
       for (v1::Endpoint& endpoint : listener->endpoints()) {
-        endpoint.set_in_memory(packs_->volumes().in_memory());
+        endpoint.set_in_memory(storage_->packs().volumes().in_memory());
         const std::string& line = *lines.insert(EndpointLine(endpoint, own_host)).first;
         if (offered_.erase(line) == 0) Log(Level::kInfo, line);
         endpoints.push_back(std::move(endpoint));
@@ -293,15 +301,8 @@ class RunningServer final : public Server {
   v1::InspectReply Inspect(Disk& disk, size_t lanes) {
     v1::InspectReply reply;
     reply.set_version(kVersion);
-    for (const std::string& path : directories_.paths()) {
-      const Disk::Facts facts = disk.Describe(path);
-      v1::InspectReply::Disk& told = *reply.add_disks();
-      told.set_directory(path);
-      told.set_file_system(facts.file_system);
-      told.set_size_bytes(facts.size_bytes);
-      told.set_free_bytes(disk.FreeBytes(path).value_or(0));
-      reply.set_io_uring(facts.io_uring);
-    }
+    for (v1::InspectReply::Disk& one : storage_->Describe()) *reply.add_disks() = std::move(one);
+    reply.set_io_uring(disk.Describe(storage_->directories().manifests().path()).io_uring);
     reply.set_why_no_rdma(why_no_rdma_);
     for (const std::unique_ptr<Listener>& listener : listeners_) listener->Describe(reply);
     if (const std::optional<uint64_t> limit = LockedMemoryLimit())
@@ -323,8 +324,7 @@ class RunningServer final : public Server {
   std::unique_ptr<Meters> meters_;
   Budget memory_;
   std::unique_ptr<Tokens> tokens_;
-  Directories directories_;
-  std::unique_ptr<PackStore> packs_;
+  std::unique_ptr<Storage> storage_;
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<Sessions> sessions_;

@@ -28,13 +28,13 @@ using testing::ElementsAre;
 
 class Store : public testing::Test {
  protected:
-  // Fails the first such change to a path that ends with `suffix`.
+  // Fails the first such change to a path that ends with `suffix`, in each copy of the manifests.
   void FailOnce(const std::string& change, const std::string& suffix, int error) {
+    const int copies = suffix == ".tmp" || suffix == "manifests" ? 2 : 1;
     disk_.SetHook(
-        [=, done = std::make_shared<std::atomic_flag>()](const auto& what, const auto& path) {
-          return what == change && path.ends_with(suffix) && !done->test_and_set()
-                     ? ErrnoError(error, path)
-                     : absl::OkStatus();
+        [=, left = std::make_shared<std::atomic<int>>(copies)](const auto& what, const auto& path) {
+          return what == change && path.ends_with(suffix) && (*left)-- > 0 ? ErrnoError(error, path)
+                                                                           : absl::OkStatus();
         });
   }
 
@@ -150,7 +150,7 @@ TEST(Scrubber, FindsRotBeforeARestoreAndTheNextSaveSendsThoseBytes) {
   EXPECT_FALSE(Must(run.List())[1].suspect);
 
   const std::string manifest = disk.Paths(".manifest")[1];
-  disk.FlipBit(manifest, 20);
+  disk.FlipBitOfManifest(manifest, 20);
   EXPECT_TRUE(Eventually([&] { return Must(run.List())[1].suspect; }));
 }
 
@@ -202,16 +202,16 @@ TEST_F(Store, AnyBitOfAManifestIsChecked) {
   const auto size =
       static_cast<int64_t>(Must(Must(disk_.Open(path, FakeDisk::Mode::kBuffered))->Size()));
   for (int64_t at = 8; at < size; ++at) {  // The leading magic is only for people.
-    disk_.FlipBit(path, at);
+    disk_.FlipBitOfManifest(path, at);
     EXPECT_FAILS(RestoreBytes(run_.Find()), Code::kCorrupt, "") << at;
-    disk_.FlipBit(path, at);
+    disk_.FlipBitOfManifest(path, at);
   }
 }
 
 TEST_F(Store, ADamagedLatestManifestIsAnErrorAndBlocksNoSave) {
   for (const int step : {1, 2}) ASSERT_OK(SaveBytes(run_, step, std::to_string(step)));
   const std::string path = disk_.Paths(".manifest")[1];
-  disk_.FlipBit(path, -40);
+  disk_.FlipBitOfManifest(path, -40);
   Restart();
   EXPECT_FAILS(run_.Find(), Code::kCorrupt, R"(step 2 of the run "run" is damaged)");
   EXPECT_FAILS(run_.Find(), Code::kCorrupt, "the newest sound step is 1");

@@ -42,6 +42,9 @@ struct Arguments {
   client::Wanted wanted;
   std::string node;
   bool undo = false;
+  std::string add_disk;
+  std::string retire_disk;
+  std::string forget_disk;
   uint32_t replicas = 0;
   int pid = 0;
   bool keep = false;
@@ -147,6 +150,7 @@ Output Rewind(const Arguments& arguments);
 Output Pin(const Arguments& arguments);
 Output Unpin(const Arguments& arguments);
 Output Doctor(const Arguments& arguments);
+Output Disks(const Arguments& arguments);
 Output Drain(const Arguments& arguments);
 Output Forget(const Arguments& arguments);
 Output Replicas(const Arguments& arguments);

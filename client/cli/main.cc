@@ -75,6 +75,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"unpin", Unpin, "Take a pin away", "ckpt://store/llama@100"},
     {"doctor", Doctor, "Check this host and a store, and say which path a save will take",
      "ckpt://store"},
+    {"disks", Disks, "List, add, retire or forget a server's disks",
+     "ckpt://store --add /mnt/nvme2/ckptd"},
     {"drain", Drain, "Have a cluster move its copies off a node", "ckpt://store 10.0.0.13:7470"},
     {"forget", Forget, "Take a drained, stopped node out of its cluster",
      "ckpt://store 10.0.0.13:7470"},
@@ -170,6 +172,21 @@ void DefineRemove(CLI::App& sub, Arguments& arguments) {
       ->type_name("ID");
 }
 
+void DefineDisks(CLI::App& sub, Arguments& arguments) {
+  const auto add = [&](const char* flag, std::string& path, const char* help) {
+    return sub.add_option(flag, path, help)->type_name("DIR")->check([](const std::string& text) {
+      return text.empty() ? "the path is empty" : "";
+    });
+  };
+  CLI::Option* adding =
+      add("--add", arguments.add_disk, "Use this empty directory of the server too");
+  CLI::Option* retiring = add("--retire", arguments.retire_disk,
+                              "Move all that it has to the others, and wait for that");
+  retiring->excludes(adding);
+  add("--forget", arguments.forget_disk, "Its disk is lost, with all that it had")
+      ->excludes(adding, retiring);
+}
+
 void Define(CLI::App& app, const Command& command, Arguments& arguments, TypedUrls& urls) {
   CLI::App& sub = *app.add_subcommand(command.name, command.summary);
   sub.footer(absl::StrCat("Example:\n  ckpt ", command.name, " ", command.example,
@@ -196,6 +213,7 @@ void Define(CLI::App& app, const Command& command, Arguments& arguments, TypedUr
     sub.add_option("--only", arguments.only, "Just that part, and no trial transfers")
         ->check(CLI::IsMember({"host", "store"}));
   }
+  if (command.run == Disks) DefineDisks(sub, arguments);
   if (command.run == Pull) DefinePull(sub, arguments);
   if (command.run == Remove) DefineRemove(sub, arguments);
   if (command.run == Drain || command.run == Forget) {

@@ -30,6 +30,17 @@ class Store {
   // The one that answered last.
   const HostPort& node() { return context_->servers.Pick().server(); }
 
+  // It may be repeated, with that node alone.
+  template <typename Reply>
+  Reply AskOnly(const std::string& address, const google::protobuf::Message& request) {
+    for (client::RetryPolicy policy(context_->options.timeout);;) {
+      Reply reply;
+      const absl::Status status = AskNode(address, request, reply);
+      if (status.ok()) return reply;
+      Internally(policy.After(status, {}));
+    }
+  }
+
   // Once.
   absl::Status AskNode(const std::string& address, const google::protobuf::Message& request,
                        google::protobuf::Message& reply) {

@@ -15,6 +15,12 @@ using absl::StrCat;
 
 Finding JudgeDisk(const v1::InspectReply::Disk& disk) {
   constexpr uint64_t kAsGoodAsFull = 64 * kMiB;
+  if (disk.health() == v1::InspectReply::Disk::AWAY)
+    return {kProblem, "disk", disk.trouble(),
+            "mount it, or if it is lost, use ckpt disks --forget"};
+  if (disk.health() == v1::InspectReply::Disk::FAILING)
+    return {kProblem, "disk", disk.trouble(), "save what it has with ckpt disks --retire"};
+  if (!disk.stalled().empty()) return {kProblem, "disk", disk.stalled(), "see ckpt disks"};
   const std::string& kind = disk.file_system();
   const std::string text =
       StrCat(disk.directory(), " is on ", kind,
@@ -23,7 +29,7 @@ Finding JudgeDisk(const v1::InspectReply::Disk& disk) {
                                              FormatBytes(disk.size_bytes())));
   if (disk.free_bytes() < std::max(kAsGoodAsFull, disk.size_bytes() / 10)) {
     return {disk.free_bytes() < kAsGoodAsFull ? kProblem : kWarning, "disk", text,
-            "remove checkpoints with ckpt rm, or lower keep_last"};
+            "remove checkpoints with ckpt rm, lower keep_last, or add a disk with ckpt disks"};
   }
   constexpr char kFix[] = "give --data-dir a directory on ext4 or XFS, on a local drive";
   if (kind == "tmpfs" || kind == "ramfs")

@@ -60,6 +60,8 @@ class Catalog {
   virtual absl::StatusOr<std::shared_ptr<CheckpointReader>> Peek(const v1::Summary& which) = 0;
   virtual bool Has(const v1::Summary& which) = 0;
   virtual void NoteScrubbed(const v1::Summary& which, bool whole) = 0;
+  // A disk has been forgotten. A cluster's node finds out by itself.
+  virtual void NoteDiskLost() {}
 
   // Retries what retention had to skip, and deletes what nobody needs. Call it often.
   virtual void Tidy() = 0;

@@ -151,6 +151,14 @@ std::shared_ptr<BlockCache> CheckpointReader::SharedBlocks() {
   return blocks_ != nullptr ? blocks_ : blocks_ = cache_.Blocks();
 }
 
+absl::Status CheckpointReader::Explain(uint32_t index, const absl::Status& failure) {
+  if (index >= holds_->size() || IsElsewhere(index)) return failure;
+  absl::Status explained = packs_.Explain(PackId(index), failure);
+  const absl::MutexLock lock(&mutex_);
+  if (absl::IsUnavailable(explained)) files_.clear();  // The disk may be mounted anew.
+  return explained;
+}
+
 void CheckpointReader::Suspect(uint32_t index) {
   if (index < holds_->size() && !IsElsewhere(index)) packs_.Suspect(*(*holds_)[index]);
 }

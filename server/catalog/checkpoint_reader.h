@@ -63,6 +63,8 @@ class CheckpointReader {
   const Id& PackId(uint32_t index) const { return (*holds_)[index]->id; }
   // Null while the checkpoint has no other reader.
   std::shared_ptr<BlockCache> SharedBlocks();
+  // Unavailable if it is the pack's whole disk that fails.
+  absl::Status Explain(uint32_t index, const absl::Status& failure);
   // Some of the pack could not be read, or was wrong.
   void Suspect(uint32_t index);
   // Bytes of this very checkpoint could not be read, or were wrong.

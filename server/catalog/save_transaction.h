@@ -29,7 +29,9 @@ class PutTarget {
   virtual void Landed(int32_t rank, const v1::Request& put, const PackLocation& location,
                       v1::Reply& reply) = 0;
   // Returns what the client is to be told.
-  virtual absl::Status WriteFailed(const absl::Status& why) { return why; }
+  virtual absl::Status WriteFailed(const PackLocation& /*location*/, const absl::Status& why) {
+    return why;
+  }
 };
 
 // Dropping it frees what was stored, unless that was committed. Thread-safe.

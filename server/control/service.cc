@@ -6,6 +6,7 @@
 
 #include "absl/strings/strip.h"
 #include "common/limits.h"
+#include "common/log.h"
 #include "common/names.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
@@ -142,6 +143,27 @@ absl::Status Administer(Catalog* catalog, const Caller& caller,
   return node == nullptr ? NoCluster() : node->Administer(request);
 }
 
+absl::Status Disks(Catalog* catalog, Storage* storage, const Caller& caller,
+                   const v1::DisksRequest& request, v1::DisksReply& reply) {
+  RETURN_IF_ERROR(caller.CheckWrite(""));
+  if (request.has_add()) RETURN_IF_ERROR(storage->Add(request.add()));
+  if (request.change_case() != v1::DisksRequest::CHANGE_NOT_SET) {
+    ASSIGN_OR_RETURN(const Directory one,
+                     storage->Find(request.add() + request.retire() + request.forget()));
+    if (request.has_retire()) RETURN_IF_ERROR(storage->Retire(one.path));
+    if (request.has_forget()) RETURN_IF_ERROR(storage->Forget(one.path));
+    Log(Level::kInfo, caller.name,
+        request.has_add()      ? " added"
+        : request.has_retire() ? " is retiring"
+                               : " forgot",
+        " the disk ", one.path);
+    if (request.has_forget()) catalog->NoteDiskLost();
+    reply.set_changed(one.path);
+  }
+  for (v1::InspectReply::Disk& one : storage->Describe()) *reply.add_disks() = std::move(one);
+  return absl::OkStatus();
+}
+
 // It writes outside every quota, so it takes the right to write everything.
 absl::StatusOr<DiskRates> Measure(PackStore& packs, std::atomic_flag& measuring,
                                   const Caller& caller, const v1::MeasureDisksRequest& request,
@@ -161,7 +183,7 @@ absl::StatusOr<DiskRates> Measure(PackStore& packs, std::atomic_flag& measuring,
 }  // namespace
 
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& watches,
-                                   Catalog& catalog, PackStore& packs, Budget& memory,
+                                   Catalog& catalog, Storage& storage, Budget& memory,
                                    std::function<v1::InspectReply()> inspect) {
   Table table(tokens, catalog, memory);
   table.Add<v1::PingRequest, v1::PingReply>(Pool::kNone, std::bind_front(Ping, &catalog));
@@ -186,6 +208,8 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& 
   table.Add<v1::SurveyRequest, v1::SurveyReply>(Pool::kGeneral, std::bind_front(Survey, &catalog));
   table.Add<v1::AdministerRequest, v1::Empty>(Pool::kGeneral,
                                               std::bind_front(Administer, &catalog));
+  table.Add<v1::DisksRequest, v1::DisksReply>(Pool::kChanges,
+                                              std::bind_front(Disks, &catalog, &storage));
   table.Add<v1::RemoveRequest, v1::RemoveReply>(Pool::kChanges, std::bind_front(Remove, &catalog));
   table.Add<v1::PinRequest, v1::Empty>(Pool::kChanges, std::bind_front(Pin, &catalog));
   table.AddCall<v1::WatchRequest>(Pool::kNone, std::bind_front(Watch, &watches));
@@ -202,7 +226,7 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& 
       });
   table.AddCall<v1::MeasureDisksRequest>(
       Pool::kGeneral,
-      [&packs, measuring = std::make_shared<std::atomic_flag>()](
+      [&packs = storage.packs(), measuring = std::make_shared<std::atomic_flag>()](
           const Caller& caller, const v1::MeasureDisksRequest& request, Call& call) {
         const absl::StatusOr<DiskRates> rates = Measure(packs, *measuring, caller, request, call);
         v1::MeasureDisksReply reply;

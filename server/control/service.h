@@ -10,14 +10,14 @@
 #include "server/control/tokens.h"
 #include "server/control/watches.h"
 #include "server/rpc/rpc_server.h"
-#include "server/store/packs/pack_store.h"
+#include "server/store/storage/storage.h"
 
 namespace ckptd::server {
 
 // Close the sessions and the watches before the server of these methods, so that no call is left
 // waiting.
 std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& watches,
-                                   Catalog& catalog, PackStore& packs, Budget& memory,
+                                   Catalog& catalog, Storage& storage, Budget& memory,
                                    std::function<v1::InspectReply()> inspect);
 
 }  // namespace ckptd::server

@@ -60,6 +60,7 @@ class GetJob final : public SlotJob {
       absl::Status status = read.request ? outcomes[*read.request] : read.outcome;
       if (status.ok()) status = FinishPiece(index, digests);
       if (status.ok()) continue;
+      if (reply.bad_pieces().empty()) status = reader_->Explain(plans_[index].source.pack, status);
       if (absl::IsUnavailable(status)) return status;
       if (!reader_->IsElsewhere(plans_[index].source.pack)) reader_->NoteDamage();
       reader_->Suspect(plans_[index].source.pack);

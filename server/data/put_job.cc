@@ -55,7 +55,7 @@ class PutJob final : public SlotJob {
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     answer.reply = std::move(reply_);
     if (outcomes.empty()) return absl::OkStatus();
-    if (!outcomes[0].ok()) return put_.put_target->WriteFailed(outcomes[0]);
+    if (!outcomes[0].ok()) return put_.put_target->WriteFailed(location_, outcomes[0]);
     put_.put_target->Landed(put_.rank, put_.request, location_, answer.reply);
     return absl::OkStatus();
   }
@@ -93,7 +93,7 @@ class DirectPutJob final : public SlotJob {
 
   absl::Status Finish(const std::vector<absl::Status>& outcomes, Answer& answer) override {
     if (awaits_client_) return GivePlaces(answer);
-    if (!outcomes[0].ok()) return put_.put_target->WriteFailed(outcomes[0]);
+    if (!outcomes[0].ok()) return put_.put_target->WriteFailed(location_, outcomes[0]);
     if (Check(put_, answer.reply))
       put_.put_target->Landed(put_.rank, put_.request, location_, answer.reply);
     return absl::OkStatus();

@@ -57,6 +57,9 @@ void ReadServer(const v1::InspectReply& server, Readings& out) {
   out.Add("metadata_limit_bytes", "The most that they may take.", server.metadata_limit());
   for (const v1::InspectReply::Disk& disk : server.disks()) {
     const prometheus::ClientMetric::Label label = {"directory", Printable(disk.directory())};
+    out.Add("disk_sound", "1, unless the data directory is away or failing.",
+            disk.health() == v1::InspectReply::Disk::SOUND ? 1 : 0, {label});
+    if (disk.health() == v1::InspectReply::Disk::AWAY) continue;
     out.Add("disk_size_bytes", "Of a data directory's file system.", disk.size_bytes(), {label});
     out.Add("disk_free_bytes", "What is free there.", disk.free_bytes(), {label});
   }

@@ -42,6 +42,7 @@ class FakeDisk::FakeFile final : public server::File {
     RETURN_IF_ERROR(CheckAligned(offset, bytes));
     if (path_.ends_with(".pack") && disk_.read_hook_) disk_.read_hook_();
     const std::lock_guard lock(disk_.mutex_);
+    RETURN_IF_ERROR(disk_.CheckUsable(path_, false));
     if (offset + bytes.size() > node_->bytes->size())
       return absl::DataLossError(path_ + " is shorter");
     for (uint64_t at = offset; path_.ends_with(".pack") && at < offset + bytes.size();
@@ -117,6 +118,21 @@ void FakeDisk::SetHook(Hook hook) {
   hook_ = std::move(hook);
 }
 
+void FakeDisk::SetState(const std::string& directory, State state) {
+  const std::lock_guard lock(mutex_);
+  states_[directory] = state;
+}
+
+absl::Status FakeDisk::CheckUsable(const std::string& path, bool to_write) const {
+  const auto found = states_.find(path.substr(0, path.find('/', 1)));
+  const State state = found == states_.end() ? State::kSound : found->second;
+  if (state == State::kDead) return ErrnoError(EIO, path);
+  if (state == State::kReadOnly && to_write) return ErrnoError(EROFS, path);
+  if (state == State::kUnmounted && path != found->first)
+    return absl::UnavailableError(path + ": is its disk mounted?");
+  return absl::OkStatus();
+}
+
 void FakeDisk::SetCapacity(uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   capacity_ = bytes;
@@ -156,6 +172,7 @@ std::unique_ptr<FakeDisk> FakeDisk::AfterPowerCut(uint64_t luck) const {
     left.synced = left.bytes;
   }
   after->synced_names_ = after->names_;
+  after->states_ = states_;
   return after;
 }
 
@@ -165,6 +182,7 @@ std::unique_ptr<FakeDisk> FakeDisk::AfterKill() const {
   after->names_ = names_;
   after->synced_names_ = synced_names_;
   after->unsynced_ = unsynced_;
+  after->states_ = states_;
   std::map<std::shared_ptr<Node>, std::shared_ptr<Node>> copies;
   const auto copy = [&](std::shared_ptr<Node>& node) {
     if (node != nullptr) node = copies.emplace(node, std::make_shared<Node>(*node)).first->second;
@@ -201,6 +219,16 @@ std::vector<std::string> FakeDisk::Paths(const std::string& suffix) const {
   return paths;
 }
 
+std::vector<std::string> FakeDisk::Under(const std::string& directory) const {
+  std::vector<std::string> paths = Paths("");
+  std::erase_if(paths, [&](const std::string& path) { return !path.starts_with(directory + "/"); });
+  return paths;
+}
+
+void FakeDisk::FlipBitOfManifest(const std::string& path, int64_t offset) {
+  for (const std::string& copy : Paths(path.substr(path.rfind('/')))) FlipBit(copy, offset);
+}
+
 void FakeDisk::FlipBit(const std::string& path, int64_t offset) {
   const std::lock_guard lock(mutex_);
   Node& node = *names_.at(path);
@@ -216,6 +244,7 @@ absl::Status FakeDisk::Change(const std::string& change, const std::string& path
   absl::Status status = hook ? hook(change, path) : absl::OkStatus();
   if (status == Skipped()) return absl::OkStatus();
   lock.lock();
+  RETURN_IF_ERROR(CheckUsable(path, change != "syncdir"));
   if (status.ok() || status.GetPayload("partly")) status.Update(apply(!status.ok()));
   return status;
 }
@@ -227,6 +256,7 @@ absl::Status FakeDisk::ChangeName(NameChange change) {
 }
 
 absl::Status FakeDisk::CheckExists(const std::string& path) const {
+  RETURN_IF_ERROR(CheckUsable(path, false));
   return names_.contains(path) ? absl::OkStatus() : ErrnoError(ENOENT, path);
 }
 
@@ -301,7 +331,8 @@ absl::StatusOr<std::vector<std::string>> FakeDisk::List(const std::string& direc
   RETURN_IF_ERROR(CheckExists(directory));
   std::vector<std::string> names;
   for (const auto& [path, node] : names_) {
-    if (Parent(path) == directory) names.push_back(path.substr(directory.size() + 1));
+    if (Parent(path) == directory && CheckUsable(path, false).ok())
+      names.push_back(path.substr(directory.size() + 1));
   }
   return names;
 }

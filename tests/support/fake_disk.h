@@ -24,11 +24,15 @@ class FakeDisk final : public server::Disk {
   // "punch", "mkdir" or "syncdir". A failure takes the change's place.
   using Hook = std::function<absl::Status(const std::string& change, const std::string& path)>;
 
+  enum class State { kSound, kReadOnly, kDead, kUnmounted };
+
   explicit FakeDisk(const std::vector<std::string>& directories);
 
   void SetHook(Hook hook);
   // Runs before each read of a pack. Set it while nothing reads.
   void SetReadHook(std::function<void()> hook) { read_hook_ = std::move(hook); }
+  // Of the disk under one of its top directories. Its copies have that too.
+  void SetState(const std::string& directory, State state);
   void SetCapacity(uint64_t bytes);
   // Makes its files pass for those of tmpfs.
   void SetInMemory() { in_memory_ = true; }
@@ -50,6 +54,9 @@ class FakeDisk final : public server::Disk {
   std::string Contents(const std::string& path) const;
   // The paths that end with `suffix`.
   std::vector<std::string> Paths(const std::string& suffix) const;
+  std::vector<std::string> Under(const std::string& directory) const;
+  // In each copy of the manifest.
+  void FlipBitOfManifest(const std::string& path, int64_t offset);
   void FlipBit(const std::string& path, int64_t offset);  // A negative one is from the end.
   // From packs, other than through a page cache, which keeps all that is not evicted.
   uint64_t bytes_read() const;
@@ -92,6 +99,7 @@ class FakeDisk final : public server::Disk {
   absl::Status Change(const std::string& change, const std::string& path,
                       const std::function<absl::Status(bool failing)>& apply);
   absl::Status ChangeName(NameChange change);
+  absl::Status CheckUsable(const std::string& path, bool to_write) const;
   absl::Status CheckExists(const std::string& path) const;
 
   std::atomic<bool> in_memory_ = false;
@@ -103,6 +111,7 @@ class FakeDisk final : public server::Disk {
   Names names_;
   Names synced_names_;
   std::vector<NameChange> unsynced_;
+  std::map<std::string, State> states_;
   std::set<std::string> locked_;
 };
 

@@ -32,10 +32,11 @@ absl::StatusOr<std::unique_ptr<Rig>> Rig::Start(FakeDisk& disk,
   ASSIGN_OR_RETURN(Pages slot, Pages::Allocate(kSlotBytes));
   std::unique_ptr<Rig> rig(new Rig(disk, std::move(slot)));
   const Clock clock = [&now = rig->now_] { return now; };
-  ASSIGN_OR_RETURN(rig->directories_, server::Directories::Open(disk, directories));
-  ASSIGN_OR_RETURN(rig->packs_, server::PackStore::Load(disk, rig->directories_.packs()));
-  ASSIGN_OR_RETURN(rig->catalog_, server::FileCatalog::Open(disk, rig->directories_, *rig->packs_,
-                                                            {clock, kLease, absl::Hours(24), 0}));
+  ASSIGN_OR_RETURN(rig->storage_, server::Storage::Open(disk, directories, {.clock = clock}));
+  ASSIGN_OR_RETURN(rig->catalog_,
+                   server::FileCatalog::Open(rig->storage_->directories(), rig->storage_->packs(),
+                                             {clock, kLease, absl::Hours(24), 0}));
+  rig->storage_->Check();
   rig->sessions_ = std::make_unique<server::Sessions>(
       *rig->catalog_, rig->memory_, server::Sessions::Options{clock, kLease, [] { return 0; }});
   rig->sessions_->Offer({v1::Endpoint()});
@@ -50,6 +51,8 @@ void Rig::Pass(absl::Duration time) {
   now_ += time;
   sessions_->CheckDeadlines();
   sessions_->FreeEnded();
+  storage_->Check();
+  storage_->MovePacks([] { return true; });
   catalog_->Tidy();
 }
 
@@ -209,7 +212,7 @@ absl::Status Rig::Remove(const std::string& run, std::optional<int64_t> step) {
 }
 
 absl::Status Rig::CheckNoLeak() {
-  std::set<std::string> needed = {"ckptd.json", "manifests", "packs"};
+  std::set<std::string> needed = {"ckptd.json", "ckptd.json.new", "manifests", "packs"};
   std::map<std::string, Ranges> unused;  // By a pack's name.
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, List());
   for (const v1::Checkpoint& checkpoint : checkpoints) {

@@ -14,7 +14,7 @@
 #include "common/limits.h"
 #include "common/pages.h"
 #include "server/control/sessions.h"
-#include "server/store/volumes/directories.h"
+#include "server/store/storage/storage.h"
 #include "tests/support/fake_disk.h"
 
 namespace ckptd::test {
@@ -30,6 +30,7 @@ class Rig {
   ~Rig();
 
   server::Sessions& sessions() { return *sessions_; }
+  server::Storage& storage() { return *storage_; }
   server::Catalog& catalog() { return *catalog_; }
   const server::Budget& memory() const { return memory_; }
   const server::Caller& caller() const { return caller_; }
@@ -66,8 +67,7 @@ class Rig {
   const server::Caller caller_ = server::Caller::Anyone();
   absl::Time now_;
   server::Budget memory_{"the rig's memory", kGiB, "save less"};
-  server::Directories directories_;
-  std::unique_ptr<server::PackStore> packs_;
+  std::unique_ptr<server::Storage> storage_;
   std::unique_ptr<server::Catalog> catalog_;
   std::unique_ptr<server::Sessions> sessions_;
 };

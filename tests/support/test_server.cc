@@ -45,7 +45,7 @@ TestServer::TestServer(const std::string& transport, server::ServerOptions optio
 
 TestServer::TestServer(FakeDisk& disk, server::ServerOptions options)
     : disk_(&disk), options_(std::move(options)) {
-  options_.data_directories = kFakeDirectories;
+  if (options_.data_directories.empty()) options_.data_directories = kFakeDirectories;
   options_.local_links = false;
   Start();
 }

@@ -28,7 +28,7 @@ class TestServer {
   // On a real disk. With "rdma" it listens on RdmaAddress(), else on loopback. It offers local
   // links only for "shm" and "gds".
   explicit TestServer(const std::string& transport = "tcp", server::ServerOptions options = {});
-  // On the fake, whose directories must be kFakeDirectories.
+  // On the fake, in kFakeDirectories unless the options have others.
   explicit TestServer(FakeDisk& disk, server::ServerOptions options = {});
 
   void Stop() { server_.reset(); }

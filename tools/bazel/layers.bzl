@@ -31,6 +31,7 @@ _SERVER = [
     "server/store/disk",
     "server/store/volumes",
     "server/store/packs",
+    "server/store/storage",
     "server/catalog",
     "server/catalog/local",
     "server/metrics",

@@ -31,11 +31,9 @@ Record CopyForReading(const Record& record) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<FileCatalog>> FileCatalog::Open(Disk& disk,
-                                                               const Directories& directories,
+absl::StatusOr<std::unique_ptr<FileCatalog>> FileCatalog::Open(Directories& directories,
                                                                PackStore& packs, Options options) {
-  std::unique_ptr<FileCatalog> catalog(
-      new FileCatalog(disk, directories, packs, std::move(options)));
+  std::unique_ptr<FileCatalog> catalog(new FileCatalog(directories, packs, std::move(options)));
   RETURN_IF_ERROR(catalog->Load());
   catalog->Tidy();
   return catalog;
@@ -43,9 +41,9 @@ absl::StatusOr<std::unique_ptr<FileCatalog>> FileCatalog::Open(Disk& disk,
 
 absl::Status FileCatalog::Load() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
-  RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
-  RETURN_IF_ERROR(FinishRewinds(disk_, directory_));
-  ASSIGN_OR_RETURN(Recovered recovered, Recover(disk_, directory_, packs_));
+  RETURN_IF_ERROR(directory_.SyncDirectory(directory_.path()));
+  RETURN_IF_ERROR(FinishRewinds(directory_));
+  ASSIGN_OR_RETURN(Recovered recovered, Recover(directory_, packs_));
   for (const auto& [name, holds] : recovered.tombstones) tombstones_.Add(PathOf(name), "", holds);
   for (auto& [key, steps] : recovered.runs) {
     for (auto& [step, record] : steps) {
@@ -124,9 +122,7 @@ absl::StatusOr<Manifest> FileCatalog::OpenManifest(const Record& record, const s
   summary.set_run(run);
   std::string damage = record.damage;
   if (damage.empty()) {
-    absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(path, Disk::Mode::kBuffered);
-    absl::StatusOr<Manifest> manifest =
-        file.ok() ? Manifest::Open(*std::move(file)) : file.status();
+    absl::StatusOr<Manifest> manifest = OpenManifestIn(directory_, record.file);
     if (manifest.ok() || absl::IsUnavailable(manifest.status())) return manifest;
     const absl::MutexLock lock(&mutex_);
     if (const absl::StatusOr<Record*> now = Lookup(summary); !now.ok() || (*now)->leaving) {
@@ -192,6 +188,8 @@ std::unique_ptr<PreviousCheckpoint> FileCatalog::PreviousOf(const std::string& r
     present.push_back(packs_.IsThere(holds[present.size()]->id, ref.length()).value_or(false));
   }
   const PreviousCheckpoint::Sound sound = [this, holds = std::move(holds)](uint32_t pack) {
+    if (!holds[pack]->present)
+      return absl::UnavailableError("it refers to a pack whose disk has just gone away");
     if (!holds[pack]->suspect) return absl::OkStatus();
     return Error(Code::kAborted, "it refers to ", packs_.NameOf(holds[pack]->id),
                  ", which has just failed a check; save again, and those bytes will be sent");

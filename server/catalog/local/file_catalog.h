@@ -61,8 +61,7 @@ class FileCatalog final : public Catalog {
   };
 
   // Recovers the directory.
-  static absl::StatusOr<std::unique_ptr<FileCatalog>> Open(Disk& disk,
-                                                           const Directories& directories,
+  static absl::StatusOr<std::unique_ptr<FileCatalog>> Open(Directories& directories,
                                                            PackStore& packs, Options options);
 
   absl::StatusOr<SaveTarget> Prepare(const v1::BeginSaveRequest& request) override;
@@ -80,7 +79,8 @@ class FileCatalog final : public Catalog {
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
   absl::StatusOr<std::shared_ptr<CheckpointReader>> Peek(const v1::Summary& which) override;
   bool Has(const v1::Summary& which) override;
-  void NoteScrubbed(const v1::Summary& which, bool whole) override { SetDamaged(which, !whole); }
+  void NoteScrubbed(const v1::Summary& which, bool whole) override;
+  void NoteDiskLost() override;
   void Tidy() override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
@@ -98,14 +98,13 @@ class FileCatalog final : public Catalog {
   void Discard(const Id& save) { tombstones_.Add(PathOf(save.Hex() + kTemporarySuffix)); }
 
  private:
-  FileCatalog(Disk& disk, const Directories& directories, PackStore& packs, Options options)
-      : disk_(disk),
+  FileCatalog(Directories& directories, PackStore& packs, Options options)
+      : directory_(directories.manifests()),
         id_(directories.id()),
-        directory_(directories.manifests()),
         packs_(packs),
         options_(std::move(options)) {}
 
-  std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
+  std::string PathOf(const std::string& name) const { return directory_.PathOf(name); }
   absl::Status Load();
   // For a copy of a record, which holds its packs.
   absl::StatusOr<Manifest> OpenManifest(const Record& record, const std::string& run);
@@ -139,13 +138,12 @@ class FileCatalog final : public Catalog {
       bool all_or_none = false);
   void Retain(const std::string& key);
 
-  Disk& disk_;
+  ManifestDirectory& directory_;
   const std::string id_;
-  const std::string directory_;
   PackStore& packs_;
   const Options options_;
   ReadCache cache_{packs_, options_.cache_bytes};
-  Tombstones tombstones_{disk_, packs_};
+  Tombstones tombstones_{directory_, packs_};
   RunLocks run_locks_;
   absl::Mutex aside_mutex_;
   PackHolds aside_packs_ ABSL_GUARDED_BY(aside_mutex_);  // Of manifests that are set aside.

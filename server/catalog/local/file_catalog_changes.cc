@@ -19,11 +19,11 @@ absl::StatusOr<std::shared_ptr<AtomicFile>> FileCatalog::CreateManifest(const Id
   const std::string path = PathOf(save.Hex() + kTemporarySuffix);
   // Its name has to outlast the save's packs, so Discard removes it.
   ASSIGN_OR_RETURN(std::shared_ptr<AtomicFile> file,
-                   AtomicFile::Create(disk_, path, AtomicFile::Leftover::kKeep));
+                   AtomicFile::Create(directory_, path, AtomicFile::Leftover::kKeep));
   if (!durably) return file;
   RETURN_IF_ERROR(file->file()->Sync());
   if (absl::Status synced = Sync(""); !synced.ok()) {
-    disk_.Remove(path).IgnoreError();  // A frozen catalog would keep it.
+    directory_.Remove(path).IgnoreError();  // A frozen catalog would keep it.
     return synced;
   }
   return file;
@@ -109,24 +109,25 @@ absl::Status FileCatalog::Freeze(const std::string& key, const absl::Status& cau
 
 // Runs share the directory, so the failure of another's sync puts this one's change in doubt too.
 absl::Status FileCatalog::Sync(const std::string& key) {
-  return Freeze(key, disk_.SyncDirectory(directory_));
+  return Freeze(key, directory_.SyncDirectory(directory_.path()));
 }
 
 // A change may fail and happen all the same. Retention must not count that checkpoint as kept.
 absl::Status FileCatalog::CheckGone(const std::string& name, const absl::Status& changed) {
   if (changed.ok()) return changed;
-  const absl::StatusOr<std::vector<std::string>> left = disk_.List(directory_);
+  const absl::StatusOr<std::vector<std::string>> left = directory_.List(directory_.path());
   return left.ok() && std::ranges::count(*left, name) == 0 ? absl::OkStatus() : changed;
 }
 
 absl::Status FileCatalog::MakeTombstone(const Record& record) {
   if (record.keep_files) {
     return CheckGone(record.file,
-                     disk_.Rename(PathOf(record.file), PathOf(record.file + kSetAsideSuffix)));
+                     directory_.Rename(PathOf(record.file), PathOf(record.file + kSetAsideSuffix)));
   }
-  absl::Status changed = disk_.Rename(PathOf(record.file), PathOf(TombstoneName(record.summary)));
+  absl::Status changed =
+      directory_.Rename(PathOf(record.file), PathOf(TombstoneName(record.summary)));
   // A removal must work on a full disk. After a crash, its packs would then be set aside.
-  if (absl::IsResourceExhausted(changed)) changed = disk_.Remove(PathOf(record.file));
+  if (absl::IsResourceExhausted(changed)) changed = directory_.Remove(PathOf(record.file));
   return CheckGone(record.file, changed);
 }
 
@@ -288,12 +289,36 @@ absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned)
   if (pinned) {
     RETURN_IF_ERROR(PublishFile(RunKey(run), name, ""));
   } else {
-    RETURN_IF_ERROR(CheckGone(name, disk_.Remove(PathOf(name))));
+    RETURN_IF_ERROR(CheckGone(name, directory_.Remove(PathOf(name))));
     RETURN_IF_ERROR(Sync(RunKey(run)));
   }
   const absl::MutexLock lock(&mutex_);
   record->pinned = pinned;
   return absl::OkStatus();
+}
+
+void FileCatalog::NoteScrubbed(const v1::Summary& which, bool whole) {
+  SetDamaged(which, !whole);
+  const absl::Status mended = directory_.Mend(ManifestName(which), [](std::shared_ptr<File> file) {
+    ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(std::move(file)));
+    return manifest.Check();
+  });
+  if (!mended.ok()) Log(Level::kWarning, "cannot mend a manifest: ", mended.message());
+}
+
+void FileCatalog::NoteDiskLost() {
+  if (!packs_.volumes().CheckAllSound().ok()) return;  // Another may have what is missing.
+  std::vector<v1::Summary> lost;
+  absl::ReleasableMutexLock lock(&mutex_);
+  for (const auto& [key, steps] : runs_) {
+    for (const auto& [step, record] : steps) {
+      if (!record.damaged &&
+          std::ranges::any_of(*record.packs, [](const PackHold& pack) { return !pack->present; }))
+        lost.push_back(record.summary);
+    }
+  }
+  lock.Release();
+  for (const v1::Summary& summary : lost) SetDamaged(summary, true);
 }
 
 std::string FileCatalog::SetDamaged(const v1::Summary& which, bool damaged) {
@@ -306,7 +331,8 @@ std::string FileCatalog::SetDamaged(const v1::Summary& which, bool damaged) {
   if (!changed) return advice;
   // It is not synced, since the next read would find the damage again.
   const std::string mark = PathOf(DamageMarkName(which));
-  (damaged ? disk_.Create(mark, Disk::Mode::kBuffered).status() : disk_.Remove(mark)).IgnoreError();
+  (damaged ? directory_.Create(mark, Disk::Mode::kBuffered).status() : directory_.Remove(mark))
+      .IgnoreError();
   Log(damaged ? Level::kError : Level::kInfo, Label(which.run(), which.step()),
       damaged ? " is marked as damaged; " + advice : " is whole again");
   return advice;

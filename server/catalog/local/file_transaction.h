@@ -26,6 +26,9 @@ class FileTransaction final : public SaveTransaction {
                                         uint64_t bytes) override;
   void Landed(int32_t rank, const v1::Request& put, const PackLocation& location,
               v1::Reply& reply) override;
+  absl::Status WriteFailed(const PackLocation& location, const absl::Status& why) override {
+    return packs_.Explain(location.id, why);
+  }
   absl::Status Commit(const v1::Root& header, const std::optional<v1::Parents>& parents) override;
 
  private:

@@ -27,14 +27,9 @@ struct ManifestFile {
   uint64_t bytes = 0;
 };
 
-absl::StatusOr<Manifest> OpenAt(Disk& disk, const std::string& path) {
-  ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
-  return Manifest::Open(std::move(file));
-}
-
-absl::StatusOr<ManifestFile> ReadManifestFile(Disk& disk, const std::string& directory,
+absl::StatusOr<ManifestFile> ReadManifestFile(ManifestDirectory& directory,
                                               const std::string& name) {
-  const std::string path = absl::StrCat(directory, "/", name);
+  const std::string path = directory.PathOf(name);
   const std::vector<std::string> fields = absl::StrSplit(name, '-');
   const std::optional<Id> id = ClassifyName(name).second;
   int64_t step = 0;
@@ -42,7 +37,7 @@ absl::StatusOr<ManifestFile> ReadManifestFile(Disk& disk, const std::string& dir
     return Error(Code::kDataLoss, Printable(path),
                  " is not named as a manifest is; give it back its name, or move it away");
   }
-  absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
+  absl::StatusOr<Manifest> manifest = OpenManifestIn(directory, name);
   if (manifest.ok() && ManifestName(manifest->root().summary()) != name) {
     manifest =
         Error(Code::kDataLoss, "it should be named ", ManifestName(manifest->root().summary()));
@@ -107,15 +102,16 @@ absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, PackStore& packs) {
   for (const v1::PackRef& pack : file.root.packs()) {
     RETURN_IF_ERROR(packs.TakeBack(Id::FromBytes(pack.id()).value_or(Id())));
   }
+  PackHolds holds = HoldPacksOf(file.root, packs);
   AccountFor(file.root, packs);
   file.record.space = std::make_shared<Charge>(packs.SpaceFor(file.root.summary().run()));
   file.record.space->Set(file.bytes);
-  return HoldPacksOf(file.root, packs);
+  return holds;
 }
 
 // An overwrite that was cut short leaves two manifests of a step, of which the newer has the higher
 // generation. Otherwise one is set aside. A damaged one may be the newer, so it stays.
-absl::Status Insert(Disk& disk, const std::string& directory, Steps& steps, Record record) {
+absl::Status Insert(ManifestDirectory& directory, Steps& steps, Record record) {
   const auto [at, added] = steps.try_emplace(record.summary.step(), record);
   if (added) return absl::OkStatus();
   Record& kept = at->second;
@@ -130,27 +126,26 @@ absl::Status Insert(Disk& disk, const std::string& directory, Steps& steps, Reco
     kept.replaced.push_back(std::make_shared<Record>(std::move(record)));
     return absl::OkStatus();
   }
-  const std::string path = absl::StrCat(directory, "/", record.file);
+  const std::string path = directory.PathOf(record.file);
   Log(Level::kWarning, kept.file, " is of the same step as ", path, ", which is set aside as ",
       path, kSetAsideSuffix);
-  return disk.Rename(path, path + kSetAsideSuffix);
+  return directory.Rename(path, path + kSetAsideSuffix);
 }
 
 // Of a manifest that no longer counts. It is empty if that is damaged.
-absl::StatusOr<v1::Root> RootIfReadable(Disk& disk, const std::string& path) {
-  const absl::StatusOr<Manifest> manifest = OpenAt(disk, path);
+absl::StatusOr<v1::Root> RootIfReadable(ManifestDirectory& directory, const std::string& name) {
+  const absl::StatusOr<Manifest> manifest = OpenManifestIn(directory, name);
   if (absl::IsUnavailable(manifest.status())) return manifest.status();
   return manifest.ok() ? manifest->root() : v1::Root();
 }
 
-absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string& directory,
-                                                   PackStore& packs) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(directory));
+absl::StatusOr<PackHolds> HoldForManifestsSetAside(ManifestDirectory& directory, PackStore& packs) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, directory.List(directory.path()));
   PackHolds holds;
   for (const std::string& name : names) {
     if (!name.ends_with(kSetAsideSuffix)) continue;
-    Log(Level::kWarning, directory, "/", name, " is set aside, and is not served");
-    ASSIGN_OR_RETURN(const v1::Root root, RootIfReadable(disk, absl::StrCat(directory, "/", name)));
+    Log(Level::kWarning, directory.PathOf(name), " is set aside, and is not served");
+    ASSIGN_OR_RETURN(const v1::Root root, RootIfReadable(directory, name));
     std::ranges::move(HoldPacksOf(root, packs), std::back_inserter(holds));
   }
   return holds;
@@ -158,14 +153,22 @@ absl::StatusOr<PackHolds> HoldForManifestsSetAside(Disk& disk, const std::string
 
 }  // namespace
 
-absl::Status FinishRewinds(Disk& disk, const std::string& directory) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk.List(directory));
+absl::StatusOr<Manifest> OpenManifestIn(ManifestDirectory& directory, const std::string& name) {
+  std::vector<std::shared_ptr<File>> files = directory.OpenAll(name);
+  if (files.empty()) {
+    ASSIGN_OR_RETURN(files.emplace_back(), directory.Open(name, Disk::Mode::kBuffered));
+  }
+  // The scrubber mends a copy that is wrong.
+  return Manifest::Open(files[0], {[files] { return files; }, [](const File& /*copy*/) {}});
+}
+
+absl::Status FinishRewinds(ManifestDirectory& directory) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> listed, directory.List(directory.path()));
   std::set<std::string> left(listed.begin(), listed.end());
-  const auto path_of = [&](const std::string& name) { return absl::StrCat(directory, "/", name); };
   for (const std::string& rewind : listed) {
     if (!rewind.ends_with(kRewindSuffix)) continue;
     ASSIGN_OR_RETURN(const std::shared_ptr<File> file,
-                     disk.Open(path_of(rewind), Disk::Mode::kBuffered));
+                     directory.Open(rewind, Disk::Mode::kBuffered));
     ASSIGN_OR_RETURN(const uint64_t size, file->Size());
     ASSIGN_OR_RETURN(const std::string lines, ReadString(*file, 0, size));
     const std::vector<std::string> names = absl::StrSplit(lines, '\n');
@@ -173,21 +176,21 @@ absl::Status FinishRewinds(Disk& disk, const std::string& directory) {
       const auto [kind, id] = ClassifyName(name);
       if (kind != NameKind::kManifest || !id || left.erase(name) == 0) continue;
       Log(Level::kInfo, "removing ", name, ", to finish a rewind");
-      RETURN_IF_ERROR(disk.Rename(path_of(name), path_of(id->Hex() + kTombstoneSuffix)));
+      RETURN_IF_ERROR(directory.Rename(name, id->Hex() + kTombstoneSuffix));
     }
-    RETURN_IF_ERROR(disk.SyncDirectory(directory));
-    RETURN_IF_ERROR(disk.Remove(path_of(rewind)));
+    RETURN_IF_ERROR(directory.SyncDirectory(directory.path()));
+    RETURN_IF_ERROR(directory.Remove(rewind));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, PackStore& packs) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk.List(directory));
+absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> listed, directory.List(directory.path()));
   std::set<std::string> names(listed.begin(), listed.end());
   std::vector<ManifestFile> files;
   for (const std::string& name : names) {
     if (ClassifyName(name).first != NameKind::kManifest) continue;
-    ASSIGN_OR_RETURN(files.emplace_back(), ReadManifestFile(disk, directory, name));
+    ASSIGN_OR_RETURN(files.emplace_back(), ReadManifestFile(directory, name));
   }
 
   Recovered recovered;
@@ -197,8 +200,9 @@ absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Pack
     if (!id || (kind != NameKind::kTemporary && kind != NameKind::kTombstone)) continue;
     v1::Root root;
     if (kind == NameKind::kTombstone) {
-      ASSIGN_OR_RETURN(root, RootIfReadable(disk, absl::StrCat(directory, "/", name)));
+      ASSIGN_OR_RETURN(root, RootIfReadable(directory, name));
     }
+    if (!root.has_summary()) packs.NoteGarbage(PackPrefixOf(*id));
     recovered.tombstones[name] =
         root.has_summary() ? HoldPacksOf(root, packs) : packs.HoldStartingWith(PackPrefixOf(*id));
     removed.push_back(std::move(root));
@@ -215,14 +219,14 @@ absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, Pack
     // A pin with no manifest stays, for the day that its manifest is back.
     record.pinned = names.contains(PinName(record.summary));
     if (names.erase(DamageMarkName(record.summary)) > 0) record.damaged = true;
-    RETURN_IF_ERROR(Insert(disk, directory, recovered.runs[file.run_key], std::move(record)));
+    RETURN_IF_ERROR(Insert(directory, recovered.runs[file.run_key], std::move(record)));
   }
   for (const std::string& name : names) {
     if (ClassifyName(name).first == NameKind::kDamageMark) recovered.tombstones[name] = {};
   }
   const PackHolds scratch = packs.HoldStartingWith(PackPrefixOf(kScratchSave));
   RETURN_IF_ERROR(packs.SetAsideUnheld());
-  ASSIGN_OR_RETURN(recovered.aside_packs, HoldForManifestsSetAside(disk, directory, packs));
+  ASSIGN_OR_RETURN(recovered.aside_packs, HoldForManifestsSetAside(directory, packs));
   return recovered;
 }
 

@@ -5,8 +5,9 @@
 #include <map>
 #include <string>
 
+#include "server/catalog/manifest.h"
 #include "server/catalog/records.h"
-#include "server/store/disk/disk.h"
+#include "server/store/volumes/manifest_directory.h"
 
 namespace ckptd::server {
 
@@ -17,13 +18,16 @@ struct Recovered {
   PackHolds aside_packs;  // Those in use that manifests which are set aside use too.
 };
 
+// What one copy gets wrong is read from the other.
+absl::StatusOr<Manifest> OpenManifestIn(ManifestDirectory& directory, const std::string& name);
+
 // Deletes nothing. It takes back the packs that manifests name, and sets aside what it cannot
 // explain. A damaged manifest holds the packs that it might use. If a manifest needs a newer ckptd,
 // this fails and changes nothing.
-absl::StatusOr<Recovered> Recover(Disk& disk, const std::string& directory, PackStore& packs);
+absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs);
 
 // Before Recover. It removes the manifests that a rewind has listed, and was cut short of removing.
-absl::Status FinishRewinds(Disk& disk, const std::string& directory);
+absl::Status FinishRewinds(ManifestDirectory& directory);
 
 }  // namespace ckptd::server
 

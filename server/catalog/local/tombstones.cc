@@ -39,7 +39,9 @@ std::list<Tombstones::Tombstone> Tombstones::TakeDue(const std::optional<std::st
 }
 
 void Tombstones::Remove(std::list<Tombstone> due, bool collected) {
-  if (collected && !due.empty() && !keep_all_ && packs_.volumes().SyncAll().ok()) {
+  // A disk that is away may have some of their packs.
+  if (collected && !due.empty() && !keep_all_ && packs_.volumes().CheckAllSound().ok() &&
+      packs_.volumes().SyncAll().ok()) {
     due.remove_if([this](const Tombstone& one) { return disk_.Remove(one.path).ok(); });
   }
   const absl::MutexLock lock(&mutex_);

@@ -20,7 +20,7 @@ namespace ckptd::server {
 // Thread-safe.
 class Tombstones {
  public:
-  Tombstones(Disk& disk, PackStore& packs) : disk_(disk), packs_(packs) {}
+  Tombstones(Files& disk, PackStore& packs) : disk_(disk), packs_(packs) {}
 
   // The file is to go once nobody has a copy of these holds any more.
   void Add(std::string path, const std::string& run_key = "", const PackHolds& holds = {});
@@ -44,7 +44,7 @@ class Tombstones {
   // Puts back those that stay.
   void Remove(std::list<Tombstone> due, bool collected);
 
-  Disk& disk_;
+  Files& disk_;
   PackStore& packs_;
   std::atomic<bool> keep_all_ = false;
   absl::Mutex mutex_;

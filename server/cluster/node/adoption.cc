@@ -25,7 +25,7 @@ void Adopt(NodeContext& context, const cluster::CheckpointRecord& record, RunSta
 absl::Status TidySingleStore(const ServerResources& resources) {
   ASSIGN_OR_RETURN(
       const std::unique_ptr<FileCatalog> catalog,
-      FileCatalog::Open(resources.disk, resources.directories, resources.packs,
+      FileCatalog::Open(resources.directories, resources.packs,
                         {SteadyNow, absl::InfiniteDuration(), resources.reference_age, 0}));
   if (catalog->IsSound()) return absl::OkStatus();
   return absl::FailedPreconditionError(

@@ -95,7 +95,8 @@ absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterManifests::NewReader(
     const Copy* copy = packs ? view.run->CopyOn(StripeOf(ref.id()), context_.id()) : nullptr;
     PackHold& hold = holds->emplace_back();
     if (copy != nullptr && copy->state() != kLeaving) hold = HoldFor(ref, context_.packs);
-    if (hold != nullptr && !hold->present) hold.reset();
+    if (hold != nullptr && !hold->present && context_.packs.volumes().CheckAllSound().ok())
+      hold.reset();
   }
   return std::make_shared<CheckpointReader>(
       shared->manifest, context_.packs, cache_, holds,

@@ -14,18 +14,18 @@ namespace ckptd::server {
 
 absl::Status LocalStripes::SyncAll() {
   RETURN_IF_ERROR(packs_.volumes().SyncAll());
-  return disk_.SyncDirectory(directory_);
+  return directory_.SyncDirectory(directory_.path());
 }
 
 absl::Status LocalStripes::Load() {
   for (PackHold& pack : packs_.HoldAll()) Keep(std::move(pack));
   // What a killed ckptd renamed must be durable before it is called a copy.
   RETURN_IF_ERROR(SyncAll());
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, disk_.List(directory_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, directory_.List(directory_.path()));
   const absl::MutexLock lock(&mutex_);
   for (const std::string& name : names) {
     const auto [kind, id] = ClassifyName(name);
-    if (kind == NameKind::kTemporary) RETURN_IF_ERROR(disk_.Remove(PathOf(name)));
+    if (kind == NameKind::kTemporary) RETURN_IF_ERROR(directory_.Remove(PathOf(name)));
     if (kind == NameKind::kManifest && id) stripes_[StripeOf(id->Bytes())].manifest = name;
     if (kind == NameKind::kPin && id) stripes_[StripeOf(id->Bytes())].pin = name;
   }
@@ -88,7 +88,7 @@ absl::Status LocalStripes::KeepManifest(
     const v1::Summary& summary,
     const std::function<absl::Status(const std::shared_ptr<File>&)>& fill) {
   const absl::StatusOr<std::unique_ptr<AtomicFile>> made =
-      AtomicFile::Create(disk_, PathOf(Id::Random().Hex() + kTemporarySuffix));
+      AtomicFile::Create(directory_, PathOf(Id::Random().Hex() + kTemporarySuffix));
   if (!made.ok()) return MarkDiskFailed(made.status());
   AtomicFile& manifest = **made;
   RETURN_IF_ERROR(fill(manifest.file()));
@@ -108,9 +108,9 @@ absl::Status LocalStripes::SetPinned(const v1::Summary& summary, bool pinned) {
   const std::string stripe = StripeOf(summary.id());
   if (IsPinned(stripe) == pinned) return absl::OkStatus();
   const std::string name = PinName(summary);
-  RETURN_IF_ERROR(disk_.Remove(PathOf(name)));
-  if (pinned) RETURN_IF_ERROR(disk_.Create(PathOf(name), Disk::Mode::kBuffered).status());
-  RETURN_IF_ERROR(disk_.SyncDirectory(directory_));
+  RETURN_IF_ERROR(directory_.Remove(PathOf(name)));
+  if (pinned) RETURN_IF_ERROR(directory_.Create(PathOf(name), Disk::Mode::kBuffered).status());
+  RETURN_IF_ERROR(directory_.SyncDirectory(directory_.path()));
   const absl::MutexLock lock(&mutex_);
   stripes_[stripe].pin = pinned ? name : "";
   return absl::OkStatus();
@@ -125,7 +125,7 @@ absl::Status LocalStripes::Delete(const std::string& stripe) {
     return absl::UnavailableError("a pack is still in use");
   }
   for (const std::string& name : {files.manifest, files.pin}) {
-    if (!name.empty()) RETURN_IF_ERROR(disk_.Remove(PathOf(name)));
+    if (!name.empty()) RETURN_IF_ERROR(directory_.Remove(PathOf(name)));
   }
   RETURN_IF_ERROR(SyncAll());
   const absl::MutexLock lock(&mutex_);
@@ -136,7 +136,7 @@ absl::Status LocalStripes::Delete(const std::string& stripe) {
 absl::StatusOr<std::shared_ptr<File>> LocalStripes::OpenManifest(const std::string& stripe) {
   const std::string name = Snapshot(stripe).manifest;
   if (name.empty()) return absl::DataLossError("it has no copy of the manifest");
-  absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(PathOf(name), Disk::Mode::kBuffered);
+  absl::StatusOr<std::shared_ptr<File>> file = directory_.Open(PathOf(name), Disk::Mode::kBuffered);
   if (!file.ok() && !absl::IsUnavailable(file.status())) MarkSuspect(stripe);
   return file;
 }
@@ -145,8 +145,8 @@ bool LocalStripes::IsPinned(const std::string& stripe) { return !Snapshot(stripe
 
 absl::StatusOr<std::shared_ptr<File>> LocalStripes::Scratch() {
   const std::string path = PathOf(Id::Random().Hex() + kTemporarySuffix);
-  ASSIGN_OR_RETURN(std::shared_ptr<File> file, disk_.Create(path, Disk::Mode::kBuffered));
-  RETURN_IF_ERROR(disk_.Remove(path));
+  ASSIGN_OR_RETURN(std::shared_ptr<File> file, directory_.Create(path, Disk::Mode::kBuffered));
+  RETURN_IF_ERROR(directory_.Remove(path));
   return file;
 }
 

@@ -25,8 +25,8 @@ class LocalStripes {
   // While it lives, nobody else works on the stripe's files.
   using StripeLock = std::shared_ptr<void>;
 
-  LocalStripes(Disk& disk, const Directories& directories, PackStore& packs)
-      : disk_(disk), directory_(directories.manifests()), packs_(packs) {}
+  LocalStripes(Directories& directories, PackStore& packs)
+      : directory_(directories.manifests()), packs_(packs) {}
 
   // Before anything can collect packs.
   absl::Status Load();
@@ -75,12 +75,11 @@ class LocalStripes {
     bool suspect = false;
   };
 
-  std::string PathOf(const std::string& name) const { return directory_ + "/" + name; }
+  std::string PathOf(const std::string& name) const { return directory_.PathOf(name); }
   Files Snapshot(const std::string& stripe);
   absl::Status SyncAll();
 
-  Disk& disk_;
-  const std::string directory_;
+  ManifestDirectory& directory_;
   PackStore& packs_;
   std::atomic<uint64_t> suspects_ = 0;
   absl::Mutex mutex_;

@@ -79,15 +79,23 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
   return absl::OkStatus();
 }
 
-absl::Status Membership::Join(const std::string& address) {
-  const std::string& path = context_.directories.stamp_path();
-  if (context_.directories.stamped() && !stamp_) {
+absl::Status Membership::ReadStamp() {
+  absl::Status failure;
+  for (const std::string& path : context_.directories.StampPaths()) {
     cluster::Stamp stamp;
-    ASSIGN_OR_RETURN(const bool parsed, ReadJson(context_.disk, path, stamp));
-    if (!parsed || stamp.cluster().empty() || stamp.replicas() == 0)
-      return Error(Code::kDataLoss, path, " is damaged");
-    stamp_ = std::move(stamp);
+    const absl::StatusOr<bool> parsed = ReadJson(context_.disk, path, stamp);
+    if (!parsed.value_or(false) || stamp.cluster().empty() || stamp.replicas() == 0) {
+      failure.Update(parsed.ok() ? Error(Code::kDataLoss, path, " is damaged") : parsed.status());
+    } else if (!stamp_ || std::pair(stamp.epoch(), stamp.changes()) >
+                              std::pair(stamp_->epoch(), stamp_->changes())) {
+      stamp_ = std::move(stamp);
+    }
   }
+  return stamp_ ? absl::OkStatus() : failure;
+}
+
+absl::Status Membership::Join(const std::string& address) {
+  if (context_.directories.stamped() && !stamp_) RETURN_IF_ERROR(ReadStamp());
   ASSIGN_OR_RETURN(ClusterView view, context_.metadata.ReadMembers());
   const cluster::ClusterRecord before = view.members->cluster;
   if (view.members->stale || (stamp_ && stamp_->cluster() == before.id() &&
@@ -122,7 +130,7 @@ absl::Status Membership::Join(const std::string& address) {
         " copies, whatever --replicas says; \"ckpt replicas\" changes that");
   }
   RETURN_IF_ERROR(WriteStamp());
-  RETURN_IF_ERROR(context_.directories.MarkClustered(context_.disk));
+  RETURN_IF_ERROR(context_.directories.MarkClustered());
   context_.metadata.Bind(record, context_.id());
   RETURN_IF_ERROR(KeepPresent());
   thread_ = std::thread([this] {
@@ -162,7 +170,8 @@ absl::Status Membership::WriteStamp() {
   stamp.set_epoch(record.epoch());
   stamp.set_changes(context_.metadata.changes());
   stamp.set_replicas(record.replicas());
-  RETURN_IF_ERROR(ReplaceJson(context_.disk, context_.directories.stamp_path(), stamp));
+  for (const std::string& path : context_.directories.StampPaths())
+    RETURN_IF_ERROR(ReplaceJson(context_.disk, path, stamp));
   stamp_ = std::move(stamp);
   return absl::OkStatus();
 }

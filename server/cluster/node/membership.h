@@ -32,6 +32,7 @@ class Membership {
  private:
   absl::Status Found(Members& members) const;
   absl::Status Enter(Members& members, const std::string& address) const;
+  absl::Status ReadStamp();
   absl::Status WriteStamp();
   absl::Status KeepPresent();
 

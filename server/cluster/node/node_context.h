@@ -48,7 +48,7 @@ class LiveReferences {
 // What a node takes from the server around it.
 struct ServerResources {
   Disk& disk;
-  const Directories& directories;
+  Directories& directories;
   PackStore& packs;
   Budget& memory;
   std::map<std::string, uint64_t> quotas;
@@ -78,7 +78,7 @@ struct NodeContext : ServerResources {
   Etcd etcd;
   MetadataStore metadata{etcd, options.prefix};
   Peers peers;
-  LocalStripes local_stripes{disk, directories, packs};
+  LocalStripes local_stripes{directories, packs};
   LiveReferences saves;    // By checkpoint.
   LiveReferences readers;  // Likewise. The token is the hold's id.
   absl::Notification stop;

@@ -86,6 +86,8 @@ bool Auditor::Audit(const RunView& view, RunNotes& notes) {
                       ? AuditManifest(*users[0])
                       : AuditPacks(stripe, users, narrow, notes);
       }
+      if (verdict.value_or(Verdict::kWhole) == Verdict::kAbsent && MayComeBack(view, stripe))
+        verdict = absl::UnavailableError("its disk is away");
       complete = complete && verdict.ok();
       if (!verdict.ok()) continue;
       const bool whole = *verdict == Verdict::kWhole;
@@ -111,6 +113,15 @@ bool Auditor::Audit(const RunView& view, RunNotes& notes) {
     return absl::OkStatus();
   };
   return context_.metadata.Update(run.run, record).ok() && complete;
+}
+
+// As for a node that is down, repair waits a while. The last copy is never given up.
+bool Auditor::MayComeBack(const RunView& view, const std::string& stripe) const {
+  const Copy* own = view.run->CopyOn(stripe, context_.id());
+  if (own == nullptr || own->state() != kGood || context_.packs.volumes().CheckAllSound().ok())
+    return false;
+  return context_.packs.volumes().TroubledFor() < context_.options.repair_delay ||
+         view.run->GoodCopies(stripe, view.members.get()) < 2;
 }
 
 absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::CheckpointRecord& record) {

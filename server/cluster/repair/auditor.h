@@ -45,6 +45,7 @@ class Auditor {
   absl::StatusOr<Verdict> AuditManifest(const cluster::CheckpointRecord& record);
   absl::StatusOr<Verdict> AuditPacks(const std::string& stripe, const Users& users, bool narrow,
                                      RunNotes& notes);
+  bool MayComeBack(const RunView& view, const std::string& stripe) const;
   void CountStrays(const ClusterView& view);
 
   NodeContext& context_;

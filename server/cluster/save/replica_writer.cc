@@ -122,9 +122,10 @@ void ReplicaWriter::Landed(int32_t rank, const v1::Request& put, const PackLocat
   if (stripe.duty.first()) landings_.push_back(std::move(bytes));
 }
 
-absl::Status ReplicaWriter::WriteFailed(const absl::Status& why) {
+absl::Status ReplicaWriter::WriteFailed(const PackLocation& location, const absl::Status& why) {
+  const absl::Status explained = context_.packs.Explain(location.id, why);
   const absl::MutexLock lock(&mutex_);
-  refusal_.Update(context_.local_stripes.MarkDiskFailed(why));
+  refusal_.Update(context_.local_stripes.MarkDiskFailed(explained));
   return refusal_;
 }
 

@@ -33,7 +33,7 @@ class ReplicaWriter final : public PutTarget {
                                         uint64_t bytes) override;
   void Landed(int32_t rank, const v1::Request& put, const PackLocation& location,
               v1::Reply& reply) override;
-  absl::Status WriteFailed(const absl::Status& why) override;
+  absl::Status WriteFailed(const PackLocation& location, const absl::Status& why) override;
 
   // The first call makes the packs durable. No put is taken afterwards.
   absl::Status Seal(uint64_t cursor, cluster::SealReply& reply);

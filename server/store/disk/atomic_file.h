@@ -25,7 +25,7 @@ class AtomicFile {
 
   // Step 1. Fails if the name exists. That file is then a leftover too, so no other may use the
   // name.
-  static absl::StatusOr<std::unique_ptr<AtomicFile>> Create(Disk& disk, std::string temporary,
+  static absl::StatusOr<std::unique_ptr<AtomicFile>> Create(Files& disk, std::string temporary,
                                                             Leftover leftover = Leftover::kRemove);
 
   AtomicFile(const AtomicFile&) = delete;
@@ -37,22 +37,27 @@ class AtomicFile {
 
   // Step 2, for a caller that would rather not hold a lock through it. Write nothing afterwards.
   absl::Status Sync();
+  // Steps 2 and 3, for a caller that syncs the directory once for many.
+  absl::Status Rename(const std::string& path);
   // The steps that are left.
   absl::Status Publish(const std::string& path);
   // If so and Publish has failed, a restart may find the old file or the new one.
   bool renamed() const { return renamed_; }
 
  private:
-  AtomicFile(Disk& disk, std::string temporary, Leftover leftover)
+  AtomicFile(Files& disk, std::string temporary, Leftover leftover)
       : disk_(disk), temporary_(std::move(temporary)), leftover_(leftover) {}
 
-  Disk& disk_;
+  Files& disk_;
   const std::string temporary_;
   const Leftover leftover_;
   std::shared_ptr<File> file_;
   std::optional<absl::Status> synced_;  // A failed sync must never be tried again.
   bool renamed_ = false;
 };
+
+// By way of PATH.new.
+absl::Status ReplaceFile(Files& disk, const std::string& path, absl::string_view text);
 
 }  // namespace ckptd::server
 

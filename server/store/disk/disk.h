@@ -65,12 +65,28 @@ class IoQueue {
 };
 
 // Thread-safe. A new, renamed or removed name is durable once its directory is synced.
-class Disk {
+class Files {
  public:
   // A direct file bypasses the page cache where its file system can. Its offsets, lengths and
   // buffers must be multiples of kDiskAlignment.
   enum class Mode { kBuffered, kDirect };
 
+  virtual ~Files() = default;
+
+  // Fails if the name exists.
+  virtual absl::StatusOr<std::shared_ptr<File>> Create(const std::string& path, Mode mode) = 0;
+  virtual absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, Mode mode) = 0;
+  // Replaces `to`, atomically.
+  virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
+  // It succeeds if there is nothing to do.
+  virtual absl::Status Remove(const std::string& path) = 0;
+  virtual absl::StatusOr<std::vector<std::string>> List(const std::string& directory) = 0;
+  virtual absl::Status SyncDirectory(const std::string& directory) = 0;
+};
+
+// Thread-safe.
+class Disk : public Files {
+ public:
   // Released by its destructor.
   class Lock {
    public:
@@ -81,17 +97,10 @@ class Disk {
     std::string file_system;
     uint64_t size_bytes = 0;
     bool io_uring = false;
+    uint64_t device = 0;
   };
 
-  virtual ~Disk() = default;
-
-  // Fails if the name exists.
-  virtual absl::StatusOr<std::shared_ptr<File>> Create(const std::string& path, Mode mode) = 0;
-  virtual absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, Mode mode) = 0;
-  // Replaces `to`, atomically.
-  virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
-  // These two succeed if there is nothing to do.
-  virtual absl::Status Remove(const std::string& path) = 0;
+  // It succeeds if there is nothing to do.
   virtual absl::Status MakeDirectory(const std::string& path) = 0;
 
   // Gives a range's space back, where the file system can. It then reads as zeroes.
@@ -101,8 +110,8 @@ class Disk {
   // How many files it takes to write there at full speed.
   virtual size_t FilesAtOnce(const std::string& directory) = 0;
 
-  virtual absl::StatusOr<std::vector<std::string>> List(const std::string& directory) = 0;
-  virtual absl::Status SyncDirectory(const std::string& directory) = 0;
+  // Lets go of it, so that its disk can be unmounted, or another be mounted there.
+  virtual void CloseDirectory(const std::string& /*directory*/) {}
   virtual absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) = 0;
   // For people. What is not known is left empty.
   virtual Facts Describe(const std::string& /*directory*/) { return {}; }

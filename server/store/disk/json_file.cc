@@ -11,7 +11,8 @@
 namespace ckptd::server {
 namespace {
 
-absl::Status Encode(const google::protobuf::Message& message, const std::string& path, File& file) {
+absl::StatusOr<std::string> Encode(const google::protobuf::Message& message,
+                                   const std::string& path) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.always_print_primitive_fields = true;
@@ -20,7 +21,7 @@ absl::Status Encode(const google::protobuf::Message& message, const std::string&
   if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
     return Error(Code::kInternal, "cannot encode ", path);
   }
-  return WriteString(file, 0, json);
+  return json;
 }
 
 }  // namespace
@@ -29,17 +30,15 @@ absl::Status WriteJson(Disk& disk, const std::string& path,
                        const google::protobuf::Message& message) {
   RETURN_IF_ERROR(disk.Remove(path));
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Create(path, Disk::Mode::kBuffered));
-  RETURN_IF_ERROR(Encode(message, path, *file));
+  ASSIGN_OR_RETURN(const std::string json, Encode(message, path));
+  RETURN_IF_ERROR(WriteString(*file, 0, json));
   return file->Sync();
 }
 
 absl::Status ReplaceJson(Disk& disk, const std::string& path,
                          const google::protobuf::Message& message) {
-  const std::string temporary = path + ".new";
-  RETURN_IF_ERROR(disk.Remove(temporary));
-  ASSIGN_OR_RETURN(const std::unique_ptr<AtomicFile> file, AtomicFile::Create(disk, temporary));
-  RETURN_IF_ERROR(Encode(message, path, *file->file()));
-  return file->Publish(path);
+  ASSIGN_OR_RETURN(const std::string json, Encode(message, path));
+  return ReplaceFile(disk, path, json);
 }
 
 absl::StatusOr<bool> ReadJson(Disk& disk, const std::string& path,

@@ -140,8 +140,8 @@ class PosixDisk final : public Disk {
 
   // On tmpfs a write is a copy by one core, under the file's lock.
   size_t FilesAtOnce(const std::string& directory) override {
-    const absl::StatusOr<int> fd = Kept(directory);
-    return fd.ok() && IsInMemory(*fd) ? 32 : 1;
+    const absl::StatusOr<std::shared_ptr<Fd>> fd = Kept(directory);
+    return fd.ok() && IsInMemory((*fd)->get()) ? 32 : 1;
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& directory) override {
@@ -156,8 +156,13 @@ class PosixDisk final : public Disk {
   }
 
   absl::Status SyncDirectory(const std::string& directory) override {
-    ASSIGN_OR_RETURN(const int fd, Kept(directory));
-    return fsync(fd) == 0 ? absl::OkStatus() : Failed("sync", directory);
+    ASSIGN_OR_RETURN(const std::shared_ptr<Fd> fd, Kept(directory));
+    return fsync(fd->get()) == 0 ? absl::OkStatus() : Failed("sync", directory);
+  }
+
+  void CloseDirectory(const std::string& directory) override {
+    const absl::MutexLock lock(&mutex_);
+    directories_.erase(directory);
   }
 
   absl::StatusOr<uint64_t> FreeBytes(const std::string& directory) override {
@@ -170,8 +175,10 @@ class PosixDisk final : public Disk {
   Facts Describe(const std::string& directory) override {
     struct statfs system{};
     const bool known = statfs(directory.c_str(), &system) == 0;
+    struct stat facts{};
+    stat(directory.c_str(), &facts);
     return {known ? FileSystemName(system.f_type) : "", system.f_blocks * system.f_frsize,
-            engine_ == IoEngine::kUring};
+            engine_ == IoEngine::kUring, facts.st_dev};
   }
 
   absl::StatusOr<std::unique_ptr<Lock>> LockDirectory(const std::string& directory) override {
@@ -193,18 +200,18 @@ class PosixDisk final : public Disk {
 
  private:
   // Start-up opens each, so that no later sync fails for want of a descriptor.
-  absl::StatusOr<int> Kept(const std::string& directory) {
+  absl::StatusOr<std::shared_ptr<Fd>> Kept(const std::string& directory) {
     const absl::MutexLock lock(&mutex_);
-    Fd& fd = directories_[directory];
-    if (!fd.valid()) {
-      ASSIGN_OR_RETURN(fd, OpenDirectory(directory));
+    if (!directories_.contains(directory)) {
+      ASSIGN_OR_RETURN(Fd fd, OpenDirectory(directory));
+      directories_[directory] = std::make_shared<Fd>(std::move(fd));
     }
-    return fd.get();
+    return directories_[directory];
   }
 
   IoEngine engine_;
   absl::Mutex mutex_;
-  std::map<std::string, Fd> directories_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<Fd>> directories_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

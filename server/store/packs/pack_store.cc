@@ -1,7 +1,6 @@
 #include "server/store/packs/pack_store.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include "common/backoff.h"
@@ -9,22 +8,14 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "server/store/disk/atomic_file.h"
+#include "server/store/packs/pack_names.h"
 
 namespace ckptd::server {
 namespace {
 
-constexpr char kSuffix[] = ".pack";
-constexpr char kSuspectSuffix[] = ".suspect";
-constexpr char kPartialSuffix[] = ".partial";
-constexpr char kAsideSuffix[] = ".aside";
-
 uint64_t Occupied(uint64_t length, const Ranges& holes) {
   for (const Range& hole : holes) length -= std::min(length, hole.end - hole.begin);
   return length;
-}
-
-std::string PathOn(const Volume& volume, const Id& id, const char* suffix = kSuffix) {
-  return absl::StrCat(volume.directory, "/", id.Hex(), suffix);
 }
 
 }  // namespace
@@ -37,59 +28,6 @@ absl::StatusOr<std::unique_ptr<PackStore>> PackStore::Load(
   ASSIGN_OR_RETURN(const std::vector<Id> found, packs->Scan(directories));
   packs->released_.insert(found.begin(), found.end());
   return packs;
-}
-
-absl::StatusOr<std::vector<Id>> PackStore::Scan(const std::vector<std::string>& directories) {
-  std::vector<Id> found;
-  std::map<Id, std::string> markers;
-  for (const std::string& directory : directories) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> names, disk_.List(directory));
-    ASSIGN_OR_RETURN(const VolumeRef volume, volumes_.Add(directory));
-    for (const std::string& name : names) {
-      const std::string path = absl::StrCat(directory, "/", name);
-      const std::string stem = name.substr(0, name.find('.'));
-      const std::optional<Id> id = Id::FromHex(stem);
-      if (!id) continue;
-      if (name == stem + kPartialSuffix) disk_.Remove(path).IgnoreError();
-      if (name == stem + kSuspectSuffix) markers[*id] = path;
-      if (name == stem + kAsideSuffix) aside_[*id] = volume;
-      if (name == stem + kSuffix && FindPresent(*id) == nullptr)
-        EntryFor(found.emplace_back(*id)).MoveTo(volume);
-    }
-  }
-  for (const auto& [id, path] : markers) {
-    if (Entry* entry = FindPresent(id)) {
-      entry->pack.suspect = true;
-    } else if (!aside_.contains(id)) {
-      disk_.Remove(path).IgnoreError();
-    }
-  }
-  return found;
-}
-
-absl::Status PackStore::AddVolume(const std::string& directory) {
-  const absl::MutexLock lock(&mutex_);
-  ASSIGN_OR_RETURN(const std::vector<Id> found, Scan({directory}));
-  absl::Status status;
-  for (const Id& id : found) {
-    Entry& entry = EntryFor(id);
-    if (!entry.holds.empty()) continue;
-    status.Update(SetAside(entry));
-    entry.MoveTo(nullptr);  // Even if that has failed, so that nothing deletes it.
-  }
-  return status;
-}
-
-absl::Status PackStore::RemoveVolume(const std::string& directory) {
-  const absl::MutexLock lock(&mutex_);
-  mutex_.Await(absl::Condition(+[](std::set<Id>* ids) { return ids->empty(); }, &locked_files_));
-  ASSIGN_OR_RETURN(const VolumeRef volume, volumes_.Remove(directory));
-  for (auto& [id, entry] : packs_) {
-    if (entry.volume == volume) entry.MoveTo(nullptr);
-  }
-  std::erase_if(aside_, [&](const auto& at) { return at.second == volume; });
-  ++troubles_;
-  return absl::OkStatus();
 }
 
 void PackStore::Entry::MoveTo(VolumeRef to) {
@@ -116,19 +54,26 @@ VolumeRef PackStore::VolumeOf(const Id& id) {
 
 absl::StatusOr<PackStore::NewPack> PackStore::Create(const Id& id, const VolumeRef& volume,
                                                      uint64_t needed, uint64_t wanted) {
-  ASSIGN_OR_RETURN(const uint64_t usable, volumes_.UsableBytes(*volume, needed));
-  NewPack pack{.capacity = std::min(wanted, usable)};
+  const absl::StatusOr<uint64_t> usable = volumes_.UsableBytes(*volume, needed);
+  RETURN_IF_ERROR(volumes_.Explain(*volume, usable.status()));
+  NewPack pack{.capacity = std::min(wanted, *usable)};
+  const auto file = std::make_shared<std::shared_ptr<File>>();
   {
     const absl::MutexLock lock(&mutex_);
     if (FindPresent(id) != nullptr) return Error(Code::kInternal, "the pack ", id.Hex(), " exists");
-    if (!volumes_.Has(volume))
-      return Error(Code::kResourceExhausted, volume->directory, " has left the store");
+    if (!volumes_.IsWritable(volume))
+      return Error(Code::kResourceExhausted, volume->directory, " takes no more packs");
     Entry& entry = EntryFor(id);
     entry.MoveTo(volume);
+    entry.writer = file;
     pack.hold = Hold(entry, {});
   }
-  ASSIGN_OR_RETURN(pack.file, disk_.Create(PathOn(*volume, id), Disk::Mode::kDirect));
-  RETURN_IF_ERROR(pack.file->Allocate(pack.capacity));
+  const auto make = [&] {
+    ASSIGN_OR_RETURN(*file, disk_.Create(PathOn(*volume, id), Disk::Mode::kDirect));
+    return (*file)->Allocate(pack.capacity);
+  };
+  RETURN_IF_ERROR(volumes_.Explain(*volume, make()));
+  pack.file = {file, file->get()};
   return pack;
 }
 
@@ -136,7 +81,7 @@ absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint6
                                             const std::function<absl::Status(File& file)>& fill) {
   PackHold hold = Hold(id);
   VolumeRef volume = VolumeOf(id);
-  if (volume == nullptr) volume = volumes_.Emptiest();
+  if (volume == nullptr || !volumes_.IsWritable(volume)) volume = volumes_.Emptiest();
   RETURN_IF_ERROR(volumes_.UsableBytes(*volume, needed).status());
   ASSIGN_OR_RETURN(const std::unique_ptr<AtomicFile> made,
                    AtomicFile::Create(disk_, PathOn(*volume, id, kPartialSuffix)));
@@ -150,10 +95,14 @@ absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint6
     return Error(Code::kUnavailable, volume->directory, " has left the store");
   RETURN_IF_ERROR(made->Publish(PathOn(*volume, id)));
   RETURN_IF_ERROR(disk_.Remove(PathOn(*volume, id, kSuspectSuffix)));
-  const absl::MutexLock lock(&mutex_);
+  absl::ReleasableMutexLock lock(&mutex_);
   Entry& entry = EntryFor(id);
+  const VolumeRef old = entry.volume;
   entry.MoveTo(volume);
   entry.pack.suspect = false;
+  lock.Release();
+  if (old != nullptr && old != volume && disk_.Remove(PathOn(*old, id)).ok())
+    disk_.Remove(PathOn(*old, id, kSuspectSuffix)).IgnoreError();
   return hold;
 }
 
@@ -234,6 +183,8 @@ bool PackStore::Has(const Id& id) { return VolumeOf(id) != nullptr; }
 void PackStore::Account(const Id& id, uint64_t length, const std::string& run) {
   const absl::MutexLock lock(&mutex_);
   Entry* entry = FindPresent(id);
+  if (entry == nullptr && packs_.contains(id) && !volumes_.CheckAllSound().ok())
+    entry = &EntryFor(id);
   if (entry == nullptr || entry->length > 0) return;
   entry->length = length;
   entry->charge = SpaceFor(run);
@@ -257,12 +208,30 @@ uint64_t PackStore::AccountedBytes(const std::set<Id>& ids) {
   return bytes;
 }
 
+absl::StatusOr<std::shared_ptr<File>> PackStore::OpenWhereItIs(const Id& id, Disk::Mode mode) {
+  absl::Status unsound = volumes_.CheckAllSound();  // First too, since a disk may come back now.
+  for (VolumeRef volume = VolumeOf(id); volume != nullptr;) {
+    absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(PathOn(*volume, id), mode);
+    if (file.ok()) return file;
+    if (const VolumeRef tried = std::exchange(volume, VolumeOf(id)); tried == volume)
+      return volumes_.Explain(*volume, file.status());
+  }
+  unsound.Update(volumes_.CheckAllSound());
+  RETURN_IF_ERROR(unsound);
+  return Error(Code::kDataLoss, "no data directory has ", id.Hex(), kPackSuffix);
+}
+
 absl::StatusOr<std::shared_ptr<File>> PackStore::Open(const Id& id, Disk::Mode mode) {
-  const VolumeRef volume = VolumeOf(id);
-  if (volume == nullptr) return Error(Code::kDataLoss, "no data directory has ", id.Hex(), kSuffix);
-  absl::StatusOr<std::shared_ptr<File>> file = disk_.Open(PathOn(*volume, id), mode);
-  if (!file.ok() && !absl::IsUnavailable(file.status())) ++troubles_;
+  absl::StatusOr<std::shared_ptr<File>> file = OpenWhereItIs(id, mode);
+  if (absl::IsInternal(file.status())) ++troubles_;
   return file;
+}
+
+absl::Status PackStore::Explain(const Id& id, const absl::Status& failure) {
+  if (!absl::IsInternal(failure)) return failure;
+  if (const VolumeRef volume = VolumeOf(id)) return volumes_.Explain(*volume, failure);
+  const absl::Status unsound = volumes_.CheckAllSound();
+  return unsound.ok() ? failure : unsound;
 }
 
 void PackStore::Evict(const Id& id, Range range) {
@@ -272,25 +241,32 @@ void PackStore::Evict(const Id& id, Range range) {
 
 std::string PackStore::NameOf(const Id& id) {
   const VolumeRef volume = VolumeOf(id);
-  return volume == nullptr ? id.Hex() + kSuffix : PathOn(*volume, id);
+  return volume == nullptr ? id.Hex() + kPackSuffix : PathOn(*volume, id);
 }
 
 absl::StatusOr<bool> PackStore::IsThere(const Id& id, uint64_t length) {
   const VolumeRef volume = VolumeOf(id);
-  if (volume == nullptr) return false;
-  const absl::StatusOr<std::shared_ptr<File>> file =
-      disk_.Open(PathOn(*volume, id), Disk::Mode::kDirect);
+  if (volume == nullptr || !volumes_.TroubleOf(volume->directory).empty()) return false;
+  const absl::StatusOr<std::shared_ptr<File>> file = OpenWhereItIs(id, Disk::Mode::kDirect);
   const absl::StatusOr<uint64_t> size = file.ok() ? (*file)->Size() : file.status();
   if (absl::IsUnavailable(size.status())) return size.status();
   return size.ok() && *size >= length;
 }
 
+absl::Status PackStore::WriteSuspectMark(const Volume& volume, const Id& id) {
+  const std::string path = PathOn(volume, id, kSuspectSuffix);
+  if (disk_.Open(path, Disk::Mode::kBuffered).ok()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> mark, disk_.Create(path, Disk::Mode::kBuffered));
+  return mark->Sync();
+}
+
 void PackStore::Suspect(const Pack& pack) {
+  if (pack.suspect || !Has(pack.id)) return;
+  const auto file_lock = LockFile(pack.id);
   const VolumeRef volume = VolumeOf(pack.id);
-  if (pack.suspect.exchange(true) || volume == nullptr) return;
+  if (volume == nullptr || pack.suspect.exchange(true)) return;
   ++troubles_;
-  const auto marker = disk_.Create(PathOn(*volume, pack.id, kSuspectSuffix), Disk::Mode::kBuffered);
-  absl::Status marked = marker.ok() ? (*marker)->Sync() : marker.status();
+  absl::Status marked = WriteSuspectMark(*volume, pack.id);
   if (marked.ok()) marked = volumes_.Sync(*volume);
   Log(Level::kError, PathOn(*volume, pack.id),
       " failed a check, and no later save will refer to it",
@@ -355,6 +331,7 @@ bool PackStore::CollectOne(const Id& id) {
     Entry& entry = found->second;
     volume = entry.volume;
     if (entry.holds.empty()) {
+      if (volume == nullptr) NoteGarbageWhileLocked(id.Bytes());
       unheld = packs_.extract(found);
     } else if (volume != nullptr) {
       const Ranges before = std::exchange(entry.holes, entry.UnusedByAll());

@@ -48,12 +48,20 @@ class PackStore {
       Disk& disk, const std::vector<std::string>& directories,
       const std::map<std::string, uint64_t>& quotas = {});
 
-  const VolumeSet& volumes() const { return volumes_; }
+  VolumeSet& volumes() { return volumes_; }
   // Its packs that were missing are present again, for the holds that they have. Those that have no
-  // hold are set aside, and a second file of a present pack is left alone.
+  // hold are set aside, unless they became garbage while it was away.
   absl::Status AddVolume(const std::string& directory);
+  // Of the packs whose ids start with these bytes, should a volume that is away have any.
+  void NoteGarbage(const std::string& prefix);
   // Its packs are missing from now on. Their files stay, and those that are open stay readable.
-  absl::Status RemoveVolume(const std::string& directory);
+  enum class Only { kAlways, kIfEmpty };
+  absl::Status RemoveVolume(const std::string& directory, Only only = Only::kAlways);
+  // With those that are set aside.
+  std::vector<Id> PacksOn(const std::string& directory);
+  // Moves one to the emptiest volume, while `go_on`. Cancelled if it is to be tried again.
+  absl::Status MoveOff(const std::string& directory, const Id& id,
+                       const std::function<bool()>& go_on);
 
   // Preallocates `wanted` bytes, or as little as `needed` on a disk that is nearly full. A reserve
   // is always left for manifests, pins and removals.
@@ -89,16 +97,19 @@ class PackStore {
   uint64_t AccountedBytes();
   uint64_t AccountedBytes(const std::set<Id>& ids);
 
-  // For reading. DataLoss if it is missing.
+  // For reading. If it is missing: DataLoss, or Unavailable while a disk is not sound.
   absl::StatusOr<std::shared_ptr<File>> Open(const Id& id, Disk::Mode mode);
+  // As VolumeSet::Explain does, for a failure to read or write the pack.
+  absl::Status Explain(const Id& id, const absl::Status& failure);
   // Drops a range from the page cache.
   void Evict(const Id& id, Range range);
   // For messages.
   std::string NameOf(const Id& id);
-  // Whether it can be opened, and is not cut short. Fails if that cannot be told for now.
+  // Whether it is on a sound disk, can be opened, and is not cut short. Fails if that cannot be
+  // told for now.
   absl::StatusOr<bool> IsThere(const Id& id, uint64_t length);
-  // Changes whenever a pack turns out suspect, or cannot be opened.
-  uint64_t troubles() const { return troubles_; }
+  // Changes whenever a pack turns out suspect or cannot be opened, and when a disk comes or goes.
+  uint64_t troubles() const { return troubles_ + volumes_.trouble_changes(); }
   // Marks it so, until it is replaced.
   void Suspect(const Pack& pack);
 
@@ -120,6 +131,7 @@ class PackStore {
     Ranges holes;
     uint64_t length = 0;  // Once it is accounted for.
     Charge charge;
+    std::weak_ptr<void> writer;  // Until its file is closed.
 
     void MoveTo(VolumeRef to);
     Ranges UnusedByAll() const;  // It must have a hold.
@@ -130,6 +142,13 @@ class PackStore {
   // Adds the volumes, and returns the packs that they have brought.
   absl::StatusOr<std::vector<Id>> Scan(const std::vector<std::string>& directories)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // It may be moved meanwhile.
+  absl::StatusOr<std::shared_ptr<File>> OpenWhereItIs(const Id& id, Disk::Mode mode);
+  absl::Status DropSecondFile(const Entry& entry, const Volume& volume);
+  void NoteGarbageWhileLocked(const std::string& prefix) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<Id> FilesOn(const std::string& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Only its directory is not synced.
+  absl::Status WriteSuspectMark(const Volume& volume, const Id& id);
   absl::Status SetAside(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Entry& EntryFor(const Id& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Both are null if the pack is missing.
@@ -149,7 +168,8 @@ class PackStore {
   absl::Mutex mutex_;
   std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);
   std::map<Id, VolumeRef> aside_ ABSL_GUARDED_BY(mutex_);
-  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);  // Since they were last collected.
+  std::set<Id> released_ ABSL_GUARDED_BY(mutex_);          // Since they were last collected.
+  std::set<std::string> garbage_ ABSL_GUARDED_BY(mutex_);  // Prefixes, while a volume is away.
   std::set<Id> locked_files_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -16,9 +16,20 @@ constexpr uint64_t kMaxPackBytes = kGiB;
 
 PackWriter::PackWriter(PackStore& packs, std::function<Id()> new_id)
     : packs_(packs), new_id_(std::move(new_id)) {
-  for (const VolumeRef& volume : packs.volumes().list())
-    volumes_.insert(volumes_.end(), volume->files_at_once, volume);
+  TakeNewVolumes();
+}
+
+void PackWriter::TakeNewVolumes() {
+  for (const VolumeRef& volume : packs_.volumes().Writable()) {
+    if (std::ranges::count(volumes_, volume) == 0)
+      volumes_.insert(volumes_.end(), volume->files_at_once, volume);
+  }
   current_.resize(volumes_.size());
+}
+
+bool PackWriter::MayGoElsewhere(const absl::Status& failure, const VolumeRef& volume) const {
+  return absl::IsResourceExhausted(failure) ||
+         (!failure.ok() && !packs_.volumes().IsWritable(volume));
 }
 
 absl::Status PackWriter::Reserve(uint64_t bytes) {
@@ -35,7 +46,7 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
     const VolumeRef& volume = volumes_[stream % current_.size()];
     absl::StatusOr<PackStore::NewPack> pack = packs_.Create(NewId(), volume, kSlotBytes, share);
     failed_ = failed_ || !pack.ok();
-    if (absl::IsResourceExhausted(pack.status()) && ++full < current_.size()) continue;
+    if (MayGoElsewhere(pack.status(), volume) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
     full = 0;
     allocated_ += pack->capacity;
@@ -55,17 +66,25 @@ absl::StatusOr<PackLocation> PackWriter::Allocate(uint64_t bytes, uint64_t expec
 absl::StatusOr<PackLocation> PackWriter::AllocateAnywhere(uint64_t bytes, uint64_t expected) {
   absl::StatusOr<PackLocation> location;
   for (size_t tried = 0; tried < current_.size(); ++tried) {
-    location = AllocateIn(turn_++ % current_.size(), bytes, expected);
+    const size_t stream = turn_++ % current_.size();
+    location = AllocateIn(stream, bytes, expected);
     failed_ = failed_ || !location.ok();
-    if (!absl::IsResourceExhausted(location.status())) break;
+    if (!MayGoElsewhere(location.status(), volumes_[stream])) return location;
   }
+  TakeNewVolumes();  // For the next try.
   return location;
 }
 
 absl::StatusOr<PackLocation> PackWriter::AllocateIn(size_t stream, uint64_t bytes,
                                                     uint64_t expected) {
   std::optional<uint32_t>& current = current_[stream];
-  const bool fits = current && open_[*current].pack.capacity - open_[*current].used >= bytes;
+  const bool fits = current && open_[*current].pack.capacity - open_[*current].used >= bytes &&
+                    packs_.volumes().IsWritable(open_[*current].volume);
+  std::erase_if(reserved_, [&](const Open& one) {
+    const bool lost = !packs_.volumes().TroubleOf(one.volume->directory).empty();
+    failed_ = failed_ || lost;
+    return lost;
+  });
   if (!fits && !reserved_.empty()) {
     current = open_.size();
     open_.push_back(std::move(reserved_.back()));
@@ -101,13 +120,15 @@ absl::StatusOr<PackLocation> PackWriter::Follow(const Id& id, uint64_t capacity,
     return absl::InvalidArgumentError("a put's spot does not lie within its pack");
   }
   const auto create = [&] {
-    absl::Status status = absl::ResourceExhaustedError("");
-    for (size_t tried = 0; tried < current_.size() && absl::IsResourceExhausted(status); ++tried) {
+    absl::Status status;
+    TakeNewVolumes();
+    for (size_t tried = 0; tried < current_.size(); ++tried) {
       const VolumeRef& volume = volumes_[turn_++ % current_.size()];
       absl::StatusOr<PackStore::NewPack> made = packs_.Create(id, volume, capacity, capacity);
       status = made.status();
       if (made.ok()) open_.push_back({.pack = *std::move(made), .volume = volume});
       if (!status.ok()) packs_.Collect({id});  // Its id is needed again.
+      if (!MayGoElsewhere(status, volume)) break;
     }
     return status;
   };
@@ -120,9 +141,14 @@ absl::StatusOr<std::vector<v1::PackRef>> PackWriter::Finish() {
   std::vector<v1::PackRef> written;
   std::vector<VolumeRef> used;
   for (const Open& open : open_) {
-    if (open.used < open.pack.capacity) RETURN_IF_ERROR(open.pack.file->Truncate(open.used));
-    RETURN_IF_ERROR(open.pack.file->Sync());
-    if (!open.pack.hold->present)
+    absl::Status synced =
+        open.used < open.pack.capacity ? open.pack.file->Truncate(open.used) : absl::OkStatus();
+    if (synced.ok()) synced = open.pack.file->Sync();
+    RETURN_IF_ERROR(packs_.volumes().Explain(*open.volume, synced));
+    if (const std::string trouble = packs_.volumes().TroubleOf(open.volume->directory);
+        !trouble.empty())
+      return absl::UnavailableError(trouble);
+    if (!packs_.volumes().Has(open.volume))
       return Error(Code::kUnavailable, open.volume->directory, " has left the store");
     if (std::ranges::count(used, open.volume) == 0) used.push_back(open.volume);
     v1::PackRef& ref = written.emplace_back();
@@ -130,7 +156,8 @@ absl::StatusOr<std::vector<v1::PackRef>> PackWriter::Finish() {
     ref.set_length(open.used);
     ref.set_written_unix_ms(absl::ToUnixMillis(absl::Now()));
   }
-  for (const VolumeRef& volume : used) RETURN_IF_ERROR(packs_.volumes().Sync(*volume));
+  for (const VolumeRef& volume : used)
+    RETURN_IF_ERROR(packs_.volumes().Explain(*volume, packs_.volumes().Sync(*volume)));
   return written;
 }
 

@@ -25,7 +25,7 @@ struct PackLocation {
   uint64_t capacity;
 };
 
-// Slots go in turn to packs on each of the volumes that the store has when the save begins. Not
+// Slots go in turn to packs on each of the volumes that take packs when the save begins. Not
 // thread-safe.
 class PackWriter {
  public:
@@ -62,6 +62,8 @@ class PackWriter {
   absl::StatusOr<PackLocation> AllocateAnywhere(uint64_t bytes, uint64_t expected);
   absl::StatusOr<PackLocation> AllocateIn(size_t stream, uint64_t bytes, uint64_t expected);
 
+  void TakeNewVolumes();
+  bool MayGoElsewhere(const absl::Status& failure, const VolumeRef& volume) const;
   Id NewId() { return ids_.emplace_back(new_id_()); }
   PackLocation LocationIn(uint32_t pack, uint64_t offset) const;
 

@@ -21,23 +21,26 @@ class DirectoriesTest : public testing::Test {
     test::Must(Open({"a", "b"}));
   }
 
-  absl::StatusOr<Directories> Open(std::vector<std::string> names) {
+  absl::StatusOr<std::unique_ptr<Directories>> Open(std::vector<std::string> names,
+                                                    const DiscoveryOptions& options = {}) {
     for (std::string& name : names) name = root_ / name;
-    return Directories::Open(*disk_, names);
+    return Directories::Open(*disk_, names, options);
+  }
+  void Move(const char* from, const char* to) const {
+    std::filesystem::rename(root_ / from, root_ / to);
   }
 
   const test::TempDir root_;
   const std::unique_ptr<Disk> disk_ = NewPosixDisk(IoEngine::kThreads);
+  const DiscoveryOptions remembering_{KnownDirectories(*disk_, root_ / "state")};
 };
 
 TEST_F(DirectoriesTest, OpensInAnyOrder) {
-  EXPECT_EQ(test::Must(Open({"b", "a"})).manifests(), root_ / "a/manifests");
+  EXPECT_EQ(test::Must(Open({"b", "a"}))->manifests().path(), root_ / "a/manifests");
 }
 
-TEST_F(DirectoriesTest, RefusesAMissingForeignOrRepeatedDirectory) {
-  EXPECT_FAILS(Open({"a"}), Code::kInvalidArgument, "/b is not among those given");
-  EXPECT_FAILS(Open({"a", "c"}), Code::kUnavailable, "is its disk mounted?");
-  EXPECT_FAILS(Open({"c", "a", "b"}), Code::kInvalidArgument, "cannot be added");
+TEST_F(DirectoriesTest, RefusesANewForeignOrRepeatedDirectory) {
+  EXPECT_FAILS(Open({"c", "a", "b"}), Code::kInvalidArgument, "ckpt disks URL --add");
   EXPECT_TRUE(std::filesystem::is_empty(root_ / "c"));
   EXPECT_FAILS(Open({"a", "none"}), Code::kUnavailable, "No such file");
   EXPECT_FAILS(Open({"a", "b", "a"}), Code::kInternal, "listed twice");
@@ -45,6 +48,34 @@ TEST_F(DirectoriesTest, RefusesAMissingForeignOrRepeatedDirectory) {
   EXPECT_FAILS(Open({"a", "b", "copy"}), Code::kInvalidArgument, "is a copy of");
   ASSERT_OK(Open({"c", "d"}));
   EXPECT_FAILS(Open({"a", "d"}), Code::kInvalidArgument, "different stores");
+}
+
+TEST_F(DirectoriesTest, AStoreThatHasMovedIsNotJoinedWithWhatIsAtItsOldPaths) {
+  Move("a", "moved");
+  EXPECT_FAILS(Open({"moved"}), Code::kInvalidArgument, "/b is not among those given");
+  EXPECT_FAILS(Open({"moved", "c"}), Code::kUnavailable, "is its disk mounted?");
+  EXPECT_FAILS(Open({"a", "b"}), Code::kUnavailable, "no directory that has the manifests");
+  ASSERT_OK(test::Must(Open({"moved", "b"}))->RecordPaths());
+  EXPECT_EQ(test::Must(Open({"b"}))->list()[0].path, root_ / "moved");
+}
+
+TEST_F(DirectoriesTest, ADiskThatHasBeenAwayDoesNotGoOnAlone) {
+  ASSERT_OK(test::Must(Open({"a", "b"}, remembering_))->AddManifests(1));
+  Move("b", "away");
+  ASSERT_OK(Open({"a", "b"}, remembering_));
+  Move("away", "b");
+  Move("a", "away");
+  EXPECT_FAILS(Open({"a", "b"}, remembering_), Code::kUnavailable, "has gone on without");
+  EXPECT_OK(Open({"a", "b"}, {remembering_.known, true}));
+}
+
+TEST_F(DirectoriesTest, APathThatWasEmptiedGetsNoNewStoreWhileTheRestIsThere) {
+  ASSERT_OK(Open({"a", "b"}, remembering_));
+  std::filesystem::remove_all(root_ / "a");
+  std::filesystem::create_directory(root_ / "a");
+  EXPECT_FAILS(Open({"a"}, remembering_), Code::kInvalidArgument, "still in " + root_ / "b");
+  std::filesystem::remove_all(root_ / "b");
+  EXPECT_OK(Open({"a"}, remembering_));
 }
 
 TEST_F(DirectoriesTest, RefusesOtherPeoplesFilesAndNewerFormats) {
@@ -58,7 +89,9 @@ TEST_F(DirectoriesTest, APathThatHeldAStoreGetsANewOneOnlyOnTheSameFileSystem) {
   const KnownDirectories known(*disk_, root_ / "state");
   std::filesystem::create_directory_symlink(root_ / "c", root_ / "data");
   EXPECT_OK(known.Check({root_ / "data"}, ""));
-  ASSERT_OK(known.Remember({root_ / "data"}, "id"));
+  Roster roster;
+  roster.set_store("id");
+  ASSERT_OK(known.Remember({root_ / "data"}, roster));
   EXPECT_OK(known.Check({root_ / "data"}, ""));
   std::filesystem::remove(root_ / "data");
   std::filesystem::create_directory_symlink("/proc", root_ / "data");

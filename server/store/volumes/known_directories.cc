@@ -5,6 +5,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
@@ -17,6 +18,7 @@
 #include "ckptd/manifest.pb.h"
 #include "common/digest.h"
 #include "common/limits.h"
+#include "common/names.h"
 #include "common/text.h"
 #include "server/store/disk/json_file.h"
 
@@ -64,6 +66,28 @@ std::string MountOf(const v1::KnownDirectory& place) {
                       place.file_system_id(), ")");
 }
 
+void Note(const Roster& roster, v1::KnownDirectory& place) {
+  place.set_store(roster.store());
+  place.set_drops(roster.drops());
+  place.clear_directories();
+  for (const Roster::Member& member : roster.members()) {
+    if (member.state() != Roster::LEFT && roster.members_size() > 1)
+      place.add_directories(member.path());
+  }
+}
+
+// A directory of that store which is still there, and is not among the paths. Or empty.
+std::string RestOfStore(Disk& disk, const v1::KnownDirectory& then,
+                        const std::vector<std::string>& paths) {
+  for (const std::string& other : then.directories()) {
+    const absl::StatusOr<Roster> roster = ReadRoster(disk, other + "/" + kIdentityFile);
+    if (roster.ok() && roster->store() == then.store() &&
+        std::ranges::count(paths, other, RosterPath) == 0)
+      return other;
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string DefaultStateDirectory() {
@@ -92,16 +116,37 @@ absl::Status KnownDirectories::Check(const std::vector<std::string>& paths,
     const absl::StatusOr<v1::KnownDirectory> where = WhereIs(path);
     for (const std::string& file : {FileFor(path), FileFor(where.ok() ? where->path() : path)}) {
       if (std::error_code ignored; !std::filesystem::exists(file, ignored)) continue;
-      RETURN_IF_ERROR(where.status());
-      const v1::KnownDirectory& now = *where;
       v1::KnownDirectory then;
       ASSIGN_OR_RETURN(const bool parsed, ReadJson(disk_, file, then));
+      if (const std::string rest = store.empty() ? RestOfStore(disk_, then, paths) : "";
+          !rest.empty()) {
+        return Error(Code::kInvalidArgument, path, " was part of a store that is still in ", rest,
+                     "; add that to --data-dir, or start once with --new-store to make another");
+      }
+      RETURN_IF_ERROR(where.status());
+      const v1::KnownDirectory& now = *where;
       if (parsed ? then.store() == store || IsSameDisk(then, now) : !store.empty()) continue;
       return Error(Code::kUnavailable, path, " held ", store.empty() ? "a" : "another", " store",
                    parsed ? " on " + MountOf(then) : "", ", says ", file, ". It is now on ",
                    MountOf(now), "; mount its disk, or start once with --new-store to ",
                    store.empty() ? "make a new store" : "serve the store that is there now");
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status KnownDirectories::CheckNotBehind(const std::vector<std::string>& paths,
+                                              const Roster& roster) const {
+  for (const std::string& path : paths) {
+    v1::KnownDirectory then;
+    if (!ReadJson(disk_, FileFor(path), then).value_or(false) || then.store() != roster.store() ||
+        then.drops() <= roster.drops()) {
+      continue;
+    }
+    return Error(
+        Code::kUnavailable, "the store has gone on without the disks that are there now, says ",
+        FileFor(path),
+        "; mount the others, or start once with --new-store to go back to what these have");
   }
   return absl::OkStatus();
 }
@@ -137,10 +182,10 @@ absl::Status KnownDirectories::Write(const std::string& file,
 }
 
 absl::Status KnownDirectories::Remember(const std::vector<std::string>& paths,
-                                        const std::string& store) const {
+                                        const Roster& roster) const {
   for (const std::string& path : paths) {
     ASSIGN_OR_RETURN(v1::KnownDirectory place, WhereIs(path));
-    place.set_store(store);
+    Note(roster, place);
     for (const std::string& file : std::set{FileFor(path), FileFor(place.path())}) {
       const absl::Status written = Write(file, place);
       if (written.ok() || place.mount_point() == "/") continue;
@@ -151,6 +196,16 @@ absl::Status KnownDirectories::Remember(const std::vector<std::string>& paths,
     }
   }
   return absl::OkStatus();
+}
+
+void KnownDirectories::Update(const std::vector<std::string>& paths, const Roster& roster) const {
+  for (const std::string& path : paths) {
+    v1::KnownDirectory place;
+    if (!ReadJson(disk_, FileFor(path), place).value_or(false) || place.store() != roster.store())
+      continue;
+    Note(roster, place);
+    Write(FileFor(path), place).IgnoreError();
+  }
 }
 
 }  // namespace ckptd::server

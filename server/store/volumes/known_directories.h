@@ -10,6 +10,7 @@
 #include "ckptd/manifest.pb.h"
 #include "common/status.h"
 #include "server/store/disk/disk.h"
+#include "server/store/volumes/roster.h"
 
 namespace ckptd::server {
 
@@ -29,8 +30,12 @@ class KnownDirectories {
   // point that is gone. Unlike Check it allows another disk there, since a cluster's hosts often
   // share a home directory, and each have a disk of their own at one path.
   absl::Status CheckStillMounted(const std::string& path) const;
+  // Unavailable if the store has gone on since this roster was its newest.
+  absl::Status CheckNotBehind(const std::vector<std::string>& paths, const Roster& roster) const;
   // Durably. It may leave out a path on the root file system, which cannot be unmounted.
-  absl::Status Remember(const std::vector<std::string>& paths, const std::string& store) const;
+  absl::Status Remember(const std::vector<std::string>& paths, const Roster& roster) const;
+  // For paths whose disks are away or have left, which it goes on remembering.
+  void Update(const std::vector<std::string>& paths, const Roster& roster) const;
 
  private:
   std::string FileFor(const std::string& path) const;
