@@ -40,7 +40,11 @@ absl::Status ManifestIndex::Index(const v1::Shard& shard, uint64_t number) {
   const auto [named, first] = by_name_.try_emplace(shard.name(), shards_.size(), 0);
   if (!first && !MayFollow(shards_.back().shard, shard)) return MalformedManifest();
   ++named->second.second;
-  shards_.push_back({shard, number});
+  const bool has_axis = !shard.offset().empty() && !shard.size().empty();
+  int64_t reach = has_axis ? shard.offset(0) + shard.size(0) : INT64_MAX;
+  if (!first && RankOf(shards_.back().shard) == RankOf(shard))
+    reach = std::max(reach, shards_.back().reach);
+  shards_.push_back({shard, number, reach});
   return absl::OkStatus();
 }
 

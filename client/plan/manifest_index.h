@@ -25,6 +25,7 @@ class ManifestIndex {
   struct Stored {
     const v1::Shard& shard;
     uint64_t number;  // Its place in the manifest.
+    int64_t reach;    // Along the first axis, of it and those before it in its entry.
   };
 
   // Asks the server for one page.

@@ -331,6 +331,36 @@ TEST(ManifestIndexTest, RefusesShardsOfOneNameThatDisagreeOrStandApart) {
   EXPECT_FALSE(reads({EmptyTensor("a", "I32", 1), EmptyTensor("a", "I32", 0)}));
 }
 
+TEST(PlanRestoreTest, FindsTheShardsOfEachOfManyViewsInAnyOrder) {
+  constexpr int64_t kShards = 3000;
+  const auto part = [](int64_t offset, int64_t size) {
+    v1::Shard shard;
+    shard.set_name("a");
+    shard.set_dtype("U8");
+    shard.add_shape(2 * kShards);
+    shard.add_offset(offset);
+    shard.add_size(size);
+    return shard;
+  };
+  std::vector<std::byte> bytes(2 * kShards);
+  State state;
+  std::vector<v1::Shard> shards;
+  for (int64_t at = 0; at < 2 * kShards; at += 2) {
+    v1::Shard& shard = shards.emplace_back(part(at, 2));
+    shard.set_digest(std::string(sizeof(Digest), 'x'));
+    shard.add_extents()->set_length(2);
+    if (at > 0)
+      state.push_back(
+          {.shard = std::make_shared<v1::Shard>(part(at - 1, 2)), .data = &bytes[at - 1]});
+  }
+  for (int round = 0; round < 2; ++round, std::ranges::reverse(shards)) {
+    ManifestIndex index;
+    ASSERT_OK(ReadInto(index, shards));
+    MemoryMap memories;
+    EXPECT_EQ(test::Must(PlanRestore(state, index, {}, memories)).reads.size(), 2 * state.size());
+  }
+}
+
 TEST(PlanRestoreTest, RefusesAShardOfAnotherTypeThanItsView) {
   ManifestIndex index;
   ASSERT_OK(ReadInto(index, {EmptyTensor("a", "I64")}));

@@ -63,8 +63,12 @@ absl::Status AddReads(const View& view, const ManifestIndex& shards,
                       const std::vector<std::string>& missing, std::vector<ShardRead>& reads) {
   const Box box = BoxOf(*view.shard);
   uint64_t filled = 0;
-  for (const ManifestIndex::Stored& stored :
-       OfRank(shards.Named(view.shard->name()), RankOf(*view.shard))) {
+  // A tensor may be stored as thousands of shards, and be wanted as as many views.
+  const auto entry = OfRank(shards.Named(view.shard->name()), RankOf(*view.shard));
+  const auto first = std::ranges::upper_bound(
+      entry, box.Elements() == 0 || box.offset.empty() ? -1 : box.offset[0], {},
+      &ManifestIndex::Stored::reach);
+  for (const ManifestIndex::Stored& stored : std::span(first, entry.end())) {
     // The entries that the state was checked against may have come in another reply.
     if (!SameType(stored.shard, *view.shard))
       return Error(Code::kDataLoss, "the manifest has two types for ", NameOf(*view.shard));
@@ -75,6 +79,7 @@ absl::Status AddReads(const View& view, const ManifestIndex& shards,
                      .to = view.RegionOf(*both),
                      .view = &view});
     filled += both->Elements();
+    if (filled == box.Elements()) break;
   }
   if (filled == box.Elements() ||
       (filled == 0 && std::ranges::binary_search(missing, view.shard->name()))) {
