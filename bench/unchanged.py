@@ -19,7 +19,6 @@ from pathlib import Path
 
 import torch
 
-from first_token import in_a_new_process, make_model
 from harness import Figures, ckpt, memory_mib, serve
 
 RUN = ["ckpt", "run", "--"]
@@ -77,6 +76,9 @@ def start_replica(prefix: list[str], model: Path, figures: Figures) -> Iterator[
 
 
 def suspends(figures: Figures, layers: int, rounds: int) -> None:
+    # Not at the top, or each process that `costs` starts would import transformers.
+    from first_token import in_a_new_process, make_model
+
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         model = Path(folder, "model")
         print(f"\n{in_a_new_process(make_model, model, layers)}")
@@ -147,14 +149,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=35, help="the default makes 16 GiB")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["suspends", "costs"])
     parser.add_argument("--print-times", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.print_times:
         print_times()
         return 0
     figures = Figures()
-    suspends(figures, options.layers, options.rounds)
-    costs(figures, options.rounds)
+    if options.only != "costs":
+        suspends(figures, options.layers, options.rounds)
+    if options.only != "suspends":
+        costs(figures, 3 * options.rounds)  # Processes differ by more than the target.
     return 0 if figures.all_met else 1
 
 
