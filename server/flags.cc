@@ -157,6 +157,15 @@ void DefineCluster(CLI::App& app, ClusterOptions& options) {
          },
          "Where clients and other nodes find this one (default: as --listen)")
       ->type_name("HOST[:PORT]");
+  app.add_option("--zone", options.zone,
+                 "Such as its rack. Copies go to distinct zones where there are enough")
+      ->type_name("NAME")
+      ->check([](const std::string& text) {
+        constexpr size_t kLongest = 128;
+        return text.empty() || text.size() > kLongest || Printable(text) != text
+                   ? "it must be 1 to 128 bytes of plain text"
+                   : "";
+      });
   AddFile(app, "--tls-peer-ca", options.peer_authority,
           "Who signed the other nodes' certificates (default: as --tls-client-ca)");
   AddTime(app, "--node-timeout", options.node_timeout,
@@ -164,7 +173,7 @@ void DefineCluster(CLI::App& app, ClusterOptions& options) {
   AddTime(app, "--repair-delay", options.repair_delay,
           "How long a node may be down before its copies are made anew (default 5m)");
   AddSize(app, "--repair-rate", options.repair_bytes_per_second,
-          "What this node copies in a second. 0 turns it off (default 256MiB)");
+          "What this node copies in a second. 0 turns it off (default 4GiB)");
   app.add_option("--rebuild", options.rebuild,
                  "If etcd was lost: make its records anew from this many nodes' disks")
       ->type_name("N")

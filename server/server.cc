@@ -187,12 +187,15 @@ class RunningServer final : public Server {
                                                      [this] { return lanes_->turns(); }, events});
     watches_ = std::make_unique<Watches>(*catalog_);
     RETURN_IF_ERROR(Listen(data, std::move(ports.data), tls, options));
+    const uint16_t data_port = listeners_.back()->endpoints()[0].port();  // That of tcp.
     const auto inspect = [this, &disk, lanes = options.lanes] { return Inspect(disk, lanes); };
     if (options.metrics) {
       ports.metrics = Fd();
       ASSIGN_OR_RETURN(exporter_, Exporter::Start(*options.metrics, *meters_, *catalog_, inspect));
     }
-    std::vector<Method> methods = node != nullptr ? node->PeerMethods() : std::vector<Method>();
+    std::vector<Method> methods = node != nullptr
+                                      ? node->PeerMethods(sessions_->tickets(), data_port)
+                                      : std::vector<Method>();
     std::ranges::move(
         ControlMethods(*tokens_, *sessions_, *watches_, *catalog_, *storage_, memory_, inspect),
         std::back_inserter(methods));

@@ -1,8 +1,10 @@
 // Clusters on a real etcd, with nodes that stop in good order. Python's tests kill and cut them
 // off.
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -42,12 +44,16 @@ INSTANTIATE_TEST_SUITE_P(Every, CatalogSuite,
                          testing::Values(StoreKind{"files", 1, OneServer},
                                          StoreKind{"etcd", 2, ThreeNodes}));
 
-// With the same name.
+// With the same name: from each node, the one that it reads first.
 std::vector<std::filesystem::path> CopiesOf(TestCluster& cluster, const std::string& extension) {
   std::vector<std::filesystem::path> copies;
   for (const TestServer& node : cluster.nodes()) {
-    for (const std::filesystem::path& path : node.Files(extension)) {
-      if (copies.empty() || copies[0].filename() == path.filename()) copies.push_back(path);
+    std::vector<std::filesystem::path> files = node.Files(extension);
+    std::ranges::sort(files);
+    for (const std::filesystem::path& path : files) {
+      if (!copies.empty() && copies[0].filename() != path.filename()) continue;
+      copies.push_back(path);
+      break;
     }
   }
   return copies;
@@ -261,6 +267,83 @@ TEST_F(Cluster, RepairKeepsToItsRateAndASurplusCopyIsTrimmed) {
   ExpectRestores(cluster);
 }
 
+TEST_F(Cluster, AWholeZoneCanFailOnceCopiesAreSpreadOverTwo) {
+  TestCluster cluster(2, {.cluster = {.zone = "left"}});
+  SaveTo(cluster);
+  for (int added = 0; added < 2; ++added) {
+    server::ServerOptions options = cluster.options();
+    options.cluster.zone = "right";
+    cluster.nodes().emplace_back("tcp", options);
+  }
+  ckpt::Run other = cluster.Open({}, "other");
+  ASSERT_OK(SaveBytes(other, 1, bytes_));
+  ASSERT_TRUE(Eventually([&] {
+    const v1::SurveyReply survey = cluster.Survey();
+    std::map<std::string, uint64_t> stored;
+    for (const v1::SurveyReply::Node& node : survey.nodes())
+      stored[node.zone()] += node.stored_bytes();
+    return stored["left"] == stored["right"] && cluster.PackBytes() == 4 * bytes_.size();
+  }));
+  for (const int first : {0, 2}) {
+    for (const int node : {first, first + 1}) cluster[node].Stop();
+    ExpectRestores(cluster);
+    EXPECT_TRUE(Must(RestoreBytes(other.Find())) == bytes_);
+    for (const int node : {first, first + 1}) cluster[node].Restart();
+  }
+}
+
+TEST_F(Cluster, ANodeRefetchesOnlyWhatItsDeadDiskHeld) {
+  TestCluster cluster(2, {.cluster = {.repair_delay = absl::Milliseconds(300)}});
+  SaveTo(cluster);
+  TestServer& node = cluster[0];
+  const size_t packs = node.Packs().size();
+  std::map<std::filesystem::path, std::filesystem::file_time_type> spared;
+  for (const std::filesystem::path& pack : node.Packs()) {
+    if (pack.string().starts_with(node.folder() + "/b/")) spared[pack] = last_write_time(pack);
+  }
+  ASSERT_TRUE(!spared.empty() && spared.size() < packs);
+  std::filesystem::remove_all(node.folder() + "/a");
+  ExpectRestores(cluster);
+  ASSERT_TRUE(Eventually([&] { return node.Packs().size() == packs; }));
+  ASSERT_TRUE(Heals(cluster));
+  for (const auto& [pack, written] : spared) EXPECT_EQ(last_write_time(pack), written);
+  node.Restart();
+  cluster[1].Stop();
+  ExpectRestores(cluster);
+}
+
+TEST_F(Cluster, TheOnlyCopyOnAnUnmountedDiskIsNeverCalledDamaged) {
+  TestCluster cluster(1, {.cluster = {.replicas = 1, .repair_delay = absl::Milliseconds(1)}});
+  SaveTo(cluster);
+  const std::string disk = cluster[0].folder() + "/a";
+  std::filesystem::rename(disk, disk + ".away");
+  cluster[0].Restart();
+  EXPECT_FAILS(RestoreBytes(cluster.Open({.timeout = kShort}).Find(1)), Code::kUnavailable,
+               "is away");
+  std::filesystem::rename(disk + ".away", disk);
+  ExpectRestores(cluster);
+  EXPECT_FALSE(Must(cluster.Open().List())[0].suspect);
+}
+
+// Its digests and its manifest are large enough to go over links, and its blocks share pages.
+TEST_F(Cluster, ManySmallTensorsAreCommittedAndRepairedAroundDamage) {
+  TestCluster cluster(2);
+  std::vector<std::string> blobs(70'000);
+  ckpt::State state;
+  for (size_t at = 0; at < blobs.size(); ++at)
+    state.AddBlob(std::to_string(at), &(blobs[at] = bytes_.substr(at * 300, 300)));
+  ckpt::Run run = cluster.Open();
+  ASSERT_OK(SaveState(run, 1, state));
+  for (const std::filesystem::path& pack : cluster[0].Packs()) FlipByte(pack, 0);
+  TestServer& added = cluster.Add();
+  v1::AdministerRequest three;
+  three.set_replicas(3);
+  ASSERT_OK(cluster.Administer(three));
+  ASSERT_TRUE(Heals(cluster));
+  for (const int node : {0, 1}) cluster[node].Stop();
+  EXPECT_OK(Must(added.Open().Find()).Verify());
+}
+
 TEST_F(Cluster, ASingleStoreBecomesTheFirstNode) {
   TestCluster cluster(0);
   TestServer& first = cluster.nodes().emplace_back();
@@ -276,7 +359,8 @@ TEST_F(Cluster, ASingleStoreBecomesTheFirstNode) {
   EXPECT_TRUE(Heals(cluster));
   first.options().cluster = {};
   EXPECT_FAILS(first.TryRestart(), absl::StatusCode::kInvalidArgument, "give --etcd");
-  std::filesystem::remove(first.folder() + "/a/cluster.json");
+  for (const char* copy : {"/a/cluster.json", "/b/cluster.json"})
+    std::filesystem::remove(first.folder() + copy);
   EXPECT_FAILS(first.TryRestart(), absl::StatusCode::kInvalidArgument, "cluster.json is missing");
   ExpectRestores(cluster);
   EXPECT_TRUE(Must(cluster.Open().List())[0].pinned);

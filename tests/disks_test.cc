@@ -274,8 +274,10 @@ class DiskCuts {
     const char* layout;  // After it, and the chores.
   };
 
+  // Of the changes that are not synced, none reach the disk, all, or some at random, in `most` ways.
   // Syncs of paths that end with `without` are taken out.
-  explicit DiskCuts(std::string without = "") : without_(std::move(without)) {}
+  explicit DiskCuts(uint64_t most, std::string without = "")
+      : most_(most), without_(std::move(without)) {}
 
   absl::Status Run(const std::vector<Step>& steps) {
     FakeDisk disk({"/a", "/b", "/c"});
@@ -308,8 +310,10 @@ class DiskCuts {
   static absl::Status CheckStart(FakeDisk& disk, const Paths& flags, const char* layout) {
     const absl::StatusOr<std::unique_ptr<Rig>> rig = Rig::Start(disk, flags);
     // The new flags may come too early.
-    if (absl::StrContains(rig.status().message(), "disks URL --add /c") && layout == nullptr)
+    if (absl::StrContains(rig.status().message(), "disks URL --add /c") &&
+        (layout == nullptr || !absl::StrContains(layout, "/c"))) {
       return absl::OkStatus();
+    }
     RETURN_IF_ERROR(rig.status());
     if (layout != nullptr && Layout(**rig) != layout)
       return Error(StatusCode::kDataLoss, "its disks are ", Layout(**rig));
@@ -324,12 +328,10 @@ class DiskCuts {
   }
 
   void CheckCuts(const FakeDisk& disk, const char* layout = nullptr) {
-    // Of many changes that are not synced: none, all, and some at random.
-    constexpr uint64_t kMost = 32;
-    for (uint64_t cut = 0; cut < std::min(disk.power_cuts(), kMost) && violation_.ok(); ++cut) {
+    for (uint64_t cut = 0; cut < std::min(disk.power_cuts(), most_) && violation_.ok(); ++cut) {
       const uint64_t some = cut < 2 ? -cut : Hash(absl::StrCat(cut, where_.size())).low;
       const std::unique_ptr<FakeDisk> left =
-          disk.AfterPowerCut(disk.power_cuts() > kMost ? some : cut);
+          disk.AfterPowerCut(disk.power_cuts() > most_ ? some : cut);
       if (!seen_.insert(left->Fingerprint()).second && layout == nullptr) continue;
       for (const Paths& flags : {Paths{"/a", "/b"}, {"/a", "/b", "/c"}}) {
         if (const absl::Status status = CheckStart(*left->AfterKill(), flags, layout); !status.ok())
@@ -346,6 +348,7 @@ class DiskCuts {
     CheckCuts(*left);
   }
 
+  const uint64_t most_;
   const std::string without_;
   std::string where_;
   absl::Status violation_;
@@ -358,26 +361,28 @@ const DiskCuts::Step kAdd = {"add", [](Rig& rig, FakeDisk&) { return rig.storage
 const DiskCuts::Step kRetire = {
     "retire", [](Rig& rig, FakeDisk&) { return rig.storage().Retire("/a"); }, "/b* /c*"};
 
-TEST(PowerCut, WhileADiskIsAddedAndAnotherRetiredLosesNothing) {
-  EXPECT_OK(DiskCuts().Run({kAdd, kRetire}));
+const std::vector<DiskCuts::Step> kRetireAddAndForget = {
+    {"retire", kRetire.run, "/b*"},
+    {"add", kAdd.run, "/b* /c*"},
+    {"forget",
+     [](Rig& rig, FakeDisk& disk) {
+       disk.SetState("/c", FakeDisk::State::kDead);
+       return rig.storage().Forget("/c");
+     },
+     "/b*"}};
+
+TEST(PowerCut, WhileDisksAreRetiredAddedAndForgottenLosesNothing) {
+  EXPECT_OK(DiskCuts(2).Run(kRetireAddAndForget));
 }
 
-TEST(PowerCut, WhileADeadDiskIsForgottenLosesNothingOfTheOthers) {
-  const DiskCuts::Step retire = {
-      "retire", [](Rig& rig, FakeDisk&) { return rig.storage().Retire("/a"); }, "/b*"};
-  const DiskCuts::Step add = {"add", kAdd.run, "/b* /c*"};
-  const DiskCuts::Step forget = {"forget",
-                                 [](Rig& rig, FakeDisk& disk) {
-                                   disk.SetState("/c", FakeDisk::State::kDead);
-                                   return rig.storage().Forget("/c");
-                                 },
-                                 "/b*"};
-  EXPECT_OK(DiskCuts().Run({retire, add, forget}));
+TEST(LongPowerCut, WhileDisksComeAndGoLosesNothing) {
+  EXPECT_OK(DiskCuts(32).Run({kAdd, kRetire}));
+  EXPECT_OK(DiskCuts(32).Run(kRetireAddAndForget));
 }
 
 TEST(LongPowerCut, FindsEachSyncOfAMoveNeeded) {
   for (const char* without : {".partial", "packs", ".new", "/c"})
-    EXPECT_FAILS(DiskCuts(without).Run({kAdd, kRetire}), StatusCode::kDataLoss, "") << without;
+    EXPECT_FAILS(DiskCuts(32, without).Run({kAdd, kRetire}), StatusCode::kDataLoss, "") << without;
 }
 
 // Either copy of the manifests is enough, whenever the power goes.
@@ -430,7 +435,7 @@ TEST(RunningJob, SavesOnWhenADiskDiesAtAnyStepOfItsSave) {
     SCOPED_TRACE(change + suffix);
     FakeDisk disk(kFakeDirectories);
     TestServer server(disk);
-    ckpt::Run run = server.Open({.keep_last = 2});
+    ckpt::Run run = server.Open({.keep_last = 3});
     ASSERT_OK(SaveBytes(run, 1, RandomBytes(9 * kMiB, 1)));
     disk.SetHook([&](const std::string& now, const std::string& path) {
       if (now == change && path.ends_with(suffix) && path.starts_with("/a/"))

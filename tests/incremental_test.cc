@@ -105,7 +105,7 @@ TEST_F(Incremental, AMissingPackOrADamagedDigestIsSentAgain) {
   ASSERT_OK(disk_.Remove(disk_.Paths(".pack")[0]));
   EXPECT_EQ(SaveSeeds(run_, 1, {1}), 1);
   ASSERT_OK(run_.Remove(0));
-  disk_.FlipBit(disk_.Paths(".manifest")[0], 200);
+  disk_.FlipBitOfManifest(disk_.Paths(".manifest")[0], 200);
   EXPECT_EQ(SaveSeeds(run_, 2, {1}), 1);
   EXPECT_TRUE(Holds(run_, 2, {1}));
 }

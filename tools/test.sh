@@ -60,9 +60,9 @@ cpp_tests() {
 }
 
 long_faults() {
-  local status=0 targets=(//tests:{crash,simulation}_test) logs
+  local status=0 targets=(//tests:{archive,crash,disks,simulation}_test) logs
   run_bazel test --config=asan "${targets[@]}" '--test_arg=--gtest_filter=Long*:Simulation.*' \
-    --test_env=CKPT_SIMULATION_SEEDS=16 || status=$?
+    --test_env=CKPT_SIMULATION_SEEDS=16 --test_timeout=900 || status=$?
   mapfile -t logs < <(log_of "${targets[@]}")
   count "$status" "${logs[@]}"
 }

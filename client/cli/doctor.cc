@@ -139,12 +139,13 @@ class Examination {
                          {"replicas", survey.replicas()},
                          {"awaited_nodes", survey.awaited()}});
     Fields& nodes = output_.json["nodes"] = Fields::array();
-    std::vector<Row> rows = {{"", "NODE", "ADDRESS", "STATE", "STORED", "FREE"}};
+    std::vector<Row> rows = {{"", "NODE", "ADDRESS", "STATE", "STORED", "FREE", ""}};
     for (const v1::SurveyReply::Node& node : survey.nodes()) {
       const std::string address = node.address().empty() ? asked.ToString() : node.address();
       const bool drained = node.drained();
       nodes.push_back({{"id", node.id()},
                        {"address", address},
+                       {"zone", node.zone()},
                        {"up", node.up()},
                        {"draining", node.draining()},
                        {"drained", drained},
@@ -157,7 +158,8 @@ class Examination {
                                                               : node.draining() ? ", draining"
                                                                                 : ""),
                       FormatBytes(node.stored_bytes()),
-                      node.up() ? FormatBytes(node.free_bytes()) : ""});
+                      node.up() ? FormatBytes(node.free_bytes()) : "", node.zone()});
+      if (!node.zone().empty()) rows[0].back() = "ZONE";
     }
     if (!survey.cluster().empty()) absl::StrAppend(&output_.text, "\n", Table(rows));
   }

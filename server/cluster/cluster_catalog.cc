@@ -10,6 +10,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/net/server_key.h"
+#include "server/catalog/local/recovery.h"
 #include "server/cluster/node/admin.h"
 #include "server/cluster/node/adoption.h"
 #include "server/cluster/node/survey.h"
@@ -41,7 +42,7 @@ absl::StatusOr<std::unique_ptr<ClusterCatalog>> ClusterCatalog::Open(ServerResou
   return catalog;
 }
 
-std::vector<Method> ClusterCatalog::PeerMethods() {
+std::vector<Method> ClusterCatalog::PeerMethods(Tickets& tickets, uint16_t data_port) {
   using Pool = Method::Pool;
   const Peers& peers = context_.peers;
   return {
@@ -60,13 +61,21 @@ std::vector<Method> ClusterCatalog::PeerMethods() {
           Pool::kPeers,
           [this](const auto& request, auto& /*reply*/) { return writers_.Enlist(request); }),
       peers.Serve<cluster::ReadRequest, cluster::ReadReply>(
-          Pool::kPeers, std::bind_front(&ClusterManifests::Serve, &manifests_)),
+          Pool::kPeers, std::bind_front(&PeerFiles::Read, &peer_files_)),
+      peers.Serve<cluster::LinkRequest, cluster::LinkReply>(
+          Pool::kPeers,
+          [this, &tickets, data_port](const cluster::LinkRequest& request,
+                                      cluster::LinkReply& reply) {
+            peer_files_.Admit(request.caller(), tickets);
+            reply.set_port(data_port);
+            return absl::OkStatus();
+          }),
       peers.Serve<cluster::SealRequest, cluster::SealReply>(
           Pool::kSlowPeers,
           [this](const cluster::SealRequest& request, cluster::SealReply& reply) {
             ASSIGN_OR_RETURN(const std::shared_ptr<ReplicaWriter> writer,
                              writers_.Find(request.checkpoint()));
-            return writer->Seal(request.cursor(), reply);
+            return writer->Seal(reply);
           }),
       peers.Serve<cluster::KeepRequest, cluster::Done>(
           Pool::kSlowPeers,
@@ -385,6 +394,10 @@ absl::Status ClusterCatalog::Pin(const std::string& run, int64_t step, bool pinn
 absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterCatalog::Peek(const v1::Summary& which) {
   if (!Has(which)) return absl::NotFoundError("it was removed");
   return manifests_.NewReader(which, true);
+}
+
+void ClusterCatalog::NoteScrubbed(const v1::Summary& which, bool /*whole*/) {
+  MendManifestIn(context_.directories.manifests(), ManifestName(which));
 }
 
 bool ClusterCatalog::Has(const v1::Summary& which) {

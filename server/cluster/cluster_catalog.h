@@ -15,6 +15,7 @@
 #include "server/catalog/catalog.h"
 #include "server/cluster/node/membership.h"
 #include "server/cluster/node/metadata_collector.h"
+#include "server/cluster/peer_files.h"
 #include "server/cluster/repair/auditor.h"
 #include "server/cluster/save/replica_writer.h"
 
@@ -29,7 +30,7 @@ class ClusterCatalog final : public Catalog, public ClusterNode {
   ~ClusterCatalog() override { context_.stop.Notify(); }
 
   // What other nodes call. They must be served, at `address`, before Join.
-  std::vector<Method> PeerMethods();
+  std::vector<Method> PeerMethods(Tickets& tickets, uint16_t data_port);
   absl::Status Join(const HostPort& address);
 
   absl::StatusOr<SaveTarget> Prepare(const v1::BeginSaveRequest& request) override;
@@ -48,7 +49,7 @@ class ClusterCatalog final : public Catalog, public ClusterNode {
   absl::StatusOr<std::shared_ptr<CheckpointReader>> Peek(const v1::Summary& which) override;
   bool Has(const v1::Summary& which) override;
   // That was only this node's copy. A file that failed has been marked, and an audit records that.
-  void NoteScrubbed(const v1::Summary& /*which*/, bool /*whole*/) override {}
+  void NoteScrubbed(const v1::Summary& which, bool whole) override;
   void Tidy() override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
@@ -77,6 +78,7 @@ class ClusterCatalog final : public Catalog, public ClusterNode {
   NodeContext context_;
   ClusterManifests manifests_{context_};
   ReplicaWriters writers_{context_};
+  PeerFiles peer_files_{context_, manifests_, writers_};
   MetadataCollector collector_{context_};
   Auditor auditor_{context_, manifests_};
   Membership membership_{context_};

@@ -16,11 +16,14 @@ absl::Status SessionGone() {
 }
 
 std::string Tickets::NewKey(std::weak_ptr<const Grant> grant) {
-  const std::string id = Id::Random().Bytes();
-  const std::string key = id + Id::Random().Bytes();
-  const absl::MutexLock lock(&mutex_);
-  by_id_[id] = {.bytes = key, .grant = std::move(grant)};
+  const std::string key = Id::Random().Bytes() + Id::Random().Bytes();
+  AddKey(key, std::move(grant));
   return key;
+}
+
+void Tickets::AddKey(const std::string& key, std::weak_ptr<const Grant> grant) {
+  const absl::MutexLock lock(&mutex_);
+  by_id_[key.substr(0, kTicketIdBytes)] = {.bytes = key, .grant = std::move(grant)};
 }
 
 absl::StatusOr<std::weak_ptr<const Grant>> Tickets::Admit(const v1::Hello& hello) {

@@ -23,6 +23,8 @@ class Tickets {
  public:
   // The key works while the grant lives.
   std::string NewKey(std::weak_ptr<const Grant> grant);
+  // For a key of the same length that was agreed on in another way.
+  void AddKey(const std::string& key, std::weak_ptr<const Grant> grant);
   absl::StatusOr<std::weak_ptr<const Grant>> Admit(const v1::Hello& hello);
   // Forgets the keys that no longer work.
   void Prune();

@@ -93,6 +93,10 @@ absl::StatusOr<std::unique_ptr<SlotJob>> LinkHandler::JobFor(v1::Request request
     return refused();
 
   const std::span<std::byte> bytes = slots_->bytes().subspan(index * kSlotBytes, kSlotBytes);
+  if (grant.open_for_peer) {
+    if (kind != v1::Request::FILE) return refused();
+    return NewFileJob(grant.open_for_peer, std::move(request), bytes);
+  }
   if (grant.reader != nullptr) {
     if (kind != v1::Request::GET && kind != v1::Request::CHECK) return refused();
     return NewGetJob(grant.reader, std::move(request), bytes);
@@ -114,6 +118,7 @@ LinkHandler::Tally LinkHandler::TallyFor(const v1::Request& request, const Grant
   Tally tally{request.direct() ? kGds : link_->transport(), kRestore, 0, SteadyNow()};
   if (request.kind() == v1::Request::PUT) tally.operation = kSave;
   if (request.kind() == v1::Request::CHECK) tally.operation = kVerify;
+  if (grant.open_for_peer) tally.operation = kPeer;
   if (grant.probe()) tally.operation = kProbe;
   for (const v1::Piece& piece : request.pieces()) tally.bytes += LinkBytes(piece);
   return tally;

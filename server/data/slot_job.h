@@ -58,6 +58,10 @@ std::unique_ptr<SlotJob> NewDirectPutJob(Put put);
 // Answers a probe's get with what is in the slot, and its digests.
 std::unique_ptr<SlotJob> NewEchoJob(std::span<std::byte> slot, Pieces pieces);
 
+// Reads a range of a file for another node, which checks it.
+std::unique_ptr<SlotJob> NewFileJob(OpenForPeer open, v1::Request request,
+                                    std::span<std::byte> slot);
+
 // Reads the blocks around the pieces of a GET or a CHECK, and checks them. A direct get of whole
 // blocks is only told where they are, and an unchecked one is given them as they were read.
 std::unique_ptr<SlotJob> NewGetJob(std::shared_ptr<CheckpointReader> reader, v1::Request request,

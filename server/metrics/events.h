@@ -13,7 +13,7 @@ namespace ckptd::server {
 // Thread-safe. By itself it ignores everything.
 class Events {
  public:
-  enum class Operation { kSave, kRestore, kVerify, kProbe };
+  enum class Operation { kSave, kRestore, kVerify, kProbe, kPeer };
   enum class Stage { kCall, kSlot, kSave, kScrub };
 
   static Events& None() {

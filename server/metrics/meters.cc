@@ -21,7 +21,7 @@ using prometheus::Gauge;
 using prometheus::Histogram;
 
 // In the order of their enums.
-constexpr std::array kOperationNames = {"save", "restore", "verify", "probe"};
+constexpr std::array kOperationNames = {"save", "restore", "verify", "probe", "peer"};
 constexpr std::array kStageNames = {"call", "slot", "save", "scrub"};
 
 class PrometheusMeters final : public Meters {

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "server/catalog/audit_log.h"
 #include "server/catalog/local/file_catalog.h"
+#include "server/catalog/local/recovery.h"
 #include "server/catalog/retention.h"
 
 namespace ckptd::server {
@@ -299,11 +300,7 @@ absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned)
 
 void FileCatalog::NoteScrubbed(const v1::Summary& which, bool whole) {
   SetDamaged(which, !whole);
-  const absl::Status mended = directory_.Mend(ManifestName(which), [](std::shared_ptr<File> file) {
-    ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(std::move(file)));
-    return manifest.Check();
-  });
-  if (!mended.ok()) Log(Level::kWarning, "cannot mend a manifest: ", mended.message());
+  MendManifestIn(directory_, ManifestName(which));
 }
 
 void FileCatalog::NoteDiskLost() {

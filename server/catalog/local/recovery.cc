@@ -162,6 +162,14 @@ absl::StatusOr<Manifest> OpenManifestIn(ManifestDirectory& directory, const std:
   return Manifest::Open(files[0], {[files] { return files; }, [](const File& /*copy*/) {}});
 }
 
+void MendManifestIn(ManifestDirectory& directory, const std::string& name) {
+  const absl::Status mended = directory.Mend(name, [](std::shared_ptr<File> file) {
+    ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(std::move(file)));
+    return manifest.Check();
+  });
+  if (!mended.ok()) Log(Level::kWarning, "cannot mend a manifest: ", mended.message());
+}
+
 absl::Status FinishRewinds(ManifestDirectory& directory) {
   ASSIGN_OR_RETURN(const std::vector<std::string> listed, directory.List(directory.path()));
   std::set<std::string> left(listed.begin(), listed.end());

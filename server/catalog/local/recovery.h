@@ -21,6 +21,9 @@ struct Recovered {
 // What one copy gets wrong is read from the other.
 absl::StatusOr<Manifest> OpenManifestIn(ManifestDirectory& directory, const std::string& name);
 
+// Checks all of each copy, and replaces one that is wrong with one that is right.
+void MendManifestIn(ManifestDirectory& directory, const std::string& name);
+
 // Deletes nothing. It takes back the packs that manifests name, and sets aside what it cannot
 // explain. A damaged manifest holds the packs that it might use. If a manifest needs a newer ckptd,
 // this fails and changes nothing.

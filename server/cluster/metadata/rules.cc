@@ -1,6 +1,7 @@
 #include "server/cluster/metadata/rules.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -11,18 +12,39 @@
 namespace ckptd::server {
 namespace {
 
+bool IsKept(const Copy& copy, const Members& members) {
+  return copy.state() == kGood && members.Keeps(copy.node());
+}
+
+// How many more zones could have a copy of a stripe that is in these.
+uint32_t ZonesLacking(const std::set<std::string>& zones, const Members& members) {
+  std::set<std::string> all = zones;
+  for (const auto& [id, member] : members.nodes) {
+    if (all.size() >= members.cluster.replicas()) break;
+    if (members.Keeps(id)) all.insert(members.ZoneOf(id));
+  }
+  return all.size() - zones.size();
+}
+
+// One in each zone stays first. A copy that is on its way to a zone that lacks one may finish.
 void Trim(cluster::StripeRecord& stripe, const Members& members) {
-  const auto keeps = [&](const Copy& copy) {
-    return copy.state() == kGood && members.Keeps(copy.node());
-  };
-  uint32_t wanted = members.cluster.replicas();
-  if (std::ranges::count_if(stripe.copies(), keeps) < wanted) return;
-  for (Copy& copy : *stripe.mutable_copies()) {
-    if (wanted > 0 && keeps(copy)) {
-      --wanted;
-    } else {
-      copy.set_state(kLeaving);
+  const uint32_t wanted = members.cluster.replicas();
+  std::set<std::string> zones;
+  std::set<const Copy*> staying;
+  for (const bool in_new_zone : {true, false}) {
+    for (const Copy& copy : stripe.copies()) {
+      if (staying.size() < wanted && IsKept(copy, members) &&
+          zones.insert(members.ZoneOf(copy.node())).second == in_new_zone) {
+        staying.insert(&copy);
+      }
     }
+  }
+  if (staying.size() < wanted) return;
+  for (Copy& copy : *stripe.mutable_copies()) {
+    const bool spreads = copy.state() == kLacking && !copy.stalled() &&
+                         members.Keeps(copy.node()) && zones.size() < wanted &&
+                         zones.insert(members.ZoneOf(copy.node())).second;
+    if (!spreads && !staying.contains(&copy)) copy.set_state(kLeaving);
   }
 }
 
@@ -92,10 +114,22 @@ std::vector<Removal> ApplyRules(RunState& run, const Members& members,
   return removals;
 }
 
+bool IsWellPlaced(const RunState& run, const std::string& stripe, const Members& members) {
+  uint32_t kept = 0;
+  std::set<std::string> zones;
+  for (const Copy& copy : run.CopiesOf(stripe)) {
+    if (!IsKept(copy, members)) continue;
+    ++kept;
+    zones.insert(members.ZoneOf(copy.node()));
+  }
+  return kept >= members.cluster.replicas() && ZonesLacking(zones, members) == 0;
+}
+
 Shortage ShortageOf(const RunState& run, const std::string& stripe, const Members& members,
                     const std::function<bool(const std::string& node)>& awaited) {
   Shortage shortage;
   std::set<std::string> addresses;
+  std::set<std::string> zones;
   for (const Copy& copy : run.CopiesOf(stripe)) {
     const Member* member = members.Find(copy.node());
     if (member == nullptr || member->record.draining() || copy.state() == kLeaving) continue;
@@ -104,16 +138,31 @@ Shortage ShortageOf(const RunState& run, const std::string& stripe, const Member
                                          : copy.state() == kGood && awaited(copy.node()) &&
                                                !members.IsReplaced(copy.node());
     shortage.copies += counts ? 1 : 0;
+    if (counts) zones.insert(members.ZoneOf(copy.node()));
   }
-  shortage.missing = std::max(members.cluster.replicas(), shortage.copies) - shortage.copies;
+  const uint32_t too_few = std::max(members.cluster.replicas(), shortage.copies) - shortage.copies;
+  shortage.missing = std::max(too_few, ZonesLacking(zones, members));
   if (shortage.missing == 0) return shortage;
+  std::vector<std::string> nodes;
   for (const auto& [id, member] : members.nodes) {
-    if (members.Keeps(id) && run.CopyOn(stripe, id) == nullptr) shortage.candidates.push_back(id);
+    if (members.Keeps(id) && run.CopyOn(stripe, id) == nullptr) nodes.push_back(id);
   }
   // A node that was wiped gets back what it had.
-  std::ranges::sort(shortage.candidates, std::greater(), [&](const std::string& node) {
+  std::ranges::sort(nodes, std::greater(), [&](const std::string& node) {
     return std::pair(addresses.contains(members.AddressOf(node)), Affinity(node, stripe));
   });
+  // The first of each zone that has no copy, then the others of those, and then the rest.
+  std::multimap<int, std::string> ranked;
+  std::set<std::string> taken;
+  for (std::string& node : nodes) {
+    const std::string zone = members.ZoneOf(node);
+    if (!zones.contains(zone)) {
+      ranked.emplace(taken.insert(zone).second ? 0 : 1, std::move(node));
+    } else if (too_few > 0) {
+      ranked.emplace(2, std::move(node));
+    }
+  }
+  for (auto& [rank, node] : ranked) shortage.candidates.push_back(std::move(node));
   return shortage;
 }
 

@@ -19,6 +19,9 @@ namespace ckptd::server {
 std::vector<Removal> ApplyRules(RunState& run, const Members& members,
                                 const std::function<bool(const std::string& hold)>& lapsed);
 
+// It has enough good copies on nodes that keep them, in as many zones as it could.
+bool IsWellPlaced(const RunState& run, const std::string& stripe, const Members& members);
+
 struct Shortage {
   uint32_t copies = 0;  // That are good, or on their way.
   // Nodes that could take one. The first `missing` are to, and the others only if those do not.

@@ -53,6 +53,21 @@ class Rules : public testing::Test {
   RunState run_;
 };
 
+TEST_F(Rules, CopiesInOneZoneAreSpreadOnceAnotherIsUp) {
+  for (auto& [id, member] : members_.nodes) member.record.set_zone(id < "c" ? "left" : "right");
+  EXPECT_THAT(Short("gg--", false).candidates, testing::UnorderedElementsAre("c", "d"));
+  EXPECT_EQ(Short("gg--", false).missing, 1);
+  EXPECT_FALSE(IsWellPlaced(run_, "s", members_));
+  EXPECT_EQ(Short("g---", false).candidates.back(), "b");
+  EXPECT_EQ(Short("ggl-", false).missing, 0);
+  EXPECT_EQ(Settled("ggll"), "gglx");
+  EXPECT_EQ(Settled("ggg-"), "gxg-");
+  for (const char* node : {"c", "d"}) members_.nodes[node].presence.reset();
+  EXPECT_THAT(Short("g-g-", false).candidates, ElementsAre("b"));
+  EXPECT_EQ(Short("gg--", false).missing, 0);
+  EXPECT_TRUE(IsWellPlaced(run_, "s", members_));
+}
+
 TEST_F(Rules, ACopyLeavesOnlyWhileEnoughGoodOnesAreUp) {
   EXPECT_EQ(Settled("ggg-"), "ggx-");
   EXPECT_EQ(Settled("ggx-"), "ggx-");

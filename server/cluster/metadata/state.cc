@@ -60,6 +60,12 @@ std::string Members::InChargeOf(const std::string& subject) const {
   return best.second;
 }
 
+std::string Members::ZoneOf(const std::string& node) const {
+  const Member* member = Find(node);
+  return member == nullptr || member->record.zone().empty() ? "node " + node
+                                                            : "zone " + member->record.zone();
+}
+
 std::string Members::AddressOf(const std::string& node) const {
   return Find(node) == nullptr ? node : Find(node)->record.address();
 }

@@ -43,6 +43,8 @@ struct Members {
   // Of the nodes that are up and not stopping, the one that a subject falls to. Empty if none.
   std::string InChargeOf(const std::string& subject) const;
   std::string AddressOf(const std::string& node) const;
+  // One that was given none has a zone of its own.
+  std::string ZoneOf(const std::string& node) const;
 
   // How many nodes have yet to say what they hold.
   uint32_t Awaited() const;

@@ -8,10 +8,17 @@
 #include "common/id.h"
 #include "common/limits.h"
 #include "server/catalog/steps.h"
+#include "server/cluster/node/peer_reader.h"
 #include "server/cluster/node/remote_file.h"
 
 namespace ckptd::server {
 namespace {
+
+cluster::ReadRequest NameForPeers(const v1::Summary& manifest) {
+  cluster::ReadRequest which;
+  *which.mutable_manifest() = manifest;
+  return which;
+}
 
 // The files of one manifest. Each keeps its identity, by which the manifest knows it.
 class ManifestCopies {
@@ -32,7 +39,8 @@ class ManifestCopies {
       if (file == nullptr && copy.node() == context_.id()) {
         file = context_.local_stripes.OpenManifest(stripe_).value_or(nullptr);
       }
-      if (file == nullptr) file = OpenRemoteManifest(context_.peers, copy.node(), summary_);
+      if (file == nullptr)
+        file = OpenRemoteFile(context_.peers, copy.node(), NameForPeers(summary_));
       files.push_back(file);
     }
     return files;
@@ -112,42 +120,30 @@ void ClusterManifests::Offer(const v1::Summary& summary, const std::shared_ptr<F
 absl::Status ClusterManifests::Fetch(const v1::Summary& summary, const std::string& node,
                                      bool thorough,
                                      const std::function<absl::Status(uint64_t bytes)>& fetched) {
-  const std::shared_ptr<File> from = OpenRemoteManifest(context_.peers, node, summary);
-  ASSIGN_OR_RETURN(const uint64_t size, from->Size());
+  const cluster::ReadRequest which = NameForPeers(summary);
+  ASSIGN_OR_RETURN(const uint64_t size, OpenRemoteFile(context_.peers, node, which)->Size());
+  const Ranges ranges = InSlots(size);
   return context_.local_stripes.KeepManifest(summary, [&](const std::shared_ptr<File>& file) {
-    for (uint64_t at = 0; at < size; at += kSlotBytes) {
-      ASSIGN_OR_RETURN(const std::string bytes,
-                       ReadString(*from, at, std::min(kSlotBytes, size - at)));
-      RETURN_IF_ERROR(context_.local_stripes.MarkDiskFailed(WriteString(*file, at, bytes)));
-      RETURN_IF_ERROR(fetched(bytes.size()));
-    }
+    const auto store = [&](size_t index, std::span<std::byte> bytes) {
+      RETURN_IF_ERROR(
+          context_.local_stripes.MarkDiskFailed(file->Write(ranges[index].begin, bytes)));
+      return fetched(bytes.size());
+    };
+    RETURN_IF_ERROR(ReadFromPeer(context_.peers, node, which, ranges, store));
     ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Open(file));
     RETURN_IF_ERROR(CheckIsOf(manifest, summary));
     return thorough ? manifest.Check() : absl::OkStatus();
   });
 }
 
-absl::Status ClusterManifests::Serve(const cluster::ReadRequest& request,
-                                     cluster::ReadReply& reply) {
-  std::shared_ptr<File> file;
-  const PackHold pack = context_.packs.Hold(Id::FromBytes(request.pack()).value_or(Id()));
-  if (request.has_pack()) {
-    ASSIGN_OR_RETURN(file, context_.packs.Open(pack->id, Disk::Mode::kBuffered));
-  } else {
+absl::StatusOr<std::shared_ptr<File>> ClusterManifests::OpenHere(const v1::Summary& summary) {
+  {
     const absl::MutexLock lock(&mutex_);
-    const auto found = offered_.find(request.manifest().id());
-    if (found != offered_.end()) file = found->second.lock();
+    const auto found = offered_.find(summary.id());
+    if (std::shared_ptr<File> file = found == offered_.end() ? nullptr : found->second.lock())
+      return file;
   }
-  if (file == nullptr) {
-    ASSIGN_OR_RETURN(file, context_.local_stripes.OpenManifest(StripeOf(request.manifest().id())));
-  }
-  ASSIGN_OR_RETURN(const uint64_t size, file->Size());
-  reply.set_file_bytes(size);
-  const uint64_t offset = std::min(request.offset(), size);
-  const uint64_t length = std::min({uint64_t{request.length()}, kSlotBytes, size - offset});
-  ASSIGN_OR_RETURN(*reply.mutable_bytes(), ReadString(*file, offset, length));
-  if (request.has_pack()) context_.packs.Evict(pack->id, {offset, offset + length});
-  return absl::OkStatus();
+  return context_.local_stripes.OpenManifest(StripeOf(summary.id()));
 }
 
 }  // namespace ckptd::server

@@ -32,7 +32,8 @@ class ClusterManifests {
   // of it is checked, and otherwise its root.
   absl::Status Fetch(const v1::Summary& summary, const std::string& node, bool thorough,
                      const std::function<absl::Status(uint64_t bytes)>& fetched);
-  absl::Status Serve(const cluster::ReadRequest& request, cluster::ReadReply& reply);
+  // One that is offered, or else this node's copy.
+  absl::StatusOr<std::shared_ptr<File>> OpenHere(const v1::Summary& summary);
 
  private:
   struct Shared {

@@ -67,6 +67,7 @@ absl::Status Membership::Enter(Members& members, const std::string& address) con
     }
   }
   members.nodes[context_.id()].record.set_address(address);
+  members.nodes[context_.id()].record.set_zone(context_.options.zone);
   // An older node would take this one's manifests for damaged, so it serves no more after this.
   for (const auto& [id, member] : members.nodes) {
     if (record.format_version() < kFormatVersion && id != context_.id() && members.IsUp(id)) {

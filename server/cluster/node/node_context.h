@@ -63,7 +63,7 @@ struct NodeContext : ServerResources {
       : ServerResources(std::move(resources)),
         options(std::move(how)),
         etcd(options.etcd, etcd_tls, options.call_limit()),
-        peers(metadata, options, std::move(peer_tls)) {
+        peers(self, metadata, options, std::move(peer_tls)) {
     self.set_node(directories.id());
     self.set_incarnation(Id::Random().Hex());
   }

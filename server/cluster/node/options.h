@@ -21,11 +21,12 @@ struct ClusterOptions {
   TlsFiles etcd_tls;
   std::optional<uint32_t> replicas;
   std::optional<HostPort> advertise;  // Port 0 stands for the one that it listens on.
+  std::string zone;
   std::string peer_authority;
   // Set if the nodes have tokens and no certificates, and so know each other by the tokens' key.
   std::function<std::string()> server_key;
   absl::Duration node_timeout = absl::Seconds(10);
-  uint64_t repair_bytes_per_second = 256 * kMiB;  // 0 turns it off.
+  uint64_t repair_bytes_per_second = 4 * kGiB;  // 0 turns it off.
   absl::Duration repair_delay = absl::Minutes(5);
   uint32_t rebuild = 0;  // From this many nodes.
 

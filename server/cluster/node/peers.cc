@@ -5,6 +5,7 @@
 
 #include "common/limits.h"
 #include "common/names.h"
+#include "common/net/link_messages.h"
 #include "common/net/ticket.h"
 
 namespace ckptd::server {
@@ -89,6 +90,31 @@ absl::Status Peers::Call(const std::string& node, const Message& request, Messag
     return absl::OkStatus();
   }
   return Error(Code::kUnavailable, "whoever answers for ", name, " is not of this cluster");
+}
+
+std::string Peers::LinkKey(const std::string& published, const cluster::Owner& caller) const {
+  return HmacSha256(KeyFor(published), "links of " + caller.incarnation());
+}
+
+absl::StatusOr<Socket> Peers::OpenLink(const std::string& node) {
+  const std::shared_ptr<const Members> members = metadata_.CachedMembers();
+  cluster::LinkRequest request;
+  *request.mutable_caller() = self_;
+  cluster::LinkReply reply;
+  RETURN_IF_ERROR(Call(node, request, reply));
+  if (!members->IsUp(node)) return absl::UnavailableError("the node has only just come up");
+  ASSIGN_OR_RETURN(HostPort where, ParseHostPort(members->AddressOf(node)));
+  where.port = reply.port();
+  ASSIGN_OR_RETURN(Socket link, Socket::Connect(where, {options_.call_limit()}));
+  if (tls_ != nullptr) RETURN_IF_ERROR(link.StartTls(*tls_, where.host));
+  v1::Hello hello;
+  hello.set_protocol_version(kProtocolVersion);
+  hello.set_ticket(NextTicket(LinkKey(members->Find(node)->presence->secret(), self_)));
+  RETURN_IF_ERROR(link.Send(hello.SerializeAsString(), {}, link_limits()));
+  ASSIGN_OR_RETURN(const std::string message, link.ReceiveMessage(link_limits()));
+  ASSIGN_OR_RETURN(const v1::Welcome welcome, ParseLinkMessage<v1::Welcome>(message));
+  RETURN_IF_ERROR(ToStatus(welcome.failure()));
+  return link;
 }
 
 Method Peers::MethodOf(Method::Pool pool, const Message& request_type, const Message& reply_type,

@@ -16,6 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/id.h"
 #include "common/net/rpc.h"
+#include "common/net/socket.h"
 #include "common/status.h"
 #include "server/cluster/metadata/metadata_store.h"
 #include "server/cluster/node/options.h"
@@ -28,8 +29,9 @@ class Peers {
  public:
   using Message = google::protobuf::Message;
 
-  Peers(MetadataStore& metadata, const ClusterOptions& options, std::shared_ptr<const Tls> tls)
-      : metadata_(metadata), options_(options), tls_(std::move(tls)) {}
+  Peers(const cluster::Owner& self, MetadataStore& metadata, const ClusterOptions& options,
+        std::shared_ptr<const Tls> tls)
+      : self_(self), metadata_(metadata), options_(options), tls_(std::move(tls)) {}
 
   const std::string& secret() const { return secret_; }
 
@@ -37,6 +39,12 @@ class Peers {
   absl::Status Call(const std::string& node, const Message& request, Message& reply);
   // Waits for as long as etcd says that the node is up.
   absl::Status CallPatiently(const std::string& node, const Message& request, Message& reply);
+
+  // A tcp link that has its lane, for FILE requests.
+  absl::StatusOr<Socket> OpenLink(const std::string& node);
+  WaitLimits link_limits() const { return {options_.node_timeout}; }
+  // For the tickets of the caller's links to a node that has published this secret.
+  std::string LinkKey(const std::string& published, const cluster::Owner& caller) const;
 
   template <typename Request, typename Reply>
   Method Serve(Method::Pool pool,
@@ -56,6 +64,7 @@ class Peers {
   std::string KeyFor(const std::string& published) const;
   absl::StatusOr<RpcChannel*> ChannelTo(const std::string& address);
 
+  const cluster::Owner& self_;
   MetadataStore& metadata_;
   const ClusterOptions& options_;
   const std::shared_ptr<const Tls> tls_;

@@ -9,11 +9,12 @@
 #include "absl/synchronization/mutex.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "server/store/disk/read_only_file.h"
 
 namespace ckptd::server {
 namespace {
 
-class RemoteFile final : public File {
+class RemoteFile final : public ReadOnlyFile {
  public:
   RemoteFile(Peers& peers, std::string node, cluster::ReadRequest which)
       : peers_(peers), node_(std::move(node)), which_(std::move(which)) {}
@@ -39,22 +40,12 @@ class RemoteFile final : public File {
     return reply->file_bytes();
   }
 
-  absl::Status Write(uint64_t /*offset*/, std::span<const std::byte> /*bytes*/) override {
-    return ReadOnly();
-  }
-  absl::Status Allocate(uint64_t /*length*/) override { return ReadOnly(); }
-  absl::Status Truncate(uint64_t /*length*/) override { return ReadOnly(); }
-  absl::Status Sync() override { return ReadOnly(); }
-  int fd() const override { return -1; }
-
  private:
   using Reply = std::shared_ptr<const cluster::ReadReply>;
 
   // One has the digests of 256 MiB, so a restore seldom waits for the other node.
   static constexpr uint64_t kCachedPageBytes = 64 * kKiB;
   static constexpr size_t kCachedPages = 512;
-
-  static absl::Status ReadOnly() { return absl::InternalError("another node's file is read-only"); }
 
   absl::StatusOr<Reply> Ask(uint64_t offset, uint64_t length) {
     cluster::ReadRequest request = which_;
@@ -85,16 +76,7 @@ class RemoteFile final : public File {
 
 }  // namespace
 
-std::shared_ptr<File> OpenRemoteManifest(Peers& peers, std::string node,
-                                         const v1::Summary& summary) {
-  cluster::ReadRequest which;
-  *which.mutable_manifest() = summary;
-  return std::make_shared<RemoteFile>(peers, std::move(node), std::move(which));
-}
-
-std::shared_ptr<File> OpenRemotePack(Peers& peers, std::string node, const Id& pack) {
-  cluster::ReadRequest which;
-  which.set_pack(pack.Bytes());
+std::shared_ptr<File> OpenRemoteFile(Peers& peers, std::string node, cluster::ReadRequest which) {
   return std::make_shared<RemoteFile>(peers, std::move(node), std::move(which));
 }
 

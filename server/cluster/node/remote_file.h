@@ -11,9 +11,7 @@
 namespace ckptd::server {
 
 // Nothing is asked of the node until the file is used.
-std::shared_ptr<File> OpenRemoteManifest(Peers& peers, std::string node,
-                                         const v1::Summary& summary);
-std::shared_ptr<File> OpenRemotePack(Peers& peers, std::string node, const Id& pack);
+std::shared_ptr<File> OpenRemoteFile(Peers& peers, std::string node, cluster::ReadRequest which);
 
 }  // namespace ckptd::server
 

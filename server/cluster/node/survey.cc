@@ -47,6 +47,7 @@ absl::Status SurveyCluster(NodeContext& context, const Visible& visible, v1::Sur
     v1::SurveyReply::Node& node = *reply.add_nodes();
     node.set_id(id);
     node.set_address(member.record.address());
+    node.set_zone(member.record.zone());
     node.set_up(member.presence.has_value());
     node.set_draining(member.record.draining());
     node.set_stored_bytes(stored[id]);

@@ -1,6 +1,7 @@
 #include "server/cluster/repair/repairer.h"
 
 #include <algorithm>
+#include <atomic>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -8,7 +9,6 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/text.h"
-#include "server/cluster/repair/stripe_fetch.h"
 
 namespace ckptd::server {
 
@@ -51,11 +51,7 @@ void Repairer::Pass() {
     bool well = true;
     for (const auto& [stripe, users] :
          healthy[key] == seen ? RunState::Users() : run->UsersOfStripes()) {
-      const std::vector<Copy> copies = run->CopiesOf(stripe);
-      const uint32_t kept = std::ranges::count_if(copies, [&](const Copy& copy) {
-        return copy.state() == kGood && members.Keeps(copy.node());
-      });
-      if (kept >= members.cluster.replicas() || std::ranges::all_of(users, [&](const auto* user) {
+      if (IsWellPlaced(*run, stripe, members) || std::ranges::all_of(users, [&](const auto* user) {
             return user->removed() || run->IsWithheld(*user);
           })) {
         continue;
@@ -72,18 +68,19 @@ void Repairer::Pass() {
   }
 
   std::ranges::sort(work);
-  for (const auto& [copies, stripe, run] : work) {
+  SeveralAtOnce(work.size(), [&](size_t index) {
     if (context_.stop.HasBeenNotified()) return;
+    const auto& [copies, stripe, run] = work[index];
     const absl::Status status = Repair(run, stripe);
-    if (status.ok() || absl::IsCancelled(status)) continue;
-    Wait& wait = waits_[stripe];
+    if (status.ok() || absl::IsCancelled(status)) return;
+    Wait& wait = waits_.at(stripe);  // Which no other thread touches.
     const absl::Duration longest =
         absl::IsUnavailable(status) ? context_.options.node_timeout : absl::Hours(1);
     wait.pause = std::min(2 * wait.pause + absl::Seconds(1), longest);
     wait.next_try = SteadyNow() + wait.pause;
     Log(Level::kWarning, "cannot copy the stripe ", stripe, " of ", run,
         " yet: ", status.message());
-  }
+  });
 }
 
 absl::Status Repairer::Repair(const std::string& run, const std::string& stripe) {
@@ -105,11 +102,12 @@ absl::Status Repairer::Repair(const std::string& run, const std::string& stripe)
         return absl::OkStatus();
       })));
 
-  uint64_t total = 0;
-  absl::Status status = FetchStripe(context_, manifests_, claimed, stripe, [&](uint64_t bytes) {
-    total += bytes;
-    return Throttle(run, stripe, bytes);
-  });
+  std::atomic<uint64_t> total = 0;
+  absl::Status status =
+      FetchStripe(context_, manifests_, claimed, stripe, transfers_, [&](uint64_t bytes) {
+        total += bytes;
+        return Throttle(run, stripe, bytes);
+      });
   const bool stalled = absl::IsResourceExhausted(status) || absl::IsInternal(status) ||
                        !context_.local_stripes.disk_failure().empty();
   status.Update(
@@ -129,9 +127,12 @@ absl::Status Repairer::Repair(const std::string& run, const std::string& stripe)
 absl::Status Repairer::Throttle(const std::string& run, const std::string& stripe, uint64_t bytes) {
   // A little is made up for, so that small pieces need not sleep one by one.
   constexpr absl::Duration kSlack = absl::Milliseconds(20);
-  throttled_until_ = std::max(throttled_until_, SteadyNow() - kSlack) +
-                     absl::Seconds(1) * bytes / context_.options.repair_bytes_per_second;
-  if (!context_.Pause(throttled_until_ - SteadyNow() - kSlack)) return absl::CancelledError();
+  absl::ReleasableMutexLock lock(&mutex_);
+  const absl::Time until = throttled_until_ =
+      std::max(throttled_until_, SteadyNow() - kSlack) +
+      absl::Seconds(1) * bytes / context_.options.repair_bytes_per_second;
+  lock.Release();
+  if (!context_.Pause(until - SteadyNow() - kSlack)) return absl::CancelledError();
   const RunView view = context_.metadata.Cached(run);
   const Copy* own = view.run->CopyOn(stripe, context_.id());
   return own != nullptr && own->state() == kLacking ? absl::OkStatus() : absl::CancelledError();

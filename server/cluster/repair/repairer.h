@@ -11,6 +11,7 @@
 #include "common/status.h"
 #include "server/cluster/metadata/rules.h"
 #include "server/cluster/node/cluster_manifests.h"
+#include "server/cluster/repair/stripe_fetch.h"
 
 namespace ckptd::server {
 
@@ -42,7 +43,9 @@ class Repairer {
   std::map<std::string, absl::Time> down_since_;
   std::map<std::string, RunView> healthy_;
   std::map<std::string, Wait> waits_;  // By stripe.
-  absl::Time throttled_until_;
+  RepairTransfers transfers_{kRepairTransfers};
+  absl::Mutex mutex_;
+  absl::Time throttled_until_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ckptd::server

@@ -4,20 +4,26 @@
 
 #include <cstdint>
 #include <functional>
+#include <semaphore>
 #include <string>
 
 #include "common/status.h"
 #include "server/cluster/node/cluster_manifests.h"
+#include "server/cluster/repair/pack_fetch.h"
 
 namespace ckptd::server {
 
-// Told of the bytes as they come. A failure ends the work.
-using Fetched = std::function<absl::Status(uint64_t bytes)>;
+// How many packs a node fetches at once.
+inline constexpr int kRepairTransfers = 4;
+using RepairTransfers = std::counting_semaphore<kRepairTransfers>;
 
-// Each block is checked against its digest, and taken from whichever copy has it right. Only what
-// the run's checkpoints use is copied. The caller must have the stripe's lock.
+// Only what the run's checkpoints use is copied. The caller must have the stripe's lock.
 absl::Status FetchStripe(NodeContext& context, ClusterManifests& manifests, const RunState& run,
-                         const std::string& stripe, const Fetched& fetched);
+                         const std::string& stripe, RepairTransfers& transfers,
+                         const Fetched& fetched);
+
+// Calls `work` for each number below `count`, in order, on up to kRepairTransfers threads.
+void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work);
 
 }  // namespace ckptd::server
 

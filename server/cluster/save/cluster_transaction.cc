@@ -13,6 +13,7 @@
 #include "common/names.h"
 #include "common/text.h"
 #include "server/cluster/node/metadata_collector.h"
+#include "server/cluster/node/peer_reader.h"
 
 namespace ckptd::server {
 namespace {
@@ -50,14 +51,15 @@ absl::Status ClusterTransaction::Open() {
 absl::Status ClusterTransaction::Plan() {
   const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
   RETURN_IF_ERROR(members->CheckEnough());
-  std::map<std::string, uint64_t> free;
+  std::map<std::string, NodeRoom> free;
   uint64_t total = 0;
   std::vector<std::string> reasons;
   for (const auto& [node, status] : AskForStatus(context_.peers, *members)) {
     std::string trouble = status.ok() ? status->trouble() : std::string(status.status().message());
     if (!members->Keeps(node)) trouble = "it is being drained";
     if (trouble.empty()) {
-      total += free[node] = status->free_bytes();
+      free[node] = {status->free_bytes(), members->ZoneOf(node)};
+      total += status->free_bytes();
     } else {
       reasons.push_back(members->AddressOf(node) + ": " + trouble);
     }
@@ -211,9 +213,9 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterTransaction::SealReplicas() {
   std::vector<v1::PackRef> packs;
   std::map<std::string, uint32_t> numbers;
   std::map<uint32_t, std::string> fingerprints;
-  const auto take = [&](const std::string& node, const cluster::SealReply& page) {
+  const auto take_packs = [&](const std::string& node, const cluster::SealReply& reply) {
     const absl::MutexLock lock(&mutex);
-    for (const cluster::SealReply::Sealed& sealed : page.stripes()) {
+    for (const cluster::SealReply::Sealed& sealed : reply.stripes()) {
       if (fingerprints.try_emplace(sealed.index(), sealed.fingerprint()).first->second !=
           sealed.fingerprint()) {
         return absl::AbortedError("the nodes of a stripe were not sent the same bytes");
@@ -224,8 +226,18 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterTransaction::SealReplicas() {
         packs.push_back(pack);
       }
     }
+    return absl::OkStatus();
+  };
+  const auto take_landings = [&](size_t /*index*/, std::span<std::byte> bytes) {
+    google::protobuf::Arena arena;
+    auto& page = *google::protobuf::Arena::CreateMessage<cluster::Landings>(&arena);
+    if (!page.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+      return absl::UnavailableError("a node's account of its puts is malformed");
+    const absl::MutexLock lock(&mutex);
     for (const cluster::Landing& landing : page.landings()) {
       const v1::Spot& spot = landing.put().spot();
+      if (!numbers.contains(spot.pack()))
+        return absl::UnavailableError("a put is in no sealed pack");
       RETURN_IF_ERROR(pending_.Expect(landing.rank(), landing.put()));
       pending_.Landed(landing.put(), numbers.at(spot.pack()), spot.offset());
     }
@@ -234,13 +246,15 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterTransaction::SealReplicas() {
   RETURN_IF_ERROR(ForEachNode(Nodes(), [&](const std::string& node) {
     cluster::SealRequest request;
     request.set_checkpoint(id_.Bytes());
-    while (true) {
-      cluster::SealReply page;
-      RETURN_IF_ERROR(context_.peers.CallPatiently(node, request, page));
-      RETURN_IF_ERROR(take(node, page));
-      if (!page.has_next()) return absl::OkStatus();
-      request.set_cursor(page.next());
-    }
+    cluster::SealReply reply;
+    RETURN_IF_ERROR(context_.peers.CallPatiently(node, request, reply));
+    RETURN_IF_ERROR(take_packs(node, reply));
+    Ranges pages;
+    for (uint64_t at = 0; const uint32_t size : reply.landing_pages())
+      pages.push_back({std::exchange(at, at + size), at});
+    cluster::ReadRequest which;
+    which.set_landings(id_.Bytes());
+    return ReadFromPeer(context_.peers, node, which, pages, take_landings);
   }));
   return packs;
 }

@@ -111,7 +111,9 @@ void ReplicaWriter::Landed(int32_t rank, const v1::Request& put, const PackLocat
   cluster::Landing landing = LandingOf(rank, put);
   const Digest key = Hash(landing.SerializeAsString());
   *landing.mutable_put()->mutable_spot() = spot;
-  std::string bytes = landing.SerializeAsString();
+  cluster::Landings one;
+  *one.add_landings() = std::move(landing);
+  const std::string bytes = one.SerializeAsString();
 
   const absl::MutexLock lock(&mutex_);
   if (sealed_ || !refusal_.ok() || std::exchange(puts_.at(key).landed, true)) return;
@@ -119,7 +121,7 @@ void ReplicaWriter::Landed(int32_t rank, const v1::Request& put, const PackLocat
   const Digest print = Hash(bytes);
   stripe.fingerprint.low += print.low;
   stripe.fingerprint.high += print.high;
-  if (stripe.duty.first()) landings_.push_back(std::move(bytes));
+  if (stripe.duty.first()) landings_->Add(bytes);
 }
 
 absl::Status ReplicaWriter::WriteFailed(const PackLocation& location, const absl::Status& why) {
@@ -145,17 +147,20 @@ absl::Status ReplicaWriter::Sync() {
   return absl::OkStatus();
 }
 
-absl::Status ReplicaWriter::Seal(uint64_t cursor, cluster::SealReply& reply) {
+absl::Status ReplicaWriter::Seal(cluster::SealReply& reply) {
   const absl::MutexLock lock(&mutex_);
   if (refusal_.ok() && !sealed_) refusal_ = context_.local_stripes.MarkDiskFailed(Sync());
   RETURN_IF_ERROR(refusal_);
-  if (cursor == 0) reply = *sealed_;
-  for (size_t bytes = 0; cursor < landings_.size() && bytes < kPageBytes; ++cursor) {
-    reply.add_landings()->ParseFromString(landings_[cursor]);
-    bytes += landings_[cursor].size();
-  }
-  if (cursor < landings_.size()) reply.set_next(cursor);
+  reply = *sealed_;
+  for (const std::string& page : landings_->pages()) reply.add_landing_pages(page.size());
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<File>> ReplicaWriter::OpenLandings() {
+  const absl::MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(refusal_);
+  if (!sealed_) return absl::InvalidArgumentError("the save is not sealed");
+  return landings_;
 }
 
 LocalStripes::StripeLock ReplicaWriter::LockOf(const std::string& stripe) {
@@ -175,7 +180,7 @@ void ReplicaWriter::Retire(const RunState& run) {
     refusal_ = WriterGone();
     stripes_.clear();
     puts_.clear();
-    landings_ = {};
+    landings_ = nullptr;
     memory_.Set(0);
   }
   for (const auto& [stripe, stripe_lock] : stripe_locks) {

@@ -19,6 +19,7 @@
 #include "common/status.h"
 #include "server/catalog/save_transaction.h"
 #include "server/cluster/node/node_context.h"
+#include "server/cluster/save/landings.h"
 
 namespace ckptd::server {
 
@@ -36,7 +37,9 @@ class ReplicaWriter final : public PutTarget {
   absl::Status WriteFailed(const PackLocation& location, const absl::Status& why) override;
 
   // The first call makes the packs durable. No put is taken afterwards.
-  absl::Status Seal(uint64_t cursor, cluster::SealReply& reply);
+  absl::Status Seal(cluster::SealReply& reply);
+  // Once it is sealed.
+  absl::StatusOr<std::shared_ptr<File>> OpenLandings();
   // Null unless the stripe is one of its own, and it has not retired.
   LocalStripes::StripeLock LockOf(const std::string& stripe);
   // The save has ended. Deletes what `run` does not record, and leaves the rest to LocalStripes.
@@ -71,7 +74,7 @@ class ReplicaWriter final : public PutTarget {
   // Over all stripes, since a gds client knows a pack's file by its number.
   std::map<Id, uint32_t> numbers_ ABSL_GUARDED_BY(mutex_);
   std::map<Digest, Placed> puts_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::string> landings_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Landings> landings_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Landings>();
   uint64_t placed_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
   std::optional<cluster::SealReply> sealed_ ABSL_GUARDED_BY(mutex_);

@@ -14,10 +14,16 @@ struct StripePlan {
   double weight;                   // Its share of the bytes.
 };
 
+struct NodeRoom {
+  uint64_t free_bytes;
+  std::string zone;
+};
+
 // There must be at least `replicas` nodes. Each gets bytes in proportion to its free space, up to
-// one copy of everything. There are no more stripes than nodes, and at most kMaxStripes.
-std::vector<StripePlan> PlanStripes(const std::map<std::string, uint64_t>& free_bytes,
-                                    uint32_t replicas, uint64_t seed);
+// one copy of everything. No zone gets more copies of a stripe than it must. There are no more
+// stripes than nodes, and at most kMaxStripes.
+std::vector<StripePlan> PlanStripes(const std::map<std::string, NodeRoom>& nodes, uint32_t replicas,
+                                    uint64_t seed);
 
 // So that an intent, and a commit, is one transaction.
 inline constexpr size_t kMaxStripes = 120;

@@ -21,9 +21,11 @@ TEST(PlanStripes, GivesDistinctNodesSharesThatFollowTheirFreeSpace) {
       free[std::to_string(left)] =
           round % 5 == 0 ? random() >> (14 + random() % 50) : random() % kGiB;
     }
+    std::map<std::string, NodeRoom> nodes;
+    for (const auto& [node, bytes] : free) nodes[node] = {bytes, node};
     std::map<std::string, double> writers;
     double total = 0;
-    for (const StripePlan& stripe : PlanStripes(free, replicas, round)) {
+    for (const StripePlan& stripe : PlanStripes(nodes, replicas, round)) {
       ASSERT_EQ(std::set(stripe.nodes.begin(), stripe.nodes.end()).size(), replicas);
       for (const std::string& node : stripe.nodes) writers[node] += stripe.weight;
       total += stripe.weight;
@@ -38,7 +40,29 @@ TEST(PlanStripes, GivesDistinctNodesSharesThatFollowTheirFreeSpace) {
   }
 }
 
-// Nodes a to d, two copies, and a checkpoint of one stripe.
+TEST(PlanStripes, GivesNoZoneMoreCopiesThanItMust) {
+  std::mt19937_64 random(2);
+  for (int round = 0; round < 500; ++round) {
+    const uint32_t replicas = 2 + random() % 2;
+    const uint64_t zone_count = 1 + random() % 4;
+    std::map<std::string, NodeRoom> nodes;
+    std::set<std::string> zones;
+    for (uint64_t left = replicas + random() % 12; left > 0; --left) {
+      const std::string& zone = *zones.insert(std::to_string(random() % zone_count)).first;
+      nodes[std::to_string(left)] = {random() >> (14 + random() % 50), zone};
+    }
+    double total = 0;
+    for (const StripePlan& stripe : PlanStripes(nodes, replicas, round)) {
+      std::set<std::string> used;
+      for (const std::string& node : stripe.nodes) used.insert(nodes[node].zone);
+      ASSERT_EQ(std::set(stripe.nodes.begin(), stripe.nodes.end()).size(), replicas) << round;
+      ASSERT_EQ(used.size(), std::min<size_t>(replicas, zones.size())) << round;
+      total += stripe.weight;
+    }
+    ASSERT_NEAR(total, 1, 0.04);
+  }
+}
+
 }  // namespace
 
 }  // namespace ckptd::server

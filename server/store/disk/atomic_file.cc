@@ -5,10 +5,11 @@
 namespace ckptd::server {
 
 absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(Files& disk, std::string temporary,
-                                                               Leftover leftover) {
+                                                               Leftover leftover,
+                                                               Files::Mode mode) {
   // It comes first, since a creation can fail and leave a file all the same.
   std::unique_ptr<AtomicFile> made(new AtomicFile(disk, std::move(temporary), leftover));
-  ASSIGN_OR_RETURN(made->file_, disk.Create(made->temporary_, Disk::Mode::kBuffered));
+  ASSIGN_OR_RETURN(made->file_, disk.Create(made->temporary_, mode));
   return made;
 }
 

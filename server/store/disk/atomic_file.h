@@ -25,8 +25,9 @@ class AtomicFile {
 
   // Step 1. Fails if the name exists. That file is then a leftover too, so no other may use the
   // name.
-  static absl::StatusOr<std::unique_ptr<AtomicFile>> Create(Files& disk, std::string temporary,
-                                                            Leftover leftover = Leftover::kRemove);
+  static absl::StatusOr<std::unique_ptr<AtomicFile>> Create(
+      Files& disk, std::string temporary, Leftover leftover = Leftover::kRemove,
+      Files::Mode mode = Files::Mode::kBuffered);
 
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;

@@ -84,7 +84,8 @@ absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint6
   if (volume == nullptr || !volumes_.IsWritable(volume)) volume = volumes_.Emptiest();
   RETURN_IF_ERROR(volumes_.UsableBytes(*volume, needed).status());
   ASSIGN_OR_RETURN(const std::unique_ptr<AtomicFile> made,
-                   AtomicFile::Create(disk_, PathOn(*volume, id, kPartialSuffix)));
+                   AtomicFile::Create(disk_, PathOn(*volume, id, kPartialSuffix),
+                                      AtomicFile::Leftover::kRemove, Disk::Mode::kDirect));
   RETURN_IF_ERROR(made->file()->Truncate(length));
   RETURN_IF_ERROR(fill(*made->file()));
   RETURN_IF_ERROR(made->Sync());

@@ -68,7 +68,7 @@ class PackStore {
   absl::StatusOr<NewPack> Create(const Id& id, const VolumeRef& volume, uint64_t needed,
                                  uint64_t wanted);
   // Has `fill` write a pack under another name, and then puts it durably in the place of any with
-  // this id. It writes up to `needed` bytes, which need no alignment.
+  // this id. It writes about `needed` bytes, to a direct file.
   absl::StatusOr<PackHold> Install(const Id& id, uint64_t length, uint64_t needed,
                                    const std::function<absl::Status(File& file)>& fill);
 

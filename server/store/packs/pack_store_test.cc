@@ -16,6 +16,8 @@ namespace {
 
 class PackStoreTest : public testing::Test {
  protected:
+  PackStoreTest() { disk_.SetInMemory(); }  // So that a pack may have any length.
+
   PackHold Install(const std::string& text) {
     return test::Must(packs_->Install(Id::Random(), text.size(), text.size(),
                                       [&](File& file) { return WriteString(file, 0, text); }));

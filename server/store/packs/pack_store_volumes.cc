@@ -96,7 +96,12 @@ void PackStore::NoteGarbageWhileLocked(const std::string& prefix) {
 absl::Status PackStore::RemoveVolume(const std::string& directory, Only only) {
   const absl::MutexLock lock(&mutex_);
   mutex_.Await(absl::Condition(+[](std::set<Id>* ids) { return ids->empty(); }, &locked_files_));
-  if (only == Only::kIfEmpty && !FilesOn(directory).empty())
+  // Garbage does not count, since a disk that has become read-only keeps it.
+  const auto is_needed = [&](const Id& id) {
+    mutex_.AssertHeld();
+    return aside_.contains(id) || !packs_.at(id).holds.empty();
+  };
+  if (only == Only::kIfEmpty && std::ranges::any_of(FilesOn(directory), is_needed))
     return Error(Code::kUnavailable, directory, " still has packs");
   ASSIGN_OR_RETURN(const VolumeRef volume, volumes_.Remove(directory));
   for (auto& [id, entry] : packs_) {

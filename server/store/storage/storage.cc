@@ -231,7 +231,7 @@ absl::Status Storage::Add(const std::string& path) {
     if (RealPath(path).starts_with(RealPath(one.path) + "/"))
       return Error(Code::kInvalidArgument, path, " is inside the data directory ", one.path);
   }
-  if (const absl::Status listed = disk_.List(path).status(); !listed.ok())
+  if (const absl::Status listed = disk_.List(RosterPath(path)).status(); !listed.ok())
     return Error(Code::kInvalidArgument, listed.message());
   const absl::StatusOr<Directory> added = directories_->Add(RosterPath(path));
   if (absl::IsUnavailable(added.status())) return absl::InternalError(added.status().message());
