@@ -17,6 +17,11 @@ inline constexpr size_t kTensorsAtOnce = 4096;
 absl::Status InParallel(size_t count, size_t each,
                         absl::FunctionRef<absl::Status(size_t begin, size_t end)> work);
 
+// For work that mostly waits. Calls it for each number below `count`, in order, on up to `threads`
+// threads of its own. After a failure, it begins no more.
+absl::Status SeveralAtOnce(size_t count, size_t threads,
+                           absl::FunctionRef<absl::Status(size_t index)> work);
+
 }  // namespace ckptd
 
 #endif  // CKPTD_COMMON_PARALLEL_H_

@@ -246,6 +246,16 @@ void DefineServing(CLI::App& app, Flags& flags) {
           "What the scrubber reads in a second. 0 turns it off (default 64MiB)");
   AddTime(app, "--scrub-interval", options.scrub.interval,
           "How often it reads everything (default 24h)");
+  CLI::Option* archive =
+      app.add_option("--archive", options.archive,
+                     "Copy every checkpoint to this remote of rclone's, or to this directory")
+          ->type_name("REMOTE:PATH")
+          ->check([](const std::string& text) {
+            return text.empty() || Printable(text) != text ? "it must be a path in plain text" : "";
+          });
+  AddTime(app, "--archive-poll", options.archive_poll,
+          "How often it checks that the archive answers, and is its own (default 5s)");
+  app.get_option("--archive-poll")->needs(archive);
   AddTime(app, "--drain-timeout", flags.drain_timeout,
           "How long SIGTERM waits for saves and restores (default 25s)");
 }

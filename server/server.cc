@@ -24,6 +24,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/topology.h"
+#include "server/archive/archived_catalog.h"
 #include "server/catalog/local/file_catalog.h"
 #include "server/cluster/cluster_catalog.h"
 #include "server/control/service.h"
@@ -148,6 +149,7 @@ class RunningServer final : public Server {
   ~RunningServer() override {
     if (sessions_ != nullptr) sessions_->Close();
     if (watches_ != nullptr) watches_->Close();
+    if (archive_ != nullptr) archive_->rclone().Stop();
     stop_.Notify();
   }
 
@@ -172,10 +174,16 @@ class RunningServer final : public Server {
     ASSIGN_OR_RETURN(Ports ports, TakePorts(options, data));
     RETURN_IF_ERROR(Annotate(options.rdma.devices.CheckAnyExists(), "--rdma-devices"));
     ASSIGN_OR_RETURN(Admission admission, AdmissionFor(options, data));
+    if (!options.archive.empty()) {
+      absl::StatusOr<std::unique_ptr<Rclone>> rclone = Rclone::Find(options.archive);
+      RETURN_IF_ERROR(Annotate(rclone.status(), "--archive"));
+      archive_ = std::make_unique<Archive>(*std::move(rclone));
+    }
     absl::StatusOr<std::unique_ptr<Storage>> storage = OpenStorage(disk, options);
     RETURN_IF_ERROR(Annotate(storage.status(), "--data-dir"));
     storage_ = *std::move(storage);
     ASSIGN_OR_RETURN(ClusterCatalog* const node, OpenCatalog(disk, options));
+    ArchivedCatalog* const archived = AddArchive(node, options);
     storage_->Check();
     if (options.metrics) meters_ = Meters::Create();
     Events& events = meters_ != nullptr ? *meters_ : Events::None();
@@ -208,6 +216,7 @@ class RunningServer final : public Server {
       if (advertised.port == 0) advertised.port = address_.port;
       RETURN_IF_ERROR(node->Join(advertised));
     }
+    if (archived != nullptr) archived->Start();
     ASSIGN_OR_RETURN(scrubber_, Scrubber::Start(*catalog_, options.scrub, events));
 
     // Apart, so that a slow deletion delays no deadline.
@@ -249,7 +258,7 @@ class RunningServer final : public Server {
       ASSIGN_OR_RETURN(
           catalog_, ClusterCatalog::Open(
                         {disk, storage_->directories(), storage_->packs(), memory_, options.quotas,
-                         options.lease, options.reference_age, options.cache_bytes},
+                         options.lease, options.reference_age, options.cache_bytes, archive_.get()},
                         std::move(cluster), options.tls));
       return static_cast<ClusterCatalog*>(catalog_.get());
     }
@@ -262,8 +271,20 @@ class RunningServer final : public Server {
         catalog_,
         FileCatalog::Open(storage_->directories(), storage_->packs(),
                           {options.clock, options.for_folder ? absl::ZeroDuration() : options.lease,
-                           options.reference_age, options.cache_bytes}));
+                           options.reference_age, options.cache_bytes, archive_.get()}));
     return nullptr;
+  }
+
+  // Puts it around the catalog, and returns it. Null without an archive.
+  ArchivedCatalog* AddArchive(ClusterCatalog* node, const ServerOptions& options) {
+    if (archive_ == nullptr) return nullptr;
+    ArchiveRecords& records =
+        node != nullptr ? node->archive_records()
+                        : static_cast<ArchiveRecords&>(static_cast<FileCatalog&>(*catalog_));
+    catalog_ = std::make_unique<ArchivedCatalog>(std::move(catalog_), records, *archive_,
+                                                 storage_->packs(), storage_->directories().id(),
+                                                 options.archive_poll);
+    return static_cast<ArchivedCatalog*>(catalog_.get());
   }
 
   absl::Status Listen(const Address& data, Fd tcp, const std::shared_ptr<const Tls>& tls,
@@ -327,6 +348,7 @@ class RunningServer final : public Server {
   std::unique_ptr<Meters> meters_;
   Budget memory_;
   std::unique_ptr<Tokens> tokens_;
+  std::unique_ptr<Archive> archive_;
   std::unique_ptr<Storage> storage_;
   std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<Lanes> lanes_;

@@ -44,6 +44,8 @@ struct ServerOptions {
   uint64_t metadata_bytes = QuarterOfMemory();
   Scrubber::Options scrub;
   ClusterOptions cluster;
+  std::string archive;  // A remote of rclone's, or a path.
+  absl::Duration archive_poll = absl::Seconds(5);
   absl::Duration reference_age = absl::Hours(24);
   absl::Duration lease = absl::Seconds(20);
   // A client has started it. Its directory may have the job's other files too, and it may not run

@@ -159,6 +159,8 @@ FIELD(ckpt_info, origin, 120, const char*);
 FIELD(ckpt_info, metrics, 128, const ckpt_metric*);
 FIELD(ckpt_info, metric_count, 136, size_t);
 FIELD(ckpt_info, best, 144, int64_t);
+FIELD(ckpt_info, archived, 152, int32_t);
+FIELD(ckpt_info, only_archived, 156, int32_t);
 
 FIELD(ckpt_metric, name, 0, const char*);
 FIELD(ckpt_metric, value, 8, double);

@@ -274,8 +274,8 @@ class DiskCuts {
     const char* layout;  // After it, and the chores.
   };
 
-  // Of the changes that are not synced, none reach the disk, all, or some at random, in `most` ways.
-  // Syncs of paths that end with `without` are taken out.
+  // Of the changes that are not synced, none reach the disk, all, or some at random, in `most`
+  // ways. Syncs of paths that end with `without` are taken out.
   explicit DiskCuts(uint64_t most, std::string without = "")
       : most_(most), without_(std::move(without)) {}
 
@@ -361,15 +361,15 @@ const DiskCuts::Step kAdd = {"add", [](Rig& rig, FakeDisk&) { return rig.storage
 const DiskCuts::Step kRetire = {
     "retire", [](Rig& rig, FakeDisk&) { return rig.storage().Retire("/a"); }, "/b* /c*"};
 
-const std::vector<DiskCuts::Step> kRetireAddAndForget = {
-    {"retire", kRetire.run, "/b*"},
-    {"add", kAdd.run, "/b* /c*"},
-    {"forget",
-     [](Rig& rig, FakeDisk& disk) {
-       disk.SetState("/c", FakeDisk::State::kDead);
-       return rig.storage().Forget("/c");
-     },
-     "/b*"}};
+const std::vector<DiskCuts::Step> kRetireAddAndForget = {{"retire", kRetire.run, "/b*"},
+                                                         {"add", kAdd.run, "/b* /c*"},
+                                                         {"forget",
+                                                          [](Rig& rig, FakeDisk& disk) {
+                                                            disk.SetState("/c",
+                                                                          FakeDisk::State::kDead);
+                                                            return rig.storage().Forget("/c");
+                                                          },
+                                                          "/b*"}};
 
 TEST(PowerCut, WhileDisksAreRetiredAddedAndForgottenLosesNothing) {
   EXPECT_OK(DiskCuts(2).Run(kRetireAddAndForget));

@@ -44,7 +44,7 @@ log_of() {
 install_tools() {
   set_up_build
   set_up_fake_driver
-  install_packages clang-19 libclang-rt-19-dev lld-19 cmake etcd-server git make openssl
+  install_packages clang-19 libclang-rt-19-dev lld-19 cmake etcd-server git make openssl rclone
 }
 
 other_tools() { set_up_promtool && set_up_guest && set_up_linters; }

@@ -160,7 +160,9 @@ Info::Info(const v1::Checkpoint& checkpoint) {
            .origin = summary.origin().c_str(),
            .metrics = metrics_.data(),
            .metric_count = metrics_.size(),
-           .best = checkpoint.best() ? 1 : 0};
+           .best = checkpoint.best() ? 1 : 0,
+           .archived = checkpoint.archived() ? 1 : 0,
+           .only_archived = checkpoint.only_archived() ? 1 : 0};
 }
 
 absl::Status GiveReport(absl::StatusOr<Report> report, ckpt_report** out) {

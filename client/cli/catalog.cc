@@ -55,7 +55,9 @@ Fields FieldsOf(const ckpt::CheckpointInfo& info) {
                    {"id", info.id.ToString()},
                    {"pinned", info.pinned},
                    {"suspect", info.suspect},
-                   {"damaged", info.damaged}};
+                   {"damaged", info.damaged},
+                   {"archived", info.archived},
+                   {"only_archived", info.only_archived}};
   fields.update(!info.damage.empty() ? Fields{{"damage", info.damage}}
                                      : Fields{{"created", Timestamp(info.created_unix_ms)},
                                               {"bytes", info.bytes},
@@ -81,8 +83,11 @@ std::string StateOf(const ckpt::CheckpointInfo& info) {
 
 Row RowOf(const ckpt::CheckpointInfo& info) {
   const std::string step = std::to_string(info.step);
-  const std::string state =
-      absl::StrCat(info.pinned ? "pinned " : "", info.best ? "best " : "", StateOf(info));
+  const std::string state = absl::StrCat(info.pinned ? "pinned " : "", info.best ? "best " : "",
+                                         info.only_archived ? "only archived "
+                                         : info.archived    ? "archived "
+                                                            : "",
+                                         StateOf(info));
   if (!info.damage.empty()) return {step, "", "", "", "", "", "", "", state};
   return {step,
           Age(info.created_unix_ms),
@@ -196,6 +201,23 @@ void ListQuotas(const v1::OverviewReply& overview, Output& output) {
   }
 }
 
+void ListArchive(const v1::ArchiveStatus& archive, Output& output) {
+  const std::string& trouble = archive.trouble().empty() ? archive.stall() : archive.trouble();
+  output.json["archive"] = {
+      {"path", archive.path()},
+      {"archived_count", archive.archived()},
+      {"only_archived_count", archive.only_archived()},
+      {"waiting_count", archive.waiting()},
+      {"oldest_waiting",
+       archive.waiting() == 0 ? Fields() : Fields(Timestamp(archive.oldest_waiting_unix_ms()))},
+      {"trouble", trouble}};
+  absl::StrAppend(&output.text, "the archive ", Printable(archive.path()), " has ",
+                  archive.archived(), " of ", archive.archived() + archive.waiting());
+  if (archive.waiting() > 0)
+    absl::StrAppend(&output.text, ", and is ", Age(archive.oldest_waiting_unix_ms()), " behind");
+  absl::StrAppend(&output.text, trouble.empty() ? "" : "; ", Printable(trouble), "\n");
+}
+
 int64_t StepOf(const Arguments& arguments, const char* alternative) {
   if (arguments.url.step) return *arguments.url.step;
   throw Failure(
@@ -253,6 +275,7 @@ Output List(const Arguments& arguments) {
   if (output.text.empty()) output.text = "no checkpoints in " + url.ToString() + "\n";
   if (!url.step) AddTotal(all, overview, runs, output);
   ListQuotas(overview, output);
+  if (overview.has_archive()) ListArchive(overview.archive(), output);
   return output;
 }
 
@@ -285,6 +308,9 @@ Output Show(const Arguments& arguments) {
                        {"holds", absl::StrCat("tensors: ", info.tensors, ", blobs: ", info.blobs)},
                        {"ranks", std::to_string(info.world_size)},
                        {"pinned", info.pinned ? "yes" : "no"},
+                       {"archived", info.only_archived ? "yes, and not on the disks"
+                                    : info.archived    ? "yes"
+                                                       : "no"},
                        {"metrics", info.metrics.empty() ? "none" : MetricText(info.metrics)},
                        {"state", info.suspect ? StateOf(info) : "no damage is known"}}) +
                 "\n" + Table(rows);

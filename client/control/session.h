@@ -34,6 +34,7 @@ class Session {
   const std::string& id() const { return lease_.session(); }
   ServerStub& stub() const { return stub_; }
   bool clustered() const { return lease_.clustered(); }
+  bool only_archived() const { return lease_.only_archived(); }
   // Each has its host.
   std::vector<v1::Endpoint> endpoints() const;
 

@@ -40,6 +40,22 @@ Finding JudgeDisk(const v1::InspectReply::Disk& disk) {
   return {kOk, "disk", text};
 }
 
+Finding JudgeArchive(const v1::ArchiveStatus& archive) {
+  const std::string& trouble = archive.trouble().empty() ? archive.stall() : archive.trouble();
+  if (trouble.empty()) {
+    return {kOk, "archive",
+            StrCat(archive.path(), " can be read and written, and has ", archive.archived(), " of ",
+                   archive.archived() + archive.waiting(), " checkpoints")};
+  }
+  const size_t split =
+      trouble.find("rclone") == std::string::npos ? trouble.rfind("; ") : std::string::npos;
+  return {kProblem, "archive", trouble.substr(0, split),
+          split != std::string::npos
+              ? trouble.substr(split + 2)
+              : StrCat("if it lasts, try \"rclone lsf ", archive.path(),
+                       "\" on the server, as ckptd's user and with its environment")};
+}
+
 }  // namespace
 
 Findings JudgeServer(const v1::InspectReply& server, const std::string& address) {
@@ -105,6 +121,7 @@ Findings JudgeStore(const v1::SurveyReply& survey) {
          StrCat("too few nodes take saves for ", survey.replicas(), " copies: ", taking),
          "start more, or lower that with ckpt replicas"});
   }
+  if (survey.has_archive()) findings.push_back(JudgeArchive(survey.archive()));
   if (survey.short_checkpoints() == 0) {
     findings.push_back({kOk, "copies",
                         StrCat("checkpoints: ", survey.checkpoints(),

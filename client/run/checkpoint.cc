@@ -15,6 +15,7 @@
 #include "client/plan/get_planner.h"
 #include "client/plan/state_check.h"
 #include "client/transfer/transfer.h"
+#include "common/backoff.h"
 #include "common/clock.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
@@ -132,6 +133,44 @@ absl::StatusOr<const ManifestIndex*> Checkpoint::Entries(const Progress& progres
   return entries_.get();
 }
 
+absl::Status Checkpoint::BringBack(const RestorePlan& plan, const Progress& progress) {
+  if (!info_.only_archived()) return absl::OkStatus();
+  RetryPolicy retries(context_->options.timeout);
+  return WithRetries(retries, progress, [&](Session& session) {
+    return AwaitPacks(session, plan, progress, retries);
+  });
+}
+
+// It takes as long as it takes, since the server gives up on an archive that sends nothing.
+absl::Status Checkpoint::AwaitPacks(Session& session, const RestorePlan& plan,
+                                    const Progress& progress, RetryPolicy& retries) {
+  if (!session.only_archived()) return absl::OkStatus();
+  std::set<uint32_t> packs;
+  for (const ShardRead& read : plan.reads) {
+    for (const v1::Extent& extent : read.stored->shard.extents()) packs.insert(extent.pack());
+  }
+  v1::BringBackRequest request;
+  request.set_session(session.id());
+  request.mutable_packs()->Add(packs.begin(), packs.end());
+  const CancelCheck cancel_check = CancelCheckOf(progress);
+  Backoff pauses(
+      {absl::Milliseconds(20), session.clustered() ? 2 * kCheckInterval : kCheckInterval});
+  for (RetryPolicy patience(context_->options.timeout); true;) {
+    v1::BringBackReply reply;
+    absl::Status status = session.Call(request, reply, cancel_check);
+    if (status.ok() && reply.bytes_left() == 0) return status;
+    if (status.ok()) {
+      patience.Progressed();
+      retries.Progressed();
+      RETURN_IF_ERROR(pauses.Pause(cancel_check));
+    } else if (!session.Renew(cancel_check).ok() || !session.answering()) {
+      return status;
+    } else if (status = patience.After(status, cancel_check); !status.ok()) {
+      return Final(status);
+    }
+  }
+}
+
 absl::Status Checkpoint::ReadShardsOf(const State& state, const Progress& progress,
                                       ManifestIndex& shards) {
   std::set<absl::string_view> names;
@@ -167,6 +206,7 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
 
   ASSIGN_OR_RETURN(const RestorePlan plan,
                    PlanRestore(views, shards, report.missing, context_->memories));
+  RETURN_IF_ERROR(BringBack(plan, options.progress));
   std::set<Memory*> memories;
   for (const ShardRead& read : plan.reads) memories.insert(read.memory);
   for (Memory* memory : memories) {
@@ -214,7 +254,7 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
     RETURN_IF_ERROR(planner.Flush());
     return transfer.Finish(report);
   };
-  RETURN_IF_ERROR(Read(plan.memory_ranges, progress, move, report, &coverage));
+  RETURN_IF_ERROR(Read(plan, progress, move, report, &coverage));
   return InParallel(plan.reads.size(), kTensorsAtOnce, [&](size_t begin, size_t end) {
     for (const ShardRead& read : std::span(plan.reads).subspan(begin, end - begin)) {
       if (missing(read).empty()) continue;
@@ -225,14 +265,16 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
   });
 }
 
-absl::Status Checkpoint::Read(const MemoryRanges& memory_ranges, const Progress& progress,
+absl::Status Checkpoint::Read(const RestorePlan& plan, const Progress& progress,
                               const std::function<absl::Status(Transfer&)>& work, Report& report,
                               Coverage* coverage) {
   RetryPolicy retries(context_->options.timeout);
   Transfer::Totals so_far{.coverage = coverage};
   RETURN_IF_ERROR(WithRetries(retries, progress, [&](Session& session) {
-    ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> transfer,
-                     Transfer::Create(*context_, session, memory_ranges, report.bytes, progress));
+    RETURN_IF_ERROR(AwaitPacks(session, plan, progress, retries));
+    ASSIGN_OR_RETURN(
+        const std::unique_ptr<Transfer> transfer,
+        Transfer::Create(*context_, session, plan.memory_ranges, report.bytes, progress));
     const uint64_t before = so_far.bytes;
     transfer->CarryOver(std::move(so_far));
     absl::Status moved = work(*transfer);

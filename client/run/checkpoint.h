@@ -49,12 +49,14 @@ class Checkpoint {
   absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
   absl::StatusOr<Report> Verify(const Progress& progress);
 
-  // These two are for a caller that plans its own gets. An empty request is for all shards.
+  // These three are for a caller that plans its own gets. An empty request is for all shards.
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                             ManifestIndex& shards);
+  // If it is only in the archive, waits until the server has the packs of these reads.
+  absl::Status BringBack(const RestorePlan& plan, const Progress& progress);
   // Repeats the work, with a new transfer, while the server is unavailable. The progress counts to
   // the report's bytes.
-  absl::Status Read(const MemoryRanges& memory_ranges, const Progress& progress,
+  absl::Status Read(const RestorePlan& plan, const Progress& progress,
                     const std::function<absl::Status(Transfer&)>& work, Report& report,
                     Coverage* coverage = nullptr);
 
@@ -75,6 +77,8 @@ class Checkpoint {
   // Tells the server of damage, so that it blocks no save, and adds which step is sound. Given OK,
   // after a check of every byte, it tells that there is none.
   absl::Status Assess(const absl::Status& outcome, const Progress& progress);
+  absl::Status AwaitPacks(Session& session, const RestorePlan& plan, const Progress& progress,
+                          RetryPolicy& retries);
   absl::Status ReadShardsOf(const State& state, const Progress& progress, ManifestIndex& shards);
   absl::Status Move(v1::Request::Kind kind, const RestorePlan& plan, const Progress& progress,
                     Report& report);

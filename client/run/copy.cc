@@ -196,6 +196,10 @@ class Copier {
     const absl::StatusOr<Opened> opened = OpenSource(listed);
     if (!opened.ok()) return PassOver(listed, opened.status());
     const Opened& source = *opened;
+    // First, since the save would not wait that long.
+    if (const absl::Status back = source.checkpoint->BringBack(PlanVerify(*source.shards), quiet_);
+        !back.ok())
+      return PassOver(listed, back);
     SaveOptions options{
         .step = step,
         .overwrite = options_.overwrite,

@@ -169,9 +169,11 @@ absl::Status Relay::Send(Session& session, const Progress& progress,
   puts->Skip(report.bytes - bytes);
   pipeline.PutTo(*puts);
   ranges.written = true;
+  RestorePlan everything = PlanVerify(shards_);
+  everything.memory_ranges = ranges;
   Report read;
   const absl::Status got = source_.Read(
-      ranges, [&](uint64_t /*done*/, uint64_t /*total*/) { return pipeline.Put(); },
+      everything, [&](uint64_t /*done*/, uint64_t /*total*/) { return pipeline.Put(); },
       [&](Transfer& gets) { return pipeline.Get(gets, read); }, read);
   if (!pipeline.Put()) return pipeline.put_failure();
   source_failed_ = !got.ok();

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "ckptd/control.pb.h"
@@ -26,12 +27,15 @@ class Catalog {
   // A reader has checked all of the checkpoint and found it `whole`, or else has met damage.
   // Records that if it is so, and for damage returns which step to use instead.
   using Assessor = std::function<absl::StatusOr<std::string>(bool whole)>;
+  // Has these packs brought back from the archive, and returns how many bytes are still to come.
+  using Retriever = std::function<absl::StatusOr<uint64_t>(std::span<const uint32_t> packs)>;
   // While it lives, the checkpoint's bytes stay.
   struct Found {
     v1::Checkpoint checkpoint;
     std::shared_ptr<CheckpointReader> reader;
     Assessor assess;
-    Locator locate;  // In a cluster, where the reader has only the manifest.
+    Locator locate;        // In a cluster, where the reader has only the manifest.
+    Retriever bring_back;  // If it is only in the archive.
   };
 
   virtual ~Catalog() = default;

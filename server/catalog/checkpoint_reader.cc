@@ -133,6 +133,8 @@ absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenPack(uint32_t index,
                                                                  std::optional<Range> shared) {
   if (index >= holds_->size()) return Error(Code::kDataLoss, "the manifest lists no pack ", index);
   if (IsElsewhere(index)) return absl::DataLossError("this node has no copy of the pack");
+  if (is_back_ && !is_back_(index))
+    return absl::UnavailableError("the pack has not been brought back from the archive");
   const Id& pack = (*holds_)[index]->id;
   const std::pair key(index,
                       shared ? cache_.Admit(cache_state_, pack, *shared) : Disk::Mode::kDirect);

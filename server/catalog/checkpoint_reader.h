@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -49,6 +50,9 @@ class CheckpointReader {
 
   const Manifest& manifest() const { return manifest_; }
 
+  // Before it is used: a pack is read only if it has been brought back from the archive.
+  void ReadOnlyIf(std::function<bool(uint32_t pack)> is_back) { is_back_ = std::move(is_back); }
+
   absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
   // By its place in the manifest.
   absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
@@ -84,6 +88,7 @@ class CheckpointReader {
   const std::shared_ptr<const PackHolds> holds_;
   const std::shared_ptr<Parts> parts_;
   std::vector<uint64_t> part_starts_ = {0};  // Ends with the number of shards.
+  std::function<bool(uint32_t pack)> is_back_;
   std::atomic<bool> found_damage_ = false;
 
   absl::Mutex mutex_;

@@ -110,6 +110,15 @@ std::vector<EncodedPart> EncodeParts(const ManifestContent& content, size_t numb
   return parts;
 }
 
+std::string EncodeTail(v1::Root& root) {
+  root.set_format_version(kFormatVersion);
+  root.set_hash(kHash);
+  root.set_block_bytes(kBlockBytes);
+  std::string tail = root.SerializeAsString();
+  const Footer footer{.root_length = tail.size(), .root_digest = Hash(tail)};
+  return tail.append(reinterpret_cast<const char*>(&footer), sizeof(footer));
+}
+
 }  // namespace
 
 Ranges UnusedOf(const v1::PackRef& ref) {
@@ -148,13 +157,14 @@ absl::Status WriteManifest(File& file, ManifestContent content) {
   root.set_blocks(content.digests.size());
   RETURN_IF_ERROR(append(AsBytes(content.digests)));
 
-  root.set_format_version(kFormatVersion);
-  root.set_hash(kHash);
-  root.set_block_bytes(kBlockBytes);
-  std::string tail = root.SerializeAsString();
-  const Footer footer{.root_length = tail.size(), .root_digest = Hash(tail)};
-  tail.append(reinterpret_cast<const char*>(&footer), sizeof(footer));
-  return append(tail);
+  return append(EncodeTail(root));
+}
+
+std::string EncodeEntry(v1::Root root) {
+  root.clear_parts();
+  root.clear_blocks();
+  root.set_digests_offset(kMagic.size());
+  return std::string(kMagic.data(), kMagic.size()) + EncodeTail(root);
 }
 
 absl::StatusOr<Manifest> Manifest::Open(std::shared_ptr<File> file, Copies copies) {
@@ -285,6 +295,23 @@ absl::Status Manifest::Check() const {
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status Manifest::CopyTo(
+    const std::function<absl::Status(uint64_t offset, std::span<const std::byte>)>& write) const {
+  absl::Status written;
+  RETURN_IF_ERROR(FromAny([&](File& file) {
+    ASSIGN_OR_RETURN(const Manifest alone, Open({std::shared_ptr<File>(), &file}));
+    RETURN_IF_ERROR(alone.Check());
+    std::vector<std::byte> buffer(std::min(kSlotBytes, alone.file_bytes()));
+    for (uint64_t at = 0; at < alone.file_bytes() && written.ok(); at += buffer.size()) {
+      const auto bytes = std::span(buffer).first(std::min(buffer.size(), alone.file_bytes() - at));
+      written = file.Read(at, bytes);
+      if (written.ok()) written = write(at, bytes);
+    }
+    return absl::OkStatus();
+  }));
+  return written;
 }
 
 }  // namespace ckptd::server

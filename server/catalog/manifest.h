@@ -34,6 +34,8 @@ PackHold HoldFor(const v1::PackRef& ref, PackStore& packs);
 
 // Does not sync the file.
 absl::Status WriteManifest(File& file, ManifestContent content);
+// An archive's entry, which reads as a manifest that has this root and no shards.
+std::string EncodeEntry(v1::Root root);
 
 // Keeps only the root in memory. Thread-safe.
 class Manifest {
@@ -61,6 +63,9 @@ class Manifest {
 
   // Reads and checks all of it.
   absl::Status Check() const;
+  // Gives `write` the bytes of a copy that is all right, in order.
+  absl::Status CopyTo(
+      const std::function<absl::Status(uint64_t offset, std::span<const std::byte>)>& write) const;
 
  private:
   struct Source {

@@ -17,10 +17,14 @@ std::string RunKey(absl::string_view run) {
   return absl::BytesToHexString(hash.substr(0, 16));
 }
 
-std::string ManifestName(const v1::Summary& summary) {
+std::string NameStem(const v1::Summary& summary) {
   return absl::StrCat(RunKey(summary.run()), "-", summary.step(), "-",
-                      absl::BytesToHexString(summary.id()), kManifestSuffix);
+                      absl::BytesToHexString(summary.id()));
 }
+
+std::string ManifestName(const v1::Summary& summary) { return NameStem(summary) + kManifestSuffix; }
+
+std::string EntryName(const v1::Summary& summary) { return NameStem(summary) + kEntrySuffix; }
 
 std::string PinName(const v1::Summary& summary) {
   return absl::BytesToHexString(summary.id()) + kPinSuffix;
@@ -38,6 +42,8 @@ std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name) {
   NameKind kind = NameKind::kOther;
   if (absl::ConsumeSuffix(&name, kManifestSuffix)) {
     kind = NameKind::kManifest;
+  } else if (absl::ConsumeSuffix(&name, kEntrySuffix)) {
+    kind = NameKind::kEntry;
   } else if (absl::ConsumeSuffix(&name, kPinSuffix)) {
     kind = NameKind::kPin;
   } else if (absl::ConsumeSuffix(&name, kTemporarySuffix)) {
@@ -48,6 +54,13 @@ std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name) {
     kind = NameKind::kTombstone;
   }
   return {kind, Id::FromHex(name.substr(name.rfind('-') + 1))};
+}
+
+absl::StatusOr<std::shared_ptr<File>> ScratchFileIn(ManifestDirectory& directory) {
+  const std::string path = directory.PathOf(Id::Random().Hex() + kTemporarySuffix);
+  ASSIGN_OR_RETURN(std::shared_ptr<File> file, directory.Create(path, Disk::Mode::kBuffered));
+  RETURN_IF_ERROR(directory.Remove(path));
+  return file;
 }
 
 void AccountFor(const v1::Root& root, PackStore& packs) {

@@ -17,6 +17,7 @@
 #include "common/status.h"
 #include "server/catalog/checkpoint_reader.h"
 #include "server/store/packs/pack_store.h"
+#include "server/store/volumes/manifest_directory.h"
 
 namespace ckptd::server {
 
@@ -36,8 +37,17 @@ struct Record {
   bool damaged = false;     // Its manifest is unreadable, or bytes of its own have failed a check.
   std::string damage;       // Why its manifest is unreadable.
   bool keep_files = false;  // When it goes.
-  bool leaving = false;     // Its removal is on its way to the disk.
+  bool archived = false;
+  bool only_archived = false;  // `file` is then its entry, and `packs` what is being brought back.
+  bool on_disks = false;       // In a snapshot: evicting it would free bytes of this server's.
+  bool leaving = false;        // Its removal is on its way to the disk.
   absl::Time retain_until = absl::InfinitePast();
+
+  std::shared_ptr<CheckpointReader::Parts> ShareParts() {
+    std::shared_ptr<CheckpointReader::Parts> shared = parts.lock();
+    if (shared == nullptr) parts = shared = std::make_shared<CheckpointReader::Parts>();
+    return shared;
+  }
 };
 
 using Steps = std::map<int64_t, Record>;
@@ -47,12 +57,16 @@ using Runs = std::map<std::string, Steps>;  // By RunKey.
 std::string RunKey(absl::string_view run);
 
 // A manifest's name tells its run, step and id, so that a damaged one is still known to exist.
+std::string NameStem(const v1::Summary& summary);
 std::string ManifestName(const v1::Summary& summary);
+// Of the file which says that the archive has it.
+std::string EntryName(const v1::Summary& summary);
 std::string PinName(const v1::Summary& summary);
 std::string DamageMarkName(const v1::Summary& summary);
 std::string TombstoneName(const v1::Summary& summary);
 
 inline constexpr char kManifestSuffix[] = ".manifest";
+inline constexpr char kEntrySuffix[] = ".archived";
 inline constexpr char kPinSuffix[] = ".pin";
 inline constexpr char kTemporarySuffix[] = ".tmp";
 inline constexpr char kDamageMarkSuffix[] = ".damaged";
@@ -60,9 +74,12 @@ inline constexpr char kTombstoneSuffix[] = ".removed";
 inline constexpr char kRewindSuffix[] = ".rewind";   // It lists the manifests that are to go.
 inline constexpr char kSetAsideSuffix[] = ".aside";  // After a manifest's whole name.
 
-enum class NameKind { kManifest, kPin, kTemporary, kDamageMark, kTombstone, kOther };
+enum class NameKind { kManifest, kEntry, kPin, kTemporary, kDamageMark, kTombstone, kOther };
 // With the checkpoint's id, if the name has one.
 std::pair<NameKind, std::optional<Id>> ClassifyName(absl::string_view name);
+
+// A file with no name.
+absl::StatusOr<std::shared_ptr<File>> ScratchFileIn(ManifestDirectory& directory);
 
 // Counts the packs that the root names against the quotas of its run.
 void AccountFor(const v1::Root& root, PackStore& packs);

@@ -50,7 +50,14 @@ const Record* BestOf(const Steps& steps) {
 bool IsSuspect(const Record& record) {
   const auto failed = [](const PackHold& pack) { return pack->suspect || !pack->present; };
   return record.damaged || record.suspect ||
-         (record.packs != nullptr && std::ranges::any_of(*record.packs, failed));
+         (record.packs != nullptr && !record.only_archived &&
+          std::ranges::any_of(*record.packs, failed));
+}
+
+bool HasOnlyArchived(const Runs& runs) {
+  return std::ranges::any_of(runs, [](const auto& run) {
+    return std::ranges::any_of(run.second, [](const auto& at) { return at.second.only_archived; });
+  });
 }
 
 const Record* LatestUndamaged(const Steps& steps) {
@@ -84,6 +91,8 @@ v1::Checkpoint Describe(const Record& record, const std::string& run) {
   checkpoint.set_damage(record.damage);
   checkpoint.set_damaged(record.damaged);
   checkpoint.set_suspect(IsSuspect(record));
+  checkpoint.set_archived(record.archived);
+  checkpoint.set_only_archived(record.only_archived);
   return checkpoint;
 }
 
@@ -146,6 +155,8 @@ std::optional<v1::Parents> ParentsIn(const v1::BeginSaveRequest& request) {
 }
 
 std::string SoundStepAdvice(const Steps& steps, int64_t damaged) {
+  if (steps.contains(damaged) && steps.at(damaged).archived && !steps.at(damaged).only_archived)
+    return "the archive has a copy, which is about to take its place; try again";
   std::string doubtful;
   for (const auto& [step, record] : std::views::reverse(steps)) {
     if (step == damaged || record.damaged) continue;
@@ -249,7 +260,7 @@ absl::StatusOr<std::vector<Removal>> Requested(const Steps& steps, const v1::Rem
     const v1::Summary summary = WithRun(record.summary, request.run());
     if (record.pinned && summary.run().empty()) {
       return Error(Code::kAlreadyExists, "the checkpoint is pinned; unpin step ", step,
-                   " of its run, or stop ckptd and delete ", PinName(summary));
+                   " of its run, or stop ckptd and delete each copy of ", PinName(summary));
     }
     if (record.pinned) return Pinned(summary.run(), step);
     chosen.push_back({summary, who, why});

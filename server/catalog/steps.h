@@ -30,6 +30,7 @@ using Visible = std::function<bool(const std::string& run)>;
 
 // It is damaged, or uses a pack that is missing or has failed a check.
 bool IsSuspect(const Record& record);
+bool HasOnlyArchived(const Runs& runs);
 // Null if there is none.
 const Record* LatestUndamaged(const Steps& steps);
 // An unreadable manifest does not tell its run.

@@ -51,6 +51,7 @@ std::vector<Method> ClusterCatalog::PeerMethods(Tickets& tickets, uint16_t data_
           [this](const auto& /*request*/, cluster::StatusReply& reply) {
             ASSIGN_OR_RETURN(const uint64_t free, context_.packs.volumes().TotalFreeBytes());
             reply.set_free_bytes(free);
+            reply.set_archive(context_.archive_name());
             reply.set_stray_stripes(auditor_.strays());
             reply.mutable_quotas()->insert(context_.quotas.begin(), context_.quotas.end());
             reply.set_trouble(membership_.stopping() ? "it is shutting down"
@@ -70,6 +71,9 @@ std::vector<Method> ClusterCatalog::PeerMethods(Tickets& tickets, uint16_t data_
             reply.set_port(data_port);
             return absl::OkStatus();
           }),
+      peers.Serve<cluster::ArchiveRequest, cluster::Done>(
+          Pool::kArchive,
+          [this](const auto& request, auto& /*reply*/) { return archive_.SendOwnPacks(request); }),
       peers.Serve<cluster::SealRequest, cluster::SealReply>(
           Pool::kSlowPeers,
           [this](const cluster::SealRequest& request, cluster::SealReply& reply) {
@@ -155,6 +159,7 @@ absl::Status ClusterCatalog::Join(const HostPort& address) {
 
 void ClusterCatalog::Tidy() {
   context_.packs.Collect();
+  archive_.Tidy();
   if (SteadyNow() - polled_at_ < kPollInterval - kCheckInterval) return;
   const absl::StatusOr<ClusterView> view = context_.metadata.ReadAll();
   polled_at_ = SteadyNow();
@@ -214,7 +219,9 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
   // What cannot be held cannot be removed either.
   if (!IsEtcdFull(held)) RETURN_IF_ERROR(UnknownAsUnavailable(held));
   const v1::Summary& summary = found.checkpoint.summary();
-  absl::StatusOr<std::shared_ptr<CheckpointReader>> opened = manifests_.NewReader(summary, false);
+  absl::StatusOr<std::shared_ptr<CheckpointReader>> opened =
+      found.checkpoint.only_archived() ? archive_.NewReader(summary)
+                                       : manifests_.NewReader(summary, false);
   if (absl::IsDataLoss(opened.status())) {
     ASSIGN_OR_RETURN(const std::string advice, SetDamaged(summary, true, false));
     return Error(Code::kDataLoss, opened.status().message(), "; ", advice);
@@ -224,6 +231,11 @@ absl::StatusOr<Catalog::Found> ClusterCatalog::Find(const v1::FindRequest& reque
   found.locate = [this, hold, reader = found.reader](v1::Placement& placement) {
     return Locate(reader->manifest().root(), placement);
   };
+  if (found.checkpoint.only_archived()) {
+    found.bring_back = [this, reader = found.reader](std::span<const uint32_t> /*packs*/) {
+      return archive_.BringBack(reader->manifest());
+    };
+  }
   return found;
 }
 
@@ -264,10 +276,14 @@ absl::Status ClusterCatalog::Locate(const v1::Root& root, v1::Placement& placeme
   // A restore needs no etcd once it has found its checkpoint.
   const absl::StatusOr<RunView> fresh = context_.metadata.Read(summary.run());
   const RunView view = fresh.value_or(context_.metadata.Cached(summary.run()));
-  if (!view.run->checkpoints.contains(HexId(summary))) {
+  const auto record = view.run->checkpoints.find(HexId(summary));
+  if (record == view.run->checkpoints.end() ||
+      (record->second.removed() && record->second.uses().empty())) {
     return Error(Code::kAborted, "step ", summary.step(),
                  " was removed while this process had no hold on it");
   }
+  if (record->second.only_archived())
+    return absl::UnavailableError("the checkpoint has not been brought back from the archive");
   placement.set_cluster(cluster());
   placement.mutable_attach()->set_run(summary.run());
   placement.mutable_attach()->set_checkpoint(summary.id());
@@ -403,7 +419,8 @@ void ClusterCatalog::NoteScrubbed(const v1::Summary& which, bool /*whole*/) {
 bool ClusterCatalog::Has(const v1::Summary& which) {
   const RunView view = context_.metadata.Cached(which.run());
   const auto found = view.run->checkpoints.find(HexId(which));
-  return found != view.run->checkpoints.end() && !found->second.removed();
+  return found != view.run->checkpoints.end() && !found->second.removed() &&
+         !found->second.only_archived();
 }
 
 absl::Status ClusterCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {

@@ -13,6 +13,7 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "server/catalog/catalog.h"
+#include "server/cluster/cluster_archive.h"
 #include "server/cluster/node/membership.h"
 #include "server/cluster/node/metadata_collector.h"
 #include "server/cluster/peer_files.h"
@@ -32,6 +33,7 @@ class ClusterCatalog final : public Catalog, public ClusterNode {
   // What other nodes call. They must be served, at `address`, before Join.
   std::vector<Method> PeerMethods(Tickets& tickets, uint16_t data_port);
   absl::Status Join(const HostPort& address);
+  ArchiveRecords& archive_records() { return archive_; }
 
   absl::StatusOr<SaveTarget> Prepare(const v1::BeginSaveRequest& request) override;
   std::shared_ptr<SaveTransaction> Begin(const v1::BeginSaveRequest& request,
@@ -77,6 +79,7 @@ class ClusterCatalog final : public Catalog, public ClusterNode {
 
   NodeContext context_;
   ClusterManifests manifests_{context_};
+  ClusterArchive archive_{context_, manifests_};
   ReplicaWriters writers_{context_};
   PeerFiles peer_files_{context_, manifests_, writers_};
   MetadataCollector collector_{context_};

@@ -193,6 +193,7 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& 
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginSave);
   table.Add(Pool::kGeneral, sessions, &Sessions::Find);
   table.Add(Pool::kGeneral, sessions, &Sessions::ReadManifest);
+  table.Add(Pool::kGeneral, sessions, &Sessions::BringBack);
   table.Add(Pool::kChanges, sessions, &Sessions::Assess);
   table.Add(Pool::kGeneral, sessions, &Sessions::List);
   table.Add(Pool::kGeneral, sessions, &Sessions::BeginProbe);

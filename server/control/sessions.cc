@@ -58,6 +58,7 @@ void Sessions::Open(const Caller& caller, Session session, v1::Lease& lease) {
   lease.set_session(Id::Random().Bytes());
   lease.set_milliseconds(absl::ToInt64Milliseconds(options_.lease));
   lease.set_clustered(!ClusterOf(catalog_.cluster_node()).empty());
+  lease.set_only_archived(session.bring_back != nullptr);
   for (const v1::Endpoint& endpoint : endpoints_) {
     if (endpoint.transport() == kGds && session.grant->probe()) continue;  // It has no files.
     *lease.add_endpoints() = endpoint;
@@ -145,7 +146,8 @@ absl::Status Sessions::Find(const Caller& caller, const v1::FindRequest& request
         .grant = std::shared_ptr<Grant>(
             new Grant{.reader = std::move(found.reader), .owner = OwnerOf(caller, run)}),
         .assess = std::move(found.assess),
-        .locate = std::move(found.locate)},
+        .locate = std::move(found.locate),
+        .bring_back = std::move(found.bring_back)},
        *reply.mutable_lease());
   return absl::OkStatus();
 }
@@ -163,6 +165,24 @@ absl::Status Sessions::ReadManifest(const Caller& caller, const v1::ReadManifest
   absl::Status status = reader->ReadPage(request, reply);
   if (absl::IsDataLoss(status)) reader->NoteDamage();
   return status;
+}
+
+absl::Status Sessions::BringBack(const Caller& caller, const v1::BringBackRequest& request,
+                                 v1::BringBackReply& reply) {
+  Catalog::Retriever bring_back;
+  std::shared_ptr<CheckpointReader> reader;
+  {
+    const absl::MutexLock lock(&mutex_);
+    ASSIGN_OR_RETURN(const Session* session, Use(caller, request.session()));
+    if (!session->bring_back) return absl::OkStatus();
+    bring_back = session->bring_back;
+    reader = session->grant->reader;
+  }
+  const absl::StatusOr<uint64_t> left =
+      bring_back({request.packs().data(), static_cast<size_t>(request.packs_size())});
+  if (absl::IsDataLoss(left.status())) reader->NoteDamage();
+  reply.set_bytes_left(left.value_or(0));
+  return left.status();
 }
 
 absl::Status Sessions::Assess(const Caller& caller, const v1::AssessRequest& request,

@@ -53,6 +53,8 @@ class Sessions {
   absl::Status List(const Caller& caller, const v1::ListRequest& request, v1::ListReply& reply);
   absl::Status ReadManifest(const Caller& caller, const v1::ReadManifestRequest& request,
                             v1::ReadManifestReply& reply);
+  absl::Status BringBack(const Caller& caller, const v1::BringBackRequest& request,
+                         v1::BringBackReply& reply);
   absl::Status Assess(const Caller& caller, const v1::AssessRequest& request,
                       v1::AssessReply& reply);
   absl::Status Locate(const Caller& caller, const v1::LocateRequest& request, v1::Placement& reply);
@@ -90,6 +92,7 @@ class Sessions {
     int32_t rank = 0;
     Catalog::Assessor assess;
     Catalog::Locator locate;
+    Catalog::Retriever bring_back{};
     uint64_t progress = 0;
     absl::Time expires;
     TokenHash token{};  // Of its last call.

@@ -80,6 +80,17 @@ void ReadStore(const v1::SurveyReply& survey, Readings& out) {
   out.Add("store_troubles", "Other faults of the store that ckpt doctor would name.", troubles);
 }
 
+void ReadArchive(const v1::ArchiveStatus& archive, Readings& out) {
+  out.Add("archive_up", "1, unless ckpt doctor would name a fault of the archive.",
+          archive.trouble().empty() && archive.stall().empty());
+  out.Add("checkpoints_archived", "Those that the archive has.", archive.archived());
+  out.Add("checkpoints_only_archived", "Those that have left the disks.", archive.only_archived());
+  out.Add("checkpoints_awaiting_archive", "Those that it does not have yet.", archive.waiting());
+  const absl::Time oldest = absl::FromUnixMillis(archive.oldest_waiting_unix_ms());
+  out.Add("archive_lag_seconds", "The age of the oldest of those, or 0.",
+          archive.waiting() == 0 ? 0 : absl::ToDoubleSeconds(absl::Now() - oldest));
+}
+
 void ReadRuns(const v1::OverviewReply& overview, Readings& out) {
   std::vector<std::pair<int64_t, std::string>> latest;
   for (const auto& [name, run] : overview.runs()) {
@@ -112,6 +123,7 @@ class Gauges final : public prometheus::Collectable {
     if (up) {
       ReadStore(survey, out);
       ReadRuns(overview, out);
+      if (survey.has_archive()) ReadArchive(survey.archive(), out);
     }
     return out.Take();
   }

@@ -38,6 +38,7 @@ struct Method {
     kChanges,    // They wait for a sync, and for each other's within a run.
     kPeers,      // Calls from other nodes.
     kSlowPeers,  // Those that sync files, or make calls of their own.
+    kArchive,    // Those that wait for the archive.
   };
 
   std::string path;

@@ -7,7 +7,6 @@
 #include "common/layout/shard.h"
 #include "common/net/link_messages.h"
 #include "common/net/ticket.h"
-#include "server/catalog/local/file_catalog.h"
 #include "server/data/slot_job.h"
 
 namespace ckptd::test {
@@ -28,14 +27,15 @@ absl::Status Run(server::SlotJob& job, server::Answer& answer) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Rig>> Rig::Start(FakeDisk& disk,
-                                                const std::vector<std::string>& directories) {
+                                                const std::vector<std::string>& directories,
+                                                server::Archive* archive) {
   ASSIGN_OR_RETURN(Pages slot, Pages::Allocate(kSlotBytes));
   std::unique_ptr<Rig> rig(new Rig(disk, std::move(slot)));
   const Clock clock = [&now = rig->now_] { return now; };
   ASSIGN_OR_RETURN(rig->storage_, server::Storage::Open(disk, directories, {.clock = clock}));
   ASSIGN_OR_RETURN(rig->catalog_,
                    server::FileCatalog::Open(rig->storage_->directories(), rig->storage_->packs(),
-                                             {clock, kLease, absl::Hours(24), 0}));
+                                             {clock, kLease, absl::Hours(24), 0, archive}));
   rig->storage_->Check();
   rig->sessions_ = std::make_unique<server::Sessions>(
       *rig->catalog_, rig->memory_, server::Sessions::Options{clock, kLease, [] { return 0; }});

@@ -13,6 +13,7 @@
 
 #include "common/limits.h"
 #include "common/pages.h"
+#include "server/catalog/local/file_catalog.h"
 #include "server/control/sessions.h"
 #include "server/store/storage/storage.h"
 #include "tests/support/fake_disk.h"
@@ -26,12 +27,14 @@ class Rig {
   static constexpr absl::Duration kLease = absl::Seconds(20);
 
   static absl::StatusOr<std::unique_ptr<Rig>> Start(
-      FakeDisk& disk, const std::vector<std::string>& directories = kFakeDirectories);
+      FakeDisk& disk, const std::vector<std::string>& directories = kFakeDirectories,
+      server::Archive* archive = nullptr);
   ~Rig();
 
   server::Sessions& sessions() { return *sessions_; }
   server::Storage& storage() { return *storage_; }
   server::Catalog& catalog() { return *catalog_; }
+  server::ArchiveRecords& records() { return *catalog_; }
   const server::Budget& memory() const { return memory_; }
   const server::Caller& caller() const { return caller_; }
   // Moves the clock, and does the chores.
@@ -68,7 +71,7 @@ class Rig {
   absl::Time now_;
   server::Budget memory_{"the rig's memory", kGiB, "save less"};
   std::unique_ptr<server::Storage> storage_;
-  std::unique_ptr<server::Catalog> catalog_;
+  std::unique_ptr<server::FileCatalog> catalog_;
   std::unique_ptr<server::Sessions> sessions_;
 };
 

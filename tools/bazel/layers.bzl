@@ -33,6 +33,8 @@ _SERVER = [
     "server/store/packs",
     "server/store/storage",
     "server/catalog",
+    "server/archive/remote",
+    "server/archive",
     "server/catalog/local",
     "server/metrics",
     "server/rpc",

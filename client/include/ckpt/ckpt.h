@@ -344,6 +344,8 @@ typedef struct ckpt_info {
   size_t metric_count;
   int64_t
       best; /* Non-zero, in a listing: it is the best by the keep_best of the run's last save. */
+  int32_t archived;      /* Non-zero: the server's archive has it. */
+  int32_t only_archived; /* Non-zero: it has left the disks, so a restore first brings it back. */
 } ckpt_info;
 
 /* A tensor or blob in a checkpoint. A per-rank name has one entry for each rank that saved it. */

@@ -126,6 +126,8 @@ struct CheckpointInfo {
   std::string origin;
   Metrics metrics{};
   bool best = false;
+  bool archived = false;
+  bool only_archived = false;
 };
 
 // How far a follower has come.
@@ -272,9 +274,11 @@ inline CheckpointInfo FromC(const ckpt_info& c) {
                       .damaged = c.damaged != 0,
                       .writer = c.writer,
                       .origin = c.origin};
-  if (c.struct_size <= offsetof(ckpt_info, best)) return info;
+  if (c.struct_size <= offsetof(ckpt_info, only_archived)) return info;
   for (size_t i = 0; i < c.metric_count; ++i) info.metrics[c.metrics[i].name] = c.metrics[i].value;
   info.best = c.best != 0;
+  info.archived = c.archived != 0;
+  info.only_archived = c.only_archived != 0;
   return info;
 }
 

@@ -1,4 +1,4 @@
-// Starting the catalog, and looking things up in it. file_catalog_changes.cc has the rest.
+// Starting the catalog, and looking things up in it. The other file_catalog_*.cc have the rest.
 #include "server/catalog/local/file_catalog.h"
 
 #include <algorithm>
@@ -44,6 +44,13 @@ absl::Status FileCatalog::Load() {
   RETURN_IF_ERROR(directory_.SyncDirectory(directory_.path()));
   RETURN_IF_ERROR(FinishRewinds(directory_));
   ASSIGN_OR_RETURN(Recovered recovered, Recover(directory_, packs_));
+  RETURN_IF_ERROR(LoadArchiveState());
+  for (const auto& [name, gone] : recovered.removed) {
+    if (options_.archive == nullptr && !gone.archived) continue;
+    const absl::MutexLock lock(&unlisted_mutex_);
+    const Removed& removed = removed_[gone.summary.id()] = {gone.summary, gone.entry};
+    recovered.tombstones[name].push_back(removed.keeps_tombstone);
+  }
   for (const auto& [name, holds] : recovered.tombstones) tombstones_.Add(PathOf(name), "", holds);
   for (auto& [key, steps] : recovered.runs) {
     for (auto& [step, record] : steps) {
@@ -61,7 +68,8 @@ absl::Status FileCatalog::Load() {
         ". If manifests are missing, put them back and restart ckptd; if not, delete these files");
   }
   const absl::MutexLock lock(&mutex_);
-  const absl::MutexLock aside(&aside_mutex_);
+  const absl::MutexLock unlisted(&unlisted_mutex_);
+  aside_ids_.merge(recovered.aside_ids);
   aside_packs_ = std::move(recovered.aside_packs);
   runs_ = std::move(recovered.runs);
   for (const auto& [key, steps] : runs_) owed_.insert(key);
@@ -107,6 +115,12 @@ absl::StatusOr<Record*> FileCatalog::Lookup(const v1::Summary& which) {
   return Error(Code::kNotFound, Label(which.run(), which.step()), " was overwritten");
 }
 
+absl::StatusOr<Record*> FileCatalog::LookupToChange(const v1::Summary& which) {
+  const absl::MutexLock lock(&mutex_);
+  RETURN_IF_ERROR(frozen_);
+  return Lookup(which);
+}
+
 absl::StatusOr<Record*> FileCatalog::Lookup(const v1::FindRequest& request) {
   const std::string key = RunKey(request.run());
   const absl::StatusOr<int64_t> step = FindIn(StepsOf(key), request);
@@ -125,7 +139,8 @@ absl::StatusOr<Manifest> FileCatalog::OpenManifest(const Record& record, const s
     absl::StatusOr<Manifest> manifest = OpenManifestIn(directory_, record.file);
     if (manifest.ok() || absl::IsUnavailable(manifest.status())) return manifest;
     const absl::MutexLock lock(&mutex_);
-    if (const absl::StatusOr<Record*> now = Lookup(summary); !now.ok() || (*now)->leaving) {
+    if (const absl::StatusOr<Record*> now = Lookup(summary);
+        !now.ok() || (*now)->leaving || (*now)->only_archived) {
       return Error(Code::kUnavailable, Label(run, summary.step()), " is being removed");
     }
     damage = absl::StrCat(path, ": ", manifest.status().message());
@@ -141,15 +156,23 @@ absl::StatusOr<Catalog::Found> FileCatalog::Find(const v1::FindRequest& request)
     return Error(Code::kUnavailable, Label(request.run(), listed->summary.step()),
                  " is being removed");
   }
-  Found found{Describe(*listed, request.run())};
-  std::shared_ptr<CheckpointReader::Parts> parts = listed->parts.lock();
-  if (parts == nullptr) listed->parts = parts = std::make_shared<CheckpointReader::Parts>();
+  const v1::Checkpoint checkpoint = Describe(*listed, request.run());
+  if (listed->only_archived) {
+    lock.Release();
+    return FindInArchive(checkpoint.summary());
+  }
+  const std::shared_ptr<CheckpointReader::Parts> parts = listed->ShareParts();
   const Record record = CopyForReading(*listed);
   lock.Release();
-
   ASSIGN_OR_RETURN(Manifest manifest, OpenManifest(record, request.run()));
-  found.reader =
-      std::make_shared<CheckpointReader>(std::move(manifest), packs_, cache_, record.packs, parts);
+  return ForReader(checkpoint, std::move(manifest), record.packs, parts);
+}
+
+Catalog::Found FileCatalog::ForReader(const v1::Checkpoint& checkpoint, Manifest manifest,
+                                      std::shared_ptr<const PackHolds> holds,
+                                      std::shared_ptr<CheckpointReader::Parts> parts) {
+  Found found{checkpoint, std::make_shared<CheckpointReader>(std::move(manifest), packs_, cache_,
+                                                             std::move(holds), std::move(parts))};
   found.assess = [this, reader = found.reader](bool whole) {
     if (whole == reader->found_damage()) return std::string();
     return SetDamaged(reader->manifest().root().summary(), !whole);
@@ -160,6 +183,7 @@ absl::StatusOr<Catalog::Found> FileCatalog::Find(const v1::FindRequest& request)
 absl::StatusOr<std::shared_ptr<CheckpointReader>> FileCatalog::Peek(const v1::Summary& which) {
   absl::ReleasableMutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const Record* listed, Lookup(which));
+  if (listed->only_archived) return absl::NotFoundError("it is only in the archive");
   Record record = CopyForReading(*listed);
   record.packs = std::make_shared<PackHolds>(*record.packs);
   lock.Release();
@@ -170,13 +194,14 @@ absl::StatusOr<std::shared_ptr<CheckpointReader>> FileCatalog::Peek(const v1::Su
 
 bool FileCatalog::Has(const v1::Summary& which) {
   const absl::MutexLock lock(&mutex_);
-  return Lookup(which).ok();
+  const absl::StatusOr<Record*> record = Lookup(which);
+  return record.ok() && !(*record)->only_archived;
 }
 
 std::unique_ptr<PreviousCheckpoint> FileCatalog::PreviousOf(const std::string& run) {
   absl::ReleasableMutexLock lock(&mutex_);
   const absl::StatusOr<Record*> latest = Lookup(RequestFor(run, std::nullopt));
-  if (!latest.ok()) return nullptr;
+  if (!latest.ok() || (*latest)->only_archived) return nullptr;
   Record record = CopyForReading(**latest);
   // Copies: retention need not wait, as it does for a reader.
   PackHolds holds = *std::exchange(record.packs, nullptr);

@@ -17,11 +17,14 @@
 #ifndef CKPTD_SERVER_CATALOG_LOCAL_FILE_CATALOG_H_
 #define CKPTD_SERVER_CATALOG_LOCAL_FILE_CATALOG_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,8 +35,11 @@
 #include "absl/time/time.h"
 #include "ckptd/control.pb.h"
 #include "common/clock.h"
+#include "server/archive/remote/archived_manifests.h"
+#include "server/catalog/archive_records.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/checkpoint_reader.h"
+#include "server/catalog/local/retrieval.h"
 #include "server/catalog/local/run_locks.h"
 #include "server/catalog/local/tombstones.h"
 #include "server/catalog/records.h"
@@ -42,7 +48,7 @@
 
 namespace ckptd::server {
 
-class FileCatalog final : public Catalog {
+class FileCatalog final : public Catalog, public ArchiveRecords {
  public:
   struct Options {
     Clock clock;
@@ -50,6 +56,7 @@ class FileCatalog final : public Catalog {
     absl::Duration grace;
     absl::Duration reference_age;  // Of the oldest pack that a save may refer to.
     uint64_t cache_bytes;
+    Archive* archive = nullptr;
   };
   // A save whose packs are durable.
   struct Finished {
@@ -85,6 +92,20 @@ class FileCatalog final : public Catalog {
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
 
+  std::string store_id() const override { return id_; }
+  bool IsInChargeOfArchive() const override { return true; }
+  v1::ArchiveState archive_state() override;
+  absl::Status ChangeArchiveState(const std::function<void(v1::ArchiveState&)>& change) override;
+  uint64_t changes() const override { return changes_; }
+  absl::StatusOr<Snapshot> TakeSnapshot() override;
+  absl::Status SendPacks(const CheckpointReader& reader, const PacksToSend& packs,
+                         const PackSent& sent, const CancelCheck& cancel_check) override;
+  absl::Status MarkArchived(const v1::Root& entry) override;
+  absl::Status MarkNotArchived(const v1::Summary& which) override;
+  absl::Status Adopt(const v1::Root& entry, bool pinned) override;
+  absl::Status ForgetRemoved(const v1::Summary& which) override;
+  bool Evict(std::span<const v1::Summary> which) override;
+
   // Whether every manifest can be read.
   bool IsSound();
 
@@ -98,6 +119,14 @@ class FileCatalog final : public Catalog {
   void Discard(const Id& save) { tombstones_.Add(PathOf(save.Hex() + kTemporarySuffix)); }
 
  private:
+  // A checkpoint that the archive may still have.
+  struct Removed {
+    v1::Summary summary;
+    std::string entry;                       // The name of any that it has left.
+    std::weak_ptr<const PackHolds> readers;  // That need the archive's copy.
+    PackHold keeps_tombstone = std::make_shared<Pack>();
+  };
+
   FileCatalog(Directories& directories, PackStore& packs, Options options)
       : directory_(directories.manifests()),
         id_(directories.id()),
@@ -106,10 +135,18 @@ class FileCatalog final : public Catalog {
 
   std::string PathOf(const std::string& name) const { return directory_.PathOf(name); }
   absl::Status Load();
+  absl::Status LoadArchiveState();
   // For a copy of a record, which holds its packs.
   absl::StatusOr<Manifest> OpenManifest(const Record& record, const std::string& run);
   // Returns which step to use instead.
   std::string SetDamaged(const v1::Summary& which, bool damaged);
+  Found ForReader(const v1::Checkpoint& checkpoint, Manifest manifest,
+                  std::shared_ptr<const PackHolds> holds,
+                  std::shared_ptr<CheckpointReader::Parts> parts);
+  absl::StatusOr<Found> FindInArchive(const v1::Summary& which);
+  absl::Status FinishRetrieval(const Retrieval& retrieval);
+  void TidyRetrievals();
+  absl::Status EvictOne(const v1::Summary& which);
 
   const Steps& StepsOf(const std::string& key) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Record*> Lookup(const v1::FindRequest& request)
@@ -117,6 +154,7 @@ class FileCatalog final : public Catalog {
   absl::StatusOr<Record*> Lookup(const v1::Summary& which) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // These need the lock of the run with that key.
+  absl::StatusOr<Record*> LookupToChange(const v1::Summary& which);
   absl::Status Publish(const std::string& key, AtomicFile& file, Record record,
                        const Finished& save);
   absl::Status Freeze(const std::string& key, const absl::Status& cause);
@@ -127,6 +165,8 @@ class FileCatalog final : public Catalog {
   // Once its tombstone is durable.
   void Release(const std::string& key, const Record& record);
   absl::Status PublishFile(const std::string& key, const std::string& name, absl::string_view text);
+  absl::Status PublishFile(const std::string& key, const std::string& name,
+                           const std::function<absl::Status(File& file)>& fill);
   absl::Status DropReplaced(const std::string& key, Record& record);
   // Once it has returned, a restart would remove them all. Returns the file's path.
   absl::StatusOr<std::string> AnnounceRemovals(const std::string& key, const Steps& steps,
@@ -145,8 +185,13 @@ class FileCatalog final : public Catalog {
   ReadCache cache_{packs_, options_.cache_bytes};
   Tombstones tombstones_{directory_, packs_};
   RunLocks run_locks_;
-  absl::Mutex aside_mutex_;
-  PackHolds aside_packs_ ABSL_GUARDED_BY(aside_mutex_);  // Of manifests that are set aside.
+  ArchivedManifests archived_manifests_{options_.archive, directory_};
+  std::atomic<uint64_t> changes_ = 0;
+
+  absl::Mutex unlisted_mutex_;
+  PackHolds aside_packs_ ABSL_GUARDED_BY(unlisted_mutex_);  // Of manifests that are set aside.
+  std::set<std::string> aside_ids_ ABSL_GUARDED_BY(unlisted_mutex_);
+  std::map<std::string, Removed> removed_ ABSL_GUARDED_BY(unlisted_mutex_);  // By id.
 
   absl::Mutex mutex_;
   Runs runs_ ABSL_GUARDED_BY(mutex_);                        // None is empty.
@@ -154,6 +199,8 @@ class FileCatalog final : public Catalog {
   absl::Status frozen_ ABSL_GUARDED_BY(mutex_);              // Set by a failed sync or rename,
   std::set<std::string> uncertain_ ABSL_GUARDED_BY(mutex_);  // during changes to these runs.
   PackHolds frozen_packs_ ABSL_GUARDED_BY(mutex_);
+  v1::ArchiveState archive_state_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<Retrieval>> retrievals_ ABSL_GUARDED_BY(mutex_);  // By id.
 };
 
 }  // namespace ckptd::server

@@ -76,6 +76,7 @@ absl::Status FileCatalog::Publish(const std::string& key, AtomicFile& file, Reco
   absl::ReleasableMutexLock lock(&mutex_);
   Record& current = runs_[key][summary.step()];
   std::swap(current, record);
+  ++changes_;
   lock.Release();
   if (!record.file.empty()) {
     LogRemoval(superseded.front());
@@ -133,11 +134,19 @@ absl::Status FileCatalog::MakeTombstone(const Record& record) {
 }
 
 void FileCatalog::Release(const std::string& key, const Record& record) {
+  const absl::MutexLock lock(&unlisted_mutex_);
+  ++changes_;
   if (record.keep_files) {
-    const absl::MutexLock lock(&aside_mutex_);
     aside_packs_.insert(aside_packs_.end(), record.packs->begin(), record.packs->end());
+    aside_ids_.insert(record.summary.id());
   } else {
-    tombstones_.Add(PathOf(TombstoneName(record.summary)), key, *record.packs);
+    PackHolds holds = *record.packs;
+    if (options_.archive != nullptr || record.archived || record.only_archived) {
+      Removed& removed = removed_[record.summary.id()] = {record.summary, EntryBeside(record.file)};
+      if (record.only_archived) removed.readers = record.packs;
+      holds.push_back(removed.keeps_tombstone);
+    }
+    tombstones_.Add(PathOf(TombstoneName(record.summary)), key, holds);
   }
   if (record.damaged) tombstones_.Add(PathOf(DamageMarkName(record.summary)), key);
 }
@@ -153,15 +162,22 @@ absl::Status FileCatalog::DropReplaced(const std::string& key, Record& record) {
 // Its name appears only once it is synced, since start-up believes that name. A checkpoint's own
 // temporary name would say that its packs are garbage.
 absl::Status FileCatalog::PublishFile(const std::string& key, const std::string& name,
-                                      absl::string_view text) {
+                                      const std::function<absl::Status(File& file)>& fill) {
   const Id temporary = Id::Random();
   const absl::StatusOr<std::shared_ptr<AtomicFile>> file = CreateManifest(temporary, false);
   absl::Status made = file.status();
-  if (made.ok() && !text.empty()) made = WriteString(*(*file)->file(), 0, text);
+  if (made.ok()) made = fill(*(*file)->file());
   if (made.ok()) made = (*file)->Publish(PathOf(name));
   if (file.ok() && (*file)->renamed()) return Freeze(key, made);
   Discard(temporary);
   return made;
+}
+
+absl::Status FileCatalog::PublishFile(const std::string& key, const std::string& name,
+                                      absl::string_view text) {
+  return PublishFile(key, name, [&](File& file) {
+    return text.empty() ? absl::OkStatus() : WriteString(file, 0, text);
+  });
 }
 
 absl::StatusOr<std::string> FileCatalog::AnnounceRemovals(const std::string& key,
@@ -248,6 +264,7 @@ void FileCatalog::Tidy() {
   for (const std::string& key : owed) {
     if (const RunLocks::Lock run_lock = run_locks_.TryTake(key)) Retain(key);
   }
+  TidyRetrievals();
   tombstones_.Sweep();
 }
 
@@ -295,6 +312,7 @@ absl::Status FileCatalog::Pin(const std::string& run, int64_t step, bool pinned)
   }
   const absl::MutexLock lock(&mutex_);
   record->pinned = pinned;
+  ++changes_;
   return absl::OkStatus();
 }
 
@@ -309,7 +327,7 @@ void FileCatalog::NoteDiskLost() {
   absl::ReleasableMutexLock lock(&mutex_);
   for (const auto& [key, steps] : runs_) {
     for (const auto& [step, record] : steps) {
-      if (!record.damaged &&
+      if (!record.damaged && !record.only_archived &&
           std::ranges::any_of(*record.packs, [](const PackHold& pack) { return !pack->present; }))
         lost.push_back(record.summary);
     }
@@ -326,6 +344,7 @@ std::string FileCatalog::SetDamaged(const v1::Summary& which, bool damaged) {
   std::string advice = SoundStepAdvice(StepsOf(RunKey(which.run())), which.step());
   lock.Release();
   if (!changed) return advice;
+  ++changes_;
   // It is not synced, since the next read would find the damage again.
   const std::string mark = PathOf(DamageMarkName(which));
   (damaged ? directory_.Create(mark, Disk::Mode::kBuffered).status() : directory_.Remove(mark))

@@ -11,6 +11,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/id.h"
 #include "common/log.h"
 #include "common/text.h"
@@ -35,17 +36,20 @@ absl::StatusOr<ManifestFile> ReadManifestFile(ManifestDirectory& directory,
   int64_t step = 0;
   if (fields.size() != 3 || !id || !absl::SimpleAtoi(fields[1], &step)) {
     return Error(Code::kDataLoss, Printable(path),
-                 " is not named as a manifest is; give it back its name, or move it away");
+                 " is not named as a manifest is; give each copy back its name, or move them away");
   }
   absl::StatusOr<Manifest> manifest = OpenManifestIn(directory, name);
-  if (manifest.ok() && ManifestName(manifest->root().summary()) != name) {
-    manifest =
-        Error(Code::kDataLoss, "it should be named ", ManifestName(manifest->root().summary()));
+  const bool is_entry = name.ends_with(kEntrySuffix);
+  if (manifest.ok()) {
+    const std::string right = (is_entry ? EntryName : ManifestName)(manifest->root().summary());
+    if (right != name) manifest = Error(Code::kDataLoss, "it should be named ", right);
   }
   absl::Status failure = Annotate(manifest.status(), path);
   if (absl::IsUnimplemented(failure) || absl::IsUnavailable(failure)) return failure;
 
-  ManifestFile file{.run_key = fields[0], .record = {.file = name}};
+  ManifestFile file{
+      .run_key = fields[0],
+      .record = {.file = name, .archived = is_entry && manifest.ok(), .only_archived = is_entry}};
   Record& record = file.record;
   if (!manifest.ok()) {
     record.summary.set_step(step);
@@ -96,6 +100,29 @@ PackHolds HoldPacksOf(const v1::Root& root, PackStore& packs) {
   PackHolds holds;
   for (const v1::PackRef& pack : root.packs()) holds.push_back(HoldFor(pack, packs));
   return holds;
+}
+
+// An entry keeps none. Those that it names are held for now, so that they are freed and not set
+// aside.
+PackHolds HoldWhatItHasLeft(const v1::Root& entry, PackStore& packs) {
+  PackHolds holds;
+  for (const v1::PackRef& pack : entry.packs()) {
+    if (packs.Has(Id::FromBytes(pack.id()).value_or(Id()))) {
+      holds.push_back(HoldFor(pack, packs));
+    } else {
+      packs.NoteGarbage(pack.id());
+    }
+  }
+  return holds;
+}
+
+std::set<std::string> IdsSetAside(const std::set<std::string>& names) {
+  std::set<std::string> ids;
+  for (absl::string_view name : names) {
+    if (!absl::ConsumeSuffix(&name, kSetAsideSuffix)) continue;
+    if (const std::optional<Id> id = ClassifyName(name).second) ids.insert(id->Bytes());
+  }
+  return ids;
 }
 
 absl::StatusOr<PackHolds> HoldWhatItUses(ManifestFile& file, PackStore& packs) {
@@ -153,6 +180,10 @@ absl::StatusOr<PackHolds> HoldForManifestsSetAside(ManifestDirectory& directory,
 
 }  // namespace
 
+std::string EntryBeside(const std::string& name) {
+  return name.substr(0, name.rfind('.')) + kEntrySuffix;
+}
+
 absl::StatusOr<Manifest> OpenManifestIn(ManifestDirectory& directory, const std::string& name) {
   std::vector<std::shared_ptr<File>> files = directory.OpenAll(name);
   if (files.empty()) {
@@ -182,7 +213,8 @@ absl::Status FinishRewinds(ManifestDirectory& directory) {
     const std::vector<std::string> names = absl::StrSplit(lines, '\n');
     for (const std::string& name : names) {
       const auto [kind, id] = ClassifyName(name);
-      if (kind != NameKind::kManifest || !id || left.erase(name) == 0) continue;
+      if ((kind != NameKind::kManifest && kind != NameKind::kEntry) || !id || left.erase(name) == 0)
+        continue;
       Log(Level::kInfo, "removing ", name, ", to finish a rewind");
       RETURN_IF_ERROR(directory.Rename(name, id->Hex() + kTombstoneSuffix));
     }
@@ -196,12 +228,28 @@ absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs
   ASSIGN_OR_RETURN(const std::vector<std::string> listed, directory.List(directory.path()));
   std::set<std::string> names(listed.begin(), listed.end());
   std::vector<ManifestFile> files;
+  std::set<Id> listed_ids;
   for (const std::string& name : names) {
-    if (ClassifyName(name).first != NameKind::kManifest) continue;
+    const auto [kind, id] = ClassifyName(name);
+    if (kind != NameKind::kManifest) continue;
     ASSIGN_OR_RETURN(files.emplace_back(), ReadManifestFile(directory, name));
+    files.back().record.archived =
+        files.back().record.damage.empty() && names.contains(EntryBeside(name));
+    listed_ids.insert(*id);
   }
 
-  Recovered recovered;
+  Recovered recovered{.aside_ids = IdsSetAside(names)};
+  std::map<Id, std::string> left_entries;
+  for (const std::string& name : names) {
+    const auto [kind, id] = ClassifyName(name);
+    if (kind != NameKind::kEntry || !id || listed_ids.contains(*id)) continue;
+    if (names.contains(id->Hex() + kTombstoneSuffix)) {
+      left_entries[*id] = name;
+    } else if (!recovered.aside_ids.contains(id->Bytes())) {
+      ASSIGN_OR_RETURN(files.emplace_back(), ReadManifestFile(directory, name));
+    }
+  }
+
   std::vector<v1::Root> removed;
   for (const std::string& name : names) {
     const auto [kind, id] = ClassifyName(name);
@@ -213,15 +261,28 @@ absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs
     if (!root.has_summary()) packs.NoteGarbage(PackPrefixOf(*id));
     recovered.tombstones[name] =
         root.has_summary() ? HoldPacksOf(root, packs) : packs.HoldStartingWith(PackPrefixOf(*id));
+    if (kind == NameKind::kTombstone && !listed_ids.contains(*id)) {
+      const std::string& entry = left_entries[*id];
+      recovered.removed[name] = {root.summary(), entry,
+                                 !entry.empty() || !root.archived_by().empty()};
+      recovered.removed[name].summary.set_id(id->Bytes());
+    }
     removed.push_back(std::move(root));
   }
 
   // The sound ones first, since they may take packs back.
   std::ranges::stable_partition(files, [](const auto& file) { return file.record.damage.empty(); });
+  std::vector<PackHolds> evicted;
   for (ManifestFile& file : files) {
-    ASSIGN_OR_RETURN(PackHolds holds, file.record.damage.empty()
-                                          ? HoldWhatItUses(file, packs)
-                                          : HoldWhatItMightUse(file, files, removed, packs));
+    PackHolds holds;
+    if (file.record.only_archived) {
+      evicted.push_back(HoldWhatItHasLeft(file.root, packs));
+      file.record.space = std::make_shared<Charge>();
+    } else {
+      ASSIGN_OR_RETURN(holds, file.record.damage.empty()
+                                  ? HoldWhatItUses(file, packs)
+                                  : HoldWhatItMightUse(file, files, removed, packs));
+    }
     Record record = file.record;
     record.packs = std::make_shared<PackHolds>(std::move(holds));
     // A pin with no manifest stays, for the day that its manifest is back.
@@ -235,6 +296,8 @@ absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs
   const PackHolds scratch = packs.HoldStartingWith(PackPrefixOf(kScratchSave));
   RETURN_IF_ERROR(packs.SetAsideUnheld());
   ASSIGN_OR_RETURN(recovered.aside_packs, HoldForManifestsSetAside(directory, packs));
+  ASSIGN_OR_RETURN(const std::vector<std::string> now, directory.List(directory.path()));
+  recovered.aside_ids = IdsSetAside({now.begin(), now.end()});
   return recovered;
 }
 

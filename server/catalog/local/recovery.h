@@ -3,6 +3,7 @@
 #define CKPTD_SERVER_CATALOG_LOCAL_RECOVERY_H_
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "server/catalog/manifest.h"
@@ -12,11 +13,22 @@
 namespace ckptd::server {
 
 struct Recovered {
+  struct Gone {
+    v1::Summary summary;  // Perhaps with only the id.
+    std::string entry;    // The name of the one that it has left, if any.
+    bool archived = false;
+  };
+
   Runs runs;
   // By name: the files that are to be deleted, with the packs that they prove to be garbage.
   std::map<std::string, PackHolds> tombstones;
   PackHolds aside_packs;  // Those in use that manifests which are set aside use too.
+  std::set<std::string> aside_ids;
+  std::map<std::string, Gone> removed;  // By the names of their tombstones.
 };
+
+// The name of the entry of the checkpoint that has this manifest, or this entry.
+std::string EntryBeside(const std::string& name);
 
 // What one copy gets wrong is read from the other.
 absl::StatusOr<Manifest> OpenManifestIn(ManifestDirectory& directory, const std::string& name);

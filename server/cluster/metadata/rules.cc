@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "server/catalog/retention.h"
 #include "server/catalog/steps.h"
+#include "server/cluster/metadata/returns.h"
 
 namespace ckptd::server {
 namespace {
@@ -94,8 +95,14 @@ std::vector<Removal> ApplyRules(RunState& run, const Members& members,
   for (const Removal& removal : removals) run.RecordOf(removal.summary).set_removed(true);
   for (const auto& [id, intent] : run.intents) needed.insert(intent.base());
   std::erase_if(run.checkpoints, [&](const auto& at) {
-    return at.second.removed() && at.second.rewound().empty() && !needed.contains(at.first);
+    return at.second.removed() && at.second.rewound().empty() && !at.second.may_be_archived() &&
+           !needed.contains(at.first);
   });
+  for (auto& [id, record] : run.checkpoints) {
+    const bool left = record.only_archived() || (record.removed() && record.may_be_archived());
+    if (left && !needed.contains(id)) LeaveToArchive(record);
+  }
+  MarkUnchecked(run);
 
   const RunState::Users users = run.UsersOfStripes();
   for (auto& [id, stripe] : run.stripes) {

@@ -122,8 +122,10 @@ Steps RunState::ToSteps() const {
         .summary = record.summary(),
         .keep_last = record.keep_last(),
         .pinned = record.pinned(),
-        .suspect = LacksAStripe(record),
-        .damaged = record.manifest_damaged() || (record.damaged() && LacksAStripe(record))};
+        .suspect = !record.only_archived() && LacksAStripe(record),
+        .damaged = record.manifest_damaged() || (record.damaged() && LacksAStripe(record)),
+        .archived = record.archived(),
+        .only_archived = record.only_archived()};
   }
   return steps;
 }
@@ -172,6 +174,13 @@ RunState::Users RunState::UsersOfStripes() const {
     for (const auto& use : record.uses()) users[use.stripe()].push_back(&record);
   }
   return users;
+}
+
+bool RunState::IsInUse(const std::string& checkpoint) const {
+  return std::ranges::any_of(
+             holds, [&](const auto& at) { return at.second.checkpoint() == checkpoint; }) ||
+         std::ranges::any_of(intents,
+                             [&](const auto& at) { return at.second.base() == checkpoint; });
 }
 
 bool RunState::IsIntended(const std::string& stripe) const {

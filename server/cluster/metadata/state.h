@@ -82,6 +82,8 @@ struct RunState {
   uint32_t GoodCopies(const std::string& stripe, const Members* members = nullptr) const;
   // By stripe, with the removed checkpoints.
   Users UsersOfStripes() const;
+  // By a reader, or as what a save refers to.
+  bool IsInUse(const std::string& checkpoint) const;
   bool IsIntended(const std::string& stripe) const;
   // Of one copy of each.
   std::map<std::string, uint64_t> StripeBytes() const;

@@ -27,6 +27,15 @@ absl::Status TidySingleStore(const ServerResources& resources) {
       const std::unique_ptr<FileCatalog> catalog,
       FileCatalog::Open(resources.directories, resources.packs,
                         {SteadyNow, absl::InfiniteDuration(), resources.reference_age, 0}));
+  ASSIGN_OR_RETURN(const ArchiveRecords::Snapshot snapshot, catalog->TakeSnapshot());
+  if (!snapshot.removed.empty()) {
+    return absl::FailedPreconditionError(
+        "the archive still has checkpoints that were removed; start with --archive and without "
+        "--etcd until it is up to date");
+  }
+  if (resources.archive == nullptr && HasOnlyArchived(snapshot.runs))
+    return absl::FailedPreconditionError(
+        "some checkpoints are only in the archive; give --archive");
   if (catalog->IsSound()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "a manifest is damaged; start without --etcd, and remove its checkpoint first");

@@ -111,6 +111,12 @@ absl::StatusOr<std::shared_ptr<CheckpointReader>> ClusterManifests::NewReader(
       std::shared_ptr<CheckpointReader::Parts>(shared, &shared->parts));
 }
 
+std::shared_ptr<CheckpointReader> ClusterManifests::NewReaderOf(Manifest manifest) {
+  const auto holds = std::make_shared<PackHolds>(manifest.root().packs_size());
+  return std::make_shared<CheckpointReader>(std::move(manifest), context_.packs, cache_, holds,
+                                            std::make_shared<CheckpointReader::Parts>());
+}
+
 void ClusterManifests::Offer(const v1::Summary& summary, const std::shared_ptr<File>& file) {
   const absl::MutexLock lock(&mutex_);
   std::erase_if(offered_, [](const auto& at) { return at.second.expired(); });

@@ -25,6 +25,8 @@ class ClusterManifests {
   // With `packs`, it can read those that this node has.
   absl::StatusOr<std::shared_ptr<CheckpointReader>> NewReader(const v1::Summary& summary,
                                                               bool packs);
+  // For a manifest that no node has. It can read no packs.
+  std::shared_ptr<CheckpointReader> NewReaderOf(Manifest manifest);
 
   // Lets other nodes fetch a manifest that is not committed yet, while the file lives.
   void Offer(const v1::Summary& summary, const std::shared_ptr<File>& file);

@@ -143,13 +143,6 @@ absl::StatusOr<std::shared_ptr<File>> LocalStripes::OpenManifest(const std::stri
 
 bool LocalStripes::IsPinned(const std::string& stripe) { return !Snapshot(stripe).pin.empty(); }
 
-absl::StatusOr<std::shared_ptr<File>> LocalStripes::Scratch() {
-  const std::string path = PathOf(Id::Random().Hex() + kTemporarySuffix);
-  ASSIGN_OR_RETURN(std::shared_ptr<File> file, directory_.Create(path, Disk::Mode::kBuffered));
-  RETURN_IF_ERROR(directory_.Remove(path));
-  return file;
-}
-
 void LocalStripes::MarkSuspect(const std::string& stripe) {
   const absl::MutexLock lock(&mutex_);
   const auto found = stripes_.find(stripe);

@@ -52,8 +52,6 @@ class LocalStripes {
 
   absl::StatusOr<std::shared_ptr<File>> OpenManifest(const std::string& stripe);
   bool IsPinned(const std::string& stripe);
-  // A file with no name.
-  absl::StatusOr<std::shared_ptr<File>> Scratch();
 
   // The manifest here has failed a check.
   void MarkSuspect(const std::string& stripe);

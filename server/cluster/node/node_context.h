@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "common/id.h"
+#include "server/archive/remote/archive.h"
 #include "server/cluster/metadata/metadata_store.h"
 #include "server/cluster/node/local_stripes.h"
 #include "server/cluster/node/options.h"
@@ -55,6 +56,7 @@ struct ServerResources {
   absl::Duration grace;  // For the readers of a node that is gone to find another.
   absl::Duration reference_age;
   uint64_t cache_bytes;
+  Archive* archive;  // May be null.
 };
 
 struct NodeContext : ServerResources {
@@ -69,6 +71,7 @@ struct NodeContext : ServerResources {
   }
 
   const std::string& id() const { return self.node(); }
+  std::string archive_name() const { return archive == nullptr ? "" : archive->name(); }
   bool Owns(const cluster::Owner& owner) const { return owner.incarnation() == self.incarnation(); }
   // Returns false once the node is stopping.
   bool Pause(absl::Duration time) const { return !stop.WaitForNotificationWithTimeout(time); }

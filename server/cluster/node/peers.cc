@@ -49,15 +49,16 @@ absl::StatusOr<RpcChannel*> Peers::ChannelTo(const std::string& address) {
 }
 
 absl::Status Peers::Call(const std::string& node, const Message& request, Message& reply) {
-  return Call(node, request, reply, false);
+  return Call(node, request, reply, false, {});
 }
 
-absl::Status Peers::CallPatiently(const std::string& node, const Message& request, Message& reply) {
-  return Call(node, request, reply, true);
+absl::Status Peers::CallPatiently(const std::string& node, const Message& request, Message& reply,
+                                  const CancelCheck& cancel_check) {
+  return Call(node, request, reply, true, cancel_check);
 }
 
 absl::Status Peers::Call(const std::string& node, const Message& request, Message& reply,
-                         bool patient) {
+                         bool patient, const CancelCheck& callers_check) {
   const std::shared_ptr<const Members> members = metadata_.CachedMembers();
   const std::string name = "the node " + members->AddressOf(node);
   const auto down = [&] { return Error(Code::kUnavailable, name, " is down"); };
@@ -67,6 +68,7 @@ absl::Status Peers::Call(const std::string& node, const Message& request, Messag
   callee.set_node(node);
   callee.set_incarnation(presence.incarnation());
   const CancelCheck cancel_check = [&] {
+    if (callers_check) RETURN_IF_ERROR(callers_check());
     if (patient && metadata_.silent_for() > options_.node_timeout) {
       return absl::UnavailableError("etcd does not answer");
     }

@@ -38,7 +38,8 @@ class Peers {
   // Failures name the node. One that is down, or does not answer in time, is Unavailable.
   absl::Status Call(const std::string& node, const Message& request, Message& reply);
   // Waits for as long as etcd says that the node is up.
-  absl::Status CallPatiently(const std::string& node, const Message& request, Message& reply);
+  absl::Status CallPatiently(const std::string& node, const Message& request, Message& reply,
+                             const CancelCheck& cancel_check = {});
 
   // A tcp link that has its lane, for FILE requests.
   absl::StatusOr<Socket> OpenLink(const std::string& node);
@@ -57,7 +58,8 @@ class Peers {
   }
 
  private:
-  absl::Status Call(const std::string& node, const Message& request, Message& reply, bool patient);
+  absl::Status Call(const std::string& node, const Message& request, Message& reply, bool patient,
+                    const CancelCheck& callers_check);
   Method MethodOf(Method::Pool pool, const Message& request_type, const Message& reply_type,
                   std::function<absl::Status(const Message&, Message&)> handle) const;
   // What the HMACs are made with, for a node that has published this.

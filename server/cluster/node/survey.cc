@@ -64,6 +64,11 @@ absl::Status SurveyCluster(NodeContext& context, const Visible& visible, v1::Sur
                                       members.AddressOf(context.id()),
                                       " differ; make them the same"));
     }
+    if (status.ok() && status->archive() != context.archive_name()) {
+      reply.add_troubles(absl::StrCat("the --archive flags of ", node.address(), " and ",
+                                      members.AddressOf(context.id()),
+                                      " differ; make them the same"));
+    }
   }
   std::ranges::stable_sort(*reply.mutable_nodes(), {}, &v1::SurveyReply::Node::address);
   for (const auto& [key, run] : view.runs) {
@@ -74,6 +79,7 @@ absl::Status SurveyCluster(NodeContext& context, const Visible& visible, v1::Sur
         copies = std::min(copies, run->GoodCopies(use.stripe(), &members));
       }
       if (record.removed()) continue;
+      if (record.only_archived()) copies = record.manifest_damaged() ? 0 : kMaxReplicas;
       if (!run->IsWithheld(record)) {
         Tally(record.summary(), copies, reply);
       } else if (reply.awaited() == 0) {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "common/id.h"
 #include "common/log.h"
+#include "server/cluster/metadata/returns.h"
 
 namespace ckptd::server {
 
@@ -75,13 +76,19 @@ bool Auditor::Audit(const RunView& view, RunNotes& notes) {
   for (const auto& [stripe, users] : run.UsersOfStripes()) {
     const Copy* copy = run.CopyOn(stripe, context_.id());
     if (copy == nullptr ? !context_.local_stripes.Has(stripe) : copy->state() == kLeaving) continue;
+    // Only repair can tell whether it has holes where a checkpoint that is coming back has bytes.
+    const int64_t checked_for = copy == nullptr ? 0 : copy->checked_for();
+    if (copy != nullptr && checked_for < LatestReturn(users)) continue;
     std::string basis =
-        absl::StrCat(copy == nullptr ? -1 : copy->state(), narrow, users[0]->pinned());
+        absl::StrCat(copy == nullptr ? -1 : copy->state(), narrow, users[0]->pinned(), checked_for);
     for (const cluster::CheckpointRecord* user : users) basis += user->summary().id();
     if (audited[stripe] != basis) {
       LocalStripes::StripeLock stripe_lock = context_.local_stripes.TryLock(stripe);
       absl::StatusOr<Verdict> verdict;
-      if (stripe_lock != nullptr) {
+      // If repair has just brought bytes back, this view would free them.
+      const RunView now = context_.metadata.Cached(run.run);
+      const Copy* current = now.run->CopyOn(stripe, context_.id());
+      if (stripe_lock != nullptr && (current == nullptr || current->checked_for() == checked_for)) {
         verdict = stripe == StripeOf(users[0]->summary().id())
                       ? AuditManifest(*users[0])
                       : AuditPacks(stripe, users, narrow, notes);
@@ -110,6 +117,7 @@ bool Auditor::Audit(const RunView& view, RunNotes& notes) {
       copy.set_stalled(!whole && !repairs);
       copy.set_present(found.first == Verdict::kFailedACheck);
     }
+    MarkUnchecked(state);
     return absl::OkStatus();
   };
   return context_.metadata.Update(run.run, record).ok() && complete;
@@ -138,7 +146,7 @@ absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::Checkpoin
 }
 
 // A later checkpoint uses no byte of the stripe that one of these does not, since it could only
-// inherit it. So it does not matter if the view is old.
+// inherit it. So it does not matter if the view is old, unless a checkpoint has returned since.
 absl::StatusOr<Auditor::Verdict> Auditor::AuditPacks(const std::string& stripe, const Users& users,
                                                      bool narrow, RunNotes& notes) {
   Needs needs;

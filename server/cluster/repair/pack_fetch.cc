@@ -1,12 +1,11 @@
 #include "server/cluster/repair/pack_fetch.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <span>
 #include <utility>
 
-#include "common/codec/codec.h"
-#include "common/digest.h"
 #include "common/pages.h"
 #include "server/cluster/node/peer_reader.h"
 #include "server/cluster/node/remote_file.h"
@@ -14,19 +13,13 @@
 namespace ckptd::server {
 namespace {
 
-absl::Status CheckStored(const BlockRun& blocks, std::span<const std::byte> stored) {
-  std::vector<Digest> digests;
-  HashStoredBlocks(stored, blocks.read.block_sizes, blocks.read.bytes.length(), digests);
-  return blocks.manifest->CheckDigests(blocks.read.first_block, digests);
-}
-
 // A part of the pack that is read and written at once.
 struct Chunk {
   Range range;  // Aligned.
   std::vector<const BlockRun*> block_runs;
 };
 
-std::vector<Chunk> ChunksOf(const WantedPack& pack) {
+std::vector<Chunk> ChunksOf(const PackContents& pack) {
   std::vector<Chunk> chunks;
   for (const auto& [offset, blocks] : pack.block_runs) {
     const Range range{RoundDown(offset, kDiskAlignment),
@@ -43,7 +36,7 @@ std::vector<Chunk> ChunksOf(const WantedPack& pack) {
 
 class PackFetch {
  public:
-  PackFetch(NodeContext& context, const std::vector<std::string>& nodes, const WantedPack& pack,
+  PackFetch(NodeContext& context, const std::vector<std::string>& nodes, const PackContents& pack,
             const Fetched& fetched, File& file)
       : context_(context), nodes_(nodes), fetched_(fetched), file_(file), chunks_(ChunksOf(pack)) {
     which_.set_pack(pack.id.Bytes());
@@ -83,7 +76,7 @@ class PackFetch {
       const Range& range = blocks->read.stored;
       const std::span<std::byte> own =
           bytes.subspan(range.begin - chunk.range.begin, range.length());
-      if (!CheckStored(*blocks, own).ok()) RETURN_IF_ERROR(Mend(*blocks, own));
+      if (!blocks->Check(own).ok()) RETURN_IF_ERROR(Mend(*blocks, own));
     }
     if (index > 0) ShareEdge(index - 1, index, bytes.first(kDiskAlignment));
     if (index + 1 < chunks_.size()) ShareEdge(index, index, bytes.last(kDiskAlignment));
@@ -127,7 +120,7 @@ class PackFetch {
     absl::Status status = absl::UnavailableError("no node has a copy");
     for (auto source = sources_.begin(); source != sources_.end(); ++source) {
       absl::Status read = (*source)->Read(blocks.read.stored.begin, bytes);
-      if (read.ok()) read = CheckStored(blocks, bytes);
+      if (read.ok()) read = blocks.Check(bytes);
       if (read.ok()) {
         std::rotate(sources_.begin(), source, source + 1);
         return read;
@@ -151,7 +144,7 @@ class PackFetch {
 }  // namespace
 
 absl::Status FetchPack(NodeContext& context, const std::vector<std::string>& nodes,
-                       const WantedPack& pack, const Fetched& fetched, File& file) {
+                       const PackContents& pack, const Fetched& fetched, File& file) {
   return PackFetch(context, nodes, pack, fetched, file).Run();
 }
 

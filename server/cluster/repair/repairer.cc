@@ -8,7 +8,9 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/parallel.h"
 #include "common/text.h"
+#include "server/cluster/metadata/returns.h"
 
 namespace ckptd::server {
 
@@ -23,7 +25,8 @@ Shortage Repairer::ShortageIn(const RunState& run, const std::string& stripe,
 bool Repairer::IsMine(const RunState& run, const std::string& stripe,
                       const Members& members) const {
   if (!members.Keeps(context_.id()) || !members.CheckReady().ok()) return false;
-  if (const Copy* own = run.CopyOn(stripe, context_.id())) return own->state() == kLacking;
+  if (const Copy* own = run.CopyOn(stripe, context_.id()))
+    return own->state() == kLacking && !IsFetchedByAnother(run, stripe, members, context_.id());
   const Shortage shortage = ShortageIn(run, stripe, members);
   if (shortage.missing == 0 || !context_.local_stripes.disk_failure().empty()) return false;
   const int64_t place =
@@ -68,11 +71,11 @@ void Repairer::Pass() {
   }
 
   std::ranges::sort(work);
-  SeveralAtOnce(work.size(), [&](size_t index) {
-    if (context_.stop.HasBeenNotified()) return;
+  SeveralAtOnce(work.size(), kRepairTransfers, [&](size_t index) {
+    if (context_.stop.HasBeenNotified()) return absl::CancelledError();
     const auto& [copies, stripe, run] = work[index];
     const absl::Status status = Repair(run, stripe);
-    if (status.ok() || absl::IsCancelled(status)) return;
+    if (status.ok() || absl::IsCancelled(status)) return absl::OkStatus();
     Wait& wait = waits_.at(stripe);  // Which no other thread touches.
     const absl::Duration longest =
         absl::IsUnavailable(status) ? context_.options.node_timeout : absl::Hours(1);
@@ -80,14 +83,13 @@ void Repairer::Pass() {
     wait.next_try = SteadyNow() + wait.pause;
     Log(Level::kWarning, "cannot copy the stripe ", stripe, " of ", run,
         " yet: ", status.message());
-  });
+    return absl::OkStatus();
+  }).IgnoreError();
 }
 
-absl::Status Repairer::Repair(const std::string& run, const std::string& stripe) {
-  const LocalStripes::StripeLock stripe_lock = context_.local_stripes.TryLock(stripe);
-  if (stripe_lock == nullptr) return absl::CancelledError();
+absl::StatusOr<RunView> Repairer::Claim(const std::string& run, const std::string& stripe) {
   ASSIGN_OR_RETURN(const uint64_t free, context_.packs.volumes().TotalFreeBytes());
-  RunState claimed;
+  RunView claimed;
   RETURN_IF_ERROR(UnknownAsUnavailable(
       context_.metadata.Update(run, [&](RunState& state, const Members& members) {
         const std::map<std::string, uint64_t> bytes = state.StripeBytes();
@@ -98,27 +100,56 @@ absl::Status Repairer::Repair(const std::string& run, const std::string& stripe)
                        FormatBytes(free), " is free here");
         }
         state.ClaimCopy(stripe, context_.id());
-        claimed = state;
+        claimed = {std::make_shared<Members>(members), std::make_shared<RunState>(state)};
         return absl::OkStatus();
       })));
+  if (IsFetchedByAnother(*claimed.run, stripe, *claimed.members, context_.id()))
+    return absl::CancelledError();
+  return claimed;
+}
+
+absl::Status Repairer::ChangeOwnCopy(const std::string& run, const std::string& stripe,
+                                     const std::function<void(Copy&)>& change) {
+  return UnknownAsUnavailable(context_.metadata.Update(run, [&](RunState& state, const Members&) {
+    const Copy* own = state.CopyOn(stripe, context_.id());
+    if (own == nullptr || own->state() != kLacking) return absl::CancelledError();
+    change(state.ClaimCopy(stripe, context_.id()));
+    MarkUnchecked(state);
+    return absl::OkStatus();
+  }));
+}
+
+absl::Status Repairer::Repair(const std::string& run, const std::string& stripe) {
+  const LocalStripes::StripeLock stripe_lock = context_.local_stripes.TryLock(stripe);
+  if (stripe_lock == nullptr) return absl::CancelledError();
+  absl::StatusOr<RunView> claimed;
+  RETURN_IF_ERROR(
+      context_.packs.WithDiskRoom([&] { return (claimed = Claim(run, stripe)).status(); }));
+  const RunState& state = *claimed->run;
+  const bool from_archive =
+      context_.archive != nullptr && ComesFromArchive(state, stripe, *claimed->members);
 
   std::atomic<uint64_t> total = 0;
+  std::atomic<bool> has_failed = !state.CopyOn(stripe, context_.id())->failure().empty();
+  const Fetched fetched = [&](uint64_t bytes) {
+    total += bytes;
+    if (bytes > 0 && has_failed.exchange(false))
+      RETURN_IF_ERROR(ChangeOwnCopy(run, stripe, &Copy::clear_failure));
+    return Throttle(run, stripe, bytes);
+  };
   absl::Status status =
-      FetchStripe(context_, manifests_, claimed, stripe, transfers_, [&](uint64_t bytes) {
-        total += bytes;
-        return Throttle(run, stripe, bytes);
-      });
+      FetchStripe(context_, manifests_, state, stripe, from_archive, transfers_, fetched);
   const bool stalled = absl::IsResourceExhausted(status) || absl::IsInternal(status) ||
                        !context_.local_stripes.disk_failure().empty();
-  status.Update(
-      UnknownAsUnavailable(context_.metadata.Update(run, [&](RunState& state, const Members&) {
-        const Copy* own = state.CopyOn(stripe, context_.id());
-        if (own == nullptr || own->state() != kLacking) return absl::CancelledError();
-        Copy& copy = state.ClaimCopy(stripe, context_.id());
-        copy.set_state(status.ok() ? kGood : kLacking);
-        copy.set_stalled(!status.ok() && stalled);
-        return absl::OkStatus();
-      })));
+  const absl::Status failure =
+      from_archive && !absl::IsCancelled(status) ? status : absl::OkStatus();
+  status.Update(ChangeOwnCopy(run, stripe, [&](Copy& copy) {
+    copy.set_state(status.ok() ? kGood : kLacking);
+    copy.set_stalled(!status.ok() && stalled);
+    copy.set_failure(std::string(failure.message().substr(0, kKiB)));
+    copy.set_failure_code(static_cast<int>(failure.code()));
+    if (status.ok()) copy.set_checked_for(LatestReturn(state.UsersOfStripes()[stripe]));
+  }));
   if (status.ok())
     Log(Level::kInfo, "copied ", FormatBytes(total), " of the stripe ", stripe, " of ", run);
   return status;

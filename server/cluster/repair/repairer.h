@@ -4,6 +4,7 @@
 #define CKPTD_SERVER_CLUSTER_REPAIR_REPAIRER_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -33,6 +34,11 @@ class Repairer {
 
   Shortage ShortageIn(const RunState& run, const std::string& stripe, const Members& members) const;
   bool IsMine(const RunState& run, const std::string& stripe, const Members& members) const;
+  // Returns the records with this node's copy in them. Cancelled if it is not to fetch that now.
+  absl::StatusOr<RunView> Claim(const std::string& run, const std::string& stripe);
+  // Cancelled unless it is lacking.
+  absl::Status ChangeOwnCopy(const std::string& run, const std::string& stripe,
+                             const std::function<void(Copy&)>& change);
   absl::Status Repair(const std::string& run, const std::string& stripe);
   // Waits until the rate allows the bytes. Fails if the copy is no longer wanted.
   absl::Status Throttle(const std::string& run, const std::string& stripe, uint64_t bytes);

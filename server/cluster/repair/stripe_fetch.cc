@@ -1,47 +1,33 @@
 #include "server/cluster/repair/stripe_fetch.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
-#include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "common/layout/extents.h"
+#include "common/parallel.h"
+#include "server/cluster/metadata/returns.h"
 
 namespace ckptd::server {
 namespace {
 
+// With `all`, also the packs that seem to be here.
 absl::Status ListWanted(NodeContext& context, const Manifest& manifest, const std::string& stripe,
-                        std::map<Id, WantedPack>& wanted) {
-  std::map<uint32_t, WantedPack*> by_index;
+                        bool all, std::map<Id, PackContents>& wanted) {
+  std::map<uint32_t, PackContents*> by_index;
   for (int index = 0; index < manifest.root().packs_size(); ++index) {
     const v1::PackRef& ref = manifest.root().packs(index);
     if (StripeOf(ref.id()) != stripe) continue;
     const PackHold here = HoldFor(ref, context.packs);
     ASSIGN_OR_RETURN(const bool there, context.packs.IsThere(here->id, ref.length()));
-    if (there && !here->suspect) continue;
-    WantedPack& pack = *(by_index[index] = &wanted[here->id]);
-    pack.id = here->id;
-    pack.length = ref.length();
+    if (all || !there || here->suspect) by_index[index] = &wanted[here->id];
   }
-  for (int index = 0; index < manifest.root().parts_size() && !by_index.empty(); ++index) {
-    ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Part> part, manifest.ReadPart(index));
-    for (const v1::Shard& shard : part->shards()) {
-      for (const PackRead& read : ReadsOf(shard, kWholeShard, kMostBlockRunBytes)) {
-        if (!by_index.contains(read.pack)) continue;
-        WantedPack& pack = *by_index[read.pack];
-        if (pack.block_runs.emplace(read.stored.begin, BlockRun{read, &manifest}).second) {
-          pack.bytes += read.stored.length();
-        }
-      }
-    }
-  }
-  return absl::OkStatus();
+  return AddContents(manifest, by_index);
 }
 
 // The good copies of other nodes come first, and take turns at that from pack to pack.
@@ -56,58 +42,78 @@ std::vector<std::string> SourcesFor(const Id& pack, std::vector<Copy> copies,
   return nodes;
 }
 
+// Where both fail, the archive's failure says more, since no node had a good copy.
+absl::Status FromArchiveOrNodes(bool from_archive, const std::function<absl::Status()>& archive,
+                                const std::function<absl::Status()>& nodes) {
+  if (!from_archive) return nodes();
+  absl::Status status = archive();
+  return status.ok() || absl::IsCancelled(status) || !nodes().ok() ? status : absl::OkStatus();
+}
+
+absl::Status FetchManifestStripe(NodeContext& context, ClusterManifests& manifests,
+                                 const v1::Summary& summary, const std::vector<Copy>& copies,
+                                 bool from_archive, const Fetched& fetched) {
+  const auto archive = [&] {
+    return context.local_stripes.KeepManifest(summary, [&](const std::shared_ptr<File>& file) {
+      return context.archive->FetchManifest(summary, file, [&] { return fetched(0); }).status();
+    });
+  };
+  return FromArchiveOrNodes(from_archive, archive, [&] {
+    absl::Status status = absl::UnavailableError("no other node has a copy");
+    for (const Copy& copy : copies) {
+      if (copy.node() != context.id())
+        status = manifests.Fetch(summary, copy.node(), true, fetched);
+      if (status.ok() || absl::IsCancelled(status)) break;
+    }
+    return status;
+  });
+}
+
+absl::Status FetchOnePack(NodeContext& context, const PackContents& pack,
+                          const std::vector<Copy>& copies, bool from_archive,
+                          const Fetched& fetched) {
+  const auto archive = [&] {
+    return context.archive->FetchPack(pack, context.packs, fetched).status();
+  };
+  return FromArchiveOrNodes(from_archive, archive, [&] {
+    const std::vector<std::string> nodes = SourcesFor(pack.id, copies, context.id());
+    const auto fill = [&](File& file) { return FetchPack(context, nodes, pack, fetched, file); };
+    return context.packs.WithDiskRoom(
+        [&] { return context.packs.Install(pack.id, pack.length, pack.bytes, fill).status(); });
+  });
+}
+
 }  // namespace
 
 absl::Status FetchStripe(NodeContext& context, ClusterManifests& manifests, const RunState& run,
-                         const std::string& stripe, RepairTransfers& transfers,
+                         const std::string& stripe, bool from_archive, RepairTransfers& transfers,
                          const Fetched& fetched) {
   const std::vector<Copy> copies = run.CopiesOf(stripe);
+  const std::vector<const cluster::CheckpointRecord*> users = run.UsersOfStripes()[stripe];
+  const bool unchecked = run.CopyOn(stripe, context.id())->checked_for() < LatestReturn(users);
   std::deque<Manifest> opened;
-  std::map<Id, WantedPack> wanted;
-  RunState::Users users = run.UsersOfStripes();
-  for (const cluster::CheckpointRecord* user : users[stripe]) {
-    if (StripeOf(user->summary().id()) == stripe) {
-      absl::Status status = absl::UnavailableError("no other node has a copy");
-      for (const Copy& copy : copies) {
-        if (copy.node() != context.id())
-          status = manifests.Fetch(user->summary(), copy.node(), true, fetched);
-        if (status.ok() || absl::IsCancelled(status)) break;
-      }
-      return status;
-    }
+  std::map<Id, PackContents> wanted;
+  for (const cluster::CheckpointRecord* user : users) {
+    if (StripeOf(user->summary().id()) == stripe)
+      return FetchManifestStripe(context, manifests, user->summary(), copies, from_archive,
+                                 fetched);
     ASSIGN_OR_RETURN(opened.emplace_back(), manifests.Open(user->summary()));
-    RETURN_IF_ERROR(ListWanted(context, opened.back(), stripe, wanted));
+    RETURN_IF_ERROR(ListWanted(context, opened.back(), stripe, unchecked, wanted));
   }
-  std::vector<const WantedPack*> packs;
+  std::vector<const PackContents*> packs;
   packs.reserve(wanted.size());
   for (const auto& [id, pack] : wanted) packs.push_back(&pack);
-  std::vector<absl::Status> outcomes(packs.size());
-  std::atomic<bool> failed = false;
-  SeveralAtOnce(packs.size(), [&](size_t index) {
+  return SeveralAtOnce(packs.size(), kRepairTransfers, [&](size_t index) {
     transfers.acquire();
     const absl::Cleanup release = [&] { transfers.release(); };
-    if (failed) return;
-    const WantedPack& pack = *packs[index];
-    const std::vector<std::string> nodes = SourcesFor(pack.id, copies, context.id());
-    absl::StatusOr<PackHold> hold = context.packs.Install(
-        pack.id, pack.length, pack.bytes,
-        [&](File& file) { return FetchPack(context, nodes, pack, fetched, file); });
-    outcomes[index] = hold.status();
-    if (hold.ok()) return context.local_stripes.Keep(*std::move(hold));
-    failed = true;
+    const PackContents& pack = *packs[index];
+    PackHold hold = context.packs.Hold(pack.id);
+    ASSIGN_OR_RETURN(const bool here,
+                     unchecked ? HasContents(context.packs, pack, fetched) : false);
+    if (!here) RETURN_IF_ERROR(FetchOnePack(context, pack, copies, from_archive, fetched));
+    context.local_stripes.Keep(std::move(hold));
+    return absl::OkStatus();
   });
-  for (const absl::Status& outcome : outcomes) RETURN_IF_ERROR(outcome);
-  return absl::OkStatus();
-}
-
-void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
-  std::atomic<size_t> next = 0;
-  std::vector<std::jthread> threads;
-  while (threads.size() < std::min<size_t>(count, kRepairTransfers)) {
-    threads.emplace_back([&] {
-      for (size_t index = next++; index < count; index = next++) work(index);
-    });
-  }
 }
 
 }  // namespace ckptd::server

@@ -2,8 +2,6 @@
 #ifndef CKPTD_SERVER_CLUSTER_REPAIR_STRIPE_FETCH_H_
 #define CKPTD_SERVER_CLUSTER_REPAIR_STRIPE_FETCH_H_
 
-#include <cstdint>
-#include <functional>
 #include <semaphore>
 #include <string>
 
@@ -17,13 +15,11 @@ namespace ckptd::server {
 inline constexpr int kRepairTransfers = 4;
 using RepairTransfers = std::counting_semaphore<kRepairTransfers>;
 
-// Only what the run's checkpoints use is copied. The caller must have the stripe's lock.
+// Only what the run's checkpoints use is copied. The caller must have the stripe's lock. With
+// `from_archive`, that is tried before the other nodes.
 absl::Status FetchStripe(NodeContext& context, ClusterManifests& manifests, const RunState& run,
-                         const std::string& stripe, RepairTransfers& transfers,
+                         const std::string& stripe, bool from_archive, RepairTransfers& transfers,
                          const Fetched& fetched);
-
-// Calls `work` for each number below `count`, in order, on up to kRepairTransfers threads.
-void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work);
 
 }  // namespace ckptd::server
 

@@ -42,7 +42,7 @@ absl::Status ClusterTransaction::Open() {
   const absl::MutexLock lock(&mutex_);
   if (opened_) return *opened_;
   charged_ = BytesToReserve(request_);
-  absl::Status status = Plan();
+  absl::Status status = context_.packs.WithDiskRoom([this] { return Plan(); });
   if (status.ok()) status = Charging(charged_, std::bind_front(&ClusterTransaction::Record, this));
   if (status.ok()) status = Enlist();
   return *(opened_ = UnknownAsUnavailable(status));
@@ -105,7 +105,7 @@ absl::Status ClusterTransaction::Record(RunState& run, const Members& members) {
   intent.set_world_size(request_.world_size());
   if (metered_) intent.set_charged(BytesToReserve(request_));
   previous_.reset();
-  if (!request_.full() && !steps.empty())
+  if (!request_.full() && !steps.empty() && !steps.rbegin()->second.only_archived)
     intent.set_base(HexId(previous_.emplace(steps.rbegin()->second.summary)));
   for (const Stripe& stripe : stripes_) {
     intent.add_stripes(stripe.id);
@@ -262,7 +262,8 @@ absl::StatusOr<std::vector<v1::PackRef>> ClusterTransaction::SealReplicas() {
 absl::StatusOr<cluster::CheckpointRecord> ClusterTransaction::StoreManifest(
     ManifestContent content) {
   const v1::Root root = content.root;
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, context_.local_stripes.Scratch());
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file,
+                   ScratchFileIn(context_.directories.manifests()));
   RETURN_IF_ERROR(WriteManifest(*file, std::move(content)));
   ASSIGN_OR_RETURN(const uint64_t size, file->Size());
   manifests_.Offer(root.summary(), file);

@@ -13,18 +13,27 @@ namespace {
 
 absl::StatusOr<std::string> Encode(const google::protobuf::Message& message,
                                    const std::string& path) {
+  std::string json = ToJson(message);
+  if (json.empty()) return Error(Code::kInternal, "cannot encode ", path);
+  return json;
+}
+
+}  // namespace
+
+std::string ToJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.always_print_primitive_fields = true;
   options.preserve_proto_field_names = true;
   std::string json;
-  if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
-    return Error(Code::kInternal, "cannot encode ", path);
-  }
-  return json;
+  return google::protobuf::util::MessageToJsonString(message, &json, options).ok() ? json : "";
 }
 
-}  // namespace
+bool FromJson(const std::string& json, google::protobuf::Message& message) {
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  return google::protobuf::util::JsonStringToMessage(json, &message, options).ok();
+}
 
 absl::Status WriteJson(Disk& disk, const std::string& path,
                        const google::protobuf::Message& message) {
@@ -41,14 +50,12 @@ absl::Status ReplaceJson(Disk& disk, const std::string& path,
   return ReplaceFile(disk, path, json);
 }
 
-absl::StatusOr<bool> ReadJson(Disk& disk, const std::string& path,
+absl::StatusOr<bool> ReadJson(Files& disk, const std::string& path,
                               google::protobuf::Message& message) {
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, disk.Open(path, Disk::Mode::kBuffered));
   ASSIGN_OR_RETURN(const uint64_t size, file->Size());
   ASSIGN_OR_RETURN(const std::string json, ReadString(*file, 0, std::min(size, kMiB)));
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
-  return google::protobuf::util::JsonStringToMessage(json, &message, options).ok();
+  return FromJson(json, message);
 }
 
 }  // namespace ckptd::server

@@ -84,7 +84,7 @@ absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint6
   if (volume == nullptr || !volumes_.IsWritable(volume)) volume = volumes_.Emptiest();
   RETURN_IF_ERROR(volumes_.UsableBytes(*volume, needed).status());
   ASSIGN_OR_RETURN(const std::unique_ptr<AtomicFile> made,
-                   AtomicFile::Create(disk_, PathOn(*volume, id, kPartialSuffix),
+                   AtomicFile::Create(disk_, PathOn(*volume, Id::Random(), kPartialSuffix),
                                       AtomicFile::Leftover::kRemove, Disk::Mode::kDirect));
   RETURN_IF_ERROR(made->file()->Truncate(length));
   RETURN_IF_ERROR(fill(*made->file()));
@@ -101,6 +101,7 @@ absl::StatusOr<PackHold> PackStore::Install(const Id& id, uint64_t length, uint6
   const VolumeRef old = entry.volume;
   entry.MoveTo(volume);
   entry.pack.suspect = false;
+  entry.holes.clear();
   lock.Release();
   if (old != nullptr && old != volume && disk_.Remove(PathOn(*old, id)).ok())
     disk_.Remove(PathOn(*old, id, kSuspectSuffix)).IgnoreError();
@@ -312,6 +313,27 @@ absl::Status PackStore::WithRoom(const std::function<absl::Status()>& attempt) {
                [&](const absl::Status& failure) {
                  return absl::IsResourceExhausted(failure) && tried <= kTries;
                });
+}
+
+absl::Status PackStore::WithDiskRoom(const std::function<absl::Status()>& attempt) {
+  size_t round = 0;
+  return WithRoom([&] {
+    absl::Status status = attempt();
+    for (bool first = true; absl::IsResourceExhausted(status); first = false) {
+      absl::ReleasableMutexLock lock(&room_mutex_);
+      // Another thread may have just made some.
+      if (!room_maker_ || (!first && !room_maker_(round++))) break;
+      lock.Release();
+      Collect();
+      status = attempt();
+    }
+    return status;
+  });
+}
+
+void PackStore::SetRoomMaker(RoomMaker maker) {
+  const absl::MutexLock lock(&room_mutex_);
+  room_maker_ = std::move(maker);
 }
 
 Ranges PackStore::Entry::UnusedByAll() const {

@@ -122,6 +122,11 @@ class PackStore {
   // Repeats an attempt that finds no room for a moment, since deletions may be owed, or may wait
   // for the scrubber to let go.
   absl::Status WithRoom(const std::function<absl::Status()>& attempt);
+  // Likewise, for an attempt that only full disks refuse. So it also has room made, if that can be.
+  absl::Status WithDiskRoom(const std::function<absl::Status()>& attempt);
+  // It is told how often it has been asked for this attempt, and returns whether it has made any.
+  using RoomMaker = std::function<bool(size_t round)>;
+  void SetRoomMaker(RoomMaker maker);
 
  private:
   struct Entry {
@@ -164,6 +169,8 @@ class PackStore {
   Quotas quotas_;
 
   std::atomic<uint64_t> troubles_ = 0;
+  absl::Mutex room_mutex_;  // One thread makes room at a time.
+  RoomMaker room_maker_ ABSL_GUARDED_BY(room_mutex_);
 
   absl::Mutex mutex_;
   std::map<Id, Entry> packs_ ABSL_GUARDED_BY(mutex_);

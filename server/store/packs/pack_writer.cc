@@ -34,18 +34,24 @@ bool PackWriter::MayGoElsewhere(const absl::Status& failure, const VolumeRef& vo
 
 absl::Status PackWriter::Reserve(uint64_t bytes) {
   if (bytes > packs_.volumes().TotalFreeBytes().value_or(0) / 2) packs_.Collect();
-  ASSIGN_OR_RETURN(const uint64_t free, packs_.volumes().TotalFreeBytes());
-  if (bytes > free) {
+  RETURN_IF_ERROR(packs_.WithDiskRoom([&] {
+    ASSIGN_OR_RETURN(const uint64_t free, packs_.volumes().TotalFreeBytes());
+    if (bytes <= free) return absl::OkStatus();
     return Error(Code::kResourceExhausted,
                  "no space left on the server's disks: ", FormatBytes(bytes),
                  " is to be reserved, and ", FormatBytes(free), " is free");
-  }
+  }));
   const uint64_t share = std::min(RoundUp(bytes / current_.size() + 1, kSlotBytes), kMaxPackBytes);
   size_t full = 0;  // In a row.
   for (uint64_t room = 0, stream = 0; room < bytes; ++stream) {
     const VolumeRef& volume = volumes_[stream % current_.size()];
-    absl::StatusOr<PackStore::NewPack> pack = packs_.Create(NewId(), volume, kSlotBytes, share);
-    failed_ = failed_ || !pack.ok();
+    absl::StatusOr<PackStore::NewPack> pack;
+    const auto create = [&] {
+      pack = packs_.Create(NewId(), volume, kSlotBytes, share);
+      failed_ = failed_ || !pack.ok();
+      return pack.status();
+    };
+    (full + 1 < current_.size() ? create() : packs_.WithDiskRoom(create)).IgnoreError();
     if (MayGoElsewhere(pack.status(), volume) && ++full < current_.size()) continue;
     RETURN_IF_ERROR(pack.status());
     full = 0;
@@ -59,7 +65,7 @@ absl::Status PackWriter::Reserve(uint64_t bytes) {
 absl::StatusOr<PackLocation> PackWriter::Allocate(uint64_t bytes, uint64_t expected) {
   absl::StatusOr<PackLocation> location;
   RETURN_IF_ERROR(
-      packs_.WithRoom([&] { return (location = AllocateAnywhere(bytes, expected)).status(); }));
+      packs_.WithDiskRoom([&] { return (location = AllocateAnywhere(bytes, expected)).status(); }));
   return location;
 }
 
@@ -132,7 +138,7 @@ absl::StatusOr<PackLocation> PackWriter::Follow(const Id& id, uint64_t capacity,
     }
     return status;
   };
-  if (pack == open_.size()) RETURN_IF_ERROR(packs_.WithRoom(create));
+  if (pack == open_.size()) RETURN_IF_ERROR(packs_.WithDiskRoom(create));
   open_[pack].used = std::max(open_[pack].used, offset + bytes);
   return LocationIn(pack, offset);
 }

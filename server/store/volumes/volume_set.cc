@@ -190,6 +190,12 @@ absl::StatusOr<uint64_t> VolumeSet::TotalFreeBytes() const {
   return total;
 }
 
+uint64_t VolumeSet::TotalSizeBytes() const {
+  uint64_t total = 0;
+  for (const VolumeRef& volume : Writable()) total += disk_.Describe(volume->directory).size_bytes;
+  return total;
+}
+
 VolumeRef VolumeSet::Emptiest() const {
   return std::ranges::max(Writable(), {}, [this](const VolumeRef& volume) {
     return disk_.FreeBytes(volume->directory).value_or(0);

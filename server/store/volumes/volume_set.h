@@ -68,10 +68,11 @@ class VolumeSet {
   // The volume's free bytes, less a reserve for manifests, pins and removals. ResourceExhausted if
   // that is not `needed`.
   absl::StatusOr<uint64_t> UsableBytes(const Volume& volume, uint64_t needed) const;
-  // These three are of the writable volumes.
+  // These four are of the writable volumes.
   absl::StatusOr<uint64_t> LeastFreeBytes() const;
   // Volumes that share a disk each count it.
   absl::StatusOr<uint64_t> TotalFreeBytes() const;
+  uint64_t TotalSizeBytes() const;
   VolumeRef Emptiest() const;
 
   // Makes the names of its files durable.

@@ -193,6 +193,8 @@ class Info(Sized):
         ("metrics", c.POINTER(Metric)),
         ("metric_count", c.c_size_t),
         ("best", c.c_int64),
+        ("archived", c.c_int32),
+        ("only_archived", c.c_int32),
     )
 
 

@@ -26,6 +26,8 @@ class CheckpointInfo:
     writer: str
     damaged: bool
     best: bool  # By the keep_best of the run's last save.
+    archived: bool
+    only_archived: bool
 
 
 def take_listing(call: Callable[[Any], int | None]) -> list[CheckpointInfo]:
@@ -46,6 +48,8 @@ def take_listing(call: Callable[[Any], int | None]) -> list[CheckpointInfo]:
                 writer=c.writer.decode(errors="replace"),
                 damaged=bool(c.damaged),
                 best=bool(c.best),
+                archived=bool(c.archived),
+                only_archived=bool(c.only_archived),
             )
         )
 
