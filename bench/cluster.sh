@@ -27,16 +27,20 @@ throttle() {
   echo "$1" >"$group/cgroup.procs"
 }
 
+# add_node NUMBER COPIES
+add_node() {
+  start_server "$bin/ckptd" "$nodes/$1" 127.0.0.1 --etcd "$etcd_address" --etcd-prefix "$nodes" --replicas "$2"
+  printf -v "node_$1" %s "$server_pid"
+}
+
 # start_cluster NODES COPIES [capped] replaces the cluster, and sets `server_url`.
 start_cluster() {
-  local node name
+  local node
   kill_now node_{1..4}
   rm -rf "$work"/nodes.*
-  name=$(mktemp -d -p "$work" nodes.XXXXXX)
+  nodes=$(mktemp -d -p "$work" nodes.XXXXXX)
   for ((node = 1; node <= $1; ++node)); do
-    start_server "$bin/ckptd" "$name/$node" 127.0.0.1 --etcd "$etcd_address" --etcd-prefix "$name" \
-      --replicas "$2" --repair-rate 1TB
-    printf -v "node_$node" %s "$server_pid"
+    add_node "$node" "$2"
     [[ -z ${3:-} ]] || throttle "$server_pid"
   done
 }
@@ -79,14 +83,31 @@ done
 
 is_whole() { "$bin/ckpt" doctor --only store "$server_url" >/dev/null; }
 await_copies() { until is_whole; do ((SECONDS < deadline)) && sleep 0.1 || return; done; }
-make_model "$work/model.safetensors" 2048
+# What the disk can do with a repair's load: it reads each byte at one node, and writes it at another.
+copy_directly() {
+  find "$work"/nodes.*/1 -name '*.pack' -print0 |
+    xargs -0 -P 4 -I {} dd if={} of={}.copy bs=4M iflag=direct oflag=direct conv=fsync status=none
+}
+record_link() {
+  local port
+  port=$(free_port)
+  iperf3 --server --bind 127.0.0.1 --port "$port" --one-off --forceflush >"$work/iperf.log" &
+  await_line listening "$work/iperf.log" $!
+  record link "$(iperf3 --client 127.0.0.1 --port "$port" --time 2 --json | jq '.end.sum_received.bits_per_second / 8e9')"
+}
+make_model "$work/model.safetensors" 4096
 for ((round = 0; round < ROUNDS; ++round)); do
-  start_cluster 2 1
+  start_cluster 1 1
   "$bin/ckpt" push "$work/model.safetensors" "$server_url/model" >/dev/null
+  record disk "$(jq -n "4.295 / $(seconds copy_directly)")"
+  rm "$work"/nodes.*/1/store/packs/*.copy
+  record_link
+  add_node 2 1
   "$bin/ckpt" replicas "$server_url" 2 >/dev/null
   deadline=$((SECONDS + 300))
-  record repair "$(jq -n "1.074 / $(seconds await_copies)")"
+  record repair "$(jq -n "4.295 / $(seconds await_copies)")"
 done
-echo "What each of two nodes copies from the other, with no limit on the rate:"
-show repair
+echo "An empty node copies 4 GiB from another:"
+show repair disk link
+compare repair "$(jq -rn "if $(median disk) < $(median link) then \"disk\" else \"link\" end")" 0.7
 $all_met

@@ -10,6 +10,7 @@ bench/copy.sh dist/bin "$1" || status=1
 bench/scale.sh dist/bin "$1" || status=1
 bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/load.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
+bench/archive.sh dist/bin "$1" || status=1
 bench/cluster.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 echo
 bazel-bin/bench/fabric_simulation || status=1

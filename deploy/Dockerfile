@@ -7,7 +7,7 @@ COPY ckptd_*.deb /tmp/
 RUN groupadd --gid 7470 ckptd \
  && useradd --uid 7470 --gid 7470 --home-dir /var/lib/ckptd --shell /usr/sbin/nologin ckptd \
  && apt-get update \
- && apt-get install -y --no-install-recommends /tmp/ckptd_*.deb \
+ && apt-get install -y --no-install-recommends /tmp/ckptd_*.deb ca-certificates rclone \
  && install -d -o ckptd -g ckptd -m 700 /var/lib/ckptd-state \
  && rm -rf /tmp/ckptd_*.deb /var/lib/apt/lists/*
 

@@ -63,6 +63,20 @@ class Tokens : public testing::Test {
   TestServer server_{"shm", {.token_file = file_}};
 };
 
+TEST_F(Tokens, OnlyOneThatMayWriteEverythingSeesOrChangesTheDisks) {
+  const auto ask = [&](const ckpt::RunOptions& who) {
+    client::ServerStub stub(server_.address(), absl::Minutes(1),
+                            Must(client::Credentials::Load({who.token_file})));
+    v1::DisksRequest request;
+    request.set_retire(server_.folder() + "/a");
+    v1::DisksReply reply;
+    return stub.Call(request, reply);
+  };
+  EXPECT_FAILS(ask(Make({.name = "trainer", .reads = {""}, .writes = {"team"}})),
+               absl::StatusCode::kPermissionDenied, "trainer");
+  EXPECT_OK(ask(admin_));
+}
+
 TEST_F(Tokens, EveryMethodNeedsOne) {
   const auto tls = Must(client::Credentials::Load({admin_.token_file})).tls;
   client::ServerStub stranger(server_.address(), absl::Minutes(1), {.tls = tls});

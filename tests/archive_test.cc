@@ -211,6 +211,7 @@ TEST_P(Archiving, WrongOrLostBytesInItAreDamageAndTheOtherStepsRestore) {
   }
   StartEmpty();
   ckpt::Run run = Open();
+  EXPECT_EQ(Listed(run), "1 only 2 only 3 damaged only");
   EXPECT_FAILS(CheckStep(run, 3), Code::kCorrupt, "has lost packs/");
   EXPECT_FAILS(CheckStep(run, 2), Code::kCorrupt, "the newest sound step is 1");
   EXPECT_OK(CheckStep(run, 1));
@@ -285,6 +286,44 @@ TEST_F(WithArchive, AJobThatOutlivesItsStoreGoesOnWhileTheArchiveIsDown) {
   EXPECT_TRUE(ComesToList(run, "1 only 2 archived 3 archived"));
 }
 
+TEST_F(WithArchive, AJobThatOutlivesItsStoreGoesOnThoughTheArchiveLacksItsLastStep) {
+  server::ServerOptions options = Options();
+  options.archive = ":local:" + path_;  // Like sftp, it has directories.
+  TestServer server("tcp", options);
+  ckpt::Run run = server.Open();
+  ASSERT_OK(SaveStep(run, 1));
+  ASSERT_TRUE(ComesToHave(1));
+  server.options().archive.clear();
+  server.Restart();
+  ASSERT_OK(SaveStep(run, 2));
+  server.Wipe();
+  server.options().archive = options.archive;
+  server.Restart();
+  EXPECT_EQ(Listed(run), "1 only");
+  EXPECT_OK(SaveStep(run, 3));
+}
+
+TEST_F(WithArchive, ARestoreThatFindsNoRoomAndIsGivenUpHoldsUpNoSave) {
+  {
+    TestServer server("tcp", Options());
+    ckpt::Run run = server.Open();
+    ASSERT_OK(SaveBytes(run, 1, RandomBytes(16 * kMiB, 1)));
+    ASSERT_TRUE(ComesToHave(1));
+  }
+  FakeDisk disk({"/a"});
+  disk.SetCapacity(22 * kMiB);
+  server::ServerOptions options = Options();
+  options.data_directories = {"/a"};
+  TestServer server(disk, options);
+  ckpt::Run run = server.Open();
+  int asked = 0;
+  EXPECT_FAILS(Must(run.Find(1)).Verify([&](uint64_t, uint64_t) { return ++asked < 4; }),
+               Code::kCancelled, "");
+  ckpt::Run other = server.Open();
+  ASSERT_OK(SaveBytes(other, 2, "small"));
+  EXPECT_FAILS(RestoreBytes(run.Find(1)), Code::kNoSpace, "no space left");
+}
+
 TEST_F(WithArchive, ASecondStoreIsRefusedWhileTheFirstLivesAndTheFirstOnceItIsReplaced) {
   TestServer first("tcp", Options());
   ckpt::Run run = first.Open();
@@ -306,9 +345,11 @@ TEST_F(WithArchive, ASecondStoreIsRefusedWhileTheFirstLivesAndTheFirstOnceItIsRe
   ASSERT_OK(run.Remove(1));
   ASSERT_OK(SaveStep(run, 3));
   EXPECT_TRUE(Eventually([&] {
-    return absl::StrContains(ReadFile(first.folder() + "/a/manifests/archive.json"),
+    return absl::StrContains(ReadFile(first.folder() + "/b/manifests/archive.json"),
                              "is in use by");
   }));
+  ckpt::Run stale = first.Open({.timeout = kBriefly});
+  EXPECT_FAILS(stale.Find(), Code::kUnavailable, "is in use by");
   EXPECT_OK(CheckStep(taken, 1));
   EXPECT_EQ(Archived(".archived").size(), 2);
 }
@@ -341,9 +382,13 @@ TEST(Rclone, ShowsNoParameterOfARemote) {
     EXPECT_EQ(Must(server::Rclone::Find(root))->name(), name);
   }
   const ScopedVariable no_config("RCLONE_CONFIG", "/dev/null");
-  const absl::Status failure = Must(server::Rclone::Find("none,key=hush:x"))->ListAll().status();
-  EXPECT_FAILS(failure, absl::StatusCode::kUnavailable, "config file");
-  EXPECT_FALSE(absl::StrContains(failure.message(), "hush")) << failure;
+  for (const char* root :
+       {"none,key=hush:x", "none,key=\"hush\":x", "none,endpoint=http://h,key=hush:x"}) {
+    const auto rclone = server::Rclone::Find(root);
+    const absl::Status failure = rclone.ok() ? (*rclone)->ListAll().status() : rclone.status();
+    EXPECT_THAT(std::string(failure.message()), testing::ContainsRegex("config file|in quotes"));
+    EXPECT_FALSE(absl::StrContains(failure.message(), "hush")) << failure;
+  }
   const ScopedVariable no_path("PATH", "/none");
   EXPECT_FAILS(server::Rclone::Find("s3:x"), absl::StatusCode::kInvalidArgument, "not on PATH");
 }

@@ -325,6 +325,33 @@ TEST_F(Cluster, TheOnlyCopyOnAnUnmountedDiskIsNeverCalledDamaged) {
   EXPECT_FALSE(Must(cluster.Open().List())[0].suspect);
 }
 
+TEST_F(Cluster, AStripeThatIsWhollyOnAnUnmountedDiskStaysAndNoSaveRefersToIt) {
+  TestCluster cluster(1, {.cluster = {.replicas = 1}});
+  ckpt::Run run = cluster.Open();
+  ASSERT_OK(SaveBytes(run, 1, "small"));
+  const std::string disk = cluster[0].Packs().at(0).parent_path().parent_path();
+  std::filesystem::rename(disk, disk + ".away");
+  cluster[0].Restart();
+  EXPECT_TRUE(Eventually([&] { return cluster.Survey().short_checkpoints() == 1; }));
+  ASSERT_OK(SaveBytes(run, 2, "small"));
+  EXPECT_EQ(Must(RestoreBytes(run.Find(2))), "small");
+  std::filesystem::rename(disk + ".away", disk);
+  EXPECT_TRUE(Heals(cluster));
+  EXPECT_EQ(Must(RestoreBytes(run.Find(1))), "small");
+}
+
+TEST_F(Cluster, ANodeReadsAndMendsAManifestFromItsOtherDisk) {
+  TestCluster cluster(1, {.cluster = {.replicas = 1}});
+  SaveTo(cluster);
+  const std::filesystem::path copy = CopiesOf(cluster, ".manifest").at(0);
+  const std::string right = ReadFile(copy);
+  FlipByte(copy, right.size() - 40);
+  cluster[0].Restart();
+  ExpectRestores(cluster);
+  EXPECT_TRUE(Eventually([&] { return ReadFile(copy) == right; }));
+  EXPECT_TRUE(Heals(cluster));
+}
+
 // Its digests and its manifest are large enough to go over links, and its blocks share pages.
 TEST_F(Cluster, ManySmallTensorsAreCommittedAndRepairedAroundDamage) {
   TestCluster cluster(2);

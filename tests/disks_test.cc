@@ -220,6 +220,37 @@ TEST_F(Disks, OneThatHasBecomeReadOnlyIsReadAndRetiredButNotWritten) {
   for (const int step : {1, 2}) EXPECT_OK(CheckWhole(*rig_, step));
 }
 
+TEST_F(Disks, OneThatFailsAtTheStartIsAway) {
+  rig_.reset();
+  disk_.SetHook([](const std::string& /*change*/, const std::string& path) {
+    return path.starts_with("/a") ? ErrnoError(EIO, path) : absl::OkStatus();
+  });
+  ASSERT_OK(Restart());
+  EXPECT_EQ(Layout(*rig_), "/a away /b*");
+  disk_.SetHook({});
+  DoChores(*rig_);
+  for (const int step : {1, 2}) EXPECT_OK(CheckWhole(*rig_, step));
+}
+
+TEST_F(Disks, OneThatComesBackKeepsItsRightCopyOfAManifest) {
+  disk_.SetState("/b", FakeDisk::State::kUnmounted);
+  DoChores(*rig_);
+  for (const std::string& path : disk_.Paths(".manifest")) {
+    if (path.starts_with("/a/")) disk_.FlipBit(path, -40);
+  }
+  disk_.SetState("/b", FakeDisk::State::kSound);
+  DoChores(*rig_);
+  for (const int step : {1, 2}) EXPECT_OK(CheckWhole(*rig_, step));
+}
+
+TEST_F(Disks, OneThatTheOthersHaveNoRoomForIsNotForgotten) {
+  disk_.SetCapacity(16 * kMiB);
+  ASSERT_OK(storage().Retire("/a"));
+  rig_->Pass(absl::ZeroDuration());
+  EXPECT_THAT(storage().Describe()[0].stalled(), testing::HasSubstr("no space left"));
+  EXPECT_FAILS(storage().Forget("/a"), StatusCode::kAlreadyExists, "works");
+}
+
 TEST_F(Disks, TwoThatHaveEachGoneOnAloneAreNotJoined) {
   for (const std::string away : {"/a", "/b"}) {
     rig_.reset();

@@ -1,4 +1,4 @@
-# Starting and killing ckptd and etcd, for the demo and the benchmarks.
+# Starting and killing ckptd, etcd and MinIO, for the demo and the benchmarks.
 # shellcheck shell=bash
 
 # await_line PATTERN FILE PID waits until the process has written such a line to the file.
@@ -44,6 +44,21 @@ start_etcd() {
     --{listen,advertise}-client-urls="http://$etcd_address" >"$1/etcd.log" 2>&1 &
   etcd_pid=$!
   await_line 'serving .*client' "$1/etcd.log" "$etcd_pid"
+}
+
+# start_minio DIR starts one on loopback, sets `minio_pid`, and gives rclone the remote s3:bucket.
+start_minio() {
+  local address
+  address=127.0.0.1:$(free_port)
+  unset "${!AWS_@}" "${!RCLONE_@}"
+  export MINIO_{UPDATE,BROWSER}=off AWS_EC2_METADATA_DISABLED=true RCLONE_CONFIG=/dev/null \
+    {MINIO_ROOT_USER,RCLONE_CONFIG_S3_ACCESS_KEY_ID}=bench \
+    {MINIO_ROOT_PASSWORD,RCLONE_CONFIG_S3_SECRET_ACCESS_KEY}=benchmark RCLONE_CONFIG_S3_TYPE=s3 \
+    RCLONE_CONFIG_S3_PROVIDER=Minio RCLONE_CONFIG_S3_ENDPOINT="http://$address"
+  minio server --address "$address" --certs-dir "$1/certs" "$1/minio" >"$1/minio.log" 2>&1 &
+  minio_pid=$!
+  await_line '^API: ' "$1/minio.log" "$minio_pid"
+  rclone mkdir s3:bucket
 }
 
 # kill_now VARIABLE... sends SIGKILL to the processes whose ids they hold, and empties them.

@@ -216,6 +216,12 @@ set_up_promtool() {
   command -v promtool >/dev/null || unpack_package prometheus "$CACHE/prometheus"
 }
 
+set_up_minio() {
+  PATH=$PATH:$CACHE/minio/bin
+  command -v minio >/dev/null || install_from_conda minio minio-server ||
+    die "this needs MinIO, which Debian lacks: put it, or a conda client, on PATH"
+}
+
 # Debian's own kernel has Soft-RoCE.
 set_up_guest() {
   install_packages qemu-system-x86 busybox-static cpio kmod e2fsprogs iproute2 ibverbs-providers \

@@ -102,6 +102,7 @@ pytest_outside_bazel() {
 
 # They build packages and read the whole checkout.
 slow_python_tests() {
+  set_up_minio
   ./dev package
   run_bazel build //bench:all //tests/hardware:accept
   pytest_outside_bazel -m full

@@ -72,7 +72,7 @@ class DisksCommand {
       }
       if (!trouble.empty()) {
         throw Failure(ckpt::Code::kFailed,
-                      trouble + "; the server keeps trying, until you --add or --forget the disk");
+                      trouble + "; the server keeps trying, until you --add the disk again");
       }
       const uint64_t used = disk->size_bytes() - std::min(disk->size_bytes(), disk->free_bytes());
       most = std::max(most, used);

@@ -20,6 +20,18 @@
 namespace ckptd::cli {
 namespace {
 
+// From each node, since each has its own rclone and credentials.
+void TryArchive(Store& store, v1::SurveyReply& survey) {
+  for (const v1::SurveyReply::Node& node : survey.nodes()) {
+    if (!node.up() || !survey.archive().trouble().empty()) continue;
+    const std::string address = node.address().empty() ? store.node().ToString() : node.address();
+    v1::Empty none;
+    if (const absl::Status tried = store.AskNode(address, v1::TryArchiveRequest(), none);
+        !tried.ok())
+      survey.mutable_archive()->set_trouble(absl::StrCat("from ", address, ": ", tried.message()));
+  }
+}
+
 class Examination {
  public:
   explicit Examination(const Arguments& arguments) : arguments_(arguments) {}
@@ -105,7 +117,8 @@ class Examination {
       return found;
     };
     Add("server", "The server", judge(server, node.ToString()));
-    const auto survey = store.Ask<v1::SurveyReply>(v1::SurveyRequest());
+    auto survey = store.Ask<v1::SurveyReply>(v1::SurveyRequest());
+    if (survey.has_archive()) TryArchive(store, survey);
     std::vector<HostPort> others;
     doctor::Findings findings = doctor::JudgeStore(survey);
     for (const v1::SurveyReply::Node& other : survey.nodes()) {

@@ -49,12 +49,29 @@ groups:
           description: Its log has each save's id and reason.
 
       - alert: CkptdDiskFilling
-        expr: ckptd_disk_free_bytes / ckptd_disk_size_bytes < 0.1
+        # With a working archive, full disks are normal.
+        expr: ckptd_disk_free_bytes / ckptd_disk_size_bytes < 0.1 unless on (instance) ckptd_archive_up == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.directory }} on {{ $labels.instance }} is over 90% full"
           description: Remove checkpoints with ckpt rm, or lower keep_last.
+
+      - alert: CkptdDiskUnsound
+        expr: ckptd_disk_sound == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.directory }} on {{ $labels.instance }} is away or failing"
+          description: ckpt disks says why, and what is not whole.
+
+      - alert: CkptdArchiveBehind
+        expr: min by (job) (ckptd_archive_up) == 0 or max by (job) (ckptd_archive_lag_seconds) > 6 * 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The archive cannot be used, or is more than six hours behind
+          description: ckpt doctor says why.
 
       - alert: CkptdLinksWaiting
         expr: min_over_time(ckptd_links_waiting[15m]) > 0

@@ -97,6 +97,10 @@ absl::Status ArchiveIndex::Read(Archive& archive) {
       (is_pending ? torn : unreadable).insert(path);
     }
   }
+  incomplete.clear();
+  for (const auto& [id, entry] : entries) {
+    if (!IsWhole(entry)) incomplete.insert(id);
+  }
   return absl::OkStatus();
 }
 

@@ -28,6 +28,7 @@ struct ArchiveIndex {
   Rclone::Sizes files;
   Entries entries;
   Entries pending;
+  std::set<std::string> incomplete;  // The ids of the entries that were not whole in the listing.
   std::set<std::string> unreadable;  // The paths of entries whose manifests do not help either.
   std::set<std::string> torn;        // Those of pending entries, which nothing else has followed.
 };

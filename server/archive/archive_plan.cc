@@ -32,9 +32,27 @@ class RunPlanner {
       return snapshot_.stores.contains(entry->archived_by()) || RecordOf(*entry) != nullptr ||
              snapshot_.removed.contains(id) || snapshot_.others.contains(id);
     };
-    if (steps_.empty() || entries_.empty() || std::ranges::any_of(entries_, is_ours)) return false;
-    // A job may have gone on saving to a store that was wiped.
-    return !began_empty || steps_.begin()->first <= entries_.front()->summary().step();
+    const auto foreign = std::ranges::find_if_not(entries_, is_ours);
+    if (steps_.empty() || foreign == entries_.end()) return false;
+    // A job may have gone on saving to a store that was wiped, with higher steps.
+    return (!began_empty && std::ranges::none_of(entries_, is_ours)) ||
+           std::ranges::any_of(steps_, [&](const auto& at) {
+             return at.first <= (*foreign)->summary().step() && !at.second.only_archived &&
+                    !index_.entries.contains(at.second.summary.id());
+           });
+  }
+
+  // For the marks that the archive does not bear out.
+  void PlanMarks() {
+    for (const auto& [step, record] : steps_) {
+      const std::string& id = record.summary.id();
+      if (!record.only_archived && record.archived && !IsInArchive(record))
+        plan_.to_unmark.push_back(record.summary);
+      if (record.only_archived && !record.damaged &&
+          (!index_.entries.contains(id) || index_.incomplete.contains(id))) {
+        plan_.incomplete.push_back(record.summary);
+      }
+    }
   }
 
   void PlanEntries() {
@@ -52,10 +70,10 @@ class RunPlanner {
         continue;
       } else if (overwritten) {
         unwanted.push_back(entry);
-      } else if (!steps_.contains(summary.step())) {
+      } else if (!steps_.contains(summary.step()) && !HidesAWholeOne(*entry)) {
         plan_.to_adopt.push_back(entry);
       }
-      above = entry;
+      if (!index_.incomplete.contains(summary.id())) above = entry;
     }
     const auto spared = std::ranges::find_if(
         unwanted, [&](const v1::Root* entry) { return AwaitsSuccessor(entry->summary().step()); });
@@ -73,7 +91,6 @@ class RunPlanner {
     best.resize(std::min<size_t>(best.size(), rules.best()));
     for (const auto& [step, record] : std::views::reverse(steps_)) {
       if (record.only_archived || IsInArchive(record)) continue;
-      if (record.archived) plan_.to_unmark.push_back(WithRun(record.summary, RunName(steps_)));
       if (record.damaged || expired.contains(step)) continue;
       const bool kept = record.pinned || latest->keep_last == 0 ||
                         (rules.every() > 0 && step % rules.every() == 0) ||
@@ -90,6 +107,14 @@ class RunPlanner {
     const auto at = steps_.find(entry.summary().step());
     return at != steps_.end() && at->second.summary.id() == entry.summary().id() ? &at->second
                                                                                  : nullptr;
+  }
+
+  bool HidesAWholeOne(const v1::Root& entry) const {
+    return index_.incomplete.contains(entry.summary().id()) &&
+           std::ranges::any_of(entries_, [&](const v1::Root* other) {
+             return other->summary().step() == entry.summary().step() &&
+                    !index_.incomplete.contains(other->summary().id());
+           });
   }
 
   bool IsInArchive(const Record& record) const {
@@ -141,6 +166,7 @@ ArchivePlan PlanArchive(const ArchiveRecords::Snapshot& snapshot, const ArchiveI
     const auto steps = snapshot.runs.find(key);
     RunPlanner planner(snapshot, index, steps == snapshot.runs.end() ? none : steps->second,
                        entries, plan);
+    planner.PlanMarks();
     if (planner.IsConflict(began_empty)) {
       plan.conflicts.push_back(entries[0]->summary().run());
       continue;

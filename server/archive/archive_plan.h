@@ -19,7 +19,8 @@ struct ArchivePlan {
   Entries to_adopt;  // In each run the highest step first, since its rules of retention count.
   Entries to_mark;
   Summaries to_unmark;
-  Summaries to_evict;  // They are damaged on the disks.
+  Summaries incomplete;  // They are only in the archive, which lacks files of theirs.
+  Summaries to_evict;    // They are damaged on the disks.
   Summaries to_forget;
 
   // In the archive.

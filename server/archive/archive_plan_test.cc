@@ -112,14 +112,35 @@ TEST_F(ArchivePlanning, OfTwoOfAStepTheOlderWasOverwritten) {
 
 TEST_F(ArchivePlanning, DifferentRunsOfOneNameAreLeftAlone) {
   Store(Make(5)).set_archived_by("another store");
-  List(Make(9), 1);
+  List(Make(9), 1).archived = true;  // In another archive.
   const ArchivePlan plan = Plan(false);
   EXPECT_THAT(plan.conflicts, ElementsAre("run"));
   EXPECT_THAT(plan.to_adopt, IsEmpty());
   EXPECT_THAT(plan.latest, IsEmpty());
+  EXPECT_THAT(StepsIn(plan.to_unmark), ElementsAre(9));
   EXPECT_THAT(StepsIn(Plan(true).to_adopt), ElementsAre(5));  // The job outlived the store.
   List(Make(4));
   EXPECT_THAT(Plan(true).conflicts, ElementsAre("run"));
+}
+
+TEST_F(ArchivePlanning, RunsThatHavePartedAreLeftAlone) {
+  List(Store(Make(2))).archived = true;
+  Store(Make(3)).set_archived_by("another store");
+  EXPECT_THAT(StepsIn(Plan().to_adopt), ElementsAre(3));
+  List(Make(3));
+  EXPECT_THAT(Plan().conflicts, ElementsAre("run"));
+}
+
+TEST_F(ArchivePlanning, OneThatLacksFilesIsDamagedAndReplacesNoOther) {
+  Record& first = List(Store(Make(1)));
+  first.archived = first.only_archived = true;
+  const std::string whole = Store(Make(2)).summary().id();
+  index_.incomplete = {first.summary.id(), Store(Make(2)).summary().id()};
+  const ArchivePlan plan = Plan();
+  EXPECT_THAT(StepsIn(plan.incomplete), ElementsAre(1));
+  EXPECT_THAT(plan.to_withdraw, IsEmpty());
+  ASSERT_EQ(plan.to_adopt.size(), 1);
+  EXPECT_EQ(plan.to_adopt[0]->summary().id(), whole);
 }
 
 TEST_F(ArchivePlanning, OneThatHasLostAFileThereIsSentAgainAndADamagedOneHereMakesWay) {

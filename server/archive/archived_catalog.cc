@@ -74,6 +74,9 @@ absl::StatusOr<SaveTarget> ArchivedCatalog::Prepare(const v1::BeginSaveRequest& 
 absl::StatusOr<Catalog::Found> ArchivedCatalog::Find(const v1::FindRequest& request) {
   const absl::Status read = CheckRead();
   RETURN_IF_ERROR(CheckRead(request.run()));
+  // Another store has had the archive, and may have later steps.
+  if (!request.has_step() && !request.has_id() && !records_.archive_state().archive().empty())
+    RETURN_IF_ERROR(read);
   absl::StatusOr<Found> found = catalog_->Find(request);
   if (absl::IsNotFound(found.status())) RETURN_IF_ERROR(read);
   return found;
@@ -94,7 +97,8 @@ absl::Status ArchivedCatalog::WithSteps(const std::string& run,
 absl::StatusOr<uint64_t> ArchivedCatalog::Remove(const v1::RemoveRequest& request,
                                                  const std::string& who) {
   const absl::Status read = CheckRead();
-  if (!records_.archive_state().refused()) RETURN_IF_ERROR(CheckRead(request.run()));
+  if ((request.all() || request.has_after()) && !records_.archive_state().refused())
+    RETURN_IF_ERROR(read);
   absl::StatusOr<uint64_t> removed = catalog_->Remove(request, who);
   if (absl::IsNotFound(removed.status())) RETURN_IF_ERROR(read);
   return removed;
@@ -127,6 +131,11 @@ absl::Status ArchivedCatalog::Describe(const Visible& visible, v1::ArchiveStatus
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status ArchivedCatalog::TryArchive() {
+  RETURN_IF_ERROR(CheckRead());  // Or it may be another store's.
+  return archive_.Try();
 }
 
 absl::Status ArchivedCatalog::Survey(const Visible& visible, v1::SurveyReply& reply) {

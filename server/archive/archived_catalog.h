@@ -37,6 +37,7 @@ class ArchivedCatalog final : public Catalog {
   absl::Status Pin(const std::string& run, int64_t step, bool pinned) override;
   absl::Status Survey(const Visible& visible, v1::SurveyReply& reply) override;
   absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) override;
+  absl::Status TryArchive() override;
 
   std::shared_ptr<SaveTransaction> Begin(const v1::BeginSaveRequest& request,
                                          const SaveTarget& target, const Id& id,

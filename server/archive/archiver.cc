@@ -106,12 +106,17 @@ absl::Status Archiver::Delete(const std::vector<std::string>& paths) {
 absl::Status Archiver::UpdateCatalog(const ArchivePlan& plan) {
   for (const v1::Summary& one : plan.to_unmark)
     RETURN_IF_ERROR(UnlessRemoved(records_.MarkNotArchived(one)));
+  for (const v1::Summary& one : plan.incomplete)
+    RETURN_IF_ERROR(UnlessRemoved(records_.MarkIncomplete(one)));
   for (const v1::Root* entry : plan.to_mark)
     RETURN_IF_ERROR(UnlessRemoved(records_.MarkArchived(*entry)));
   for (const v1::Root* entry : plan.to_adopt) {
     RETURN_IF_ERROR(CheckHeld());
     RETURN_IF_ERROR(
         records_.Adopt(*entry, index_.files.contains(ArchivedPinPath(entry->summary()))));
+    // Before the older ones are listed, or retention would count it as kept.
+    if (index_.incomplete.contains(entry->summary().id()))
+      RETURN_IF_ERROR(UnlessRemoved(records_.MarkIncomplete(entry->summary())));
   }
   if (!plan.to_adopt.empty()) {
     Log(Level::kInfo, "the archive ", archive_.name(), " has ", plan.to_adopt.size(),
@@ -223,6 +228,7 @@ absl::Status Archiver::FinishUpload(const Runs& runs) {
   if (record->pinned) RETURN_IF_ERROR(Write(ArchivedPinPath(sending_), "\n"));
   RETURN_IF_ERROR(Write(ArchivedEntryPath(sending_), EncodeEntry(entry)));
   index_.entries[sending_.id()] = entry;
+  index_.incomplete.erase(sending_.id());
   index_.unreadable.erase(ArchivedEntryPath(sending_));
   postponed_.erase(sending_.id());
   Log(Level::kInfo, Label(sending_.run(), sending_.step()), " is in the archive");

@@ -115,17 +115,20 @@ absl::Status Ownership::CheckIdentity(const v1::ArchiveOwner& owner,
 absl::Status Ownership::Look() {
   RETURN_IF_ERROR(Bind());
   const v1::ArchiveState state = records_.archive_state();
+  const absl::Time torn_since = std::exchange(torn_since_, absl::InfiniteFuture());
   ASSIGN_OR_RETURN(const std::optional<v1::ArchiveOwner> found, archive_.ReadOwner());
   v1::ArchiveOwner owner = found.value_or(v1::ArchiveOwner());
   if (found && owner.archive().empty() && owner.format_version() <= kFormatVersion) {
     // Its writer may be at work, or may have been killed.
-    torn_since_ = std::min(torn_since_, SteadyNow());
+    torn_since_ = std::min(torn_since, SteadyNow());
     if (SteadyNow() - torn_since_ < PatienceWith(poll_))
       return Error(Code::kUnavailable, "cannot read ", kOwnerFile, " in ", archive_.name());
     owner.set_archive(state.archive());
   }
-  torn_since_ = absl::InfiniteFuture();
   RETURN_IF_ERROR(CheckIdentity(owner, state));
+  // Another store may have added checkpoints.
+  if (state.read() && owner.store() != records_.store_id())
+    RETURN_IF_ERROR(records_.ChangeArchiveState([](auto& now) { now.set_read(false); }));
 
   if (!token_.empty() && owner.token() == token_ && state.token() == token_) {
     if (owner.claim().empty()) return absl::OkStatus();
@@ -165,10 +168,6 @@ absl::Status Ownership::Claim(v1::ArchiveOwner owner) {
 }
 
 absl::Status Ownership::Take(v1::ArchiveOwner owner) {
-  // Another store may have added checkpoints.
-  if (owner.store() != records_.store_id()) {
-    RETURN_IF_ERROR(records_.ChangeArchiveState([](auto& state) { state.set_read(false); }));
-  }
   token_ = Id::Random().Hex();
   claim_.clear();
   has_lost_ = false;

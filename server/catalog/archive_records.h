@@ -56,6 +56,8 @@ class ArchiveRecords {
   // An entry is the root of a manifest, without its parts.
   virtual absl::Status MarkArchived(const v1::Root& entry) = 0;
   virtual absl::Status MarkNotArchived(const v1::Summary& which) = 0;
+  // It is only in the archive, which lacks some of its files. So it is damaged.
+  virtual absl::Status MarkIncomplete(const v1::Summary& which) = 0;
   // Lists a checkpoint that only the archive has.
   virtual absl::Status Adopt(const v1::Root& entry, bool pinned) = 0;
   // The archive has no more of it.

@@ -73,6 +73,8 @@ class Catalog {
   // With every quota. Only a cluster's knows of the saves in flight.
   virtual absl::Status Overview(const Visible& visible, v1::OverviewReply& reply) = 0;
 
+  virtual absl::Status TryArchive() { return absl::InvalidArgumentError("it has no --archive"); }
+
   // Null on a single server.
   virtual ClusterNode* cluster_node() { return nullptr; }
 };

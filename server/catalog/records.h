@@ -39,6 +39,7 @@ struct Record {
   bool keep_files = false;  // When it goes.
   bool archived = false;
   bool only_archived = false;  // `file` is then its entry, and `packs` what is being brought back.
+  bool adopted = false;        // The store learned of it from the archive.
   bool on_disks = false;       // In a snapshot: evicting it would free bytes of this server's.
   bool leaving = false;        // Its removal is on its way to the disk.
   absl::Time retain_until = absl::InfinitePast();

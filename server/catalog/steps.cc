@@ -135,6 +135,11 @@ absl::Status CheckTarget(const Steps& steps, const std::string& run, const SaveT
 absl::Status CheckHistory(const Steps& steps, const std::string& run,
                           const std::optional<v1::Parents>& parents) {
   if (!parents) return absl::OkStatus();
+  // A job may outlive a store, whose archive then lacks the job's last checkpoints.
+  const auto tells_nothing = [&](const auto& at) {
+    return at.second.adopted && !IsParent(at.second.summary, *parents);
+  };
+  if (!parents->ids().empty() && std::ranges::all_of(steps, tells_nothing)) return absl::OkStatus();
   for (const auto& [step, record] : std::views::reverse(steps)) {
     if (IsParent(record.summary, *parents)) break;
     if (record.damaged) continue;

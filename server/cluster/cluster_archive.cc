@@ -135,6 +135,10 @@ absl::Status ClusterArchive::MarkNotArchived(const v1::Summary& which) {
   return ChangeRecord(which, [](auto& record) { record.set_archived(record.only_archived()); });
 }
 
+absl::Status ClusterArchive::MarkIncomplete(const v1::Summary& which) {
+  return ChangeRecord(which, [](auto& record) { record.set_manifest_damaged(true); });
+}
+
 absl::Status ClusterArchive::Adopt(const v1::Root& entry, bool pinned) {
   const v1::Summary& summary = entry.summary();
   return UnknownAsUnavailable(
@@ -147,6 +151,7 @@ absl::Status ClusterArchive::Adopt(const v1::Root& entry, bool pinned) {
         record.set_pinned(pinned || record.pinned());
         record.set_archived(true);
         record.set_may_be_archived(true);
+        record.set_adopted(true);
         LeaveToArchive(record);
         return absl::OkStatus();
       }));

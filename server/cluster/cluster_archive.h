@@ -32,6 +32,7 @@ class ClusterArchive final : public ArchiveRecords {
                          const PackSent& sent, const CancelCheck& cancel_check) override;
   absl::Status MarkArchived(const v1::Root& entry) override;
   absl::Status MarkNotArchived(const v1::Summary& which) override;
+  absl::Status MarkIncomplete(const v1::Summary& which) override;
   absl::Status Adopt(const v1::Root& entry, bool pinned) override;
   absl::Status ForgetRemoved(const v1::Summary& which) override;
   bool Evict(std::span<const v1::Summary> which) override;

@@ -151,9 +151,12 @@ absl::Status ClusterCatalog::Join(const HostPort& address) {
     }
   });
   if (context_.options.repair_bytes_per_second == 0) return absl::OkStatus();
-  threads_.emplace_back([this] {
-    for (Repairer repairer(context_, manifests_); context_.Pause(kPollInterval);) repairer.Pass();
-  });
+  for (const Repairer::Task task : {Repairer::Task::kRepairs, Repairer::Task::kReturns}) {
+    threads_.emplace_back([this, task] {
+      for (Repairer repairer(context_, manifests_, task); context_.Pause(kPollInterval);)
+        repairer.Pass();
+    });
+  }
   return absl::OkStatus();
 }
 

@@ -207,6 +207,9 @@ std::vector<Method> ControlMethods(Tokens& tokens, Sessions& sessions, Watches& 
         return absl::OkStatus();
       });
   table.Add<v1::SurveyRequest, v1::SurveyReply>(Pool::kGeneral, std::bind_front(Survey, &catalog));
+  table.Add<v1::TryArchiveRequest, v1::Empty>(
+      Pool::kArchive,
+      [&catalog](const Caller&, const auto&, auto&) { return catalog.TryArchive(); });
   table.Add<v1::AdministerRequest, v1::Empty>(Pool::kGeneral,
                                               std::bind_front(Administer, &catalog));
   table.Add<v1::DisksRequest, v1::DisksReply>(Pool::kChanges,

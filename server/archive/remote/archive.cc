@@ -34,9 +34,21 @@ absl::StatusOr<std::optional<v1::ArchiveOwner>> Archive::ReadOwner() {
   if (text.empty()) {
     ASSIGN_OR_RETURN(const Rclone::Sizes listed, rclone_->ListOne(kOwnerFile));
     if (listed.empty()) return std::nullopt;
+    if (listed.begin()->second > 0)
+      return Error(Code::kUnavailable, "the archive ", name(), " did not send ", kOwnerFile);
   }
   v1::ArchiveOwner owner;
   return FromJson(text, owner) ? owner : v1::ArchiveOwner();
+}
+
+absl::Status Archive::Try() {
+  const std::string name = Id::Random().Hex() + ".probe";
+  RETURN_IF_ERROR(rclone_->Write(name, name));
+  const absl::StatusOr<std::string> read = rclone_->Read(name);
+  RETURN_IF_ERROR(rclone_->DeleteOne(name));
+  if (!read.ok() || *read == name) return read.status();
+  return Error(Code::kUnavailable, "the archive ", rclone_->name(),
+               " does not keep what is written");
 }
 
 void Archive::Expect(const std::string& id) {

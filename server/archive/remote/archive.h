@@ -35,6 +35,8 @@ class Archive {
 
   // Nothing if there is no such file. One that cannot be parsed has no fields.
   absl::StatusOr<std::optional<v1::ArchiveOwner>> ReadOwner();
+  // Writes a small file, reads it and deletes it.
+  absl::Status Try();
   // A file counts as lost only if the archive has this id.
   void Expect(const std::string& id);
 

@@ -33,8 +33,13 @@ absl::StatusOr<std::unique_ptr<Rclone>> Rclone::Find(const std::string& root) {
   const char* path = std::getenv("PATH");
   for (const absl::string_view directory : absl::StrSplit(path == nullptr ? "" : path, ':')) {
     std::string program = absl::StrCat(directory, "/rclone");
-    if (!directory.empty() && access(program.c_str(), X_OK) == 0)
-      return std::unique_ptr<Rclone>(new Rclone(std::move(program), root));
+    if (directory.empty() || access(program.c_str(), X_OK) != 0) continue;
+    std::unique_ptr<Rclone> found(new Rclone(std::move(program), root));
+    // Its name would then have the parameters that follow, which may be secret.
+    if (found->parameters_.empty() || !std::regex_search(found->name_, std::regex(R"(://|,\w+=)")))
+      return found;
+    return absl::InvalidArgumentError(
+        "a parameter's value that has a colon must be in quotes, as in endpoint='https://host'");
   }
   return absl::InvalidArgumentError(
       "it needs the program rclone, which is not on PATH; install it");
@@ -73,14 +78,19 @@ absl::Status Rclone::CheckMounted(const std::string& path) const {
 absl::Status Rclone::Explain(const absl::Status& failure) const {
   if (failure.ok() || absl::IsCancelled(failure)) return failure;
   std::string text(failure.message());
-  if (!parameters_.empty()) absl::StrReplaceAll({{parameters_, ""}}, &text);
+  const std::regex secret(R"re(,\w*(?:key|secret|pass|token|sas|cred)\w*=['"]?([^,'"]+))re");
+  const std::string escaped = absl::StrReplaceAll(parameters_, {{"\\", "\\\\"}, {"\"", "\\\""}});
+  absl::StrReplaceAll({{parameters_, ""}, {escaped, ""}}, &text);
+  for (std::sregex_iterator at(parameters_.begin(), parameters_.end(), secret), end; at != end;
+       ++at)
+    absl::StrReplaceAll({{at->str(1), "***"}}, &text);
   return Error(Code::kUnavailable, "the archive ", name_, " is unavailable: ", Printable(text));
 }
 
 absl::StatusOr<std::string> Rclone::Run(std::vector<std::string> words, absl::Duration silence,
                                         const std::function<absl::Status(Subprocess&)>& talk,
                                         const CancelCheck& cancel_check) {
-  const bool lists = words[0] == "lsf";
+  const bool reads = words[0] == "lsf" || words[0] == "cat";
   words.insert(words.begin(),
                {program_, "--ask-password=false", "--progress=false", "--stats=0", "--retries=1",
                 "--low-level-retries=3", "--contimeout=10s", "--timeout=60s"});
@@ -95,7 +105,7 @@ absl::StatusOr<std::string> Rclone::Run(std::vector<std::string> words, absl::Du
   if (!absl::IsOutOfRange(talked)) RETURN_IF_ERROR(talked);
   absl::StatusOr<Subprocess::Ended> ended = (*process)->Finish();
   RETURN_IF_ERROR(Explain(ended.status()));
-  if (ended->exit_status == 0 || (lists && ended->exit_status == kDirectoryNotFound)) {
+  if (ended->exit_status == 0 || (reads && ended->exit_status == kDirectoryNotFound)) {
     RETURN_IF_ERROR(talked);
     return std::move(ended->output);
   }
@@ -163,8 +173,6 @@ absl::Status Rclone::Read(const std::string& path, Range range,
                           const std::function<absl::Status(const Get&)>& take,
                           const CancelCheck& cancel_check) {
   RETURN_IF_ERROR(Explain(CheckMounted(path)));
-  if (local_ && access(PathOf(path).c_str(), F_OK) != 0 && errno == ENOENT)
-    return take([](std::span<std::byte> /*bytes*/) { return 0; });
   std::vector<std::string> words = {"cat", absl::StrCat("--offset=", range.begin)};
   if (range.end != UINT64_MAX) words.push_back(absl::StrCat("--count=", range.length()));
   words.insert(words.end(), {"--", PathOf(path)});

@@ -79,6 +79,10 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(std::vector<std::s
 
 Subprocess::~Subprocess() {
   if (pid_ == 0) return;
+  // rclone then aborts its upload, whose parts would otherwise stay in the bucket.
+  kill(pid_, SIGTERM);
+  pollfd ending{stream_.get(), POLLRDHUP};
+  Poll({&ending, 1}, {absl::Milliseconds(300)}).IgnoreError();
   kill(pid_, SIGKILL);
   Reap();
 }

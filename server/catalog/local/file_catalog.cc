@@ -43,7 +43,7 @@ absl::Status FileCatalog::Load() {
   // What a killed ckptd renamed or unlinked must be durable before anything is built on it.
   RETURN_IF_ERROR(directory_.SyncDirectory(directory_.path()));
   RETURN_IF_ERROR(FinishRewinds(directory_));
-  ASSIGN_OR_RETURN(Recovered recovered, Recover(directory_, packs_));
+  ASSIGN_OR_RETURN(Recovered recovered, Recover(directory_, packs_, id_));
   RETURN_IF_ERROR(LoadArchiveState());
   for (const auto& [name, gone] : recovered.removed) {
     if (options_.archive == nullptr && !gone.archived) continue;

@@ -15,11 +15,6 @@
 #include "server/store/disk/json_file.h"
 
 namespace ckptd::server {
-namespace {
-
-constexpr char kArchiveStateFile[] = "archive.json";
-
-}  // namespace
 
 absl::Status FileCatalog::LoadArchiveState() {
   const absl::MutexLock lock(&mutex_);
@@ -110,6 +105,11 @@ absl::Status FileCatalog::MarkNotArchived(const v1::Summary& which) {
   return Sync(key);
 }
 
+absl::Status FileCatalog::MarkIncomplete(const v1::Summary& which) {
+  SetDamaged(which, true);
+  return absl::OkStatus();
+}
+
 absl::Status FileCatalog::Adopt(const v1::Root& entry, bool pinned) {
   const v1::Summary& summary = entry.summary();
   const std::string key = RunKey(summary.run());
@@ -130,7 +130,8 @@ absl::Status FileCatalog::Adopt(const v1::Root& entry, bool pinned) {
                                 .space = std::make_shared<Charge>(),
                                 .pinned = pinned,
                                 .archived = true,
-                                .only_archived = true};
+                                .only_archived = true,
+                                .adopted = true};
   return absl::OkStatus();
 }
 
@@ -161,15 +162,18 @@ absl::Status FileCatalog::EvictOne(const v1::Summary& which) {
   const RunLocks::Lock run_lock = run_locks_.Take(key);
   ASSIGN_OR_RETURN(Record* const record, LookupToChange(which));
   RETURN_IF_ERROR(DropReplaced(key, *record));
-  decltype(retrievals_)::node_type retrieval;  // Freed after the lock.
   {
     const absl::MutexLock lock(&mutex_);
-    if (!record->archived || (record->packs.use_count() > 1 && !record->damaged))
+    const bool is_read = record->packs.use_count() > 1;
+    if (!record->archived || (is_read && (!record->damaged || record->only_archived)))
       return absl::UnavailableError("it is in use");
     if (record->only_archived) {
+      const auto found = retrievals_.find(which.id());
+      if (found == retrievals_.end() || found->second->IsWorking())
+        return absl::UnavailableError("nothing of it can leave now");
       record->packs = std::make_shared<PackHolds>();
-      retrieval = retrievals_.extract(which.id());
-      return retrieval.empty() ? absl::NotFoundError("it has left") : absl::OkStatus();
+      retrievals_.erase(found);
+      return absl::OkStatus();
     }
     record->leaving = true;
   }

@@ -224,7 +224,8 @@ absl::Status FinishRewinds(ManifestDirectory& directory) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs) {
+absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs,
+                                  const std::string& store) {
   ASSIGN_OR_RETURN(const std::vector<std::string> listed, directory.List(directory.path()));
   std::set<std::string> names(listed.begin(), listed.end());
   std::vector<ManifestFile> files;
@@ -278,6 +279,7 @@ absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs
     if (file.record.only_archived) {
       evicted.push_back(HoldWhatItHasLeft(file.root, packs));
       file.record.space = std::make_shared<Charge>();
+      file.record.adopted = file.record.archived && file.root.archived_by() != store;
     } else {
       ASSIGN_OR_RETURN(holds, file.record.damage.empty()
                                   ? HoldWhatItUses(file, packs)

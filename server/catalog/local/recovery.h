@@ -39,7 +39,8 @@ void MendManifestIn(ManifestDirectory& directory, const std::string& name);
 // Deletes nothing. It takes back the packs that manifests name, and sets aside what it cannot
 // explain. A damaged manifest holds the packs that it might use. If a manifest needs a newer ckptd,
 // this fails and changes nothing.
-absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs);
+absl::StatusOr<Recovered> Recover(ManifestDirectory& directory, PackStore& packs,
+                                  const std::string& store);
 
 // Before Recover. It removes the manifests that a rewind has listed, and was cut short of removing.
 absl::Status FinishRewinds(ManifestDirectory& directory);

@@ -48,6 +48,11 @@ bool Retrieval::IsWhole() {
   return wanted_at_ != absl::InfinitePast();
 }
 
+bool Retrieval::IsWorking() {
+  const absl::MutexLock lock(&mutex_);
+  return working_;
+}
+
 bool Retrieval::IsSpare() {
   const absl::MutexLock lock(&mutex_);
   return std::ranges::count(states_, State::kReady) == 0 ||

@@ -28,6 +28,8 @@ class Retrieval {
   // The disks may have a pack only in part, for another checkpoint.
   bool IsReady(uint32_t pack);
   bool IsWhole();
+  // Its thread may be making room then, so whoever makes room must not wait for it.
+  bool IsWorking();
   // Whether it has brought nothing back, or has not been asked for an hour.
   bool IsSpare();
 

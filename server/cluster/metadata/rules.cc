@@ -14,7 +14,7 @@ namespace ckptd::server {
 namespace {
 
 bool IsKept(const Copy& copy, const Members& members) {
-  return copy.state() == kGood && members.Keeps(copy.node());
+  return copy.state() == kGood && !copy.away() && members.Keeps(copy.node());
 }
 
 // How many more zones could have a copy of a stripe that is in these.

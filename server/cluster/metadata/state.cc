@@ -125,7 +125,8 @@ Steps RunState::ToSteps() const {
         .suspect = !record.only_archived() && LacksAStripe(record),
         .damaged = record.manifest_damaged() || (record.damaged() && LacksAStripe(record)),
         .archived = record.archived(),
-        .only_archived = record.only_archived()};
+        .only_archived = record.only_archived(),
+        .adopted = record.adopted()};
   }
   return steps;
 }
@@ -164,7 +165,8 @@ uint32_t RunState::GoodCopies(const std::string& stripe, const Members* members)
   const auto record = stripes.find(stripe);
   if (record == stripes.end()) return 0;
   return std::ranges::count_if(record->second.copies(), [&](const Copy& copy) {
-    return copy.state() == kGood && (members == nullptr || members->IsUp(copy.node()));
+    return copy.state() == kGood &&
+           (members == nullptr || (members->IsUp(copy.node()) && !copy.away()));
   });
 }
 

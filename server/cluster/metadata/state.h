@@ -78,7 +78,7 @@ struct RunState {
   // Makes a lacking one if need be.
   Copy& ClaimCopy(const std::string& stripe, const std::string& node);
   std::vector<Copy> CopiesOf(const std::string& stripe) const;
-  // With `members`, only those on nodes that are up.
+  // With `members`, only those that can be read now.
   uint32_t GoodCopies(const std::string& stripe, const Members* members = nullptr) const;
   // By stripe, with the removed checkpoints.
   Users UsersOfStripes() const;

@@ -43,6 +43,8 @@ class ManifestCopies {
         file = OpenRemoteFile(context_.peers, copy.node(), NameForPeers(summary_));
       files.push_back(file);
     }
+    if (others_.empty()) others_ = context_.local_stripes.OpenOtherCopies(stripe_);
+    files.insert(files.end(), others_.begin(), others_.end());
     return files;
   }
 
@@ -58,6 +60,7 @@ class ManifestCopies {
   const std::string stripe_ = StripeOf(summary_.id());
   absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<File>> files_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<File>> others_ ABSL_GUARDED_BY(mutex_);  // On this node.
 };
 
 absl::Status CheckIsOf(const Manifest& manifest, const v1::Summary& summary) {

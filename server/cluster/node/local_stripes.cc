@@ -6,6 +6,7 @@
 #include "common/clock.h"
 #include "common/id.h"
 #include "common/log.h"
+#include "server/catalog/local/recovery.h"
 #include "server/catalog/records.h"
 #include "server/cluster/metadata/state.h"
 #include "server/store/disk/atomic_file.h"
@@ -19,6 +20,12 @@ absl::Status LocalStripes::SyncAll() {
 
 absl::Status LocalStripes::Load() {
   for (PackHold& pack : packs_.HoldAll()) Keep(std::move(pack));
+  packs_.GiveUnheldTo([this](PackHold pack) {
+    absl::ReleasableMutexLock lock(&mutex_);
+    const bool deleted = deleted_while_away_.contains(StripeOf(pack->id.Bytes()));
+    lock.Release();
+    if (!deleted) Keep(std::move(pack));
+  });
   // What a killed ckptd renamed must be durable before it is called a copy.
   RETURN_IF_ERROR(SyncAll());
   ASSIGN_OR_RETURN(const std::vector<std::string> names, directory_.List(directory_.path()));
@@ -72,7 +79,9 @@ LocalStripes::Files LocalStripes::Snapshot(const std::string& stripe) {
 
 void LocalStripes::Keep(PackHold pack) {
   const absl::MutexLock lock(&mutex_);
-  Files& files = stripes_[StripeOf(pack->id.Bytes())];
+  const std::string stripe = StripeOf(pack->id.Bytes());
+  deleted_while_away_.erase(stripe);
+  Files& files = stripes_[stripe];
   files.packs.push_back(std::move(pack));
 }
 
@@ -117,6 +126,10 @@ absl::Status LocalStripes::SetPinned(const v1::Summary& summary, bool pinned) {
 }
 
 absl::Status LocalStripes::Delete(const std::string& stripe) {
+  if (!packs_.volumes().CheckAllSound().ok()) {
+    const absl::MutexLock lock(&mutex_);
+    deleted_while_away_.insert(stripe);
+  }
   if (!Has(stripe)) return absl::OkStatus();
   Narrow(stripe, {});
   packs_.Collect();
@@ -139,6 +152,25 @@ absl::StatusOr<std::shared_ptr<File>> LocalStripes::OpenManifest(const std::stri
   absl::StatusOr<std::shared_ptr<File>> file = directory_.Open(PathOf(name), Disk::Mode::kBuffered);
   if (!file.ok() && !absl::IsUnavailable(file.status())) MarkSuspect(stripe);
   return file;
+}
+
+bool LocalStripes::MendManifest(const std::string& stripe) {
+  const std::string name = Snapshot(stripe).manifest;
+  if (name.empty() || directory_.OpenAll(name).size() < 2) return false;
+  MendManifestIn(directory_, name);
+  const absl::StatusOr<Manifest> manifest = OpenManifestIn(directory_, name);
+  if (!manifest.ok() || !manifest->Check().ok()) return false;
+  const absl::MutexLock lock(&mutex_);
+  if (stripes_.contains(stripe)) stripes_[stripe].suspect = false;
+  return true;
+}
+
+std::vector<std::shared_ptr<File>> LocalStripes::OpenOtherCopies(const std::string& stripe) {
+  const std::string name = Snapshot(stripe).manifest;
+  std::vector<std::shared_ptr<File>> files;
+  if (!name.empty()) files = directory_.OpenAll(name);
+  if (!files.empty()) files.erase(files.begin());
+  return files;
 }
 
 bool LocalStripes::IsPinned(const std::string& stripe) { return !Snapshot(stripe).pin.empty(); }

@@ -51,6 +51,10 @@ class LocalStripes {
   absl::Status Delete(const std::string& stripe);
 
   absl::StatusOr<std::shared_ptr<File>> OpenManifest(const std::string& stripe);
+  // What the node's other disk has of it.
+  std::vector<std::shared_ptr<File>> OpenOtherCopies(const std::string& stripe);
+  // From that copy. Returns whether it is right now.
+  bool MendManifest(const std::string& stripe);
   bool IsPinned(const std::string& stripe);
 
   // The manifest here has failed a check.
@@ -82,6 +86,8 @@ class LocalStripes {
   std::atomic<uint64_t> suspects_ = 0;
   absl::Mutex mutex_;
   std::map<std::string, Files> stripes_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> deleted_while_away_
+      ABSL_GUARDED_BY(mutex_);  // A disk may have packs of them.
   std::set<std::string> locked_ ABSL_GUARDED_BY(mutex_);
   std::string disk_failure_ ABSL_GUARDED_BY(mutex_);
   absl::Time disk_failed_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

@@ -171,8 +171,15 @@ absl::Status Membership::WriteStamp() {
   stamp.set_epoch(record.epoch());
   stamp.set_changes(context_.metadata.changes());
   stamp.set_replicas(record.replicas());
-  for (const std::string& path : context_.directories.StampPaths())
-    RETURN_IF_ERROR(ReplaceJson(context_.disk, path, stamp));
+  // Once it has been written, one disk that fails must not keep the node from starting.
+  absl::Status failure;
+  bool written = false;
+  for (const std::string& path : context_.directories.StampPaths()) {
+    const absl::Status status = ReplaceJson(context_.disk, path, stamp);
+    written = written || status.ok();
+    failure.Update(status);
+  }
+  if (!written || !stamp_) RETURN_IF_ERROR(failure);
   stamp_ = std::move(stamp);
   return absl::OkStatus();
 }

@@ -94,11 +94,12 @@ bool Auditor::Audit(const RunView& view, RunNotes& notes) {
                       : AuditPacks(stripe, users, narrow, notes);
       }
       if (verdict.value_or(Verdict::kWhole) == Verdict::kAbsent && MayComeBack(view, stripe))
-        verdict = absl::UnavailableError("its disk is away");
-      complete = complete && verdict.ok();
-      if (!verdict.ok()) continue;
+        verdict = Verdict::kAway;
+      const bool away = verdict.value_or(Verdict::kWhole) == Verdict::kAway;
+      complete = complete && verdict.ok() && !away;  // It is looked at until that changes.
+      if (!verdict.ok() || (away && copy->away())) continue;
       const bool whole = *verdict == Verdict::kWhole;
-      if (copy == nullptr || whole != (copy->state() == kGood) ||
+      if (copy == nullptr || away || copy->away() || whole != (copy->state() == kGood) ||
           copy->present() != (*verdict == Verdict::kFailedACheck) ||
           (!whole && !repairs && !copy->stalled())) {
         news[stripe] = {*verdict, std::move(stripe_lock)};
@@ -111,7 +112,8 @@ bool Auditor::Audit(const RunView& view, RunNotes& notes) {
   const auto record = [&](RunState& state, const Members& /*members*/) {
     for (const auto& [stripe, found] : news) {
       Copy& copy = state.ClaimCopy(stripe, context_.id());
-      if (copy.state() == kLeaving) continue;
+      copy.set_away(found.first == Verdict::kAway);
+      if (copy.state() == kLeaving || copy.away()) continue;
       const bool whole = found.first == Verdict::kWhole;
       copy.set_state(whole ? kGood : kLacking);
       copy.set_stalled(!whole && !repairs);
@@ -129,7 +131,7 @@ bool Auditor::MayComeBack(const RunView& view, const std::string& stripe) const 
   if (own == nullptr || own->state() != kGood || context_.packs.volumes().CheckAllSound().ok())
     return false;
   return context_.packs.volumes().TroubledFor() < context_.options.repair_delay ||
-         view.run->GoodCopies(stripe, view.members.get()) < 2;
+         view.run->GoodCopies(stripe, view.members.get()) < (own->away() ? 1U : 2U);
 }
 
 absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::CheckpointRecord& record) {
@@ -139,7 +141,10 @@ absl::StatusOr<Auditor::Verdict> Auditor::AuditManifest(const cluster::Checkpoin
   if (absl::IsUnavailable(manifest.status())) return manifest.status();
   if (!manifest.ok() || manifest->root().summary().id() != record.summary().id() ||
       context_.local_stripes.IsSuspect(stripe)) {
-    return file.ok() ? Verdict::kFailedACheck : Verdict::kAbsent;
+    const bool is_anothers =
+        manifest.ok() && manifest->root().summary().id() != record.summary().id();
+    if (is_anothers || !context_.local_stripes.MendManifest(stripe))
+      return file.ok() ? Verdict::kFailedACheck : Verdict::kAbsent;
   }
   RETURN_IF_ERROR(context_.local_stripes.SetPinned(record.summary(), record.pinned()));
   return Verdict::kWhole;

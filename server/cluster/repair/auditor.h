@@ -32,7 +32,7 @@ class Auditor {
     Ranges unused;
   };
   using Needs = std::map<Id, Needed>;
-  enum class Verdict { kAbsent, kFailedACheck, kWhole };
+  enum class Verdict { kAbsent, kFailedACheck, kWhole, kAway };
   struct RunNotes {
     RunView done;
     std::map<std::string, std::string> audited;  // By stripe: what its last audit depended on.

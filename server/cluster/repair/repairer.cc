@@ -31,6 +31,7 @@ bool Repairer::IsMine(const RunState& run, const std::string& stripe,
   if (shortage.missing == 0 || !context_.local_stripes.disk_failure().empty()) return false;
   const int64_t place =
       std::ranges::find(shortage.candidates, context_.id()) - shortage.candidates.begin();
+  if (place == std::ssize(shortage.candidates)) return false;
   const absl::Duration limits =
       std::max(context_.options.repair_delay, context_.options.node_timeout);
   return SteadyNow() - waits_.at(stripe).since >= limits * (place + 1 - shortage.missing);
@@ -54,9 +55,10 @@ void Repairer::Pass() {
     bool well = true;
     for (const auto& [stripe, users] :
          healthy[key] == seen ? RunState::Users() : run->UsersOfStripes()) {
-      if (IsWellPlaced(*run, stripe, members) || std::ranges::all_of(users, [&](const auto* user) {
-            return user->removed() || run->IsWithheld(*user);
-          })) {
+      const bool returns = std::ranges::any_of(users, &cluster::CheckpointRecord::only_archived);
+      if (returns != (task_ == Task::kReturns) || IsWellPlaced(*run, stripe, members) ||
+          std::ranges::all_of(
+              users, [&](const auto* user) { return user->removed() || run->IsWithheld(*user); })) {
         continue;
       }
       well = false;
@@ -145,6 +147,7 @@ absl::Status Repairer::Repair(const std::string& run, const std::string& stripe)
       from_archive && !absl::IsCancelled(status) ? status : absl::OkStatus();
   status.Update(ChangeOwnCopy(run, stripe, [&](Copy& copy) {
     copy.set_state(status.ok() ? kGood : kLacking);
+    copy.clear_away();
     copy.set_stalled(!status.ok() && stalled);
     copy.set_failure(std::string(failure.message().substr(0, kKiB)));
     copy.set_failure_code(static_cast<int>(failure.code()));

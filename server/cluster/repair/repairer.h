@@ -20,8 +20,11 @@ namespace ckptd::server {
 // synced. Not thread-safe.
 class Repairer {
  public:
-  Repairer(NodeContext& context, ClusterManifests& manifests)
-      : context_(context), manifests_(manifests) {}
+  // Restores wait for the stripes that come back from the archive, so those have one of their own.
+  enum class Task { kRepairs, kReturns };
+
+  Repairer(NodeContext& context, ClusterManifests& manifests, Task task)
+      : context_(context), manifests_(manifests), task_(task) {}
 
   void Pass();
 
@@ -45,6 +48,7 @@ class Repairer {
 
   NodeContext& context_;
   ClusterManifests& manifests_;
+  const Task task_;
   std::shared_ptr<const Members> members_;
   std::map<std::string, absl::Time> down_since_;
   std::map<std::string, RunView> healthy_;

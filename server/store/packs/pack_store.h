@@ -52,6 +52,9 @@ class PackStore {
   // Its packs that were missing are present again, for the holds that they have. Those that have no
   // hold are set aside, unless they became garbage while it was away.
   absl::Status AddVolume(const std::string& directory);
+  // For a catalog that does not hold all that it needs of a volume that is away: `keep` is given
+  // those packs instead. Call it before volumes are added.
+  void GiveUnheldTo(std::function<void(PackHold)> keep) { keep_ = std::move(keep); }
   // Of the packs whose ids start with these bytes, should a volume that is away have any.
   void NoteGarbage(const std::string& prefix);
   // Its packs are missing from now on. Their files stay, and those that are open stay readable.
@@ -167,6 +170,7 @@ class PackStore {
   Disk& disk_;
   VolumeSet volumes_;
   Quotas quotas_;
+  std::function<void(PackHold)> keep_;
 
   std::atomic<uint64_t> troubles_ = 0;
   absl::Mutex room_mutex_;  // One thread makes room at a time.

@@ -65,10 +65,12 @@ absl::Status PackStore::DropSecondFile(const Entry& entry, const Volume& volume)
 }
 
 absl::Status PackStore::AddVolume(const std::string& directory) {
-  const absl::MutexLock lock(&mutex_);
+  PackHolds unheld;
+  absl::ReleasableMutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const std::vector<Id> found, Scan({directory}));
   for (const Id& id : found) {
     Entry& entry = EntryFor(id);
+    if (keep_) unheld.push_back(Hold(entry, {}));
     if (!entry.holds.empty()) continue;
     if (std::ranges::any_of(garbage_,
                             [&](const auto& one) { return id.Bytes().starts_with(one); })) {
@@ -79,6 +81,8 @@ absl::Status PackStore::AddVolume(const std::string& directory) {
       Log(Level::kWarning, aside.message());
     entry.MoveTo(nullptr);  // Even if that has failed, so that nothing deletes it.
   }
+  lock.Release();
+  for (PackHold& hold : unheld) keep_(std::move(hold));
   ++troubles_;
   return absl::OkStatus();
 }

@@ -166,7 +166,13 @@ void Storage::NoteTrouble(int index, const absl::Status& why) {
   const absl::MutexLock lock(&mutex_);
   if (why.ok()) return static_cast<void>(troubles_.erase(index));
   if (troubles_[index].why != why.message()) Log(Level::kError, why.message());
-  troubles_[index] = {std::string(why.message()), clock_() + kRetryPause};
+  troubles_[index] = {std::string(why.message()), clock_() + kRetryPause,
+                      absl::IsInternal(why) || absl::IsDataLoss(why)};
+}
+
+bool Storage::CannotBeRead(int index) {
+  const absl::MutexLock lock(&mutex_);
+  return troubles_.contains(index) && troubles_.at(index).is_own;
 }
 
 bool Storage::IsDue(int index) {
@@ -268,7 +274,7 @@ absl::Status Storage::Forget(const std::string& path) {
   const absl::MutexLock lock(&changing_);
   NoticeChanges();
   ASSIGN_OR_RETURN(const Directory one, Find(path));
-  if (IsSound(one) && (!one.retiring || IsDue(one.index))) {
+  if (IsSound(one) && !(one.retiring && CannotBeRead(one.index))) {
     return Error(Code::kAlreadyExists, "the disk ", one.path,
                  " works, and what it has would be lost; use --retire");
   }

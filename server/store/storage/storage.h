@@ -69,10 +69,12 @@ class Storage {
   // Logs it if it is new, and puts the next try off. An OK status ends the trouble.
   void NoteTrouble(int index, const absl::Status& why);
   bool IsDue(int index);
+  bool CannotBeRead(int index);
 
   struct Trouble {
     std::string why;
     absl::Time next_try;
+    bool is_own;  // The fault is this disk's, and not a want of room on the others.
   };
 
   Disk& disk_;

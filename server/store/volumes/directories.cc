@@ -1,6 +1,7 @@
 #include "server/store/volumes/directories.h"
 
 #include <algorithm>
+#include <map>
 
 #include "common/log.h"
 #include "common/names.h"
@@ -17,6 +18,11 @@ absl::Status CopyStamp(Disk& disk, const std::string& from, const std::string& t
   return ReplaceFile(disk, to, text);
 }
 
+// What is at the path of one that has just been unmounted is not ours.
+absl::Status CheckStillThere(Disk& disk, const Candidate& member) {
+  return disk.Open(member.Join(kIdentityFile), Disk::Mode::kBuffered).status();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Directories>> Directories::Open(
@@ -31,6 +37,22 @@ absl::StatusOr<std::unique_ptr<Directories>> Directories::Open(
 
 absl::Status Directories::Load() {
   const absl::MutexLock lock(&mutex_);
+  std::map<int, absl::Status> failing;
+  bool any_manifests = false;
+  for (int index = 0; index < roster_.members_size(); ++index) {
+    Candidate& member = members_[index];
+    if (!member.roster.ok()) continue;
+    absl::Status status = member.Settle(disk_);
+    if (status.ok()) status = disk_.List(member.Join(kPacksDirectory)).status();
+    if (absl::IsUnavailable(status)) return status;
+    any_manifests = any_manifests || (status.ok() && roster_.members(index).manifests());
+    if (!status.ok()) failing[index] = status;
+  }
+  for (const auto& [index, why] : failing) {
+    if (!any_manifests) return why;
+    Release(index, why);
+  }
+
   Roster next = roster_;
   bool behind = false;
   for (int index = 0; index < roster_.members_size(); ++index) {
@@ -40,7 +62,6 @@ absl::Status Directories::Load() {
       if (has_manifests) DropManifestsFrom(next, index);
       continue;
     }
-    RETURN_IF_ERROR(member.Settle(disk_));
     stamped_ = stamped_ || (has_manifests && member.Has(kStampFile));
     behind = behind || (has_manifests && IsNewer(roster_, *member.roster));
     if (member.roster->clustered()) next.set_clustered(true);
@@ -107,14 +128,15 @@ absl::Status Directories::Commit(Roster next) {
   next.set_generation(roster_.generation());
   next.set_format_version(kFormatVersion);
   for (int index = 0; index < next.members_size(); ++index) {
-    if (next.members(index).manifests()) RETURN_IF_ERROR(Write(next, index, members_[index]));
+    if (!next.members(index).manifests()) continue;
+    RETURN_IF_ERROR(CheckStillThere(disk_, members_[index]));
+    RETURN_IF_ERROR(Write(next, index, members_[index]));
   }
   roster_ = std::move(next);
   for (int index = 0; index < roster_.members_size(); ++index) {
     Candidate& member = members_[index];
-    // What is at the path of one that has just been unmounted is not ours.
     if (!roster_.members(index).manifests() && member.roster.ok() &&
-        disk_.Open(member.Join(kIdentityFile), Disk::Mode::kBuffered).ok()) {
+        CheckStillThere(disk_, member).ok()) {
       Write(roster_, index, member).IgnoreError();
     }
   }
@@ -130,7 +152,7 @@ absl::Status Directories::Remember() const {
     const Candidate& member = members_[index];
     if (member.path.empty()) continue;
     const bool there = member.roster.ok() && roster_.members(index).state() != Roster::LEFT &&
-                       disk_.Open(member.Join(kIdentityFile), Disk::Mode::kBuffered).ok();
+                       CheckStillThere(disk_, member).ok();
     (there ? present : away).push_back(member.path);
   }
   known_->Update(away, roster_);
@@ -300,7 +322,6 @@ absl::Status Directories::AddManifests(int index) {
   const bool clustered = stamped_ || roster_.clustered();
   finding.Release();
   const std::string copy = directory.path + "/" + kManifestsDirectory;
-  RETURN_IF_ERROR(ClearManifests(directory));
   RETURN_IF_ERROR(disk_.MakeDirectory(copy));
   RETURN_IF_ERROR(disk_.SyncDirectory(directory.path));
   if (clustered)

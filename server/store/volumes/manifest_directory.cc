@@ -17,7 +17,13 @@ std::string InCopy(const std::string& copy, const std::string& path) {
 }
 
 // Whatever else people have put there is not copied.
-bool IsOfStore(const std::string& name) { return Id::FromHex(name.substr(0, 32)).has_value(); }
+bool IsOfStore(const std::string& name) {
+  return name == kArchiveStateFile || Id::FromHex(name.substr(0, 32));
+}
+
+bool MayChange(const std::string& name) {
+  return name == kArchiveStateFile || name.ends_with(".tmp");
+}
 
 absl::Status CopyBytes(File& from, File& to) {
   ASSIGN_OR_RETURN(const uint64_t size, from.Size());
@@ -233,8 +239,10 @@ absl::Status ManifestDirectory::AddCopy(const std::string& copy,
                                         const std::function<absl::Status()>& record) {
   // Most are copied while changes go on, and some of those may vanish.
   ASSIGN_OR_RETURN(std::set<std::string> names, NamesInAny());
+  ASSIGN_OR_RETURN(const std::vector<std::string> listed, disk_.List(copy));
+  for (const std::string& name : listed) names.erase(name);
   for (const std::string& name : names) {
-    if (!IsOfStore(name) || name.ends_with(".tmp")) continue;
+    if (!IsOfStore(name) || MayChange(name)) continue;
     if (const auto from = Open(name, Mode::kBuffered);
         from.ok() && !PutInto(copy, name, **from).ok())
       break;
@@ -244,7 +252,8 @@ absl::Status ManifestDirectory::AddCopy(const std::string& copy,
   ASSIGN_OR_RETURN(names, NamesInAny());
   ASSIGN_OR_RETURN(const std::vector<std::string> copied, disk_.List(copy));
   for (const std::string& name : copied) {
-    if (IsOfStore(name) && !names.contains(name)) RETURN_IF_ERROR(disk_.Remove(InCopy(copy, name)));
+    if (IsOfStore(name) && (MayChange(name) || !names.contains(name)))
+      RETURN_IF_ERROR(disk_.Remove(InCopy(copy, name)));
   }
   for (const auto& [name, file] : BeingWritten()) {
     if (file->by_copy().size() > 1) file->by_copy().erase(copy);  // It has missed writes.

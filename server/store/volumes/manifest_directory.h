@@ -20,6 +20,9 @@
 
 namespace ckptd::server {
 
+// The one file there that is replaced in place.
+inline constexpr char kArchiveStateFile[] = "archive.json";
+
 // Of a path that it is given, only the last part counts. It must outlive its files. Thread-safe.
 class ManifestDirectory final : public Files {
  public:
@@ -41,7 +44,8 @@ class ManifestDirectory final : public Files {
 
   // For start-up.
   absl::Status Reconcile();
-  // Makes the empty directory `copy` equal to the others, and calls `record` while nothing changes.
+  // Makes `copy` equal to the others, and calls `record` while nothing changes. What it has from an
+  // earlier time as a copy stays if it is still wanted, since it may be the only right one.
   absl::Status AddCopy(const std::string& copy, const std::function<absl::Status()>& record);
 
   // For a directory that is no copy any more.

@@ -21,6 +21,11 @@ tests:
       - {series: 'ckptd_disk_free_bytes{instance="ill"}', values: 9x200}
       - {series: 'ckptd_disk_size_bytes{instance="well"}', values: 100x200}
       - {series: 'ckptd_disk_free_bytes{instance="well"}', values: 11x200}
+      - {series: 'ckptd_disk_sound{instance="ill"}', values: 0x200}
+      - {series: 'ckptd_disk_sound{instance="well"}', values: 1x200}
+      - {series: 'ckptd_archive_up{job="ill"}', values: 0x200}
+      - {series: 'ckptd_archive_up{job="well"}', values: 1x200}
+      - {series: 'ckptd_archive_lag_seconds{job="well"}', values: 600x200}
       - {series: 'ckptd_links_waiting{instance="ill"}', values: 3x200}
       - {series: 'ckptd_links_waiting{instance="well"}', values: 0x190 3x10}
       - {series: 'ckptd_run_checkpoint_age_seconds{run="ill"}', values: 0+60x9 0+60x9 0+60x180}
@@ -37,6 +42,8 @@ tests:
           - {labels: '{alertname="CkptdDamageFound"}', value: 1}
           - {labels: '{alertname="CkptdSavesFailing"}', value: 1}
           - {labels: '{alertname="CkptdDiskFilling"}', value: 1}
+          - {labels: '{alertname="CkptdDiskUnsound"}', value: 1}
+          - {labels: '{alertname="CkptdArchiveBehind"}', value: 1}
           - {labels: '{alertname="CkptdLinksWaiting"}', value: 1}
           - {labels: '{alertname="CkptdRunNotSaving"}', value: 1}
       - expr: ALERTS{alertstate="firing", instance!="ill", job!="ill", run!="ill"}

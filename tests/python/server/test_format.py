@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -58,6 +59,23 @@ def test_a_golden_store_opens_whole(store, tmp_path):
         ckpt("pull", f"{server.url}/pushed", tmp_path / "pulled")
         pulled = {path.name: path.read_bytes() for path in (tmp_path / "pulled").iterdir()}
         assert pulled == golden.model_files()
+
+
+def test_a_golden_store_gains_a_disk_and_gives_up_its_own(store, tmp_path):
+    (new := tmp_path / "new").mkdir()
+    with Server(store) as server:
+        ckpt("disks", server.url, "--add", new)
+    with Server(store) as server:
+        for old in store:
+            left = ckpt("disks", server.url, "--retire", old)["disks"]
+        assert [(one["directory"], one["manifests"]) for one in left] == [(str(new), True)]
+    for old in store:
+        assert list(old.glob("*/*")) == []
+        shutil.rmtree(old)
+    with Server(new) as server, ckptd.open(f"{server.url}/{golden.RUN}") as run:
+        assert [(one.step, one.pinned) for one in run.checkpoints()] == [(2, True), (3, False)]
+        for step in (2, 3):
+            assert_same(run.load(step), golden.state(step))
 
 
 def digest(data):

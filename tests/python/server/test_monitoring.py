@@ -68,8 +68,11 @@ def test_only_the_latest_runs_get_labels():
 
 
 def test_promtool_accepts_the_metrics_the_alerts_and_the_dashboard():
-    with Watched() as server:
+    Path("archive").mkdir()
+    with Watched("--archive", "archive") as server:
         save(f'{server.url}/"é"')
+        eventually(lambda: server.metric("checkpoints_archived") == 1)
+        assert (server.metric("archive_up"), server.metric("archive_lag_seconds")) == (1, 0)
         page = server.page()
     subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
     must("promtool", "check", "rules", MONITORING / "alerts.yml")

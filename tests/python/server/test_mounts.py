@@ -2,7 +2,7 @@
 
 import shlex
 
-from support import CHECKOUT, CKPTD, ISOLATED, call, must
+from support import CHECKOUT, CKPT, CKPTD, ISOLATED, call, must
 
 STARTS = f"""
 set -e
@@ -39,6 +39,36 @@ def test_an_unmounted_disk_gets_no_new_store():
         *[refused, refused],
         *["started 0", "started 0"],
     ]
+
+
+ONE_OF_TWO = f"""
+ckpt() {{ {shlex.join(CKPT)} "$@" --timeout 2s; }}
+url=ckpt://127.0.0.1
+comes_to() {{ for _ in $(seq 100); do ckpt disks $url | grep -q "second *$1" && return; done; false; }}
+status() {{ ckpt "$@" >/dev/null 2>&1 && echo 0 || echo $?; }}
+mkdir second disk model
+mount -t tmpfs disk disk
+mount --bind disk second
+{shlex.join(CKPTD)} --data-dir data,second >log 2>&1 &
+await_line '^listening on' log $!
+printf '\\2\\0\\0\\0\\0\\0\\0\\0{{}}' >model/model.safetensors
+head -c 9M /dev/urandom >model/file
+ckpt push model $url/run@1 >/dev/null
+umount --lazy second
+comes_to away
+status verify $url/run@1
+status push model $url/run@2
+status verify $url/run@2
+ls second
+mount --bind disk second
+comes_to "in use"
+status verify $url/run@1
+status disks $url --forget "$PWD/second"
+"""
+
+
+def test_a_disk_that_is_unmounted_under_a_server_is_waited_for_and_not_written_over():
+    assert must(*ISOLATED, "bash", "-c", STARTS + ONE_OF_TWO).split() == ["4", "0", "0", "0", "1"]
 
 
 READ_ONLY_STATE = """
