@@ -9,7 +9,13 @@ work=$(mktemp -d -p "$2")
 memory=$(mktemp -d -p /dev/shm)
 trap 'kill_now server_pid minio_pid; rm -rf "$work" "$memory"' EXIT
 export XDG_STATE_HOME=$work/state
-start_minio "$memory"
+
+# MinIO would keep what is deleted for minutes.
+empty_bucket() {
+  kill_now server_pid minio_pid
+  rm -rf "$memory/minio"
+  start_minio "$memory"
+}
 
 # serve DIR [FLAG...] replaces the server with an empty one, and waits until it has read its archive.
 serve() {
@@ -28,12 +34,11 @@ uploaded() { rclone size --json s3:bucket/ckptd | jq .bytes; }
 model=$memory/model.safetensors
 make_model "$model" "$mib"
 for ((round = 0; round < ROUNDS; ++round)); do
-  rclone delete s3:bucket
+  empty_bucket
   serve "$work" --archive s3:bucket/ckptd
   "$bin/ckpt" push "$model" "$server_url/run@1" >/dev/null
   record_copy archiving logged 'step 1 .* is in the archive'
   record_copy "rclone up" rclone copy "$work/server/store/packs" s3:bucket/plain
-  rclone delete s3:bucket/plain
 
   serve "$work" --archive s3:bucket/ckptd
   "$bin/ckpt" verify "$server_url/run@1" >/dev/null &
@@ -54,14 +59,14 @@ head -c 32M /dev/urandom | dd of="$model" bs=64K seek=1 conv=notrunc status=none
 logged 'step 2 .* is in the archive'
 verdict "with 99% frozen, the share that is uploaded" "$(jq -n "$(uploaded) / $before - 1")" '<=' 0.02
 
-# It stands for another host, whose cores the saves would not share.
-for thread in "/proc/$minio_pid/task/"*; do renice -n 19 -p "${thread##*/}" >/dev/null; done
 record_save() {
   record "$1" "$("$bin/ckpt" bench "$server_url" --only store --memory host --size 512MiB --repeat 3 --json |
     jq .save_gb_per_s.median)"
 }
 for ((round = 0; round < ROUNDS; ++round)); do
-  rclone delete s3:bucket
+  empty_bucket
+  # It stands for another host, whose cores the saves would not share.
+  chrt --all-tasks --idle --pid 0 "$minio_pid"
   serve "$memory"
   "$bin/ckpt" push "$model" "$server_url/run@1" >/dev/null
   record_save "saves alone"

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# cluster.sh BIN RANKS_BENCH DIR [MB_PER_S]: how saves and restores grow with the nodes, and what
+# cluster.sh BIN BENCHES DIR [MB_PER_S]: how saves and restores grow with the nodes, and what
 # coordination costs. The kernel caps each node's rate on DIR's disk, so that the host is not the
 # limit. That takes root.
 set -euo pipefail
 source bench/figures.sh
-bin=$1 ranks_bench=$2 cap=$((${4:-40} * 1000000)) mib=512
+bin=$1 benches=$2 cap=$((${4:-40} * 1000000)) mib=512
 
 work=$(mktemp -d -p "$3")
 groups=()
@@ -76,10 +76,15 @@ done
 for shape in "1 250000" "256 256"; do
   for ((round = 0; round < ROUNDS; ++round)); do
     # shellcheck disable=SC2086 # It is two numbers.
-    record "$shape" "$("$ranks_bench" "$server_url/${shape% *}-$round" $shape)"
+    record "$shape" "$("$benches/ranks_bench" "$server_url/${shape% *}-$round" $shape)"
   done
   printf '  save of %s tensors of 1 KiB with world_size %s: %.3g s\n' "${shape#* }" "${shape% *}" "$(median "$shape")"
 done
+for ((round = 0; round < ROUNDS; ++round)); do
+  record digests "$("$benches/commit_bench" "$server_url/digests-$round" 128)"
+done
+echo "The commit of 128 GiB gathers its digests, and stores them in two copies of its manifest:"
+show digests
 
 is_whole() { "$bin/ckpt" doctor --only store "$server_url" >/dev/null; }
 await_copies() { until is_whole; do ((SECONDS < deadline)) && sleep 0.1 || return; done; }

@@ -11,7 +11,7 @@ bench/scale.sh dist/bin "$1" || status=1
 bench/ranks.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/load.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
 bench/archive.sh dist/bin "$1" || status=1
-bench/cluster.sh dist/bin bazel-bin/bench/ranks_bench "$1" || status=1
+bench/cluster.sh dist/bin bazel-bin/bench "$1" || status=1
 echo
 bazel-bin/bench/fabric_simulation || status=1
 bazel-bin/bench/codec_bench || status=1

@@ -1,7 +1,6 @@
 #include "server/archive/remote/archive.h"
 
-#include <sys/resource.h>
-#include <unistd.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <vector>
@@ -27,7 +26,10 @@ std::string ArchivedPackPath(absl::string_view id) {
   return absl::StrCat("packs/", absl::BytesToHexString(id), kPackSuffix);
 }
 
-void GiveWayToSaves() { setpriority(PRIO_PROCESS, gettid(), 19); }
+void GiveWayToSaves() {
+  const sched_param none{};
+  sched_setscheduler(0, SCHED_IDLE, &none);
+}
 
 absl::StatusOr<std::optional<v1::ArchiveOwner>> Archive::ReadOwner() {
   ASSIGN_OR_RETURN(const std::string text, rclone_->Read(kOwnerFile));
