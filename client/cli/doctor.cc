@@ -22,10 +22,15 @@ namespace {
 
 // From each node, since each has its own rclone and credentials.
 void TryArchive(Store& store, v1::SurveyReply& survey) {
+  v1::Empty none;
+  // The server may have just started, and then waits for its first look.
+  if (!survey.archive().trouble().empty() &&
+      store.AskNode(store.node().ToString(), v1::TryArchiveRequest(), none).ok()) {
+    survey = store.Ask<v1::SurveyReply>(v1::SurveyRequest());
+  }
   for (const v1::SurveyReply::Node& node : survey.nodes()) {
     if (!node.up() || !survey.archive().trouble().empty()) continue;
     const std::string address = node.address().empty() ? store.node().ToString() : node.address();
-    v1::Empty none;
     if (const absl::Status tried = store.AskNode(address, v1::TryArchiveRequest(), none);
         !tried.ok())
       survey.mutable_archive()->set_trouble(absl::StrCat("from ", address, ": ", tried.message()));

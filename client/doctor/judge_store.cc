@@ -29,7 +29,8 @@ Finding JudgeDisk(const v1::InspectReply::Disk& disk) {
                                              FormatBytes(disk.size_bytes())));
   if (disk.free_bytes() < std::max(kAsGoodAsFull, disk.size_bytes() / 10)) {
     return {disk.free_bytes() < kAsGoodAsFull ? kProblem : kWarning, "disk", text,
-            "remove checkpoints with ckpt rm, lower keep_last, or add a disk with ckpt disks"};
+            "add a disk with ckpt disks; or unless an archive makes room, remove checkpoints or "
+            "lower keep_last"};
   }
   constexpr char kFix[] = "give --data-dir a directory on ext4 or XFS, on a local drive";
   if (kind == "tmpfs" || kind == "ramfs")

@@ -27,19 +27,17 @@ class RunPlanner {
   // Whether the two sides have different runs of one name. Joined, the retention of one would
   // remove the checkpoints of the other.
   bool IsConflict(bool began_empty) const {
-    const auto is_ours = [&](const v1::Root* entry) {
-      const std::string& id = entry->summary().id();
-      return snapshot_.stores.contains(entry->archived_by()) || RecordOf(*entry) != nullptr ||
-             snapshot_.removed.contains(id) || snapshot_.others.contains(id);
-    };
+    const auto is_ours = [this](const v1::Root* entry) { return IsOurs(*entry); };
     const auto foreign = std::ranges::find_if_not(entries_, is_ours);
     if (steps_.empty() || foreign == entries_.end()) return false;
     // A job may have gone on saving to a store that was wiped, with higher steps.
-    return (!began_empty && std::ranges::none_of(entries_, is_ours)) ||
-           std::ranges::any_of(steps_, [&](const auto& at) {
-             return at.first <= (*foreign)->summary().step() && !at.second.only_archived &&
-                    !index_.entries.contains(at.second.summary.id());
-           });
+    if (!began_empty && std::ranges::none_of(entries_, is_ours)) return true;
+    // Below the last step in common, the other store's retention may have removed some.
+    for (const auto& [step, record] : std::views::reverse(steps_)) {
+      if (index_.entries.contains(record.summary.id())) break;
+      if (step <= (*foreign)->summary().step() && !record.only_archived) return true;
+    }
+    return false;
   }
 
   // For the marks that the archive does not bear out.
@@ -57,6 +55,11 @@ class RunPlanner {
 
   void PlanEntries() {
     ArchivePlan::Entries unwanted;
+    // The store's run was removed to make way for another's, which may have steps in common with
+    // it.
+    const bool made_way =
+        steps_.empty() &&
+        !std::ranges::all_of(entries_, [this](const v1::Root* entry) { return IsOurs(*entry); });
     const v1::Root* above = nullptr;
     for (const v1::Root* entry : entries_) {
       const v1::Summary& summary = entry->summary();
@@ -66,7 +69,7 @@ class RunPlanner {
       } else if (snapshot_.others.contains(summary.id())) {
         continue;
       } else if (snapshot_.removed.contains(summary.id())) {
-        unwanted.push_back(entry);
+        made_way ? plan_.to_forget.push_back(summary) : unwanted.push_back(entry);
         continue;
       } else if (overwritten) {
         unwanted.push_back(entry);
@@ -107,6 +110,12 @@ class RunPlanner {
     const auto at = steps_.find(entry.summary().step());
     return at != steps_.end() && at->second.summary.id() == entry.summary().id() ? &at->second
                                                                                  : nullptr;
+  }
+
+  bool IsOurs(const v1::Root& entry) const {
+    const std::string& id = entry.summary().id();
+    return snapshot_.stores.contains(entry.archived_by()) || RecordOf(entry) != nullptr ||
+           snapshot_.removed.contains(id) || snapshot_.others.contains(id);
   }
 
   bool HidesAWholeOne(const v1::Root& entry) const {

@@ -124,11 +124,18 @@ TEST_F(ArchivePlanning, DifferentRunsOfOneNameAreLeftAlone) {
 }
 
 TEST_F(ArchivePlanning, RunsThatHavePartedAreLeftAlone) {
-  List(Store(Make(2))).archived = true;
+  List(Make(1));
+  const v1::Root common = Store(Make(2));
+  List(common).archived = true;
   Store(Make(3)).set_archived_by("another store");
   EXPECT_THAT(StepsIn(Plan().to_adopt), ElementsAre(3));
   List(Make(3));
   EXPECT_THAT(Plan().conflicts, ElementsAre("run"));
+
+  snapshot_.runs.clear();
+  Remove(common);
+  EXPECT_THAT(Plan().to_withdraw, IsEmpty());
+  EXPECT_THAT(StepsIn(Plan().to_forget), ElementsAre(2));
 }
 
 TEST_F(ArchivePlanning, OneThatLacksFilesIsDamagedAndReplacesNoOther) {

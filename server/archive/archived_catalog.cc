@@ -51,6 +51,7 @@ absl::Status ArchivedCatalog::CheckRead() {
   const v1::ArchiveState state = records_.archive_state();
   if (state.read() && state.path() == archive_.name()) return absl::OkStatus();
   const std::string& why = state.trouble().empty() ? state.stall() : state.trouble();
+  if (state.refused()) return absl::UnavailableError(why);
   return Error(Code::kUnavailable, "ckptd has yet to learn what the archive ", archive_.name(),
                " holds", why.empty() ? "" : ": ", why);
 }
@@ -134,6 +135,10 @@ absl::Status ArchivedCatalog::Describe(const Visible& visible, v1::ArchiveStatus
 }
 
 absl::Status ArchivedCatalog::TryArchive() {
+  // A server that has just started needs a moment.
+  for (int waited = 0;
+       waited < 50 && !CheckRead().ok() && records_.archive_state().trouble().empty(); ++waited)
+    stop_.WaitForNotificationWithTimeout(kCheckInterval);
   RETURN_IF_ERROR(CheckRead());  // Or it may be another store's.
   return archive_.Try();
 }

@@ -124,6 +124,7 @@ absl::Status Archiver::UpdateCatalog(const ArchivePlan& plan) {
   }
   if (!plan.to_evict.empty()) records_.Evict(plan.to_evict);
   for (const v1::Summary& one : plan.to_forget) RETURN_IF_ERROR(records_.ForgetRemoved(one));
+  if (!plan.to_forget.empty()) next_pass_ = absl::InfinitePast();
   if (records_.archive_state().read()) return absl::OkStatus();
   return records_.ChangeArchiveState([](v1::ArchiveState& state) { state.set_read(true); });
 }
@@ -191,7 +192,6 @@ absl::Status Archiver::StartUpload(const ArchivePlan& plan) {
 }
 
 Archiver::Sent Archiver::Send(Catalog::Found found, const PacksToSend& packs) {
-  GiveWayToSaves();
   const CancelCheck cancel_check = [this] {
     return cancelled_ ? absl::CancelledError() : absl::OkStatus();
   };

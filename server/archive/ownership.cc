@@ -35,15 +35,21 @@ std::string NameOfOwner(const v1::ArchiveOwner& owner) {
 }  // namespace
 
 absl::Status Ownership::Bind() {
-  if (records_.archive_state().path() == archive_.name()) return absl::OkStatus();
+  const v1::ArchiveState before = records_.archive_state();
+  if (before.path() == archive_.name() && before.node() == node_) return absl::OkStatus();
   ASSIGN_OR_RETURN(const ArchiveRecords::Snapshot snapshot, records_.TakeSnapshot());
-  return records_.ChangeArchiveState([&](v1::ArchiveState& state) {
+  RETURN_IF_ERROR(records_.ChangeArchiveState([&](v1::ArchiveState& state) {
+    if (state.node() != before.node()) return;  // Another node was first.
+    state.set_node(node_);
+    if (state.path() == archive_.name()) return;
     const v1::ArchiveState old = std::exchange(state, {});
     state.set_path(archive_.name());
     state.set_former_archive(old.archive().empty() ? old.former_archive() : old.archive());
     state.set_token(old.token());
     state.set_began_empty(snapshot.runs.empty());
-  });
+    state.set_node(node_);
+  }));
+  return records_.IsInChargeOfArchive() ? absl::OkStatus() : absl::CancelledError();
 }
 
 bool Ownership::IsHeld() {

@@ -22,7 +22,8 @@ class Ownership {
   Ownership(Archive& archive, ArchiveRecords& records, std::string node, absl::Duration poll)
       : archive_(archive), records_(records), node_(std::move(node)), poll_(poll) {}
 
-  // Records that the store has this archive now, if it had none or another.
+  // Records that the store has this archive now, if it had none or another, and that this server
+  // works on it.
   absl::Status Bind();
   // For one thread to call often. It records the outcome in the archive's state.
   void Check();

@@ -13,7 +13,11 @@
 namespace ckptd::server {
 
 bool ClusterArchive::IsInChargeOfArchive() const {
-  return context_.metadata.CachedMembers()->InChargeOf("archive") == context_.id() &&
+  const std::shared_ptr<const Members> members = context_.metadata.CachedMembers();
+  // A handover takes a while, so a node that joins does not cause one.
+  const std::string& last = members->cluster.archive().node();
+  const bool stays = members->IsUp(last) && !members->Find(last)->presence->stopping();
+  return (stays ? last : members->InChargeOf("archive")) == context_.id() &&
          context_.metadata.silent_for() < context_.options.node_timeout;
 }
 

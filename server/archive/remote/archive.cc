@@ -15,6 +15,14 @@ namespace {
 
 // One stream from a bucket is slow, so a pack comes in several.
 constexpr uint64_t kStreamBytes = 256 * kMiB;
+// Less than this holds no save up, and is not to wait for an idle processor.
+constexpr uint64_t kLittleToSend = 64 * kMiB;
+
+// For the calling thread, and the threads and programs that it starts.
+void GiveWayToSaves() {
+  const sched_param none{};
+  sched_setscheduler(0, SCHED_IDLE, &none);
+}
 
 }  // namespace
 
@@ -24,11 +32,6 @@ std::string ArchivedManifestPath(const v1::Summary& summary) {
 
 std::string ArchivedPackPath(absl::string_view id) {
   return absl::StrCat("packs/", absl::BytesToHexString(id), kPackSuffix);
-}
-
-void GiveWayToSaves() {
-  const sched_param none{};
-  sched_setscheduler(0, SCHED_IDLE, &none);
 }
 
 absl::StatusOr<std::optional<v1::ArchiveOwner>> Archive::ReadOwner() {
@@ -98,8 +101,10 @@ absl::Status Archive::SendPacks(const Manifest& manifest, const PacksToSend& whi
     const std::span<const uint32_t> batch = left.first(std::min(left.size(), kPacksInABatch));
     left = left.subspan(batch.size());
     ASSIGN_OR_RETURN(const std::vector<PackContents> contents, ContentsOf(manifest, batch));
+    uint64_t bytes = 0;
+    for (const PackContents& pack : contents) bytes += pack.length;
     RETURN_IF_ERROR(SeveralAtOnce(batch.size(), kArchiveTransfers, [&](size_t at) {
-      GiveWayToSaves();
+      if (bytes > kLittleToSend) GiveWayToSaves();
       absl::Status status = absl::DataLossError("it is not there");
       if (which.if_wrong.contains(batch[at]))
         status = ReadPack(contents[at], [](auto&&...) { return absl::OkStatus(); }, cancel_check);

@@ -65,9 +65,6 @@ class Archive {
   std::string expected_ ABSL_GUARDED_BY(mutex_);
 };
 
-// For the calling thread, and the threads and programs that it starts.
-void GiveWayToSaves();
-
 }  // namespace ckptd::server
 
 #endif  // CKPTD_SERVER_ARCHIVE_REMOTE_ARCHIVE_H_

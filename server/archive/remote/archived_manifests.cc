@@ -38,8 +38,8 @@ absl::StatusOr<Manifest> ArchivedManifests::Open(const v1::Summary& summary) {
 
   if (!IsDoneWithin(outcome, first ? 500 : 0)) {
     if (absl::IsUnavailable(last)) return last;
-    return Error(Code::kUnavailable, "the manifest of ", label, " is on its way from the archive ",
-                 archive_->name());
+    return Error(Code::kUnavailable, "the archive ", archive_->name(),
+                 " has not sent the manifest of ", label, " yet");
   }
   const absl::Status& status = outcome.get().status();
   if (status.ok()) return outcome.get();

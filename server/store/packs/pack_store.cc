@@ -317,7 +317,7 @@ absl::Status PackStore::WithRoom(const std::function<absl::Status()>& attempt) {
 
 absl::Status PackStore::WithDiskRoom(const std::function<absl::Status()>& attempt) {
   size_t round = 0;
-  return WithRoom([&] {
+  absl::Status outcome = WithRoom([&] {
     absl::Status status = attempt();
     for (bool first = true; absl::IsResourceExhausted(status); first = false) {
       absl::ReleasableMutexLock lock(&room_mutex_);
@@ -329,6 +329,10 @@ absl::Status PackStore::WithDiskRoom(const std::function<absl::Status()>& attemp
     }
     return status;
   });
+  if (round == 0 || !absl::IsResourceExhausted(outcome)) return outcome;
+  return Error(outcome.code(), outcome.message(),
+               ". No archived checkpoint can make way, so first see in \"ckpt ls\" whether the "
+               "archive is behind or down");
 }
 
 void PackStore::SetRoomMaker(RoomMaker maker) {
