@@ -27,8 +27,8 @@ using testing::IsEmpty;
 constexpr std::chrono::milliseconds kBriefly{700};
 
 // The first tensor is the same at every step. The second lies beside it in the first step's pack.
-struct Tensors {
-  explicit Tensors(int64_t step)
+struct StepTensors {
+  explicit StepTensors(int64_t step)
       : frozen(RandomBytes(3 * kMiB, 0)), changing(RandomBytes(kMiB + 100, step)) {}
 
   ckpt::State State() {
@@ -42,17 +42,17 @@ struct Tensors {
 };
 
 ckpt::Status SaveStep(ckpt::Run& run, int64_t step) {
-  Tensors tensors(step);
+  StepTensors tensors(step);
   return SaveState(run, step, tensors.State()).status();
 }
 
 ckpt::Status CheckStep(ckpt::Run& run, int64_t step) {
-  Tensors got(-1);
+  StepTensors got(-1);
   got.frozen.assign(got.frozen.size(), '\0');
   ckpt::Result<ckpt::Checkpoint> checkpoint = run.Find(step);
   if (!checkpoint.ok()) return checkpoint.status();
   const ckpt::Status status = checkpoint->Restore(got.State()).status();
-  const Tensors wanted(step);
+  const StepTensors wanted(step);
   EXPECT_TRUE(!status.ok() || (got.frozen == wanted.frozen && got.changing == wanted.changing));
   return status;
 }

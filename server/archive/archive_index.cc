@@ -88,7 +88,8 @@ absl::Status ArchiveIndex::Read(Archive& archive) {
         absl::StrCat(absl::StripSuffix(path, kEntrySuffix), kManifestSuffix);
     if (!root.ok() && !is_pending && files.contains(manifest)) {
       ASSIGN_OR_RETURN(auto whole, ReadRoots(archive, {manifest}));
-      if ((root = std::move(whole[0])).ok()) root->clear_parts();
+      root = std::move(whole[0]);
+      if (root.ok()) root->clear_parts();
     }
     if (root.ok() && (is_pending ? PendingEntryPath : ArchivedEntryPath)(root->summary()) == path) {
       const std::string id = root->summary().id();

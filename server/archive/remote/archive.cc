@@ -143,7 +143,7 @@ absl::Status Archive::ReadPack(const PackContents& pack, const PackStep& take,
                                const CancelCheck& cancel_check) {
   const std::string path = ArchivedPackPath(pack.id.Bytes());
   const size_t streams = RoundUp(pack.length, kStreamBytes) / kStreamBytes;
-  const absl::Status status = SeveralAtOnce(streams, kArchiveTransfers, [&](size_t stream) {
+  absl::Status status = SeveralAtOnce(streams, kArchiveTransfers, [&](size_t stream) {
     const Range range{stream * kStreamBytes, std::min(pack.length, (stream + 1) * kStreamBytes)};
     const auto scan = [&](const Rclone::Get& get) {
       const auto read = [&](uint64_t /*offset*/, std::span<std::byte> bytes) {

@@ -33,7 +33,7 @@ absl::StatusOr<Manifest> ArchivedManifests::Open(const v1::Summary& summary) {
     });
   }
   const std::shared_future<absl::StatusOr<Manifest>> outcome = fetch.outcome;
-  const absl::Status last = fetch.last_failure;
+  absl::Status last = fetch.last_failure;
   lock.Release();
 
   if (!IsDoneWithin(outcome, first ? 500 : 0)) {

@@ -101,7 +101,7 @@ absl::Status ReadFromPeer(Peers& peers, const std::string& node, const cluster::
   absl::Status linked;
   while (total > kMostByCalls && linked.ok() && !reading.done()) {
     absl::StatusOr<Socket> link = peers.OpenLink(node);
-    linked = link.ok() ? reading.OverLink(*std::move(link), peers.link_limits()) : link.status();
+    linked = link.ok() ? reading.OverLink(*link, peers.link_limits()) : link.status();
   }
   reading.ByCalls(*OpenRemoteFile(peers, node, which));
   if (!linked.ok() && reading.outcome().ok())

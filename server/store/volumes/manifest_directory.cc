@@ -116,9 +116,9 @@ absl::Status ManifestDirectory::InEveryCopy(Kind kind, const Change& change) {
 
 absl::StatusOr<std::shared_ptr<File>> ManifestDirectory::Create(const std::string& path,
                                                                 Mode mode) {
-  const auto file = std::make_shared<NewFile>(*this);
+  auto file = std::make_shared<NewFile>(*this);
   const absl::ReaderMutexLock lock(&changing_);
-  const absl::Status made = InEveryCopy(Kind::kPrivate, [&](const std::string& copy) {
+  absl::Status made = InEveryCopy(Kind::kPrivate, [&](const std::string& copy) {
     ASSIGN_OR_RETURN(std::shared_ptr<File> one, disk_.Create(InCopy(copy, path), mode));
     file->by_copy().emplace(copy, std::move(one));
     return absl::OkStatus();

@@ -75,12 +75,12 @@ def caught_up(url):
 
 
 def restored_by_an_empty_store(folder, archive):
-    with Server(folder, "--archive", archive, *QUICK) as server:
-        with ckptd.open(f"{server.url}/run") as run:
-            listed = run.checkpoints()
-            for one in listed:
-                assert one.only_archived
-                assert_same(run.load(one.step), state(one.step))
+    server = Server(folder, "--archive", archive, *QUICK)
+    with server, ckptd.open(f"{server.url}/run") as run:
+        listed = run.checkpoints()
+        for one in listed:
+            assert one.only_archived
+            assert_same(run.load(one.step), state(one.step))
     shutil.rmtree(folder)
     return [one.step for one in listed]
 

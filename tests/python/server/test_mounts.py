@@ -44,7 +44,10 @@ def test_an_unmounted_disk_gets_no_new_store():
 ONE_OF_TWO = f"""
 ckpt() {{ {shlex.join(CKPT)} "$@" --timeout 2s; }}
 url=ckpt://127.0.0.1
-comes_to() {{ for _ in $(seq 100); do ckpt disks $url | grep -q "second *$1" && return; done; false; }}
+comes_to() {{
+  for _ in $(seq 100); do ckpt disks $url | grep -q "second *$1" && return || sleep 0.1; done
+  false
+}}
 status() {{ ckpt "$@" >/dev/null 2>&1 && echo 0 || echo $?; }}
 mkdir second disk model
 mount -t tmpfs disk disk
