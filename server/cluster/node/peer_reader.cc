@@ -30,7 +30,7 @@ class PeerReading {
   const absl::Status& outcome() const { return outcome_; }
 
   // Until it is done, or the other node wants its lane back.
-  absl::Status OverLink(Socket link, const WaitLimits& limits) {
+  absl::Status OverLink(Socket& link, const WaitLimits& limits) {
     std::map<uint32_t, size_t> asked;  // By slot.
     auto next = left_.begin();
     for (bool yield = false; outcome_.ok();) {
