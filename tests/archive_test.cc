@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <set>
 #include <string>
 #include <vector>
@@ -475,8 +476,8 @@ TEST_F(LongPowerCutWithArchive, LosesNothingAndLeavesNothing) {
   Do("1 only 2", evict(0));
   Do("1 only 2 only", evict(1));
   Do("1 2 only", [&] {
-    std::vector<uint32_t> packs;
-    for (int pack = 0; pack < entries[0].packs_size(); ++pack) packs.push_back(pack);
+    std::vector<uint32_t> packs(entries[0].packs_size());
+    std::iota(packs.begin(), packs.end(), 0);
     absl::StatusOr<server::Catalog::Found> found;
     ASSERT_TRUE(Eventually(
         [&] { return (found = rig->catalog().Find(server::RequestFor("run", 1))).ok(); }));
