@@ -127,6 +127,7 @@ ckptd --data-dir second --listen 10.0.0.12 --tokens etc/ckptd/tokens --etcd 10.0
 def test_a_shell_example(example, prepared):
     shutil.copytree(prepared, ".", symlinks=True, dirs_exist_ok=True)
     script = re.sub(r"/(mnt|etc)/", r"\1/", runnable(example)).replace("//store", "//localhost")
+    script = re.sub(r"(--add|--retire) ", r"\1 $PWD/", script)
     if "--no-tensors" in script:
         shutil.rmtree("llama")
     if "--etcd" in script:
