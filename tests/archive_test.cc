@@ -425,7 +425,9 @@ class LongPowerCutWithArchive : public WithArchive {
       }
       EXPECT_TRUE(any_here || left->Paths(".pack").empty());
       // Or the archive would bring it back.
-      if (owed_ && listed.empty()) EXPECT_EQ(Must(rig->records().TakeSnapshot()).removed.size(), 2);
+      if (owed_ && listed.empty()) {
+        EXPECT_EQ(Must(rig->records().TakeSnapshot()).removed.size(), 2);
+      }
     }
   }
 
