@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Lints, runs the C++ and Python tests here and others in the Soft-RoCE guest, and ends with the time
 # of each stage and the count. Bazel runs again only what a change can affect.
-# --full adds the slow tests. With --tsan only the C++ tests run, under ThreadSanitizer.
+# --full adds the slow tests and the sanitizers. With --tsan only the C++ tests run, under ThreadSanitizer.
 # shellcheck disable=SC2317 # `stage` calls the functions.
 set -euo pipefail
 source tools/setup.sh
@@ -44,15 +44,16 @@ log_of() {
 install_tools() {
   set_up_build
   set_up_fake_driver
-  install_packages clang-19 libclang-rt-19-dev lld-19 cmake etcd-server git make openssl rclone
+  install_packages cmake etcd-server git make openssl rclone
+  [[ $mode != --full ]] || install_packages clang-19 libclang-rt-19-dev lld-19
 }
 
 other_tools() { set_up_promtool && set_up_guest && set_up_linters; }
 
-# cpp_tests SANITIZER
+# cpp_tests [BAZEL_FLAG...]
 cpp_tests() {
   local status=0 jobs=$(($(nproc) + 1)) targets logs
-  run_bazel test "--config=$1" //... --build_tests_only --keep_going "--jobs=$jobs" \
+  run_bazel test "$@" //... --build_tests_only --keep_going "--jobs=$jobs" \
     "--local_cpu_resources=$jobs" "--local_test_jobs=$jobs" || status=$?
   mapfile -t targets < <("${bazel[@]}" query "${bazel_flags[@]}" 'kind(cc_test, //...)' 2>/dev/null)
   mapfile -t logs < <(log_of "${targets[@]}")
@@ -65,11 +66,6 @@ long_faults() {
     --test_env=CKPT_SIMULATION_SEEDS=16 --test_timeout=900 || status=$?
   mapfile -t logs < <(log_of "${targets[@]}")
   count "$status" "${logs[@]}"
-}
-
-wheel() {
-  ./dev build
-  build_wheel
 }
 
 # one_check COMMAND...
@@ -117,15 +113,17 @@ stage "installing the compilers and libraries" install_tools
 if [[ $mode != --tsan ]]; then
   other_tools & # The downloads would leave the cores idle.
   downloads=$!
-  stage "the C++ tests, under ASan and UBSan" cpp_tests asan
+  stage "the optimized build" ./dev build
   wait "$downloads"
   other_tools
-  stage "the optimized build and the wheel" wheel
+  stage "the wheel" build_wheel
+  stage "the C++ tests" cpp_tests
   stage "formatters, shellcheck, ruff and mypy" one_check tools/lint.sh --quick
   stage "clang-tidy, and verbs in the guest" checkout_tests //tools:tidy //tests/guest:{verbs,link_goes_down}
   stage "the Python tests and the docs' examples" python_tests
 fi
 if [[ $mode == --full ]]; then
+  stage "the C++ tests, under ASan and UBSan" cpp_tests --config=asan
   stage "each file compiled alone" one_check run_bazel build --config=unjoined --keep_going //:dist
   stage "every kind of disk fault, and a longer simulation" long_faults
   guests=(//tests/guest:{more_verbs,nic_fails,power_cut,routed})
@@ -134,7 +132,7 @@ if [[ $mode == --full ]]; then
   stage "packages, and all of a cluster's faults" slow_python_tests
   stage "TorchTitan" torchtitan_tests
 fi
-[[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests tsan
+[[ -z $mode ]] || stage "the C++ tests, under ThreadSanitizer" cpp_tests --config=tsan
 
 printf '%s\n' "${times[@]}" "$(printf '%5d s  in all' $SECONDS)"
 echo "$passed passed, $failed failed"

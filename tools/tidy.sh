@@ -9,7 +9,7 @@ generated=$(mktemp -d)
 trap 'rm -rf "$generated"' EXIT
 protoc -Iproto "--cpp_out=$generated" proto/ckptd/*.proto
 protoc -Iproto "--plugin=protoc-gen-grpc=$(command -v grpc_cpp_plugin)" "--grpc_out=$generated" proto/ckptd/control.proto
-read -ra flags <<<"-I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
+read -ra flags <<<"-Wthread-safety -I. -Iclient/include -isystem $generated $(pkg-config --cflags spdlog)"
 export CHECKS=
 left_out='^$'
 if [[ ${1:-} == --analyzer ]]; then
