@@ -227,8 +227,8 @@ TEST_P(Archiving, BytesThatAreWrongOnEveryDiskComeBackFromIt) {
     for (const fs::path& pack : (server_ != nullptr ? *server_ : (*cluster_)[node]).Packs())
       FlipByte(pack, 50);
   }
-  EXPECT_TRUE(Eventually([&] { return CheckStep(run, 1).ok(); }));
-  EXPECT_TRUE(ComesToList(run, "1 archived"));
+  // Repair may mend it for one restore before it leaves the disks, and the next brings it back.
+  EXPECT_TRUE(Eventually([&] { return CheckStep(run, 1).ok() && Listed(run) == "1 archived"; }));
 }
 
 TEST_F(WithArchive, FullDisksGiveUpAllButEachRunsLatest) {

@@ -321,6 +321,8 @@ TEST_F(Cluster, TheOnlyCopyOnAnUnmountedDiskIsNeverCalledDamaged) {
   EXPECT_FAILS(RestoreBytes(cluster.Open({.timeout = kShort}).Find(1)), Code::kUnavailable,
                "is away");
   std::filesystem::rename(disk + ".away", disk);
+  // The node takes the disk back when it next looks for it.
+  EXPECT_TRUE(Eventually([&] { return RestoreBytes(cluster.Open().Find(1)).ok(); }));
   ExpectRestores(cluster);
   EXPECT_FALSE(Must(cluster.Open().List())[0].suspect);
 }
