@@ -103,18 +103,16 @@ def suspends(figures: Figures, layers: int, rounds: int) -> None:
     figures.at_most("host memory added, GiB", max(added), 1.25)
 
 
-def best_time(work: Callable[[], object], count: int) -> float:
-    times = []
-    for _ in range(10):
-        began = time.perf_counter()
-        for _ in range(count):
-            work()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - began) / count)
-    return min(times)
+def time_each(work: Callable[[], object], count: int) -> float:
+    began = time.perf_counter()
+    for _ in range(count):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / count
 
 
 def print_times() -> None:
+    """Takes one turn for each line of its input."""
     layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 12).cuda().bfloat16()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -126,17 +124,37 @@ def print_times() -> None:
         model(given).square().mean().backward()
         optimizer.step()
 
-    times = {"step": best_time(step, 5), "tiny kernel": best_time(lambda: tiny.add_(1), 20_000)}
-    print(json.dumps(times))
+    for _ in sys.stdin:
+        times = {"step": time_each(step, 4), "tiny kernel": time_each(lambda: tiny.add_(1), 5000)}
+        print(json.dumps(times), flush=True)
+
+
+def take_turn(process: subprocess.Popen[str]) -> dict[str, float]:
+    assert process.stdin is not None and process.stdout is not None
+    print(file=process.stdin, flush=True)
+    return dict(json.loads(process.stdout.readline()))
 
 
 def costs(figures: Figures, rounds: int) -> None:
-    print("\nWhat `ckpt run` costs, in processes that take turns:")
-    for _ in range(rounds):
-        for name, prefix in (("plain", []), ("ckpt run", RUN)):
-            said = subprocess.check_output([*prefix, sys.executable, __file__, "--print-times"])
-            for what, seconds in json.loads(said).items():
-                figures.samples[f"cost, {name}: {what}, us"].append(seconds * 1e6)
+    """The host's speed drifts by more than the target, so the processes take many short turns."""
+    print("\nWhat `ckpt run` costs, by the best turn of each process:")
+    kinds = [("plain", []), ("ckpt run", RUN)] * 2 * rounds
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(
+                subprocess.Popen(
+                    [*prefix, sys.executable, __file__, "--print-times"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+            for _, prefix in kinds
+        ]
+        turns = [[take_turn(process) for process in processes] for _ in range(25)]
+    for (name, _), own in zip(kinds, zip(*turns, strict=True), strict=True):
+        for what in own[0]:
+            figures.samples[f"cost, {name}: {what}, us"].append(min(t[what] for t in own) * 1e6)
     figures.show("cost")
     for what, most in (("step", 0.01), ("tiny kernel", 0.03)):
         ours, plain = (
@@ -159,7 +177,7 @@ def main() -> int:
     if options.only != "costs":
         suspends(figures, options.layers, options.rounds)
     if options.only != "suspends":
-        costs(figures, 3 * options.rounds)  # Processes differ by more than the target.
+        costs(figures, options.rounds)
     return 0 if figures.all_met else 1
 
 
