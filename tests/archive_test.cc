@@ -274,6 +274,55 @@ TEST_F(WithArchive, FullDisksGiveUpAllButEachRunsLatest) {
   EXPECT_TRUE(Must(RestoreBytes(run.Find(3))) == RandomBytes(4 * kMiB, 3));
 }
 
+TEST_F(WithArchive, ARemovalThatAFullDiskCannotRecordIsRefused) {
+  FakeDisk disk({"/a"});
+  server::ServerOptions options = Options();
+  options.data_directories = {"/a"};
+  TestServer server(disk, options);
+  ckpt::Run run = server.Open();
+  ASSERT_OK(SaveStep(run, 1));
+  ASSERT_TRUE(ComesToList(run, "1 archived"));
+  disk.SetHook([](const std::string& change, const std::string& path) {
+    return change == "rename" ? ErrnoError(ENOSPC, path) : absl::OkStatus();
+  });
+  EXPECT_FAILS(run.Remove(1), Code::kNoSpace, "cannot record the removal for the archive");
+  EXPECT_OK(CheckStep(run, 1));
+  disk.SetHook({});
+  ASSERT_OK(run.Remove(1));
+  server.Restart();
+  EXPECT_TRUE(ComesToHave(0));
+  EXPECT_EQ(Listed(run), "");
+}
+
+TEST_F(WithArchive, AWrongPasswordOrTooShortAPathIsNotTakenForANewOne) {
+  // As "rclone obscure" gives them.
+  const std::string right = "gxnIcctDsHZ3p6cBlnRXFsZHAijb", wrong = "u8Y9nHImpLLx5AQKhnwBusm53Whj";
+  const auto encrypted = [&](const std::string& password) {
+    return absl::StrCat(":crypt,remote='", path_, "',password=", password, ":");
+  };
+  server::ServerOptions options = Options();
+  options.archive = encrypted(right) + "store";
+  TestServer server("tcp", options);
+  ckpt::Run run = server.Open();
+  ASSERT_OK(SaveStep(run, 1));
+  ASSERT_TRUE(ComesToList(run, "1 archived"));
+  server.Wipe();
+  for (const auto& [archive, cause] : {std::pair(encrypted(wrong) + "store", "cannot decrypt"),
+                                       std::pair(encrypted(right), "\"store\" is one")}) {
+    server.options().archive = archive;
+    server.Restart();
+    ckpt::Run hasty = server.Open({.timeout = kBriefly});
+    const std::string wanted = cause;
+    EXPECT_TRUE(
+        Eventually([&] { return absl::StrContains(hasty.Find().status().message(), wanted); }));
+    EXPECT_FAILS(SaveStep(hasty, 1), Code::kUnavailable, wanted);
+  }
+  server.options().archive = options.archive;
+  server.Restart();
+  ckpt::Run again = server.Open();
+  EXPECT_TRUE(Eventually([&] { return CheckStep(again, 1).ok(); }));
+}
+
 TEST_F(WithArchive, AJobThatOutlivesItsStoreGoesOnWhileTheArchiveIsDown) {
   TestServer server("tcp", Options());
   ckpt::Run run = server.Open();

@@ -27,15 +27,15 @@ class RunPlanner {
   // Whether the two sides have different runs of one name. Joined, the retention of one would
   // remove the checkpoints of the other.
   bool IsConflict(bool began_empty) const {
+    const v1::Root* foreign = HighestForeign();
+    if (steps_.empty() || foreign == nullptr) return false;
     const auto is_ours = [this](const v1::Root* entry) { return IsOurs(*entry); };
-    const auto foreign = std::ranges::find_if_not(entries_, is_ours);
-    if (steps_.empty() || foreign == entries_.end()) return false;
     // A job may have gone on saving to a store that was wiped, with higher steps.
     if (!began_empty && std::ranges::none_of(entries_, is_ours)) return true;
     // Below the last step in common, the other store's retention may have removed some.
     for (const auto& [step, record] : std::views::reverse(steps_)) {
       if (index_.entries.contains(record.summary.id())) break;
-      if (step <= (*foreign)->summary().step() && !record.only_archived) return true;
+      if (step <= foreign->summary().step() && !record.only_archived) return true;
     }
     return false;
   }
@@ -57,9 +57,7 @@ class RunPlanner {
     ArchivePlan::Entries unwanted;
     // The store's run was removed to make way for another's, which may have steps in common with
     // it.
-    const bool made_way =
-        steps_.empty() &&
-        !std::ranges::all_of(entries_, [this](const v1::Root* entry) { return IsOurs(*entry); });
+    const bool made_way = steps_.empty() && HighestForeign() != nullptr;
     const v1::Root* above = nullptr;
     for (const v1::Root* entry : entries_) {
       const v1::Summary& summary = entry->summary();
@@ -116,6 +114,11 @@ class RunPlanner {
     const std::string& id = entry.summary().id();
     return snapshot_.stores.contains(entry.archived_by()) || RecordOf(entry) != nullptr ||
            snapshot_.removed.contains(id) || snapshot_.others.contains(id);
+  }
+
+  const v1::Root* HighestForeign() const {
+    const auto at = std::ranges::find_if_not(entries_, [this](auto* one) { return IsOurs(*one); });
+    return at == entries_.end() ? nullptr : *at;
   }
 
   bool HidesAWholeOne(const v1::Root& entry) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/clock.h"
 #include "server/archive/evictor.h"
 
 namespace ckptd::server {
@@ -136,8 +137,8 @@ absl::Status ArchivedCatalog::Describe(const Visible& visible, v1::ArchiveStatus
 
 absl::Status ArchivedCatalog::TryArchive() {
   // A server that has just started needs a moment.
-  for (int waited = 0;
-       waited < 50 && !CheckRead().ok() && records_.archive_state().trouble().empty(); ++waited)
+  const absl::Time deadline = SteadyNow() + absl::Seconds(5);
+  while (!CheckRead().ok() && records_.archive_state().trouble().empty() && SteadyNow() < deadline)
     stop_.WaitForNotificationWithTimeout(kCheckInterval);
   RETURN_IF_ERROR(CheckRead());  // Or it may be another store's.
   return archive_.Try();

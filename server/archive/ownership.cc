@@ -40,13 +40,13 @@ absl::Status Ownership::Bind() {
   ASSIGN_OR_RETURN(const ArchiveRecords::Snapshot snapshot, records_.TakeSnapshot());
   RETURN_IF_ERROR(records_.ChangeArchiveState([&](v1::ArchiveState& state) {
     if (state.node() != before.node()) return;  // Another node was first.
-    state.set_node(node_);
-    if (state.path() == archive_.name()) return;
-    const v1::ArchiveState old = std::exchange(state, {});
-    state.set_path(archive_.name());
-    state.set_former_archive(old.archive().empty() ? old.former_archive() : old.archive());
-    state.set_token(old.token());
-    state.set_began_empty(snapshot.runs.empty());
+    if (state.path() != archive_.name()) {
+      const v1::ArchiveState old = std::exchange(state, {});
+      state.set_path(archive_.name());
+      state.set_former_archive(old.archive().empty() ? old.former_archive() : old.archive());
+      state.set_token(old.token());
+      state.set_began_empty(snapshot.runs.empty());
+    }
     state.set_node(node_);
   }));
   return records_.IsInChargeOfArchive() ? absl::OkStatus() : absl::CancelledError();
@@ -132,6 +132,10 @@ absl::Status Ownership::Look() {
     owner.set_archive(state.archive());
   }
   RETURN_IF_ERROR(CheckIdentity(owner, state));
+  if (!found) {
+    RETURN_IF_ERROR(archive_.CheckNoneWasMeant());
+    Log(Level::kWarning, archive_.name(), " holds no archive, so ckptd starts a new one there");
+  }
   // Another store may have added checkpoints.
   if (state.read() && owner.store() != records_.store_id())
     RETURN_IF_ERROR(records_.ChangeArchiveState([](auto& now) { now.set_read(false); }));

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/strip.h"
 #include "common/parallel.h"
+#include "common/text.h"
 #include "server/store/disk/json_file.h"
 #include "server/store/packs/pack_names.h"
 
@@ -44,6 +46,23 @@ absl::StatusOr<std::optional<v1::ArchiveOwner>> Archive::ReadOwner() {
   }
   v1::ArchiveOwner owner;
   return FromJson(text, owner) ? owner : v1::ArchiveOwner();
+}
+
+absl::Status Archive::CheckNoneWasMeant() {
+  ASSIGN_OR_RETURN(const bool undecryptable, rclone_->HasUndecryptableNames());
+  if (undecryptable) {
+    return Error(Code::kFailedPrecondition, "the password of ", name(),
+                 " cannot decrypt the names there; correct it, or give the crypt remote an empty "
+                 "place");
+  }
+  ASSIGN_OR_RETURN(const Rclone::Sizes files, rclone_->ListAll());
+  for (const auto& [path, size] : files) {
+    absl::string_view folder = path;
+    if (!absl::ConsumeSuffix(&folder, absl::StrCat("/", kOwnerFile))) continue;
+    return Error(Code::kFailedPrecondition, name(), " is no archive, but its folder ",
+                 Quote(folder), " is one; give --archive that, or an empty path");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Archive::Try() {

@@ -35,6 +35,9 @@ class Archive {
 
   // Nothing if there is no such file. One that cannot be parsed has no fields.
   absl::StatusOr<std::optional<v1::ArchiveOwner>> ReadOwner();
+  // For a path with no owner.json. FailedPrecondition if there are signs that the user has meant an
+  // archive that exists.
+  absl::Status CheckNoneWasMeant();
   // Writes a small file, reads it and deletes it.
   absl::Status Try();
   // A file counts as lost only if the archive has this id.

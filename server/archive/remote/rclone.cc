@@ -9,6 +9,7 @@
 #include <regex>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
@@ -87,7 +88,7 @@ absl::Status Rclone::Explain(const absl::Status& failure) const {
   return Error(Code::kUnavailable, "the archive ", name_, " is unavailable: ", Printable(text));
 }
 
-absl::StatusOr<std::string> Rclone::Run(std::vector<std::string> words, absl::Duration silence,
+absl::StatusOr<Subprocess::Ended> Rclone::Run(std::vector<std::string> words, absl::Duration silence,
                                         const std::function<absl::Status(Subprocess&)>& talk,
                                         const CancelCheck& cancel_check) {
   const bool reads = words[0] == "lsf" || words[0] == "cat";
@@ -107,10 +108,10 @@ absl::StatusOr<std::string> Rclone::Run(std::vector<std::string> words, absl::Du
   RETURN_IF_ERROR(Explain(ended.status()));
   if (ended->exit_status == 0 || (reads && ended->exit_status == kDirectoryNotFound)) {
     RETURN_IF_ERROR(talked);
-    return std::move(ended->output);
+    return ended;
   }
   const std::string line =
-      std::regex_replace(ended->last_error_line, std::regex(R"(^[\d/]+ [\d:]+ ([A-Z]+ ?: )?)"), "");
+      std::regex_replace(ended->LastErrorLine(), std::regex(R"(^[\d/]+ [\d:]+ ([A-Z]+ ?: )?)"), "");
   return Explain(absl::UnavailableError(
       line.empty() ? absl::StrCat("rclone ended with status ", ended->exit_status)
                    : "rclone: " + line));
@@ -121,9 +122,9 @@ absl::StatusOr<Rclone::Sizes> Rclone::List(const std::string& directory,
   RETURN_IF_ERROR(Explain(CheckMounted("")));
   flags.insert(flags.begin(), {"lsf", "--files-only", "--format=sp", "--separator=;"});
   flags.insert(flags.end(), {"--", PathOf(directory)});
-  ASSIGN_OR_RETURN(const std::string lines, Run(std::move(flags), kWriteSilence));
+  ASSIGN_OR_RETURN(const Subprocess::Ended ended, Run(std::move(flags), kWriteSilence));
   Sizes sizes;
-  for (const absl::string_view line : absl::StrSplit(lines, '\n', absl::SkipEmpty())) {
+  for (const absl::string_view line : absl::StrSplit(ended.output, '\n', absl::SkipEmpty())) {
     const std::pair<std::string, std::string> fields =
         absl::StrSplit(line, absl::MaxSplits(';', 1));
     uint64_t size = 0;
@@ -139,6 +140,19 @@ absl::StatusOr<Rclone::Sizes> Rclone::ListAll() {
 absl::StatusOr<Rclone::Sizes> Rclone::ListOne(const std::string& path) {
   const size_t name = path.rfind('/') + 1;
   return List(path.substr(0, name), {"--include=/" + path.substr(name)});
+}
+
+absl::StatusOr<bool> Rclone::HasUndecryptableNames() {
+  if (local_) return false;
+  // From the top, since another password gives the path's directories other names.
+  const std::string top = name_.substr(0, name_.find(':', 1)) + parameters_ + ":";
+  const absl::Status is_crypt =
+      Run({"cryptdecode", "--reverse", "--", top, kOwnerFile}, kReadSilence).status();
+  if (absl::IsCancelled(is_crypt)) return is_crypt;
+  if (!is_crypt.ok()) return false;
+  ASSIGN_OR_RETURN(const Subprocess::Ended ended,
+                   Run({"lsf", "--log-level=DEBUG", "--log-file=", "--", top}, kWriteSilence));
+  return absl::StrContains(ended.errors, "undecryptable");
 }
 
 absl::Status Rclone::Write(const std::string& path,

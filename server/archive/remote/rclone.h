@@ -36,6 +36,10 @@ class Rclone {
   // Of those in the file's directory, only the file itself.
   absl::StatusOr<Sizes> ListOne(const std::string& path);
 
+  // Whether it is a crypt remote with names that its password cannot decrypt. Listings leave those
+  // out without a word.
+  absl::StatusOr<bool> HasUndecryptableNames();
+
   // If `fill` fails, a part of the file may be left, or none.
   absl::Status Write(const std::string& path, const std::function<absl::Status(const Put&)>& fill,
                      const CancelCheck& cancel_check);
@@ -64,9 +68,9 @@ class Rclone {
   absl::Status Explain(const absl::Status& failure) const;
   absl::StatusOr<Sizes> List(const std::string& directory, std::vector<std::string> flags);
   // Returns the output that `talk` has left.
-  absl::StatusOr<std::string> Run(std::vector<std::string> words, absl::Duration silence,
-                                  const std::function<absl::Status(Subprocess&)>& talk = {},
-                                  const CancelCheck& cancel_check = {});
+  absl::StatusOr<Subprocess::Ended> Run(std::vector<std::string> words, absl::Duration silence,
+                                        const std::function<absl::Status(Subprocess&)>& talk = {},
+                                        const CancelCheck& cancel_check = {});
   absl::Status RunOn(const std::vector<std::string>& paths, std::vector<std::string> words);
 
   const std::string program_;

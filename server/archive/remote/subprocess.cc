@@ -39,11 +39,18 @@ namespace {
 }
 // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork,bugprone-unsafe-functions)
 
-std::string LastLineOf(const Fd& file) {
+std::string EndOf(const Fd& file) {
   std::string text(2 * kKiB, '\0');
   const off_t size = lseek(file.get(), 0, SEEK_END);
   const off_t start = std::max<off_t>(size - std::ssize(text), 0);
   text.resize(std::max<ssize_t>(pread(file.get(), text.data(), text.size(), start), 0));
+  return text;
+}
+
+}  // namespace
+
+std::string Subprocess::Ended::LastErrorLine() const {
+  std::string text = errors;
   absl::StripTrailingAsciiWhitespace(&text);
   // A line that is indented goes on from the one before.
   size_t line = text.rfind('\n');
@@ -54,8 +61,6 @@ std::string LastLineOf(const Fd& file) {
   absl::RemoveExtraAsciiWhitespace(&text);
   return text;
 }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(std::vector<std::string> words,
                                                               Limits limits) {
@@ -143,7 +148,7 @@ absl::StatusOr<Subprocess::Ended> Subprocess::Finish() {
     ASSIGN_OR_RETURN(got, Read(std::as_writable_bytes(std::span(some))));
   }
   const int exit_status = Reap();
-  return Ended{exit_status, std::move(output), LastLineOf(errors_)};
+  return Ended{exit_status, std::move(output), EndOf(errors_)};
 }
 
 }  // namespace ckptd::server

@@ -28,7 +28,9 @@ class Subprocess {
   struct Ended {
     int exit_status;  // -1 for a signal.
     std::string output;
-    std::string last_error_line;
+    std::string errors;  // The last few KB.
+
+    std::string LastErrorLine() const;
   };
 
   // `words[0]` is the program's path.

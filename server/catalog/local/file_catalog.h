@@ -162,6 +162,7 @@ class FileCatalog final : public Catalog, public ArchiveRecords {
   absl::Status Sync(const std::string& key);
   // Whether the name is gone after a change that was to take it away.
   absl::Status CheckGone(const std::string& name, const absl::Status& changed);
+  bool MayBeArchived(const Record& record) const;
   absl::Status MakeTombstone(const Record& record);
   // Once its tombstone is durable.
   void Release(const std::string& key, const Record& record);

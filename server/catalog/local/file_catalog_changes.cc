@@ -126,11 +126,18 @@ absl::Status FileCatalog::MakeTombstone(const Record& record) {
     return CheckGone(record.file,
                      directory_.Rename(PathOf(record.file), PathOf(record.file + kSetAsideSuffix)));
   }
-  absl::Status changed =
+  const absl::Status changed =
       directory_.Rename(PathOf(record.file), PathOf(TombstoneName(record.summary)));
-  // A removal must work on a full disk. After a crash, its packs would then be set aside.
-  if (absl::IsResourceExhausted(changed)) changed = directory_.Remove(PathOf(record.file));
-  return CheckGone(record.file, changed);
+  if (!absl::IsResourceExhausted(changed)) return CheckGone(record.file, changed);
+  // Without a tombstone, a crash leaves its packs set aside, and the archive brings it back.
+  if (!MayBeArchived(record)) return CheckGone(record.file, directory_.Remove(PathOf(record.file)));
+  return CheckGone(record.file,
+                   Error(Code::kResourceExhausted, "cannot record the removal for the archive: ",
+                         changed.message(), "; free a few KB of that disk first"));
+}
+
+bool FileCatalog::MayBeArchived(const Record& record) const {
+  return options_.archive != nullptr || record.archived || record.only_archived;
 }
 
 void FileCatalog::Release(const std::string& key, const Record& record) {
@@ -141,7 +148,7 @@ void FileCatalog::Release(const std::string& key, const Record& record) {
     aside_ids_.insert(record.summary.id());
   } else {
     PackHolds holds = *record.packs;
-    if (options_.archive != nullptr || record.archived || record.only_archived) {
+    if (MayBeArchived(record)) {
       Removed& removed = removed_[record.summary.id()] = {record.summary, EntryBeside(record.file)};
       if (record.only_archived) removed.readers = record.packs;
       holds.push_back(removed.keeps_tombstone);
