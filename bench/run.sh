@@ -33,7 +33,7 @@ if have_cuda && nvidia-smi -L >/dev/null 2>&1; then
   python bench/chart.py dist/speed.json dist/speed.svg || status=1
   python bench/small.py || status=1
   python bench/unchanged.py || status=1
-  for benchmark in slices training trainers folder suspend first_token; do
+  for benchmark in slices training trainers folder suspend first_token deltas; do
     python "bench/$benchmark.py" "$1" || status=1
   done
 else

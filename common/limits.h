@@ -51,6 +51,8 @@ inline constexpr uint32_t kMaxReplicas = 16;
 inline constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 50;
 // The sizes of a larger shard's blocks might not fit one part of a manifest.
 inline constexpr uint64_t kMaxEncodedShardBytes = 256 * kGiB;
+// A larger shard is sent whole whenever it has changed, for the same reason.
+inline constexpr uint64_t kMaxPatchedShardBytes = 64 * kGiB;
 
 constexpr uint64_t RoundDown(uint64_t value, uint64_t unit) { return value / unit * unit; }
 constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {

@@ -96,6 +96,7 @@ FIELD(ckpt_run_options, keep_best, 112, int64_t);
 FIELD(ckpt_run_options, best_metric, 120, const char*);
 FIELD(ckpt_run_options, best_is_highest, 128, int64_t);
 FIELD(ckpt_run_options, compression, 136, const char*);
+FIELD(ckpt_run_options, deltas, 144, int64_t);
 
 FIELD(ckpt_name, data, 0, const char*);
 FIELD(ckpt_name, length, 8, size_t);
@@ -186,6 +187,7 @@ FIELD(ckpt_restore_options, progress, 16, ckpt_progress_fn);
 FIELD(ckpt_restore_options, progress_context, 24, void*);
 FIELD(ckpt_restore_options, relaxed, 32, int64_t);
 FIELD(ckpt_restore_options, peek, 40, int64_t);
+FIELD(ckpt_restore_options, gpu_headroom, 48, int64_t);
 
 FIELD(ckpt_arena_options, struct_size, 0, size_t);
 FIELD(ckpt_arena_options, transport, 8, const char*);
@@ -244,6 +246,10 @@ ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const ckpt_stat
                                     const ckpt_restore_options* options, ckpt_report** report);
 ckpt_error* ckpt_checkpoint_verify(ckpt_checkpoint* checkpoint, const ckpt_restore_options* options,
                                    ckpt_report** report);
+ckpt_error* ckpt_checkpoint_fetch(ckpt_checkpoint* checkpoint, const ckpt_state* state,
+                                  const ckpt_restore_options* options, ckpt_update** update);
+ckpt_error* ckpt_update_apply(ckpt_update* update, void* stream, ckpt_report** report);
+void ckpt_update_free(ckpt_update* update);
 ckpt_error* ckpt_run_list(ckpt_run* run, ckpt_info_fn visit, void* context);
 ckpt_error* ckpt_list(const char* url, const ckpt_run_options* options, ckpt_info_fn visit,
                       void* context);

@@ -13,9 +13,11 @@
 #include <string>
 #include <vector>
 
+#include "client/plan/changed_blocks.h"
 #include "common/limits.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "tests/support/floats.h"
 #include "tests/support/test_server.h"
 
 namespace ckptd::test {
@@ -68,6 +70,40 @@ TEST_F(Incremental, SendsOnlyWhatTheLatestLacksUnlessAskedNotTo) {
   EXPECT_EQ(SaveSeeds(full, 3, {3, 2, 4}), 3);
   ckpt::Run other = server_.Open({}, "other");
   EXPECT_EQ(SaveSeeds(other, 0, {3, 2, 4}), 3);
+}
+
+TEST_F(Incremental, SendsOnlyTheBlocksThatHaveChanged) {
+  for (const char* compression : {"on", "off"}) {
+    ckpt::Run run = server_.Open({.keep_last = 2, .compression = compression}, compression);
+    std::string bytes = BytesOfKind(BlockKind::kBf16, 9 * kMiB + 100, 1);
+    ASSERT_OK(SaveBytes(run, 0, bytes));
+    for (int64_t step = 1; step < 4; ++step) {
+      const std::string before = bytes;
+      for (const uint64_t at : {step * kMiB - 1, step * kMiB, 8 * kMiB + 5, 9 * kMiB + 99})
+        ++bytes[at];
+      EXPECT_EQ(Must(SaveBytes(run, step, bytes)).bytes_sent, 3 * kBlockBytes + 100);
+      EXPECT_TRUE(Must(RestoreBytes(run.Find(step - 1))) == before);
+      EXPECT_TRUE(Must(RestoreBytes(run.Find(step))) == bytes);
+    }
+    EXPECT_OK(Must(run.Find()).Verify());
+  }
+}
+
+TEST_F(Incremental, TheBlocksOfAPackThatFailedACheckAreSentAgain) {
+  std::string bytes = RandomBytes(kMiB, 1);
+  ASSERT_OK(SaveBytes(run_, 0, bytes));
+  disk_.FlipBit(disk_.Paths(".pack")[0], 5);
+  EXPECT_FAILS(Must(run_.Find()).Verify(), ckpt::Code::kCorrupt, "damaged");
+  ++bytes.back();
+  EXPECT_EQ(Must(SaveBytes(run_, 1, bytes)).bytes_sent, kMiB);
+}
+
+TEST(ChangedBlocks, AreJoinedRatherThanCutAShardIntoTooManyPieces) {
+  const std::vector<Digest> before(100'000, {1, 1});
+  std::vector<Digest> now = before;
+  for (size_t at = 0; at < 9000; at += 2) now[at] = {2, 2};
+  now[50'000] = {2, 2};
+  EXPECT_EQ(client::BlocksToSend(now, AsBytes(before)), (Ranges{{0, 8999}, {50'000, 50'001}}));
 }
 
 TEST_F(Incremental, ItsBaseMayBeRemovedBeforeTheCommit) {

@@ -4,7 +4,7 @@ set -euo pipefail
 source tools/setup.sh
 
 seconds=$1 targets=("${@:2}")
-((${#targets[@]} > 0)) || targets=(codec control link manifest safetensors tokens url trees)
+((${#targets[@]} > 0)) || targets=(codec control differences link manifest safetensors tokens url trees)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

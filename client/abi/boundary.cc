@@ -117,6 +117,9 @@ absl::StatusOr<RunOptions> ReadOptions(const ckpt_run_options* sized) {
       .must_resume = given.must_resume != 0};
   std::ranges::copy(given.attempt.bytes, options.attempt.bytes.begin());
   ASSIGN_OR_RETURN(options.compression, ReadCompression(given.compression));
+  options.deltas = given.deltas != 0;
+  if (options.deltas && !options.incremental)
+    return absl::InvalidArgumentError("deltas need incremental saves");
   options.keep.set_every(given.keep_every);
   options.keep.set_best(given.keep_best);
   if (given.keep_best != 0) {

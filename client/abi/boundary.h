@@ -15,6 +15,7 @@
 #include "ckpt/ckpt.h"
 #include "client/run/checkpoint.h"
 #include "client/run/run.h"
+#include "client/run/update.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -49,6 +50,7 @@ struct ckpt_state {
 };
 struct ckpt_run : ckptd::client::Handle<std::unique_ptr<ckptd::client::Run>> {};
 struct ckpt_save : ckptd::client::Handle<std::shared_ptr<ckptd::client::Save>> {};
+struct ckpt_update : ckptd::client::Handle<std::unique_ptr<ckptd::client::Update>> {};
 struct ckpt_checkpoint : ckptd::client::Handle<std::unique_ptr<ckptd::client::Checkpoint>> {
   ckptd::client::Info info{value->info()};
 };

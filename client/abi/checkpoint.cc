@@ -27,6 +27,16 @@ absl::Status Find(ckpt_run* run, v1::FindRequest request, ckpt_checkpoint** chec
   return absl::OkStatus();
 }
 
+absl::StatusOr<RestoreOptions> ReadRestoreOptions(const ckpt_restore_options* options) {
+  ASSIGN_OR_RETURN(const ckpt_restore_options given, ReadSized(options));
+  RestoreOptions read{.stream = given.stream,
+                      .strict = given.relaxed == 0,
+                      .progress = ToProgress(given.progress, given.progress_context),
+                      .peek = given.peek != 0};
+  if (given.gpu_headroom > 0) read.gpu_headroom = given.gpu_headroom;
+  return read;
+}
+
 ckpt_entry ToEntry(const v1::Shard& shard) {
   return {
       .struct_size = sizeof(ckpt_entry),
@@ -116,13 +126,33 @@ ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const ckpt_stat
   return Guarded([&] {
     RETURN_IF_ERROR(Usable(checkpoint));
     RETURN_IF_ERROR(NotNull(state));
-    ASSIGN_OR_RETURN(const ckpt_restore_options given, ReadSized(options));
-    const RestoreOptions read{.stream = given.stream,
-                              .strict = given.relaxed == 0,
-                              .progress = ToProgress(given.progress, given.progress_context),
-                              .peek = given.peek != 0};
+    ASSIGN_OR_RETURN(const RestoreOptions read, ReadRestoreOptions(options));
     return GiveReport(checkpoint->value->Restore(state->views, read), report);
   });
+}
+
+ckpt_error* ckpt_checkpoint_fetch(ckpt_checkpoint* checkpoint, const ckpt_state* state,
+                                  const ckpt_restore_options* options, ckpt_update** update) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(checkpoint));
+    RETURN_IF_ERROR(NotNull(state, update));
+    ASSIGN_OR_RETURN(const RestoreOptions read, ReadRestoreOptions(options));
+    ASSIGN_OR_RETURN(std::unique_ptr<Update> fetched,
+                     Update::Fetch(*checkpoint->value, state->views, read));
+    *update = new ckpt_update{{std::move(fetched)}};
+    return absl::OkStatus();
+  });
+}
+
+ckpt_error* ckpt_update_apply(ckpt_update* update, void* stream, ckpt_report** report) {
+  return Guarded([&] {
+    RETURN_IF_ERROR(Usable(update));
+    return GiveReport(update->value->Apply(stream), report);
+  });
+}
+
+void ckpt_update_free(ckpt_update* update) {
+  if (IsOurs(update)) delete update;
 }
 
 ckpt_error* ckpt_checkpoint_verify(ckpt_checkpoint* checkpoint, const ckpt_restore_options* options,

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/time/time.h"
+#include "client/control/held_versions.h"
 #include "client/control/lineage.h"
 #include "client/control/pace.h"
 #include "client/control/server_list.h"
@@ -32,6 +33,7 @@ struct RunOptions {
   bool must_resume = false;
   v1::KeepRules keep{};
   Compression compression = Compression::kAuto;
+  bool deltas = false;
   RdmaOptions rdma{};  // Connect takes these from the environment.
 };
 
@@ -47,6 +49,7 @@ struct Context {
   MemoryMap memories;
   PeermemNeed peermem_need;
   Pace pace;
+  HeldVersions held;
   Lineage lineage{options.must_resume};
 };
 

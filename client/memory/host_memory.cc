@@ -224,6 +224,7 @@ class HostMemory final : public Memory {
   absl::StatusOr<std::unique_ptr<Queue>> NewQueue() override {
     return std::make_unique<HostQueue>();
   }
+  DifferenceCoder& differences() override { return *differences_; }
 
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> /*host*/) override {
     return nullptr;
@@ -254,6 +255,9 @@ class HostMemory final : public Memory {
     if (!writable || !IsMappedFromDisk(bytes)) return absl::OkStatus();
     return absl::UnavailableError("a NIC cannot safely write into a mapped file");
   }
+
+ private:
+  const std::unique_ptr<DifferenceCoder> differences_ = NewHostDifferenceCoder(*this);
 };
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/memory/difference_coder.h"
 #include "client/memory/region.h"
 #include "common/codec/block_format.h"
 #include "common/digest.h"
@@ -123,6 +124,7 @@ class Memory {
   // Waits for the work now queued on `stream`.
   virtual absl::Status AwaitStream(void* stream, absl::Duration limit) = 0;
   virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;
+  virtual DifferenceCoder& differences() = 0;
 
   // Lets queues copy from and to host memory, while the result lives. It may be null.
   virtual absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
 #include "common/net/link_messages.h"
@@ -31,6 +32,17 @@ std::vector<PlacedBlock> PlaceBlocks(const Batch& batch, std::span<const uint64_
     }
   }
   return blocks;
+}
+
+absl::Status ChangedBeforeCapture(const v1::Shard& shard) {
+  return Error(Code::kAborted, NameOf(shard),
+               " changed before it was captured; wait for that before writing to the state");
+}
+
+absl::Status WrongWhereItLanded(const v1::Shard& shard) {
+  return Error(Code::kDataLoss, NameOf(shard),
+               " does not match its digests where it landed; does something else write to its "
+               "memory, or does it overlap another view?");
 }
 
 bool HasRoomFor(const Batch& batch, const Memory* memory) {

@@ -47,6 +47,9 @@ std::vector<uint64_t> OffsetsInPut(const v1::Request& request);
 // Of a batch that needs the codec, whose pieces start at these offsets.
 std::vector<PlacedBlock> PlaceBlocks(const Batch& batch, std::span<const uint64_t> offsets);
 
+absl::Status ChangedBeforeCapture(const v1::Shard& shard);
+absl::Status WrongWhereItLanded(const v1::Shard& shard);
+
 // For the planners.
 bool HasRoomFor(const Batch& batch, const Memory* memory);
 void Append(Batch& batch, v1::Piece piece, const v1::Shard& shard, Memory* memory, Span span);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "common/layout/chains.h"
 #include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/parallel.h"
@@ -45,6 +46,11 @@ absl::Status ManifestIndex::Index(const v1::Shard& shard, uint64_t number) {
   if (!first && RankOf(shards_.back().shard) == RankOf(shard))
     reach = std::max(reach, shards_.back().reach);
   shards_.push_back({shard, number, reach});
+  if (shard.differences().empty()) return absl::OkStatus();
+  std::vector<Stored>& layers = differences_.emplace_back();
+  for (int layer = 1; layer < LayerCount(shard); ++layer)
+    layers.push_back({LayerOf(shard, layer), LayerNumber(number, layer), 0});
+  shards_.back().differences = layers.data();
   return absl::OkStatus();
 }
 

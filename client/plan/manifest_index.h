@@ -3,6 +3,7 @@
 #define CKPTD_CLIENT_PLAN_MANIFEST_INDEX_H_
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <span>
@@ -26,6 +27,9 @@ class ManifestIndex {
     const v1::Shard& shard;
     uint64_t number;  // Its place in the manifest.
     int64_t reach;    // Along the first axis, of it and those before it in its entry.
+    const Stored* differences = nullptr;  // The stored bytes of each.
+
+    const Stored& Layer(int layer) const { return layer == 0 ? *this : differences[layer - 1]; }
   };
 
   // Asks the server for one page.
@@ -50,6 +54,7 @@ class ManifestIndex {
   google::protobuf::Arena arena_;
   std::vector<std::unique_ptr<google::protobuf::Arena>> part_arenas_;
   std::vector<Stored> shards_;
+  std::deque<std::vector<Stored>> differences_;
   absl::flat_hash_map<absl::string_view, std::pair<size_t, size_t>>
       by_name_;  // The first, and how many.
 };

@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "client/plan/state_check.h"
 #include "common/layout/box.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/parallel.h"
 #include "common/status.h"
@@ -32,9 +33,9 @@ absl::StatusOr<uint64_t> DropTied(std::vector<ShardRead>& reads) {
     const v1::Shard& shard = read.stored->shard;
     const auto [first, added] =
         filled.try_emplace({read.to.base, read.to.pattern, read.from, ShardBytes(shard)}, &shard);
-    if (!added && first->second->digest() == shard.digest()) {
+    if (!added && ContentDigest(*first->second) == ContentDigest(shard)) {
       tied += read.from.bytes();
-    } else if (!added && read.from.bytes() == ShardBytes(shard)) {
+    } else if (!added && read.whole()) {
       return Error(Code::kFailedPrecondition, NameOf(*first->second), " and ", NameOf(shard),
                    " share their memory in the state, and differ in the checkpoint");
     } else {
@@ -119,8 +120,10 @@ absl::StatusOr<RestorePlan> PlanRestore(const State& views, const ManifestIndex&
 RestorePlan PlanVerify(const ManifestIndex& shards) {
   RestorePlan plan;
   for (const ManifestIndex::Stored& stored : shards.all()) {
-    const uint64_t bytes = ShardBytes(stored.shard);
-    if (bytes > 0) plan.reads.push_back({.stored = &stored, .from = {.run = bytes}});
+    for (int at = 0; at < LayerCount(stored.shard); ++at) {
+      const uint64_t bytes = ShardBytes(stored.Layer(at).shard);
+      if (bytes > 0) plan.reads.push_back({.stored = &stored.Layer(at), .from = {.run = bytes}});
+    }
   }
   SortAsSaved(plan.reads);
   return plan;

@@ -11,6 +11,7 @@
 #include "client/memory/memory_ranges.h"
 #include "client/plan/manifest_index.h"
 #include "client/plan/view.h"
+#include "common/layout/shard.h"
 
 namespace ckptd::client {
 
@@ -22,6 +23,8 @@ struct ShardRead {
   Region to;
   const View* view = nullptr;
   uint64_t first_block = stored->shard.first_block();  // At hand, for sorting.
+
+  bool whole() const { return from.bytes() == ShardBytes(stored->shard); }
 };
 
 // It points into the index and the views.
@@ -37,7 +40,7 @@ struct RestorePlan {
 absl::StatusOr<RestorePlan> PlanRestore(const State& views, const ManifestIndex& shards,
                                         const std::vector<std::string>& missing,
                                         MemoryMap& memories);
-// Every byte, to nowhere.
+// Every stored byte, to nowhere.
 RestorePlan PlanVerify(const ManifestIndex& shards);
 
 }  // namespace ckptd::client

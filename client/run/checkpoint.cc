@@ -1,6 +1,7 @@
 #include "client/run/checkpoint.h"
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -14,9 +15,11 @@
 #include "client/plan/coverage.h"
 #include "client/plan/get_planner.h"
 #include "client/plan/state_check.h"
+#include "client/run/patches.h"
 #include "client/transfer/transfer.h"
 #include "common/backoff.h"
 #include "common/clock.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/parallel.h"
@@ -44,6 +47,18 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Find(std::shared_ptr<Con
   }
   RETURN_IF_ERROR(found);
   return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(context), retries.answerer(), reply));
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::FindLatestOnce(
+    std::shared_ptr<Context> context, const Progress& progress) {
+  v1::FindRequest request;
+  request.set_run(context->url.run);
+  v1::FindReply reply;
+  ServerStub& stub = context->servers.Pick();
+  RETURN_IF_ERROR(stub.Call(request, reply, CancelCheckOf(progress)));
+  std::unique_ptr<Checkpoint> found(new Checkpoint(std::move(context), stub, reply));
+  if (reply.checkpoint().only_archived()) return absl::NotFoundError("it is only in the archive");
+  return found;
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Checkpoint::Hold(const CancelCheck& cancel_check) {
@@ -147,7 +162,10 @@ absl::Status Checkpoint::AwaitPacks(Session& session, const RestorePlan& plan,
   if (!session.only_archived()) return absl::OkStatus();
   std::set<uint32_t> packs;
   for (const ShardRead& read : plan.reads) {
-    for (const v1::Extent& extent : read.stored->shard.extents()) packs.insert(extent.pack());
+    for (int layer = 0; layer < LayerCount(read.stored->shard); ++layer) {
+      for (const v1::Extent& extent : LayerOf(read.stored->shard, layer).extents())
+        packs.insert(extent.pack());
+    }
   }
   v1::BringBackRequest request;
   request.set_session(session.id());
@@ -186,14 +204,11 @@ absl::Status Checkpoint::ReadShardsOf(const State& state, const Progress& progre
   return absl::OkStatus();
 }
 
-absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
-  const absl::Time start = SteadyNow();
-  const State views = ForRank(state, context_->options.rank);
-  Report report;
+absl::StatusOr<RestorePlan> Checkpoint::Plan(const State& views, const RestoreOptions& options,
+                                             ManifestIndex& shards, Report& report) {
   // Where most of the manifest is wanted anyway, one pass over it serves for the entries too.
   const v1::Summary& summary = info_.summary();
   const bool whole = 2 * views.size() >= summary.tensors() + summary.blobs();
-  ManifestIndex shards;
   const ManifestIndex* entries = &shards;
   if (whole) {
     RETURN_IF_ERROR(ReadManifest({}, options.progress, shards));
@@ -204,18 +219,56 @@ absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOpti
       CheckStateMatches(views, *entries, context_->options.rank, options.strict, report));
   if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
 
-  ASSIGN_OR_RETURN(const RestorePlan plan,
-                   PlanRestore(views, shards, report.missing, context_->memories));
+  ASSIGN_OR_RETURN(RestorePlan plan, PlanRestore(views, shards, report.missing, context_->memories));
+  report.step = summary.step();
+  report.id = summary.id();
+  report.bytes = plan.tied_bytes;
+  for (const ShardRead& read : plan.reads) report.bytes += read.from.bytes();
+  return plan;
+}
+
+absl::Status Checkpoint::Fill(const RestorePlan& plan, const Progress& progress, Report& report) {
+  const uint64_t total = std::exchange(report.bytes, 0);
+  std::map<Memory*, std::vector<const ShardRead*>> with_chains;
+  for (const ShardRead& read : plan.reads) {
+    report.bytes += read.from.bytes();
+    const v1::Shard& shard = read.stored->shard;
+    if (!shard.differences().empty() && shard.digest() != ContentDigest(shard))
+      with_chains[read.memory].push_back(&read);
+  }
+  RETURN_IF_ERROR(Move(v1::Request::GET, plan, progress, report));
+  for (auto& [memory, reads] : with_chains) {
+    Patches patches(*memory);
+    for (const ShardRead* read : reads)
+      patches.Add(*read, FirstDifferenceAfter(read->stored->shard, read->stored->shard.digest()));
+    RETURN_IF_ERROR(patches.ReadAndApply(*this, progress, report));
+    // A part of a shard has no digest of its own. Its base and its patches were checked.
+    std::erase_if(reads, [](const ShardRead* read) { return !read->whole(); });
+    ASSIGN_OR_RETURN(const std::vector<Digest> digests, HashRegions(*memory, reads));
+    for (size_t at = 0; at < reads.size(); ++at) {
+      const v1::Shard& shard = reads[at]->stored->shard;
+      if (digests[at] != DigestFrom(ContentDigest(shard))) return WrongWhereItLanded(shard);
+    }
+  }
+  report.bytes = total;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
+  const absl::Time start = SteadyNow();
+  const State views = ForRank(state, context_->options.rank);
+  Report report;
+  ManifestIndex shards;
+  ASSIGN_OR_RETURN(const RestorePlan plan, Plan(views, options, shards, report));
   RETURN_IF_ERROR(BringBack(plan, options.progress));
   std::set<Memory*> memories;
   for (const ShardRead& read : plan.reads) memories.insert(read.memory);
   for (Memory* memory : memories) {
     RETURN_IF_ERROR(memory->AwaitStream(options.stream, context_->options.timeout));
   }
-  const absl::Status moved = Move(v1::Request::GET, plan, options.progress, report);
+  const absl::Status moved = Fill(plan, options.progress, report);
   RETURN_IF_ERROR(options.scratch ? moved : Annotate(moved, "the state may be partly overwritten"));
   if (!options.peek) context_->lineage.Restored(report.step, report.id);
-  report.bytes += plan.tied_bytes;
   report.duration = SteadyNow() - start;
   return report;
 }
@@ -224,8 +277,10 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
   const absl::Time start = SteadyNow();
   ManifestIndex shards;
   RETURN_IF_ERROR(ReadManifest({}, progress, shards));
-  Report report;
-  RETURN_IF_ERROR(Move(v1::Request::CHECK, PlanVerify(shards), progress, report));
+  const RestorePlan plan = PlanVerify(shards);
+  Report report{.step = info_.summary().step(), .id = info_.summary().id()};
+  for (const ShardRead& read : plan.reads) report.bytes += read.from.bytes();
+  RETURN_IF_ERROR(Move(v1::Request::CHECK, plan, progress, report));
   if (info_.damaged()) RETURN_IF_ERROR(Assess(absl::OkStatus(), progress));
   report.bytes_sent = report.bytes_on_link = 0;
   report.duration = SteadyNow() - start;
@@ -234,9 +289,6 @@ absl::StatusOr<Report> Checkpoint::Verify(const Progress& progress) {
 
 absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
                               const Progress& progress, Report& report) {
-  report.step = info_.summary().step();
-  report.id = info_.summary().id();
-  for (const ShardRead& read : plan.reads) report.bytes += read.from.bytes();
   Coverage coverage;
   const auto missing = [&](const ShardRead& read) {
     return coverage.Missing(&read.to, read.from.bytes());

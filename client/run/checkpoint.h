@@ -31,6 +31,7 @@ struct RestoreOptions {
   Progress progress;
   bool peek = false;     // The job does not go on from it.
   bool scratch = false;  // The state has nothing yet that a failure could spoil.
+  std::optional<uint64_t> gpu_headroom{};  // For an update.
 };
 
 // Its session holds the checkpoint's bytes on the server. Thread-safe.
@@ -40,14 +41,27 @@ class Checkpoint {
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Find(std::shared_ptr<Context> context,
                                                           v1::FindRequest request);
 
+  // For a save to read from. It does not wait for a server or for an archive, and has no bearing on
+  // the handle's history.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> FindLatestOnce(
+      std::shared_ptr<Context> context, const Progress& progress);
+
   ~Checkpoint() { closing_.Notify(); }
 
+  const std::shared_ptr<Context>& context() const { return context_; }
   const v1::Checkpoint& info() const { return info_; }
   // One shard of each tensor and blob, by name and rank. Valid while the checkpoint lives.
   absl::StatusOr<const ManifestIndex*> Entries(const Progress& progress = {});
 
   absl::StatusOr<Report> Restore(const State& state, const RestoreOptions& options);
   absl::StatusOr<Report> Verify(const Progress& progress);
+
+  // The two halves of a restore. The first reads the manifest, checks the views against it, and
+  // describes the checkpoint and the state in the report.
+  absl::StatusOr<RestorePlan> Plan(const State& views, const RestoreOptions& options,
+                                   ManifestIndex& shards, Report& report);
+  // Reads the bases, and applies the differences.
+  absl::Status Fill(const RestorePlan& plan, const Progress& progress, Report& report);
 
   // These three are for a caller that plans its own gets. An empty request is for all shards.
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,

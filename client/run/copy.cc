@@ -10,6 +10,7 @@
 #include "client/run/checkpoint.h"
 #include "client/run/relay.h"
 #include "client/run/save.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -51,7 +52,7 @@ absl::StatusOr<Opened> OpenById(Run& run, const std::string& id, const Progress&
 bool SameContent(const Opened& a, const Opened& b) {
   const auto same_shard = [](const ManifestIndex::Stored& x, const ManifestIndex::Stored& y) {
     return SameEntry(x.shard, y.shard) && SameType(x.shard, y.shard) &&
-           BoxOf(x.shard) == BoxOf(y.shard) && x.shard.digest() == y.shard.digest();
+           BoxOf(x.shard) == BoxOf(y.shard) && ContentDigest(x.shard) == ContentDigest(y.shard);
   };
   const auto same_metric = [](const v1::Metric& x, const v1::Metric& y) {
     return x.name() == y.name() &&

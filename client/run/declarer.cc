@@ -24,12 +24,17 @@ Declarer::Declarer(Session& session, int32_t world_size, CancelCheck cancel_chec
   sent_->set_session(session.id());
 }
 
-v1::Shard& Declarer::Add(const v1::Shard& shard, bool may_differ) {
+v1::Shard& Declarer::Add(const v1::Shard& shard, bool may_differ, const v1::Difference* difference) {
   if (may_differ) page_->add_may_differ(page_->shards_size());
   ++declared_;
   v1::Shard& added = *page_->add_shards() = shard;
   added.clear_extents();
   added.clear_first_block();
+  if (difference != nullptr) *added.add_differences() = *difference;
+  for (v1::Difference& one : *added.mutable_differences()) {
+    one.mutable_stored()->clear_extents();
+    one.mutable_stored()->clear_first_block();
+  }
   filled_ += added.ByteSizeLong() + sizeof(Digest);
   return added;
 }

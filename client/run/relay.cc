@@ -15,6 +15,7 @@
 #include "client/plan/get_planner.h"
 #include "client/run/declarer.h"
 #include "client/transfer/transfer.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/net/link_messages.h"
@@ -43,7 +44,9 @@ absl::StatusOr<std::vector<NeededShard>> DeclareStored(std::span<const ManifestI
   std::vector<NeededShard> needed;
   Declarer declarer(session, 1, cancel_check, [&](const v1::DeclareReply& reply) {
     for (const v1::DeclareReply::Need& need : reply.needed()) {
-      const ManifestIndex::Stored& stored = all[need.index()];
+      if (std::cmp_greater_equal(need.layer(), LayerCount(all[need.index()].shard)))
+        return absl::InternalError("the server names an undeclared difference");
+      const ManifestIndex::Stored& stored = all[need.index()].Layer(static_cast<int>(need.layer()));
       needed.push_back({&stored, need.shard(), {.pattern = {.run = ShardBytes(stored.shard)}}});
     }
     return absl::OkStatus();
@@ -166,7 +169,7 @@ absl::Status Relay::Send(Session& session, const Progress& progress,
   Pipeline pipeline(needed, pages.bytes(), host);
   ASSIGN_OR_RETURN(const std::unique_ptr<Transfer> puts,
                    Transfer::Create(destination_, session, ranges, report.bytes, progress));
-  puts->Skip(report.bytes - bytes);
+  puts->Skip(report.bytes - std::min(report.bytes, bytes));
   pipeline.PutTo(*puts);
   ranges.written = true;
   RestorePlan everything = PlanVerify(shards_);

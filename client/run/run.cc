@@ -114,7 +114,7 @@ absl::Status Run::Wait() {
 }
 
 absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state,
-                                                     const SaveOptions& options) {
+SaveOptions options) {
   if (context_->options.attempt == Id()) {
     return absl::InvalidArgumentError(
         "saving from several ranks needs an attempt id: make one on one rank, and send it to the "
@@ -127,6 +127,7 @@ absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state,
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(WaitLocked());
   const uint64_t sequence = CountTry(options.step);
+  options.references = references_;
   ASSIGN_OR_RETURN(last_, Save::Start(context_, sequence, state, options));
   AwaitAtExit(last_);
   return last_;

@@ -41,7 +41,7 @@ class Run {
   const std::shared_ptr<Context>& context() const { return context_; }
 
   // Both return the last save's failure, if nobody has seen it.
-  absl::StatusOr<std::shared_ptr<Save>> StartSave(const State& state, const SaveOptions& options);
+  absl::StatusOr<std::shared_ptr<Save>> StartSave(const State& state, SaveOptions options);
   absl::Status Wait();
   // Takes the place of a save that this rank cannot start, and fails it on the others.
   void Decline(int64_t step, absl::string_view reason);
@@ -61,6 +61,8 @@ class Run {
   uint64_t CountTry(std::optional<int64_t> step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Context> context_;
+  const std::shared_ptr<References> references_ =
+      context_->options.deltas ? std::make_shared<References>(context_) : nullptr;
   absl::Mutex mutex_;
   std::optional<int64_t> step_ ABSL_GUARDED_BY(mutex_);
   uint64_t tries_ ABSL_GUARDED_BY(mutex_) = 0;

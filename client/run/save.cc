@@ -128,7 +128,7 @@ absl::Status Save::Launch(const std::shared_ptr<Upload>& upload, const SaveOptio
   const bool direct = session_ != nullptr &&
                       MayUseRdma(session_->endpoints(), context_->options.transport) &&
                       context_->options.rdma.staging != Staging::kAlways;
-  RETURN_IF_ERROR(upload->StartCopying(capture, direct, options.stream));
+  RETURN_IF_ERROR(upload->StartCopying(capture, direct, options.stream, options.references));
   {
     const absl::MutexLock lock(&mutex_);
     free_to_seal_ = !options.hold;
@@ -187,6 +187,7 @@ void Save::Run(std::shared_ptr<SaveSource> source) {
   const absl::Status status = TryUntilDone(*source);
   report_.step = step_;
   report_.id = id();
+  if (status.ok()) source->Saved();
   if (status.ok()) context_->lineage.Saved(step_, report_.id);
   if (absl::IsUnknown(status)) context_->lineage.MayHaveSaved(step_, report_.id);
   report_.duration = SteadyNow() - start_;
@@ -220,6 +221,10 @@ absl::Status Save::TryUntilDone(SaveSource& source) {
 }
 
 absl::Status Save::Try(SaveSource& source, const CancelCheck& cancel_check) {
+  RETURN_IF_ERROR(source.MakeDifferences([&] {
+    if (session_ != nullptr) session_->Progressed();  // A read back has its own deadlines.
+    return cancel_check();
+  }));
   if (!source.reads_in_place()) {
     RETURN_IF_ERROR(source.AwaitCopies([&] {
       if (session_ == nullptr) return retries_.Check(cancel_check);

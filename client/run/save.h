@@ -52,6 +52,7 @@ struct SaveOptions {
   // These two are for a single rank that stores what a job once saved.
   int32_t ranks = 0;  // That job's. The state's per-rank views then have an of_rank.
   std::optional<v1::KeepRules> rules{};
+  std::shared_ptr<References> references{};  // The handle's, if it saves differences.
 };
 
 // The destructor waits for the save. Thread-safe.

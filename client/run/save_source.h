@@ -19,6 +19,11 @@ class SaveSource {
  public:
   virtual ~SaveSource() = default;
 
+  // Before each try. Whether it reads in place may change with it.
+  virtual absl::Status MakeDifferences(const CancelCheck& /*cancel_check*/) {
+    return absl::OkStatus();
+  }
+  virtual void Saved() {}
   // Whether some of the bytes have no copy.
   virtual bool reads_in_place() const { return true; }
   // The caller has taken its memory back. Returns whether another try may do without it.

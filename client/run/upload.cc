@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/control/retry_policy.h"
+#include "client/plan/changed_blocks.h"
 #include "client/run/declarer.h"
 #include "client/run/measuring_planner.h"
 #include "client/run/put_stream.h"
@@ -54,19 +55,51 @@ absl::Status Upload::StartHashing(void* stream) {
   return absl::OkStatus();
 }
 
-absl::Status Upload::StartCopying(const CaptureOptions& options, bool direct, void* stream) {
-  std::vector<CaptureSource*> sources;
-  for (auto& [memory, group] : groups_) {
-    for (Item& item : group.items) {
-      if (item.bytes() > 0) sources.push_back(&item.source);
-    }
-  }
+absl::Status Upload::StartCopying(CaptureOptions options, bool direct, void* stream,
+                                  std::shared_ptr<References> references) {
   const auto place_on = [&](Memory& gpu) {
     return direct && context_.peermem_need.Holds(gpu, context_.options.rdma.devices)
                ? CopyPlace::kGpuForPeermem
                : CopyPlace::kGpu;
   };
+  std::vector<Item*> items;
+  for (auto& [memory, group] : groups_) {
+    for (Item& item : group.items) {
+      if (item.bytes() > 0) items.push_back(&item);
+    }
+  }
+  if (references != nullptr) {
+    std::vector<Differ::Source> all;
+    all.reserve(items.size());
+    for (Item* item : items) all.emplace_back(item->view->shard.get(), &item->source);
+    differ_.emplace(std::move(references), all, options, place_on);
+    for (Item* item : items) item->compared = differ_->Find(item->source);
+  }
+  std::vector<CaptureSource*> sources;
+  for (Item* item : items) {
+    if (item->compared == nullptr) sources.push_back(&item->source);
+  }
   return capture_.Start(sources, options, direct, place_on, context_.memories.host(), stream);
+}
+
+absl::Status Upload::MakeDifferences(const CancelCheck& cancel_check) {
+  if (!differ_ || differences_made_) return differences_made_.value_or(absl::OkStatus());
+  for (auto& [memory, group] : groups_) {
+    std::span<const Digest> ready;
+    while (ready.size() < group.items.back().end_block) {
+      RETURN_IF_ERROR(cancel_check());
+      ASSIGN_OR_RETURN(ready, group.hashing->Await(group.items.back().end_block, kCheckInterval));
+    }
+    for (const Item& item : group.items) {
+      if (item.compared != nullptr)
+        item.compared->draft.digests = ready.first(item.end_block).subspan(item.first_block);
+    }
+  }
+  return differences_made_.emplace(differ_->Run(cancel_check));
+}
+
+void Upload::Saved() {
+  if (differ_) differ_->Saved();
 }
 
 void Upload::AwaitHostDigests() {
@@ -89,6 +122,7 @@ MemoryRanges Upload::InPlace() const {
 MemoryRanges Upload::Copies() const {
   MemoryRanges memory_ranges = capture_.memory_ranges();
   if (late_) late_->AddTo(memory_ranges);
+  if (differ_) differ_->AddTo(memory_ranges);
   return memory_ranges;
 }
 
@@ -130,7 +164,7 @@ class Upload::Sending {
     RETURN_IF_ERROR(Open());
     RETURN_IF_ERROR(
         upload_.Declare(session_, cancel_check_, std::bind_front(&Sending::Put, this), report_));
-    const uint64_t skipped = report_.bytes - needed_;
+    const uint64_t skipped = report_.bytes - std::min(report_.bytes, needed_);
     stream_->transfer().Skip(skipped);
     std::vector<Batch> late_copies;
     if (was_in_place) {
@@ -163,24 +197,44 @@ class Upload::Sending {
     return absl::OkStatus();
   }
 
-  absl::Status Put(const Item& item, uint64_t number) {
-    needed_ += item.bytes();
-    if (item.copied() && in_place_) {
-      later_.emplace_back(&item, number);
-    } else if (!item.copied() && !in_place_) {
-      numbers_[item.view->shard.get()] = number;
-    } else {
-      return Plan(item, number);
+  absl::Status Put(const Item& item, const v1::DeclareReply::Need& need) {
+    const v1::Shard* shard = item.view->shard.get();
+    if (need.layer() > 0) {
+      if (need.layer() > 1 || item.difference() == nullptr)
+        return absl::InternalError("the server names an undeclared difference");
+      return PutCopy({shard, need.shard(), &upload_.context_.memories.host(),
+                      Span::Whole(item.compared->stored), item.compared->stored_digests});
+    }
+    Ranges blocks = BlocksToSend(item.digests, need.stored_blocks());
+    const CaptureSource& source = item.source;
+    if (!item.copied() && !in_place_) {
+      const Ranges& copied = upload_.put_in_place_[&item];
+      if (!Without(blocks, copied).empty()) return Final(absl::UnavailableError(kCannotStartOver));
+      if (!copied.empty()) numbers_[shard] = need.shard();
+      blocks = copied;
+    } else if (!item.copied() && upload_.late_) {
+      upload_.put_in_place_[&item] = blocks;
+    }
+    const PutSource whole{shard, need.shard(), item.copied() ? source.copy_memory : source.memory,
+                          Span::Whole(item.copied() ? source.copy : source.region), item.digests};
+    for (const Range& run : blocks) {
+      const PutSource part = whole.Blocks(run.begin, run.length());
+      if (item.copied()) {
+        RETURN_IF_ERROR(PutCopy(part));
+        continue;
+      }
+      needed_ += part.span.length;
+      if (in_place_) RETURN_IF_ERROR(planner_.Add(part));
     }
     return absl::OkStatus();
   }
 
-  absl::Status Plan(const Item& item, uint64_t number) {
-    const CaptureSource& source = item.source;
-    if (source.target == CopyTarget::kHost) report_.bytes_staged += item.bytes();
-    return planner_.Add({item.view->shard.get(), number,
-                         item.copied() ? source.copy_memory : source.memory,
-                         Span::Whole(item.copied() ? source.copy : source.region), item.digests});
+  absl::Status PutCopy(const PutSource& source) {
+    needed_ += source.span.length;
+    if (source.memory->on_host()) report_.bytes_staged += source.span.length;
+    if (!in_place_) return planner_.Add(source);
+    later_.push_back(source);
+    return absl::OkStatus();
   }
 
   absl::Status Emit(Batch batch) {
@@ -201,7 +255,7 @@ class Upload::Sending {
 
   absl::Status FinishCopies(std::vector<Batch> late_copies) {
     for (Batch& batch : late_copies) RETURN_IF_ERROR(stream_->Push(std::move(batch)));
-    for (const auto& [item, number] : later_) RETURN_IF_ERROR(Plan(*item, number));
+    for (const PutSource& source : later_) RETURN_IF_ERROR(planner_.Add(source));
     RETURN_IF_ERROR(planner_.Flush());
     return stream_->transfer().Finish(report_);
   }
@@ -218,7 +272,7 @@ class Upload::Sending {
     return progress_(0, report_.bytes) ? session_.Check() : absl::CancelledError("cancelled");
   };
   uint64_t needed_ = 0;
-  std::vector<std::pair<const Item*, uint64_t>> later_;  // Copies that wait for the capture.
+  std::vector<PutSource> later_;  // Copies that wait for the capture.
   LateCopier::Numbers numbers_;                          // Of what only the late copies have.
 };
 
@@ -231,8 +285,10 @@ absl::Status Upload::Send(Session& session, const Progress& progress,
       if (item.source.target == CopyTarget::kHost) report.bytes_copied_to_host += item.bytes();
     }
   }
+  if (differ_ && !differ_->note().empty()) report.fallbacks.push_back(differ_->note());
   if (!without_state_ && capture_.late_budgets() && reads_in_place())
     late_.emplace(context_, *capture_.late_budgets(), demand_);
+  if (!without_state_) put_in_place_.clear();
   return Sending(*this, session, progress, report).Run(captured);
 }
 
@@ -243,7 +299,7 @@ absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, 
     for (const uint32_t index : reply.differing())
       report.differing.push_back(declared[index]->view->shard->name());
     for (const v1::DeclareReply::Need& need : reply.needed())
-      RETURN_IF_ERROR(put(*declared[need.index()], need.shard()));
+      RETURN_IF_ERROR(put(*declared[need.index()], need));
     return absl::OkStatus();
   };
   Declarer declarer(session, context_.options.world_size, cancel_check, on_reply);
@@ -260,7 +316,7 @@ absl::Status Upload::Declare(Session& session, const CancelCheck& cancel_check, 
         item->digests = ready.subspan(item->first_block, item->end_block - item->first_block);
         declared.push_back(&*item);
         const Digest digest = ShardDigest(item->digests);
-        declarer.Add(*item->view->shard, item->view->may_differ)
+        declarer.Add(*item->view->shard, item->view->may_differ, item->difference())
             .set_digest(&digest, sizeof(digest));
       }
       RETURN_IF_ERROR(declarer.Send());

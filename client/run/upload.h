@@ -18,6 +18,7 @@
 #include "client/plan/view.h"
 #include "client/run/capture.h"
 #include "client/run/demand.h"
+#include "client/run/differ.h"
 #include "client/run/late_copier.h"
 #include "client/run/save_source.h"
 
@@ -34,9 +35,13 @@ class Upload final : public SaveSource {
 
   // In this order. One kernel could do both in less time, but would not notice a racing write.
   absl::Status StartHashing(void* stream);
-  absl::Status StartCopying(const CaptureOptions& options, bool direct, void* stream);
+  // With `references`, it saves differences.
+  absl::Status StartCopying(CaptureOptions options, bool direct, void* stream,
+                            std::shared_ptr<References> references);
   // May run beside Send.
   void AwaitHostDigests();
+  absl::Status MakeDifferences(const CancelCheck& cancel_check) override;
+  void Saved() override;
   bool reads_in_place() const override;
   bool DoWithoutState() override;
   // Waits for the digests too.
@@ -53,17 +58,20 @@ class Upload final : public SaveSource {
     uint64_t first_block = 0;  // Among its group's digests.
     uint64_t end_block = 0;
     std::span<const Digest> digests;  // Once it is declared.
+    Differ::Shard* compared = nullptr;
 
     uint64_t bytes() const { return source.region.pattern.bytes(); }
     bool copied() const { return source.target != CopyTarget::kInPlace; }
+    const v1::Difference* difference() const {
+      return compared != nullptr && compared->difference ? &*compared->difference : nullptr;
+    }
   };
   // The views in one Memory.
   struct Group {
     std::vector<Item> items;
     std::unique_ptr<Hashing> hashing;
   };
-  // An item that the server wants, and what it calls that.
-  using Put = std::function<absl::Status(const Item& item, uint64_t number)>;
+  using Put = std::function<absl::Status(const Item& item, const v1::DeclareReply::Need& need)>;
 
   Upload(Context& context, const Demand& demand) : context_(context), demand_(demand) {}
 
@@ -82,7 +90,10 @@ class Upload final : public SaveSource {
   std::map<Memory*, Group> groups_;
   Capture capture_;
   std::optional<LateCopier> late_;
+  std::map<const Item*, Ranges> put_in_place_;  // The blocks that the late copies have.
   bool without_state_ = false;
+  std::optional<Differ> differ_;
+  std::optional<absl::Status> differences_made_;
 };
 
 }  // namespace ckptd::client

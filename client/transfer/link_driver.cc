@@ -11,7 +11,6 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/layout/shard.h"
 #include "common/net/link_messages.h"
 #include "common/rdma/queue_pair.h"
 #include "common/status.h"
@@ -24,14 +23,9 @@ namespace {
 constexpr absl::Duration kLinger = absl::Milliseconds(100);
 
 absl::Status Mismatch(const Batch& batch, size_t piece) {
-  const std::string name = NameOf(*batch.shards[piece]);
-  if (batch.request.kind() == v1::Request::PUT) {
-    return Error(Code::kAborted, name,
-                 " changed before it was captured; wait for that before writing to the state");
-  }
-  return Error(Code::kDataLoss, name,
-               " does not match its digests where it landed; does something else write to its "
-               "memory, or does it overlap another view?");
+  const v1::Shard& shard = *batch.shards[piece];
+  return batch.request.kind() == v1::Request::PUT ? ChangedBeforeCapture(shard)
+                                                  : WrongWhereItLanded(shard);
 }
 
 }  // namespace

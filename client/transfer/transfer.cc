@@ -326,7 +326,7 @@ absl::Status Transfer::CheckIfDue() {
 }
 
 absl::Status Transfer::ReportProgress() const {
-  return Consult(progress_, skipped_ + totals_.bytes, total_);
+  return Consult(progress_, std::min(skipped_ + totals_.bytes, total_), total_);
 }
 
 // All at once, since each may take a while to end its session.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "common/codec/codec.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
 
@@ -16,6 +17,22 @@ std::span<const uint32_t> SizesIn(const v1::Extent& extent) {
 
 uint64_t SumOfSizes(std::span<const uint32_t> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
+}
+
+bool HoldsItsBytes(const v1::Shard& shard) {
+  uint64_t left = ShardBytes(shard);
+  bool sound = left <= kMaxTensorBytes;
+  for (const v1::Extent& extent : shard.extents()) {
+    const uint64_t length = extent.length();
+    sound = sound && extent.offset() <= kMaxTensorBytes && length > 0 && length <= left &&
+            (length == left || length % kBlockBytes == 0);
+    if (!extent.block_sizes().empty()) {
+      sound = sound && extent.offset() % kBlockHeaderBytes == 0 &&
+              AreStoredSizes(SizesIn(extent), length);
+    }
+    left -= length;
+  }
+  return sound && left == 0;
 }
 
 }  // namespace
@@ -88,19 +105,10 @@ Range StoredRangeOf(const v1::Extent& extent) {
 }
 
 absl::Status CheckExtents(const v1::Shard& shard) {
-  uint64_t left = ShardBytes(shard);
-  bool sound = left <= kMaxTensorBytes;
-  for (const v1::Extent& extent : shard.extents()) {
-    const uint64_t length = extent.length();
-    sound = sound && extent.offset() <= kMaxTensorBytes && length > 0 && length <= left &&
-            (length == left || length % kBlockBytes == 0);
-    if (!extent.block_sizes().empty()) {
-      sound = sound && extent.offset() % kBlockHeaderBytes == 0 &&
-              AreStoredSizes(SizesIn(extent), length);
-    }
-    left -= length;
-  }
-  if (sound && left == 0) return absl::OkStatus();
+  bool sound = CheckChain(shard).ok();
+  for (int layer = 0; layer < LayerCount(shard); ++layer)
+    sound = sound && HoldsItsBytes(LayerOf(shard, layer));
+  if (sound) return absl::OkStatus();
   return Error(Code::kDataLoss, "the extents of ", NameOf(shard), " do not hold its bytes");
 }
 

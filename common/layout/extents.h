@@ -53,6 +53,7 @@ void AppendExtent(v1::Shard& shard, uint32_t pack, Range stored,
 Range StoredRangeOf(const v1::Extent& extent);
 
 // Checks that a stored shard's extents hold its bytes, each in whole blocks but for the last.
+// It checks the shard's differences too.
 absl::Status CheckExtents(const v1::Shard& shard);
 
 }  // namespace ckptd

@@ -38,6 +38,10 @@ Box BoxOf(const v1::Shard& shard) {
           .size = {shard.size().begin(), shard.size().end()}};
 }
 
+std::string PlaceOf(const v1::Shard& shard) {
+  return absl::StrCat(RankOf(shard), " ", shard.dtype(), BoxOf(shard).ToString(), shard.name());
+}
+
 std::string NameOf(const v1::Shard& shard) {
   return shard.has_rank() ? absl::StrCat(Quote(shard.name()), " of rank ", shard.rank())
                           : Quote(shard.name());

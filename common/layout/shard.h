@@ -24,6 +24,8 @@ inline bool SameEntry(const v1::Shard& a, const v1::Shard& b) {
 }
 Shape ShapeOf(const v1::Shard& shard);
 Box BoxOf(const v1::Shard& shard);
+// Equal for the shards of two checkpoints that are the same part of the same tensor.
+std::string PlaceOf(const v1::Shard& shard);
 
 // Such as `"w"` or `"rng" of rank 3`.
 std::string NameOf(const v1::Shard& shard);

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -116,11 +117,15 @@ absl::StatusOr<CheckpointReader::Cursor> CheckpointReader::CursorAt(uint64_t num
 }
 
 absl::StatusOr<const v1::Shard*> CheckpointReader::ShardAt(uint64_t number, Cursor& cursor) {
+  const auto layer = static_cast<int>(number >> kShardNumberBits);
+  number -= LayerNumber(0, layer);
   if (cursor.part == nullptr ||
       std::cmp_greater_equal(number - cursor.first, cursor.part->shards_size())) {
     ASSIGN_OR_RETURN(cursor, CursorAt(number));
   }
-  return &cursor.part->shards(static_cast<int>(number - cursor.first));
+  const v1::Shard& shard = cursor.part->shards(static_cast<int>(number - cursor.first));
+  if (layer < LayerCount(shard)) return &LayerOf(shard, layer);
+  return Error(Code::kInvalidArgument, NameOf(shard), " has no difference ", layer);
 }
 
 absl::StatusOr<std::shared_ptr<const v1::Shard>> CheckpointReader::ShardAt(uint64_t number) {

@@ -54,7 +54,7 @@ class CheckpointReader {
   void ReadOnlyIf(std::function<bool(uint32_t pack)> is_back) { is_back_ = std::move(is_back); }
 
   absl::Status ReadPage(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
-  // By its place in the manifest.
+  // By its place in the manifest, or a layer by its LayerNumber.
   absl::StatusOr<std::shared_ptr<const v1::Shard>> ShardAt(uint64_t number);
   // The shard lasts until the cursor is used again.
   absl::StatusOr<const v1::Shard*> ShardAt(uint64_t number, Cursor& cursor);

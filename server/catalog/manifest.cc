@@ -15,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "common/digest.h"
 #include "common/id.h"
+#include "common/layout/chains.h"
 #include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/limits.h"
@@ -290,8 +291,11 @@ absl::Status Manifest::Check() const {
   for (int index = 0; index < root_.parts_size(); ++index) {
     ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Part> part, ReadPart(index));
     for (const v1::Shard& shard : part->shards()) {
-      RETURN_IF_ERROR(
-          ReadShardDigests(shard.first_block(), ShardBytes(shard), shard.digest()).status());
+      for (int at = 0; at < LayerCount(shard); ++at) {
+        const v1::Shard& layer = LayerOf(shard, at);
+        RETURN_IF_ERROR(
+            ReadShardDigests(layer.first_block(), ShardBytes(layer), layer.digest()).status());
+      }
     }
   }
   return absl::OkStatus();

@@ -1,13 +1,44 @@
 #include "server/catalog/pack_contents.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 
 #include "common/codec/codec.h"
 #include "common/digest.h"
+#include "common/layout/chains.h"
 #include "common/pages.h"
 
 namespace ckptd::server {
+namespace {
+
+// Returns false, and adds nothing, if the pack has any of its blocks.
+bool AddRun(PackContents& pack, const BlockRun& run) {
+  const Range& stored = run.read.stored;
+  const auto next = pack.block_runs.lower_bound(stored.end);
+  if (next != pack.block_runs.begin() && std::prev(next)->second.read.stored.end > stored.begin)
+    return false;
+  pack.block_runs.emplace_hint(next, stored.begin, run);
+  pack.bytes += stored.length();
+  return true;
+}
+
+absl::Status AddLayer(const Manifest& manifest, const v1::Shard& layer,
+                      const std::map<uint32_t, PackContents*>& packs) {
+  for (const PackRead& read : ReadsOf(layer, kWholeShard, kMostBlockRunBytes)) {
+    if (!packs.contains(read.pack)) continue;
+    PackContents& pack = *packs.at(read.pack);
+    if (read.stored.begin >= pack.length || read.stored.end > pack.length)
+      return absl::DataLossError("the manifest has bytes beyond the end of a pack");
+    if (AddRun(pack, {read, &manifest})) continue;
+    // Shards may share only some of their blocks.
+    for (uint64_t at = read.bytes.begin; at < read.bytes.end; at += kBlockBytes)
+      AddRun(pack, {read.Covering({at, at + 1}), &manifest});
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::Status BlockRun::Check(std::span<const std::byte> stored) const {
   std::vector<Digest> digests;
@@ -24,14 +55,8 @@ absl::Status AddContents(const Manifest& manifest, const std::map<uint32_t, Pack
   for (int index = 0; index < manifest.root().parts_size() && !packs.empty(); ++index) {
     ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Part> part, manifest.ReadPart(index));
     for (const v1::Shard& shard : part->shards()) {
-      for (const PackRead& read : ReadsOf(shard, kWholeShard, kMostBlockRunBytes)) {
-        if (!packs.contains(read.pack)) continue;
-        PackContents& pack = *packs.at(read.pack);
-        if (read.stored.begin >= pack.length || read.stored.end > pack.length)
-          return absl::DataLossError("the manifest has bytes beyond the end of a pack");
-        if (pack.block_runs.emplace(read.stored.begin, BlockRun{read, &manifest}).second)
-          pack.bytes += read.stored.length();
-      }
+      for (int layer = 0; layer < LayerCount(shard); ++layer)
+        RETURN_IF_ERROR(AddLayer(manifest, LayerOf(shard, layer), packs));
     }
   }
   return absl::OkStatus();

@@ -9,12 +9,14 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "common/digest.h"
+#include "common/layout/chains.h"
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
 #include "common/limits.h"
 #include "common/net/link_messages.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/catalog/chain_plan.h"
 #include "server/catalog/pack_list.h"
 
 namespace ckptd::server {
@@ -57,6 +59,7 @@ absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Hol
                                             int32_t ranks, bool may_differ) {
   const int32_t rank = holder.rank;
   RETURN_IF_ERROR(CheckShard(shard));
+  RETURN_IF_ERROR(CheckChain(shard));
   const bool foreign = shard.has_rank() && (shard.rank() < rank || shard.rank() - rank >= ranks);
   if (shard.digest().size() != sizeof(Digest) || foreign) {
     return Error(Code::kInvalidArgument, "rank ", rank, " declared ", NameOf(shard), " wrongly");
@@ -66,7 +69,7 @@ absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Hol
   const bool added = placed.second;
   ContentTable& contents = *contents_;
   if (added) row.may_differ = may_differ;
-  const bool differs = !added && contents[row.content].digest != DigestFrom(shard.digest());
+  const bool differs = !added && contents.DigestOf(row) != DigestFrom(ContentDigest(shard));
   if (differs && !(may_differ && row.may_differ)) {
     return Error(Code::kFailedPrecondition, NameOf(shard), " differs between rank ", row.declarer,
                  " and rank ", rank, "; mark it as per-rank if it should");
@@ -74,32 +77,69 @@ absl::StatusOr<bool> PendingCheckpoint::Add(const v1::Shard& shard, Senders::Hol
   if (differs && rank >= row.declarer) return true;
   if (differs) {
     shards_->Resize(row, shard);
-    --contents[row.content].uses;
+    contents.CountUse(row, -1);
+    chains_.clear();  // Nobody may send the bytes of the row's chain any more.
   }
   if (added || differs) {
     uncharged_ += kBytesPerShard + shard.name().size() + shard.shape_size() * kBytesPerDimension;
-    row.content = ContentOf(shard, row);
-    ++contents[row.content].uses;
+    Store(shard, row);
+    contents.CountUse(row, 1);
   }
   row.declarer = std::min(row.declarer, rank);
   row.may_differ = row.may_differ && may_differ;
-  if (const ContentTable::Content& content = contents[row.content];
-      content.bytes > 0 && !content.inherited) {
-    const bool unchanged = previous_ != nullptr && previous_->Has(content.digest);
-    senders_.Offer(row.content, content.bytes, holder, unchanged);
-  }
+  Offer(shard, row, holder);
   return differs;
 }
 
-size_t PendingCheckpoint::ContentOf(const v1::Shard& shard, const ShardTable::Row& row) {
-  const uint64_t bytes = ShardBytes(shard);
-  const Digest digest = DigestFrom(shard.digest());
-  const auto [number, fresh] = contents_->Place(digest, bytes, row);
+void PendingCheckpoint::Store(const v1::Shard& shard, ShardTable::Row& row) {
+  using enum PreviousCheckpoint::Packs;
+  const std::pair key(DigestFrom(ContentDigest(shard)), ShardBytes(shard));
+  const auto known = chains_.find(key);
+  row.chain = known == chains_.end() ? nullptr : known->second;
+  if (row.chain != nullptr) {
+    row.content = row.chain->base;
+    return;
+  }
+  const ChainPlan plan = PlanChain(shard, previous_.get());
+  const bool own_base = plan.base == shard.digest();
+  row.content = ContentOf(plan.base, key.second, row, own_base ? kHalfInUse : kAny);
+  if (plan.differences.empty()) return;
+  Chain chain{.base = row.content};
+  for (const v1::Difference* one : plan.differences) {
+    Chain::Link& link = chain.links.emplace_back();
+    link.difference.set_from(one->from());
+    link.difference.set_to(one->to());
+    *link.difference.mutable_segment_sizes() = one->segment_sizes();
+    link.content = ContentOf(one->stored().digest(), ShardBytes(one->stored()), row, kAny);
+    uncharged_ += kBytesPerShard + one->segment_sizes_size() * sizeof(uint32_t);
+  }
+  row.chain = chains_[key] = contents_->Add(std::move(chain));
+}
+
+size_t PendingCheckpoint::ContentOf(const std::string& digest, uint64_t bytes,
+                                    const ShardTable::Row& row, PreviousCheckpoint::Packs packs) {
+  const auto [number, fresh] = contents_->Place(DigestFrom(digest), bytes, row);
   if (!fresh) return number;
   uncharged_ += kBytesPerContent + BlockCount(bytes) * kBytesPerBlock;
   if (previous_ == nullptr) return number;
-  if (const auto stored = previous_->Find(digest, bytes)) contents_->Inherit(number, *stored);
+  if (const auto stored = previous_->Find(DigestFrom(digest), bytes, packs))
+    contents_->Inherit(number, *stored);
   return number;
+}
+
+void PendingCheckpoint::Offer(const v1::Shard& shard, const ShardTable::Row& row,
+                              Senders::Holder holder) {
+  const size_t links = row.chain == nullptr ? 0 : row.chain->links.size();
+  for (size_t at = 0; at <= links; ++at) {
+    const size_t number = at == 0 ? row.content : row.chain->links[at - 1].content;
+    const ContentTable::Content& content = (*contents_)[number];
+    if (content.bytes == 0 || content.inherited) continue;
+    for (holder.layer = 0; holder.layer < LayerCount(shard); ++holder.layer) {
+      if (DigestFrom(LayerOf(shard, holder.layer).digest()) != content.digest) continue;
+      const bool unchanged = previous_ != nullptr && previous_->Has(content.digest);
+      senders_.Offer(number, content.bytes, holder, unchanged);
+    }
+  }
 }
 
 void PendingCheckpoint::Assign(int32_t rank, v1::DeclareReply& reply) {
@@ -108,10 +148,20 @@ void PendingCheckpoint::Assign(int32_t rank, v1::DeclareReply& reply) {
     mutex_.AssertHeld();
     return (*contents_)[content].uses > 0;
   });
+  uint64_t room = kMaxReplyBytes / 2;
   for (const Senders::Duty& duty : senders_.TakeDuties(rank)) {
     v1::DeclareReply::Need& need = *reply.add_needed();
     need.set_index(duty.index);
     need.set_shard(duty.content);
+    need.set_layer(duty.layer);
+    const ContentTable::Content& content = (*contents_)[duty.content];
+    if (previous_ == nullptr || duty.layer > 0 || content.bytes <= kBlockBytes ||
+        BlockCount(content.bytes) * sizeof(Digest) > room) {
+      continue;
+    }
+    const v1::Shard shard = ShardTable::Described(*content.first);
+    need.set_stored_blocks(std::string(AsBytes(previous_->UsableBlocksAt(shard))));
+    room -= std::min<uint64_t>(room, need.stored_blocks().size());
   }
 }
 
@@ -169,12 +219,12 @@ absl::StatusOr<PendingCheckpoint::Finished> PendingCheckpoint::Finish(
   Finished finished{.manifest = {.root = std::move(root)}, .previous = std::move(previous_)};
   ManifestContent& manifest = finished.manifest;
   PackList packs(std::move(own), finished.previous.get());
-  RETURN_IF_ERROR(contents_->Finish(packs, manifest.digests, *manifest.root.mutable_summary()));
+  RETURN_IF_ERROR(contents_->Finish(finished.previous.get(), packs, manifest.digests, *manifest.root.mutable_summary()));
   manifest.shards = shards_->ordered().size();
   manifest.describe = [shards = shards_, contents = contents_](size_t number, v1::Shard& shard) {
     const ShardTable::Row& row = *shards->ordered()[number];
     ShardTable::Describe(row, shard);
-    contents->Describe(row.content, shard);
+    contents->Describe(row, shard);
   };
   RETURN_IF_ERROR(packs.Finish(manifest.root));
   return finished;

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -75,7 +76,12 @@ class PendingCheckpoint {
   absl::StatusOr<bool> Add(const v1::Shard& shard, Senders::Holder holder, int32_t ranks,
                            bool may_differ) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  size_t ContentOf(const v1::Shard& shard, const ShardTable::Row& row)
+  // Gives the row its content and its chain.
+  void Store(const v1::Shard& shard, ShardTable::Row& row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t ContentOf(const std::string& digest, uint64_t bytes, const ShardTable::Row& row,
+                   PreviousCheckpoint::Packs packs) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets the holder send those of the row's layers that its shard has too.
+  void Offer(const v1::Shard& shard, const ShardTable::Row& row, Senders::Holder holder)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::atomic<uint64_t> activity_ = 0;
@@ -94,6 +100,7 @@ class PendingCheckpoint {
       std::make_shared<ShardTable>();
   const std::shared_ptr<ContentTable> contents_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<ContentTable>();
+  absl::flat_hash_map<std::pair<Digest, uint64_t>, const Chain*> chains_ ABSL_GUARDED_BY(mutex_);
   Senders senders_ ABSL_GUARDED_BY(mutex_);
   std::map<int32_t, uint32_t> counts_ ABSL_GUARDED_BY(mutex_);  // Of the shards of each rank.
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // For want of room, or of a half-added shard.

@@ -1,6 +1,7 @@
 #include "server/catalog/senders.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace ckptd::server {
@@ -31,7 +32,7 @@ uint64_t Senders::Assign(const std::function<bool(size_t content)>& wanted) {
     content.sender = chosen.rank;
     Rank& rank = ranks_[chosen.rank];
     rank.load += content.bytes;
-    rank.duties.push_back({chosen.index, number});
+    rank.duties.push_back({chosen.index, chosen.layer, number});
     total += content.bytes;
   }
   return total;
@@ -40,7 +41,7 @@ uint64_t Senders::Assign(const std::function<bool(size_t content)>& wanted) {
 std::vector<Senders::Duty> Senders::TakeDuties(int32_t rank) {
   std::vector<Duty> duties = std::exchange(ranks_[rank].duties, {});
   std::ranges::sort(duties, {}, [&](const Duty& duty) {
-    return std::pair(!contents_[duty.content].unchanged, duty.index);
+    return std::tuple(!contents_[duty.content].unchanged, duty.index, duty.layer);
   });
   return duties;
 }

@@ -18,11 +18,13 @@ class Senders {
  public:
   struct Duty {
     uint32_t index;  // Among the shards that the rank has declared.
+    int layer;
     size_t content;
   };
   struct Holder {
     int32_t rank;
     uint32_t index;  // Likewise.
+    int layer = 0;
   };
 
   // Does nothing if the content has a sender. `unchanged` says that the last save had it too.

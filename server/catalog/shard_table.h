@@ -22,6 +22,8 @@
 
 namespace ckptd::server {
 
+struct Chain;
+
 // There may be millions, so each is a flat row, and a message only while it is written. Not
 // thread-safe, but for const calls.
 class ShardTable {
@@ -39,6 +41,7 @@ class ShardTable {
     bool may_differ = false;
     int32_t declarer;  // The lowest rank that has declared these bytes.
     size_t content = 0;
+    const Chain* chain = nullptr;
   };
 
   // Finds the row with the shard's name, rank and box, or adds one, and says whether it did. Blobs

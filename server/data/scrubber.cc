@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/clock.h"
+#include "common/layout/chains.h"
 #include "common/layout/extents.h"
 #include "common/layout/shard.h"
 #include "common/layout/slot_layout.h"
@@ -87,8 +88,10 @@ class Scrubber::Round {
     for (const v1::PartRef& part : root.parts()) {
       for (const uint64_t end = number + part.shards(); number < end; ++number) {
         ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Shard> shard, reader_->ShardAt(number));
-        RETURN_IF_ERROR(CheckDigests(*shard));
-        RETURN_IF_ERROR(Add(*shard, number));
+        for (int layer = 0; layer < LayerCount(*shard); ++layer) {
+          RETURN_IF_ERROR(CheckDigests(LayerOf(*shard, layer)));
+          RETURN_IF_ERROR(Add(LayerOf(*shard, layer), LayerNumber(number, layer)));
+        }
       }
       RETURN_IF_ERROR(Throttle(part.length()));
     }

@@ -134,6 +134,59 @@ TEST_P(PathSuite, MovesBlocksCompressedAndRestoresAnyBoxOfThem) {
   }
 }
 
+TEST_P(PathSuite, SavesDifferencesAndAppliesThemToAnyBox) {
+  // More than a segment, and then tensors that have odd addresses and lengths.
+  constexpr int64_t kRows = 14'100;
+  constexpr int64_t kColumns = 1204;
+  constexpr int64_t kMatrix = kRows * kColumns;
+  std::string bytes = BytesOfKind(BlockKind::kBf16, kMatrix + 80'000, 5);
+  const auto state_in = [](Buffer& memory) {
+    ckpt::State state = Awkward(memory.data() + kMatrix - 1, {3, 70'001, 9996});
+    state.Add("w", {.data = memory.data(), .dtype = ckpt::DType::kU8, .shape = {kRows, kColumns}});
+    return state;
+  };
+  const auto source = kind().allocate(bytes.size());
+  const auto follower = kind().allocate(bytes.size());
+  const auto part = kind().allocate(300 * 33 * 2);
+  ckpt::State box;
+  box.Add("w", {.data = part->data(),
+                .dtype = ckpt::DType::kU8,
+                .shape = {300, 33},
+                .strides = {2, 600},
+                .global_shape = {kRows, kColumns},
+                .offset = {13'750, 701}});
+  const auto in_box = [&] {
+    std::string expected(300 * 33 * 2, '\0');
+    for (int64_t i = 0; i < 300 * 33; ++i)
+      expected[i / 33 * 2 + i % 33 * 600] = bytes[(13'750 + i / 33) * kColumns + 701 + i % 33];
+    return expected;
+  };
+
+  ckpt::Run run = server().Open({.transport = transport(), .deltas = true});
+  ckpt::Run reader = Open();
+  // The second step reads back into its reference, the third has that, and the last has no room.
+  for (int64_t step = 0; const int64_t budget : {0, 64 << 20, 64 << 20, 0}) {
+    bytes = Nudged(std::move(bytes), 0.01, step);
+    bytes.replace(step * 100'000, 70'000, RandomBytes(70'000, step));
+    source->Write(bytes);
+    const ckpt::Report saved = Must(
+        SaveState(run, step, state_in(*source), {.gpu_budget = budget, .host_budget = budget}));
+    const ckpt::Checkpoint found = Must(reader.Find());
+    const ckpt::Report applied = Must(Must(found.Fetch(state_in(*follower))).Apply());
+    const ckpt::Report of_box = Must(Must(found.Fetch(box, {.strict = false})).Apply());
+    EXPECT_TRUE(follower->Read() == bytes && part->Read() == in_box()) << step;
+    if (step++ == 0) continue;
+    EXPECT_LT(saved.bytes_sent, bytes.size() / 50) << saved.fallback;
+    EXPECT_EQ(applied.bytes_sent, saved.bytes_sent);
+    EXPECT_EQ(of_box.bytes_copied_on_gpu + of_box.bytes_copied_to_host, 0);
+  }
+  source->Write(std::string(bytes.size(), '\1'));
+  part->Write(std::string(300 * 33 * 2, '\0'));
+  ASSERT_OK(Must(reader.Find()).Restore(state_in(*source)));
+  ASSERT_OK(Must(reader.Find()).Restore(box, {.strict = false}));
+  EXPECT_TRUE(source->Read() == bytes && part->Read() == in_box());
+}
+
 TEST_P(PathSuite, MemoryMayChangeOnceCapturedAndNotBefore) {
   const std::string bytes = RandomBytes(kMiB, 3);
   const auto memory = kind().allocate(kMiB + 1);

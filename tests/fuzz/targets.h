@@ -14,6 +14,7 @@ namespace ckptd::test {
 
 void FuzzCodec(absl::string_view input);
 void FuzzControl(absl::string_view input);
+void FuzzDifferences(absl::string_view input);
 void FuzzLink(absl::string_view input);
 void FuzzManifest(absl::string_view input);
 void FuzzSafetensors(absl::string_view input);
@@ -23,6 +24,7 @@ void FuzzUrl(absl::string_view input);
 inline const std::map<std::string, void (*)(absl::string_view)> kFuzzTargets = {
     {"codec", FuzzCodec},
     {"control", FuzzControl},
+    {"differences", FuzzDifferences},
     {"link", FuzzLink},
     {"manifest", FuzzManifest},
     {"safetensors", FuzzSafetensors},

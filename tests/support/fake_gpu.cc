@@ -202,9 +202,9 @@ class FakeQueue final : public client::Queue {
     return absl::OkStatus();
   }
   absl::Status CopyIn(const std::byte* from, const Span& to) override {
-    TheFakeGpu().bytes_copied += to.length;
-    queued_.emplace_back(
-        [=, this] { return host_->CopyIn(from, Translated({&to, 1}).spans()[0]); });
+    queued_.emplace_back([this, to, from = Reach(from, to.length)] {
+      return host_->CopyIn(from, Translated({&to, 1}).spans()[0]);
+    });
     return absl::OkStatus();
   }
 
@@ -233,6 +233,43 @@ class FakeQueue final : public client::Queue {
   std::unique_ptr<FakeBuffer> own_;
   std::vector<std::function<absl::Status()>> queued_;
   uint64_t blocks_ = 0;
+};
+
+class FakeDifferenceCoder final : public client::DifferenceCoder {
+ public:
+  absl::StatusOr<std::shared_ptr<std::byte>> BorrowRoom(uint64_t bytes) override {
+    return host_->differences().BorrowRoom(bytes);
+  }
+  absl::StatusOr<std::vector<Digest>> Hash(std::span<const Span> spans) override {
+    return host_->differences().Hash(Translated(spans).spans());
+  }
+  absl::StatusOr<std::vector<RecordEntry>> Count(std::span<const SegmentPair> pairs) override {
+    return host_->differences().Count(PairsOnHost(pairs));
+  }
+  absl::Status Encode(std::span<const SegmentPair> pairs) override {
+    if (TheFakeGpu().before_differences) TheFakeGpu().before_differences();
+    return host_->differences().Encode(PairsOnHost(pairs));
+  }
+  absl::Status Apply(std::span<const client::Patch> given) override {
+    if (TheFakeGpu().before_differences && !given.empty()) TheFakeGpu().before_differences();
+    std::deque<Region> regions;
+    std::vector<client::Patch> patches(given.begin(), given.end());
+    for (client::Patch& patch : patches)
+      patch.to = &regions.emplace_back(Region{TheVram().OnHost(patch.to->base), patch.to->pattern});
+    return host_->differences().Apply(patches);
+  }
+
+ private:
+  static std::vector<SegmentPair> PairsOnHost(std::span<const SegmentPair> given) {
+    std::vector<SegmentPair> pairs(given.begin(), given.end());
+    for (SegmentPair& pair : pairs) {
+      pair.now = TheVram().OnHost(pair.now);
+      pair.before = TheVram().OnHost(pair.before);
+    }
+    return pairs;
+  }
+
+  const std::unique_ptr<client::Memory> host_ = client::NewHostMemory();
 };
 
 class FakeFile final : public client::DeviceFile {
@@ -332,6 +369,7 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
     ASSIGN_OR_RETURN(std::unique_ptr<client::Queue> host, client::NewHostMemory()->NewQueue());
     return std::make_unique<FakeQueue>(std::move(host));
   }
+  client::DifferenceCoder& differences() override { return differences_; }
 
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> /*host*/) override {
     return nullptr;
@@ -379,6 +417,9 @@ class FakeMemory final : public client::Memory, public client::DeviceFinder {
     return TheVram().PeermemTakes(bytes) ? absl::OkStatus()
                                          : absl::UnavailableError("peermem cannot take that");
   }
+
+ private:
+  FakeDifferenceCoder differences_;
 };
 
 template <typename Function>

@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 #include "absl/time/time.h"
 #include "common/limits.h"
@@ -32,6 +33,7 @@ struct FakeGpuSettings {
   bool files_fail = false;
   bool failures_overlap = false;  // Each waits, for up to a second, until the next has begun.
   bool hashes = true;             // Otherwise every digest is 0, and no byte is read.
+  std::function<void()> before_differences;  // Of each call that encodes or applies some.
 };
 
 struct FakeGpu : FakeGpuSettings {

@@ -1,5 +1,6 @@
 #include "tests/support/floats.h"
 
+#include <random>
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -31,6 +32,19 @@ std::string MixedBytes(size_t size, uint64_t seed) {
   for (size_t turn = 0; bytes.size() < size; ++turn) {
     bytes += BytesOfKind(kBlockKinds[turn % kBlockKinds.size()],
                          std::min<size_t>(size - bytes.size(), 140'000), seed << 20 | turn);
+  }
+  return bytes;
+}
+
+std::string Nudged(std::string bytes, double share, uint64_t seed) {
+  if (share == 0) return bytes;
+  std::mt19937_64 random(seed);
+  std::geometric_distribution<size_t> gap(share);
+  for (size_t at = 2 * gap(random); at + 2 <= bytes.size(); at += 2 + 2 * gap(random)) {
+    uint16_t word = 0;
+    std::memcpy(&word, &bytes[at], sizeof(word));
+    word += random() % 32 == 0 ? random() : random() % 2 * 2 - 1;
+    std::memcpy(&bytes[at], &word, sizeof(word));
   }
   return bytes;
 }

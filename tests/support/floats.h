@@ -17,6 +17,9 @@ inline constexpr std::array kBlockKinds = {BlockKind::kBf16, BlockKind::kRaw, Bl
 std::string BytesOfKind(BlockKind kind, size_t size, uint64_t seed);
 // Stretches of each kind in turn, of about two blocks each.
 std::string MixedBytes(size_t size, uint64_t seed);
+// As after a small step of training: about this share of the 16-bit words has changed, most of them
+// by one unit.
+std::string Nudged(std::string bytes, double share, uint64_t seed);
 
 }  // namespace ckptd::test
 

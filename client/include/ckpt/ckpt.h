@@ -155,7 +155,7 @@ typedef struct ckpt_run_options {
   const char* transport;
   /* How long anything may go without progress. 0 means 60,000. */
   int64_t timeout_ms;
-  int64_t full_saves; /* Non-zero: send even the shards that the latest checkpoint has. */
+  int64_t full_saves; /* Non-zero: send even the blocks that the latest checkpoint has. */
   /* Paths. Each that is NULL or "" is taken from the environment: CKPT_TOKEN_FILE, CKPT_TLS_CA,
    * CKPT_TLS_CERT and CKPT_TLS_KEY. `tls_ca` turns TLS on, and the last two are for mutual TLS. */
   const char* token_file;
@@ -174,6 +174,10 @@ typedef struct ckpt_run_options {
   /* "auto" (NULL) compresses a save where that makes it faster. "on" and "off" force it. Nothing is
    * lost by it, and a restore reads either kind. */
   const char* compression;
+  /* Non-zero: store each shard as its difference from the last save, where that is much smaller.
+   * For this the handle keeps a copy of the state within the save's budgets, and reads the rest
+   * back from the store. Every step stays an ordinary checkpoint. */
+  int64_t deltas;
 } ckpt_run_options;
 
 typedef struct ckpt_run ckpt_run;
@@ -203,7 +207,7 @@ typedef struct ckpt_report {
   int64_t step;
   ckpt_id id;
   uint64_t bytes;        /* In this rank's views. */
-  uint64_t bytes_sent;   /* That crossed a link. Equal or unchanged shards are not sent. */
+  uint64_t bytes_sent;   /* That crossed a link. What the store has already is not sent. */
   uint64_t bytes_staged; /* Of those, copied through the library's buffers in host memory. */
   double seconds;        /* From the call until durable, or until restored. */
   double seconds_to_capture;
@@ -401,6 +405,7 @@ typedef struct ckpt_restore_options {
   void* progress_context;
   int64_t relaxed; /* Non-zero: missing and unread names go into the report, not into an error. */
   int64_t peek;    /* Non-zero: the job does not go on from this, so its saves may not follow it. */
+  int64_t gpu_headroom; /* For a fetch. It is as in ckpt_save_options. */
 } ckpt_restore_options;
 
 /* Fills the state's memory and checks it there. Names, dtypes and shapes are compared first: after
@@ -414,6 +419,27 @@ CKPT_API ckpt_error* ckpt_checkpoint_restore(ckpt_checkpoint* checkpoint, const 
 CKPT_API ckpt_error* ckpt_checkpoint_verify(ckpt_checkpoint* checkpoint,
                                             const ckpt_restore_options* options,
                                             ckpt_report** report);
+
+/* ---- Updating a state that is in use ---- */
+
+typedef struct ckpt_update ckpt_update;
+
+/* Finds from its digests what the state lacks of the checkpoint, and brings that. It only reads the
+ * state, which may stay in use but must not change. Differences wait in host memory. Anything else
+ * waits in spare GPU memory, and then in host memory. The checkpoint may be freed afterwards. */
+CKPT_API ckpt_error* ckpt_checkpoint_fetch(ckpt_checkpoint* checkpoint, const ckpt_state* state,
+                                           const ckpt_restore_options* options,
+                                           ckpt_update** update);
+/* Waits for the work on the stream, changes the state in place and checks it. Nothing else may use
+ * the state meanwhile. It needs no server, and works once.
+ *
+ * CKPT_CORRUPT means that the state is now a mixture, which another update mends. After any other
+ * failure nothing was written: CKPT_ABORTED says that the state has changed since the fetch.
+ *
+ * In the report, `seconds` is the time of this call, and `seconds_to_capture` that of the fetch. The
+ * bytes that were copied are those that had no differences, by where they waited. */
+CKPT_API ckpt_error* ckpt_update_apply(ckpt_update* update, void* stream, ckpt_report** report);
+CKPT_API void ckpt_update_free(ckpt_update* update);
 
 /* ---- Managing checkpoints ---- */
 

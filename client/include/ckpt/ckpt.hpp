@@ -72,6 +72,23 @@ class Save {
   std::unique_ptr<ckpt_save, Free> handle_;
 };
 
+// What a state lacks of a checkpoint. ckpt_update_apply says what each failure means.
+class Update {
+ public:
+  Result<Report> Apply(void* stream = nullptr) {
+    ckpt_report* report = nullptr;
+    ckpt_error* error = ckpt_update_apply(handle_.get(), stream, &report);
+    return internal::TakeReport(error, report);
+  }
+
+ private:
+  friend class Checkpoint;
+
+  explicit Update(ckpt_update* update) : handle_(update, ckpt_update_free) {}
+
+  std::unique_ptr<ckpt_update, decltype(&ckpt_update_free)> handle_;
+};
+
 // A committed checkpoint. The server keeps its bytes while this object lives.
 class Checkpoint {
  public:
@@ -99,15 +116,27 @@ class Checkpoint {
     });
     if (!built.ok()) return built.status();
 
-    auto c = internal::TransferOptions<ckpt_restore_options>(options.stream, options.progress);
-    c.relaxed = options.strict ? 0 : 1;
-    c.peek = options.peek ? 1 : 0;
+    const ckpt_restore_options c = ToC(options);
     ckpt_report* report = nullptr;
     ckpt_error* error = ckpt_checkpoint_restore(handle_.get(), built->get(), &c, &report);
     if (error == nullptr) {
       for (auto& [target, bytes] : strings) target->swap(*bytes);
     }
     return internal::TakeReport(error, report);
+  }
+
+  // Brings what the state lacks, and only reads the state. That may have no strings.
+  Result<Update> Fetch(const State& state, const RestoreOptions& options = {}) const {
+    if (!state.strings_.empty())
+      return Status(Code::kInvalidArgument, "a string cannot be updated in place; restore it");
+    const Result<State::Handle> built =
+        state.Build([](const State::Item&) { return std::shared_ptr<std::string>(); });
+    if (!built.ok()) return built.status();
+    const ckpt_restore_options c = ToC(options);
+    ckpt_update* update = nullptr;
+    Status status = Status::From(ckpt_checkpoint_fetch(handle_.get(), built->get(), &c, &update));
+    if (!status.ok()) return status;
+    return Update(update);
   }
 
   // Has the server read and check every byte. Code::kCorrupt names what is damaged.
@@ -123,6 +152,14 @@ class Checkpoint {
 
   Checkpoint(ckpt_checkpoint* checkpoint, int rank)
       : handle_(checkpoint, ckpt_checkpoint_free), rank_(rank) {}
+
+  static ckpt_restore_options ToC(const RestoreOptions& options) {
+    auto c = internal::TransferOptions<ckpt_restore_options>(options.stream, options.progress);
+    c.relaxed = options.strict ? 0 : 1;
+    c.peek = options.peek ? 1 : 0;
+    c.gpu_headroom = options.gpu_headroom;
+    return c;
+  }
 
   Result<std::vector<Entry>> Entries(uint32_t kind) const {
     struct Found {

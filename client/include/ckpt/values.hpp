@@ -61,6 +61,7 @@ struct RunOptions {
   int64_t keep_every = 0;
   KeepBest keep_best{};
   std::string compression = "auto";  // Or "on", or "off".
+  bool deltas = false;
 };
 
 // Return false to cancel. Must not throw.
@@ -84,6 +85,7 @@ struct RestoreOptions {
   bool strict = true;      // False: missing and unread names go into the report.
   Progress progress{};
   bool peek = false;  // The job does not go on from this checkpoint.
+  int64_t gpu_headroom = 0;  // For a fetch.
 };
 
 struct Report {
@@ -185,6 +187,7 @@ inline ckpt_run_options ToC(const RunOptions& options) {
   c.best_metric = options.keep_best.metric.c_str();
   c.best_is_highest = options.keep_best.highest ? 1 : 0;
   c.compression = options.compression.c_str();
+  c.deltas = options.deltas ? 1 : 0;
   CopyCredentials(options, c);
   return c;
 }

@@ -16,6 +16,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/memory/cuda/cuda_differences.h"
 #include "client/memory/cuda/cuda_queue.h"
 #include "client/memory/cuda/direct_storage.h"
 #include "client/memory/cuda/driver.h"
@@ -177,6 +178,7 @@ class CudaMemory final : public Memory {
                             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
     return NewCudaQueue(gpu_, *launcher_, codec_, !ordered && can_flush);
   }
+  DifferenceCoder& differences() override { return *differences_; }
 
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
     const CurrentContext current(gpu_);
@@ -293,6 +295,7 @@ class CudaMemory final : public Memory {
   const CUdevice device_;
   const std::unique_ptr<Launcher> launcher_;
   CodecStreams codec_{gpu_, *launcher_};
+  const std::unique_ptr<DifferenceCoder> differences_ = NewCudaDifferenceCoder(gpu_, *launcher_);
   KernelOutputs digests_{gpu_};
   KernelOutputs host_copies_{gpu_};
   SpareMemory spare_{gpu_, device_};

@@ -40,6 +40,46 @@ struct PlacedBlocks {
   PlacedBlock blocks[kMax];
 };
 
+// A row of groups for each segment, and in it a group for each block.
+struct SegmentPairs {
+  static constexpr uint32_t kMax = 112;
+  struct One {
+    uint64_t now;
+    uint64_t before;
+    uint64_t entries;  // Records follow them, unless they are only counted.
+    uint64_t length;
+  };
+
+  One pairs[kMax];
+};
+
+// Likewise.
+struct PatchList {
+  static constexpr uint32_t kMax = 30;
+  struct Axis {
+    uint64_t count;
+    int64_t stride;
+  };
+  struct Place {
+    uint64_t start;
+    uint64_t run;
+  };
+  struct One {
+    uint64_t stored;
+    uint64_t offset;
+    uint32_t size;
+    uint32_t length;
+    Place from;
+    Place to;
+    uint16_t first_axis;  // Those of `from`, and then those of `to`.
+    uint16_t from_axes;
+    uint16_t to_axes;
+  };
+
+  One patches[kMax];
+  Axis axes[2 * kMaxDimensions];
+};
+
 // A Span of a Region, with the Pattern's start added to the address.
 struct StridedSpan {
   uint64_t address;

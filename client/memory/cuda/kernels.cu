@@ -1,11 +1,13 @@
-// The kernels: hashing, encoding and decoding blocks, and copying. None touches a byte outside its
-// spans.
+// The kernels: hashing, encoding and decoding blocks, making and applying differences, and copying.
+// None changes a byte outside its spans.
 
 #include <cstdint>
 
 #include "client/memory/cuda/codec.cuh"
+#include "client/memory/cuda/differences.cuh"
 #include "client/memory/cuda/kernel_args.h"
 #include "client/memory/cuda/xxh3.cuh"
+#include "client/memory/patch_target.h"
 #include "common/limits.h"
 
 namespace ckptd::client {
@@ -114,6 +116,19 @@ __device__ auto WithBytes(uint8_t* start, const Use& use) {
                                                      : use(codec::Bytes<false>{start});
 }
 
+// Of this group's block. Its length is 0 if the segment has no such block.
+__device__ differences::Versions VersionsOf(const SegmentPairs::One& pair) {
+  const uint64_t start = blockIdx.x * kBlockBytes;
+  return {&At<uint8_t>(pair.now + start), &At<uint8_t>(pair.before + start),
+          start < pair.length ? BlockLength(pair.length - start) : 0};
+}
+
+// Another group may have another difference of the same block.
+__device__ void Flip(uint64_t address, uint32_t bits) {
+  if (address != 0 && bits != 0)
+    atomicXor(&At<uint32_t>(address - address % 4), bits << address % 4 * 8);
+}
+
 }  // namespace
 
 // A warp for each block.
@@ -197,6 +212,46 @@ extern "C" __global__ void __launch_bounds__(kCodecThreads)
   WithBytes(reinterpret_cast<uint8_t*>(block.bytes), [&](const auto& raw) {
     codec::Decode({stored + block.offset}, block.form.size, raw, block.length);
   });
+}
+
+extern "C" __global__ void __launch_bounds__(kCodecThreads)
+    CountChanges(const __grid_constant__ SegmentPairs all) {
+  const SegmentPairs::One& pair = all.pairs[blockIdx.y];
+  const differences::Versions block = VersionsOf(pair);
+  if (block.length == 0) return;
+  const RecordEntry entry = differences::Count(block);
+  if (threadIdx.x == 0) (&At<RecordEntry>(pair.entries))[blockIdx.x] = entry;
+}
+
+extern "C" __global__ void __launch_bounds__(kCodecThreads)
+    EncodeChanges(const __grid_constant__ SegmentPairs all) {
+  const SegmentPairs::One& pair = all.pairs[blockIdx.y];
+  const differences::Versions block = VersionsOf(pair);
+  if (block.length == 0) return;
+  const RecordEntry entry = differences::ReadEntry(&At<uint8_t>(pair.entries), blockIdx.x);
+  if (entry.changes == 0) return;
+  differences::Encode(block, RecordLayout(block.length, entry),
+                      &At<uint32_t>(pair.entries + entry.offset));
+}
+
+extern "C" __global__ void __launch_bounds__(kCodecThreads)
+    ApplyPatches(const __grid_constant__ PatchList all) {
+  const PatchList::One& patch = all.patches[blockIdx.y];
+  const uint64_t start = blockIdx.x * kBlockBytes;
+  if (start >= patch.length) return;
+  const uint32_t length = BlockLength(patch.length - start);
+  const RecordEntry entry = differences::ReadEntry(&At<uint8_t>(patch.stored), blockIdx.x);
+  const RecordLayout layout(length, entry);
+  if (entry.changes == 0 || !layout.Fits(entry.offset, patch.size)) return;
+  const PatchList::Axis* axes = &all.axes[patch.first_axis];
+  const Runs<PatchList::Axis> from{patch.from.start, patch.from.run, axes, patch.from_axes};
+  const Runs<PatchList::Axis> to{patch.to.start, patch.to.run, axes + patch.from_axes,
+                                 patch.to_axes};
+  differences::ForEachChange(
+      layout, &At<uint32_t>(patch.stored + entry.offset), [&](uint64_t place, uint32_t value) {
+        for (uint64_t at = 2 * place; value != 0 && at < length; ++at, value >>= 8)
+          Flip(AddressInTarget(from, to, patch.offset + start + at), value & 0xFF);
+      });
 }
 
 }  // namespace ckptd::client

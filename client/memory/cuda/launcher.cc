@@ -67,7 +67,10 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(const Gpu& gpu) {
                                      std::pair(&launcher->copy_strided_, "CopyStrided"),
                                      std::pair(&launcher->measure_, "MeasureDense"),
                                      std::pair(&launcher->encode_, "EncodeBlocks"),
-                                     std::pair(&launcher->decode_, "DecodeBlocks")}) {
+                                     std::pair(&launcher->decode_, "DecodeBlocks"),
+  std::pair(&launcher->count_changes_, "CountChanges"),
+  std::pair(&launcher->encode_changes_, "EncodeChanges"),
+  std::pair(&launcher->apply_patches_, "ApplyPatches")}) {
     RETURN_IF_ERROR(cu.Check(cu.cuModuleGetFunction(kernel, module, name), "find a kernel"));
   }
   CopyDefaultSecret(launcher->secret_.bytes);
@@ -155,6 +158,74 @@ absl::Status Launcher::Code(CodecDirection direction, std::span<const PlacedBloc
     std::ranges::copy(blocks.first(count), std::begin(some.blocks));
     RETURN_IF_ERROR(Launch<kCodecThreads>(kernel, count * kCodecThreads, stream, some, stored));
     blocks = blocks.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::LaunchRows(CUfunction kernel, uint64_t longest, size_t rows, void* argument,
+                                  CUstream stream) const {
+  return cu_.Check(cu_.cuLaunchKernel(kernel, BlockCount(longest), rows, 1, kCodecThreads, 1, 1, 0,
+                                      stream, &argument, nullptr),
+                   "launch a kernel");
+}
+
+absl::Status Launcher::Compare(CUfunction kernel, std::span<const SegmentPair> pairs,
+                               absl::FunctionRef<uint64_t(const SegmentPair&)> entries,
+                               CUstream stream) const {
+  for (auto pair = pairs.begin(); pair != pairs.end();) {
+    SegmentPairs some{};
+    size_t count = 0;
+    uint64_t longest = 0;
+    for (; pair != pairs.end() && count < SegmentPairs::kMax; ++pair) {
+      some.pairs[count++] = {AsDevice(pair->now), AsDevice(pair->before), entries(*pair),
+                             pair->length};
+      longest = std::max(longest, pair->length);
+    }
+    RETURN_IF_ERROR(LaunchRows(kernel, longest, count, &some, stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::CountChanges(std::span<const SegmentPair> pairs, CUdeviceptr entries,
+                                    CUstream stream) const {
+  const auto next = [&](const SegmentPair& pair) {
+    return std::exchange(entries, entries + BlockCount(pair.length) * sizeof(RecordEntry));
+  };
+  return Compare(count_changes_, pairs, next, stream);
+}
+
+absl::Status Launcher::EncodeChanges(std::span<const SegmentPair> pairs, uint64_t shift,
+                                     CUstream stream) const {
+  const auto stored = [&](const SegmentPair& pair) { return AsDevice(pair.stored) + shift; };
+  return Compare(encode_changes_, pairs, stored, stream);
+}
+
+absl::Status Launcher::ApplyPatches(std::span<const Patch> patches, uint64_t shift,
+                                    CUstream stream) const {
+  for (auto patch = patches.begin(); patch != patches.end();) {
+    PatchList some{};
+    size_t count = 0;
+    uint16_t axes = 0;
+    uint64_t longest = 0;
+    for (; patch != patches.end() && count < PatchList::kMax; ++patch) {
+      const Pattern& from = *patch->from;
+      const Pattern& to = patch->to->pattern;
+      if (axes + from.axes.size() + to.axes.size() > std::size(some.axes)) break;
+      some.patches[count++] = {.stored = AsDevice(patch->stored.data()) + shift,
+                               .offset = patch->offset,
+                               .size = static_cast<uint32_t>(patch->stored.size()),
+                               .length = static_cast<uint32_t>(patch->length),
+                               .from = {static_cast<uint64_t>(from.start), from.run},
+                               .to = {AsDevice(patch->to->At(0)), to.run},
+                               .first_axis = axes,
+                               .from_axes = static_cast<uint16_t>(from.axes.size()),
+                               .to_axes = static_cast<uint16_t>(to.axes.size())};
+      for (const Pattern* pattern : {&from, &to}) {
+        for (const Pattern::Axis& axis : pattern->axes) some.axes[axes++] = {axis.count, axis.stride};
+      }
+      longest = std::max(longest, patch->length);
+    }
+    RETURN_IF_ERROR(LaunchRows(apply_patches_, longest, count, &some, stream));
   }
   return absl::OkStatus();
 }

@@ -6,10 +6,12 @@
 #include <memory>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/memory/cuda/driver.h"
 #include "client/memory/cuda/kernel_args.h"
+#include "client/memory/difference_coder.h"
 #include "client/memory/region.h"
 #include "common/digest.h"
 
@@ -41,6 +43,13 @@ class Launcher {
   absl::Status Measure(std::span<const Span> spans, CUdeviceptr forms, CUstream stream) const;
   absl::Status Code(CodecDirection direction, std::span<const PlacedBlock> blocks,
                     CUdeviceptr stored, CUstream stream) const;
+  // Writes the entries of the segments' blocks, one after another.
+  absl::Status CountChanges(std::span<const SegmentPair> pairs, CUdeviceptr entries,
+                            CUstream stream) const;
+  // In these two, the GPU reaches the stored bytes at their address plus `shift`.
+  absl::Status EncodeChanges(std::span<const SegmentPair> pairs, uint64_t shift,
+                             CUstream stream) const;
+  absl::Status ApplyPatches(std::span<const Patch> patches, uint64_t shift, CUstream stream) const;
 
  private:
   explicit Launcher(const Driver& cu) : cu_(cu) {}
@@ -48,6 +57,12 @@ class Launcher {
   template <unsigned Threads = kThreadsPerGroup, typename... Arguments>
   absl::Status Launch(CUfunction kernel, uint64_t threads, CUstream stream,
                       const Arguments&... arguments) const;
+  // `entries` gives the address of each pair's, in turn.
+  absl::Status Compare(CUfunction kernel, std::span<const SegmentPair> pairs,
+                       absl::FunctionRef<uint64_t(const SegmentPair&)> entries,
+                       CUstream stream) const;
+  absl::Status LaunchRows(CUfunction kernel, uint64_t longest, size_t rows, void* argument,
+                          CUstream stream) const;
 
   const Driver& cu_;
   CudaOwned<CUmodule> module_;
@@ -58,6 +73,9 @@ class Launcher {
   CUfunction measure_ = nullptr;
   CUfunction encode_ = nullptr;
   CUfunction decode_ = nullptr;
+  CUfunction count_changes_ = nullptr;
+  CUfunction encode_changes_ = nullptr;
+  CUfunction apply_patches_ = nullptr;
   Secret secret_{};
 };
 

@@ -18,6 +18,7 @@ from ._native.listing import CheckpointInfo
 from ._native.report import Report
 from ._run.run import Run, open, runs
 from ._run.save import Save
+from ._run.update import Update
 from ._state.markers import PerRank
 
 __all__ = [
@@ -33,13 +34,14 @@ __all__ = [
     "Run",
     "Save",
     "Unavailable",
+    "Update",
     "__version__",
     "open",
     "runs",
 ]
 
 # Tracebacks, reprs and pickles then name them as users import them.
-for _class in (Error, *Error.__subclasses__(), CheckpointInfo, PerRank, Report, Run, Save):
+for _class in (Error, *Error.__subclasses__(), CheckpointInfo, PerRank, Report, Run, Save, Update):
     _class.__module__ = __name__
 
 if TYPE_CHECKING:

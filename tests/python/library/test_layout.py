@@ -25,7 +25,7 @@ LAYERS = [
     ["_arena", "_training"],
     ["_trainers"],
     ["_adapters", "_files"],
-    ["dcp", "hf", "lightning", "torch", "torchtitan", "__main__"],
+    ["dcp", "hf", "lightning", "torch", "torchtitan", "verl", "__main__"],
     ["__init__"],
 ]
 

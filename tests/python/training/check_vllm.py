@@ -1,4 +1,4 @@
-"""The loader against the real vLLM, which is too large for the default run. It needs no GPU.
+"""The plugin against the real vLLM, which is too large for the default run. It needs no GPU.
 
 pip install vllm==0.36.0 pytest dist/*.whl && pytest tests/python/training/check_vllm.py
 """
@@ -27,7 +27,7 @@ def load_in_turn(*commands):
     return [load(*words) for words in commands]
 
 
-def load(*words):
+def load(*words, then=None):
     """From a command line to this rank's parameters, as a worker does it."""
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
@@ -55,12 +55,53 @@ def load(*words):
                 with ckptd.open(url, group=None) as run:
                     run.save({"lm_head.weight": torch.zeros_like(model.lm_head.weight)}, 9)
                 get_model_loader(config.load_config).load_weights(model, config.model_config)
+            if then:
+                return then(config, model)
         except (ckptd.Error, ValueError) as error:
             return str(error)
+    return parameters(model)
+
+
+def parameters(model):
     return {
         name: value.detach().clone().as_subclass(torch.Tensor)
         for name, value in model.state_dict().items()
     }
+
+
+def load_and_follow(url, folders):
+    """Returns what a load from each folder gives, and what the updates to steps 1, 2... give."""
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    from vllm.model_executor.model_loader.reload import direct
+
+    from ckptd._state.update_plan import UpdatePlan
+
+    def follow(config, model):
+        direct.record_checkpoint_layout(model)
+        engine = WeightTransferEngineFactory.create_engine(
+            config.weight_transfer_config, config, torch.device("cpu"), model
+        )
+        results = []
+        for step in range(1, len(folders)):
+            engine.init_transfer_engine(engine.parse_init_info({"url": url, "fetch": step}))
+            engine.start_weight_update()
+            engine.receive_weights(engine.parse_update_info({"step": step}))
+            # On the CPU, vLLM's processing would repack the weights, for kernels that are not here.
+            with mock.patch("vllm.model_executor.model_loader.utils.process_weights_after_loading"):
+                engine.finish_weight_update()
+            results.append(parameters(model))
+        engine.shutdown()
+        return results
+
+    def note(update):
+        taken.append((report := apply(update)).bytes_sent / max(report.bytes, 1))
+        return report
+
+    wanted = [load("--model", folder) for folder in folders[1:]]
+    taken, apply = [], UpdatePlan.apply
+    with mock.patch.object(UpdatePlan, "apply", note):
+        backend = "--weight-transfer-config", json.dumps({"backend": "ckptd"})
+        return wanted, load("--model", folders[0], *backend, then=follow), taken
 
 
 def from_ckptd(size, folder, environment=ENVIRONMENT, **options):
@@ -127,6 +168,22 @@ def test_the_ranks_together_receive_the_model_once(size, experts):
     share = received / sum(one.nbytes for one in made.state_dict().values())
     print(f"{size} ranks received {share:.3f} of the model")
     assert 0.5 < share <= 1.1
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1, "bfloat16"), (2, "bfloat16"), (1, "float32")])
+def test_an_update_gives_what_a_load_would(url, model, size, dtype):
+    values = {name: one.float() for name, one in model.state_dict().items()}
+    folders = [os.path.abspath(f"step{step}") for step in range(4)]
+    with ckptd.open(url, deltas=True) as run:
+        for step, folder in enumerate(folders):
+            values = {name: one + torch.randn_like(one) * 2e-5 for name, one in values.items()}
+            run.save({name: one.to(getattr(torch, dtype)) for name, one in values.items()}, step)
+            model.load_state_dict(values)
+            model.save_pretrained(folder)
+    for wanted, got, taken in on_ranks(size, load_and_follow, url, folders, environment=ENVIRONMENT):
+        assert_same(got, wanted)
+        assert len(taken) == 3
+        assert max(taken[1:]) < 0.4
 
 
 def test_a_training_checkpoint_needs_select_and_all_its_weights(url, model):

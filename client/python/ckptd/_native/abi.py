@@ -107,6 +107,7 @@ class RunOptions(Sized):
         ("best_metric", c.c_char_p),
         ("best_is_highest", c.c_int64),
         ("compression", c.c_char_p),
+        ("deltas", c.c_int64),
     )
 
 
@@ -229,6 +230,7 @@ class RestoreOptions(Sized):
         ("progress_context", c.c_void_p),
         ("relaxed", c.c_int64),
         ("peek", c.c_int64),
+        ("gpu_headroom", c.c_int64),
     )
 
 
@@ -305,6 +307,15 @@ FUNCTIONS: dict[str, list[Any]] = {
         c.POINTER(RestoreOptions),
         c.POINTER(c.POINTER(Report)),
     ],
+    "ckpt_checkpoint_fetch": [
+        c.c_void_p,
+        c.c_void_p,
+        c.c_void_p,
+        c.POINTER(RestoreOptions),
+        c.POINTER(c.c_void_p),
+    ],
+    "ckpt_update_apply": [c.c_void_p, c.c_void_p, c.c_void_p, c.POINTER(c.POINTER(Report))],
+    "ckpt_update_free": [None, c.c_void_p],
     "ckpt_run_list": [c.c_void_p, c.c_void_p, InfoFn, c.c_void_p],
     "ckpt_list": [c.c_void_p, c.c_char_p, c.POINTER(RunOptions), InfoFn, c.c_void_p],
     "ckpt_run_remove": [c.c_void_p, c.c_void_p, c.c_int64],

@@ -68,5 +68,18 @@ class Checkpoint:
             self._handle, make_state(views), ctypes.byref(options), report
         )
 
+    def fetch(self, views: list[View], stream: int, gpu_headroom: int) -> Handle:
+        """Gives a ckpt_update."""
+        state, update = make_state(views), Handle(lib.ckpt_update_free)
+
+        def call(progress: Any) -> None:
+            options = abi.RestoreOptions(
+                stream=stream, progress=progress, relaxed=1, gpu_headroom=gpu_headroom
+            )
+            check(lib.ckpt_checkpoint_fetch(self._handle, state, ctypes.byref(options), update.out))
+
+        call_cancellable(call)
+        return update
+
     def close(self) -> None:
         del self._handle

@@ -103,6 +103,7 @@ class RunClient:
         self.group = Group(None)
         self._gpu_budget = budget(options, "gpu_budget")
         self._host_budget = budget(options, "host_budget")
+        self._deltas = bool(run_options.deltas)
         self._flattener: CachingFlattener | None = None
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -306,6 +307,7 @@ class RunClient:
     def _save_options(self, flat: FlatState, copy: bool) -> abi.SaveOptions:
         options = abi.SaveOptions(gpu_budget=abi.NO_BUDGET, host_budget=abi.NO_BUDGET)
         options.stream = stream_of(flat.gpus)
+        copy = copy or self._deltas  # The budgets are for the next save's references too.
         if copy and flat.gpus:
             options.gpu_budget, options.host_budget = self._gpu_budget, self._host_budget
             options.gpu_headroom = max(1, headroom(flat.gpus))

@@ -37,6 +37,7 @@ class OpenOptions(ConnectionOptions, total=False):
     keep_every: int | None
     keep_best: tuple[int, str, str] | None
     incremental: bool
+    deltas: bool
     compression: str
     gpu_budget: int | None
     host_budget: int | None
@@ -48,6 +49,7 @@ _DEFAULTS: OpenOptions = {
     "timeout": 60.0,
     "group": WORLD,
     "incremental": True,
+    "deltas": False,
     "compression": "auto",
 }
 
@@ -112,6 +114,7 @@ def run_fields(given: OpenOptions) -> dict[str, Any]:
         "best_metric": c_string(metric, "the metric in keep_best"),
         "best_is_highest": highest,
         "full_saves": not value_of(given, "incremental"),
+        "deltas": bool(value_of(given, "deltas")),
         "compression": c_string(value_of(given, "compression"), "compression"),
         **connection_fields(given),
     }

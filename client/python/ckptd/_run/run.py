@@ -6,10 +6,10 @@ import contextlib
 import ctypes
 import math
 import numbers
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._errors import InvalidArgument, InvalidType, NotFound, quote
 from .._native import abi
@@ -20,6 +20,8 @@ from .._native.listing import CheckpointInfo, take_listing
 from .._native.report import Report
 from .._state.read_ahead import read_tensors
 from .._state.restore_plan import RestorePlan
+from .._state.stored import StoredState
+from .._state.update_plan import UpdatePlan
 from . import exit_hooks
 from .client import RunClient
 from .follow import follow
@@ -27,10 +29,13 @@ from .metrics import Metrics
 from .options import ConnectionOptions, OpenOptions, check_names, connection_fields
 from .save import Save
 from .save_task import SaveTask
+from .update import Update
 from .urls import Url, url_text
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+Plan = TypeVar("Plan", bound=RestorePlan)
 
 
 class Run:
@@ -71,21 +76,26 @@ class Run:
         still a Mismatch if the checkpoint has none of the state's tensors.
         """
         with self._client.find(step) as stored:
-            with self._group.together():
-                root = stored.root.select(select)
-                plan = RestorePlan(stored, root)
-                change = plan.fill(state, root, root.path)
-                if change and not isinstance(state, dict | list | set):
-                    raise InvalidType(
-                        f"a {type(state).__name__} cannot be changed in place; put it in a dict"
-                    )
-            plan.require_some_of_each_part(self._group)
-            report = plan.carry_out(self._group, strict)
-            if change and change() is not state:
-                raise InvalidType("the stored value is of another type than the state; use load()")
-            if not select:
-                self._client.note_resumed(stored)
-            return report
+            plan, finish = self._plan(RestorePlan, stored, state, select)
+            return finish(plan.carry_out(self._group, strict))
+
+    def fetch(
+        self,
+        state: object,
+        step: int | None = None,
+        *,
+        select: str | None = None,
+        strict: bool = True,
+    ) -> Update:
+        """Brings what the state lacks of a step, or of the latest. Collective.
+
+        The state may stay in use, but must not change, until the update's `apply`. The result is
+        that of `restore`.
+        """
+        with self._client.find(step) as stored:
+            plan, finish = self._plan(UpdatePlan, stored, state, select)
+            plan.fetch(self._group, strict)
+            return Update(stored.checkpoint.step, lambda: finish(plan.apply()), self._group)
 
     def load(
         self, step: int | None = None, *, device: Any = "cpu", select: str | None = None
@@ -191,6 +201,29 @@ class Run:
     ) -> None:
         self.close()
 
+    def _plan(
+        self, kind: type[Plan], stored: StoredState, state: object, select: str | None
+    ) -> tuple[Plan, Callable[[Report], Report]]:
+        """Collective. The function is for when the plan has been carried out."""
+        with self._group.together():
+            root = stored.root.select(select)
+            plan = kind(stored, root)
+            change = plan.fill(state, root, root.path)
+            if change and not isinstance(state, dict | list | set):
+                raise InvalidType(
+                    f"a {type(state).__name__} cannot be changed in place; put it in a dict"
+                )
+        plan.require_some_of_each_part(self._group)
+
+        def finish(report: Report) -> Report:
+            if change and change() is not state:
+                raise InvalidType("the stored value is of another type than the state; use load()")
+            if not select:
+                self._client.note_resumed(stored)
+            return report
+
+        return plan, finish
+
     def _change(self, function: Any, step: int, *arguments: object) -> None:
         number, run = count(step, "the step"), self._client.settled_handle()
         call_abandonable(lambda: check(function(run, number, *arguments)))
@@ -231,8 +264,10 @@ def open(url: Url, **options: Unpack[OpenOptions]) -> Run:
             free memory if the job would otherwise wait for the store.
         compression: by default "auto", which compresses unless that would slow the save; or "on"
             or "off". It is lossless.
-        incremental: refer to the shards that the latest checkpoint has, rather than send them.
+        incremental: refer to the blocks that the latest checkpoint has, rather than send them.
             By default True.
+        deltas: store each tensor as its difference from the last save, where that is much smaller.
+            The handle then keeps a copy of the state within those budgets. By default False.
         token_file, tls_ca, tls_cert, tls_key: paths. Each that is not given is taken from the
             environment: CKPT_TOKEN_FILE, CKPT_TLS_CA and so on.
     """

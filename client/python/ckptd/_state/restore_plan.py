@@ -221,8 +221,8 @@ class RestorePlan(LoadPlan):
                     f"{list_some(lacking) or 'those of another rank'}"
                 )
 
-    def carry_out(self, group: Group, strict: bool, advice: str = "") -> Report:
-        """Collective. If any rank's state does not match, none writes anything."""
+    def check(self, group: Group, strict: bool, advice: str = "") -> list[str]:
+        """Collective. Raises on all ranks if the state of any does not match. Gives the unread."""
         unread = self._unread(group)
         reads, reads_arrays, misses, misses_arrays = group.any_of(
             [bool(self._views), bool(self._tops_read), bool(self._missing), bool(self._tops_missed)]
@@ -238,6 +238,11 @@ class RestorePlan(LoadPlan):
             if (misses and not reads) or (misses_arrays and not reads_arrays):
                 nothing = "no tensor" if reads else "nothing"
                 raise Mismatch("; ".join([f"{nothing} would be restored", *faults]))
+        return unread
+
+    def carry_out(self, group: Group, strict: bool, advice: str = "") -> Report:
+        """Collective. If any rank's state does not match, none writes anything."""
+        unread = self.check(group, strict, advice)
         with group.together():
             report = self.transfer()
         return dataclasses.replace(report, missing=self._missing, unread=unread)

@@ -1,10 +1,9 @@
-"""vLLM's `--load-format ckptd`. vLLM finds `register` through the wheel's entry point."""
+"""vLLM's `--load-format ckptd`."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import importlib.util
 import time
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_dp_group, get_pp_group, get_tp_group, model_parallel_is_initialized
-from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from ..._errors import InvalidArgument, Mismatch, list_some, quote
@@ -22,7 +20,7 @@ from ..._run.urls import split_step
 from ..._state.load_plan import Boxes
 from ..._state.paths import join
 from ..._state.read_ahead import read_tensors
-from ..._state.stored import Node, StoredState
+from .weights import own_tensors
 
 _OWN_KEYS = ("url", "select", "device", *ConnectionOptions.__annotations__)
 
@@ -126,18 +124,6 @@ def _is_divided() -> bool:
     )
 
 
-def _own_tensors(stored: StoredState, select: str) -> Node:
-    """Tensors in folders below are other models', or an optimizer's, and are not read."""
-    root = stored.root.select(select)
-    own = {part: node for part, node in root.children.items() if node.kind == "torch"}
-    if not own:
-        raise Mismatch(
-            f"step {stored.checkpoint.step} has no tensors directly in {quote(select or '/')}; "
-            f'give "select" as one of {list_some([node.path for node in root.children.values()])}'
-        )
-    return dataclasses.replace(root, children=own)
-
-
 def _find_boxes(client: RunClient, step: int, select: str, model: Any) -> dict[str, Boxes]:
     """With a vLLM that cannot trace a load, every tensor is needed whole."""
     if not importlib.util.find_spec("vllm.model_executor.model_loader.reload.plan"):
@@ -145,7 +131,7 @@ def _find_boxes(client: RunClient, step: int, select: str, model: Any) -> dict[s
     from .boxes import own_boxes
 
     with client.find(step) as stored:
-        boxes = own_boxes(model, _own_tensors(stored, select).children)
+        boxes = own_boxes(model, own_tensors(stored, select).children)
     get_tp_group().barrier()  # The server shares its work among readers that keep together.
     return boxes
 
@@ -160,12 +146,8 @@ def _weights(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     with contextlib.ExitStack() as stack:
         stored = stack.enter_context(client.find(step))
-        root = _own_tensors(stored, select)
+        root = own_tensors(stored, select)
         tensors = read_tensors(stored, root, device, stack.pop_all(), boxes)
     with contextlib.closing(tensors):
         for name, tensor in tensors:
             yield prefix + name, tensor
-
-
-def register() -> None:
-    register_model_loader("ckptd")(Loader)
