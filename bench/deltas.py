@@ -86,7 +86,8 @@ def measure(url: str, count: int, figures: Figures) -> None:
     follower, theirs = spawn.Pipe()
     spawn.Process(target=follow, args=(url, count, theirs), daemon=True).start()
     theirs.close()
-    trainer, sums = Trainer(count), {}
+    trainer = Trainer(count)
+    sums: dict[int, int] = {}
     checksum(trainer.weights)
 
     def ask(how: str, step: int) -> tuple[float, float, float]:

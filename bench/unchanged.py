@@ -130,7 +130,8 @@ def print_times() -> None:
 
 
 def take_turn(process: subprocess.Popen[str]) -> dict[str, float]:
-    assert process.stdin is not None and process.stdout is not None
+    assert process.stdin is not None
+    assert process.stdout is not None
     print(file=process.stdin, flush=True)
     return dict(json.loads(process.stdout.readline()))
 

@@ -117,7 +117,8 @@ TEST_F(Differences, NoStepTakesMuchMoreToLoadOrToKeepThanAPlainOne) {
   for (int count = 0; count < 16; ++count) {
     Step(trainer, 0.08);
     Holder reader(server_.Open());
-    EXPECT_LE(Must(Must(reader.run.Find()).Restore(reader.State())).bytes_sent, kMatrixBytes * 1.25);
+    EXPECT_LE(Must(Must(reader.run.Find()).Restore(reader.State())).bytes_sent,
+              kMatrixBytes * 1.25);
     EXPECT_TRUE(reader.Holds(versions_.back()));
   }
   EXPECT_TRUE(Eventually([&] { return server_.PackBytes() < kMatrixBytes * 1.5; }));
@@ -334,7 +335,8 @@ class RandomPublishing {
 
   void Save() {
     matrix_ = Nudged(matrix_, Chance(0.8) ? 0.01 : Chance(0.5) ? 0 : 0.3, random_());
-    if (Chance(0.2)) matrix_.replace(random_() % (kMatrixBytes / 2), 9000, RandomBytes(9000, step_));
+    if (Chance(0.2))
+      matrix_.replace(random_() % (kMatrixBytes / 2), 9000, RandomBytes(9000, step_));
     ASSERT_OK(trainer_.Save(++step_, matrix_, {.gpu_budget = Chance(0.7) ? kGiB : 0}));
     saved_[step_] = matrix_;
   }

@@ -219,7 +219,8 @@ absl::StatusOr<RestorePlan> Checkpoint::Plan(const State& views, const RestoreOp
       CheckStateMatches(views, *entries, context_->options.rank, options.strict, report));
   if (!whole) RETURN_IF_ERROR(ReadShardsOf(views, options.progress, shards));
 
-  ASSIGN_OR_RETURN(RestorePlan plan, PlanRestore(views, shards, report.missing, context_->memories));
+  ASSIGN_OR_RETURN(RestorePlan plan,
+                   PlanRestore(views, shards, report.missing, context_->memories));
   report.step = summary.step();
   report.id = summary.id();
   report.bytes = plan.tied_bytes;

@@ -29,8 +29,8 @@ struct RestoreOptions {
   void* stream = nullptr;
   bool strict = true;
   Progress progress;
-  bool peek = false;     // The job does not go on from it.
-  bool scratch = false;  // The state has nothing yet that a failure could spoil.
+  bool peek = false;                       // The job does not go on from it.
+  bool scratch = false;                    // The state has nothing yet that a failure could spoil.
   std::optional<uint64_t> gpu_headroom{};  // For an update.
 };
 

@@ -24,7 +24,8 @@ Declarer::Declarer(Session& session, int32_t world_size, CancelCheck cancel_chec
   sent_->set_session(session.id());
 }
 
-v1::Shard& Declarer::Add(const v1::Shard& shard, bool may_differ, const v1::Difference* difference) {
+v1::Shard& Declarer::Add(const v1::Shard& shard, bool may_differ,
+                         const v1::Difference* difference) {
   if (may_differ) page_->add_may_differ(page_->shards_size());
   ++declared_;
   v1::Shard& added = *page_->add_shards() = shard;

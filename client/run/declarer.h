@@ -27,7 +27,8 @@ class Declarer {
   ~Declarer() { abandoned_ = true; }
 
   // Adds the shard's description to the page, where the caller may set its digest.
-  v1::Shard& Add(const v1::Shard& shard, bool may_differ, const v1::Difference* difference = nullptr);
+  v1::Shard& Add(const v1::Shard& shard, bool may_differ,
+                 const v1::Difference* difference = nullptr);
   bool full() const { return filled_ >= page_bytes_; }
   // Whether a reply is still to come.
   bool busy() const { return call_.valid(); }

@@ -54,9 +54,8 @@ std::vector<Differ::Source> Comparable(std::span<const Differ::Source> sources) 
 
 }  // namespace
 
-Differ::Differ(std::shared_ptr<References> references,
-               std::span<const Source> sources, CaptureOptions& options,
-               const std::function<CopyPlace(Memory& gpu)>& place_on)
+Differ::Differ(std::shared_ptr<References> references, std::span<const Source> sources,
+               CaptureOptions& options, const std::function<CopyPlace(Memory& gpu)>& place_on)
     : references_(std::move(references)) {
   uint64_t bytes = 0;
   for (const auto& [shard, source] : Comparable(sources)) {
@@ -77,8 +76,8 @@ Differ::Differ(std::shared_ptr<References> references,
     const uint64_t budget = on_host            ? given.host_budget.value_or(kDefaultHostBudget)
                             : given.gpu_budget ? *given.gpu_budget
                                                : memory->Spare(given.gpu_headroom);
-    group.kept = &references_->For(*memory, shards, budget,
-                                   on_host ? CopyPlace::kHost : place_on(*memory));
+    group.kept =
+        &references_->For(*memory, shards, budget, on_host ? CopyPlace::kHost : place_on(*memory));
     for (size_t at = 0; at < shards.size(); ++at)
       group.shards[at]->reference = group.kept->copies[at];
     std::optional<uint64_t>& left = on_host ? options.host_budget : options.gpu_budget;

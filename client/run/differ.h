@@ -44,9 +44,8 @@ class Differ {
 
   // Chooses among all of a save's sources, and gets room for their references. That is taken off
   // the options' budgets.
-  Differ(std::shared_ptr<References> references,
-         std::span<const Source> sources, CaptureOptions& options,
-         const std::function<CopyPlace(Memory& gpu)>& place_on);
+  Differ(std::shared_ptr<References> references, std::span<const Source> sources,
+         CaptureOptions& options, const std::function<CopyPlace(Memory& gpu)>& place_on);
 
   // Null if it was not chosen.
   Shard* Find(const CaptureSource& source);

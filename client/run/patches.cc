@@ -7,7 +7,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "client/plan/get_planner.h"
 #include "common/layout/shard.h"
-#include "common/net/link_messages.h"
 #include "common/status.h"
 
 namespace ckptd::client {
@@ -17,6 +16,8 @@ namespace {
 constexpr uint64_t kPatchWindowBytes = 64 * kMiB;
 constexpr size_t kPatchWindows = 3;
 static_assert(kPatchWindowBytes >= kMaxStoredSegmentBytes);
+// All differences of these follow one another, in the order in which they lie on the disks.
+constexpr uint64_t kBlocksPatchedTogether = BlockCount(256 * kMiB);
 
 }  // namespace
 
@@ -45,8 +46,8 @@ void Patches::Add(const ShardRead& read, int first) {
       const uint32_t size = difference.segment_sizes(static_cast<int>(segment));
       if (segment >= wanted.begin && size > 0) {
         if (open == nullptr || open->stored.from.run + size > kPatchWindowBytes) {
-          open = &gets_.emplace_back(
-              Get{{&read.stored->differences[at], {.start = offset}}, &read, &difference, {segment}});
+          open = &gets_.emplace_back(Get{
+              {&read.stored->differences[at], {.start = offset}}, &read, &difference, {segment}});
         }
         open->stored.from.run += size;
         open->segments.end = segment + 1;
@@ -59,7 +60,8 @@ void Patches::Add(const ShardRead& read, int first) {
 absl::StatusOr<std::vector<size_t>> Patches::LayOut(Memory& host, bool keep, MemoryRanges& ranges) {
   std::ranges::sort(gets_, {}, [](const Get& get) {
     const v1::Extent& extent = get.stored.stored->shard.extents(0);
-    return std::tuple(extent.pack(), extent.offset(), get.stored.from.start);
+    const uint64_t block = get.target->first_block + get.segments.begin * BlockCount(kSegmentBytes);
+    return std::tuple(block / kBlocksPatchedTogether, extent.pack(), extent.offset(), block);
   });
   std::vector<size_t> windows = {0};
   uint64_t size = 0;
@@ -146,6 +148,8 @@ absl::Status Patches::ApplyGets(size_t begin, size_t end) const {
       stored += size;
     }
   }
+  // A segment then stays in the cache for all of its differences.
+  std::ranges::sort(patches, {}, [](const Patch& one) { return std::pair(one.to, one.offset); });
   return memory_.differences().Apply(patches);
 }
 

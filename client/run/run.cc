@@ -113,8 +113,7 @@ absl::Status Run::Wait() {
   return WaitLocked();
 }
 
-absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state,
-SaveOptions options) {
+absl::StatusOr<std::shared_ptr<Save>> Run::StartSave(const State& state, SaveOptions options) {
   if (context_->options.attempt == Id()) {
     return absl::InvalidArgumentError(
         "saving from several ranks needs an attempt id: make one on one rank, and send it to the "

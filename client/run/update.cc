@@ -71,9 +71,8 @@ absl::Status Update::Classify(Group& group, std::span<const ShardRead* const> re
   for (size_t at = 0; at < reads.size(); ++at) {
     const ShardRead& read = *reads[at];
     const v1::Shard& shard = read.stored->shard;
-    const std::string version = read.whole()
-                                    ? AsBytes(held[at])
-                                    : context_->held.VersionOf(NameOfPart(read), held[at]);
+    const std::string version =
+        read.whole() ? AsBytes(held[at]) : context_->held.VersionOf(NameOfPart(read), held[at]);
     const int first = FirstDifferenceAfter(shard, version);
     if (first < 0) {
       group.replaced.push_back(&read);
@@ -153,8 +152,10 @@ absl::StatusOr<Report> Update::Apply(void* stream) {
   for (const Group& group : groups) {
     const absl::Status changed = Change(group);
     if (changed.ok()) continue;
-    return Error(Code::kDataLoss, "the state is now a mixture of versions, until another update of "
-                                  "it succeeds: ", changed.message());
+    return Error(Code::kDataLoss,
+                 "the state is now a mixture of versions, until another update of "
+                 "it succeeds: ",
+                 changed.message());
   }
   if (!peek_) context_->lineage.Restored(report_.step, report_.id);
   report_.duration = SteadyNow() - start;
@@ -202,7 +203,8 @@ void Update::Remember(const Parts& parts) {
   for (size_t at = 0; at < parts.reads.size(); ++at) {
     const ShardRead& read = *parts.reads[at];
     if (!read.whole())
-      context_->held.Remember(NameOfPart(read), parts.digests[at], ContentDigest(read.stored->shard));
+      context_->held.Remember(NameOfPart(read), parts.digests[at],
+                              ContentDigest(read.stored->shard));
   }
 }
 

@@ -273,7 +273,7 @@ class Upload::Sending {
   };
   uint64_t needed_ = 0;
   std::vector<PutSource> later_;  // Copies that wait for the capture.
-  LateCopier::Numbers numbers_;                          // Of what only the late copies have.
+  LateCopier::Numbers numbers_;   // Of what only the late copies have.
 };
 
 absl::Status Upload::Send(Session& session, const Progress& progress,

@@ -131,7 +131,8 @@ void ContentTable::Describe(const ShardTable::Row& row, v1::Shard& shard) const 
   if (row.chain == nullptr) return;
   for (const Chain::Link& link : row.chain->links) {
     v1::Difference& difference = *shard.add_differences() = link.difference;
-    v1::Shard& stored = *difference.mutable_stored() = BlobFor(shard, contents_[link.content].bytes);
+    v1::Shard& stored = *difference.mutable_stored() =
+        BlobFor(shard, contents_[link.content].bytes);
     DescribeLayer(link.content, stored);
   }
 }

@@ -219,7 +219,8 @@ absl::StatusOr<PendingCheckpoint::Finished> PendingCheckpoint::Finish(
   Finished finished{.manifest = {.root = std::move(root)}, .previous = std::move(previous_)};
   ManifestContent& manifest = finished.manifest;
   PackList packs(std::move(own), finished.previous.get());
-  RETURN_IF_ERROR(contents_->Finish(finished.previous.get(), packs, manifest.digests, *manifest.root.mutable_summary()));
+  RETURN_IF_ERROR(contents_->Finish(finished.previous.get(), packs, manifest.digests,
+                                    *manifest.root.mutable_summary()));
   manifest.shards = shards_->ordered().size();
   manifest.describe = [shards = shards_, contents = contents_](size_t number, v1::Shard& shard) {
     const ShardTable::Row& row = *shards->ordered()[number];

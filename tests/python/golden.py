@@ -57,6 +57,19 @@ def floats():
     return {name: array.view(np.uint8) for name, array in arrays.items()}
 
 
+def changing(step):
+    """Since version 2: a chain with escapes, a block that changes whole, and an odd length."""
+    noise = np.resize(np.frombuffer(hashlib.shake_128(b"chain").digest(4099), np.uint8), 600_001)
+    values = noise.copy()
+    for one in range(2, step + 1):
+        values[one::190] += 1
+        values[one::3001] ^= noise[one + 1 :: 3001] | 1
+        values[-1] += 1
+    if step >= 3:
+        values[65536:131072] = noise[:65536]
+    return {"w": values}
+
+
 def model_files():
     header = json.dumps({"w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}).encode()
     return {
@@ -86,6 +99,9 @@ def _make(folder, archive):
         ckpt("pin", f"{server.url}/{RUN}@2")
         with ckptd.open(f"{server.url}/floats", compression="on") as run:
             run.save(floats(), 1)
+        with ckptd.open(f"{server.url}/chain", deltas=True, keep_last=2) as run:
+            for step in (1, 2, 3):
+                run.save(changing(step), step)
         on_ranks(2, _save_sharded, f"{server.url}/sharded")
         (folder / "model").mkdir()
         for name, data in model_files().items():

@@ -1,9 +1,9 @@
 #include "tests/support/floats.h"
 
-#include <random>
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <random>
 
 #include "common/random_words.h"
 #include "tests/support/checks.h"

@@ -436,8 +436,8 @@ CKPT_API ckpt_error* ckpt_checkpoint_fetch(ckpt_checkpoint* checkpoint, const ck
  * CKPT_CORRUPT means that the state is now a mixture, which another update mends. After any other
  * failure nothing was written: CKPT_ABORTED says that the state has changed since the fetch.
  *
- * In the report, `seconds` is the time of this call, and `seconds_to_capture` that of the fetch. The
- * bytes that were copied are those that had no differences, by where they waited. */
+ * In the report, `seconds` is the time of this call, and `seconds_to_capture` that of the fetch.
+ * The bytes that were copied are those that had no differences, by where they waited. */
 CKPT_API ckpt_error* ckpt_update_apply(ckpt_update* update, void* stream, ckpt_report** report);
 CKPT_API void ckpt_update_free(ckpt_update* update);
 

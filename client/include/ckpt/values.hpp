@@ -84,7 +84,7 @@ struct RestoreOptions {
   void* stream = nullptr;  // A cudaStream_t.
   bool strict = true;      // False: missing and unread names go into the report.
   Progress progress{};
-  bool peek = false;  // The job does not go on from this checkpoint.
+  bool peek = false;         // The job does not go on from this checkpoint.
   int64_t gpu_headroom = 0;  // For a fetch.
 };
 

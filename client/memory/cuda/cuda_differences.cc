@@ -27,7 +27,8 @@ class CudaDifferenceCoder final : public DifferenceCoder {
       return std::shared_ptr<std::byte>(buffer, buffer->bytes().data());
     }
     // The next step's differences may be a little larger.
-    ASSIGN_OR_RETURN(const auto room, rooms_.Borrow(RoundUp(bytes, std::bit_floor(bytes / 4 + 1))));
+    ASSIGN_OR_RETURN(const auto room,
+                     rooms_.Borrow(RoundUp(bytes, std::bit_floor(bytes / 16 + 1))));
     return std::shared_ptr<std::byte>(room, room->buffer->bytes().data());
   }
 
@@ -65,9 +66,9 @@ class CudaDifferenceCoder final : public DifferenceCoder {
   // What to add to the addresses of a room, for the GPU.
   absl::StatusOr<uint64_t> ShiftToDevice(const std::byte* inside) const {
     CUdeviceptr device = 0;
-    RETURN_IF_ERROR(gpu_.cu.Check(
-        gpu_.cu.cuMemHostGetDevicePointer(&device, const_cast<std::byte*>(inside), 0),
-        "map a pinned buffer"));
+    RETURN_IF_ERROR(
+        gpu_.cu.Check(gpu_.cu.cuMemHostGetDevicePointer(&device, const_cast<std::byte*>(inside), 0),
+                      "map a pinned buffer"));
     return device - AsDevice(inside);
   }
 

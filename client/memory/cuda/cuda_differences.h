@@ -1,4 +1,5 @@
-// Differences of a GPU's bytes. Its kernels read and write the stored segments in pinned host memory.
+// Differences of a GPU's bytes. Its kernels read and write the stored segments in pinned host
+// memory.
 #ifndef CKPTD_CLIENT_MEMORY_CUDA_CUDA_DIFFERENCES_H_
 #define CKPTD_CLIENT_MEMORY_CUDA_CUDA_DIFFERENCES_H_
 

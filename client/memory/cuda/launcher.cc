@@ -68,9 +68,9 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(const Gpu& gpu) {
                                      std::pair(&launcher->measure_, "MeasureDense"),
                                      std::pair(&launcher->encode_, "EncodeBlocks"),
                                      std::pair(&launcher->decode_, "DecodeBlocks"),
-  std::pair(&launcher->count_changes_, "CountChanges"),
-  std::pair(&launcher->encode_changes_, "EncodeChanges"),
-  std::pair(&launcher->apply_patches_, "ApplyPatches")}) {
+                                     std::pair(&launcher->count_changes_, "CountChanges"),
+                                     std::pair(&launcher->encode_changes_, "EncodeChanges"),
+                                     std::pair(&launcher->apply_patches_, "ApplyPatches")}) {
     RETURN_IF_ERROR(cu.Check(cu.cuModuleGetFunction(kernel, module, name), "find a kernel"));
   }
   CopyDefaultSecret(launcher->secret_.bytes);
@@ -221,7 +221,8 @@ absl::Status Launcher::ApplyPatches(std::span<const Patch> patches, uint64_t shi
                                .from_axes = static_cast<uint16_t>(from.axes.size()),
                                .to_axes = static_cast<uint16_t>(to.axes.size())};
       for (const Pattern* pattern : {&from, &to}) {
-        for (const Pattern::Axis& axis : pattern->axes) some.axes[axes++] = {axis.count, axis.stride};
+        for (const Pattern::Axis& axis : pattern->axes)
+          some.axes[axes++] = {axis.count, axis.stride};
       }
       longest = std::max(longest, patch->length);
     }

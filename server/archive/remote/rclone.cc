@@ -88,9 +88,10 @@ absl::Status Rclone::Explain(const absl::Status& failure) const {
   return Error(Code::kUnavailable, "the archive ", name_, " is unavailable: ", Printable(text));
 }
 
-absl::StatusOr<Subprocess::Ended> Rclone::Run(std::vector<std::string> words, absl::Duration silence,
-                                        const std::function<absl::Status(Subprocess&)>& talk,
-                                        const CancelCheck& cancel_check) {
+absl::StatusOr<Subprocess::Ended> Rclone::Run(std::vector<std::string> words,
+                                              absl::Duration silence,
+                                              const std::function<absl::Status(Subprocess&)>& talk,
+                                              const CancelCheck& cancel_check) {
   const bool reads = words[0] == "lsf" || words[0] == "cat";
   words.insert(words.begin(),
                {program_, "--ask-password=false", "--progress=false", "--stats=0", "--retries=1",

@@ -183,7 +183,7 @@ def test_a_python_example(example, prepared, url):
     elif "./checkpoints" in example.text:
         assert steps("./checkpoints") == [100, 200]
     else:
-        run = "positions" if "/positions" in text else "llama"
+        run = next((one for one in ("positions", "policy") if f"/{one}" in text), "llama")
         assert steps(f"{url}/{run}") == [100, 200]
 
 

@@ -46,6 +46,9 @@ def test_a_golden_store_opens_whole(store, tmp_path):
         if version >= 2:
             with ckptd.open(f"{server.url}/floats") as run:
                 assert_same(run.load(), golden.floats())
+            with ckptd.open(f"{server.url}/chain") as run:
+                for step in (2, 3):
+                    assert_same(run.load(step), golden.changing(step))
         url = f"{server.url}/{golden.RUN}"
         listed = ckpt("ls", url)["checkpoints"]
         assert [(one["step"], one["pinned"]) for one in listed] == [(2, True), (3, False)]
@@ -122,22 +125,63 @@ def read_extent(pack, extent, kinds):
     return content + pack[at : at + left]
 
 
+def record_values(record, length, changes, escapes, kinds):
+    words = (length + 1) // 2
+    low = (words // changes).bit_length() - 1
+    sizes = changes + ((words - 1) >> low), changes * (4 + low), 16 * escapes
+    ends = np.cumsum([-(-bits // 32) * 4 for bits in sizes])
+    kinds.add("every word" if (whole := ends[2] > 32768 or ends[2] >= length) else "list")
+    if whole:
+        return record[:length]
+    marks, fields, escaped, _ = np.split(record, ends)
+    bits = np.unpackbits(fields, bitorder="little")[: sizes[1]].reshape(changes, -1)
+    fields = bits @ (1 << np.arange(4 + low))
+    highs = np.flatnonzero(np.unpackbits(marks, bitorder="little")) - np.arange(changes)
+    values = np.array([*range(12), 15, 31, 63, 127])[fields % 16]
+    values[values == 0] = escaped.view("<u2")[:escapes]
+    block = np.zeros(words, "<u2")
+    block[highs << low | fields >> 4] = values
+    return block.view(np.uint8)[:length]
+
+
+def patched(content, stored, segment_sizes, kinds):
+    result = np.frombuffer(content, np.uint8).copy()
+    segments = np.split(np.frombuffer(stored, np.uint8), np.cumsum(segment_sizes))
+    for start in range(0, len(result), 65536):
+        block, segment = result[start : start + 65536], segments[start >> 24]
+        if len(segment):
+            offset, changes, escapes = struct.unpack_from("<IHH", segment, start // 65536 % 256 * 8)
+            if changes:
+                block ^= record_values(segment[offset:], len(block), changes, escapes, kinds)
+    return result.tobytes()
+
+
+def block_digests(content):
+    return b"".join(digest(content[at : at + 65536]) for at in range(0, len(content), 65536))
+
+
 def read_shards(path, directories, kinds):
     """Yields each shard's name, offset, size and bytes, by the documented format alone."""
     data = path.read_bytes()
     root = Message(root_of(data))
     packs = {pack.stem: pack for one in directories for pack in one.glob("packs/*.pack")}
     files = [packs[pack.get(1).hex()].read_bytes() for pack in root.messages(8)]
+
+    def read(shard):
+        content = b"".join(read_extent(files[e.get(1)], e, kinds) for e in shard.messages(9))
+        assert data[root.get(10) + 16 * shard.get(10) :].startswith(block_digests(content))
+        assert digest(block_digests(content)) == shard.get(8)
+        return content
+
     for ref in root.messages(9):
         part = data[ref.get(1) :][: ref.get(2)]
         assert digest(part) == ref.get(3)
         for shard in Message(part).messages(1):
-            content = b"".join(read_extent(files[e.get(1)], e, kinds) for e in shard.messages(9))
-            blocks = b"".join(
-                digest(content[at : at + 65536]) for at in range(0, len(content), 65536)
-            )
-            assert data[root.get(10) + 16 * shard.get(10) :].startswith(blocks)
-            assert digest(blocks) == shard.get(8)
+            content = read(shard)
+            for one in shard.messages(11):
+                if one.get(1) == digest(block_digests(content)):
+                    content = patched(content, read(one.messages(4)[0]), packed(one.get(3)), kinds)
+                    assert digest(block_digests(content)) == one.get(2)
             yield (
                 shard.get(1).decode(),
                 packed(shard.get(6, b"")),
@@ -157,7 +201,9 @@ def test_a_reader_written_from_the_docs_reads_it(store):
         found = {name: content for name, _, _, content in shards("floats", 1)}
         for name, array in golden.floats().items():
             assert found[name] == array.tobytes()
-        assert kinds == {"raw", 0, 1, 2, 3}
+        found = {name: content for name, _, _, content in shards("chain", 3)}
+        assert found["w"] == golden.changing(3)["w"].tobytes()
+        assert kinds == {"raw", 0, 1, 2, 3, "list", "every word"}
     found = {name: content for name, _, _, content in shards(golden.RUN, 3)}
     for name in ("frozen", "large"):
         assert found[name] == golden.state(3)[name].tobytes()
@@ -178,7 +224,8 @@ def test_a_store_from_a_newer_version_is_refused_untouched(store, newer):
         path = max(store[0].glob("manifests/*.manifest"))
         data = path.read_bytes()
         root = root_of(data) + newer
-        path.write_bytes(data + root + struct.pack("<Q", len(root)) + digest(root) + MAGIC)
+        for copy in store[0].parent.glob(f"*/manifests/{path.name}"):
+            copy.write_bytes(data + root + struct.pack("<Q", len(root)) + digest(root) + MAGIC)
     for litter in ("manifests/left.tmp", f"packs/{'0' * 32}.pack"):  # Start-up would delete these.
         (store[0] / litter).write_text("")
 

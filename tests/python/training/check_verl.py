@@ -1,6 +1,7 @@
 """The checkpoint engine in the real verl, which is too large for the default run. It needs no GPU.
 
-pip install verl==0.9.1 pytest dist/*.whl && pytest tests/python/training/check_verl.py
+pip install verl==0.9.1 fastapi uvicorn pytest dist/*.whl
+pytest tests/python/training/check_verl.py
 """
 
 import asyncio

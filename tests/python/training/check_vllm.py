@@ -180,7 +180,9 @@ def test_an_update_gives_what_a_load_would(url, model, size, dtype):
             run.save({name: one.to(getattr(torch, dtype)) for name, one in values.items()}, step)
             model.load_state_dict(values)
             model.save_pretrained(folder)
-    for wanted, got, taken in on_ranks(size, load_and_follow, url, folders, environment=ENVIRONMENT):
+    for wanted, got, taken in on_ranks(
+        size, load_and_follow, url, folders, environment=ENVIRONMENT
+    ):
         assert_same(got, wanted)
         assert len(taken) == 3
         assert max(taken[1:]) < 0.4

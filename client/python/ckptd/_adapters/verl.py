@@ -1,6 +1,6 @@
 """verl's checkpoint engine, which passes weights from the actor to the rollout workers.
 
-Every rank of the actor is handed all tensors, one at a time. Each keeps its share, and together they
+Every rank of the actor is handed all tensors, one at a time. Each keeps a share, and together they
 save those as the run's next step. verl's own step may repeat or be missing, so it is only a metric.
 """
 

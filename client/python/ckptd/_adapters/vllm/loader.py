@@ -13,7 +13,7 @@ import torch
 from vllm.distributed import get_dp_group, get_pp_group, get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ..._errors import InvalidArgument, Mismatch, list_some, quote
+from ..._errors import InvalidArgument
 from ..._run.client import RunClient
 from ..._run.options import ConnectionOptions
 from ..._run.urls import split_step
