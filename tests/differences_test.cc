@@ -9,6 +9,7 @@
 #include <random>
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "client/run/copy.h"
@@ -200,6 +201,58 @@ TEST_F(Differences, TiedAndOverlappingTensorsAreRestoredInPlace) {
   std::ranges::fill(bytes, 0);
   ASSERT_OK(Must(trainer_.run.Find()).Restore(state));
   EXPECT_TRUE(bytes == saved);
+}
+
+TEST_F(Differences, ViewsMayOverlapWhereTheSavedOnesDidNot) {
+  const auto state_of = [](std::byte* all, std::byte* top, int64_t columns) {
+    ckpt::State state;
+    for (const auto& [name, data, rows] :
+         {std::tuple("all", all, kHeight), std::tuple("top", top, kHeight / 2)}) {
+      state.Add(name, {.data = data,
+                       .dtype = ckpt::DType::kBF16,
+                       .shape = {rows, columns},
+                       .global_shape = {rows, kWidth},
+                       .offset = {0, 0}});
+    }
+    return state;
+  };
+  const auto top = gpu_.allocate(kMatrixBytes);
+  versions_ = {BytesOfKind(BlockKind::kBf16, kMatrixBytes, 1)};
+  for (int64_t step = 0; step < 3; ++step) {
+    top->Write(versions_[step]);
+    trainer_.memory->Write(versions_[step]);
+    ASSERT_OK(
+        SaveState(trainer_.run, step, state_of(trainer_.memory->data(), top->data(), kWidth)));
+    versions_.push_back(Nudged(versions_[step], 0.01, step));
+  }
+  for (const int64_t columns : {kWidth, kWidth / 2}) {
+    Holder reader(server_.Open(), {.columns = columns});
+    const ckpt::State state = state_of(reader.memory->data(), reader.memory->data(), columns);
+    for (const int64_t step : {0, 1, 2}) {
+      ASSERT_OK(Must(Must(reader.run.Find(step)).Fetch(state)).Apply());
+      EXPECT_TRUE(reader.Holds(versions_[step]));
+    }
+    ASSERT_OK(Must(reader.run.Find(1)).Restore(state));
+    EXPECT_TRUE(reader.Holds(versions_[1]));
+  }
+}
+
+TEST_F(Differences, WithoutThemAFollowerAndACopyTakeOnlyTheChangedBlocks) {
+  Holder trainer(server_.Open());
+  Holder follower(server_.Open());
+  Step(trainer);
+  follower.Follow(0);
+  ++versions_.emplace_back(versions_[0])[3 * kBlockBytes];
+  ASSERT_OK(trainer.Save(1, versions_[1]));
+  EXPECT_EQ(follower.Follow(1), kBlockBytes);
+  EXPECT_TRUE(follower.Holds(versions_[1]));
+
+  const client::RunOptions options{.transport = "tcp", .timeout = absl::Seconds(60)};
+  const auto from = Must(client::Run::Open(server_.Url(), options));
+  const auto to = Must(client::Run::Open(server_.Url("copy"), options));
+  EXPECT_EQ(Must(CopyCheckpoints(*from, *to, {.all = true})).report.bytes_sent,
+            kMatrixBytes + kBlockBytes);
+  EXPECT_TRUE(Restores(server_.Open({}, "copy"), 1));
 }
 
 TEST_F(Differences, RanksMayShareAShardThatOnlySomeHaveADifferenceOf) {

@@ -98,6 +98,16 @@ TEST_F(Incremental, TheBlocksOfAPackThatFailedACheckAreSentAgain) {
   EXPECT_EQ(Must(SaveBytes(run_, 1, bytes)).bytes_sent, kMiB);
 }
 
+TEST_F(Incremental, BlocksThatTwoShardsShareCountOnceTowardsAPacksUse) {
+  Tensors tensors = Made({1, 1});
+  ASSERT_OK(SaveState(run_, 0, StateOver(tensors)));
+  for (size_t at = 0; at < 2; ++at)
+    tensors[at].replace(0, 10 * kBlockBytes, RandomBytes(10 * kBlockBytes, 5 + at));
+  EXPECT_EQ(Must(SaveState(run_, 1, StateOver(tensors))).bytes_sent, 20 * kBlockBytes);
+  // The first pack is under half in use.
+  EXPECT_EQ(Must(SaveState(run_, 2, StateOver(tensors))).bytes_sent, 12 * kBlockBytes);
+}
+
 TEST(ChangedBlocks, AreJoinedRatherThanCutAShardIntoTooManyPieces) {
   const std::vector<Digest> before(100'000, {1, 1});
   std::vector<Digest> now = before;

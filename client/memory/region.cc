@@ -85,6 +85,14 @@ int64_t Pattern::OffsetOf(uint64_t position) const {
   return offset;
 }
 
+Range Region::Addresses() const {
+  const auto first = reinterpret_cast<uint64_t>(At(0));
+  Range range{first, first + pattern.run};
+  for (const Pattern::Axis& axis : pattern.axes)
+    (axis.stride < 0 ? range.begin : range.end) += (axis.count - 1) * axis.stride;
+  return range;
+}
+
 uint64_t CountBlocks(std::span<const Span> spans) {
   uint64_t blocks = 0;
   for (const Span& span : spans) blocks += BlockCount(span.length);

@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "common/layout/box.h"
+#include "common/layout/ranges.h"
 
 namespace ckptd::client {
 
@@ -46,6 +47,8 @@ struct Region {
   Pattern pattern;
 
   std::byte* At(uint64_t position) const { return base + pattern.OffsetOf(position); }
+  // From its lowest to beyond its highest. It must not be empty.
+  Range Addresses() const;
 };
 
 // A range of a region's row-major order. The region must outlive it.

@@ -1,6 +1,10 @@
 #include "client/plan/changed_blocks.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <vector>
+
+#include "common/limits.h"
 
 namespace ckptd::client {
 namespace {
@@ -33,6 +37,14 @@ Ranges BlocksToSend(std::span<const Digest> digests, absl::string_view stored) {
   for (const Range& run : runs) count += run.length();
   // A few blocks would keep a whole pack in an archive.
   return 4 * count > 3 * digests.size() ? all : runs;
+}
+
+Ranges BytesToSend(absl::string_view digests, absl::string_view stored, uint64_t bytes) {
+  std::vector<Digest> aligned(BlockCount(bytes));
+  digests.copy(reinterpret_cast<char*>(aligned.data()), aligned.size() * sizeof(Digest));
+  Ranges runs = BlocksToSend(aligned, stored);
+  for (Range& run : runs) run = {run.begin * kBlockBytes, std::min(run.end * kBlockBytes, bytes)};
+  return runs;
 }
 
 }  // namespace ckptd::client

@@ -1,4 +1,4 @@
-// Which blocks of a shard a save sends, where the server has an earlier version of it.
+// Which blocks of a shard have to move, where the other end has another version of it.
 #ifndef CKPTD_CLIENT_PLAN_CHANGED_BLOCKS_H_
 #define CKPTD_CLIENT_PLAN_CHANGED_BLOCKS_H_
 
@@ -10,9 +10,11 @@
 
 namespace ckptd::client {
 
-// By their numbers. `stored` is as in a Need. Unchanged blocks are sent too where leaving them out
-// would gain little, or would cut the shard into too many pieces.
+// By their numbers. `stored` is the other version's digests, or empty. Unchanged blocks are sent
+// too where leaving them out would gain little, or would cut the shard into too many pieces.
 Ranges BlocksToSend(std::span<const Digest> digests, absl::string_view stored);
+// The same as ranges of the shard's `bytes`.
+Ranges BytesToSend(absl::string_view digests, absl::string_view stored, uint64_t bytes);
 
 }  // namespace ckptd::client
 

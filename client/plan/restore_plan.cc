@@ -46,6 +46,25 @@ absl::StatusOr<uint64_t> DropTied(std::vector<ShardRead>& reads) {
   return tied;
 }
 
+// The reads of one view never share a byte, though their addresses may interleave.
+void MarkOverlaps(std::vector<ShardRead>& reads) {
+  const auto plain = [](const ShardRead& read) { return read.stored->differences == nullptr; };
+  if (std::ranges::all_of(reads, plain)) return;
+  std::vector<std::pair<Range, ShardRead*>> by_address;
+  by_address.reserve(reads.size());
+  for (ShardRead& read : reads) by_address.emplace_back(read.to.Addresses(), &read);
+  std::ranges::sort(by_address, {}, [](const auto& one) { return one.first.begin; });
+  for (auto at = by_address.begin(); at != by_address.end();) {
+    const auto first = at;
+    bool several = false;
+    for (uint64_t end = at->first.end; ++at != by_address.end() && at->first.begin < end;) {
+      several = several || at->second->view != first->second->view;
+      end = std::max(end, at->first.end);
+    }
+    for (const auto& [addresses, read] : std::span(first, at)) read->overlaps = several;
+  }
+}
+
 void SortAsSaved(std::vector<ShardRead>& reads) {
   // Small keys, since there may be millions.
   std::vector<std::tuple<Memory*, uint64_t, ShardRead*>> order;
@@ -113,6 +132,7 @@ absl::StatusOr<RestorePlan> PlanRestore(const State& views, const ManifestIndex&
     }
   }
   ASSIGN_OR_RETURN(plan.tied_bytes, DropTied(plan.reads));
+  MarkOverlaps(plan.reads);
   SortAsSaved(plan.reads);
   return plan;
 }

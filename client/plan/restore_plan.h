@@ -23,6 +23,8 @@ struct ShardRead {
   Region to;
   const View* view = nullptr;
   uint64_t first_block = stored->shard.first_block();  // At hand, for sorting.
+  // Another view may have some of its memory. It is set only if the plan has differences.
+  bool overlaps = false;
 
   bool whole() const { return from.bytes() == ShardBytes(stored->shard); }
 };

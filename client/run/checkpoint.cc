@@ -1,6 +1,8 @@
 #include "client/run/checkpoint.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <set>
@@ -16,6 +18,8 @@
 #include "client/plan/get_planner.h"
 #include "client/plan/state_check.h"
 #include "client/run/patches.h"
+#include "client/run/region_digests.h"
+#include "client/run/replacements.h"
 #include "client/transfer/transfer.h"
 #include "common/backoff.h"
 #include "common/clock.h"
@@ -136,6 +140,26 @@ absl::Status Checkpoint::ReadManifest(v1::ReadManifestRequest request, const Pro
   });
 }
 
+absl::StatusOr<std::vector<std::string>> Checkpoint::ReadDigests(
+    std::span<const ManifestIndex::Stored* const> shards, const Progress& progress) {
+  std::vector<std::string> digests;
+  while (digests.size() < shards.size()) {
+    v1::ReadManifestRequest request;
+    for (size_t at = digests.size(); at < std::min(shards.size(), digests.size() + kTensorsAtOnce);
+         ++at)
+      request.add_digests_of(shards[at]->number);
+    v1::ReadManifestReply reply;
+    RetryPolicy retries(context_->options.timeout);
+    RETURN_IF_ERROR(WithRetries(retries, progress, [&](Session& session) {
+      request.set_session(session.id());
+      return session.Call(request, reply, CancelCheckOf(progress));
+    }));
+    if (reply.digests().empty()) return absl::InternalError("the server sent no digests");
+    std::ranges::move(*reply.mutable_digests(), std::back_inserter(digests));
+  }
+  return digests;
+}
+
 absl::StatusOr<const ManifestIndex*> Checkpoint::Entries(const Progress& progress) {
   const absl::MutexLock lock(&mutex_);
   if (entries_ == nullptr) {
@@ -228,29 +252,36 @@ absl::StatusOr<RestorePlan> Checkpoint::Plan(const State& views, const RestoreOp
   return plan;
 }
 
+absl::Status Checkpoint::PatchBases(Memory& memory, std::span<const ShardRead* const> reads,
+                                    const Progress& progress, Report& report) {
+  Patches patches(memory);
+  Replacements overlapping(memory, context_->memories);  // Shared bytes would be patched twice.
+  ExpectedDigests expected;  // A part of a shard has none. Its base and its patches are checked.
+  for (const ShardRead* read : reads) {
+    const v1::Shard& shard = read->stored->shard;
+    if (read->overlaps) {
+      overlapping.Add(*read);
+      continue;
+    }
+    patches.Add(*read, FirstDifferenceAfter(shard, shard.digest()));
+    if (read->whole()) expected.Add(read, DigestFrom(ContentDigest(shard)));
+  }
+  RETURN_IF_ERROR(patches.ReadAndApply(*this, progress, report));
+  RETURN_IF_ERROR(overlapping.Read(*this, 0, progress, report));
+  RETURN_IF_ERROR(overlapping.Apply());
+  return expected.Check(memory);
+}
+
 absl::Status Checkpoint::Fill(const RestorePlan& plan, const Progress& progress, Report& report) {
   const uint64_t total = std::exchange(report.bytes, 0);
   std::map<Memory*, std::vector<const ShardRead*>> with_chains;
   for (const ShardRead& read : plan.reads) {
     report.bytes += read.from.bytes();
-    const v1::Shard& shard = read.stored->shard;
-    if (!shard.differences().empty() && shard.digest() != ContentDigest(shard))
-      with_chains[read.memory].push_back(&read);
+    if (!IsItsBase(read.stored->shard)) with_chains[read.memory].push_back(&read);
   }
   RETURN_IF_ERROR(Move(v1::Request::GET, plan, progress, report));
-  for (auto& [memory, reads] : with_chains) {
-    Patches patches(*memory);
-    for (const ShardRead* read : reads)
-      patches.Add(*read, FirstDifferenceAfter(read->stored->shard, read->stored->shard.digest()));
-    RETURN_IF_ERROR(patches.ReadAndApply(*this, progress, report));
-    // A part of a shard has no digest of its own. Its base and its patches were checked.
-    std::erase_if(reads, [](const ShardRead* read) { return !read->whole(); });
-    ASSIGN_OR_RETURN(const std::vector<Digest> digests, HashRegions(*memory, reads));
-    for (size_t at = 0; at < reads.size(); ++at) {
-      const v1::Shard& shard = reads[at]->stored->shard;
-      if (digests[at] != DigestFrom(ContentDigest(shard))) return WrongWhereItLanded(shard);
-    }
-  }
+  for (const auto& [memory, reads] : with_chains)
+    RETURN_IF_ERROR(PatchBases(*memory, reads, progress, report));
   report.bytes = total;
   return absl::OkStatus();
 }
@@ -292,7 +323,8 @@ absl::Status Checkpoint::Move(v1::Request::Kind kind, const RestorePlan& plan,
                               const Progress& progress, Report& report) {
   Coverage coverage;
   const auto missing = [&](const ShardRead& read) {
-    return coverage.Missing(&read.to, read.from.bytes());
+    const bool read_apart = read.overlaps && !IsItsBase(read.stored->shard);
+    return coverage.Missing(&read.to, read_apart ? 0 : read.from.bytes());
   };
   const auto move = [&](Transfer& transfer) {
     GetPlanner planner(

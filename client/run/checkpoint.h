@@ -5,8 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
+#include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -63,9 +66,12 @@ class Checkpoint {
   // Reads the bases, and applies the differences.
   absl::Status Fill(const RestorePlan& plan, const Progress& progress, Report& report);
 
-  // These three are for a caller that plans its own gets. An empty request is for all shards.
+  // These four are for a caller that plans its own gets. An empty request is for all shards.
   absl::Status ReadManifest(v1::ReadManifestRequest request, const Progress& progress,
                             ManifestIndex& shards);
+  // For each shard, the digests of its base's blocks.
+  absl::StatusOr<std::vector<std::string>> ReadDigests(
+      std::span<const ManifestIndex::Stored* const> shards, const Progress& progress);
   // If it is only in the archive, waits until the server has the packs of these reads.
   absl::Status BringBack(const RestorePlan& plan, const Progress& progress);
   // Repeats the work, with a new transfer, while the server is unavailable. The progress counts to
@@ -94,6 +100,9 @@ class Checkpoint {
   absl::Status AwaitPacks(Session& session, const RestorePlan& plan, const Progress& progress,
                           RetryPolicy& retries);
   absl::Status ReadShardsOf(const State& state, const Progress& progress, ManifestIndex& shards);
+  // Applies the differences of reads whose bases have landed, and checks the result.
+  absl::Status PatchBases(Memory& memory, std::span<const ShardRead* const> reads,
+                          const Progress& progress, Report& report);
   absl::Status Move(v1::Request::Kind kind, const RestorePlan& plan, const Progress& progress,
                     Report& report);
 

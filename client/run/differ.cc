@@ -16,20 +16,12 @@ constexpr uint64_t kLeastToCompare = 4 * kKiB;
 // What has no reference is read back so much at a time.
 constexpr uint64_t kReadBackBytes = 8 * kSegmentBytes;
 
-Range AddressesOf(const Region& region) {
-  const auto first = reinterpret_cast<uint64_t>(region.At(0));
-  Range range{first, first + region.pattern.run};
-  for (const Pattern::Axis& axis : region.pattern.axes)
-    (axis.stride < 0 ? range.begin : range.end) += (axis.count - 1) * axis.stride;
-  return range;
-}
-
-// A restore would patch the bytes that two views share twice. But of tied tensors it fills only
-// one, so the first of those can have a difference, which the server gives to all.
+// Views that overlap cannot be patched in place. But of tied tensors a restore fills only one, so
+// the first of those can have a difference, which the server gives to all.
 std::vector<Differ::Source> Comparable(std::span<const Differ::Source> sources) {
   std::vector<std::pair<Range, size_t>> by_address;
   for (size_t at = 0; at < sources.size(); ++at)
-    by_address.emplace_back(AddressesOf(sources[at].second->region), at);
+    by_address.emplace_back(sources[at].second->region.Addresses(), at);
   std::ranges::sort(by_address, {},
                     [](const auto& one) { return std::pair(one.first.begin, one.second); });
   std::vector<size_t> chosen;
@@ -139,7 +131,7 @@ absl::StatusOr<bool> Differ::ReadBack(Memory& memory, std::span<const EarlierByt
   }
   Report report;
   const absl::Status filled = latest_->Fill(plan, progress_, report);
-  if (filled.ok() || absl::IsCancelled(filled)) RETURN_IF_ERROR(filled);
+  if (absl::IsCancelled(filled)) return filled;
   if (filled.ok()) return true;
   note_ = absl::StrCat("no differences could be made from the latest step: ", filled.message());
   latest_.reset();

@@ -16,23 +16,8 @@ namespace {
 constexpr uint64_t kPatchWindowBytes = 64 * kMiB;
 constexpr size_t kPatchWindows = 3;
 static_assert(kPatchWindowBytes >= kMaxStoredSegmentBytes);
-// All differences of these follow one another, in the order in which they lie on the disks.
-constexpr uint64_t kBlocksPatchedTogether = BlockCount(256 * kMiB);
 
 }  // namespace
-
-absl::StatusOr<std::vector<Digest>> HashRegions(Memory& memory,
-                                                std::span<const ShardRead* const> reads) {
-  std::vector<Span> spans;
-  for (const ShardRead* read : reads) spans.push_back(Span::Whole(read->to));
-  ASSIGN_OR_RETURN(const std::vector<Digest> blocks, memory.differences().Hash(spans));
-  std::vector<Digest> digests;
-  for (std::span<const Digest> left = blocks; const Span& span : spans) {
-    digests.push_back(ShardDigest(left.first(BlockCount(span.length))));
-    left = left.subspan(BlockCount(span.length));
-  }
-  return digests;
-}
 
 void Patches::Add(const ShardRead& read, int first) {
   const v1::Shard& shard = read.stored->shard;
@@ -60,8 +45,7 @@ void Patches::Add(const ShardRead& read, int first) {
 absl::StatusOr<std::vector<size_t>> Patches::LayOut(Memory& host, bool keep, MemoryRanges& ranges) {
   std::ranges::sort(gets_, {}, [](const Get& get) {
     const v1::Extent& extent = get.stored.stored->shard.extents(0);
-    const uint64_t block = get.target->first_block + get.segments.begin * BlockCount(kSegmentBytes);
-    return std::tuple(block / kBlocksPatchedTogether, extent.pack(), extent.offset(), block);
+    return std::tuple(extent.pack(), extent.offset(), get.stored.from.start);
   });
   std::vector<size_t> windows = {0};
   uint64_t size = 0;
@@ -148,8 +132,6 @@ absl::Status Patches::ApplyGets(size_t begin, size_t end) const {
       stored += size;
     }
   }
-  // A segment then stays in the cache for all of its differences.
-  std::ranges::sort(patches, {}, [](const Patch& one) { return std::pair(one.to, one.offset); });
   return memory_.differences().Apply(patches);
 }
 

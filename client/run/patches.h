@@ -17,10 +17,6 @@
 
 namespace ckptd::client {
 
-// The digest that each read's region has now, as a shard's. All are in that Memory.
-absl::StatusOr<std::vector<Digest>> HashRegions(Memory& memory,
-                                                std::span<const ShardRead* const> reads);
-
 // For reads into one Memory, which must outlive it.
 class Patches {
  public:

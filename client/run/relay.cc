@@ -6,11 +6,13 @@
 #include <deque>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
+#include "client/plan/changed_blocks.h"
 #include "client/plan/coverage.h"
 #include "client/plan/get_planner.h"
 #include "client/run/declarer.h"
@@ -33,8 +35,10 @@ constexpr absl::Duration kRelayTurn = absl::Microseconds(250);
 // A shard that the destination has asked for.
 struct NeededShard {
   const ManifestIndex::Stored* stored;
-  uint64_t number;  // What the destination calls it.
-  Region whole;     // It has no memory, and stands for the shard in a Coverage.
+  uint64_t number;            // What the destination calls it.
+  Region whole;               // It has no memory, and stands for the shard in a Coverage.
+  std::string stored_blocks;  // As in the Need.
+  Ranges to_send = {{0, whole.pattern.run}};
 };
 
 // Returns them in the order in which they lie in the source.
@@ -47,7 +51,10 @@ absl::StatusOr<std::vector<NeededShard>> DeclareStored(std::span<const ManifestI
       if (std::cmp_greater_equal(need.layer(), LayerCount(all[need.index()].shard)))
         return absl::InternalError("the server names an undeclared difference");
       const ManifestIndex::Stored& stored = all[need.index()].Layer(static_cast<int>(need.layer()));
-      needed.push_back({&stored, need.shard(), {.pattern = {.run = ShardBytes(stored.shard)}}});
+      needed.push_back({&stored,
+                        need.shard(),
+                        {.pattern = {.run = ShardBytes(stored.shard)}},
+                        need.stored_blocks()});
     }
     return absl::OkStatus();
   });
@@ -61,13 +68,34 @@ absl::StatusOr<std::vector<NeededShard>> DeclareStored(std::span<const ManifestI
   return needed;
 }
 
+absl::Status LeaveOutStoredBlocks(Checkpoint& source, std::span<NeededShard> needed,
+                                  const Progress& progress) {
+  std::vector<const ManifestIndex::Stored*> partly_there;
+  for (const NeededShard& shard : needed) {
+    if (!shard.stored_blocks.empty()) partly_there.push_back(shard.stored);
+  }
+  ASSIGN_OR_RETURN(const auto digests, source.ReadDigests(partly_there, progress));
+  for (auto next = digests.begin(); NeededShard & shard : needed) {
+    if (shard.stored_blocks.empty()) continue;
+    shard.to_send =
+        BytesToSend(*next++, std::exchange(shard.stored_blocks, {}), shard.whole.pattern.run);
+  }
+  return absl::OkStatus();
+}
+
 // Each get lands in a buffer of its own, laid out as a put's slot is, and then becomes that put.
 // Encoded blocks stay so.
 class Pipeline {
  public:
   Pipeline(std::span<const NeededShard> needed, std::span<std::byte> memory, Memory& host)
       : needed_(needed), host_(host) {
-    for (const NeededShard& shard : needed) by_source_number_[shard.stored->number] = &shard;
+    for (const NeededShard& shard : needed) {
+      by_source_number_[shard.stored->number] = &shard;
+      for (const Range& there : Without({{0, shard.whole.pattern.run}}, shard.to_send)) {
+        const Span span{&shard.whole, there.begin, there.length()};
+        landed_.Add({&span, 1});
+      }
+    }
     for (size_t index = 0; index < kRelayBuffers; ++index) {
       buffers_.push_back({&memory[index * kSlotBytes], {.run = kSlotBytes}});
     }
@@ -157,10 +185,15 @@ class Pipeline {
 absl::Status Relay::Send(Session& session, const Progress& progress,
                          const std::function<void()>& /*captured*/, Report& report) {
   report.bytes = source_.info().summary().bytes();
-  ASSIGN_OR_RETURN(const std::vector<NeededShard> needed,
+  ASSIGN_OR_RETURN(std::vector<NeededShard> needed,
                    DeclareStored(shards_.all(), session, [&] { return Consult(progress); }));
+  const absl::Status compared = LeaveOutStoredBlocks(source_, needed, progress);
+  source_failed_ = !compared.ok();
+  if (source_failed_) return Final(Annotate(compared, "reading the source"));
   uint64_t bytes = 0;
-  for (const NeededShard& shard : needed) bytes += shard.whole.pattern.run;
+  for (const NeededShard& shard : needed) {
+    for (const Range& run : shard.to_send) bytes += run.length();
+  }
 
   ASSIGN_OR_RETURN(const Pages pages, Pages::Allocate(kRelayBuffers * kSlotBytes));
   Memory& host = destination_.memories.host();

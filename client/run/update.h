@@ -1,7 +1,7 @@
 // Bringing a state that is in use to a checkpoint, with the shortest pause.
 //
 // The fetch hashes the state. For each part of it that is a known version of its stored shard, it
-// reads the differences since. Any other part is read whole, into memory of its own. The apply
+// reads the differences since. What any other part lacks is read into memory of its own. The apply
 // then needs nothing from the server.
 #ifndef CKPTD_CLIENT_RUN_UPDATE_H_
 #define CKPTD_CLIENT_RUN_UPDATE_H_
@@ -18,6 +18,8 @@
 #include "absl/synchronization/mutex.h"
 #include "client/run/checkpoint.h"
 #include "client/run/patches.h"
+#include "client/run/region_digests.h"
+#include "client/run/replacements.h"
 
 namespace ckptd::client {
 
@@ -32,36 +34,30 @@ class Update {
   absl::StatusOr<Report> Apply(void* stream);
 
  private:
-  // Reads, with a digest of the region of each.
-  struct Parts {
-    std::vector<const ShardRead*> reads;
-    std::vector<Digest> digests;
-
-    void Add(const ShardRead* read, Digest digest);
-  };
   // The regions in one Memory.
   struct Group {
-    explicit Group(Memory& where) : memory(where), of_shards(where), of_parts(where) {}
+    Group(Memory& where, MemoryMap& memories)
+        : memory(where), of_shards(where), of_parts(where), replaced(where, memories) {}
 
     Memory& memory;
-    Parts known;    // As they were at the fetch: those that are current, or get patches.
-    Parts checked;  // As they must be in the end.
-    Parts partial;  // As they were: those that get patches, and have no digest in the manifest.
+    ExpectedDigests before;   // Of those of which some bytes are to stay.
+    ExpectedDigests after;    // Of those that may change, where it is known.
+    ExpectedDigests partial;  // As they were: the parts of shards that get patches.
     Patches of_shards;
     Patches of_parts;
-    std::vector<const ShardRead*> replaced;
-    RestorePlan copies;  // For each of those, where its new bytes wait.
-    std::vector<std::shared_ptr<std::byte>> rooms;
+    Replacements replaced;
   };
 
   Update(std::shared_ptr<Context> context, bool peek) : context_(std::move(context)), peek_(peek) {}
 
-  absl::Status Classify(Group& group, std::span<const ShardRead* const> reads);
-  absl::Status ReadCopies(Group& group, Checkpoint& checkpoint, const RestoreOptions& options);
+  // Returns the reads whose regions are no known version.
+  absl::StatusOr<std::vector<const ShardRead*>> Classify(Group& group,
+                                                         std::span<const ShardRead* const> reads);
+  static absl::Status PlanReplacements(Group& group, std::span<const ShardRead* const> unknown,
+                                       Checkpoint& checkpoint, const Progress& progress);
   absl::Status Change(const Group& group);
   absl::Status PatchParts(const Group& group);
-  absl::Status CopyIn(const Group& group);
-  void Remember(const Parts& parts);
+  void Remember(const ShardRead& read, Digest digest);
 
   const std::shared_ptr<Context> context_;
   const bool peek_;

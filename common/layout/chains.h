@@ -19,6 +19,9 @@ inline const std::string& ContentDigest(const v1::Shard& shard) {
   return shard.differences().empty() ? shard.digest() : shard.differences().rbegin()->to();
 }
 
+// Whether a load needs none of its differences.
+inline bool IsItsBase(const v1::Shard& shard) { return ContentDigest(shard) == shard.digest(); }
+
 // The first difference to apply to this version of the shard. It is their number if that is the
 // saved version, and -1 if the chain does not have it.
 int FirstDifferenceAfter(const v1::Shard& shard, const std::string& version);

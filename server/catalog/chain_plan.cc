@@ -90,7 +90,7 @@ ChainPlan PlanChain(const v1::Shard& declared, const PreviousCheckpoint* previou
       return *std::move(same);
   }
   // That is how a save offers a difference. A copy declares the chain that its source has.
-  if (previous != nullptr && declared.differences_size() == 1 && declared.digest() == content) {
+  if (previous != nullptr && declared.differences_size() == 1 && IsItsBase(declared)) {
     const v1::Difference& next = declared.differences(0);
     return ChainPlanner(*previous, next.from(), ShardBytes(declared)).With(next);
   }

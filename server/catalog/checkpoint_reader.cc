@@ -63,8 +63,25 @@ absl::Status CheckpointReader::ReadParts(uint64_t cursor, v1::ReadManifestReply&
   return absl::OkStatus();
 }
 
+absl::Status CheckpointReader::ReadDigests(const v1::ReadManifestRequest& request,
+                                           v1::ReadManifestReply& reply) {
+  size_t size = 0;
+  for (int at = 0; at < request.digests_of_size() && size < kPageBytes; ++at) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<const v1::Shard> shard, ShardAt(request.digests_of(at)));
+    if (ShardBytes(*shard) > kMaxPatchedShardBytes)
+      return Error(Code::kInvalidArgument, NameOf(*shard), " has too many digests for a reply");
+    ASSIGN_OR_RETURN(
+        const std::vector<Digest> digests,
+        manifest_.ReadShardDigests(shard->first_block(), ShardBytes(*shard), shard->digest()));
+    reply.add_digests(std::string(AsBytes(digests)));
+    size += (digests.size() + 1) * sizeof(Digest);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckpointReader::ReadPage(const v1::ReadManifestRequest& request,
                                         v1::ReadManifestReply& reply) {
+  if (!request.digests_of().empty()) return ReadDigests(request, reply);
   const auto& names = request.names();
   if (names.empty() && !request.entries_only()) return ReadParts(request.cursor(), reply);
   std::shared_ptr<const v1::Shard> previous;

@@ -78,6 +78,7 @@ class CheckpointReader {
  private:
   int PartOf(uint64_t number) const;
   absl::StatusOr<Cursor> CursorAt(uint64_t number);
+  absl::Status ReadDigests(const v1::ReadManifestRequest& request, v1::ReadManifestReply& reply);
   absl::Status ReadParts(uint64_t cursor, v1::ReadManifestReply& reply) const;
 
   const Manifest manifest_;

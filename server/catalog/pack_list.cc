@@ -1,5 +1,6 @@
 #include "server/catalog/pack_list.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -27,7 +28,13 @@ absl::Status PackList::Finish(v1::Root& root) {
   for (Listed& one : listed_) {
     v1::PackRef& ref = *root.add_packs() = std::move(one.ref);
     uint64_t used = 0;
-    for (const Range& range : one.used) used += NextPieceOffset(range.end - range.begin);
+    uint64_t reached = 0;  // Shards may share some of their blocks.
+    std::ranges::sort(one.used, {}, &Range::begin);
+    for (const Range& range : one.used) {
+      const uint64_t begin = std::max(reached, RoundDown(range.begin, kPieceAlignment));
+      reached = std::max(reached, NextPieceOffset(range.end));
+      used += reached - begin;
+    }
     ref.set_used_bytes(used);
     ref.clear_unused();
     for (const Range& range : GapsAround(std::move(one.used), ref.length())) {

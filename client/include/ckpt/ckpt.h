@@ -425,8 +425,9 @@ CKPT_API ckpt_error* ckpt_checkpoint_verify(ckpt_checkpoint* checkpoint,
 typedef struct ckpt_update ckpt_update;
 
 /* Finds from its digests what the state lacks of the checkpoint, and brings that. It only reads the
- * state, which may stay in use but must not change. Differences wait in host memory. Anything else
- * waits in spare GPU memory, and then in host memory. The checkpoint may be freed afterwards. */
+ * state, which may stay in use but must not change or move. Differences wait in host memory.
+ * Anything else waits in spare GPU memory, and then in host memory. The checkpoint may be freed
+ * afterwards. */
 CKPT_API ckpt_error* ckpt_checkpoint_fetch(ckpt_checkpoint* checkpoint, const ckpt_state* state,
                                            const ckpt_restore_options* options,
                                            ckpt_update** update);

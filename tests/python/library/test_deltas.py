@@ -82,6 +82,37 @@ def test_an_update_is_refused_if_the_state_does_not_fit_or_has_changed(url):
         ckptd.open(url, deltas=True, incremental=False)
 
 
+def offload_and_load(model):
+    kept, storage = model.w.clone(), model.w.untyped_storage()
+    storage.resize_(2 * storage.nbytes())
+    model.w.data.copy_(kept)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda model, _: model.float().bfloat16(),
+        lambda model, _: model.share_memory(),
+        lambda model, _: offload_and_load(model),
+        lambda model, state: state.update(w=model.w.detach().clone()),
+    ],
+)
+def test_an_update_is_refused_if_a_tensor_has_moved(url, move):
+    model = torch.nn.ParameterDict({"w": weights_at(0)["w"]})
+    state = dict(model.named_parameters())
+    with ckptd.open(url, deltas=True) as run:
+        for step in range(2):
+            run.save({"w": weights_at(step)["w"]}, step)
+        with pytest.raises(ckptd.Mismatch, match=r"give its state_dict\(\)"):
+            run.fetch(model)
+        update = run.fetch(state)
+        move(model, state)
+        with pytest.raises(ckptd.Mismatch, match='"w" got other memory'):
+            update.apply()
+        run.fetch(state).apply()
+    assert_same(state["w"].detach(), weights_at(1)["w"])
+
+
 def publish_rows_and_follow_columns(url):
     mesh = init_device_mesh("cpu", (2,))
     state = {"w": distribute_tensor(blank()["w"], mesh, [Shard(1)])}

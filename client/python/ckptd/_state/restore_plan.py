@@ -34,6 +34,8 @@ _WORDS = {
 
 def _other_kind(node: Node, target: object) -> Mismatch:
     ours = "per-rank" if isinstance(target, PerRank) else f"a {type(target).__name__}"
+    if not node.path and hasattr(target, "state_dict"):
+        return Mismatch(f"the state is {ours}; give its state_dict() in its place")
     return differs(node, _WORDS.get(node.kind, f"a {node.kind}"), ours)
 
 
