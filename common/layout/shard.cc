@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "common/layout/dtype.h"
 #include "common/limits.h"
 #include "common/names.h"
@@ -39,7 +40,8 @@ Box BoxOf(const v1::Shard& shard) {
 }
 
 std::string PlaceOf(const v1::Shard& shard) {
-  return absl::StrCat(RankOf(shard), " ", shard.dtype(), BoxOf(shard).ToString(), shard.name());
+  return absl::StrCat(RankOf(shard), " ", shard.dtype(), " ", absl::StrJoin(shard.offset(), ","),
+                      " ", absl::StrJoin(shard.size(), ","), " ", shard.name());
 }
 
 std::string NameOf(const v1::Shard& shard) {
