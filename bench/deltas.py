@@ -140,7 +140,7 @@ def main() -> int:
     figures.at_most("bits for each changed value", max(figures.samples["bits for each"]), 16)
     longest = max(0.25, figures.median("full save, s") / 20)
     figures.at_most("save, s", figures.median("save, s"), round(longest, 3))
-    figures.at_most("pause, ms", figures.median("pause, ms"), 50)
+    figures.at_most("longest pause, ms", max(figures.samples["pause, ms"]), 50)
     for side in ("trainer", "follower"):
         name = f"host memory added by the {side}, GiB"
         figures.at_most(name, figures.median(name), 0.5)

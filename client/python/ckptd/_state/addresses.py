@@ -1,35 +1,57 @@
-"""Where the arrays of a state are, to tell whether any has been given other memory."""
+"""Telling whether an array of a state has been replaced, or given other memory."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from .._errors import Error
 from .._leaves import arrays
+from .._native.views import View
 from .flatten import children, holds_arrays, is_walked, split_object
 from .markers import PerRank
 from .paths import join
 
-Addresses = dict[str, object]
+
+def _has(container: Any, key: Any, item: object) -> bool:
+    try:
+        return container[key] is item
+    except LookupError:
+        return False
 
 
-def addresses_in(value: Any, path: str = "") -> Addresses:
-    if isinstance(value, PerRank):
-        return addresses_in(value.value, path)
-    if arrays.is_array(value) and not arrays.is_composite(value):
-        try:
-            boxes = arrays.describe(value, path).boxes()
-        except Error:  # It has no memory at present.
-            return {}
-        return {
-            path: [(box.address, box.shape, box.strides) for box in boxes if not box.write_back]
-        }
-    if arrays.is_array(value):
-        return {path: id(value)}
-    if not is_walked(value, path):
-        parts = split_object(value, path) if holds_arrays(value, path) else None
-        value = parts[1] if parts else {}
-    found: Addresses = {}
-    for part, _, item in children(value, path):
-        found |= addresses_in(item, join(path, part))
-    return found
+class Addresses:
+    """It walks the state once, so that the check adds next to nothing to an update's pause."""
+
+    def __init__(self, state: object, views: list[View]) -> None:
+        self._marks: list[tuple[str, Callable[[], object], object]] = []
+        self._walk(state, "")
+        for view in views:  # A storage that is resized or shared frees its memory.
+            if hasattr(view.owner, "data_ptr"):
+                self._mark(view.name, view.owner.data_ptr)
+
+    def moved(self) -> list[str]:
+        return sorted({path for path, read, value in self._marks if read() != value})
+
+    def _mark(self, path: str, read: Callable[[], object]) -> None:
+        self._marks.append((path, read, read()))
+
+    def _walk(self, value: Any, path: str) -> None:
+        if isinstance(value, PerRank):
+            self._walk_item(vars(value), "value", value.value, path)
+        elif arrays.is_tensor(value) and not arrays.is_composite(value):
+            from .._leaves.wrappers import local_part
+
+            self._mark(path, lambda: local_part(value).data_ptr())
+        elif is_walked(value, path):
+            for part, key, item in children(value, path):
+                self._walk_item(value, key, item, join(path, part))
+        elif not arrays.is_array(value) and holds_arrays(value, path):
+            found = split_object(value, path)
+            for key, item in found[1].items() if found else ():
+                self._walk(item, join(path, str(key)))
+
+    def _walk_item(self, container: Any, key: Any, item: Any, path: str) -> None:
+        if holds_arrays(item, path):
+            self._mark(path, functools.partial(_has, container, key, item))
+            self._walk(item, path)
