@@ -158,7 +158,7 @@ TEST_F(Arena, SendsOnlyWhatChangedAndRemovesWhatIsSpent) {
   ASSERT_OK(arena_.Resume({.keep = true}));
   bytes_.back() ^= 1;
   Write(weights_, bytes_);
-  EXPECT_EQ(Must(arena_.Suspend(url_ + "@7")).bytes_sent, kMiB + 5);
+  EXPECT_EQ(Must(arena_.Suspend(url_ + "@7")).bytes_sent, 5);  // The last block.
   EXPECT_THAT(Stored(), ElementsAre("1 pinned", "7 pinned"));
   ASSERT_OK(arena_.Resume());
   EXPECT_TRUE(Intact());

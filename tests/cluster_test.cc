@@ -132,7 +132,8 @@ TEST_F(Cluster, ASaveInheritsNothingThatLacksACopy) {
   SaveTo(cluster);
   ckpt::Run run = cluster.Open();
   cluster[2].Stop();
-  EXPECT_EQ(Must(SaveBytes(run, 2, bytes_)).bytes_sent, bytes_.size());
+  // One stripe of the three is on the other two nodes.
+  EXPECT_EQ(Must(SaveBytes(run, 2, bytes_)).bytes_sent, bytes_.size() / 3 * 2);
   EXPECT_EQ(Must(SaveBytes(run, 3, bytes_)).bytes_sent, 0);
   const v1::SurveyReply survey = cluster.Survey();
   ASSERT_EQ(survey.worst_size(), 1);

@@ -53,16 +53,11 @@ void MarkOverlaps(std::vector<ShardRead>& reads) {
   std::vector<std::pair<Range, ShardRead*>> by_address;
   by_address.reserve(reads.size());
   for (ShardRead& read : reads) by_address.emplace_back(read.to.Addresses(), &read);
-  std::ranges::sort(by_address, {}, [](const auto& one) { return one.first.begin; });
-  for (auto at = by_address.begin(); at != by_address.end();) {
-    const auto first = at;
-    bool several = false;
-    for (uint64_t end = at->first.end; ++at != by_address.end() && at->first.begin < end;) {
-      several = several || at->second->view != first->second->view;
-      end = std::max(end, at->first.end);
-    }
-    for (const auto& [addresses, read] : std::span(first, at)) read->overlaps = several;
-  }
+  ForEachOverlap(by_address, [](std::span<const std::pair<Range, ShardRead*>> group) {
+    const bool several = std::ranges::any_of(
+        group, [&](const auto& one) { return one.second->view != group[0].second->view; });
+    for (const auto& [addresses, read] : group) read->overlaps = several;
+  });
 }
 
 void SortAsSaved(std::vector<ShardRead>& reads) {

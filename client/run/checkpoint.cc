@@ -252,6 +252,7 @@ absl::StatusOr<RestorePlan> Checkpoint::Plan(const State& views, const RestoreOp
   return plan;
 }
 
+// NOLINTBEGIN(misc-no-recursion): one level deep, since the copies of overlapping views lie apart.
 absl::Status Checkpoint::PatchBases(Memory& memory, std::span<const ShardRead* const> reads,
                                     const Progress& progress, Report& report) {
   Patches patches(memory);
@@ -285,6 +286,7 @@ absl::Status Checkpoint::Fill(const RestorePlan& plan, const Progress& progress,
   report.bytes = total;
   return absl::OkStatus();
 }
+// NOLINTEND(misc-no-recursion)
 
 absl::StatusOr<Report> Checkpoint::Restore(const State& state, const RestoreOptions& options) {
   const absl::Time start = SteadyNow();

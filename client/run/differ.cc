@@ -20,23 +20,21 @@ constexpr uint64_t kReadBackBytes = 8 * kSegmentBytes;
 // the first of those can have a difference, which the server gives to all.
 std::vector<Differ::Source> Comparable(std::span<const Differ::Source> sources) {
   std::vector<std::pair<Range, size_t>> by_address;
+  by_address.reserve(sources.size());
   for (size_t at = 0; at < sources.size(); ++at)
     by_address.emplace_back(sources[at].second->region.Addresses(), at);
-  std::ranges::sort(by_address, {},
-                    [](const auto& one) { return std::pair(one.first.begin, one.second); });
   std::vector<size_t> chosen;
-  for (auto at = by_address.begin(); at != by_address.end();) {
-    const auto [range, index] = *at;
+  ForEachOverlap(by_address, [&](std::span<const std::pair<Range, size_t>> group) {
+    const auto [range, index] = group[0];
     const CaptureSource& source = *sources[index].second;
-    bool fit = source.region.pattern.dense() && !source.must_copy &&
-               range.length() >= kLeastToCompare && range.length() <= kMaxPatchedShardBytes;
-    for (uint64_t end = range.end; ++at != by_address.end() && at->first.begin < end;) {
-      fit = fit && at->first == range &&
-            sources[at->second].second->region.pattern == source.region.pattern;
-      end = std::max(end, at->first.end);
-    }
-    if (fit) chosen.push_back(index);
-  }
+    const auto tied = [&](const auto& one) {
+      return one.first == range &&
+             sources[one.second].second->region.pattern == source.region.pattern;
+    };
+    if (source.region.pattern.dense() && !source.must_copy && range.length() >= kLeastToCompare &&
+        range.length() <= kMaxPatchedShardBytes && std::ranges::all_of(group, tied))
+      chosen.push_back(index);
+  });
   std::ranges::sort(chosen);
   std::vector<Differ::Source> comparable;
   comparable.reserve(chosen.size());
@@ -58,11 +56,13 @@ Differ::Differ(std::shared_ptr<References> references, std::span<const Source> s
   comparison_.emplace(std::max({options.host_budget.value_or(0), kDefaultHostBudget, bytes / 8}));
 
   std::vector<Memory*> memories;
+  memories.reserve(groups_.size());
   for (const auto& [memory, group] : groups_) memories.push_back(memory);
   references_->KeepOnly(memories);
   const CaptureOptions given = options;
   for (auto& [memory, group] : groups_) {
     std::vector<const v1::Shard*> shards;
+    shards.reserve(group.shards.size());
     for (const Shard* one : group.shards) shards.push_back(one->shard);
     const bool on_host = memory->on_host();
     const uint64_t budget = on_host            ? given.host_budget.value_or(kDefaultHostBudget)
@@ -130,7 +130,7 @@ absl::StatusOr<bool> Differ::ReadBack(Memory& memory, std::span<const EarlierByt
     plan.memory_ranges.Add(&memory, piece.region);
   }
   Report report;
-  const absl::Status filled = latest_->Fill(plan, progress_, report);
+  absl::Status filled = latest_->Fill(plan, progress_, report);
   if (absl::IsCancelled(filled)) return filled;
   if (filled.ok()) return true;
   note_ = absl::StrCat("no differences could be made from the latest step: ", filled.message());

@@ -7,6 +7,7 @@
 
 namespace ckptd::client {
 
+// NOLINTNEXTLINE(misc-no-recursion): one level deep, since no copy overlaps another.
 absl::Status Replacements::Read(Checkpoint& checkpoint, uint64_t spare, const Progress& progress,
                                 Report& report) {
   if (targets_.empty()) return absl::OkStatus();

@@ -35,6 +35,7 @@ v1::Shard BlobFor(const v1::Shard& shard, uint64_t bytes);
 // A shard's layer 0 is its base, and layer N is the stored bytes of its difference N - 1.
 inline int LayerCount(const v1::Shard& shard) { return 1 + shard.differences_size(); }
 inline const v1::Shard& LayerOf(const v1::Shard& shard, int layer) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): every layer is part of the shard.
   return layer == 0 ? shard : shard.differences(layer - 1).stored();
 }
 

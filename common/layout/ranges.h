@@ -2,7 +2,10 @@
 #ifndef CKPTD_COMMON_LAYOUT_RANGES_H_
 #define CKPTD_COMMON_LAYOUT_RANGES_H_
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 namespace ckptd {
@@ -22,6 +25,18 @@ using Ranges = std::vector<Range>;
 Ranges GapsAround(std::vector<Range> used, uint64_t length);
 Ranges InBoth(const Ranges& a, const Ranges& b);
 Ranges Without(const Ranges& all, const Ranges& some);
+
+// Sorts things by their ranges, and visits each run of them that overlap, or a thing alone.
+template <typename Thing, typename Visit>
+void ForEachOverlap(std::vector<std::pair<Range, Thing>>& things, Visit visit) {
+  std::ranges::stable_sort(things, {}, [](const auto& one) { return one.first.begin; });
+  for (auto first = things.begin(); first != things.end();) {
+    auto next = first + 1;
+    for (uint64_t end = first->first.end; next != things.end() && next->first.begin < end; ++next)
+      end = std::max(end, next->first.end);
+    visit(std::span(std::exchange(first, next), next));
+  }
+}
 
 }  // namespace ckptd
 

@@ -147,7 +147,7 @@ absl::StatusOr<bool> Rclone::HasUndecryptableNames() {
   if (local_) return false;
   // From the top, since another password gives the path's directories other names.
   const std::string top = name_.substr(0, name_.find(':', 1)) + parameters_ + ":";
-  const absl::Status is_crypt =
+  absl::Status is_crypt =
       Run({"cryptdecode", "--reverse", "--", top, kOwnerFile}, kReadSilence).status();
   if (absl::IsCancelled(is_crypt)) return is_crypt;
   if (!is_crypt.ok()) return false;
