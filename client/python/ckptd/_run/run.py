@@ -89,8 +89,8 @@ class Run:
     ) -> Update:
         """Brings what the state lacks of a step, or of the latest. Collective.
 
-        The state may stay in use, but must not change or move, until the update's `apply`. The result is
-        that of `restore`.
+        The state may stay in use, but must not change or move, until the update's `apply`. The
+        result is that of `restore`.
         """
         with self._client.find(step) as stored:
             plan, finish = self._plan(UpdatePlan, stored, state, select)
