@@ -154,12 +154,14 @@ def test_kills_of_either_server_never_leave_a_partial_checkpoint(tmp_path, minio
         assert newest[0] < newest[-1]
         wanted = [step for step in saved if step % 40 == 0 or step in saved[-2:]]
 
-        def manifests():
-            return must("rclone", "lsf", "s3:bucket/a path/manifests").split()
+        def archived(folder):
+            return must("rclone", "lsf", f"s3:bucket/a path/{folder}").split()
 
-        eventually(lambda: caught_up(url) and len(manifests()) == 2 * len(wanted))
-        packs = sorted(path.name for path in tmp_path.glob("store/packs/*"))
-        assert must("rclone", "lsf", "s3:bucket/a path/packs").split() == packs
+        def on_disk():  # The packs of removed checkpoints leave it in the background.
+            return sorted(path.name for path in tmp_path.glob("store/packs/*"))
+
+        eventually(lambda: caught_up(url) and len(archived("manifests")) == 2 * len(wanted))
+        eventually(lambda: archived("packs") == on_disk())
     assert restored_by_an_empty_store(tmp_path / "wiped", "s3:bucket/a path") == wanted
     print(f"{len(saved)} saves; the newest in the archive at each kill: {newest}")
 
